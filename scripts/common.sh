@@ -10,9 +10,19 @@ as_root() {
 
 # Takes pairs PROGRAM:PACKAGE, and installs the Debian package of each program that is missing.
 need() {
-  local pair missing=()
+  local pair packages=()
   for pair in "$@"; do
-    command -v "${pair%%:*}" >/dev/null || missing+=("${pair#*:}")
+    command -v "${pair%%:*}" >/dev/null || packages+=("${pair#*:}")
+  done
+  need_packages "${packages[@]}"
+}
+
+# Installs those of these Debian packages that are missing.
+need_packages() {
+  local package missing=()
+  for package in "$@"; do
+    dpkg-query --show --showformat='${Status}' "$package" 2>/dev/null | grep -q 'ok installed' ||
+      missing+=("$package")
   done
   [ ${#missing[@]} = 0 ] && return
   if ! command -v apt-get >/dev/null; then

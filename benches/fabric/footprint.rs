@@ -4,8 +4,8 @@ use std::thread::sleep;
 use std::time::{Duration, Instant};
 
 use crate::fabric::Fabric;
-use crate::support::{number, xorfabric};
-use crate::{BACKENDS, ROUNDS, Target, report};
+use crate::support::xorfabric;
+use crate::{BACKENDS, ROUNDS, Target, cpu_seconds, report};
 
 /// The kernel frees a namespace some time after its last user has gone.
 const SETTLE: Duration = Duration::from_secs(3);
@@ -37,12 +37,11 @@ fn measure(backend: &str) -> [f64; 3] {
     let memory = (free - free_bytes()) / 1e6;
 
     let status = fabric.status();
-    let processes =
-        [status["pids"]["engine"][0].as_f64().unwrap(), number(&status, "pids.control")];
-    let busy = || processes.map(processor_nanos).iter().sum::<f64>();
+    let busy =
+        || cpu_seconds(&status["pids"]["engine"][0]) + cpu_seconds(&status["pids"]["control"]);
     let before = busy();
     sleep(IDLE);
-    [start_time, memory, 100.0 * (busy() - before) / IDLE.as_nanos() as f64]
+    [start_time, memory, 100.0 * (busy() - before) / IDLE.as_secs_f64()]
 }
 
 /// The machine's free memory, with the free pages that each core keeps at hand.
@@ -54,12 +53,4 @@ fn free_bytes() -> f64 {
         .filter_map(|line| line.strip_prefix("pages free").or(line.strip_prefix("count:")));
     pages.map(|count| count.trim().parse::<f64>().unwrap()).sum::<f64>()
         * rustix::param::page_size() as f64
-}
-
-/// The time for which the threads of a process have run.
-fn processor_nanos(process: f64) -> f64 {
-    let threads = std::fs::read_dir(format!("/proc/{process}/task")).unwrap();
-    let stats = threads
-        .map(|thread| std::fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap());
-    stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap()).sum()
 }

@@ -3,18 +3,38 @@
 //! What is compared runs in turns within one invocation, and each figure is the median over the
 //! rounds, with the range beside it. Arguments pick benchmarks by name.
 
+mod cycles;
 #[path = "../../tests/support/fabric.rs"]
 mod fabric;
 mod footprint;
+mod forwarding;
 mod hot_spot;
+mod kernel;
+#[path = "../../tests/support/netns.rs"]
+mod netns;
+mod peers;
+mod routes;
+mod scale;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod tcp;
+#[path = "../../tests/support/wire.rs"]
+mod wire;
+
+use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 const ROUNDS: usize = 5;
 const BACKENDS: [&str; 2] = ["af_xdp", "af_packet"];
-const BENCHMARKS: [(&str, fn()); 3] =
-    [("hot-spot", hot_spot::run), ("tcp", tcp::run), ("footprint", footprint::run)];
+const BENCHMARKS: [(&str, fn()); 8] = [
+    ("hot-spot", hot_spot::run),
+    ("tcp", tcp::run),
+    ("footprint", footprint::run),
+    ("forwarding", forwarding::run),
+    ("cycles", cycles::run),
+    ("throughput", kernel::throughput),
+    ("ping", kernel::ping),
+    ("scale", scale::run),
+];
 
 fn main() {
     let wanted: Vec<_> =
@@ -56,4 +76,25 @@ fn report(figure: &str, samples: impl IntoIterator<Item = f64>, decimals: usize,
     println!(
         "| {figure} | {median:.decimals$} | {low:.decimals$} to {high:.decimals$} | {target} |"
     );
+}
+
+/// The core on which forwarders run.
+fn last_core() -> usize {
+    let allowed = sched_getaffinity(Some(rustix::process::getpid())).unwrap();
+    (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core)).unwrap()
+}
+
+/// Keeps the calling thread on `core`.
+fn pin(core: usize) {
+    let mut only = CpuSet::new();
+    only.set(core);
+    sched_setaffinity(None, &only).unwrap();
+}
+
+/// The time for which the threads of the process with this id have run.
+fn cpu_seconds(process: &serde_json::Value) -> f64 {
+    let threads = std::fs::read_dir(format!("/proc/{process}/task")).unwrap();
+    let stats = threads
+        .map(|thread| std::fs::read_to_string(thread.unwrap().path().join("schedstat")).unwrap());
+    stats.map(|stat| stat.split(' ').next().unwrap().parse::<f64>().unwrap()).sum::<f64>() / 1e9
 }

@@ -1,31 +1,38 @@
 //! How large buffers are: thresholds, PFC headroom, and the decoders' share.
 
 use xorfabric_proto::settings::{FlowControl, Settings};
-use xorfabric_proto::table::{ENGINE_STEP, Link, PortTable, Tables};
-use xorfabric_proto::{Bytes, Invalid, Rate, build};
+use xorfabric_proto::table::{Common, Link, PortTable, Tables};
+use xorfabric_proto::{Bytes, Invalid, Rate, Time, build};
 
 const DEFAULT_BUFFER: Bytes = Bytes::new(256_000);
 /// Groups of small packets fill a window with many more pieces than full-size ones would.
 const SMALL_PIECE: u64 = 256;
 
-/// Sets `buffer`, `xoff` and `xon`, in the settings and the tables.
-pub(crate) fn set_thresholds(
+/// Sets `buffer`, `xoff` and `xon`, in the settings and the tables of a fabric.
+pub(crate) fn set_fabric_thresholds(
     settings: &mut FlowControl,
     tables: &mut Tables,
     warnings: &mut Vec<String>,
 ) -> Result<(), Invalid> {
-    if settings.buffer.is_some()
-        && settings.xoff.is_some()
-        && tables.common.lossless == tables.common.lanes.data()
-    {
+    let (common, lanes) = (&tables.common, tables.common.lanes.data());
+    if settings.buffer.is_some() && settings.xoff.is_some() && common.lossless == lanes {
         warnings.push("flow_control.buffer has no effect: every class is lossless, and `xoff` sets the threshold".into());
     }
-    let frame = Bytes::new(tables.common.max_frame() as u64);
-    let lanes = tables.common.lanes.data().iter().count() as u64;
     // A lane that resumes at half its share must not run dry before its sender hears of it.
     let round_trip = round_trip(tables.nodes().flat_map(|(_, ports)| ports));
-    let packet = Bytes::new(tables.common.host_mtu as u64);
-    let enough = (round_trip + packet * 2) * 2 * lanes;
+    let packet = Bytes::new(common.host_mtu as u64);
+    let enough = (round_trip + packet * 2) * 2 * lanes.iter().count() as u64;
+    set_thresholds(settings, &mut tables.common, enough)
+}
+
+/// Sets `buffer`, `xoff` and `xon`. A buffer that is not given is at least `enough`.
+pub(crate) fn set_thresholds(
+    settings: &mut FlowControl,
+    common: &mut Common,
+    enough: Bytes,
+) -> Result<(), Invalid> {
+    let frame = Bytes::new(common.max_frame() as u64);
+    let lanes = common.lanes.data().iter().count() as u64;
     let buffer = *settings.buffer.get_or_insert(enough.max(DEFAULT_BUFFER));
     if buffer < frame {
         let cause = format!("{buffer} cannot hold one frame");
@@ -42,7 +49,7 @@ pub(crate) fn set_thresholds(
         let cause = format!("xon ({xon}) must be below xoff ({xoff})");
         return Err(Invalid::new("flow_control.xon", cause, "lower xon, or raise xoff"));
     }
-    (tables.common.buffer, tables.common.xoff, tables.common.xon) = (buffer, xoff, xon);
+    (common.buffer, common.xoff, common.xon) = (buffer, xoff, xon);
     Ok(())
 }
 
@@ -71,10 +78,13 @@ pub(crate) fn check_jitter(settings: &Settings, tables: &Tables) -> Result<(), I
 /// Sets each router port's headroom and what its decoder may hold. The decoding paths must be in
 /// place: until now, `decoder_allowance` has been the sum of their windows.
 pub(crate) fn set_headroom(tables: &mut Tables) {
+    let ports = tables.nodes().flat_map(|(node, ports)| ports.iter().map(move |p| (node, p.peer)));
+    let delays: Vec<_> = ports.map(|(node, peer)| tables.handover_delay(node, peer)).collect();
     let common = &tables.common;
-    for port in tables.routers.iter_mut().flat_map(|router| &mut router.ports) {
+    for (port, delay) in tables.routers.iter_mut().flat_map(|router| &mut router.ports).zip(delays)
+    {
         let windows = port.decoder_allowance;
-        port.headroom = in_flight(&port.link, common.max_frame());
+        port.headroom = in_flight(common, &port.link, delay);
         if let Some(coding) = common.coding.filter(|_| windows.get() > 0) {
             port.decoder_allowance +=
                 port.link.top_rate(common.max_frame()).bytes_in(coding.budget);
@@ -94,12 +104,12 @@ pub(crate) fn set_headroom(tables: &mut Tables) {
 }
 
 /// The most that arrives on a lane from the moment it crosses `xoff`.
-fn in_flight(link: &Link, frame: usize) -> Bytes {
-    let round_trip = (link.delay + link.jitter + ENGINE_STEP) * 2;
+fn in_flight(common: &Common, link: &Link, handover_delay: Time) -> Bytes {
+    let (round_trip, frame) = ((link.delay + link.jitter + handover_delay) * 2, common.max_frame());
     // The frame that crossed the threshold; the one that the pause waits behind; the pause and the
     // other control frames, which take less than one more; and the one that the sender has begun.
-    // The fifth covers control frames where the MTU is tiny.
-    link.top_rate(frame).bytes_in(round_trip) + Bytes::new(5 * frame as u64)
+    // The fifth covers control frames where the MTU is tiny. Each may be a burst.
+    link.top_rate(frame).bytes_in(round_trip) + Bytes::new((5 * frame * common.burst(link)) as u64)
 }
 
 /// The most bytes of frames that all routers together can hold.

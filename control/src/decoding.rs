@@ -10,7 +10,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use xorfabric_proto::table::{
-    DecodingPath, ENGINE_STEP, Label, PortTable, RECOVERY_WEIGHT, RouterTable, Tables,
+    DecodingPath, ENGINE_STEP, Label, PortTable, RECOVERY_WEIGHT, RouterTable, THREAD_LEAD, Tables,
 };
 use xorfabric_proto::wire::coding::MAX_PATHS;
 use xorfabric_proto::{Bytes, PortId, Rate, RouterId, Time, build};
@@ -22,6 +22,7 @@ type Step = (RouterId, PortId);
 pub(crate) fn add_paths(tables: &mut Tables, budget: Time) {
     let frame = tables.common.max_frame();
     let lanes = tables.common.lanes.data().iter().count() as u64;
+    let handover = ENGINE_STEP + THREAD_LEAD * u64::from(tables.thread_count() > 1);
     let routers = &mut tables.routers[..];
     let links: Vec<Step> = (0..routers.len())
         .flat_map(|r| (0..routers[r].ports.len()).map(move |p| (RouterId::new(r), PortId::new(p))))
@@ -45,7 +46,7 @@ pub(crate) fn add_paths(tables: &mut Tables, budget: Time) {
             let port = port(routers, *step);
             let ahead = port.recovery_reserve * (RECOVERY_WEIGHT * lanes + 1);
             let queueing = port.link.top_rate(frame).time_for(ahead.get());
-            queueing + crossing(port, frame) + port.link.jitter + ENGINE_STEP
+            queueing + crossing(port, frame) + port.link.jitter + handover
         };
         let patience = steps.iter().chain([&link]).map(longest_wait).fold(budget, |sum, t| sum + t);
         port_mut(routers, link).paths[number].patience = patience;

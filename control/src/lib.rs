@@ -7,13 +7,16 @@ mod buffers;
 pub mod daemon;
 mod decoding;
 pub mod http;
+mod partition;
 mod plan;
 mod proof;
 mod routing;
+mod standalone;
 mod topology;
 
 pub use plan::Plan;
 pub use proof::{Channel, Proof};
+pub use standalone::RouterFile;
 pub use topology::{Pattern, find_node};
 
 #[cfg(test)]

@@ -1,17 +1,19 @@
 //! From settings to tables.
 
 use xorfabric_proto::random::Rng;
-use xorfabric_proto::settings::{Drain, FlowControlKind, Settings};
+use xorfabric_proto::settings::{Drain, FlowControl, FlowControlKind, Settings};
 use xorfabric_proto::table::{Coding, Common, Int, Link, RouterTable, Tables};
 use xorfabric_proto::wire::{coding, int};
 use xorfabric_proto::{Bytes, HostId, Invalid, Lane, LanePlan, RouterId, Time, build};
 
 use crate::topology::{Grid, Pattern, Topology};
-use crate::{Channel, Proof, buffers, decoding, routing};
+use crate::{Channel, Proof, buffers, decoding, partition, routing};
 
 /// From what every IPv4 host must accept (RFC 791) to the usual jumbo frame.
 const MTUS: std::ops::RangeInclusive<u64> = 576..=9000;
-const USUAL_TTL: u8 = 64;
+pub(crate) const USUAL_TTL: u8 = 64;
+/// The packets that a frame of 64 kB is cut into, with their headers.
+const LONGEST_OFFLOADED: Bytes = Bytes::new(80_000);
 /// A queue is drained when it holds this many frames more than a group. A decoder releases a group
 /// at once, and that burst alone must not start coding at the next link.
 const DRAIN_MARGIN: usize = 2;
@@ -39,7 +41,9 @@ impl Plan {
         let mut warnings = Vec::new();
         let topology = Topology::new(&mut settings.topology, &mut warnings)?;
         let algorithm = routing::select(&mut settings.routing.algorithm, &topology)?;
-        let common = lanes(&mut settings, algorithm.lanes())?;
+        let recovery = settings.coding.drain != Drain::Off;
+        let mut common = lanes(&mut settings.flow_control, algorithm.lanes(), recovery)?;
+        common.seed = settings.seed;
 
         let routers = topology.routers.iter().enumerate().map(|(index, ports)| {
             let routes = routing::compile(&*algorithm, &topology, RouterId::new(index));
@@ -50,7 +54,8 @@ impl Plan {
         let proof = Proof::new(&tables, algorithm.lanes());
 
         packets(&settings, &proof, &mut tables, &mut warnings)?;
-        buffers::set_thresholds(&mut settings.flow_control, &mut tables, &mut warnings)?;
+        threads(settings.threads, &mut tables)?;
+        buffers::set_fabric_thresholds(&mut settings.flow_control, &mut tables, &mut warnings)?;
         buffers::check_jitter(&settings, &tables)?;
         draining(&mut settings, &mut tables, &mut warnings)?;
         buffers::set_headroom(&mut tables);
@@ -92,16 +97,19 @@ impl Plan {
 }
 
 /// Gives the classes their priorities.
-fn lanes(settings: &mut Settings, per_class: usize) -> Result<Common, Invalid> {
+pub(crate) fn lanes(
+    flow_control: &mut FlowControl,
+    per_class: usize,
+    recovery: bool,
+) -> Result<Common, Invalid> {
     const CLASSES: &str = "flow_control.classes";
-    let flow_control = &mut settings.flow_control;
+
     let classes = flow_control.classes.get_or_insert(vec![0]);
     let distinct = classes.iter().enumerate().all(|(i, class)| !classes[..i].contains(class));
     if classes.is_empty() || !distinct || classes.iter().any(|&c| usize::from(c) >= Lane::COUNT) {
         let cause = "classes are distinct numbers from 0 to 7, and there must be one";
         return Err(Invalid::new(CLASSES, cause, "write, for example, `classes = [0, 3]`"));
     }
-    let recovery = settings.coding.drain != Drain::Off;
     let lanes = LanePlan::new(classes, per_class, recovery).ok_or_else(|| {
         let cause = format!(
             "{} classes with {per_class} routing lane(s) each{} need {} priorities, and 802.1Q has 8",
@@ -122,7 +130,17 @@ fn lanes(settings: &mut Settings, per_class: usize) -> Result<Common, Invalid> {
         lossless.clear();
     }
     let lossless = lossless.iter().flat_map(|&class| lanes.of_class(class)).collect();
-    Ok(build!(Common { seed: settings.seed, lanes, flow_control: flow_control.kind, lossless }))
+    Ok(build!(Common { lanes, flow_control: flow_control.kind, lossless }))
+}
+
+fn threads(threads: usize, tables: &mut Tables) -> Result<(), Invalid> {
+    let routers = tables.routers.len();
+    if threads > routers {
+        let cause = format!("{threads} threads cannot share {routers} routers");
+        return Err(Invalid::new("engine.threads", cause, format!("give at most {routers}")));
+    }
+    partition::assign_threads(&mut tables.routers, threads);
+    Ok(())
 }
 
 /// Sets what hosts may send, and how much it can grow on the way.
@@ -142,6 +160,11 @@ fn packets(
         let cause = format!("{buffer} cannot hold one packet");
         return Err(Invalid::new("adapter.buffer", cause, format!("give at least the MTU, {mtu}")));
     }
+    if settings.adapter.offload && buffer < LONGEST_OFFLOADED {
+        let cause = format!("{buffer} cannot hold what a host with `offload` sends at once");
+        let remedy = format!("give at least {LONGEST_OFFLOADED}");
+        return Err(Invalid::new("adapter.buffer", cause, remedy));
+    }
     if longest >= u8::MAX.into() {
         let cause = format!("the longest path passes {longest} routers, more than any TTL allows");
         return Err(Invalid::new("topology", cause, "choose a shape with a smaller diameter"));
@@ -157,7 +180,7 @@ fn packets(
     common.host_count = tables.adapters.len();
     common.host_mtu = mtu.get() as usize;
     common.host_ttl = if longest < USUAL_TTL.into() { USUAL_TTL } else { u8::MAX };
-    common.adapter_buffer = buffer;
+    (common.adapter_buffer, common.offload) = (buffer, settings.adapter.offload);
     common.fabric_mtu = common.host_mtu;
     if settings.telemetry.int {
         let hops = longest.clamp(1, int::MAX_HOPS);

@@ -27,6 +27,12 @@ drop_reasons! {
     LinkDown = "link_down",
     /// The destination is not a host that can be reached.
     NoRoute = "no_route",
+    /// The next hop did not say its MAC, or too much waited for that already.
+    NoNeighbor = "no_neighbor",
+    /// An address that no router forwards from or to, or a packet in a frame for many stations.
+    Martian = "martian",
+    /// A frame or a question for another station of the link.
+    OtherHost = "other_host",
     /// The TTL ran out.
     Ttl = "ttl",
     /// The frame was too long.
@@ -100,6 +106,8 @@ pub struct Counters {
     pub pause_frames: u64,
     /// Echo replies and errors that routers made.
     pub icmp_packets: u64,
+    /// Packets that a router cut into fragments.
+    pub fragmented_packets: u64,
     /// XORs sent in place of a group.
     pub coded_packets: u64,
     /// Packets sent along a decoding path.
@@ -108,4 +116,28 @@ pub struct Counters {
     pub decoded_packets: u64,
     /// Packets of end-to-end repair, which no adapter sends yet.
     pub repair_packets: u64,
+}
+
+impl Counters {
+    /// Adds what another thread has counted.
+    pub(crate) fn merge(&mut self, other: &Self) {
+        self.drops.0.iter_mut().zip(other.drops.0).for_each(|(sum, count)| *sum += count);
+        // Naming every field makes a new one an error here.
+        macro_rules! add {
+            ($($field:ident),*) => {
+                let Self { drops: _, $($field),* } = other;
+                $(self.$field += $field;)*
+            };
+        }
+        add!(
+            refused,
+            pause_frames,
+            icmp_packets,
+            fragmented_packets,
+            coded_packets,
+            recovery_packets,
+            decoded_packets,
+            repair_packets
+        );
+    }
 }

@@ -6,6 +6,7 @@
 mod counters;
 mod engine;
 mod measure;
+mod memory;
 mod node;
 mod pool;
 mod port;
@@ -13,10 +14,13 @@ mod port;
 mod testing;
 
 pub use counters::{Counters, DropReason, Drops};
+#[doc(hidden)]
+pub use engine::Rig;
 pub use engine::{
-    Capture, Census, FabricStats, Label, LinkStats, Live, LiveOptions, Simulation, Snapshot,
-    Timing, frame_memory, pin_to_current_core,
+    Attachment, CROSSING_WINDOW, Capture, Census, CollectedHop, FabricStats, Label, LinkStats,
+    Live, LiveOptions, LiveRouter, RouterStats, Simulation, Snapshot, Timing, frame_memory,
+    pin_to_current_core,
 };
 pub use measure::{Distribution, Recorder};
-pub use node::{DecoderStats, IntStats};
-pub use port::{Backend, Socket};
+pub use node::{DecoderStats, IntStats, NeighborStats, PortStats};
+pub use port::{Backend, Nic, Socket};

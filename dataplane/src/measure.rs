@@ -58,11 +58,19 @@ impl Recorder {
     }
 
     #[inline]
-    fn record_many(&mut self, value: u64, count: u64) {
+    pub(crate) fn record_many(&mut self, value: u64, count: u64) {
         // Unlike its saturating twin, this grows the histogram to fit, which any u64 does.
         if self.histogram.record_n(value, count).is_ok() {
             self.sum += u128::from(value) * u128::from(count);
             self.max = self.max.max(value);
+        }
+    }
+
+    /// Adds all samples of `other`.
+    pub(crate) fn merge(&mut self, other: &Self) {
+        // As in `record_many`, this grows to fit.
+        if self.histogram.add(&other.histogram).is_ok() {
+            (self.sum, self.max) = (self.sum + other.sum, self.max.max(other.max));
         }
     }
 
@@ -111,13 +119,19 @@ impl Gauge {
         self.peak
     }
 
-    #[inline]
+    #[inline(always)]
     pub(crate) fn set(&mut self, now: Time, window: &Range<Time>, level: u64) {
-        let held = now.min(window.end) - self.since.max(window.start);
-        if self.level > 0 && held > Time::ZERO {
-            self.above_zero.record_many(self.level, held.as_nanos());
+        if now != self.since && self.level > 0 {
+            self.record_until(now, window);
         }
         (self.level, self.since, self.peak) = (level, now, self.peak.max(level));
+    }
+
+    fn record_until(&mut self, now: Time, window: &Range<Time>) {
+        let held = now.min(window.end) - self.since.max(window.start);
+        if held > Time::ZERO {
+            self.above_zero.record_many(self.level, held.as_nanos());
+        }
     }
 
     pub(crate) fn distribution(&self, now: Time, window: &Range<Time>) -> Distribution {

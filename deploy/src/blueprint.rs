@@ -15,6 +15,12 @@ pub fn router_interface(peer: NodeId) -> String {
     peer.to_string()
 }
 
+/// Whether the link between two routers is a veth. Without `between_routers`, only one between two
+/// threads is.
+pub fn has_veth(tables: &Tables, between_routers: bool, [a, b]: [NodeId; 2]) -> bool {
+    between_routers || tables.thread_of(a) != tables.thread_of(b)
+}
+
 /// Whether hosts get IPv6 addresses, which takes a kernel with IPv6 and a large enough MTU.
 pub fn has_ipv6(tables: &Tables) -> bool {
     tables.common.carries_ipv6() && Path::new("/proc/sys/net/ipv6").exists()
@@ -40,6 +46,8 @@ pub(crate) struct HostAddress {
     pub(crate) versions: Vec<Version>,
     pub(crate) gateway_mac: Mac,
     pub(crate) ttl: u8,
+    /// Whether it leaves checksums and segmentation to its adapter.
+    pub(crate) offload: bool,
 }
 
 #[derive(Debug)]
@@ -59,7 +67,7 @@ pub(crate) struct Blueprint {
     pub(crate) host: Option<HostAddress>,
 }
 
-/// A blueprint for each node, routers first. Without `between_routers`, only hosts get veths.
+/// A blueprint for each node, routers first.
 pub(crate) fn draw(tables: &Tables, between_routers: bool) -> Vec<Blueprint> {
     let (common, routers) = (&tables.common, tables.routers.len());
     let mut blueprints: Vec<_> = tables.nodes().map(|_| Blueprint::default()).collect();
@@ -71,7 +79,7 @@ pub(crate) fn draw(tables: &Tables, between_routers: bool) -> Vec<Blueprint> {
         for peer in ports.iter().map(|port| port.peer).filter(|&peer| node < peer) {
             let mtu = match peer.host() {
                 Some(_) => common.host_mtu,
-                None if between_routers => common.fabric_mtu,
+                None if has_veth(tables, between_routers, [node, peer]) => common.fabric_mtu,
                 None => continue,
             };
             let veth = [(node, peer), (peer, node)].map(|(node, peer)| {
@@ -94,6 +102,7 @@ pub(crate) fn draw(tables: &Tables, between_routers: bool) -> Vec<Blueprint> {
                 versions: (0..versions).map(version).collect(),
                 gateway_mac: address::mac(port.peer, port.peer_port),
                 ttl: common.host_ttl,
+                offload: common.offload,
             });
         }
     }

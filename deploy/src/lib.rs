@@ -1,11 +1,13 @@
-//! Builds a fabric's network namespaces and veths, by netlink.
+//! Builds a fabric's network namespaces and veths by netlink, and lends a router its interfaces.
 //!
-//! Nothing here touches the namespace that it was started in, and no route leads out of a fabric.
+//! A fabric touches nothing in the namespace that it was started in, and no route leads out of it.
 //! Namespaces are held by descriptor, so they vanish with their process unless they are given names.
 
 mod blueprint;
+mod ethtool;
 mod exec;
 mod host_drops;
+mod loan;
 pub mod named;
 mod namespace;
 mod netlink;
@@ -15,9 +17,10 @@ mod sys;
 
 use std::io;
 
-pub use blueprint::{HOST_INTERFACE, has_ipv6, router_interface};
+pub use blueprint::{HOST_INTERFACE, has_ipv6, has_veth, router_interface};
 pub use exec::enter_node;
 pub use host_drops::{HostDrops, host_drops};
+pub use loan::{Interface, Loan};
 pub use namespace::Namespaces;
 pub use privilege::{Privilege, acquire_privilege, has_privilege};
 pub use sys::disable_udp_checksum;

@@ -24,7 +24,7 @@ pub struct Namespaces {
 
 impl Namespaces {
     /// Makes the namespaces and links of a fabric, and returns when they can carry frames. Without
-    /// `between_routers`, only hosts get veths.
+    /// `between_routers`, only hosts and links between threads get veths.
     pub fn build(tables: &Tables, between_routers: bool) -> io::Result<Self> {
         let nodes: Vec<_> = tables.nodes().map(|(node, _)| node).collect();
         let files = on_workers(&nodes, |_| {

@@ -13,13 +13,25 @@ use rtnetlink::{Handle, LinkMessageBuilder, LinkUnspec, RouteMessageBuilder};
 use xorfabric_proto::NodeId;
 
 use crate::blueprint::{Blueprint, HOST_INTERFACE, Interface, Version};
-use crate::{during, sys};
+use crate::{during, ethtool};
 
 const LOOPBACK: u32 = 1;
+/// The kernel does this itself, just before the interface.
+const GENERIC_SEGMENTATION: &str = "tx-generic-segmentation";
+/// What an adapter can do for its host. The kernel does all else itself, for tunnels and SCTP.
+const OFFLOADS: [&str; 5] = [
+    "tx-checksum-ip-generic",
+    "tx-tcp-segmentation",
+    "tx-tcp-ecn-segmentation",
+    "tx-tcp6-segmentation",
+    "tx-udp-segmentation",
+];
 const CARRIER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Runs `work` with a netlink connection to the calling thread's namespace.
-fn connected<T>(work: impl AsyncFnOnce(Handle) -> Result<T, rtnetlink::Error>) -> io::Result<T> {
+pub(crate) fn connected<T>(
+    work: impl AsyncFnOnce(Handle) -> Result<T, rtnetlink::Error>,
+) -> io::Result<T> {
     tokio::runtime::Builder::new_current_thread().enable_io().build()?.block_on(async {
         let (connection, handle, _) = rtnetlink::new_connection()?;
         tokio::spawn(connection);
@@ -78,7 +90,16 @@ pub(crate) fn configure(blueprint: &Blueprint) -> io::Result<()> {
     let has_ipv6 = blueprint.host.as_ref().is_some_and(|host| host.versions.len() > 1);
     let _ = set("ipv6/conf/all/disable_ipv6", (!has_ipv6).into());
     if let Some(host) = &blueprint.host {
-        sys::disable_offloads(HOST_INTERFACE).map_err(during("switch off a host's offloads"))?;
+        // A veth leaves all of these to its peer, which for us is a socket.
+        let is_offload = |name: &str| {
+            name.starts_with("tx-checksum")
+                || name.contains("segmentation")
+                || name == "tx-gso-list"
+        };
+        let is_kept =
+            |name: &str| name == GENERIC_SEGMENTATION || host.offload && OFFLOADS.contains(&name);
+        ethtool::switch_off(HOST_INTERFACE, |name| is_offload(name) && !is_kept(name))
+            .map_err(during("switch off a host's offloads"))?;
         set("ipv4/ip_default_ttl", host.ttl)?;
         if has_ipv6 {
             set(&format!("ipv6/conf/{HOST_INTERFACE}/hop_limit"), host.ttl)?;

@@ -1,14 +1,18 @@
 //! The system calls that have no safe wrapper.
 
 use std::io;
-use std::os::fd::AsRawFd;
+use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::thread::UnshareFlags;
 
 // From linux/ethtool.h.
-const SET_TX_CHECKSUM: u32 = 0x17;
-const SET_TCP_SEGMENTATION: u32 = 0x1f;
+const GET_STRINGS: u32 = 0x1b;
+const GET_STRING_SET_INFO: u32 = 0x37;
+const GET_FEATURES: u32 = 0x3a;
+const SET_FEATURES: u32 = 0x3b;
+const GET_CHANNELS: u32 = 0x3c;
+const FEATURE_STRINGS: u32 = 4;
 
 /// Moves the calling thread into new namespaces of these kinds.
 pub(crate) fn unshare(kinds: UnshareFlags) -> io::Result<()> {
@@ -17,27 +21,56 @@ pub(crate) fn unshare(kinds: UnshareFlags) -> io::Result<()> {
     Ok(unsafe { rustix::thread::unshare_unsafe(kinds) }?)
 }
 
-/// Makes an interface send whole frames of at most its MTU, with finished checksums. A veth
-/// otherwise leaves both to a peer that, for us, is a socket.
-pub(crate) fn disable_offloads(interface: &str) -> io::Result<()> {
-    let socket = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;
+fn any_socket() -> io::Result<OwnedFd> {
+    Ok(socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?)
+}
+
+pub(crate) fn index_of(interface: &str) -> io::Result<u32> {
+    Ok(rustix::net::netdevice::name_to_index(any_socket()?, interface)?)
+}
+
+/// What [`ethtool`] can ask.
+pub(crate) enum Request<'a> {
+    /// Gives `ethtool_sset_info`.
+    FeatureCount,
+    /// Gives `ethtool_gstrings`. The number must be what [`Self::FeatureCount`] said.
+    FeatureNames(usize),
+    /// Gives `ethtool_gfeatures` with so many blocks.
+    Features(usize),
+    /// For each block, the features that are to change and their new states.
+    SetFeatures(&'a [[u32; 2]]),
+    /// Gives `ethtool_channels`.
+    Channels,
+}
+
+/// Gives the words of the request's structure, as the kernel has left them.
+pub(crate) fn ethtool(interface: &str, request: Request) -> io::Result<Vec<u32>> {
+    let (start, room): (&[u32], _) = match request {
+        Request::FeatureCount => {
+            let mask = (1u64 << FEATURE_STRINGS).to_ne_bytes();
+            let half = |at: usize| u32::from_ne_bytes(std::array::from_fn(|i| mask[at + i]));
+            (&[GET_STRING_SET_INFO, 0, half(0), half(4)], 1)
+        }
+        Request::FeatureNames(count) => (&[GET_STRINGS, FEATURE_STRINGS, count as u32], 8 * count),
+        Request::Features(blocks) => (&[GET_FEATURES, blocks as u32], 4 * blocks),
+        Request::SetFeatures(blocks) => {
+            (&[&[SET_FEATURES, blocks.len() as u32], blocks.as_flattened()].concat(), 0)
+        }
+        Request::Channels => (&[GET_CHANNELS], 8),
+    };
+    let mut words = [start, &vec![0; room]].concat();
     let mut name = [0; libc::IFNAMSIZ];
     name[..libc::IFNAMSIZ - 1]
         .iter_mut()
         .zip(interface.bytes())
         .for_each(|(to, from)| *to = from as _);
-    for command in [SET_TX_CHECKSUM, SET_TCP_SEGMENTATION] {
-        // This is `struct ethtool_value`: a command, and "off".
-        let mut value = [command, 0];
-        let data = libc::__c_anonymous_ifr_ifru { ifru_data: value.as_mut_ptr().cast() };
-        let mut request = libc::ifreq { ifr_name: name, ifr_ifru: data };
-        // SAFETY: the name ends in a zero, and the request and `value` outlive the call.
-        if unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut request) } < 0
-        {
-            return Err(io::Error::last_os_error());
-        }
+    let data = libc::__c_anonymous_ifr_ifru { ifru_data: words.as_mut_ptr().cast() };
+    let (socket, mut call) = (any_socket()?, libc::ifreq { ifr_name: name, ifr_ifru: data });
+    // SAFETY: the name ends in a zero, and `words` has room for all that its command writes.
+    match unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCETHTOOL as _, &raw mut call) } {
+        0.. => Ok(words),
+        _ => Err(io::Error::last_os_error()),
     }
-    Ok(())
 }
 
 /// Makes a UDP socket send its datagrams without a checksum.

@@ -3,16 +3,16 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use xorfabric_dataplane::{Backend, Live, LiveOptions, Socket};
-use xorfabric_deploy::{HostDrops, Namespaces, Privilege, router_interface};
+use xorfabric_dataplane::{Backend, CROSSING_WINDOW, Live, LiveOptions, Socket};
+use xorfabric_deploy::{HostDrops, Namespaces, Privilege, has_veth, router_interface};
 use xorfabric_proto::table::Tables;
-use xorfabric_proto::{HostId, NodeId, PortId, RouterId, build};
+use xorfabric_proto::{HostId, NodeId, PortId, RouterId, build, settings};
 
 use crate::Error;
-use crate::scenario::{BackendChoice, Engine, Wiring};
+use crate::scenario::{Engine, Wiring};
 use crate::traffic::probe;
 
-/// Between routers of one engine, a ring is read after every batch.
+/// Between routers of one thread, a ring is read after every batch.
 const ROUTER_RING: usize = 128;
 /// A host sends when it likes, so its ring must ride out the engine's stalls and TCP's bursts. In a
 /// large fabric each host has less of the machine, and gets a smaller one.
@@ -52,6 +52,22 @@ pub(crate) fn build_namespaces(tables: &Tables, settings: &Engine) -> Result<Nam
     })
 }
 
+/// Tries `start` with the backend that was asked for. Only `auto` falls back, and it says so.
+pub(crate) fn with_backend<T>(
+    choice: settings::Backend,
+    start: impl Fn(Backend) -> io::Result<T>,
+) -> (Backend, io::Result<T>) {
+    let first =
+        if choice == settings::Backend::AfPacket { Backend::AfPacket } else { Backend::AfXdp };
+    match start(first) {
+        Err(error) if choice == settings::Backend::Auto => {
+            tracing::warn!("using af_packet, because af_xdp is not available: {error}");
+            (Backend::AfPacket, start(Backend::AfPacket))
+        }
+        outcome => (first, outcome),
+    }
+}
+
 /// Opens the sockets and starts forwarding. Packets are counted for so many `streams`.
 pub(crate) fn start(
     tables: &Tables,
@@ -60,17 +76,7 @@ pub(crate) fn start(
     streams: usize,
 ) -> Result<(Live, EngineInUse), Error> {
     let open = |backend| open_sockets(tables, namespaces, settings.wiring, backend);
-    let (backend, sockets) = match settings.backend {
-        BackendChoice::AfXdp => (Backend::AfXdp, open(Backend::AfXdp)),
-        BackendChoice::AfPacket => (Backend::AfPacket, open(Backend::AfPacket)),
-        BackendChoice::Auto => match open(Backend::AfXdp) {
-            Ok(sockets) => (Backend::AfXdp, Ok(sockets)),
-            Err(error) => {
-                tracing::warn!("using af_packet, because af_xdp is not available: {error}");
-                (Backend::AfPacket, open(Backend::AfPacket))
-            }
-        },
-    };
+    let (backend, sockets) = with_backend(settings.backend, open);
     let mut options = sockets.map_err(|error| {
         Error::failed(format!("cannot use {backend}: {error}")).remedy(match backend {
             Backend::AfXdp => {
@@ -80,6 +86,10 @@ pub(crate) fn start(
         })
     })?;
     (options.label, options.labels) = (probe::stream_of, streams);
+    options.cores.clone_from(&settings.cpus);
+    // With offloads and memory wiring, no socket may be of the backend that was asked for.
+    let is_unused = tables.common.offload && options.router_sockets.is_empty();
+    let backend = if is_unused { Backend::AfPacket } else { backend };
     let engine = Live::start(tables, options).map_err(Error::during("start the engine"))?;
     Ok((engine, EngineInUse { backend: backend.to_string(), wiring: settings.wiring }))
 }
@@ -100,16 +110,22 @@ fn open_sockets(
     let mut jobs: Vec<(NodeId, _)> =
         to_hosts.map(|(i, port)| (port.peer, (HostId::new(i).into(), host_ring))).collect();
     let mut ends = Vec::new();
-    for (index, router) in tables.routers.iter().enumerate().filter(|_| wiring == Wiring::Veth) {
-        for (port, table) in
-            router.ports.iter().enumerate().filter(|(_, table)| table.peer.router().is_some())
-        {
-            jobs.push((RouterId::new(index).into(), (table.peer, ROUTER_RING)));
-            ends.push((RouterId::new(index), PortId::new(port)));
+    for (index, router) in tables.routers.iter().enumerate() {
+        let node = NodeId::from(RouterId::new(index));
+        for (port, peer) in router.ports.iter().map(|port| port.peer).enumerate() {
+            if peer.router().is_some() && has_veth(tables, wiring == Wiring::Veth, [node, peer]) {
+                let is_inner = tables.thread_of(node) == tables.thread_of(peer);
+                jobs.push((node, (peer, if is_inner { ROUTER_RING } else { 2 * CROSSING_WINDOW })));
+                ends.push((RouterId::new(index), PortId::new(port)));
+            }
         }
     }
-    let mut host_sockets = namespaces
-        .run(&jobs, |&(peer, ring)| Socket::open(backend, &router_interface(peer), frame, ring))?;
+    let mut host_sockets = namespaces.run(&jobs, |&(peer, ring)| {
+        match peer.host().is_some() && tables.common.offload {
+            true => Socket::open_offloading(&router_interface(peer), frame, ring),
+            false => Socket::open(backend, &router_interface(peer), frame, ring),
+        }
+    })?;
     let router_sockets = ends
         .into_iter()
         .zip(host_sockets.split_off(hosts))

@@ -2,10 +2,13 @@
 
 mod check;
 mod console;
+mod cores;
 mod doctor;
+mod document;
 mod error;
 mod fabric;
 mod report;
+mod router;
 mod run;
 mod scenario;
 pub mod standing;
@@ -15,5 +18,6 @@ pub use check::Check;
 pub use console::{print, print_json};
 pub use doctor::Doctor;
 pub use error::Error;
+pub use router::serve_router;
 pub use run::{Experiment, RunOptions};
 pub use scenario::{Case, Override, Source, examples};

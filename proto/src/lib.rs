@@ -5,6 +5,7 @@
 pub mod address;
 mod ids;
 mod invalid;
+pub mod ip_table;
 mod lanes;
 pub mod random;
 pub mod routes;

@@ -12,6 +12,8 @@ use crate::{Bytes, Rate, Time};
 pub struct Settings {
     /// Seeds the choice among equal paths, and the links' jitter and loss.
     pub seed: u64,
+    /// The threads among which the routers are split. Zero counts as one.
+    pub threads: usize,
     /// `[topology]`
     pub topology: Topology,
     /// `[adapter]`
@@ -104,6 +106,9 @@ pub struct Link {
     pub loss: Option<f64>,
     /// Whether loss also hits hop-by-hop control frames.
     pub loss_control: bool,
+    /// The longest packet that crosses it whole, if that is less than the hosts' MTU.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub mtu: Option<Bytes>,
 }
 
 /// The hosts' adapters.
@@ -113,11 +118,13 @@ pub struct Link {
 pub struct Adapter {
     /// IP bytes that may wait for each destination and class.
     pub buffer: Bytes,
+    /// Whether hosts leave checksums and segmentation to the adapter.
+    pub offload: bool,
 }
 
 impl Default for Adapter {
     fn default() -> Self {
-        Self { buffer: Bytes::new(512_000) }
+        Self { buffer: Bytes::new(512_000), offload: false }
     }
 }
 
@@ -217,4 +224,18 @@ impl Default for Telemetry {
     fn default() -> Self {
         Self { int: false, udp_port: 9555 }
     }
+}
+
+/// The kind of socket that a live engine is asked to use.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Backend {
+    /// AF_XDP, or AF_PACKET if that is not available.
+    #[default]
+    Auto,
+    /// AF_XDP.
+    AfXdp,
+    /// AF_PACKET.
+    AfPacket,
 }

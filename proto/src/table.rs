@@ -7,9 +7,14 @@ use crate::settings::{Drain, FlowControlKind};
 use crate::wire::{coding, ethernet, ipv6, pfc};
 use crate::{Bytes, HostId, LanePlan, LaneSet, NodeId, PortId, Rate, RouterId, Time};
 
-/// The most by which a live engine may hand a frame to its node later than the link delivered it,
-/// on the fabric's clock. Headroom covers it.
+/// The most by which a live engine advances before it reads the frames between its nodes.
 pub const ENGINE_STEP: Time = Time::micros(20);
+
+/// The most by which the fabric's clock of one thread may run ahead of another's.
+pub const THREAD_LEAD: Time = Time::micros(100);
+
+/// The most frames that a link sends at once, and that are read from a socket at once.
+pub const LONGEST_BURST: usize = 64;
 
 /// On a link that is not paced, frames still follow each other this far apart. No machine comes
 /// near that, but it bounds what can be in flight, and so the headroom.
@@ -31,6 +36,23 @@ pub struct Tables {
 }
 
 impl Tables {
+    /// The thread that runs `node`.
+    pub fn thread_of(&self, node: NodeId) -> usize {
+        let router = node.host().map_or(node, |host| self.adapters[host.index()].peer);
+        self.routers[router.position(0)].thread
+    }
+
+    /// The most by which a live engine may hand over a frame between these nodes later than their
+    /// link delivered it, on the fabric's clock.
+    pub fn handover_delay(&self, a: NodeId, b: NodeId) -> Time {
+        ENGINE_STEP + if self.thread_of(a) == self.thread_of(b) { Time::ZERO } else { THREAD_LEAD }
+    }
+
+    /// The number of threads.
+    pub fn thread_count(&self) -> usize {
+        self.routers.iter().map(|router| router.thread + 1).max().unwrap_or(1)
+    }
+
     /// Every node with its ports: the routers, then the adapters.
     pub fn nodes(&self) -> impl Iterator<Item = (NodeId, &[PortTable])> {
         let routers = self.routers.iter().enumerate();
@@ -69,6 +91,8 @@ pub struct Common {
     pub xon: Bytes,
     /// IP bytes that an adapter queues for each destination and class.
     pub adapter_buffer: Bytes,
+    /// Whether a live adapter does its host's checksums and segmentation.
+    pub offload: bool,
     /// INT, if it is on.
     pub int: Option<Int>,
     /// The draining of queues, if it is on.
@@ -76,6 +100,20 @@ pub struct Common {
 }
 
 impl Common {
+    /// The largest `fabric_mtu`.
+    pub const LARGEST_MTU: usize = 1 << 14;
+
+    /// The frames that `link` sends at once. Only one that is neither paced nor random sends
+    /// several, never so many that they alone fill a buffer, and not where a queue's depth starts
+    /// coding.
+    pub fn burst(&self, link: &Link) -> usize {
+        let is_plain =
+            link.rate == Rate::UNLIMITED && link.loss == 0.0 && link.jitter == Time::ZERO;
+        let room = if self.lossless.is_empty() { self.buffer } else { self.xoff.min(self.buffer) };
+        let fitting = (room.get() / 2 / self.max_frame() as u64).clamp(1, LONGEST_BURST as u64);
+        if is_plain && self.coding.is_none() { fitting as usize } else { 1 }
+    }
+
     /// Whether the hosts' MTU is enough for IPv6.
     pub fn carries_ipv6(&self) -> bool {
         self.host_mtu >= ipv6::MIN_MTU
@@ -123,6 +161,8 @@ pub struct RouterTable {
     pub routes: Routes,
     /// Where recovery packets go, by their label.
     pub labels: Vec<Label>,
+    /// The thread of a live engine that runs it and its hosts' adapters.
+    pub thread: usize,
 }
 
 /// One port, and the link behind it.
@@ -154,6 +194,8 @@ pub struct PortTable {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Link {
+    /// The longest packet, not counting what INT and coding add within a fabric.
+    pub mtu: usize,
     /// The rate on the wire, framing included.
     pub rate: Rate,
     /// The propagation delay.
@@ -169,7 +211,7 @@ pub struct Link {
 impl Default for Link {
     fn default() -> Self {
         let (delay, jitter) = (Time::ZERO, Time::ZERO);
-        Self { rate: Rate::UNLIMITED, delay, jitter, loss: 0.0, loss_control: false }
+        Self { mtu: 1500, rate: Rate::UNLIMITED, delay, jitter, loss: 0.0, loss_control: false }
     }
 }
 
@@ -180,10 +222,14 @@ impl Link {
         if self.rate == Rate::UNLIMITED { Rate::bps(unpaced) } else { self.rate }
     }
 
-    /// The length of a pause of so many `quanta`. A link that is not paced counts as 10 Gbit/s.
+    /// The rate by which pauses are measured. A link that is not paced counts as 10 Gbit/s.
+    pub fn nominal_rate(&self) -> Rate {
+        if self.rate == Rate::UNLIMITED { Rate::bps(10_000_000_000) } else { self.rate }
+    }
+
+    /// The length of a pause of so many `quanta`.
     pub fn pause_time(&self, quanta: u16) -> Time {
-        let rate = if self.rate == Rate::UNLIMITED { Rate::bps(10_000_000_000) } else { self.rate };
-        rate.time_for(u64::from(quanta) * pfc::QUANTUM_BYTES)
+        self.nominal_rate().time_for(u64::from(quanta) * pfc::QUANTUM_BYTES)
     }
 
     /// The time that a frame of `len` bytes occupies the link, rounded down.
@@ -261,6 +307,7 @@ impl Tables {
                     .and_then(|peer| peer.1.get(port.peer_port.index()));
                 let mutual = back.is_some_and(|b| b.peer == node && b.peer_port.index() == index);
                 ensure(mutual, node, "a link that its peer lacks")?;
+                ensure(node.router().or(port.peer.router()).is_some(), node, "no router")?;
                 let paths_exist = port.paths.len() <= coding::MAX_PATHS
                     && port.paths.iter().all(|path| path.port.index() < ports.len());
                 ensure(paths_exist, node, "an impossible decoding path")?;
@@ -279,11 +326,13 @@ impl Tables {
                 }
             });
             ensure(labels_exist, node, "a label for a missing port or path")?;
+            ensure(router.thread < self.routers.len(), node, "more threads than routers")?;
         }
         let coding_fits = common.coding.is_none_or(|settings| {
             settings.group <= coding::MAX_GROUP && common.lanes.recovery().is_some()
         });
-        let sizes_fit = common.host_mtu <= common.fabric_mtu && common.fabric_mtu <= 1 << 14;
+        let sizes_fit =
+            common.host_mtu <= common.fabric_mtu && common.fabric_mtu <= Common::LARGEST_MTU;
         (coding_fits && sizes_fit && common.host_count == self.adapters.len())
             .then_some(())
             .ok_or_else(|| "the tables' common settings contradict each other".into())

@@ -10,6 +10,7 @@ mod engine;
 mod examples;
 mod exec;
 mod pingall;
+mod router;
 mod run;
 mod status;
 mod up;
@@ -31,6 +32,7 @@ pub(crate) enum Verb {
     Exec(exec::Exec),
     Pingall(pingall::Pingall),
     Capture(capture::Capture),
+    Router(router::Router),
     Control(control::Control),
     Examples(examples::Examples),
     Doctor(doctor::Doctor),
@@ -50,6 +52,7 @@ impl Verb {
             Self::Exec(verb) => verb.run(),
             Self::Pingall(verb) => verb.run(),
             Self::Capture(verb) => verb.run(),
+            Self::Router(verb) => verb.run(),
             Self::Control(verb) => verb.run(),
             Self::Examples(verb) => verb.run(),
             Self::Doctor(verb) => verb.run(),
@@ -69,7 +72,12 @@ struct ScenarioFlags {
 
 impl ScenarioFlags {
     fn load(&self) -> Result<Case, Error> {
-        Source::open(&self.file)?.load(&Override::from_sets(&self.set)?).inspect(Case::warn)
+        self.load_for(false)
+    }
+
+    fn load_for(&self, is_live: bool) -> Result<Case, Error> {
+        let sets = Override::from_sets(&self.set)?;
+        Source::open(&self.file)?.load_for(&sets, is_live).inspect(Case::warn)
     }
 }
 

@@ -16,7 +16,7 @@ pub(crate) struct Up {
 impl Up {
     pub(super) fn run(self) -> Result<(), Error> {
         let name = &self.name;
-        standing::up(&self.scenario.load()?, name)?;
+        standing::up(&self.scenario.load_for(true)?, name)?;
         print(format_args!(
             "{name} is up. Try `xorfabric exec {name} h0 -- ping h1`, and end it with `xorfabric down {name}`.\n"
         ))

@@ -10,6 +10,7 @@ use std::collections::HashMap;
 
 use xorfabric_proto::settings::{self, Topology as Settings};
 use xorfabric_proto::table::{Link, PortTable};
+use xorfabric_proto::wire::{ipv4, ipv6};
 use xorfabric_proto::{HostId, Invalid, NodeId, PortId, Rate, RouterId, Time, build, did_you_mean};
 
 pub(crate) use grid::Grid;
@@ -177,10 +178,11 @@ impl Topology {
 
 /// The properties of each of the shape's links: the topology's, changed by `[[topology.link]]`.
 fn link_properties(settings: &mut Settings, shape: &Shape) -> Result<Vec<Link>, Invalid> {
+    let mtu = settings.mtu.get() as usize;
     let between_routers =
-        build!(Link { rate: settings.rate, delay: settings.delay, loss: settings.loss });
+        build!(Link { mtu, rate: settings.rate, delay: settings.delay, loss: settings.loss });
     let host_rate = *settings.host_rate.get_or_insert(settings.rate);
-    let to_host = build!(Link { rate: host_rate, delay: settings.delay });
+    let to_host = build!(Link { mtu, rate: host_rate, delay: settings.delay });
     check_link("topology.", &between_routers)?;
     check_link("topology.host_", &to_host)?;
 
@@ -218,8 +220,25 @@ fn link_properties(settings: &mut Settings, shape: &Shape) -> Result<Vec<Link>, 
         link.jitter = entry.jitter;
         link.loss_control = entry.loss_control;
         check_link(&prefix, link)?;
+        if let Some(own) = entry.mtu {
+            link.mtu = own.get() as usize;
+            check_mtu(format!("{prefix}mtu"), link.mtu, mtu, has_host(&[a, b]))?;
+        }
     }
     Ok(links)
+}
+
+fn check_mtu(key: String, mtu: usize, of_hosts: usize, has_host: bool) -> Result<(), Invalid> {
+    // Hosts that have IPv6 rely on its smallest MTU.
+    let smallest = if of_hosts >= ipv6::MIN_MTU { ipv6::MIN_MTU } else { ipv4::MIN_MTU };
+    if has_host {
+        Err(Invalid::new(key, "a host's link has the hosts' MTU", "set `topology.mtu`"))
+    } else if !(smallest..=of_hosts).contains(&mtu) {
+        let remedy = format!("give {smallest} up to `topology.mtu`, {of_hosts}");
+        Err(Invalid::new(key, format!("{mtu} is not a usable MTU"), remedy))
+    } else {
+        Ok(())
+    }
 }
 
 /// The two nodes of the `[[topology.link]]` at `index`, as `find` reads each key and name.
@@ -239,7 +258,7 @@ fn ends_of(
     }
 }
 
-fn check_link(prefix: &str, link: &Link) -> Result<(), Invalid> {
+pub(crate) fn check_link(prefix: &str, link: &Link) -> Result<(), Invalid> {
     let too_long = format!("keep it within {LONGEST_DELAY}");
     let (key, cause, remedy) = if !(0.0..=1.0).contains(&link.loss) {
         ("loss", format!("{} is not a share", link.loss), "give 0 to 1: 0.01 is 1%".into())

@@ -16,40 +16,29 @@ const RING_BYTES: usize = 16 << 20;
 /// Each frame is preceded by its time and its length.
 const HEADER_LEN: usize = size_of::<u64>() + size_of::<u16>();
 
-/// The engine's end.
+/// The engine's end, for the frames that arrive at one end of the link.
 pub(super) struct Tap {
-    ends: [End; 2],
+    pub(super) end: End,
     ring: Producer<u8>,
     missed: Arc<AtomicU64>,
 }
 
 /// The reader's end. Dropping it ends the capture.
 pub struct Capture {
-    ring: Consumer<u8>,
+    /// The ring of each tap, and the start of a frame that was read from it in part.
+    rings: Vec<(Consumer<u8>, Vec<u8>)>,
     missed: Arc<AtomicU64>,
     /// When the fabric's clock read zero.
     epoch: SystemTime,
-    unread: Vec<u8>,
-}
-
-pub(super) fn pair(ends: [End; 2], epoch: SystemTime) -> (Tap, Capture) {
-    let (producer, consumer) = RingBuffer::new(RING_BYTES);
-    let missed = Arc::new(AtomicU64::new(0));
-    let capture = Capture { ring: consumer, missed: missed.clone(), epoch, unread: Vec::new() };
-    (Tap { ends, ring: producer, missed }, capture)
 }
 
 impl Tap {
-    /// Copies a frame that arrives at `end`, if that is on this link. A slow reader misses frames;
-    /// it never slows the engine.
-    pub(super) fn observe(&mut self, end: End, now: Time, frame: &[u8]) {
-        if self.ends.contains(&end) {
-            let parts =
-                [&now.as_nanos().to_ne_bytes()[..], &(frame.len() as u16).to_ne_bytes(), frame];
-            let fits = self.ring.slots() >= HEADER_LEN + frame.len();
-            if !(fits && parts.iter().all(|part| self.ring.write_all(part).is_ok())) {
-                self.missed.fetch_add(1, Ordering::Relaxed);
-            }
+    /// Copies a frame. A slow reader misses frames; it never slows the engine.
+    pub(super) fn observe(&mut self, now: Time, frame: &[u8]) {
+        let parts = [&now.as_nanos().to_ne_bytes()[..], &(frame.len() as u16).to_ne_bytes(), frame];
+        let fits = self.ring.slots() >= HEADER_LEN + frame.len();
+        if !(fits && parts.iter().all(|part| self.ring.write_all(part).is_ok())) {
+            self.missed.fetch_add(1, Ordering::Relaxed);
         }
     }
 
@@ -59,21 +48,44 @@ impl Tap {
 }
 
 impl Capture {
+    pub(super) fn new(epoch: SystemTime) -> Self {
+        Self { rings: Vec::new(), missed: Arc::default(), epoch }
+    }
+
+    pub(super) fn tap(&mut self, end: End) -> Tap {
+        let (ring, consumer) = RingBuffer::new(RING_BYTES);
+        self.rings.push((consumer, Vec::new()));
+        Tap { end, ring, missed: self.missed.clone() }
+    }
+
     /// Shows `seen` the frames that have arrived since the last call, each with its time.
     pub fn drain(&mut self, mut seen: impl FnMut(SystemTime, &[u8])) {
-        let mut available = Read::take(&mut self.ring, 0);
-        available.set_limit(available.get_ref().slots() as u64);
-        // Reading only what is there cannot fail.
-        let _ = available.read_to_end(&mut self.unread);
-        let mut rest = &self.unread[..];
-        while let Some((time, after)) = rest.split_first_chunk()
-            && let Some((len, after)) = after.split_first_chunk()
-            && let Some((frame, after)) = after.split_at_checked(u16::from_ne_bytes(*len).into())
-        {
-            seen(self.epoch + Duration::from_nanos(u64::from_ne_bytes(*time)), frame);
-            rest = after;
+        // Both are measured first, so that little can arrive in between and be shown out of turn.
+        let waiting: Vec<_> = self.rings.iter().map(|(ring, _)| ring.slots() as u64).collect();
+        for ((ring, unread), waiting) in self.rings.iter_mut().zip(waiting) {
+            // Reading only what is there cannot fail.
+            let _ = Read::take(ring, waiting).read_to_end(unread);
         }
-        self.unread.drain(..self.unread.len() - rest.len());
+        let (mut frames, mut left) = (Vec::new(), Vec::new());
+        for (_, unread) in &self.rings {
+            let mut rest = &unread[..];
+            while let Some((time, after)) = rest.split_first_chunk()
+                && let Some((len, after)) = after.split_first_chunk()
+                && let Some((frame, after)) =
+                    after.split_at_checked(u16::from_ne_bytes(*len).into())
+            {
+                frames.push((u64::from_ne_bytes(*time), frame));
+                rest = after;
+            }
+            left.push(rest.len());
+        }
+        frames.sort_by_key(|&(time, _)| time);
+        for (time, frame) in frames {
+            seen(self.epoch + Duration::from_nanos(time), frame);
+        }
+        for ((_, unread), left) in self.rings.iter_mut().zip(left) {
+            unread.drain(..unread.len() - left);
+        }
     }
 
     /// The frames that were left out because the reader was too slow.

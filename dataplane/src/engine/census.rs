@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use xorfabric_proto::wire::coding::{Message, Piece};
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN, UNTAGGED_LEN};
 
-use super::network::Network;
+use super::network::Whole;
 use crate::node::{strip_int, xor_into};
 
 /// Counts of packets, by [`Label`](super::Label).
@@ -19,8 +19,8 @@ pub struct Census {
 }
 
 impl Census {
-    pub(super) fn of(network: &Network) -> Self {
-        let env = &network.env;
+    pub(super) fn of(whole: Whole) -> Self {
+        let (network, env) = (whole.0[0], &whole.0[0].env);
         let mut inside = vec![0; env.refused.len()];
         let mut count = |packet: &[u8], in_fabric: bool| {
             let mut packet = packet.to_vec();
@@ -43,7 +43,7 @@ impl Census {
             *missing -= 1;
         };
 
-        for frame in env.pool.all_in_use() {
+        for frame in whole.0.iter().flat_map(|network| network.env.pool.all_in_use()) {
             match Header::parse(frame).map(|header| (header.lane.is_some(), header.ether_type)) {
                 Some((false, ethernet::IPV4 | ethernet::IPV6)) => {
                     count(&frame[UNTAGGED_LEN..], false)
@@ -69,6 +69,8 @@ impl Census {
             .values()
             .filter(|(missing, _)| *missing == 0)
             .for_each(|(_, packet)| count(packet, true));
-        Self { refused: env.refused.clone(), inside }
+        let refused =
+            |label: usize| whole.0.iter().map(|network| network.env.refused[label]).sum::<u64>();
+        Self { refused: (0..inside.len()).map(refused).collect(), inside }
     }
 }

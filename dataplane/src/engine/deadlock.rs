@@ -6,46 +6,42 @@
 
 use std::collections::BTreeMap;
 
-use xorfabric_proto::{Lane, PortId};
+use xorfabric_proto::{Lane, NodeId, PortId};
 
-use super::network::Network;
+use super::network::Whole;
 use crate::node::{FlowControl, Logic, Node};
 
-/// A router's position, one of its ports, and a lane.
-type Channel = (usize, PortId, Lane);
+/// A router, one of its ports, and a lane.
+type Channel = (NodeId, PortId, Lane);
 
-pub(super) fn exists(network: &Network) -> bool {
-    // For each blocked queue, the bytes in it by the ingress to which they are charged.
+pub(super) fn exists(whole: Whole) -> bool {
+    // For each blocked queue, the ingress that it feeds, and the bytes in it by the ingress to which
+    // they are charged.
     let mut stuck: Vec<(Channel, BTreeMap<Channel, u64>)> = Vec::new();
-    for (position, node) in network.nodes.iter().enumerate() {
+    for (id, node, env) in whole.nodes() {
         let Node::Router(router) = node else { continue };
-        for (port, state) in
-            router.ports().iter().enumerate().map(|(i, state)| (PortId::new(i), state))
-        {
-            for lane in state.flow.blocked().iter() {
+        for (index, port) in router.ports().iter().enumerate() {
+            for lane in port.flow.blocked().iter() {
                 let mut charges = BTreeMap::new();
-                for receipt in router.queue(port, lane).receipts(&network.env.pool) {
-                    *charges.entry((position, receipt.port, receipt.lane)).or_default() +=
+                for receipt in router.switch.queue(PortId::new(index), lane).receipts(&env.pool) {
+                    *charges.entry((id, receipt.port, receipt.lane)).or_default() +=
                         u64::from(receipt.charge);
                 }
-                stuck.push(((position, port, lane), charges));
+                stuck.push(((port.peer.0, port.peer.1, lane), charges));
             }
         }
     }
 
-    let port = |node: usize, port: PortId| &network.nodes[node].ports()[port.index()];
     loop {
         let mut pinned = BTreeMap::<Channel, u64>::new();
         for (&ingress, bytes) in stuck.iter().flat_map(|(_, charges)| charges) {
             *pinned.entry(ingress).or_default() += bytes;
         }
         let before = stuck.len();
-        stuck.retain(|&((node, egress, lane), _)| {
-            let (peer, ingress) = port(node, egress).peer;
-            let peer = peer.position(network.router_count);
-            pinned
-                .get(&(peer, ingress, lane))
-                .is_some_and(|&bytes| port(peer, ingress).flow.holds_peer(lane, bytes))
+        stuck.retain(|(ingress @ (peer, port, lane), _)| {
+            pinned.get(ingress).zip(whole.find(*peer)).is_some_and(|(&bytes, (peer, _))| {
+                peer.ports()[port.index()].flow.holds_peer(*lane, bytes)
+            })
         });
         if stuck.len() == before {
             return before > 0;

@@ -10,6 +10,7 @@ mod census;
 mod deadlock;
 mod live;
 mod network;
+mod rig;
 mod sim;
 mod snapshot;
 #[cfg(test)]
@@ -17,8 +18,12 @@ mod tests;
 
 pub use capture::Capture;
 pub use census::Census;
-pub use live::{Live, LiveOptions, Timing, pin_to_current_core};
+pub use live::{
+    Attachment, CROSSING_WINDOW, CollectedHop, Live, LiveOptions, LiveRouter, RouterStats, Timing,
+    pin_to_current_core,
+};
 pub use network::frame_memory;
+pub use rig::Rig;
 pub use sim::Simulation;
 pub use snapshot::{FabricStats, LinkStats, Snapshot};
 

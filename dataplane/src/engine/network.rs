@@ -1,27 +1,30 @@
-//! The nodes of one engine, the wires between them, and their time.
+//! The nodes of one thread, the wires between them, and their time.
 
 use std::io;
 
+use xorfabric_proto::ip_table::IpTable;
 use xorfabric_proto::table::{Common, Tables};
 use xorfabric_proto::wire::coding::MAX_OVERHEAD;
-use xorfabric_proto::wire::ethernet::{TAGGED_LEN, UNTAGGED_LEN};
-use xorfabric_proto::{HostId, NodeId, PortId, RouterId, Time};
+use xorfabric_proto::wire::ethernet::TAG_LEN;
+use xorfabric_proto::{NodeId, PortId, Time};
 
 use super::agenda::{Arrivals, Deadlines};
 use super::capture::Tap;
-use crate::counters::DropReason;
-use crate::node::{Adapter, Collector, Env, HOST_PORT, Label, Logic, Node, Router};
-use crate::pool::{Frame, Pool};
+use crate::node::{Adapter, Collector, Env, HOST_PORT, IpRouter, Label, Logic, Node, Router};
+use crate::pool::{Batch, Pool};
+use crate::port::Intake;
 
-/// The most address space for frames. Only what is used becomes memory.
-const POOL_BYTES: usize = 4 << 30;
-/// Frames that packets from hosts may not take, for each port, so that nodes can always pause,
+/// The most address space for a thread's frames. Only what is used becomes memory.
+pub(super) const POOL_BYTES: usize = 4 << 30;
+/// Frames that packets from outside may not take, for each port, so that nodes can always pause,
 /// acknowledge and receive.
 const RESERVE_PER_PORT: usize = 64;
+/// The ports of other routers whose INT a router that stands alone keeps apart.
+const COLLECTED_PORTS: usize = 256;
 
 /// Room for all that a host's frame gains on its way, and for one more hop of any other.
 fn headroom(common: &Common) -> usize {
-    common.fabric_mtu - common.host_mtu + TAGGED_LEN - UNTAGGED_LEN + MAX_OVERHEAD
+    common.fabric_mtu - common.host_mtu + TAG_LEN + MAX_OVERHEAD
 }
 
 /// The memory that each frame takes in a fabric, however short the frame is.
@@ -29,7 +32,7 @@ pub fn frame_memory(common: &Common) -> usize {
     Pool::slot_size(headroom(common), common.max_frame())
 }
 
-/// A port of a node, by the node's position.
+/// A port of a node, by the node's position in its network.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct End {
     node: u32,
@@ -45,95 +48,120 @@ enum Wire {
     Outside(u32),
 }
 
-/// A frame that has reached an exit.
+/// Frames that have reached an exit.
 pub(super) struct Output {
     pub(super) exit: usize,
-    pub(super) frame: Frame,
+    pub(super) frames: Batch,
 }
 
 pub(super) struct Network {
     pub(super) env: Env,
     pub(super) common: Common,
-    /// The routers, then the adapters.
     pub(super) nodes: Vec<Node>,
-    pub(super) router_count: usize,
+    /// The name of each node, in order: routers, then adapters.
+    pub(super) ids: Vec<NodeId>,
+    /// The number of exits, from the first on, that lead out of the fabric.
+    pub(super) outer_exits: usize,
     pub(super) taps: Vec<Tap>,
     /// When the traffic started.
     pub(super) origin: Time,
     wires: Vec<Vec<Wire>>,
     exits: Vec<End>,
-    arrivals: Arrivals<(Wire, Frame)>,
+    arrivals: Arrivals<(Wire, Batch)>,
     deadlines: Deadlines,
     reserve: usize,
 }
 
 impl Network {
-    /// Builds the nodes of verified `tables`. The first exits are the hosts', in order, and
-    /// `router_exits` follow. All other ports are joined in memory.
+    /// Builds the nodes of verified `tables` that a `thread` runs, or all. The first exits are their
+    /// hosts', in order, and `router_exits` follow. All other ports are joined in memory.
     pub(super) fn new(
         tables: &Tables,
-        router_exits: &[(RouterId, PortId)],
+        thread: Option<usize>,
+        router_exits: &[(NodeId, PortId)],
         label: Label,
         labels: usize,
     ) -> io::Result<Self> {
-        let (common, router_count) = (&tables.common, tables.routers.len());
-        let end = |node: NodeId, port| End { node: node.position(router_count) as u32, port };
-        let routers = tables.routers.iter().enumerate();
-        let routers = routers.map(|(i, table)| Router::new(common, RouterId::new(i), table).into());
-        let adapters = tables.adapters.iter().enumerate();
-        let adapters =
-            adapters.map(|(i, table)| Adapter::new(common, HostId::new(i), table).into());
-        let nodes: Vec<Node> = routers.chain(adapters).collect();
+        let common = &tables.common;
+        let is_ours = |id| thread.is_none_or(|thread| tables.thread_of(id) == thread);
+        let own: Vec<_> = tables.nodes().filter(|&(id, _)| is_ours(id)).collect();
+        let ids: Vec<_> = own.iter().map(|&(id, _)| id).collect();
+        let build = |&id: &NodeId| match (id.router(), id.host()) {
+            (Some(id), _) => Some(Router::new(common, id, &tables.routers[id.index()]).into()),
+            (_, id) => Some(Adapter::new(common, id?, &tables.adapters[id?.index()]).into()),
+        };
+        let nodes = ids.iter().filter_map(build).collect();
 
-        let mut wires: Vec<Vec<_>> = (tables.nodes())
-            .map(|(_, ports)| {
-                ports.iter().map(|p| Wire::Inside(end(p.peer, p.peer_port))).collect()
-            })
+        let end = |id, port| Some(End { node: ids.binary_search(&id).ok()? as u32, port });
+        let mut wires: Vec<Vec<_>> = (own.iter())
+            .map(|(_, ports)| ports.iter().map(|p| end(p.peer, p.peer_port).map(Wire::Inside)))
+            .map(Iterator::collect)
             .collect();
-        let mut exits = Vec::new();
-        for (host, adapter) in wires[router_count..].iter_mut().enumerate() {
-            adapter.push(Wire::Outside(host as u32));
-            exits.push(end(HostId::new(host).into(), HOST_PORT));
+        let hosts = ids.iter().filter(|id| id.host().is_some()).map(|&id| (id, HOST_PORT));
+        let exits = hosts.chain(router_exits.iter().copied()).map(|(id, port)| end(id, port));
+        let mismatch = || io::Error::other("the sockets do not match the links in the tables");
+        let exits: Vec<_> = exits.collect::<Option<_>>().ok_or_else(mismatch)?;
+        for (number, exit) in (0..).zip(&exits) {
+            let ports = &mut wires[exit.node as usize];
+            ports.resize(ports.len().max(exit.port.index() + 1), None);
+            ports[exit.port.index()] = Some(Wire::Outside(number));
         }
-        for &(router, port) in router_exits {
-            wires[router.index()][port.index()] = Wire::Outside(exits.len() as u32);
-            exits.push(end(router.into(), port));
-        }
+        let wires = wires.into_iter().map(|ports| ports.into_iter().collect());
+        let wires = wires.collect::<Option<_>>().ok_or_else(mismatch)?;
 
-        let capacity = POOL_BYTES / frame_memory(common);
-        let reserve =
-            (wires.iter().map(Vec::len).sum::<usize>() * RESERVE_PER_PORT).min(capacity / 4);
-        let pool = Pool::new(capacity, headroom(common), common.max_frame())?;
-        Ok(Self {
-            env: Env::new(pool, Collector::new(tables), label, labels),
+        let stamping = tables.routers.iter().filter(|_| common.int.is_some());
+        let collector = Collector::new(stamping.map(|router| router.ports.len()).sum());
+        let env = Env::new(Self::pool(common)?, collector, label, labels);
+        let outer_exits = exits.len() - router_exits.len();
+        Ok(Self { ids, outer_exits, ..Self::of(env, common, nodes, wires, exits) })
+    }
+
+    /// One router with a verified `table`, whose ports are the exits.
+    pub(super) fn standalone(table: &IpTable, pool: Pool) -> Self {
+        let has_sink = table.ports.iter().any(|port| port.int.sink);
+        let collector = Collector::new(if has_sink { COLLECTED_PORTS } else { 0 });
+        let ports = 0..table.ports.len();
+        Self::of(
+            Env::new(pool, collector, |_| None, 0),
+            &table.common,
+            vec![IpRouter::new(table).into()],
+            vec![ports.clone().map(|port| Wire::Outside(port as u32)).collect()],
+            ports.map(|port| End { node: 0, port: PortId::new(port) }).collect(),
+        )
+    }
+
+    /// A pool of which the kernel sees nothing.
+    pub(super) fn pool(common: &Common) -> io::Result<Pool> {
+        Pool::new(POOL_BYTES / frame_memory(common), headroom(common), common.max_frame())
+    }
+
+    fn of(
+        env: Env,
+        common: &Common,
+        nodes: Vec<Node>,
+        wires: Vec<Vec<Wire>>,
+        exits: Vec<End>,
+    ) -> Self {
+        let ports: usize = wires.iter().map(Vec::len).sum();
+        Self {
+            reserve: (ports * RESERVE_PER_PORT).min(env.pool.available() / 4),
+            env,
             common: common.clone(),
             deadlines: Deadlines::new(nodes.len()),
             nodes,
-            router_count,
+            ids: Vec::new(),
+            outer_exits: exits.len(),
             taps: Vec::new(),
             origin: Time::ZERO,
             wires,
             exits,
             arrivals: Arrivals::with_capacity(4096),
-            reserve,
-        })
-    }
-
-    /// The node at a position.
-    pub(super) fn id(&self, position: usize) -> NodeId {
-        match position.checked_sub(self.router_count) {
-            Some(host) => HostId::new(host).into(),
-            None => RouterId::new(position).into(),
         }
     }
 
-    /// Both ends of the link at a node's port, if there is one.
-    pub(super) fn link_ends(&self, node: NodeId, port: PortId) -> Option<[End; 2]> {
-        let position = node.position(self.router_count);
-        let peer = self.nodes.get(position)?.ports().get(port.index())?.peer;
-        let end =
-            |(node, port): (NodeId, _)| End { node: node.position(self.router_count) as u32, port };
-        Some([(node, port), peer].map(end))
+    /// The port of a node, if the node is here.
+    pub(super) fn end(&self, node: NodeId, port: PortId) -> Option<End> {
+        Some(End { node: self.ids.binary_search(&node).ok()? as u32, port })
     }
 
     /// When the next thing happens.
@@ -142,30 +170,41 @@ impl Network {
         self.arrivals.next_time().min(self.deadlines.earliest().0)
     }
 
-    /// A frame of `len` bytes for what comes in at `exit`, or `None` once its drop is counted.
+    /// Gathers frames for [`Self::inject`] at `exit`.
     #[inline]
-    pub(super) fn alloc(&mut self, exit: usize, len: usize) -> Option<Frame> {
-        let from_host = exit < self.common.host_count;
-        let reason = if len < UNTAGGED_LEN {
-            DropReason::Malformed
-        } else if len > self.common.max_frame() {
-            DropReason::Mtu
-        } else if self.env.pool.available() > if from_host { self.reserve } else { 0 } {
-            return self.env.pool.alloc(len);
-        } else {
-            DropReason::Pool
-        };
-        self.env.counters.drops[reason] += 1;
-        None
+    pub(super) fn intake(&mut self, exit: usize) -> Intake<'_> {
+        let reserve = if exit < self.outer_exits { self.reserve } else { 0 };
+        let Env { pool, counters, .. } = &mut self.env;
+        Intake::new(pool, &mut counters.drops, self.common.max_frame(), reserve)
     }
 
-    /// Lets a frame in by `exit` at a time that is not in the past.
+    /// Lets frames in by `exit` at a time, or at once if that has passed.
     #[inline]
-    pub(super) fn inject(&mut self, at: Time, exit: usize, frame: Frame) {
-        self.arrivals.push(at.max(self.env.now), (Wire::Inside(self.exits[exit]), frame));
+    pub(super) fn inject(&mut self, at: Time, exit: usize, frames: Batch) {
+        self.arrivals.push(at.max(self.env.now), (Wire::Inside(self.exits[exit]), frames));
     }
 
-    /// Runs until a frame reaches an exit, and gives it; or else until `horizon`, which must be
+    /// Lets in one frame of `len` bytes now, which `write` fills in.
+    #[inline]
+    pub(super) fn inject_one(&mut self, exit: usize, len: usize, write: impl FnOnce(&mut [u8])) {
+        let mut intake = self.intake(exit);
+        intake.write(len, write);
+        if let Some(frames) = intake.finish() {
+            self.inject(Time::ZERO, exit, frames);
+        }
+    }
+
+    /// Makes the node at `exit` keep its frames for that port, or lets it send them again. False if
+    /// it is a fabric's, whose sockets always have room.
+    pub(super) fn set_stalled(&mut self, exit: usize, is_stalled: bool) -> bool {
+        let End { node, port } = self.exits[exit];
+        let Node::IpRouter(router) = &mut self.nodes[node as usize] else { return false };
+        router.set_stalled(self.env.now, port, is_stalled);
+        self.deadlines.set(node as usize, router.deadline());
+        true
+    }
+
+    /// Runs until frames reach an exit, and gives them; or else until `horizon`, which must be
     /// finite. At one instant, all frames arrive before any node decides what to send.
     #[inline]
     pub(super) fn advance(&mut self, horizon: Time) -> Option<Output> {
@@ -175,10 +214,10 @@ impl Network {
             self.env.now = arrival.min(deadline).min(horizon).max(self.env.now);
             let node = if arrival <= self.env.now {
                 match self.arrivals.pop()? {
-                    (Wire::Outside(exit), frame) => {
-                        return Some(Output { exit: exit as usize, frame });
+                    (Wire::Outside(exit), frames) => {
+                        return Some(Output { exit: exit as usize, frames });
                     }
-                    (Wire::Inside(end), frame) => self.hand_over(end, frame),
+                    (Wire::Inside(end), frames) => self.hand_over(end, frames),
                 }
             } else if deadline <= self.env.now {
                 self.nodes[waiting].poll(&mut self.env);
@@ -188,18 +227,42 @@ impl Network {
             };
             for departure in self.env.departures.drain(..) {
                 let wire = self.wires[node][departure.port.index()];
-                self.arrivals.push(departure.arrives, (wire, departure.frame));
+                self.arrivals.push(departure.arrives, (wire, departure.frames));
             }
             self.deadlines.set(node, self.nodes[node].deadline());
         }
     }
 
     #[inline]
-    fn hand_over(&mut self, end: End, frame: Frame) -> usize {
-        for tap in &mut self.taps {
-            tap.observe(end, self.env.now, self.env.pool.bytes(&frame));
+    fn hand_over(&mut self, end: End, frames: Batch) -> usize {
+        for tap in self.taps.iter_mut().filter(|tap| tap.end == end) {
+            frames.iter(&self.env.pool).for_each(|frame| tap.observe(self.env.now, frame));
         }
-        self.nodes[end.node as usize].handle_frame(&mut self.env, end.port, frame);
+        self.nodes[end.node as usize].handle_frames(&mut self.env, end.port, frames);
         end.node as usize
+    }
+}
+
+/// The networks of all threads of a fabric, standing still.
+#[derive(Clone, Copy)]
+pub(super) struct Whole<'a>(pub(super) &'a [&'a Network]);
+
+impl<'a> Whole<'a> {
+    /// A node, and what its thread lends it.
+    pub(super) fn find(self, id: NodeId) -> Option<(&'a Node, &'a Env)> {
+        let in_one = |network: &&'a Network| {
+            Some((&network.nodes[network.ids.binary_search(&id).ok()?], &network.env))
+        };
+        self.0.iter().find_map(in_one)
+    }
+
+    /// All nodes: the routers, then the adapters.
+    pub(super) fn nodes(self) -> Vec<(NodeId, &'a Node, &'a Env)> {
+        let of_one = |&network: &&'a Network| {
+            network.ids.iter().zip(&network.nodes).map(move |(&id, node)| (id, node, &network.env))
+        };
+        let mut nodes: Vec<_> = self.0.iter().flat_map(of_one).collect();
+        nodes.sort_by_key(|node| node.0);
+        nodes
     }
 }

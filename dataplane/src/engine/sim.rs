@@ -8,7 +8,7 @@ use xorfabric_proto::wire::ethernet::{self, UNTAGGED_LEN};
 use xorfabric_proto::wire::ip;
 use xorfabric_proto::{HostId, Time};
 
-use super::network::{Network, Output};
+use super::network::{Network, Output, Whole};
 use super::{Census, Label, Snapshot};
 
 /// A fabric in virtual time, whose caller plays the hosts.
@@ -25,7 +25,7 @@ impl Simulation {
         labels: usize,
         window: Range<Time>,
     ) -> io::Result<Self> {
-        let mut network = Network::new(tables, &[], label, labels)?;
+        let mut network = Network::new(tables, None, &[], label, labels)?;
         network.env.window = window;
         Ok(Self { network })
     }
@@ -33,20 +33,20 @@ impl Simulation {
     /// Lets `host` send an IP packet of `len` bytes now, which `write` fills in.
     pub fn send(&mut self, host: HostId, len: usize, write: impl FnOnce(&mut [u8])) {
         assert!(host.index() < self.network.common.host_count, "there is no host {host}");
-        if let Some(frame) = self.network.alloc(host.index(), UNTAGGED_LEN + len) {
-            let bytes = self.network.env.pool.bytes_mut(&frame);
+        self.network.inject_one(host.index(), UNTAGGED_LEN + len, |bytes| {
             write(&mut bytes[UNTAGGED_LEN..]);
             ethernet::emit_untagged(bytes, ip::ether_type(&bytes[UNTAGGED_LEN..]));
-            self.network.inject(Time::ZERO, host.index(), frame);
-        }
+        });
     }
 
     /// Runs until `time`, and shows `receive` each packet that reaches a host, with when and where.
     pub fn run_until(&mut self, time: Time, mut receive: impl FnMut(Time, HostId, &[u8])) {
-        while let Some(Output { exit, frame }) = self.network.advance(time) {
+        while let Some(Output { exit, mut frames }) = self.network.advance(time) {
             let env = &mut self.network.env;
-            receive(env.now, HostId::new(exit), &env.pool.bytes(&frame)[UNTAGGED_LEN..]);
-            env.pool.free(frame);
+            while let Some(frame) = frames.pop(&env.pool) {
+                receive(env.now, HostId::new(exit), &env.pool.bytes(&frame)[UNTAGGED_LEN..]);
+                env.pool.free(frame);
+            }
         }
     }
 
@@ -62,11 +62,11 @@ impl Simulation {
 
     /// The counters as they are now.
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot::of(&self.network)
+        Snapshot::of(Whole(&[&self.network]))
     }
 
     /// The packets that were refused, and those that are still inside.
     pub fn census(&self) -> Census {
-        Census::of(&self.network)
+        Census::of(Whole(&[&self.network]))
     }
 }

@@ -4,10 +4,10 @@ use serde::{Deserialize, Serialize};
 use xorfabric_proto::{NodeId, PortId};
 
 use super::deadlock;
-use super::network::Network;
+use super::network::Whole;
 use crate::counters::Counters;
 use crate::measure::Distribution;
-use crate::node::{DecoderStats, FlowControl, IntStats, Logic, Node};
+use crate::node::{Collector, DecoderStats, FlowControl, IntStats, Logic, Node};
 
 /// All counters of a fabric.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -63,47 +63,46 @@ pub struct LinkStats {
 }
 
 impl Snapshot {
-    pub(super) fn of(network: &Network) -> Self {
-        let env = &network.env;
-        let decoder = |(node, port): (NodeId, PortId)| match &network.nodes
-            [node.position(network.router_count)]
-        {
-            Node::Router(router) => router.decoder(port),
-            Node::Adapter(_) => None,
+    pub(super) fn of(whole: Whole) -> Self {
+        let decoder = |(node, port): (NodeId, PortId)| match whole.find(node)? {
+            (Node::Router(router), env) => Some((router.decoder(port)?, env)),
+            _ => None,
         };
+        let collectors = || whole.0.iter().map(|network| &network.env.collector);
+        let (nodes, has_int) = (whole.nodes(), whole.0[0].common.int.is_some());
         let mut links = Vec::new();
-        for (position, node) in network.nodes.iter().enumerate() {
-            let from = network.id(position);
-            links.extend(
-                node.ports().iter().enumerate().map(|(index, port)| LinkStats {
-                    from,
-                    to: port.peer.0,
-                    packets: port.link.packets,
-                    bytes: port.link.bytes,
-                    control_frames: port.link.control_frames,
-                    paused_ns: port.flow.blocked_time(env.now).as_nanos(),
-                    queue_bytes: port.depth.distribution(env.now, &env.window),
-                    int: from
-                        .router()
-                        .and_then(|router| env.collector.stats(router, PortId::new(index))),
-                    decoder: from
-                        .router()
-                        .and(decoder(port.peer))
-                        .map(|decoder| decoder.stats(env)),
-                }),
-            );
+        for &(from, node, env) in &nodes {
+            links.extend((0..).zip(node.ports()).map(|(index, port)| LinkStats {
+                from,
+                to: port.peer.0,
+                packets: port.link.packets,
+                bytes: port.link.bytes,
+                control_frames: port.link.control_frames,
+                paused_ns: port.flow.blocked_time(env.now).as_nanos(),
+                queue_bytes: port.depth.distribution(env.now, &env.window),
+                int:
+                    (from.router().filter(|_| has_int)).map(|router| {
+                        Collector::stats(collectors(), (router.index() as u32, index))
+                    }),
+                decoder: from.router().and(decoder(port.peer)).map(|(far, env)| far.stats(env)),
+            }));
         }
-        let router_ports = || network.nodes[..network.router_count].iter().flat_map(Logic::ports);
+
+        let routers = nodes.iter().filter(|(id, ..)| id.router().is_some());
+        let router_ports = || routers.clone().flat_map(|(_, node, _)| node.ports());
+        let mut counters = Counters::default();
+        whole.0.iter().for_each(|network| counters.merge(&network.env.counters));
+        let elapsed = whole.0.iter().map(|network| network.env.now - network.origin).max();
         let fabric = FabricStats {
-            counters: env.counters.clone(),
+            counters,
             peak_queue_bytes: router_ports().map(|port| port.depth.peak()).max().unwrap_or(0),
             packet_hops: router_ports().map(|port| port.link.packets).sum(),
             peak_decoder_bytes: router_ports()
-                .filter_map(|port| Some(decoder(port.peer)?.peak_bytes()))
+                .filter_map(|port| Some(decoder(port.peer)?.0.peak_bytes()))
                 .max()
                 .unwrap_or(0),
-            deadlocked: deadlock::exists(network),
-            elapsed_ns: (env.now - network.origin).as_nanos(),
+            deadlocked: deadlock::exists(whole),
+            elapsed_ns: elapsed.unwrap_or_default().as_nanos(),
         };
         Self { fabric, links }
     }

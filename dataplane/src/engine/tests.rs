@@ -4,7 +4,7 @@ use proptest::prelude::*;
 use xorfabric_proto::table::Tables;
 use xorfabric_proto::wire::ethernet::{self, UNTAGGED_LEN};
 use xorfabric_proto::wire::ip::{self, Packet};
-use xorfabric_proto::{HostId, PortId, RouterId, Time};
+use xorfabric_proto::{HostId, NodeId, PortId, RouterId, Time};
 
 use super::network::Network;
 use super::*;
@@ -192,22 +192,17 @@ fn meddled(mut meddle: impl FnMut(usize, &mut Vec<u8>) -> usize) -> (Network, us
     let tables = tables(|settings| {
         settings.flow_control.xoff = Some("20kB".parse().unwrap());
     });
-    let ends: Vec<_> =
-        (0..9).flat_map(|r| (1..5).map(move |p| (RouterId::new(r), PortId::new(p)))).collect();
+    let ends: Vec<_> = (0..9)
+        .flat_map(|r| (1..5).map(move |p| (NodeId::from(RouterId::new(r)), PortId::new(p))))
+        .collect();
     let peer_of = |exit: usize| {
         let (router, port) = ends[exit - 9];
-        let table = &tables.routers[router.index()].ports[port.index()];
-        9 + ends
-            .iter()
-            .position(|&end| end == (table.peer.router().unwrap(), table.peer_port))
-            .unwrap()
+        let table = &tables.routers[router.position(0)].ports[port.index()];
+        9 + ends.iter().position(|&end| end == (table.peer, table.peer_port)).unwrap()
     };
-    let mut network = Network::new(&tables, &ends, |_| None, 0).unwrap();
+    let mut network = Network::new(&tables, None, &ends, |_| None, 0).unwrap();
     let inject = |network: &mut Network, exit, bytes: &[u8]| {
-        if let Some(frame) = network.alloc(exit, bytes.len()) {
-            network.env.pool.bytes_mut(&frame).copy_from_slice(bytes);
-            network.inject(Time::ZERO, exit, frame);
-        }
+        network.inject_one(exit, bytes.len(), |frame| frame.copy_from_slice(bytes));
     };
     congest(|from, packet| {
         let mut frame = [&[0; UNTAGGED_LEN], packet].concat();
@@ -216,9 +211,11 @@ fn meddled(mut meddle: impl FnMut(usize, &mut Vec<u8>) -> usize) -> (Network, us
     });
 
     let mut delivered = 0;
-    while let Some(output) = network.advance(LATER) {
-        let mut bytes = network.env.pool.bytes(&output.frame).to_vec();
-        network.env.pool.free(output.frame);
+    while let Some(mut output) = network.advance(LATER) {
+        // On a paced link, a burst is one frame.
+        let frame = output.frames.pop(&network.env.pool).unwrap();
+        let mut bytes = network.env.pool.bytes(&frame).to_vec();
+        network.env.pool.free(frame);
         match output.exit {
             0..9 => delivered += 1,
             exit => {
@@ -245,8 +242,7 @@ fn a_host_cannot_pause_its_link_or_speak_to_a_decoder() {
 
     let mut fabric = simulation(&tables(|_| {}));
     for bytes in &seen {
-        let frame = fabric.network.env.pool.copy_in(bytes).unwrap();
-        fabric.network.inject(Time::ZERO, 0, frame);
+        fabric.network.inject_one(0, bytes.len(), |frame| frame.copy_from_slice(bytes));
     }
     assert!(drain(&mut fabric).is_empty());
     let snapshot = fabric.snapshot();

@@ -10,7 +10,7 @@ use xorfabric_proto::{PortId, Rate, Time};
 
 use super::{Departure, Env};
 use crate::counters::DropReason;
-use crate::pool::Frame;
+use crate::pool::{Frame, Queue};
 
 /// The link's own clock counts in these fractions of a nanosecond, so that no rounding adds up.
 const FRACTION_BITS: u32 = 32;
@@ -29,6 +29,8 @@ pub(crate) enum Cargo {
 pub(crate) struct Link {
     port: PortId,
     settings: table::Link,
+    /// The most frames that it takes at once. Only a link with no rate, loss or jitter takes several.
+    pub(super) burst: usize,
     per_byte: u64,
     per_frame: u64,
     /// When the last frame's last bit leaves.
@@ -44,7 +46,7 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(crate) fn new(port: PortId, settings: table::Link, rng: Rng) -> Self {
+    pub(crate) fn new(port: PortId, settings: table::Link, burst: usize, rng: Rng) -> Self {
         let (per_byte, per_frame) = match settings.rate {
             Rate::UNLIMITED => (0, UNPACED_FRAME_GAP.as_nanos() << FRACTION_BITS),
             rate => (rate.time_for(1 << FRACTION_BITS).as_nanos(), 0),
@@ -52,6 +54,7 @@ impl Link {
         Self {
             port,
             settings,
+            burst,
             per_byte,
             per_frame,
             busy_until: 0,
@@ -69,27 +72,44 @@ impl Link {
         Time::nanos((self.busy_until >> FRACTION_BITS) as u64)
     }
 
-    /// Starts a frame. The link must be free.
     #[inline]
-    pub(crate) fn send(&mut self, env: &mut Env, frame: Frame, cargo: Cargo) {
-        let len = env.pool.len(&frame);
+    pub(super) fn mtu(&self) -> usize {
+        self.settings.mtu
+    }
+
+    /// Keeps the link busy while its interface takes no frames, or lets it go on at `now`.
+    pub(super) fn set_stalled(&mut self, now: Time, is_stalled: bool) {
+        let until = if is_stalled { Time::NEVER } else { now };
+        self.busy_until = u128::from(until.as_nanos()) << FRACTION_BITS;
+    }
+
+    /// Starts one frame. The link must be free.
+    #[inline]
+    pub(super) fn send_one(&mut self, env: &mut Env, frame: Frame, cargo: Cargo) {
+        let mut frames = Queue::default();
+        frames.push(&mut env.pool, frame);
+        self.send(env, frames, 1, cargo);
+    }
+
+    /// Starts a burst of `count` frames, which arrive with the last. The link must be free.
+    #[inline]
+    pub(super) fn send(&mut self, env: &mut Env, mut frames: Queue, count: usize, cargo: Cargo) {
+        let (len, count) = (frames.bytes(), count as u64);
         let start = self.busy_until.max(u128::from(env.now.as_nanos()) << FRACTION_BITS);
-        let bytes = u128::from(ethernet::wire_len(len)) * u128::from(self.per_byte);
-        self.busy_until = start + bytes + u128::from(self.per_frame);
+        let bytes = u128::from(ethernet::wire_len(len as usize)) * u128::from(self.per_byte);
+        self.busy_until = start + bytes + u128::from(self.per_frame * count);
         if cargo == Cargo::Packet {
-            self.packets += 1;
-            self.bytes += len as u64;
+            self.packets += count;
+            self.bytes += len;
         } else {
-            self.control_frames += 1;
+            self.control_frames += count;
         }
 
         let table::Link { delay, jitter, loss, loss_control, .. } = self.settings;
         if loss > 0.0 && (cargo != Cargo::Control || loss_control) && self.rng.fraction() < loss {
             let packet = cargo == Cargo::Packet;
-            return env.discard(
-                frame,
-                if packet { DropReason::LinkLoss } else { DropReason::ControlLoss },
-            );
+            let reason = if packet { DropReason::LinkLoss } else { DropReason::ControlLoss };
+            return frames.pop(&env.pool).into_iter().for_each(|frame| env.discard(frame, reason));
         }
         let mut arrives = Time::nanos(self.busy_until.div_ceil(1 << FRACTION_BITS) as u64) + delay;
         if jitter > Time::ZERO {
@@ -98,7 +118,7 @@ impl Link {
             arrives = arrives.max(self.last_arrival);
             self.last_arrival = arrives;
         }
-        env.departures.push(Departure { port: self.port, arrives, frame });
+        env.departures.push(Departure { port: self.port, arrives, frames: frames.into_batch() });
     }
 }
 
@@ -111,11 +131,11 @@ mod tests {
     /// When each of 1000 frames of 60 bytes arrives, if they are sent back to back.
     fn arrivals(settings: table::Link, cargo: Cargo) -> Vec<u64> {
         let mut env = Env::for_tests();
-        let mut link = Link::new(PortId::new(0), settings, Rng::new(1, "link", 0));
+        let mut link = Link::new(PortId::new(0), settings, 1, Rng::new(1, "link", 0));
         for _ in 0..1000 {
             env.now = link.free_at();
             let frame = env.blank_frame(60).unwrap();
-            link.send(&mut env, frame, cargo);
+            link.send_one(&mut env, frame, cargo);
         }
         env.departures.iter().map(|departure| departure.arrives.as_nanos()).collect()
     }

@@ -3,10 +3,13 @@
 mod adapter;
 mod coding;
 mod flow;
+mod ip_router;
 mod link;
 mod port;
 mod router;
 mod scheduler;
+mod slow_path;
+mod switch;
 mod telemetry;
 
 use std::ops::Range;
@@ -19,13 +22,15 @@ pub(crate) use adapter::{Adapter, HOST_PORT};
 pub use coding::DecoderStats;
 pub(crate) use coding::xor_into;
 pub(crate) use flow::FlowControl;
+pub(crate) use ip_router::IpRouter;
+pub use ip_router::{NeighborStats, PortStats};
 pub(crate) use port::Port;
 pub(crate) use router::Router;
 pub use telemetry::IntStats;
 pub(crate) use telemetry::{Collector, strip as strip_int};
 
 use crate::counters::{Counters, DropReason};
-use crate::pool::{Frame, Pool};
+use crate::pool::{Batch, Frame, Pool};
 
 /// Sorts IP packets for the counts that are kept for each traffic. Labels are small numbers.
 pub type Label = fn(&[u8]) -> Option<usize>;
@@ -37,8 +42,8 @@ pub type Label = fn(&[u8]) -> Option<usize>;
 /// it takes [`Env::departures`] and asks for the deadline again.
 #[enum_dispatch]
 pub(crate) trait Logic {
-    /// Takes a frame that has arrived in full. It may hold any bytes.
-    fn handle_frame(&mut self, env: &mut Env, port: PortId, frame: Frame);
+    /// Takes frames that have arrived in full. They may hold any bytes.
+    fn handle_frames(&mut self, env: &mut Env, port: PortId, frames: Batch);
 
     /// Does all that is due, which moves the deadline past the present.
     fn poll(&mut self, env: &mut Env);
@@ -54,6 +59,7 @@ pub(crate) trait Logic {
 pub(crate) enum Node {
     Router,
     Adapter,
+    IpRouter,
 }
 
 /// Writes the tag and EtherType before the packet in `frame`.
@@ -62,12 +68,12 @@ fn tag_packet(frame: &mut [u8], lane: Lane) {
     ethernet::emit_tagged(frame, lane, ip::ether_type(&frame[ethernet::TAGGED_LEN..]));
 }
 
-/// A frame on its way out of a node.
+/// Frames on their way out of a node.
 pub(crate) struct Departure {
     pub(crate) port: PortId,
-    /// When its last bit reaches the other end.
+    /// When their last bit reaches the other end.
     pub(crate) arrives: Time,
-    pub(crate) frame: Frame,
+    pub(crate) frames: Batch,
 }
 
 /// What an engine lends its nodes.

@@ -22,7 +22,7 @@ pub(crate) struct Port {
     /// The lanes with frames waiting.
     backlog: LaneSet,
     scheduler: Scheduler,
-    mac: Mac,
+    pub(super) mac: Mac,
     peer_mac: Mac,
 }
 
@@ -30,7 +30,12 @@ impl Port {
     pub(super) fn new(common: &Common, node: NodeId, id: PortId, table: &PortTable) -> Self {
         let place = (node.position(1 << 16) as u64) << 16 | id.index() as u64;
         Self {
-            link: Link::new(id, table.link, Rng::new(common.seed, "link", place)),
+            link: Link::new(
+                id,
+                table.link,
+                common.burst(&table.link),
+                Rng::new(common.seed, "link", place),
+            ),
             flow: Flow::new(common, table),
             depth: Gauge::new(),
             peer: (table.peer, table.peer_port),
@@ -42,14 +47,14 @@ impl Port {
     }
 
     /// Notes that a frame of `len` bytes now waits on `lane`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn queued(&mut self, env: &Env, lane: Lane, len: usize) {
         self.backlog.insert(lane);
         self.depth.set(env.now, &env.window, self.depth.level() + len as u64);
     }
 
     /// Notes that a frame of `len` bytes waits no more, and whether it was the `last` on `lane`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn dequeued(&mut self, env: &Env, lane: Lane, len: usize, last: bool) {
         if last {
             self.backlog.remove(lane);
@@ -86,23 +91,33 @@ impl Port {
             return false;
         }
         let frame = self.flow.poll_control(env, self.mac);
-        frame.map(|frame| self.link.send(env, frame, Cargo::Control)).is_some()
+        frame.map(|frame| self.link.send_one(env, frame, Cargo::Control)).is_some()
     }
 
-    /// Whose turn it is. [`Self::send`] must follow, with a frame from that lane.
-    #[inline]
+    /// Whose turn it is. [`Self::took_turn`] must follow, for a frame from that lane.
+    #[inline(always)]
     pub(super) fn next_lane(&mut self) -> Option<Lane> {
         self.scheduler.pick(self.ready())
     }
 
-    /// Addresses a frame to the peer and starts it. The link must be free.
+    #[inline]
+    pub(super) fn took_turn(&mut self, len: usize) {
+        self.scheduler.charge(len);
+    }
+
+    /// Addresses a frame to the peer.
+    #[inline]
+    pub(super) fn address(&self, frame: &mut [u8]) {
+        ethernet::emit_addresses(frame, self.peer_mac, self.mac);
+    }
+
+    /// Addresses one frame and starts it. The link must be free.
     #[inline]
     pub(super) fn send(&mut self, env: &mut Env, frame: Frame, cargo: Cargo) {
-        let bytes = env.pool.bytes_mut(&frame);
-        ethernet::emit_addresses(bytes, self.peer_mac, self.mac);
+        self.address(env.pool.bytes_mut(&frame));
         if cargo != Cargo::Control {
-            self.scheduler.charge(bytes.len());
+            self.took_turn(env.pool.len(&frame));
         }
-        self.link.send(env, frame, cargo);
+        self.link.send_one(env, frame, cargo);
     }
 }

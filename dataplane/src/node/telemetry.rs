@@ -1,11 +1,11 @@
 //! INT on frames: the source, a transit hop, and the sink with what it has seen.
 
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use xorfabric_proto::table::{Int, Tables};
+use xorfabric_proto::table::Int;
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::int::{self, Hop, Stack};
 use xorfabric_proto::wire::ip::Packet;
-use xorfabric_proto::{PortId, RouterId};
 
 use super::Env;
 use crate::measure::{Distribution, Recorder};
@@ -71,30 +71,56 @@ pub struct IntStats {
     pub queue_bytes: Distribution,
 }
 
-/// The hops that all sinks have seen, by router and egress port.
-#[derive(Default)]
-pub(crate) struct Collector(Vec<Vec<[Recorder; 2]>>);
+/// The hops that a thread's sinks have seen, by router and egress port.
+#[derive(Clone, Default)]
+pub(crate) struct Collector {
+    places: FxHashMap<(u32, u16), usize>,
+    /// Latency and queue. Those that no place has yet come last.
+    recorders: Vec<[Recorder; 2]>,
+}
 
 impl Collector {
-    pub(crate) fn new(tables: &Tables) -> Self {
-        let routers = tables.routers.iter().filter(|_| tables.common.int.is_some());
-        let empty = [Recorder::coarse(), Recorder::coarse()];
-        Self(routers.map(|router| vec![empty.clone(); router.ports.len()]).collect())
+    /// With room for the first so many `ports` that it hears of.
+    pub(crate) fn new(ports: usize) -> Self {
+        Self {
+            places: FxHashMap::with_capacity_and_hasher(ports, Default::default()),
+            recorders: vec![[Recorder::coarse(), Recorder::coarse()]; ports],
+        }
+    }
+
+    #[inline]
+    fn recorders(&mut self, place: (u32, u16)) -> Option<&mut [Recorder; 2]> {
+        let next = self.places.len();
+        let index = match self.places.get(&place) {
+            Some(&index) => index,
+            None if next < self.recorders.len() => *self.places.entry(place).or_insert(next),
+            None => return None,
+        };
+        self.recorders.get_mut(index)
     }
 
     #[inline]
     fn record(&mut self, hop: &Hop) {
-        let ports = self.0.get_mut(hop.node as usize);
-        if let Some([latency, queue]) = ports.and_then(|p| p.get_mut(usize::from(hop.egress_port)))
-        {
+        if let Some([latency, queue]) = self.recorders((hop.node, hop.egress_port)) {
             latency.record(hop.latency_ns);
             queue.record(hop.queue_bytes);
         }
     }
 
-    /// `None` if INT is off.
-    pub(crate) fn stats(&self, router: RouterId, port: PortId) -> Option<IntStats> {
-        let [latency, queue] = self.0.get(router.index())?.get(port.index())?;
-        Some(IntStats { hop_latency_ns: latency.distribution(), queue_bytes: queue.distribution() })
+    /// The routers and ports that it has heard of, in order.
+    pub(crate) fn places(&self) -> Vec<(u32, u16)> {
+        let mut places: Vec<_> = self.places.keys().copied().collect();
+        places.sort_unstable();
+        places
+    }
+
+    /// What `all` have seen of one router's port.
+    pub(crate) fn stats<'a>(all: impl Iterator<Item = &'a Self>, place: (u32, u16)) -> IntStats {
+        let mut sums = [Recorder::coarse(), Recorder::coarse()];
+        for seen in all.filter_map(|one| one.recorders.get(*one.places.get(&place)?)) {
+            sums.iter_mut().zip(seen).for_each(|(sum, seen)| sum.merge(seen));
+        }
+        let [hop_latency_ns, queue_bytes] = sums.map(|sum| sum.distribution());
+        IntStats { hop_latency_ns, queue_bytes }
     }
 }

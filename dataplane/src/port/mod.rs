@@ -1,25 +1,31 @@
-//! Sockets on network interfaces: AF_XDP, and AF_PACKET with TPACKET_V2 rings.
+//! Sockets on network interfaces: AF_XDP, and AF_PACKET with a TPACKET_V2 ring.
 //!
-//! Each has small rings of its own, and frames are copied between those and the engine's pool. A
+//! In a fabric each has small rings of its own, and frames are copied between those and the pool. A
 //! UMEM shared by a whole fabric would cost the kernel 136 bytes per chunk for every socket, and a
-//! copy is small beside the kernel's work on a veth.
+//! copy is small beside the kernel's work on a veth. A router that stands alone has few ports, so
+//! its AF_XDP sockets work in its pool.
 
+mod bpf;
+mod intake;
 mod packet;
-mod shared;
+mod sys;
 mod xdp;
 
 use std::os::fd::BorrowedFd;
 use std::{fmt, io};
 
 use enum_dispatch::enum_dispatch;
+use xorfabric_proto::table::LONGEST_BURST;
 
-use self::packet::PacketSocket;
-use self::xdp::XdpSocket;
+pub(crate) use self::intake::Intake;
+pub(crate) use self::packet::PacketSocket;
+use self::xdp::CopyingSocket;
+pub(crate) use self::xdp::{InPlaceSocket, umem_pool};
+use crate::pool::{Frame, Pool};
 
-/// The most frames that are read from a socket at once, or sent by one system call.
-pub(crate) const BATCH: usize = 32;
-/// Slots for sending: a batch, and room for those that the kernel has not yet given back.
-const SEND_SLOTS: usize = 4 * BATCH;
+/// The most frames that are read from a socket at once. A socket is flushed once it has been given
+/// so many, so it must hold twice that.
+pub(crate) const BATCH: usize = LONGEST_BURST;
 
 /// The kinds of socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,34 +56,59 @@ impl Backend {
     }
 }
 
+/// An interface that exists already, in the calling thread's network namespace.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Nic {
+    /// Its name.
+    pub name: String,
+    /// Its receive queues. AF_XDP binds them all.
+    pub queues: usize,
+    /// The frames that may wait to be read: a power of two.
+    pub ring: usize,
+    /// Whether AF_XDP sockets run the driver themselves, in place of its interrupts.
+    pub busy_poll: bool,
+}
+
 /// What an engine asks of a socket. Nothing blocks.
 #[enum_dispatch]
 pub(crate) trait Rings {
-    /// Shows `take` up to a [`BATCH`] of frames, and gives their number. A frame comes in three
-    /// parts: the chunks of a long one, or what lies around a VLAN tag that the kernel took out.
-    fn receive(&mut self, take: &mut impl FnMut([&[u8]; 3])) -> usize;
+    /// Gives `intake` about a [`BATCH`] of frames at most, and says how many it has read.
+    fn receive(&mut self, intake: &mut Intake) -> usize;
 
-    /// Puts a frame in the ring, or gives false if that is full. It leaves on [`Self::flush`].
-    fn send(&mut self, frame: &[u8]) -> bool;
+    /// Takes a frame, unless it is full. The frame leaves on [`Self::flush`].
+    fn send(&mut self, pool: &mut Pool, frame: Frame) -> Result<(), Frame>;
 
-    /// Gives the number of frames that left. Those that could not are tried again next time.
-    fn flush(&mut self) -> usize;
+    /// Gives the number of frames that left. Those that must wait are tried again next time.
+    fn flush(&mut self, pool: &mut Pool) -> usize;
+
+    /// Whether any frame must be tried again.
+    fn has_unsent(&self) -> bool;
 
     /// The frames that the kernel has dropped at this socket so far.
-    fn dropped(&mut self) -> u64;
+    fn dropped(&mut self) -> Dropped;
 
-    /// Becomes readable when a frame arrives.
-    fn descriptor(&self) -> BorrowedFd<'_>;
+    /// One of them becomes readable when a frame arrives.
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+}
+
+/// Frames that the kernel has dropped.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Dropped {
+    /// On their way in, for want of room.
+    pub(crate) overflowed: u64,
+    /// On their way out, because the interface refused them.
+    pub(crate) refused: u64,
 }
 
 #[enum_dispatch(Rings)]
-#[expect(clippy::large_enum_variant, reason = "a box would cost each poll an indirection")]
 pub(crate) enum AnySocket {
-    Xdp(XdpSocket),
+    Copying(CopyingSocket),
+    InPlace(InPlaceSocket),
     Packet(PacketSocket),
 }
 
-/// A socket that takes all frames of one interface.
+/// A socket that takes all frames of a veth in a fabric.
 pub struct Socket(pub(crate) AnySocket);
 
 impl Socket {
@@ -91,10 +122,21 @@ impl Socket {
     ) -> io::Result<Self> {
         let slots = receive_slots.max(2 * BATCH).next_power_of_two();
         let socket = match backend {
-            Backend::AfXdp => XdpSocket::open(interface, max_frame, slots).map(Into::into),
+            Backend::AfXdp => CopyingSocket::open(interface, max_frame, slots).map(Into::into),
             Backend::AfPacket => PacketSocket::open(interface, max_frame, slots).map(Into::into),
         };
         socket.map(Self).map_err(|error| context(interface, error))
+    }
+
+    /// Like [`Self::open`] with AF_PACKET, toward a host that keeps its offloads.
+    pub fn open_offloading(
+        interface: &str,
+        max_frame: usize,
+        receive_slots: usize,
+    ) -> io::Result<Self> {
+        let slots = receive_slots.max(2 * BATCH).next_power_of_two();
+        let socket = PacketSocket::open_offloading(interface, max_frame, slots);
+        socket.map(|socket| Self(socket.into())).map_err(|error| context(interface, error))
     }
 
     /// Closes many sockets at once. Each waits for an RCU grace period, of about 15 ms.
@@ -111,9 +153,14 @@ impl Socket {
 }
 
 /// `error`, saying what it happened to.
-fn context(what: &str, error: impl Into<io::Error>) -> io::Error {
+pub(crate) fn context(what: impl fmt::Display, error: impl Into<io::Error>) -> io::Error {
     let error = error.into();
     io::Error::new(error.kind(), format!("{what}: {error}"))
+}
+
+/// `error`, and what to do about it.
+fn advise(error: io::Error, remedy: impl fmt::Display) -> io::Error {
+    io::Error::new(error.kind(), format!("{error}; {remedy}"))
 }
 
 /// The index of an interface in the calling thread's network namespace.

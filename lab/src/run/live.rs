@@ -1,4 +1,4 @@
-//! One run with real packets. The engine has a thread of its own, and this one plays all hosts.
+//! One run with real packets. The engine has threads of its own, and this one plays all hosts.
 
 use std::num::NonZeroU64;
 use std::time::{Duration, Instant};
@@ -11,6 +11,7 @@ use xorfabric_proto::Time;
 use super::fidelity::{Evidence, Fidelity};
 use super::result::{Measured, Mode};
 use crate::console::Progress;
+use crate::scenario::Engine;
 use crate::traffic::{Schedule, Sockets, Tally};
 use crate::{Case, Error, fabric};
 
@@ -47,7 +48,7 @@ pub(super) fn run(case: &Case, progress: &Progress) -> Result<Measured, Error> {
     engine.watch(hosts.start, scenario.warmup..scenario.duration)?;
 
     progress.stage("sending")?;
-    let own_core = OwnCore::beside(&engine);
+    let own_core = OwnCore::beside(&engine, &scenario.engine);
     hosts.play(case, progress)?;
     progress.stage("draining")?;
     while hosts.now() < scenario.duration + scenario.drain_timeout && !engine.is_empty()? {
@@ -90,11 +91,14 @@ struct OwnCore {
 }
 
 impl OwnCore {
-    /// `None` if there is no second core. The run's verdict then shows whether that mattered.
-    fn beside(engine: &Live) -> Option<Self> {
+    /// `None` if the engine leaves no core free. The run's verdict then shows whether that mattered.
+    fn beside(engine: &Live, settings: &Engine) -> Option<Self> {
         let allowed = sched_getaffinity(None).ok().filter(|cores| cores.count() > 1)?;
         let (restore, mut others) = (Self { allowed }, allowed);
-        others.unset(engine.pin().ok()?);
+        settings.cpus.iter().take(settings.threads).for_each(|&core| others.unset(core));
+        if settings.cpus.is_empty() && settings.threads == 1 {
+            others.unset(engine.pin().ok()?);
+        }
         sched_setaffinity(None, &others).ok()?;
         pin_to_current_core().ok().map(|_| restore)
     }

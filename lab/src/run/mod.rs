@@ -94,7 +94,7 @@ impl Experiment {
     }
 
     fn load(&self, variant: &[Override]) -> Result<Case, Error> {
-        self.source.load(&[&self.sets[..], variant].concat())
+        self.source.load_for(&[&self.sets[..], variant].concat(), !self.options.sim)
     }
 
     /// Checks every run's scenario, so that a mistake in the last does not show only after hours.

@@ -1,6 +1,5 @@
 //! Scenarios: the file, what the command line changes in it, and its checks.
 
-mod blame;
 pub mod examples;
 mod overrides;
 mod source;
@@ -65,27 +64,28 @@ impl Default for Scenario {
 }
 
 /// How a live fabric runs.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Engine {
-    pub(crate) backend: BackendChoice,
+    pub(crate) backend: settings::Backend,
     pub(crate) wiring: Wiring,
+    pub(crate) threads: usize,
+    /// The core of each thread in turn.
+    pub(crate) cpus: Vec<usize>,
     /// The p99 lateness that a faithful run may have.
     pub(crate) tolerance: Time,
 }
 
 impl Default for Engine {
     fn default() -> Self {
-        Self { backend: BackendChoice::Auto, wiring: Wiring::Veth, tolerance: Time::millis(1) }
+        Self {
+            backend: settings::Backend::Auto,
+            wiring: Wiring::Veth,
+            threads: 1,
+            cpus: Vec::new(),
+            tolerance: Time::millis(1),
+        }
     }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "snake_case")]
-pub(crate) enum BackendChoice {
-    Auto,
-    AfXdp,
-    AfPacket,
 }
 
 /// What joins two routers.
@@ -114,6 +114,8 @@ impl Case {
                 scenario.warmup, scenario.duration
             );
             return Err(Invalid::new("warmup", cause, "shorten `warmup`, or lengthen `duration`"));
+        } else if scenario.engine.threads == 0 {
+            return Err(Invalid::new("engine.threads", "it cannot be 0", "give 1 or more"));
         } else if scenario.engine.tolerance == Time::ZERO {
             return Err(Invalid::new(
                 "engine.tolerance",
@@ -128,6 +130,7 @@ impl Case {
             scenario.clone();
         let plan = Plan::new(build!(Settings {
             seed,
+            threads: scenario.engine.threads,
             topology,
             adapter,
             routing,

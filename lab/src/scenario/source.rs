@@ -1,17 +1,18 @@
 //! Reading a scenario.
 
-use std::fs::File;
-use std::io::{self, Read};
+use std::io;
 use std::path::Path;
 
 use serde::Serialize;
 use sha2::{Digest, Sha256};
-use xorfabric_proto::{Invalid, did_you_mean};
+use xorfabric_proto::did_you_mean;
 
-use super::{Case, FORMAT, Override, Scenario, blame, examples};
-use crate::Error;
+use super::{Case, FORMAT, Override, Scenario, examples};
+use crate::document::{self, Document};
+use crate::{Error, cores};
 
-const LARGEST_FILE: u64 = 16 << 20;
+/// In MiB.
+const LARGEST_FILE: u64 = 16;
 
 /// A file that a result depends on.
 #[derive(Clone, Debug, Serialize)]
@@ -23,10 +24,8 @@ pub(crate) struct Input {
 
 /// A scenario as it is written.
 pub struct Source {
-    /// What messages call it.
-    pub(crate) name: String,
+    pub(crate) document: Document,
     pub(crate) input: Input,
-    text: String,
     table: toml::Table,
 }
 
@@ -37,19 +36,13 @@ impl Source {
         if examples::names().any(|known| known == name) && (!path.exists() || path.is_dir()) {
             return Self::built_in(&name);
         }
-        let mut bytes = Vec::new();
-        if let Err(error) =
-            File::open(path).and_then(|file| file.take(LARGEST_FILE + 1).read_to_end(&mut bytes))
-        {
+        let bytes = document::read(path, LARGEST_FILE).map_err(|error| {
             let missing = error.kind() == io::ErrorKind::NotFound;
             let guess = did_you_mean(&name, examples::names().filter(|_| missing));
             let remedy =
                 format!("{guess}give a scenario file, or a name from `xorfabric examples`");
-            return Err(Error::bad_input(format!("cannot read {name}: {error}"), remedy));
-        } else if bytes.len() as u64 > LARGEST_FILE {
-            let message = format!("{name} is larger than the limit of {} MiB", LARGEST_FILE >> 20);
-            return Err(Error::bad_input(message, "check that it is a scenario"));
-        }
+            Error::bad_input(format!("cannot read {name}: {error}"), remedy)
+        })?;
         Self::parse(name, &bytes)
     }
 
@@ -59,60 +52,34 @@ impl Source {
     }
 
     pub(crate) fn parse(name: String, bytes: &[u8]) -> Result<Self, Error> {
-        let text = std::str::from_utf8(bytes).map_err(|error| {
-            let line =
-                bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count() + 1;
-            Error::bad_input(
-                format!("{name}:{line}: this is not UTF-8, which TOML must be"),
-                "save the file as UTF-8",
-            )
-        })?;
-        let text = text.strip_prefix('\u{feff}').unwrap_or(text).to_owned();
-        let table = text.parse().map_err(|error: toml::de::Error| {
-            let remedy = match error.message().contains("duplicate") {
-                true => {
-                    "give each key once; each traffic is headed [[traffic]], in double brackets"
-                }
-                false => {
-                    "mend the TOML; a value with a unit is a string, as in `rate = \"100Mbit\"`"
-                }
-            };
-            Error::bad_input(error.message(), remedy).at(
-                &name,
-                &text,
-                error.span().unwrap_or_default(),
-            )
-        })?;
         let file_name =
             Path::new(&name).file_name().unwrap_or_default().to_string_lossy().into_owned();
         let input = Input { name: file_name, sha256: format!("{:x}", Sha256::digest(bytes)) };
-        Ok(Self { name, input, text, table })
+        let (document, table) = Document::parse(name, bytes, "traffic")?;
+        Ok(Self { document, input, table })
     }
 
     /// Applies `overrides` in order, checks the result and plans its fabric.
     pub fn load(&self, overrides: &[Override]) -> Result<Case, Error> {
+        self.load_for(overrides, false)
+    }
+
+    /// Like [`Self::load`]. A fabric that `is_live` must also fit this machine's cores.
+    pub fn load_for(&self, overrides: &[Override], is_live: bool) -> Result<Case, Error> {
         let mut table = self.table.clone();
         let changed = Override::apply_all(overrides, &mut table)?;
-        read(table)
+        let is_top = |key: &str| {
+            toml::Table::try_from(Scenario::default()).is_ok_and(|top| top.contains_key(key))
+        };
+        let fits = |case: Case| {
+            let cores = if is_live { &case.scenario.engine.cpus[..] } else { &[] };
+            cores::check("engine.cpus", cores).map(|()| case)
+        };
+        document::interpret(table, FORMAT, is_top)
             .and_then(Case::new)
-            .map_err(|invalid| blame::locate(&invalid, &self.name, &self.text, &changed))
+            .and_then(fits)
+            .map_err(|invalid| self.document.blame(&invalid, &changed))
     }
-}
-
-fn read(table: toml::Table) -> Result<Scenario, Invalid> {
-    // Another format has other keys, and complaints about those would mislead.
-    if let Some(format) =
-        table.get("format").and_then(toml::Value::as_integer).filter(|&f| f != FORMAT)
-    {
-        let cause = format!("this version reads format {FORMAT}, not {format}");
-        return Err(Invalid::new(
-            "format",
-            cause,
-            "use the version of xorfabric that the file was written for",
-        ));
-    }
-    serde_path_to_error::deserialize(toml::Value::Table(table))
-        .map_err(|error| blame::reword(&error.path().to_string(), error.inner().message()))
 }
 
 #[cfg(test)]

@@ -4,18 +4,22 @@
 /// include their own right checksum sum to 0xffff.
 #[inline]
 pub(super) fn sum<const N: usize>(parts: [&[u8]; N]) -> u16 {
+    // The sum of swapped words is the swapped sum, so they are read as this machine has them.
     let of_part = |part: &[u8]| {
         let (words, tail) = part.as_chunks();
-        let tail = tail.iter().zip([24, 16, 8]).map(|(&byte, shift)| u64::from(byte) << shift);
-        words.iter().map(|&word| u64::from(u32::from_be_bytes(word))).chain(tail).sum::<u64>()
+        let last = std::array::from_fn(|i| tail.get(i).copied().unwrap_or(0));
+        let of_word = |&word| u64::from(u32::from_ne_bytes(word));
+        words.iter().map(of_word).sum::<u64>() + of_word(&last)
     };
-    fold(parts.into_iter().map(of_part).sum())
+    u16::from_be(fold(parts.into_iter().map(of_part).sum()))
 }
 
-/// Adds the carries back in. Four rounds are enough for any 64 bits.
+/// Adds the carries back in.
 #[inline]
 pub(super) fn fold(sum: u64) -> u16 {
-    (0..4).fold(sum, |sum, _| (sum & 0xffff) + (sum >> 16)) as u16
+    // The upper half of a number plus its rotation is the sum of its halves, carry included.
+    let half = (sum.wrapping_add(sum.rotate_left(32)) >> 32) as u32;
+    (half.wrapping_add(half.rotate_left(16)) >> 16) as u16
 }
 
 #[cfg(test)]

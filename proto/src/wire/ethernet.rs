@@ -7,12 +7,17 @@ use crate::Lane;
 /// A MAC address.
 pub type Mac = [u8; 6];
 
+/// The address of all stations.
+pub const BROADCAST: Mac = [0xff; 6];
+
 /// The length of the two addresses.
 pub const ADDRESSES_LEN: usize = 12;
 /// The length of a header without a tag.
 pub const UNTAGGED_LEN: usize = 14;
 /// The length of a header with a tag.
 pub const TAGGED_LEN: usize = 18;
+/// The length of a tag.
+pub const TAG_LEN: usize = TAGGED_LEN - UNTAGGED_LEN;
 /// The shortest frame, without its check sequence.
 pub const MIN_FRAME: usize = 60;
 /// Check sequence, preamble, start delimiter and the gap between frames.
@@ -35,6 +40,17 @@ pub const XORFABRIC: u16 = 0x88B5;
 #[inline]
 pub fn wire_len(len: usize) -> u64 {
     (len.max(MIN_FRAME) + FRAMING) as u64
+}
+
+/// Whether `mac` is a multicast address, or the broadcast address.
+#[inline]
+pub fn is_group(mac: Mac) -> bool {
+    mac[0] & 1 != 0
+}
+
+/// The VLAN of a frame whose [`Header`] has a lane. It is 0 if the tag only gives a priority.
+pub fn vlan(frame: &[u8]) -> u16 {
+    u16::from_be_bytes([frame[UNTAGGED_LEN], frame[UNTAGGED_LEN + 1]]) & 0xfff
 }
 
 /// What follows the addresses.

@@ -1,20 +1,16 @@
-//! What a router says by ICMP (RFC 792, RFC 1812 section 4.3) and ICMPv6 (RFC 4443), and the
-//! answer to a neighbour solicitation (RFC 4861).
+//! What a router says by ICMP (RFC 792, RFC 1812 section 4.3) and ICMPv6 (RFC 4443).
 
-use std::net::{IpAddr, Ipv6Addr};
+use std::net::IpAddr;
 
-use super::ethernet::Mac;
-use super::ip::{self, Header, Packet};
+use super::ip::{self, Header, Packet, is_one_host};
 use super::{checksum, ipv4, ipv6};
 
 const ICMP: u8 = 1;
-const ICMPV6: u8 = 58;
+pub(super) const ICMPV6: u8 = 58;
 /// Type, code, checksum, and four bytes that depend on the type.
 const HEADER_LEN: usize = 8;
 /// The longest error over IPv4 (RFC 1812 section 4.3.2.3).
 const LONGEST_V4_ERROR: usize = 576;
-const NEIGHBOR_SOLICITATION: u8 = 135;
-const NEIGHBOR_ADVERTISEMENT: u8 = 136;
 
 /// Why a packet was not delivered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -24,106 +20,110 @@ pub enum Problem {
     TimeExceeded,
     /// There is no route to its destination.
     NoRoute,
-    /// It was for a port of the router itself, which has none.
-    PortUnreachable,
+    /// Its next hop did not answer.
+    NoNeighbor,
+    /// It may not be cut to fit a link with this MTU.
+    TooBig(u16),
+    /// Its source address holds on one link only.
+    BeyondScope,
+    /// The byte of its header at this offset is impossible.
+    BadHeader(u8),
+    /// It was for the router itself, which has no ports and no other protocol than ICMP.
+    NoService,
 }
 
-/// A message that a node sends.
+impl Problem {
+    /// The type and code of the error about `packet`, and the four bytes after its checksum.
+    fn encode(self, packet: &Packet) -> Option<([u8; 2], u32)> {
+        let (v6, protocol) = match packet {
+            Packet::V4(v4) => (false, v4.protocol()),
+            Packet::V6(v6) => (true, v6.upper_layer()?.0),
+        };
+        let (kinds, rest) = match self {
+            Self::TimeExceeded => ([[11, 0], [3, 0]], 0),
+            Self::NoRoute => ([[3, 0], [1, 0]], 0),
+            Self::NoNeighbor => ([[3, 1], [1, 3]], 0),
+            Self::TooBig(mtu) => ([[3, 4], [2, 0]], mtu.into()),
+            Self::BeyondScope => ([[3, 13], [1, 2]], 0),
+            Self::BadHeader(at) => ([[12, 0], [4, 0]], u32::from(at) << if v6 { 0 } else { 24 }),
+            Self::NoService if protocol == [ICMP, ICMPV6][usize::from(v6)] => return None,
+            // This is how traceroute knows that it has arrived.
+            Self::NoService if protocol == ip::UDP => ([[3, 3], [1, 4]], 0),
+            Self::NoService => ([[3, 2], [1, 4]], 0),
+        };
+        Some((kinds[usize::from(v6)], rest))
+    }
+}
+
+/// A message that a router sends.
 #[derive(Clone, Copy, Debug)]
 pub struct Reply<'a> {
     header: Header,
     kind: [u8; 2],
-    /// What follows the checksum.
-    body: [&'a [u8]; 4],
+    /// The four bytes after the checksum.
+    rest: [u8; 4],
+    body: &'a [u8],
 }
 
 impl<'a> Reply<'a> {
-    fn to(packet: &Packet, source: IpAddr, ttl: u8, kind: [u8; 2], body: [&'a [u8]; 4]) -> Self {
+    fn header(packet: &Packet, source: IpAddr, ttl: u8) -> Header {
         let protocol = if source.is_ipv6() { ICMPV6 } else { ICMP };
-        Self {
-            header: Header {
-                addresses: [source, packet.source()],
-                protocol,
-                class: packet.class(),
-                ttl,
-            },
-            kind,
-            body,
-        }
+        Header { addresses: [source, packet.source()], protocol, class: packet.class(), ttl }
     }
 
-    /// The error about the packet in `bytes`, from the `source` of its version, within `mtu`. `None`
+    /// The error about the packet in `bytes`, from a `source` of its version, within `mtu`. `None`
     /// where the standards forbid one.
     pub fn error(
         bytes: &'a [u8],
         problem: Problem,
-        source: [IpAddr; 2],
+        source: IpAddr,
         ttl: u8,
         mtu: usize,
     ) -> Option<Self> {
-        let packet = Packet::parse(bytes).filter(may_draw_error)?;
-        let v6 = packet.source().is_ipv6();
-        let kinds = match problem {
-            Problem::TimeExceeded => [[11, 0], [3, 0]],
-            Problem::NoRoute => [[3, 0], [1, 0]],
-            Problem::PortUnreachable => [[3, 3], [1, 4]],
-        };
-        let (longest, header) = if v6 {
-            (ipv6::MIN_MTU, ipv6::HEADER_LEN)
-        } else {
-            (LONGEST_V4_ERROR, ipv4::MIN_HEADER_LEN)
+        let packet = Packet::parse(bytes).filter(|packet| {
+            may_draw_error(packet) && packet.source().is_ipv6() == source.is_ipv6()
+        })?;
+        let (kind, rest) = problem.encode(&packet)?;
+        let (longest, header) = match source {
+            IpAddr::V4(_) => (LONGEST_V4_ERROR, ipv4::MIN_HEADER_LEN),
+            IpAddr::V6(_) => (ipv6::MIN_MTU, ipv6::HEADER_LEN),
         };
         let quoted = packet.total_len().min(longest.min(mtu).saturating_sub(header + HEADER_LEN));
-        Some(Self::to(
-            &packet,
-            source[usize::from(v6)],
-            ttl,
-            kinds[usize::from(v6)],
-            [&[0; 4], &bytes[..quoted], &[], &[]],
-        ))
+        let header = Self::header(&packet, source, ttl);
+        Some(Self { header, kind, rest: rest.to_be_bytes(), body: &bytes[..quoted] })
     }
 
     /// The answer to `packet`, if that is an echo request.
     pub fn echo(packet: &Packet<'a>, ttl: u8) -> Option<Self> {
         let (request, reply) = if packet.source().is_ipv6() { (128, 129) } else { (8, 0) };
-        let body = message(packet, request).filter(|_| is_one_host(packet.source()))?;
-        Some(Self::to(packet, packet.destination(), ttl, [reply, 0], [body, &[], &[], &[]]))
-    }
-
-    /// The address that `packet` asks for, if it is a neighbour solicitation from a host that has
-    /// an address. One without is only checking that nobody else has the one that it wants.
-    pub fn solicited(packet: &Packet) -> Option<Ipv6Addr> {
-        // Only a sender on the link can have left the hop limit at its highest.
-        let is_valid =
-            packet.source().is_ipv6() && is_one_host(packet.source()) && packet.ttl() == u8::MAX;
-        let target = Ipv6Addr::from(*message(packet, NEIGHBOR_SOLICITATION)?[4..].first_chunk()?);
-        (is_valid && !target.is_multicast()).then_some(target)
-    }
-
-    /// The answer to a `solicitation` for which [`Self::solicited`] has an address: a router has it,
-    /// at `mac`.
-    pub fn advertisement(solicitation: &Packet<'a>, mac: &'a Mac) -> Option<Self> {
-        let target = Self::solicited(solicitation)?;
-        // Flags for router, solicited and override; the target; and the option with its MAC.
-        let body = [&[0xe0, 0, 0, 0], &solicitation.payload()[HEADER_LEN..][..16], &[2, 1], mac];
-        Some(Self::to(solicitation, target.into(), u8::MAX, [NEIGHBOR_ADVERTISEMENT, 0], body))
+        let (&rest, body) = message(packet, request)
+            .filter(|_| is_one_host(packet.source()))?
+            .split_first_chunk()?;
+        let header = Self::header(packet, packet.destination(), ttl);
+        Some(Self { header, kind: [reply, 0], rest, body })
     }
 
     /// The length of the whole IP packet.
     pub fn total_len(&self) -> usize {
         let header =
             if self.header.protocol == ICMPV6 { ipv6::HEADER_LEN } else { ipv4::MIN_HEADER_LEN };
-        header + 4 + self.body.iter().map(|part| part.len()).sum::<usize>()
+        header + HEADER_LEN + self.body.len()
     }
 
     /// Writes the IP packet into `packet`, which has [`Self::total_len`] bytes.
     pub fn emit(&self, packet: &mut [u8]) {
         let message = self.header.emit(packet);
-        let parts = [&self.kind[..], &[0, 0]].into_iter().chain(self.body);
-        message.iter_mut().zip(parts.flatten()).for_each(|(to, from)| *to = *from);
-        let checksum = !sum(self.header.addresses, message);
-        message[2..4].copy_from_slice(&checksum.to_be_bytes());
+        let [kind, code] = self.kind;
+        message[..HEADER_LEN].copy_from_slice([[kind, code, 0, 0], self.rest].as_flattened());
+        message[HEADER_LEN..].copy_from_slice(self.body);
+        seal(self.header.addresses, message);
     }
+}
+
+/// Fills in the checksum of a message in which it is zero.
+pub(super) fn seal(addresses: [IpAddr; 2], message: &mut [u8]) {
+    let checksum = !sum(addresses, message);
+    message[2..4].copy_from_slice(&checksum.to_be_bytes());
 }
 
 /// The sum of a message, which for ICMPv6 covers a pseudo-header too.
@@ -137,7 +137,7 @@ fn sum(addresses: [IpAddr; 2], message: &[u8]) -> u16 {
 
 /// What follows the checksum in `packet`, if it is an intact message of this type and code 0. That
 /// is at least four bytes.
-fn message<'a>(packet: &Packet<'a>, kind: u8) -> Option<&'a [u8]> {
+pub(super) fn message<'a>(packet: &Packet<'a>, kind: u8) -> Option<&'a [u8]> {
     let (message, addresses) = (packet.payload(), [packet.source(), packet.destination()]);
     let is_icmp = packet.is_whole()
         && packet.protocol() == if addresses[0].is_ipv6() { ICMPV6 } else { ICMP };
@@ -147,11 +147,6 @@ fn message<'a>(packet: &Packet<'a>, kind: u8) -> Option<&'a [u8]> {
             && sum(addresses, message) == 0xffff
     };
     (is_icmp && is_intact()).then(|| &message[4..])
-}
-
-fn is_one_host(address: IpAddr) -> bool {
-    let is_reserved = matches!(address, IpAddr::V4(v4) if matches!(v4.octets()[0], 0 | 240..));
-    !(address.is_unspecified() || address.is_loopback() || address.is_multicast() || is_reserved)
 }
 
 /// RFC 1812 section 4.3.2.7 and RFC 4443 section 2.4 (e): no error about an error, a later
@@ -173,7 +168,7 @@ fn may_draw_error(packet: &Packet) -> bool {
 
 #[cfg(test)]
 mod tests {
-    use pnet_packet::icmpv6::ndp::NeighborAdvertPacket;
+
     use pnet_packet::{icmp, icmpv6};
     use proptest::prelude::*;
 
@@ -203,16 +198,18 @@ mod tests {
     }
 
     fn error_about(bytes: &[u8]) -> Option<Vec<u8>> {
-        Reply::error(bytes, Problem::TimeExceeded, router(), 64, 1500).map(emitted)
+        let about = |source| Reply::error(bytes, Problem::TimeExceeded, source, 64, 1500);
+        router().into_iter().find_map(about).map(emitted)
     }
 
     /// An ICMP message from the first host to the second.
     fn request(v6: bool, kind: u8, ttl: u8, body: &[u8]) -> Vec<u8> {
         let other = packet(v6, 0, &[], 60);
         let other = Packet::parse(&other).unwrap();
-        let mut reply = Reply::to(&other, other.source(), ttl, [kind, 0], [body, &[], &[], &[]]);
-        reply.header.addresses[1] = other.destination();
-        emitted(reply)
+        let mut header = Reply::header(&other, other.source(), ttl);
+        header.addresses[1] = other.destination();
+        let (&rest, body) = body.split_first_chunk().unwrap();
+        emitted(Reply { header, kind: [kind, 0], rest, body })
     }
 
     #[test]
@@ -265,19 +262,15 @@ mod tests {
         }
     }
 
-    fn solicitation(ttl: u8) -> Vec<u8> {
-        request(true, NEIGHBOR_SOLICITATION, ttl, &[&[0; 4][..], &ip::octets(router()[1])].concat())
-    }
-
     #[test]
-    fn only_a_neighbour_gets_an_advertisement() {
-        let answer =
-            |ttl| Reply::advertisement(&Packet::parse(&solicitation(ttl))?, &[2; 6]).map(emitted);
-        let bytes = answer(255).unwrap();
-        let theirs = NeighborAdvertPacket::new(&bytes[40..]).unwrap();
-        assert_eq!((theirs.get_flags(), theirs.get_target_addr().into()), (0xe0, router()[1]));
-        assert_eq!((bytes[7], &bytes[64..]), (255, &[2, 1, 2, 2, 2, 2, 2, 2][..]));
-        assert_eq!(answer(254), None);
+    fn too_big_has_the_mtu_where_each_version_looks_for_it() {
+        for (v6, start) in [(false, [3, 4]), (true, [2, 0])] {
+            let (original, source) = (packet(v6, ip::TCP, &[], 1500), router()[usize::from(v6)]);
+            let error = Reply::error(&original, Problem::TooBig(1400), source, 64, 1500);
+            let error = emitted(error.unwrap());
+            let message = Packet::parse(&error).unwrap().payload();
+            assert_eq!((&message[..2], &message[4..8]), (&start[..], &[0, 0, 5, 0x78][..]));
+        }
     }
 
     proptest! {
@@ -285,11 +278,11 @@ mod tests {
 
         #[test]
         fn whatever_is_answered_is_answered_validly(
-            bytes in prop_oneof![damaged(solicitation(255)), damaged(request(false, 8, 9, &[0; 4])), damaged(packet(true, 0, &[60, 0], 60))],
+            bytes in prop_oneof![damaged(request(true, 128, 9, &[0; 4])),  damaged(request(false, 8, 9, &[0; 4])), damaged(packet(true, 0, &[60, 0], 60))],
         ) {
             let packet = Packet::parse(&bytes);
-            let replies = packet.iter().flat_map(|packet| [Reply::echo(packet, 64), Reply::advertisement(packet, &[2; 6])]);
-            for reply in replies.flatten().map(emitted).chain(error_about(&bytes)) {
+            let echo = packet.and_then(|packet| Reply::echo(&packet, 64)).map(emitted);
+            for reply in echo.into_iter().chain(error_about(&bytes)) {
                 prop_assert_eq!(Packet::parse(&reply).map(|reply| reply.destination()), packet.map(|packet| packet.source()));
             }
         }

@@ -4,7 +4,7 @@
 
 use std::net::IpAddr;
 
-use super::{checksum, ethernet, ipv4, ipv6};
+use super::{ethernet, ipv4, ipv6};
 use crate::random::mix;
 
 /// The length of a UDP header.
@@ -127,8 +127,7 @@ impl Header {
                 destination.octets(),
             ];
             header.copy_from_slice(words.as_flattened());
-            let checksum = !checksum::sum([header]);
-            header[10..12].copy_from_slice(&checksum.to_be_bytes());
+            ipv4::seal(header);
             return payload;
         }
         let (header, payload) = packet.split_at_mut(ipv6::HEADER_LEN);
@@ -136,6 +135,25 @@ impl Header {
         header[..8].copy_from_slice(&[0x60 | class << 1, 0, 0, 0, a, b, protocol, ttl]);
         header[8..].copy_from_slice(self.addresses.map(octets).as_flattened());
         payload
+    }
+}
+
+/// Whether `address` can name a single host to another: it is not a group's, the loopback's or
+/// reserved.
+#[inline]
+pub fn is_one_host(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(v4) => !matches!(v4.to_bits() >> 24, 0 | 127 | 224..),
+        IpAddr::V6(v6) => v6.to_bits() > 1 && !v6.is_multicast(),
+    }
+}
+
+/// Whether `address` holds on one link only.
+#[inline]
+pub fn is_link_local(address: IpAddr) -> bool {
+    match address {
+        IpAddr::V4(v4) => v4.is_link_local(),
+        IpAddr::V6(v6) => v6.is_unicast_link_local(),
     }
 }
 

@@ -8,13 +8,20 @@ use super::ip::{self, Header, UDP, UDP_LEN};
 /// The length of a header without options.
 pub const MIN_HEADER_LEN: usize = 20;
 
-const TOTAL_LEN: usize = 2;
-const FRAGMENT: usize = 6;
+/// The smallest MTU of a link.
+pub const MIN_MTU: usize = 68;
+
+/// The first byte of a header without options.
+const PLAIN: u8 = 0x45;
+pub(super) const TOTAL_LEN: usize = 2;
+pub(super) const IDENTIFICATION: usize = 4;
+pub(super) const FRAGMENT: usize = 6;
 const TTL: usize = 8;
 const PROTOCOL: usize = 9;
 const CHECKSUM: usize = 10;
-const OFFSET: u16 = 0x1fff;
-const MORE_FRAGMENTS_AND_OFFSET: u16 = 0x3fff;
+pub(super) const OFFSET: u16 = 0x1fff;
+pub(super) const MORE_FRAGMENTS: u16 = 0x2000;
+const DO_NOT_FRAGMENT: u16 = 0x4000;
 
 /// A packet whose version, lengths and header checksum are right.
 #[derive(Clone, Copy, Debug)]
@@ -31,10 +38,30 @@ impl<'a> Packet<'a> {
         let header_len = usize::from(fixed[0] & 0xf) * 4;
         // The range also rules out a total length below the header's, or beyond the bytes.
         let payload = bytes.get(header_len..usize::from(word(fixed, TOTAL_LEN)))?;
-        let valid = fixed[0] >> 4 == 4
-            && header_len >= MIN_HEADER_LEN
-            && checksum::sum([&bytes[..header_len]]) == 0xffff;
+        // A sum of a known length has no loop.
+        let valid = match fixed[0] {
+            PLAIN => checksum::sum([fixed]) == 0xffff,
+            0x46..=0x4f => checksum::sum([&bytes[..header_len]]) == 0xffff,
+            _ => false,
+        };
         valid.then_some(Self { fixed, payload })
+    }
+
+    /// Whether the header has options.
+    #[inline]
+    pub fn has_options(&self) -> bool {
+        self.fixed[0] != PLAIN
+    }
+
+    /// Whether a router may cut it into fragments: DF is not set.
+    pub fn may_fragment(&self) -> bool {
+        self.fragment_word() & DO_NOT_FRAGMENT == 0
+    }
+
+    /// The flags and the offset.
+    #[inline]
+    pub(super) fn fragment_word(&self) -> u16 {
+        word(self.fixed, FRAGMENT)
     }
 
     /// The length of header and payload.
@@ -52,7 +79,7 @@ impl<'a> Packet<'a> {
     /// Whether this is any fragment of a larger packet, the first included.
     #[inline]
     pub fn is_fragment(&self) -> bool {
-        word(self.fixed, FRAGMENT) & MORE_FRAGMENTS_AND_OFFSET != 0
+        self.fragment_word() & (MORE_FRAGMENTS | OFFSET) != 0
     }
 
     /// The time to live.
@@ -87,7 +114,7 @@ impl<'a> Packet<'a> {
 
     /// Whether the payload starts where the original's did: this is no fragment, or the first.
     pub(super) fn starts_payload(&self) -> bool {
-        word(self.fixed, FRAGMENT) & OFFSET == 0
+        self.fragment_word() & OFFSET == 0
     }
 }
 
@@ -121,7 +148,11 @@ impl Datagram {
 /// Takes one from the TTL of a parsed packet, which must not be zero.
 #[inline]
 pub(super) fn decrement_ttl(packet: &mut [u8]) {
-    replace_word(packet, TTL, word(packet, TTL) - 0x100);
+    let header = &mut packet[..MIN_HEADER_LEN];
+    header[TTL] -= 1;
+    // Equation 4 of RFC 1624, for a word that falls by 0x100.
+    let sum = u32::from(word(header, CHECKSUM)) + 0x100;
+    set_word(header, CHECKSUM, (sum + u32::from(sum >= 0xffff)) as u16);
 }
 
 /// Makes the total length of a parsed packet the length of `packet`.
@@ -141,18 +172,26 @@ pub(super) fn replace_protocol(packet: &mut [u8], protocol: u8) -> u8 {
 /// Changes one word of the header and mends the checksum, by equation 3 of RFC 1624.
 #[inline]
 fn replace_word(packet: &mut [u8], at: usize, new: u16) {
+    let packet = &mut packet[..MIN_HEADER_LEN];
     let sum = u64::from(!word(packet, CHECKSUM)) + u64::from(!word(packet, at)) + u64::from(new);
     set_word(packet, at, new);
     set_word(packet, CHECKSUM, !checksum::fold(sum));
 }
 
+/// Gives `header` its checksum.
 #[inline]
-fn word(bytes: &[u8], at: usize) -> u16 {
+pub(super) fn seal(header: &mut [u8]) {
+    set_word(header, CHECKSUM, 0);
+    set_word(header, CHECKSUM, !checksum::sum([header]));
+}
+
+#[inline]
+pub(super) fn word(bytes: &[u8], at: usize) -> u16 {
     u16::from_be_bytes([bytes[at], bytes[at + 1]])
 }
 
 #[inline]
-fn set_word(bytes: &mut [u8], at: usize, value: u16) {
+pub(super) fn set_word(bytes: &mut [u8], at: usize, value: u16) {
     bytes[at..at + 2].copy_from_slice(&value.to_be_bytes());
 }
 

@@ -6,11 +6,15 @@
 mod checksum;
 pub mod coding;
 pub mod ethernet;
+pub mod fragment;
 pub mod icmp;
 pub mod int;
 pub mod ip;
 pub mod ipv4;
 pub mod ipv6;
+pub mod neighbor;
+pub mod offload;
+pub mod options;
 pub mod pfc;
 
 #[cfg(test)]

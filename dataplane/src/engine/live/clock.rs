@@ -4,6 +4,8 @@
 //! when it should and no headroom is exceeded. But hosts get that time's frames in a burst, so only
 //! so much is replayed. For the rest, the fabric's clock slips behind the wall clock for good.
 
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use std::time::Instant;
 
 use xorfabric_proto::Time;
@@ -11,15 +13,17 @@ use xorfabric_proto::Time;
 /// The most time that is replayed. At 100 Mbit/s, its frames fit a default socket buffer.
 const LONGEST_CATCH_UP: Time = Time::millis(10);
 
+/// Its clones, one for each thread, slip together.
+#[derive(Clone)]
 pub(super) struct Clock {
     started: Instant,
-    slipped: Time,
+    slipped: Arc<AtomicU64>,
     last_entry: Time,
 }
 
 impl Clock {
     pub(super) fn start() -> Self {
-        Self { started: Instant::now(), slipped: Time::ZERO, last_entry: Time::ZERO }
+        Self { started: Instant::now(), slipped: Arc::default(), last_entry: Time::ZERO }
     }
 
     /// The wall clock, counted from the start.
@@ -36,7 +40,7 @@ impl Clock {
     /// What the fabric's clock should read at this time of the wall clock.
     #[inline]
     pub(super) fn fabric(&self, wall: Time) -> Time {
-        wall - self.slipped
+        wall - self.slipped()
     }
 
     /// When a frame that is read from a host at `wall` enters the fabric. A slip sets
@@ -47,14 +51,18 @@ impl Clock {
         self.last_entry
     }
 
+    #[inline]
     pub(super) fn slipped(&self) -> Time {
-        self.slipped
+        Time::nanos(self.slipped.load(Relaxed))
     }
 
     /// Slips as much as it takes for an event at `oldest` to be within catching up at `wall`.
     #[inline]
-    pub(super) fn limit_lag(&mut self, wall: Time, oldest: Time) {
-        self.slipped += self.fabric(wall) - oldest - LONGEST_CATCH_UP;
+    pub(super) fn limit_lag(&self, wall: Time, oldest: Time) {
+        let needed = wall - oldest - LONGEST_CATCH_UP;
+        if needed > self.slipped() {
+            self.slipped.fetch_max(needed.as_nanos(), Relaxed);
+        }
     }
 }
 
@@ -64,7 +72,7 @@ mod tests {
 
     #[test]
     fn only_what_cannot_be_caught_up_is_lost() {
-        let mut clock = Clock::start();
+        let clock = Clock::start();
         clock.limit_lag(Time::millis(500), Time::NEVER);
         clock.limit_lag(Time::millis(500), Time::millis(490));
         assert_eq!(clock.fabric(Time::millis(500)), Time::millis(500));

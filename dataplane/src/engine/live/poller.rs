@@ -1,22 +1,21 @@
-//! The loop of the live engine. [`Poller::turn`] names its stages.
+//! The loop of one thread of the live engine. [`Poller::turn`] names its stages.
 
 use std::io;
-use std::mem::MaybeUninit;
-use std::num::NonZeroU64;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::mpsc::{Receiver, TryRecvError};
 use std::time::{Duration, Instant, SystemTime};
 
-use rustix::event::{PollFd, PollFlags, Timespec, epoll};
-use xorfabric_proto::table::{ENGINE_STEP, Tables};
-use xorfabric_proto::{NodeId, PortId, Time};
+use xorfabric_proto::Time;
+use xorfabric_proto::table::ENGINE_STEP;
+use xorfabric_proto::wire::offload;
 
 use super::clock::Clock;
-use super::{Command, LiveOptions, Timing};
-use crate::counters::DropReason;
+use super::exit::{Exit, Far};
+use super::sleep::Sleeper;
+use super::team::Member;
+use crate::counters::Drops;
+use crate::engine::capture::Tap;
 use crate::engine::network::{Network, Output};
-use crate::engine::{Capture, Census, Snapshot, capture};
 use crate::measure::Recorder;
 use crate::port::{BATCH, Rings, Socket};
 
@@ -24,6 +23,9 @@ use crate::port::{BATCH, Rings, Socket};
 const SWEEP_EVERY: Time = Time::millis(1);
 /// How long the fabric's clock waits for a frame that the kernel is carrying to another router.
 const LONGEST_CROSSING: Time = Time::millis(5);
+/// In place of [`ENGINE_STEP`] where no frame passes through the kernel from one node to another.
+/// It only bounds how long sockets go unread.
+const LONG_STEP: Time = Time::micros(250);
 /// The engine spins for this long after any work, and when an event is nearer than this.
 const SPIN: Time = Time::micros(200);
 /// For this long after any work, and while its lateness is recorded, the engine wakes every
@@ -34,268 +36,287 @@ const LONGEST_SLEEP: Time = Time::millis(100);
 const WAKE_EARLY: Time = Time::micros(60);
 const PREFAULTED_FRAMES: usize = 8192;
 
-struct Exit {
-    socket: Socket,
-    /// The exit at the other end of its link, unless a host is there.
-    peer: Option<usize>,
-    /// Frames that were given to the socket since it was last flushed.
-    unflushed: usize,
-    /// Frames that the peer has sent and that have not come yet.
-    expected: usize,
-    /// Frames that were waited for in vain.
-    missing: usize,
-    /// The last time of the wall clock at which nothing waited in the socket.
-    empty_at: Time,
-}
-
 pub(super) struct Poller {
-    network: Network,
+    pub(super) network: Network,
+    /// Those that lead outside come first, then those to other threads.
+    pub(super) exits: Vec<Exit>,
+    pub(super) lateness: Recorder,
+    /// Whether it never sleeps.
+    pub(super) is_busy: bool,
+    /// Whether it looks for unfinished checksums, in the first frame of each read.
+    pub(super) samples_checksums: bool,
+    pub(super) is_stopped: bool,
     clock: Clock,
-    /// The hosts' come first.
-    exits: Vec<Exit>,
-    /// Signals frames from hosts, and the doorbell.
-    epoll: OwnedFd,
+    step: Time,
+    crossings: Range<usize>,
+    /// `None` for a thread that is alone.
+    member: Option<Member>,
+    /// Whether it waits for another thread.
+    is_held: bool,
+    sleeper: Sleeper,
     to_flush: Vec<usize>,
-    /// Exits that expect frames, and since when any has.
+    /// Exits that expect frames from this thread.
     awaited: Vec<usize>,
-    awaited_since: Time,
-    /// When each frame of this turn was due, on the wall clock.
-    sent_due: Vec<Time>,
-    lateness: Recorder,
+    /// Exits that could not send all.
+    behind: Vec<usize>,
+    /// When frames of this turn were due, on the wall clock, and how many.
+    sent_due: Vec<(Time, usize)>,
     /// The time of the wall clock from which lateness is recorded.
     watched_from: Time,
     /// How far the clock had slipped by then.
     slipped_before: Time,
     sweep_at: Time,
     worked_at: Time,
-    stopped: bool,
 }
 
 impl Poller {
     pub(super) fn new(
-        tables: &Tables,
-        options: LiveOptions,
+        mut network: Network,
+        exits: Vec<Exit>,
+        clock: Clock,
+        member: Option<Member>,
         doorbell: &OwnedFd,
     ) -> io::Result<Self> {
-        let LiveOptions { host_sockets, router_sockets, label, labels } = options;
-        let hosts = host_sockets.len();
-        let ends: Vec<_> = router_sockets.iter().map(|&(router, port, _)| (router, port)).collect();
-        let exit_of: std::collections::HashMap<_, _> = ends.iter().copied().zip(hosts..).collect();
-        let peers = ends.iter().map(|(router, port)| {
-            let table = tables.routers.get(router.index())?.ports.get(port.index())?;
-            exit_of.get(&(table.peer.router()?, table.peer_port)).copied()
-        });
-        let peers: Vec<_> = std::iter::repeat_n(None, hosts).chain(peers).collect();
-        if hosts != tables.adapters.len() || peers[hosts..].contains(&None) {
-            return Err(io::Error::other("the sockets do not match the links in the tables"));
-        }
-
-        // Edge-triggered, so that a socket with a lasting error cannot keep the engine awake.
-        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
-        let (data, edge) =
-            (epoll::EventData::new_u64(0), epoll::EventFlags::IN | epoll::EventFlags::ET);
-        epoll::add(&epoll, doorbell, data, edge)?;
-        host_sockets
-            .iter()
-            .try_for_each(|socket| epoll::add(&epoll, socket.0.descriptor(), data, edge))?;
-
-        let mut network = Network::new(tables, &ends, label, labels)?;
+        let unannounced = exits.iter().take_while(|exit| !matches!(exit.far, Far::Here(_)));
+        let descriptors: Vec<_> =
+            unannounced.clone().flat_map(|exit| exit.socket.0.descriptors()).collect();
         network.env.pool.prefault(PREFAULTED_FRAMES);
-        let sockets =
-            host_sockets.into_iter().chain(router_sockets.into_iter().map(|entry| entry.2));
-        let exit = |(socket, peer)| Exit {
-            socket,
-            peer,
-            unflushed: 0,
-            expected: 0,
-            missing: 0,
-            empty_at: Time::ZERO,
-        };
-        let exits: Vec<_> = sockets.zip(peers).map(exit).collect();
         Ok(Self {
-            network,
-            clock: Clock::start(),
-            epoll,
+            sleeper: Sleeper::new(doorbell, &descriptors)?,
+            crossings: network.outer_exits..unannounced.count(),
+            step: if exits.len() > network.outer_exits { ENGINE_STEP } else { LONG_STEP },
             to_flush: Vec::with_capacity(exits.len()),
             awaited: Vec::with_capacity(exits.len()),
-            awaited_since: Time::ZERO,
+            behind: Vec::with_capacity(exits.len()),
             sent_due: Vec::with_capacity(exits.len() * BATCH),
+            network,
             exits,
             lateness: Recorder::fine(),
+            is_busy: false,
+            samples_checksums: false,
+            is_stopped: false,
+            clock,
+            member,
+            is_held: false,
             watched_from: Time::NEVER,
             slipped_before: Time::ZERO,
             sweep_at: Time::ZERO,
             worked_at: Time::ZERO,
-            stopped: false,
         })
     }
 
-    /// Forwards until it is told to stop or its handle has gone.
-    pub(super) fn run(mut self, commands: &Receiver<Command>) {
-        // The default slack would make every sleep 50 µs longer. Without it, we only run later.
-        let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1));
-        while !self.stopped {
-            self.turn();
-            match commands.try_recv() {
-                Ok(command) => command(&mut self),
-                Err(TryRecvError::Empty) => self.rest(),
-                Err(TryRecvError::Disconnected) => break,
-            }
-        }
-        // Closing takes both cores, which the caller may need for its last measurements.
-        commands.iter().for_each(drop);
-        Socket::close_all(self.exits.into_iter().map(|exit| exit.socket).collect());
-    }
-
-    fn turn(&mut self) {
+    pub(super) fn turn(&mut self) {
         let wall = self.clock.wall();
         // A pause that the kernel still carries must not be overtaken by the fabric's clock.
         if self.awaited.is_empty() {
-            self.run_nodes(wall);
-            self.flush();
+            let from = self.run_nodes(wall);
+            self.flush(from);
         }
         self.receive_awaited(wall);
-        (0..self.network.common.host_count).for_each(|host| self.receive_from_host(host, wall));
+        if self.member.is_some() {
+            self.receive_from_threads(wall);
+        }
+        (0..self.network.outer_exits).for_each(|exit| self.receive_from_outside(exit, wall));
+        let (exits, network) = (&mut self.exits, &mut self.network);
+        self.behind.retain(|&index| exits[index].retry(network, index, wall));
         if wall >= self.sweep_at {
             self.sweep(wall);
         }
     }
 
     /// Runs the nodes up to the wall clock, but for no more than one step, and gives their frames
-    /// to the sockets. A frame that comes back through a socket is so at most one step late.
-    fn run_nodes(&mut self, wall: Time) {
+    /// to the sockets. A frame that comes back through a socket is so at most one step late. Gives
+    /// the time at which the step began.
+    #[inline]
+    fn run_nodes(&mut self, wall: Time) -> Time {
         let (oldest, slipped) =
             (self.network.next_event().max(self.network.env.now), self.clock.slipped());
         self.clock.limit_lag(wall, oldest);
         if wall < self.watched_from {
             self.slipped_before = self.clock.slipped();
         }
-        let horizon = self.clock.fabric(wall).min(oldest + ENGINE_STEP);
+        let mut horizon = self.clock.fabric(wall).min(oldest + self.step);
         if oldest <= horizon {
             self.worked_at = wall;
         }
-        while let Some(Output { exit: index, frame }) = self.network.advance(horizon) {
-            let (env, exit) = (&mut self.network.env, &mut self.exits[index]);
-            if !exit.socket.0.send(env.pool.bytes(&frame)) {
-                env.discard(frame, DropReason::LinkDown);
-                continue;
+        if self.member.is_some() {
+            let Some(limit) = self.limit(wall) else { return oldest };
+            self.is_held = limit < oldest.min(horizon);
+            horizon = horizon.min(limit);
+        }
+        while let Some(Output { exit: index, frames }) = self.network.advance(horizon) {
+            let exit = &mut self.exits[index];
+            let taken = exit.send(&mut self.network, index, frames);
+            if exit.unflushed == 0 && !self.to_flush.contains(&index) {
+                self.to_flush.push(index);
             }
-            env.pool.free(frame);
-            self.sent_due.push(env.now + slipped);
-            exit.unflushed += 1;
-            match exit.unflushed {
-                1 => self.to_flush.push(index),
-                BATCH => break,
-                _ => {}
+            exit.unflushed += taken;
+            if self.network.env.now + slipped >= self.watched_from {
+                self.sent_due.push((self.network.env.now + slipped, taken));
+            }
+            if exit.unflushed >= BATCH {
+                break;
             }
         }
+        oldest
     }
 
-    /// Makes the kernel send what the sockets were given.
-    fn flush(&mut self) {
-        if self.to_flush.is_empty() {
-            return;
-        }
+    /// Publishes this thread's floor, and gives how far it may run. `None` if a ring of another
+    /// thread has no room for what it might send.
+    fn limit(&mut self, wall: Time) -> Option<Time> {
+        self.is_held = !self.publish_floor(self.clock.fabric(wall));
+        self.member.as_ref().filter(|_| !self.is_held).map(Member::limit)
+    }
+
+    /// Promises that nothing from outside enters before `entry`. Gives whether all crossings have
+    /// room.
+    fn publish_floor(&mut self, entry: Time) -> bool {
+        let own = self.network.next_event().min(entry).max(self.network.env.now);
+        let crossings = self.exits[self.crossings.clone()].iter_mut().filter_map(|exit| {
+            if let Far::Thread(crossing) = &mut exit.far { Some(crossing.check()) } else { None }
+        });
+        let (floor, has_room) = crossings.fold((own, true), |a, b| (a.0.min(b.0), a.1 && b.1));
+        self.member.iter().for_each(|member| member.set_floor(floor));
+        has_room
+    }
+
+    /// Makes the kernel send what the sockets were given, in a step that began at `from`.
+    #[inline]
+    fn flush(&mut self, from: Time) {
         for index in self.to_flush.drain(..) {
-            self.exits[index].unflushed = 0;
-            let sent = self.exits[index].socket.0.flush();
-            if let Some(peer) = self.exits[index].peer.filter(|_| sent > 0) {
-                self.exits[peer].expected = sent;
+            let exit = &mut self.exits[index];
+            let given = std::mem::take(&mut exit.unflushed);
+            if let Far::Thread(crossing) = &mut exit.far {
+                crossing.announce(given, [from, self.network.env.now]);
+            }
+            let sent = exit.socket.0.flush(&mut self.network.env.pool);
+            if exit.is_behind() && !self.behind.contains(&index) {
+                self.behind.push(index);
+            }
+            if let (&Far::Here(peer), 1..) = (&exit.far, sent) {
+                self.exits[peer].expect(sent);
                 self.awaited.push(peer);
             }
         }
-        let wall = self.clock.wall();
-        self.awaited_since = wall;
-        for due in self.sent_due.drain(..).filter(|due| *due >= self.watched_from) {
-            self.lateness.record((wall - due).as_nanos());
+        if !self.sent_due.is_empty() {
+            let wall = self.clock.wall();
+            for (due, frames) in self.sent_due.drain(..) {
+                self.lateness.record_many((wall - due).as_nanos(), frames as u64);
+            }
         }
     }
 
-    /// Reads the sockets to which other routers have just sent. Their frames are nearly always
-    /// there already, because the receiving side of a veth runs within the sender's system call.
+    /// Reads the sockets to which this thread's routers have just sent. Their frames are nearly
+    /// always there already, because the receiving side of a veth runs within the sender's system call.
+    #[inline]
     fn receive_awaited(&mut self, wall: Time) {
-        let overdue = wall - self.awaited_since > LONGEST_CROSSING;
-        let mut awaited = std::mem::take(&mut self.awaited);
-        awaited.retain(|&index| {
-            self.receive_from_router(index);
+        let (exits, network) = (&mut self.exits, &mut self.network);
+        self.awaited.retain(|&index| receive_from_here(&mut exits[index], network, index, wall));
+    }
+
+    /// Frames from another thread enter no earlier than they were due, or they would cross their
+    /// link in less than its delay.
+    fn receive_from_threads(&mut self, wall: Time) {
+        for index in self.crossings.clone() {
             let exit = &mut self.exits[index];
-            if overdue {
-                exit.missing += std::mem::take(&mut exit.expected);
+            let (received, frames) = exit.receive(&mut self.network, index);
+            let Far::Thread(crossing) = &mut exit.far else { continue };
+            let (sent, due) = crossing.news();
+            exit.settle(wall, sent, received, LONGEST_CROSSING);
+            if let Some(frames) = frames {
+                self.network.inject(due, index, frames);
             }
-            exit.expected > 0
-        });
-        self.awaited = awaited;
+            if sent + received + exit.expected > 0 {
+                self.worked_at = wall;
+            }
+        }
+        self.publish_floor(self.clock.fabric(wall));
+        for exit in &self.exits[self.crossings.clone()] {
+            if let (Far::Thread(crossing), Some(member)) = (&exit.far, &self.member) {
+                crossing.acknowledge(member, exit.expected);
+            }
+        }
     }
 
-    fn receive_from_router(&mut self, index: usize) {
-        let (network, exit) = (&mut self.network, &mut self.exits[index]);
-        let received = exit.socket.0.receive(&mut |parts| admit(network, index, Time::ZERO, parts));
-        // A link keeps its order, so frames that were given up on come first.
-        let late = received.min(exit.missing);
-        exit.missing -= late;
-        exit.expected = exit.expected.saturating_sub(received - late);
-    }
-
-    /// Frames from a host enter at the time of the wall clock, even while the fabric is behind it.
+    /// Frames from outside enter at the time of the wall clock, even while the fabric is behind it.
     /// If they entered earlier, they could cross a link in less than its delay.
     #[inline]
-    fn receive_from_host(&mut self, host: usize, turn_started: Time) {
-        let Self { network, clock, lateness, watched_from, worked_at, .. } = self;
-        let Exit { socket, empty_at, .. } = &mut self.exits[host];
-        let received = socket.0.receive(&mut |parts| {
-            *worked_at = clock.wall();
-            if worked_at >= watched_from {
-                lateness.record((*worked_at - *empty_at).as_nanos());
+    fn receive_from_outside(&mut self, index: usize, turn_started: Time) {
+        let exit = &mut self.exits[index];
+        let (received, frames) = exit.receive(&mut self.network, index);
+        if let Some(frames) = frames {
+            self.worked_at = self.clock.wall();
+            if self.worked_at >= self.watched_from {
+                let waited = self.worked_at - exit.empty_at;
+                self.lateness.record_many(waited.as_nanos(), received as u64);
             }
-            admit(network, host, clock.entry(*worked_at), parts);
-        });
+            if self.samples_checksums && !exit.saw_unfinished {
+                let first = frames.iter(&self.network.env.pool).next();
+                exit.saw_unfinished = first.is_some_and(offload::is_unfinished);
+            }
+            self.network.inject(self.clock.entry(self.worked_at), index, frames);
+        }
         if received < BATCH {
-            *empty_at = turn_started;
+            exit.empty_at = turn_started;
         }
     }
 
-    /// The rare work: frames that no router of ours announced, and sockets that could not send.
+    /// The rare work: frames that no router of ours announced, and sockets that seem to be down.
     fn sweep(&mut self, wall: Time) {
         self.sweep_at = wall + SWEEP_EVERY;
-        (self.network.common.host_count..self.exits.len())
-            .for_each(|index| self.receive_from_router(index));
-        self.exits.iter_mut().for_each(|exit| _ = exit.socket.0.flush());
-        self.network.taps.retain(capture::Tap::has_reader);
+        for (index, exit) in self.exits.iter_mut().enumerate() {
+            if index >= self.crossings.end {
+                receive_from_here(exit, &mut self.network, index, wall);
+            }
+            if exit.retry(&mut self.network, index, wall) && !self.behind.contains(&index) {
+                self.behind.push(index);
+            }
+        }
+        self.network.taps.retain(Tap::has_reader);
     }
 
     /// Sleeps if there is time to.
-    fn rest(&mut self) {
-        if !self.awaited.is_empty() {
-            // The kernel may need this core to deliver them.
+    #[inline]
+    pub(super) fn rest(&mut self) {
+        if !self.awaited.is_empty() || self.is_held {
+            // The kernel may need this core to deliver them, or the other thread to go on.
             return std::thread::yield_now();
         }
-        let wall = self.clock.wall();
-        let (idle, free) =
-            (wall - self.worked_at, self.network.next_event() - self.clock.fabric(wall));
-        if idle < SPIN || free < SPIN {
+        // Without a new reading of the clock, a busy engine is one call quicker in each turn.
+        let next = self.network.next_event();
+        if self.is_busy || !self.behind.is_empty() || next <= self.clock.fabric(self.worked_at) {
             return;
         }
-        let alert = idle < ALERT || self.watched_from != Time::NEVER;
-        let sleep = (free - WAKE_EARLY).min(if alert { SPIN } else { LONGEST_SLEEP });
-        let timeout = Timespec { tv_sec: 0, tv_nsec: sleep.as_nanos() as _ };
-        // Whatever ends these calls, a signal too, the next turn finds out what there is to do.
-        if rustix::event::poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&timeout))
-            == Ok(1)
-        {
-            let _ = epoll::wait(
-                &self.epoll,
-                &mut [MaybeUninit::uninit(); 64],
-                Some(&Timespec::default()),
-            );
+        let wall = self.clock.wall();
+        let (idle, free) = (wall - self.worked_at, next - self.clock.fabric(wall));
+        if idle >= SPIN && free >= SPIN {
+            let alert = idle < ALERT || self.watched_from != Time::NEVER;
+            self.sleep(wall, (free - WAKE_EARLY).min(if alert { SPIN } else { LONGEST_SLEEP }));
+        } else if self.member.is_some() {
+            std::thread::yield_now();
         }
-        // Frames are taken to have waited for as long as we overslept.
-        let woke = self.clock.wall().min(wall + sleep);
-        self.exits[..self.network.common.host_count]
-            .iter_mut()
-            .for_each(|exit| exit.empty_at = woke);
     }
 
-    pub(super) fn watch(&mut self, start: Instant, window: Range<Time>) {
+    fn sleep(&mut self, wall: Time, longest: Time) {
+        // Only a thread that is awake lets frames in from outside. One whose frames are unread
+        // must stay awake, to raise its floor once they are.
+        let holds_floor = |exit: &mut Exit| match &mut exit.far {
+            Far::Thread(crossing) => crossing.check().0 != Time::NEVER,
+            _ => false,
+        };
+        if self.exits[self.crossings.clone()].iter_mut().any(holds_floor) {
+            return std::thread::yield_now();
+        }
+        self.publish_floor(Time::NEVER);
+        self.sleeper.sleep(longest);
+        let woke = self.clock.wall();
+        self.publish_floor(self.clock.fabric(woke));
+        // Frames are taken to have waited for as long as we overslept.
+        let outer = &mut self.exits[..self.network.outer_exits];
+        outer.iter_mut().for_each(|exit| exit.empty_at = woke.min(wall + longest));
+    }
+
+    pub(super) fn watch(&mut self, start: Instant, window: &Range<Time>) {
         let start = self.clock.wall_at(start);
         self.watched_from = start + window.start;
         let origin = self.clock.fabric(start);
@@ -303,56 +324,49 @@ impl Poller {
             (origin, origin + window.start..origin + window.end);
     }
 
-    pub(super) fn is_empty(&mut self) -> bool {
-        self.turn();
-        self.awaited.is_empty() && self.network.env.pool.in_use() == 0
+    /// Whether it holds no frame, and waits for none.
+    pub(super) fn is_empty(&self) -> bool {
+        self.exits.iter().all(|exit| exit.expected == 0) && self.network.env.pool.in_use() == 0
     }
 
-    pub(super) fn snapshot(&mut self) -> Snapshot {
-        let mut snapshot = Snapshot::of(&self.network);
-        // A frame that a socket dropped is also missing, but a veth can lose one unseen.
-        let dropped: u64 = self
-            .exits
-            .iter_mut()
-            .map(|exit| exit.socket.0.dropped().max(exit.missing as u64))
-            .sum();
-        snapshot.fabric.counters.drops[DropReason::KernelRing] += dropped;
-        snapshot
+    /// Adds what the kernel has dropped at the sockets.
+    pub(super) fn add_kernel_drops(&mut self, drops: &mut Drops) {
+        let all = self.exits.iter_mut().flat_map(Exit::dropped);
+        all.for_each(|(reason, count)| drops[reason] += count);
     }
 
-    pub(super) fn capture(&mut self, node: NodeId, port: PortId) -> Option<Capture> {
-        let epoch = SystemTime::now() - Duration::from(self.clock.fabric(self.clock.wall()));
-        let (tap, capture) = capture::pair(self.network.link_ends(node, port)?, epoch);
-        self.network.taps.push(tap);
-        Some(capture)
+    /// When the fabric's clock read zero, if it had never slipped.
+    pub(super) fn epoch(&self) -> SystemTime {
+        SystemTime::now() - Duration::from(self.clock.fabric(self.clock.wall()))
     }
 
-    pub(super) fn finish(&mut self) -> (Snapshot, Census, Timing) {
-        self.stopped = true;
+    /// Stops for good, and gives how far the clock has slipped while lateness was recorded.
+    pub(super) fn stop(&mut self) -> Time {
+        self.is_stopped = true;
         // What still lies in the sockets is inside the fabric too. No ring holds more batches.
         for (index, exit) in self.exits.iter_mut().enumerate() {
-            let mut take = |parts: [&[u8]; 3]| admit(&mut self.network, index, Time::ZERO, parts);
-            (0..1024).take_while(|_| exit.socket.0.receive(&mut take) > 0).for_each(drop);
+            for _ in 0..1024 {
+                let (1.., frames) = exit.receive(&mut self.network, index) else { break };
+                frames
+                    .into_iter()
+                    .for_each(|frames| self.network.inject(Time::ZERO, index, frames));
+            }
         }
-        let timing = Timing {
-            lateness_ns: self.lateness.distribution(),
-            slipped: self.clock.slipped() - self.slipped_before,
-        };
-        (self.snapshot(), Census::of(&self.network), timing)
+        self.clock.slipped() - self.slipped_before
+    }
+
+    /// Closes the sockets, before the pool goes in which some of them work.
+    pub(super) fn close(self) {
+        drop(self.sleeper);
+        Socket::close_all(self.exits.into_iter().map(|exit| exit.socket).collect());
     }
 }
 
-/// Copies a received frame into the pool, and lets it in by `exit` at `at`, or at once if that has
-/// passed.
+/// Gives whether the exit still expects frames.
 #[inline]
-fn admit(network: &mut Network, exit: usize, at: Time, parts: [&[u8]; 3]) {
-    if let Some(frame) = network.alloc(exit, parts.iter().map(|part| part.len()).sum()) {
-        let mut rest = network.env.pool.bytes_mut(&frame);
-        for part in parts {
-            let (filled, after) = rest.split_at_mut(part.len());
-            filled.copy_from_slice(part);
-            rest = after;
-        }
-        network.inject(at, exit, frame);
-    }
+fn receive_from_here(exit: &mut Exit, network: &mut Network, index: usize, wall: Time) -> bool {
+    let (received, frames) = exit.receive(network, index);
+    frames.into_iter().for_each(|frames| network.inject(Time::ZERO, index, frames));
+    exit.settle(wall, 0, received, LONGEST_CROSSING);
+    exit.expected > 0
 }

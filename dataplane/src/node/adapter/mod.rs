@@ -2,28 +2,27 @@
 //!
 //! It trusts nothing from its host. Only IP packets pass, each under a new Ethernet header.
 
-mod arp;
 mod queues;
 
 use std::net::IpAddr;
 
 use xorfabric_proto::table::{Common, Int, PortTable};
-use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAGGED_LEN, UNTAGGED_LEN};
-use xorfabric_proto::wire::icmp::Reply;
+use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAG_LEN, UNTAGGED_LEN};
+
 use xorfabric_proto::wire::ip::{self, Packet};
+use xorfabric_proto::wire::neighbor::Message;
 use xorfabric_proto::{HostId, LanePlan, NodeId, PortId, Time, address};
 
 use self::queues::Queues;
 use super::link::Cargo;
 use super::{Departure, Env, Logic, Port, tag_packet, telemetry};
 use crate::counters::DropReason;
-use crate::pool::Frame;
+use crate::pool::{Batch, Frame, Queue};
 
 /// The link to the router, which is the one in the adapter's table.
 const FABRIC_PORT: PortId = PortId::new(0);
 /// The way to the host. It is not paced, like the bus of a real NIC.
 pub(crate) const HOST_PORT: PortId = PortId::new(1);
-const TAG_LEN: usize = TAGGED_LEN - UNTAGGED_LEN;
 
 pub(crate) struct Adapter {
     host: HostId,
@@ -36,34 +35,25 @@ pub(crate) struct Adapter {
     int: Option<Int>,
     port: Port,
     queues: Queues,
+    /// What the frames that are being handled have for the host.
+    to_host: Queue,
 }
 
 impl Logic for Adapter {
-    #[inline]
-    fn handle_frame(&mut self, env: &mut Env, port: PortId, frame: Frame) {
-        let Some(header) = Header::parse(env.pool.bytes(&frame)) else {
-            return env.discard(frame, DropReason::Malformed);
-        };
-        match (port, header.lane, header.ether_type) {
-            (HOST_PORT, None, ethernet::IPV4 | ethernet::IPV6) => {
-                self.accept(env, header.ether_type, frame)
-            }
-            (HOST_PORT, None, ethernet::ARP) => self.answer_arp(env, frame),
-            (FABRIC_PORT, Some(_), ethernet::IPV4 | ethernet::IPV6) => self.deliver(env, frame),
-            (FABRIC_PORT, None, _) => self.port.handle_control(env, frame),
-            _ => env.discard(frame, DropReason::Unsupported),
+    fn handle_frames(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
+        while let Some(frame) = frames.pop(&env.pool) {
+            self.receive(env, port, frame);
+        }
+        if !self.to_host.is_empty() {
+            let frames = std::mem::take(&mut self.to_host).into_batch();
+            env.departures.push(Departure { port: HOST_PORT, arrives: env.now, frames });
         }
     }
 
-    #[inline]
     fn poll(&mut self, env: &mut Env) {
         while self.deadline() <= env.now {
-            if !self.port.send_flow_control(env)
-                && let Some(lane) = self.port.next_lane()
-                && let Some(frame) = self.queues.pop(&env.pool, lane)
-            {
-                self.port.dequeued(env, lane, env.pool.len(&frame), self.queues.is_empty(lane));
-                self.port.send(env, frame, Cargo::Packet);
+            if !self.port.send_flow_control(env) {
+                self.send_packets(env);
             }
         }
     }
@@ -90,6 +80,47 @@ impl Adapter {
             int: common.int,
             port: Port::new(common, host.into(), FABRIC_PORT, table),
             queues: Queues::new(common.adapter_buffer),
+            to_host: Queue::default(),
+        }
+    }
+
+    #[inline]
+    fn receive(&mut self, env: &mut Env, port: PortId, frame: Frame) {
+        let Some(header) = Header::parse(env.pool.bytes(&frame)) else {
+            return env.discard(frame, DropReason::Malformed);
+        };
+        match (port, header.lane, header.ether_type) {
+            (HOST_PORT, None, ethernet::IPV4 | ethernet::IPV6) => {
+                self.accept(env, header.ether_type, frame)
+            }
+            (HOST_PORT, None, ethernet::ARP) => {
+                match Message::parse_arp(&env.pool.bytes(&frame)[UNTAGGED_LEN..]) {
+                    Some(message) => self.answer(env, frame, Some(message)),
+                    None => env.discard(frame, DropReason::Malformed),
+                }
+            }
+            (FABRIC_PORT, Some(_), ethernet::IPV4 | ethernet::IPV6) => self.deliver(env, frame),
+            (FABRIC_PORT, None, _) => self.port.handle_control(env, frame),
+            _ => env.discard(frame, DropReason::Unsupported),
+        }
+    }
+
+    /// Starts as many packets as the free link takes at once.
+    #[inline]
+    fn send_packets(&mut self, env: &mut Env) {
+        let (mut burst, mut count) = (Queue::default(), 0);
+        while count < self.port.link.burst
+            && let Some(lane) = self.port.next_lane()
+            && let Some(frame) = self.queues.pop(&env.pool, lane)
+        {
+            let len = env.pool.len(&frame);
+            self.port.dequeued(env, lane, len, self.queues.is_empty(lane));
+            self.port.took_turn(len);
+            burst.push(&mut env.pool, frame);
+            count += 1;
+        }
+        if count > 0 {
+            self.port.link.send(env, burst, count, Cargo::Packet);
         }
     }
 
@@ -102,8 +133,9 @@ impl Adapter {
             return env.discard(frame, DropReason::Malformed);
         };
         let is_for_link = matches!(packet.destination(), IpAddr::V6(to) if to.is_multicast() || to.is_unicast_link_local());
-        if is_for_link || packet.ttl() == u8::MAX && Reply::solicited(&packet).is_some() {
-            return self.answer_neighbor(env, frame);
+        if is_for_link || Message::is_discovery(&packet) {
+            let message = Message::parse_discovery(&packet);
+            return self.answer(env, frame, message);
         }
         // All that is for no host shares one queue, so a scan of addresses makes no more of them.
         let is_host =
@@ -128,7 +160,9 @@ impl Adapter {
         if let Some((flow_hash, settings)) = int {
             telemetry::encapsulate(&mut env.pool, &frame, flow_hash, settings);
         }
-        tag_packet(env.pool.bytes_mut(&frame), lane);
+        let bytes = env.pool.bytes_mut(&frame);
+        tag_packet(bytes, lane);
+        self.port.address(bytes);
         self.port.queued(env, lane, env.pool.len(&frame));
         self.queues.push(&mut env.pool, destination, lane, len, frame);
     }
@@ -145,47 +179,28 @@ impl Adapter {
         }
         let bytes = env.pool.trim(&frame, TAG_LEN, len);
         ethernet::emit_untagged(bytes, ip::ether_type(&bytes[UNTAGGED_LEN..]));
-        self.send_to_host(env, frame);
+        ethernet::emit_addresses(bytes, self.host_mac, self.gateway_mac);
+        self.to_host.push(&mut env.pool, frame);
     }
 
-    fn answer_arp(&mut self, env: &mut Env, frame: Frame) {
-        let message = &mut env.pool.bytes_mut(&frame)[UNTAGGED_LEN..];
-        match arp::answer(message, address::of_host(self.host), self.gateway_mac) {
-            Ok(Some(asker)) => {
-                self.host_mac = asker;
-                self.send_to_host(env, frame);
-            }
-            Ok(None) => env.pool.free(frame),
-            Err(reason) => env.discard(frame, reason),
-        }
-    }
-
-    /// Takes an IPv6 packet for the link itself. As with ARP, the adapter answers for every address
-    /// but the host's. All else of that kind, such as a search for routers, needs no answer.
+    /// Takes a frame for the link itself. All else is behind the adapter, so it answers for every
+    /// address but the host's. Any other such frame, like a search for routers, needs no answer.
     #[cold]
-    fn answer_neighbor(&mut self, env: &mut Env, frame: Frame) {
-        fn advertisement<'a>(frame: &'a [u8], host: HostId, mac: &'a Mac) -> Option<Reply<'a>> {
-            let packet = Packet::parse(&frame[UNTAGGED_LEN..])?;
-            Reply::solicited(&packet).filter(|&wanted| wanted != address::both(host.into())[1])?;
-            Reply::advertisement(&packet, mac)
-        }
-        let (host, mac) = (self.host, self.gateway_mac);
-        let len = advertisement(env.pool.bytes(&frame), host, &mac).map(|reply| reply.total_len());
-        if let Some(reply) = len.and_then(|len| env.blank_frame(UNTAGGED_LEN + len)) {
-            let (bytes, request) = env.pool.pair(&reply, &frame);
-            advertisement(request, host, &mac)
-                .into_iter()
-                .for_each(|reply| reply.emit(&mut bytes[UNTAGGED_LEN..]));
-            ethernet::emit_untagged(bytes, ethernet::IPV6);
-            self.host_mac.copy_from_slice(&request[6..ethernet::ADDRESSES_LEN]);
-            self.send_to_host(env, reply);
-        }
+    fn answer(&mut self, env: &mut Env, frame: Frame, message: Option<Message>) {
         env.pool.free(frame);
-    }
-
-    #[inline]
-    fn send_to_host(&self, env: &mut Env, frame: Frame) {
-        ethernet::emit_addresses(env.pool.bytes_mut(&frame), self.host_mac, self.gateway_mac);
-        env.departures.push(Departure { port: HOST_PORT, arrives: env.now, frame });
+        // A host that asks for its own address is checking that nobody else has it.
+        let checks_itself = |question: &Message| {
+            address::both(self.host.into()).contains(&question.other)
+                || question.other == question.sender
+                || question.sender.is_unspecified()
+        };
+        if let Some(question) = message.filter(|m| m.is_question && !checks_itself(m))
+            && let answer = question.answer(self.gateway_mac)
+            && let Some(frame) = env.blank_frame(answer.frame_len())
+        {
+            self.host_mac = question.mac.unwrap_or(self.host_mac);
+            answer.emit(env.pool.bytes_mut(&frame), Some(self.host_mac));
+            self.to_host.push(&mut env.pool, frame);
+        }
     }
 }

@@ -7,8 +7,10 @@ use xorfabric_proto::wire::ethernet::{TAGGED_LEN, UNTAGGED_LEN};
 use xorfabric_proto::wire::int::HOP_LEN;
 use xorfabric_proto::{Lane, PortId, RouterId, Time};
 
-use super::{Cargo, DropReason, Env, FlowControl, Frame, Receipt, Router};
+use super::{DropReason, Env, Frame, Receipt, Router, tag_packet};
 use crate::node::coding::{self, Decoder, Encoder, Group, LoadMeter, Outcome};
+use crate::node::flow::FlowControl;
+use crate::node::link::Cargo;
 
 /// Coding's state at one port.
 pub(super) struct Coder {
@@ -135,7 +137,7 @@ impl Router {
     ) {
         *env.pool.receipt_mut(&frame) = Receipt::new(env.now, port, lane);
         let allowed = self.coders[port.index()].decoder.has_allowance(lane, env.pool.len(&frame));
-        if let Some(frame) = if allowed { Some(frame) } else { self.charge(env, frame) } {
+        if let Some(frame) = if allowed { Some(frame) } else { self.switch.charge(env, frame) } {
             let mut outcome = Outcome::default();
             handle(&mut self.coders[port.index()].decoder, env, frame, &mut outcome);
             self.finish_decoding(env, port, outcome);
@@ -146,15 +148,17 @@ impl Router {
         self.coders[port.index()].decoder.measure(env);
         while let Some(frame) = outcome.packets.pop(&env.pool) {
             let is_charged = env.pool.receipt(&frame).charge > 0;
-            if let Some(frame) = if is_charged { Some(frame) } else { self.charge(env, frame) } {
+            if let Some(frame) =
+                if is_charged { Some(frame) } else { self.switch.charge(env, frame) }
+            {
                 self.route(env, frame);
             }
         }
         while let Some(frame) = outcome.undecodable.pop(&env.pool) {
-            self.discard(env, frame, DropReason::Undecodable);
+            self.switch.discard(env, frame, DropReason::Undecodable);
         }
         if let Some((frame, reason)) = outcome.rejected {
-            self.discard(env, frame, reason);
+            self.switch.discard(env, frame, reason);
         }
         self.reschedule(port);
     }
@@ -162,17 +166,37 @@ impl Router {
     /// The recovery lane is not charged to any ingress and never pauses: its room is reserved.
     fn enqueue_recovery(&mut self, env: &mut Env, port: PortId, frame: Frame) {
         let Coder { recovery_lane, recovery_reserve, .. } = self.coders[port.index()];
-        if self.queue(port, recovery_lane).bytes() + env.pool.len(&frame) as u64 <= recovery_reserve
+        if self.switch.queue(port, recovery_lane).bytes() + env.pool.len(&frame) as u64
+            <= recovery_reserve
         {
-            return self.enqueue(env, port, recovery_lane, frame);
+            return self.switch.enqueue(env, port, recovery_lane, frame);
         }
         let probe = coding::cargo(env.pool.bytes(&frame)) == Cargo::Probe;
         env.discard(frame, if probe { DropReason::ControlLoss } else { DropReason::BufferFull });
     }
 
+    /// Starts at most one frame on a port whose link is free.
+    #[inline]
+    pub(super) fn serve_coding(&mut self, env: &mut Env, port: PortId) {
+        if !self.send_coding_control(env, port)
+            && let Some(lane) = self.switch.ports[port.index()].next_lane()
+            && let Some((frame, cargo)) = self.dequeue_coding(env, port, lane)
+        {
+            self.switch.ports[port.index()].send(env, frame, cargo);
+        }
+    }
+
+    /// The next packet of a class's lane, under its tag.
+    #[inline]
+    fn dequeue(&mut self, env: &mut Env, port: PortId, lane: Lane) -> Option<Frame> {
+        let frame = self.switch.dequeue(env, port, lane)?;
+        tag_packet(env.pool.bytes_mut(&frame), lane);
+        Some(frame)
+    }
+
     /// Runs the encoder's timers, and sends an acknowledgement or a settlement if one is due.
     #[inline]
-    pub(super) fn send_coding_control(&mut self, env: &mut Env, port: PortId) -> bool {
+    fn send_coding_control(&mut self, env: &mut Env, port: PortId) -> bool {
         if self.coders[port.index()].deadline() > env.now {
             return false;
         }
@@ -183,7 +207,7 @@ impl Router {
             }
         }
         let Coder { encoder, decoder, load, settings, .. } = &mut self.coders[port.index()];
-        let (flow, limit) = (&self.ports[port.index()].flow, settings.congested.get());
+        let (flow, limit) = (&self.switch.ports[port.index()].flow, settings.congested.get());
         let message = encoder.poll_settle(env.now).map(Message::Settle);
         let message = message.or_else(|| {
             decoder.poll_ack(env.now, |lane| flow.charged(lane), limit).map(Message::Ack)
@@ -192,13 +216,13 @@ impl Router {
             return false;
         };
         load.record(env.now, env.pool.len(&frame));
-        self.ports[port.index()].send(env, frame, Cargo::Control);
+        self.switch.ports[port.index()].send(env, frame, Cargo::Control);
         true
     }
 
     /// The next frame of any lane, in a fabric that codes.
     #[inline]
-    pub(super) fn dequeue_coding(
+    fn dequeue_coding(
         &mut self,
         env: &mut Env,
         port: PortId,
@@ -208,7 +232,7 @@ impl Router {
         if lane == recovery_lane {
             return self.dequeue_recovery(env, port, lane);
         }
-        let congested = self.queue(port, lane).bytes() > settings.threshold.get();
+        let congested = self.switch.queue(port, lane).bytes() > settings.threshold.get();
         let first = self.dequeue(env, port, lane)?;
         let frame = match congested {
             true => self.drain(env, port, lane, first),
@@ -223,7 +247,7 @@ impl Router {
     fn drain(&mut self, env: &mut Env, port: PortId, lane: Lane, first: Frame) -> Frame {
         let mut group = Group::new(first);
         while group.len() < self.coders[port.index()].settings.group
-            && let Some(next) = self.queue(port, lane).front_len(&env.pool)
+            && let Some(next) = self.switch.queue(port, lane).front_len(&env.pool)
             // The shorter one takes the path. The next has yet to be stamped.
             && let len = group.longest(&env.pool).min(next + HOP_LEN) + MAX_OVERHEAD
             && let Some(ticket) = self.coders[port.index()].encoder.reserve(env.now, lane, len)
@@ -245,8 +269,9 @@ impl Router {
         port: PortId,
         lane: Lane,
     ) -> Option<(Frame, Cargo)> {
-        let frame = self.pop(env, port, lane)?;
-        let waiting = self.ports[port.index()].depth.level() - self.queue(port, lane).bytes();
+        let frame = self.switch.pop(env, port, lane)?;
+        let waiting =
+            self.switch.ports[port.index()].depth.level() - self.switch.queue(port, lane).bytes();
         let coder = &mut self.coders[port.index()];
         // A link whose own queue is out of hand has nothing to spare, whatever its past.
         let congested = waiting > coder.settings.congested.get();

@@ -1,20 +1,15 @@
-//! A router as an end of traffic: it answers ping, and reports by ICMP what it cannot deliver.
+//! The packets that leave a fabric router's usual path: ping, what cannot be delivered, and what
+//! is too long for a link.
 //!
 //! Packets to or from any router are not charged to the link that they came by. So no pause waits
 //! for them, and their routes need no deadlock proof. In return, a router holds only so many.
 
-use xorfabric_proto::wire::ethernet::TAGGED_LEN;
-use xorfabric_proto::wire::icmp::{Problem, Reply};
-use xorfabric_proto::wire::ip::{self, Packet};
-use xorfabric_proto::{Lane, PortId, Time, address};
+use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
+use xorfabric_proto::wire::icmp::Problem;
+use xorfabric_proto::wire::ip;
+use xorfabric_proto::{Lane, PortId, address};
 
-use super::{DropReason, Env, Frame, Receipt, Router, telemetry};
-
-/// Uncharged packets that may wait in one router.
-const MOST_UNCHARGED: usize = 256;
-/// Errors are limited as Linux limits its own: 1000 a second, in bursts of 50.
-const ERROR_INTERVAL: Time = Time::millis(1);
-const ERROR_BURST: u64 = 50;
+use super::{DropReason, Env, Frame, Router};
 
 /// Why a packet leaves the usual path.
 pub(super) enum Exception {
@@ -23,93 +18,59 @@ pub(super) enum Exception {
     Report(DropReason, Problem),
     /// It is for this router.
     Deliver,
+    /// It is longer than this, the MTU of its next link.
+    TooBig(usize),
     /// It is to or from some router, and goes on by this port and lane.
     ForwardUncharged(PortId, Lane),
-}
-
-#[derive(Default)]
-pub(super) struct Local {
-    pub(super) uncharged: usize,
-    /// When the errors so far would have been sent, one in each interval.
-    errors_until: Time,
 }
 
 impl Router {
     #[cold]
     pub(super) fn handle_exception(&mut self, env: &mut Env, frame: Frame, exception: Exception) {
-        self.release(env.pool.receipt(&frame));
-        env.pool.receipt_mut(&frame).charge = 0;
+        self.switch.release(env.pool.receipt_mut(&frame));
         match exception {
             Exception::Drop(reason) => env.discard(frame, reason),
             Exception::Report(reason, problem) => self.report(env, frame, reason, problem),
-            Exception::Deliver => self.deliver(env, frame),
-            Exception::ForwardUncharged(port, lane) if self.local.uncharged < MOST_UNCHARGED => {
-                self.local.uncharged += 1;
-                self.enqueue(env, port, lane, frame);
+            Exception::Deliver => match self.slow_path.echo(env, &frame) {
+                Some(reply) => {
+                    env.pool.free(frame);
+                    self.send_own(env, reply);
+                }
+                None => self.report(env, frame, DropReason::Unsupported, Problem::NoService),
+            },
+            Exception::TooBig(mtu) => self.fragment(env, frame, mtu),
+            Exception::ForwardUncharged(port, lane) => {
+                self.switch.enqueue_uncharged(env, port, lane, frame);
             }
-            Exception::ForwardUncharged(..) => env.discard(frame, DropReason::BufferFull),
         }
     }
 
-    fn deliver(&mut self, env: &mut Env, frame: Frame) {
-        let ttl = self.common.host_ttl;
-        if self.reply(env, &frame, |bytes| Reply::echo(&Packet::parse(bytes)?, ttl)) {
-            return env.pool.free(frame);
-        }
-        // This is how traceroute knows that it has arrived.
-        match Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..])
-            .is_some_and(|packet| packet.protocol() == ip::UDP)
-        {
-            true => self.report(env, frame, DropReason::Unsupported, Problem::PortUnreachable),
-            false => env.discard(frame, DropReason::Unsupported),
+    /// Fragments are routed afresh, since they no longer hash by their ports.
+    fn fragment(&mut self, env: &mut Env, frame: Frame, mtu: usize) {
+        let Some(mut fragments) = self.slow_path.fragments(env, &frame, mtu) else {
+            return self.report(env, frame, DropReason::Mtu, Problem::TooBig(mtu as u16));
+        };
+        env.pool.free(frame);
+        while let Some(fragment) = fragments.pop(&env.pool) {
+            if let Some(fragment) = self.switch.charge(env, fragment) {
+                self.route(env, fragment);
+            }
         }
     }
 
     fn report(&mut self, env: &mut Env, frame: Frame, reason: DropReason, problem: Problem) {
-        let (source, ttl, mtu) =
-            (address::both(self.id.into()), self.common.host_ttl, self.common.host_mtu);
-        let errors_until = self.local.errors_until.max(env.now) + ERROR_INTERVAL;
-        if errors_until <= env.now + ERROR_INTERVAL * ERROR_BURST
-            && self.reply(env, &frame, |bytes| Reply::error(bytes, problem, source, ttl, mtu))
-        {
-            self.local.errors_until = errors_until;
-        }
+        let is_v6 = ip::ether_type(&env.pool.bytes(&frame)[TAGGED_LEN..]) == ethernet::IPV6;
+        let source = address::both(self.id.into())[usize::from(is_v6)];
+        let error = (!env.pool.receipt(&frame).is_own)
+            .then(|| self.slow_path.error(env, &frame, problem, source, self.common.host_mtu));
         env.discard(frame, reason);
+        error.flatten().into_iter().for_each(|error| self.send_own(env, error));
     }
 
-    /// Sends what `answer` makes of the packet in `frame`, as its host sent it. False if that is
-    /// nothing.
-    fn reply(
-        &mut self,
-        env: &mut Env,
-        frame: &Frame,
-        answer: impl Fn(&[u8]) -> Option<Reply<'_>>,
-    ) -> bool {
-        if let Some(int) = self.common.int.filter(|_| env.pool.receipt(frame).has_int) {
-            telemetry::remove(&mut env.pool, frame, int, |_| {});
-            env.pool.receipt_mut(frame).has_int = false;
-        }
-        let Some(len) = answer(&env.pool.bytes(frame)[TAGGED_LEN..]).map(|reply| reply.total_len())
-        else {
-            return false;
-        };
-        let Some(reply) = env.blank_frame(TAGGED_LEN + len) else { return true };
-        let (bytes, request) = env.pool.pair(&reply, frame);
-        answer(&request[TAGGED_LEN..])
-            .into_iter()
-            .for_each(|reply| reply.emit(&mut bytes[TAGGED_LEN..]));
-
-        // It enters the fabric as a host's packet does, on the first lane of its class.
-        let Receipt { port, lane, .. } = env.pool.receipt(frame);
-        let first = Lane::new(lane.index() - self.common.lanes.routing_lane(lane).unwrap_or(0));
-        *env.pool.receipt_mut(&reply) = Receipt::new(env.now, port, first);
-        env.counters.icmp_packets += 1;
-        match self.next_hop(env, &reply, true) {
-            Err(forward @ Exception::ForwardUncharged(..)) => {
-                self.handle_exception(env, reply, forward)
-            }
-            _ => env.discard(reply, DropReason::NoRoute),
-        }
-        true
+    /// It enters the fabric as a host's packet does, on the first lane of its class.
+    fn send_own(&mut self, env: &mut Env, frame: Frame) {
+        let lane = &mut env.pool.receipt_mut(&frame).lane;
+        *lane = Lane::new(lane.index() - self.common.lanes.routing_lane(*lane).unwrap_or(0));
+        self.route(env, frame);
     }
 }

@@ -4,18 +4,19 @@
 use std::io;
 use std::marker::PhantomData;
 use std::os::fd::OwnedFd;
-use std::sync::atomic::Ordering::{Acquire, Release};
+use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 
 use rustix::net::xdp::XdpRingOffset;
 use zerocopy::{FromBytes, Immutable, IntoBytes};
 
-use crate::port::shared::Shared;
+use crate::memory::Shared;
 
 pub(super) struct Ring<T> {
     memory: Shared,
     producer: usize,
     consumer: usize,
     entries: usize,
+    flags: usize,
     mask: u32,
     /// Our index, which may be ahead of what the kernel has been told. Indices wrap.
     cursor: u32,
@@ -32,16 +33,18 @@ impl<T: FromBytes + IntoBytes + Immutable> Ring<T> {
     ) -> io::Result<Self> {
         let memory =
             Shared::of_socket(socket, offset, layout.desc as usize + slots * size_of::<T>())?;
-        Ok(Self::over(memory, [layout.producer, layout.consumer, layout.desc], slots))
+        let flags = layout.flags.ok_or_else(|| io::Error::other("AF_XDP needs Linux 5.10"))?;
+        Ok(Self::over(memory, [layout.producer, layout.consumer, layout.desc, flags], slots))
     }
 
-    fn over(memory: Shared, layout: [u64; 3], slots: usize) -> Self {
-        let [producer, consumer, entries] = layout.map(|offset| offset as usize);
+    fn over(memory: Shared, layout: [u64; 4], slots: usize) -> Self {
+        let [producer, consumer, entries, flags] = layout.map(|offset| offset as usize);
         Self {
             memory,
             producer,
             consumer,
             entries,
+            flags,
             mask: slots as u32 - 1,
             cursor: 0,
             entry: PhantomData,
@@ -67,6 +70,12 @@ impl<T: FromBytes + IntoBytes + Immutable> Ring<T> {
     #[inline]
     pub(super) fn publish(&self) {
         self.memory.word(self.producer).store(self.cursor, Release);
+    }
+
+    /// As the producer: whether the kernel will not look at the ring until a system call says so.
+    #[inline]
+    pub(super) fn needs_wakeup(&self) -> bool {
+        self.memory.word(self.flags).load(Relaxed) & libc::XDP_RING_NEED_WAKEUP != 0
     }
 
     /// As the producer: the entries that the kernel has not yet taken.
@@ -103,7 +112,7 @@ mod tests {
     /// Plays both sides of one ring, each with its own cursor, across the wrap of the indices.
     #[test]
     fn entries_survive_the_wrap() {
-        let mut ring = Ring::<u64>::over(Shared::anonymous(4096).unwrap(), [0, 64, 128], 4);
+        let mut ring = Ring::<u64>::over(Shared::anonymous(4096).unwrap(), [0, 64, 128, 32], 4);
         let mut start = u32::MAX - 10;
         for batch in [1, 4, 3, 2, 4, 4] {
             ring.cursor = start;

@@ -1,23 +1,21 @@
 //! From a bad setting to the line or flag that gave it.
 
+use std::fmt::Display;
 use std::ops::Range;
 
 use toml::de::{DeTable, DeValue};
 use xorfabric_proto::Invalid;
 
-use super::{Override, Scenario};
 use crate::Error;
 
 /// Puts one of serde's messages in a user's words.
-pub(super) fn reword(key: &str, message: &str) -> Invalid {
+pub(super) fn reword(key: &str, message: &str, is_top: impl Fn(&str) -> bool) -> Invalid {
     let (cause, expected) = message.rsplit_once(", expected ").unwrap_or((message, ""));
     let quoted = |prefix| cause.strip_prefix(prefix).and_then(|rest: &str| rest.strip_suffix('`'));
     let known: Vec<_> = expected.split('`').skip(1).step_by(2).collect();
     if let Some(word) = quoted("unknown field `") {
         let mut unknown = Invalid::unknown(key, "key", word, &known);
-        if key != word
-            && toml::Table::try_from(Scenario::default()).is_ok_and(|top| top.contains_key(word))
-        {
+        if key != word && is_top(word) {
             unknown.remedy =
                 format!("`{word}` belongs at the top of the file, before any [section]");
         }
@@ -30,7 +28,7 @@ pub(super) fn reword(key: &str, message: &str) -> Invalid {
     let expected = match expected {
         "u8" => "a small whole number, 0 or more",
         "u16" => "a whole number up to 65535",
-        "u64" | "i64" | "usize" => "a whole number, 0 or more",
+        "u32" | "u64" | "i64" | "usize" => "a whole number, 0 or more",
         "f64" => "a plain number such as 0.01",
         "a boolean" => "`true` or `false`, without quotes",
         "a sequence" => "a list in [brackets], such as [5, 5]; or head each table [[like.this]]",
@@ -52,7 +50,7 @@ pub(super) fn locate(
     invalid: &Invalid,
     file: &str,
     text: &str,
-    changed: &[(String, &Override)],
+    changed: &[(String, impl Display)],
 ) -> Error {
     let Invalid { key, cause, remedy, .. } = invalid;
     let is_within = |inner: &str, outer| {

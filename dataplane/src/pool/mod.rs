@@ -1,9 +1,15 @@
-//! The memory of one engine's frames, and queues of handles into it.
+//! The memory of one thread's frames, and the handles into it.
+
+mod queue;
+mod umem;
 
 use std::io;
 
-use memmap2::{MmapMut, MmapOptions};
+use xorfabric_proto::wire::ethernet::Mac;
 use xorfabric_proto::{Lane, PortId, Time};
+
+pub(crate) use self::queue::{Batch, Queue};
+use crate::memory::Shared;
 
 const NONE: u32 = u32::MAX;
 const CACHE_LINE: usize = 64;
@@ -25,22 +31,27 @@ pub(crate) struct Receipt {
     pub(crate) charge: u16,
     /// Whether its packet has INT headers that have been checked.
     pub(crate) has_int: bool,
+    /// Whether this router has made the packet.
+    pub(crate) is_own: bool,
+    /// The next hop, where that is not simply the other end of the link.
+    pub(crate) next_mac: Mac,
 }
 
 impl Receipt {
     /// For a frame that arrives now, and has not been charged yet.
     #[inline]
     pub(crate) fn new(now: Time, port: PortId, lane: Lane) -> Self {
-        Self { since: now, port, lane, charge: 0, has_int: false }
+        Self { since: now, port, lane, ..Self::default() }
     }
 }
 
 #[derive(Clone, Copy, Default)]
+#[repr(align(32))]
 struct Slot {
     /// The next in a queue, or in the list of free slots.
     next: u32,
     start: u16,
-    /// Zero while the slot is free.
+    /// Zero while the slot is free, or lent to the kernel.
     len: u16,
     receipt: Receipt,
 }
@@ -48,22 +59,41 @@ struct Slot {
 /// Slots of equal size. Their memory is only reserved until first used, and the slot freed last is
 /// used next, so what is resident follows the most frames that were ever held at once.
 pub(crate) struct Pool {
-    memory: MmapMut,
+    memory: Shared,
     slots: Vec<Slot>,
     slot_size: usize,
     headroom: usize,
     capacity: usize,
     first_free: u32,
     in_use: usize,
+    /// The slots of the [`umem`], how many of them are free, and the first of those.
+    shared: usize,
+    shared_free: usize,
+    first_shared: u32,
+    /// 2⁶⁴ over the size of a slot.
+    slot_reciprocal: u64,
 }
 
 impl Pool {
     /// A pool of `capacity` frames, each of up to `max_frame` bytes and with `headroom` before it.
     pub(crate) fn new(capacity: usize, headroom: usize, max_frame: usize) -> io::Result<Self> {
-        let slot_size = Self::slot_size(headroom, max_frame);
-        let memory = MmapOptions::new().len(capacity * slot_size).no_reserve_swap().map_anon()?;
-        let slots = Vec::with_capacity(capacity);
-        Ok(Self { memory, slots, slot_size, headroom, capacity, first_free: NONE, in_use: 0 })
+        Self::with_slots(capacity, headroom, Self::slot_size(headroom, max_frame))
+    }
+
+    fn with_slots(capacity: usize, headroom: usize, slot_size: usize) -> io::Result<Self> {
+        Ok(Self {
+            memory: Shared::anonymous(capacity * slot_size)?,
+            slots: Vec::with_capacity(capacity),
+            slot_size,
+            headroom,
+            capacity,
+            first_free: NONE,
+            in_use: 0,
+            shared: 0,
+            shared_free: 0,
+            first_shared: NONE,
+            slot_reciprocal: u64::MAX / slot_size as u64 + 1,
+        })
     }
 
     pub(crate) fn slot_size(headroom: usize, max_frame: usize) -> usize {
@@ -73,15 +103,18 @@ impl Pool {
 
     /// Touches the first `frames` slots, so that using them causes no page fault.
     pub(crate) fn prefault(&mut self, frames: usize) {
-        self.memory[..frames.min(self.capacity) * self.slot_size].fill(0);
+        let frames = frames.min(self.capacity - self.shared);
+        self.memory.bytes_mut(self.shared * self.slot_size, frames * self.slot_size).fill(0);
     }
 
     pub(crate) fn in_use(&self) -> usize {
         self.in_use
     }
 
+    /// At least so many frames can still be had.
+    #[inline]
     pub(crate) fn available(&self) -> usize {
-        self.capacity - self.in_use
+        (self.capacity - self.shared).saturating_sub(self.in_use)
     }
 
     /// A frame of `len` bytes with unspecified contents, where `0 < len <= max_frame`.
@@ -113,10 +146,13 @@ impl Pool {
 
     #[inline]
     pub(crate) fn free(&mut self, frame: Frame) {
+        self.in_use -= 1;
+        if (frame.0 as usize) < self.shared {
+            return self.free_shared(frame.0);
+        }
         let slot = &mut self.slots[frame.0 as usize];
         (slot.next, slot.len) = (self.first_free, 0);
         self.first_free = frame.0;
-        self.in_use -= 1;
     }
 
     #[inline]
@@ -133,21 +169,18 @@ impl Pool {
 
     #[inline]
     pub(crate) fn bytes(&self, frame: &Frame) -> &[u8] {
-        &self.memory[self.range(frame.0)]
+        self.memory.bytes(self.range(frame.0).start, self.len(frame))
     }
 
     #[inline]
     pub(crate) fn bytes_mut(&mut self, frame: &Frame) -> &mut [u8] {
-        let range = self.range(frame.0);
-        &mut self.memory[range]
+        self.memory.bytes_mut(self.range(frame.0).start, self.len(frame))
     }
 
     /// One frame to change and another to read.
     #[inline]
     pub(crate) fn pair(&mut self, changed: &Frame, read: &Frame) -> (&mut [u8], &[u8]) {
-        let ranges = [self.range(changed.0), self.range(read.0)];
-        let [changed, read] = self.memory.get_disjoint_mut(ranges).expect("handles are unique");
-        (changed, read)
+        self.memory.pair(self.range(changed.0), self.range(read.0))
     }
 
     #[inline]
@@ -176,10 +209,11 @@ impl Pool {
     /// Only a packet whose INT allows more hops than its fabric has can use up the headroom.
     #[cold]
     fn move_to_end(&mut self, frame: &Frame) {
-        let old = self.range(frame.0);
-        self.slots[frame.0 as usize].start = (self.slot_size - old.len()) as u16;
-        let new = self.range(frame.0).start;
-        self.memory.copy_within(old, new);
+        let slot = &mut self.slots[frame.0 as usize];
+        let (old, len) = (usize::from(slot.start), usize::from(slot.len));
+        slot.start = (self.slot_size - len) as u16;
+        let bytes = self.memory.bytes_mut(frame.0 as usize * self.slot_size, self.slot_size);
+        bytes.copy_within(old..old + len, self.slot_size - len);
     }
 
     /// Keeps only the `len` bytes that follow the first `skip`, and gives them.
@@ -194,93 +228,14 @@ impl Pool {
 
     /// Every frame that is in use, wherever its handle is.
     pub(crate) fn all_in_use(&self) -> impl Iterator<Item = &[u8]> {
-        let ranges = (0..self.slots.len() as u32).map(|index| self.range(index));
-        ranges.filter(|range| !range.is_empty()).map(|range| &self.memory[range])
-    }
-}
-
-/// Frames in first-in, first-out order, linked through their slots. A frame must not change its
-/// length while it is queued.
-#[derive(Debug)]
-pub(crate) struct Queue {
-    head: u32,
-    tail: u32,
-    bytes: u64,
-}
-
-impl Default for Queue {
-    fn default() -> Self {
-        Self { head: NONE, tail: NONE, bytes: 0 }
-    }
-}
-
-impl Queue {
-    #[inline]
-    pub(crate) fn is_empty(&self) -> bool {
-        self.head == NONE
-    }
-
-    /// The sum of the frames' lengths.
-    #[inline]
-    pub(crate) fn bytes(&self) -> u64 {
-        self.bytes
-    }
-
-    #[inline]
-    pub(crate) fn push(&mut self, pool: &mut Pool, frame: Frame) {
-        self.bytes += pool.len(&frame) as u64;
-        pool.slots[frame.0 as usize].next = NONE;
-        match self.head {
-            NONE => self.head = frame.0,
-            _ => pool.slots[self.tail as usize].next = frame.0,
-        }
-        self.tail = frame.0;
-    }
-
-    #[inline]
-    pub(crate) fn pop(&mut self, pool: &Pool) -> Option<Frame> {
-        let slot = pool.slots.get(self.head as usize)?;
-        self.bytes -= u64::from(slot.len);
-        Some(Frame(std::mem::replace(&mut self.head, slot.next)))
-    }
-
-    /// The length of the frame that would be popped next.
-    #[inline]
-    pub(crate) fn front_len(&self, pool: &Pool) -> Option<usize> {
-        pool.slots.get(self.head as usize).map(|slot| slot.len.into())
-    }
-
-    /// The receipts of the frames, oldest first.
-    pub(crate) fn receipts<'a>(&self, pool: &'a Pool) -> impl Iterator<Item = Receipt> + use<'a> {
-        let slot = |index: u32| pool.slots.get(index as usize);
-        std::iter::successors(slot(self.head), move |before| slot(before.next)).map(|s| s.receipt)
+        let frames = (0..self.slots.len() as u32).map(|index| self.bytes(&Frame(index)));
+        frames.filter(|bytes| !bytes.is_empty())
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-
-    #[test]
-    fn a_queue_keeps_order_and_counts_bytes() {
-        let mut pool = Pool::new(3, 8, 64).unwrap();
-        let mut queue = Queue::default();
-        for round in 0..3u8 {
-            for len in 1..=3 {
-                let frame = pool.copy_in(&vec![round; len]).unwrap();
-                queue.push(&mut pool, frame);
-            }
-            assert!(pool.alloc(1).is_none());
-            assert_eq!((queue.bytes(), pool.all_in_use().count()), (6, 3));
-            for len in 1..=3 {
-                let frame = queue.pop(&pool).unwrap();
-                assert_eq!(pool.bytes(&frame), vec![round; len]);
-                pool.free(frame);
-            }
-            assert!(queue.is_empty() && queue.pop(&pool).is_none());
-            assert_eq!((pool.in_use(), pool.all_in_use().count()), (0, 0));
-        }
-    }
 
     #[test]
     fn a_frame_can_grow_past_its_headroom() {

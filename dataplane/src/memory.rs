@@ -1,7 +1,8 @@
-//! Memory that is shared with the kernel. All access to rings goes through here.
+//! Memory that may be shared with the kernel. All access to rings and frames goes through here.
 #![expect(unsafe_code, reason = "the kernel reads and writes this memory too")]
 
 use std::io;
+use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU32;
 
@@ -10,32 +11,32 @@ use memmap2::{MmapOptions, MmapRaw};
 /// A mapping whose parts change hands between us and the kernel. Callers follow their ring's
 /// protocol, and borrow only parts that are ours at the time. Every access is checked against the
 /// bounds, so a mistake there can give wrong bytes but cannot reach other memory.
-pub(super) struct Shared(MmapRaw);
+pub(crate) struct Shared(MmapRaw);
 
 impl Shared {
-    /// New memory, for the kernel to be told of.
-    pub(super) fn anonymous(len: usize) -> io::Result<Self> {
-        Ok(Self(MmapOptions::new().len(len).map_anon()?.into()))
+    /// New memory. It is only reserved until it is used.
+    pub(crate) fn anonymous(len: usize) -> io::Result<Self> {
+        Ok(Self(MmapOptions::new().len(len).no_reserve_swap().map_anon()?.into()))
     }
 
     /// A ring that the kernel has made for `socket`.
-    pub(super) fn of_socket(socket: &OwnedFd, offset: u64, len: usize) -> io::Result<Self> {
+    pub(crate) fn of_socket(socket: &OwnedFd, offset: u64, len: usize) -> io::Result<Self> {
         Ok(Self(MmapOptions::new().offset(offset).len(len).populate().map_raw(socket)?))
     }
 
-    pub(super) fn address(&self) -> u64 {
+    pub(crate) fn address(&self) -> u64 {
         self.0.as_ptr() as u64
     }
 
     #[inline]
     fn at(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset <= self.0.len() && len <= self.0.len() - offset);
+        assert!(offset.checked_add(len).is_some_and(|end| end <= self.0.len()));
         self.0.as_mut_ptr().wrapping_add(offset)
     }
 
     /// A word by which a part changes hands.
     #[inline]
-    pub(super) fn word(&self, offset: usize) -> &AtomicU32 {
+    pub(crate) fn word(&self, offset: usize) -> &AtomicU32 {
         let word = self.at(offset, size_of::<u32>()).cast::<u32>();
         assert!(word.is_aligned());
         // SAFETY: it is aligned, lies in the mapping, which outlives the borrow, and the kernel
@@ -44,14 +45,24 @@ impl Shared {
     }
 
     #[inline]
-    pub(super) fn bytes(&self, offset: usize, len: usize) -> &[u8] {
+    pub(crate) fn bytes(&self, offset: usize, len: usize) -> &[u8] {
         // SAFETY: they lie in the mapping, and the kernel does not write them while they are ours.
         unsafe { std::slice::from_raw_parts(self.at(offset, len), len) }
     }
 
     #[inline]
-    pub(super) fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
+    pub(crate) fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
         // SAFETY: as in `bytes`, and `&mut self` rules out any other borrow of the mapping.
         unsafe { std::slice::from_raw_parts_mut(self.at(offset, len), len) }
+    }
+
+    /// One part to change and another to read.
+    #[inline]
+    pub(crate) fn pair(&mut self, changed: Range<usize>, read: Range<usize>) -> (&mut [u8], &[u8]) {
+        assert!(changed.end <= read.start || read.end <= changed.start);
+        let start = self.at(changed.start, changed.len());
+        // SAFETY: as in `bytes_mut`, and the two do not overlap.
+        let changed = unsafe { std::slice::from_raw_parts_mut(start, changed.len()) };
+        (changed, self.bytes(read.start, read.len()))
     }
 }

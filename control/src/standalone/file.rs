@@ -1,0 +1,155 @@
+//! The keys of a router file.
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use serde::de::value::{SeqAccessDeserializer, StrDeserializer};
+use serde::de::{self, DeserializeOwned, Visitor};
+use serde::{Deserialize, Deserializer};
+use xorfabric_proto::settings::{self, Backend, FlowControlKind};
+use xorfabric_proto::{Bytes, Rate, Time};
+
+/// A router file, as it is written.
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+#[non_exhaustive]
+pub struct RouterFile {
+    pub(super) format: i64,
+    /// The kind of socket.
+    pub backend: Backend,
+    /// The cores on which it may forward. With none, the scheduler decides.
+    pub cpus: Vec<usize>,
+    /// Whether it never sleeps, and runs the drivers itself.
+    pub busy_poll: bool,
+    /// The frames that may wait in the kernel for each port.
+    pub ring: usize,
+    pub(super) neighbor_timeout: Time,
+    pub(super) port: Vec<Port>,
+    pub(super) route: Vec<Route>,
+    pub(super) neighbor: Vec<Neighbor>,
+    pub(super) flow_control: FlowControl,
+    pub(super) telemetry: Telemetry,
+}
+
+impl RouterFile {
+    /// The version of the format.
+    pub const FORMAT: i64 = 1;
+    /// The keys that stand before any section.
+    pub const TOP_KEYS: &[&str] =
+        &["format", "backend", "cpus", "busy_poll", "ring", "neighbor_timeout"];
+
+    /// The interface of each port.
+    pub fn interfaces(&self) -> impl Iterator<Item = &str> {
+        self.port.iter().map(|port| port.interface.as_str())
+    }
+}
+
+impl Default for RouterFile {
+    fn default() -> Self {
+        Self {
+            format: Self::FORMAT,
+            backend: Backend::Auto,
+            cpus: Vec::new(),
+            busy_poll: false,
+            ring: 2048,
+            // RFC 4861 section 10.
+            neighbor_timeout: Time::millis(30_000),
+            port: Vec::new(),
+            route: Vec::new(),
+            neighbor: Vec::new(),
+            flow_control: FlowControl::default(),
+            telemetry: Telemetry::default(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+pub(super) struct Port {
+    pub(super) interface: String,
+    pub(super) address: List<String>,
+    pub(super) rate: Option<Rate>,
+    pub(super) int: Option<List<Role>>,
+    #[serde(default)]
+    pub(super) priority_tag: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Role {
+    Source,
+    Transit,
+    Sink,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+pub(super) struct Route {
+    pub(super) to: String,
+    pub(super) via: List<String>,
+    pub(super) interface: Option<String>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+pub(super) struct Neighbor {
+    pub(super) address: String,
+    pub(super) mac: String,
+    pub(super) interface: Option<String>,
+}
+
+/// As in a scenario, but off unless it is asked for.
+#[derive(Clone, Debug, Default, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(super) struct FlowControl {
+    pub(super) kind: Option<FlowControlKind>,
+    pub(super) classes: Option<Vec<u8>>,
+    pub(super) lossless: Option<Vec<u8>>,
+    pub(super) buffer: Option<Bytes>,
+    pub(super) xoff: Option<Bytes>,
+    pub(super) xon: Option<Bytes>,
+}
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub(super) struct Telemetry {
+    pub(super) int: bool,
+    pub(super) udp_port: u16,
+    pub(super) node_id: Option<u32>,
+    pub(super) max_hops: u8,
+}
+
+impl Default for Telemetry {
+    fn default() -> Self {
+        let settings::Telemetry { int, udp_port, .. } = settings::Telemetry::default();
+        Self { int, udp_port, node_id: None, max_hops: 8 }
+    }
+}
+
+/// One string, or a list of them.
+#[derive(Clone, Debug)]
+pub(super) struct List<T>(pub(super) Vec<T>);
+
+impl<'de, T: DeserializeOwned> Deserialize<'de> for List<T> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        struct Items<T>(PhantomData<T>);
+
+        impl<'de, T: DeserializeOwned> Visitor<'de> for Items<T> {
+            type Value = Vec<T>;
+
+            fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.write_str("a value in quotes, or a list of them in [brackets]")
+            }
+
+            fn visit_str<E: de::Error>(self, text: &str) -> Result<Vec<T>, E> {
+                T::deserialize(StrDeserializer::new(text)).map(|item| vec![item])
+            }
+
+            fn visit_seq<A: de::SeqAccess<'de>>(self, items: A) -> Result<Vec<T>, A::Error> {
+                Vec::deserialize(SeqAccessDeserializer::new(items))
+            }
+        }
+
+        deserializer.deserialize_any(Items(PhantomData)).map(Self)
+    }
+}

@@ -1,0 +1,159 @@
+//! A socket, and what the engine keeps track of for it.
+
+use xorfabric_proto::Time;
+
+use super::team::Crossing;
+use crate::counters::DropReason;
+use crate::engine::network::Network;
+use crate::pool::{Batch, Queue};
+use crate::port::{Rings, Socket};
+
+/// An interface that has taken no frame for this long is down.
+const LONGEST_STALL: Time = Time::millis(200);
+
+/// Who is at the other end of an exit's link.
+pub(super) enum Far {
+    /// A host, or anything else that is not ours. It sends when it likes.
+    Outside,
+    /// The exit of this thread with this number.
+    Here(usize),
+    /// A router of another thread.
+    Thread(Crossing),
+}
+
+pub(super) struct Exit {
+    pub(super) socket: Socket,
+    pub(super) far: Far,
+    /// Frames that were given to the socket since it was last flushed.
+    pub(super) unflushed: usize,
+    /// Frames that a router of ours has sent and that have not come yet, and since when any has.
+    pub(super) expected: usize,
+    expected_since: Time,
+    /// Frames that were waited for in vain.
+    missing: usize,
+    /// The last time of the wall clock at which nothing waited in the socket.
+    pub(super) empty_at: Time,
+    /// Frames for which the socket had no room, and since when it has had none.
+    backlog: Queue,
+    full_since: Time,
+    /// Whether a frame has come whose sender left its checksum unfinished.
+    pub(super) saw_unfinished: bool,
+}
+
+impl Exit {
+    pub(super) fn new(socket: Socket, far: Far) -> Self {
+        Self {
+            socket,
+            far,
+            unflushed: 0,
+            expected: 0,
+            expected_since: Time::ZERO,
+            missing: 0,
+            empty_at: Time::ZERO,
+            backlog: Queue::default(),
+            full_since: Time::NEVER,
+            saw_unfinished: false,
+        }
+    }
+
+    /// Reads the socket, which is exit number `index`. Gives how many frames it had, and those of
+    /// them that may come in.
+    #[inline]
+    pub(super) fn receive(
+        &mut self,
+        network: &mut Network,
+        index: usize,
+    ) -> (usize, Option<Batch>) {
+        let mut intake = network.intake(index);
+        (self.socket.0.receive(&mut intake), intake.finish())
+    }
+
+    /// Notes that this thread has sent so many frames to this exit, which expected none.
+    #[inline]
+    pub(super) fn expect(&mut self, frames: usize) {
+        (self.expected, self.expected_since) = (frames, Time::NEVER);
+    }
+
+    /// Notes that so many more frames have been `sent` to this exit, and that `received` have come.
+    /// The rest are given up after `patience`.
+    #[inline]
+    pub(super) fn settle(&mut self, wall: Time, sent: usize, received: usize, patience: Time) {
+        // The wait starts at the first look, since sending may have taken long.
+        self.expected_since = match self.expected == 0 || received > 0 {
+            true => wall,
+            false => self.expected_since.min(wall),
+        };
+        // A link keeps its order, so frames that were given up on come first.
+        let late = received.min(self.missing);
+        self.missing -= late;
+        self.expected = (self.expected + sent).saturating_sub(received - late);
+        if wall - self.expected_since > patience {
+            self.missing += std::mem::take(&mut self.expected);
+        }
+    }
+
+    /// Gives `frames` to the socket, and says how many it took. While it is full, they wait here
+    /// and all later ones in their router's queues.
+    #[inline]
+    pub(super) fn send(&mut self, network: &mut Network, index: usize, mut frames: Batch) -> usize {
+        let mut taken = 0;
+        while let Some(frame) = frames.pop(&network.env.pool) {
+            let outcome = match self.backlog.is_empty() {
+                true => self.socket.0.send(&mut network.env.pool, frame),
+                false => Err(frame),
+            };
+            match outcome {
+                Ok(()) => taken += 1,
+                Err(frame) if !self.backlog.is_empty() || network.set_stalled(index, true) => {
+                    self.backlog.push(&mut network.env.pool, frame);
+                }
+                Err(frame) => network.env.discard(frame, DropReason::LinkDown),
+            }
+        }
+        if taken > 0 {
+            self.full_since = Time::NEVER;
+        }
+        taken
+    }
+
+    /// Whether [`Self::retry`] has work.
+    #[inline]
+    pub(super) fn is_behind(&self) -> bool {
+        !self.backlog.is_empty() || self.socket.0.has_unsent()
+    }
+
+    /// Tries again what could not be sent, and gives whether that is worth doing at once again.
+    pub(super) fn retry(&mut self, network: &mut Network, index: usize, wall: Time) -> bool {
+        let mut moved = self.socket.0.flush(&mut network.env.pool);
+        if !self.backlog.is_empty() {
+            let waiting = std::mem::take(&mut self.backlog).into_batch();
+            moved +=
+                self.send(network, index, waiting) + self.socket.0.flush(&mut network.env.pool);
+            if moved == 0 && wall - self.full_since > LONGEST_STALL {
+                while let Some(frame) = self.backlog.pop(&network.env.pool) {
+                    network.env.discard(frame, DropReason::LinkDown);
+                }
+            }
+            network.set_stalled(index, !self.backlog.is_empty());
+        }
+        let is_stuck = moved == 0 && self.is_behind();
+        if is_stuck || moved > 0 {
+            self.full_since = if is_stuck { self.full_since.min(wall) } else { Time::NEVER };
+        }
+        self.is_behind() && wall - self.full_since <= LONGEST_STALL
+    }
+
+    /// The frames that the kernel has lost on their way in, and those that it refused to send.
+    pub(super) fn dropped(&mut self) -> [(DropReason, u64); 2] {
+        let dropped = self.socket.0.dropped();
+        // A frame that a socket dropped is also missing, but a veth can lose one unseen. Between
+        // routers of ours, a veth refuses a frame only when its own ring is full.
+        let refusal = match self.far {
+            Far::Outside => (DropReason::LinkDown, dropped.refused),
+            Far::Here(_) => (DropReason::KernelRing, dropped.refused),
+            // The other thread misses it.
+            Far::Thread(_) => (DropReason::KernelRing, 0),
+        };
+        [(DropReason::KernelRing, dropped.overflowed.max(self.missing as u64)), refusal]
+    }
+}

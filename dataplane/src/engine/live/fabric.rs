@@ -1,0 +1,193 @@
+//! A whole fabric, live.
+
+use std::collections::HashMap;
+use std::io;
+use std::ops::Range;
+use std::time::Instant;
+
+use xorfabric_proto::table::Tables;
+use xorfabric_proto::{HostId, NodeId, PortId, RouterId, Time};
+
+use super::clock::Clock;
+use super::exit::{Exit, Far};
+use super::pin_to_current_core;
+use super::poller::Poller;
+use super::team::{Crossing, Member};
+use super::threads::Threads;
+use crate::engine::network::{Network, Whole};
+use crate::engine::{Capture, Census, Label, Snapshot};
+use crate::measure::{Distribution, Recorder};
+use crate::node::Logic;
+use crate::port::Socket;
+
+/// What a live engine is started with, besides its tables.
+#[non_exhaustive]
+pub struct LiveOptions {
+    /// For each host in order, a socket on the router's end of its link.
+    pub host_sockets: Vec<Socket>,
+    /// Sockets for both ends of links between routers. Links without any are joined in memory,
+    /// so those between threads need them.
+    pub router_sockets: Vec<(RouterId, PortId, Socket)>,
+    /// Sorts packets for the [`Census`].
+    pub label: Label,
+    /// How many labels there are.
+    pub labels: usize,
+    /// The core of each thread in turn. With none, the scheduler decides.
+    pub cores: Vec<usize>,
+}
+
+impl Default for LiveOptions {
+    fn default() -> Self {
+        let (host_sockets, router_sockets, cores) = Default::default();
+        Self { host_sockets, router_sockets, label: |_| None, labels: 0, cores }
+    }
+}
+
+/// How well a live engine kept up, since the start of the window of [`Live::watch`].
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Timing {
+    /// For each frame that it sent, how long after it was due; and for each frame from a host, the
+    /// longest that it can have lain unread.
+    pub lateness_ns: Distribution,
+    /// For how long the fabric's clock stood still, because the engine was too far behind.
+    pub slipped: Time,
+}
+
+/// A running engine. Dropping it stops its threads and closes its sockets.
+pub struct Live {
+    threads: Threads,
+}
+
+/// One thread's sockets.
+#[derive(Default)]
+struct Share {
+    exits: Vec<Exit>,
+    /// The ports of those that are not the hosts'.
+    router_ports: Vec<(NodeId, PortId)>,
+}
+
+/// Gives each thread its sockets: the hosts', then those to other threads, then the rest.
+fn share_out(
+    tables: &Tables,
+    hosts: Vec<Socket>,
+    routers: Vec<(RouterId, PortId, Socket)>,
+) -> Option<Vec<Share>> {
+    let mut shares: Vec<_> = (0..tables.thread_count()).map(|_| Share::default()).collect();
+    (hosts.len() == tables.adapters.len()).then_some(())?;
+    for (host, socket) in hosts.into_iter().enumerate() {
+        let thread = tables.thread_of(HostId::new(host).into());
+        shares[thread].exits.push(Exit::new(socket, Far::Outside));
+    }
+
+    let with_far_end = |(router, port, socket): (RouterId, PortId, _)| {
+        let table = tables.routers.get(router.index())?.ports.get(port.index())?;
+        let is_inner = tables.thread_of(router.into()) == tables.thread_of(table.peer);
+        Some((is_inner, (router.into(), port), (table.peer, table.peer_port), socket))
+    };
+    let mut ends = routers.into_iter().map(with_far_end).collect::<Option<Vec<_>>>()?;
+    ends.sort_by_key(|end| end.0);
+    let mut numbers = HashMap::<(NodeId, _), _>::new();
+    for &(_, near, ..) in &ends {
+        let share = &mut shares[tables.thread_of(near.0)];
+        numbers.insert(near, share.exits.len() + share.router_ports.len());
+        share.router_ports.push(near);
+    }
+    let mut crossings = HashMap::new();
+    for (is_inner, near, far, socket) in ends {
+        let far = match (*numbers.get(&far)?, crossings.remove(&near)) {
+            (number, _) if is_inner => Far::Here(number),
+            (_, Some(crossing)) => Far::Thread(crossing),
+            (_, None) => {
+                let [ours, theirs] = Crossing::pair();
+                crossings.insert(far, theirs);
+                Far::Thread(ours)
+            }
+        };
+        shares[tables.thread_of(near.0)].exits.push(Exit::new(socket, far));
+    }
+    Some(shares)
+}
+
+impl Live {
+    /// Starts forwarding by these verified tables.
+    pub fn start(tables: &Tables, options: LiveOptions) -> io::Result<Self> {
+        let LiveOptions { host_sockets, router_sockets, label, labels, cores } = options;
+        let shares = share_out(tables, host_sockets, router_sockets)
+            .ok_or_else(|| io::Error::other("the sockets do not match the links in the tables"))?;
+        let (count, clock, mut threads) = (shares.len(), Clock::start(), Threads::default());
+        for (thread, (share, member)) in shares.into_iter().zip(Member::all(count)).enumerate() {
+            let network = Network::new(tables, Some(thread), &share.router_ports, label, labels)?;
+            let core = cores.iter().copied().cycle().nth(thread);
+            threads.add(core.as_slice(), |doorbell| {
+                let member = Some(member).filter(|_| count > 1);
+                Poller::new(network, share.exits, clock.clone(), member, doorbell)
+            })?;
+        }
+        Ok(Self { threads })
+    }
+
+    /// Keeps the first thread on the core that the scheduler has found for it, and gives its number.
+    pub fn pin(&self) -> io::Result<usize> {
+        self.threads.call_one(0, |_| pin_to_current_core())?
+    }
+
+    /// Announces traffic at `start`. Distributions cover `window`, counted from then, and lateness is
+    /// recorded from the window's start on.
+    pub fn watch(&self, start: Instant, window: Range<Time>) -> io::Result<()> {
+        self.threads.call(move |all| all.iter_mut().for_each(|one| one.watch(start, &window)))
+    }
+
+    /// Whether the fabric holds no frame, and none waits in a socket.
+    pub fn is_empty(&self) -> io::Result<bool> {
+        self.threads.call(|all| {
+            // The second round reads what the last thread has sent to the first.
+            (0..2).for_each(|_| all.iter_mut().for_each(Poller::turn));
+            all.iter().all(Poller::is_empty)
+        })
+    }
+
+    /// The counters as they are now.
+    pub fn snapshot(&self) -> io::Result<Snapshot> {
+        self.threads.call(snapshot)
+    }
+
+    /// Starts copying the frames that cross the link at a node's port, in both directions.
+    pub fn capture(&self, node: NodeId, port: PortId) -> io::Result<Capture> {
+        let capture = self.threads.call(move |all| {
+            let peer =
+                with_whole(all, |whole| Some(whole.find(node)?.0.ports().get(port.index())?.peer))?;
+            let mut capture = Capture::new(all[0].epoch());
+            for (node, port) in [(node, port), peer] {
+                for network in all.iter_mut().map(|poller| &mut poller.network) {
+                    network.taps.extend(network.end(node, port).map(|end| capture.tap(end)));
+                }
+            }
+            Some(capture)
+        })?;
+        capture.ok_or_else(|| io::Error::other(format!("{node} has no {port}")))
+    }
+
+    /// Stops forwarding for good, and gives the final counts. The sockets stay open until the
+    /// engine is dropped.
+    pub fn halt(&self) -> io::Result<(Snapshot, Census, Timing)> {
+        self.threads.call(|all| {
+            let slipped = all.iter_mut().map(Poller::stop).max().unwrap_or_default();
+            let mut lateness = Recorder::fine();
+            all.iter().for_each(|poller| lateness.merge(&poller.lateness));
+            let timing = Timing { lateness_ns: lateness.distribution(), slipped };
+            (snapshot(all), with_whole(all, Census::of), timing)
+        })
+    }
+}
+
+fn with_whole<R>(all: &[Poller], work: impl FnOnce(Whole) -> R) -> R {
+    work(Whole(&all.iter().map(|poller| &poller.network).collect::<Vec<_>>()))
+}
+
+fn snapshot(all: &mut [Poller]) -> Snapshot {
+    let mut snapshot = with_whole(all, Snapshot::of);
+    let drops = &mut snapshot.fabric.counters.drops;
+    all.iter_mut().for_each(|poller| poller.add_kernel_drops(drops));
+    snapshot
+}

@@ -1,0 +1,59 @@
+//! How an idle engine waits for a frame or a command.
+
+use std::io;
+use std::mem::MaybeUninit;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use rustix::event::{PollFd, PollFlags, Timespec, epoll};
+use smallvec::SmallVec;
+use xorfabric_proto::Time;
+
+/// Up to so many sockets are only watched during a sleep. A socket that is always watched makes the
+/// kernel announce its every frame, but naming many for each sleep would cost more.
+const FEW: usize = 16;
+
+pub(super) struct Sleeper {
+    doorbell: OwnedFd,
+    sockets: Vec<OwnedFd>,
+    /// In place of `sockets`, if they are many.
+    epoll: Option<OwnedFd>,
+}
+
+impl Sleeper {
+    pub(super) fn new(doorbell: &OwnedFd, sockets: &[BorrowedFd]) -> io::Result<Self> {
+        let doorbell = doorbell.try_clone()?;
+        if sockets.len() <= FEW {
+            let sockets = sockets.iter().map(BorrowedFd::try_clone_to_owned);
+            return Ok(Self { doorbell, sockets: sockets.collect::<Result<_, _>>()?, epoll: None });
+        }
+        // Edge-triggered, so that a socket with a lasting error cannot keep the engine awake.
+        let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
+        let edge = epoll::EventFlags::IN | epoll::EventFlags::ET;
+        for socket in sockets {
+            epoll::add(&epoll, socket, epoll::EventData::new_u64(0), edge)?;
+        }
+        Ok(Self { doorbell, sockets: Vec::new(), epoll: Some(epoll) })
+    }
+
+    /// Whatever ends the sleep, a signal too, the engine's next turn finds out what there is to do.
+    pub(super) fn sleep(&self, longest: Time) {
+        let all = [&self.doorbell].into_iter().chain(&self.sockets).chain(&self.epoll);
+        let mut watched: SmallVec<[_; FEW + 1]> =
+            all.map(|descriptor| PollFd::new(descriptor, PollFlags::IN)).collect();
+        let timeout = Timespec { tv_sec: 0, tv_nsec: longest.as_nanos() as _ };
+        if rustix::event::poll(&mut watched, Some(&timeout)).unwrap_or(0) == 0 {
+            return;
+        }
+        if !watched[0].revents().is_empty() {
+            let _ = rustix::io::read(&self.doorbell, &mut [0; 8]);
+        }
+        // An interface that has gone down leaves an error, which would end every sleep until read.
+        for socket in watched.iter().filter(|one| one.revents().contains(PollFlags::ERR)) {
+            let _ = rustix::net::sockopt::socket_error(socket.as_fd());
+        }
+        if let Some(epoll) = &self.epoll {
+            let _ =
+                epoll::wait(epoll, &mut [MaybeUninit::uninit(); 64], Some(&Timespec::default()));
+        }
+    }
+}

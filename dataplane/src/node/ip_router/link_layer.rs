@@ -1,0 +1,152 @@
+//! Frames that are not simply IP to a port's own MAC: tags, pauses, ARP and neighbour discovery.
+
+use std::net::IpAddr;
+
+use xorfabric_proto::ip_table::NextHop;
+use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAG_LEN, TAGGED_LEN};
+use xorfabric_proto::wire::icmp::Problem;
+use xorfabric_proto::wire::ip::{self, Packet};
+use xorfabric_proto::wire::neighbor::Message;
+use xorfabric_proto::{Lane, PortId, Time};
+
+use super::neighbors::Event;
+use super::{DropReason, Env, FlowControl, Frame, IpRouter, Receipt, Way};
+
+/// The bytes of questions and answers that may wait at a port.
+const MESSAGE_BUFFER: u64 = 128_000;
+
+impl IpRouter {
+    #[cold]
+    pub(super) fn receive_rare(&mut self, env: &mut Env, port: PortId, frame: Frame) {
+        let bytes = env.pool.bytes(&frame);
+        let Some((header, &to)) = Header::parse(bytes).zip(bytes.first_chunk()) else {
+            return env.discard(frame, DropReason::Malformed);
+        };
+        let is_ours = to == self.interfaces[port.index()].table.mac;
+        if !is_ours && !ethernet::is_group(to) {
+            return env.discard(frame, DropReason::OtherHost);
+        } else if header.lane.is_some() && ethernet::vlan(bytes) != 0 {
+            return env.discard(frame, DropReason::Unsupported);
+        } else if self.switch.ports[port.index()].flow.handle_control(env.now, bytes) {
+            self.switch.reschedule(port);
+            return self.take(env, port, frame);
+        } else if header.lane.is_none() {
+            env.pool.grow_front(&frame, TAG_LEN);
+        }
+
+        *env.pool.receipt_mut(&frame) = Receipt::new(env.now, port, Lane::default());
+        let payload = &env.pool.bytes(&frame)[TAGGED_LEN..];
+        let packet =
+            Packet::parse(payload).filter(|_| ip::ether_type(payload) == header.ether_type);
+        match (header.ether_type, packet) {
+            (ethernet::ARP, _) => {
+                let message = Message::parse_arp(payload);
+                self.handle_message(env, frame, message);
+            }
+            (_, Some(packet)) if Message::is_discovery(&packet) => {
+                let message = Message::parse_discovery(&packet);
+                self.handle_message(env, frame, message);
+            }
+            (_, Some(_)) if is_ours => self.route(env, frame),
+            // RFC 1812 section 5.3.4: every router on the link would forward it.
+            (_, Some(packet)) if ip::is_one_host(packet.destination()) => {
+                env.discard(frame, DropReason::Martian);
+            }
+            (ethernet::IPV4 | ethernet::IPV6, None) => env.discard(frame, DropReason::Malformed),
+            _ => env.discard(frame, DropReason::Unsupported),
+        }
+    }
+
+    /// Frees a frame that the router has answered or obeyed.
+    pub(super) fn take(&mut self, env: &mut Env, port: PortId, frame: Frame) {
+        self.interfaces[port.index()].taken += 1;
+        env.pool.free(frame);
+    }
+
+    /// Learns from the `message` in `frame`, if that was valid, and answers it if it is for us.
+    pub(super) fn handle_message(&mut self, env: &mut Env, frame: Frame, message: Option<Message>) {
+        let Some(message) = message else { return env.discard(frame, DropReason::Malformed) };
+        let port = env.pool.receipt(&frame).port;
+        let own = &self.interfaces[port.index()].table;
+        let is_for_us = self.has_address(port, message.other);
+        let is_near = message.sender.is_ipv6() && ip::is_link_local(message.sender)
+            || own.addresses.iter().any(|network| network.contains(&message.sender));
+        let (hop, own_mac) = ((port, message.sender), own.mac);
+
+        // An answer that nobody asked for only updates what is known (RFC 826, RFC 4861 7.2.5).
+        let may_be_new = is_for_us && is_near && message.is_question;
+        let learnt = self.neighbors.learn(env.now, hop, message.mac, message.overrides, may_be_new);
+        match is_for_us || learnt.is_some() {
+            true => self.take(env, port, frame),
+            false => env.discard(frame, DropReason::OtherHost),
+        }
+        if is_for_us && message.is_question {
+            let asker = message.mac.or(learnt.as_ref().map(|learnt| learnt.0));
+            self.send_message(env, port, &message.answer(own_mac), asker);
+        }
+        if let Some((mac, mut waiting)) = learnt {
+            while let Some(frame) = waiting.pop(&env.pool) {
+                self.send(env, frame, Way { port, mac });
+            }
+        }
+    }
+
+    pub(super) fn has_address(&self, port: PortId, address: IpAddr) -> bool {
+        self.interfaces[port.index()].table.addresses.iter().any(|own| own.addr() == address)
+    }
+
+    /// Our address for talking to `other` from `port`: one on its network, or else of its kind. An
+    /// address that holds on one link only is the last resort.
+    pub(super) fn address_for(&self, port: PortId, other: IpAddr) -> Option<IpAddr> {
+        let here = self.interfaces[port.index()].table.addresses.iter();
+        let anywhere = self.interfaces.iter().flat_map(|interface| &interface.table.addresses);
+        let near = here.clone().filter(|own| own.contains(&other));
+        let far = here.clone().chain(anywhere).filter(|own| !ip::is_link_local(own.addr()));
+        let mut all = near.chain(far).chain(here).map(|own| own.addr());
+        all.find(|own| own.is_ipv6() == other.is_ipv6())
+    }
+
+    /// Sends a packet to `hop`, now or once that has said its MAC.
+    pub(super) fn send_via(&mut self, env: &mut Env, frame: Frame, hop: NextHop) {
+        if let Some(mac) = self.neighbors.find(hop).and_then(|id| self.neighbors.reach(id).1) {
+            return self.send(env, frame, Way { port: hop.0, mac });
+        }
+        match self.neighbors.hold(&mut env.pool, env.now, hop, frame) {
+            Ok(true) => self.ask(env, hop, None),
+            Ok(false) => {}
+            Err(frame) => env.discard(frame, DropReason::NoNeighbor),
+        }
+    }
+
+    #[cold]
+    pub(super) fn run_neighbor_timers(&mut self, env: &mut Env) {
+        while let Some(event) = self.neighbors.poll(env.now) {
+            match event {
+                Event::Ask(hop, mac) => self.ask(env, hop, mac),
+                Event::GiveUp(mut waiting) => {
+                    while let Some(frame) = waiting.pop(&env.pool) {
+                        self.report(env, frame, DropReason::NoNeighbor, Problem::NoNeighbor);
+                    }
+                }
+            }
+        }
+    }
+
+    fn ask(&mut self, env: &mut Env, (port, wanted): NextHop, at: Option<Mac>) {
+        if let Some(sender) = self.address_for(port, wanted) {
+            let mac = self.interfaces[port.index()].table.mac;
+            self.send_message(env, port, &Message::question(sender, mac, wanted), at);
+        }
+    }
+
+    fn send_message(&mut self, env: &mut Env, port: PortId, message: &Message, to: Option<Mac>) {
+        let messages = &mut self.interfaces[port.index()].messages;
+        if messages.bytes() > MESSAGE_BUFFER {
+            env.counters.drops[DropReason::ControlLoss] += 1;
+        } else if let Some(frame) = env.blank_frame(message.frame_len()) {
+            message.emit(env.pool.bytes_mut(&frame), to);
+            messages.push(&mut env.pool, frame);
+            self.switch.set_own_work(port, Time::ZERO);
+        }
+    }
+}

@@ -1,0 +1,158 @@
+//! The packets that leave the usual path: those for the router, those that it must report, and
+//! those that need work or must wait before they go on. None of them is charged here.
+
+use std::net::IpAddr;
+
+use xorfabric_proto::ip_table::NextHop;
+use xorfabric_proto::wire::ethernet::TAGGED_LEN;
+use xorfabric_proto::wire::icmp::Problem;
+use xorfabric_proto::wire::ip::{self, Packet};
+use xorfabric_proto::wire::neighbor::Message;
+use xorfabric_proto::wire::options::{self, Objection};
+
+use super::{Action, DropReason, Env, Frame, IpRouter, Way};
+
+/// Why a packet leaves the usual path.
+pub(super) enum Exception {
+    Drop(DropReason),
+    /// It is dropped, and its source is told.
+    Report(DropReason, Problem),
+    /// Its destination has this action, which names no next hop, or its source forbids forwarding.
+    NotForwarded(Action),
+    /// It goes to this neighbour, but has options, or is too long, or the MAC is not known.
+    Prepare(NextHop),
+}
+
+/// The source and destination of the checked packet in `frame`.
+fn addresses(env: &Env, frame: &Frame) -> Option<[IpAddr; 2]> {
+    let packet = Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..])?;
+    Some([packet.source(), packet.destination()])
+}
+
+impl IpRouter {
+    #[cold]
+    pub(super) fn handle_exception(&mut self, env: &mut Env, frame: Frame, exception: Exception) {
+        match exception {
+            Exception::Drop(reason) => env.discard(frame, reason),
+            Exception::Report(reason, problem) => self.report(env, frame, reason, problem),
+            Exception::NotForwarded(action) => self.keep(env, frame, action),
+            Exception::Prepare(hop) => match self.process_options(env, &frame, hop) {
+                Ok(()) => self.fit(env, frame, hop),
+                Err(Objection::Malformed(at)) => {
+                    self.report(env, frame, DropReason::Malformed, Problem::BadHeader(at));
+                }
+                Err(_) => env.discard(frame, DropReason::Unsupported),
+            },
+        }
+    }
+
+    fn keep(&mut self, env: &mut Env, frame: Frame, action: Action) {
+        let port = env.pool.receipt(&frame).port;
+        let Some([source, destination]) = addresses(env, &frame) else {
+            return env.discard(frame, DropReason::Malformed);
+        };
+        match action {
+            Action::Multicast => env.discard(frame, DropReason::Unsupported),
+            _ if !ip::is_one_host(source) => env.discard(frame, DropReason::Martian),
+            Action::Deliver => self.deliver(env, frame),
+            Action::LinkLocal if self.has_address(port, destination) => self.deliver(env, frame),
+            Action::NoRoute => self.report(env, frame, DropReason::NoRoute, Problem::NoRoute),
+            Action::Via(_) | Action::Attached(_) if source.is_ipv6() => {
+                self.report(env, frame, DropReason::Martian, Problem::BeyondScope);
+            }
+            _ => env.discard(frame, DropReason::Martian),
+        }
+    }
+
+    fn deliver(&mut self, env: &mut Env, frame: Frame) {
+        let packet = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..]);
+        if let Some(packet) = packet.filter(Message::is_discovery) {
+            let message = Message::parse_discovery(&packet);
+            self.handle_message(env, frame, message);
+        } else if !packet.is_some_and(|packet| packet.is_whole()) {
+            // The router puts no fragments together.
+            env.discard(frame, DropReason::Unsupported);
+        } else if let Some(reply) = self.slow_path.echo(env, &frame) {
+            self.take(env, env.pool.receipt(&frame).port, frame);
+            self.send_own(env, reply);
+        } else {
+            self.report(env, frame, DropReason::Unsupported, Problem::NoService);
+        }
+    }
+
+    fn process_options(&self, env: &mut Env, frame: &Frame, hop: NextHop) -> Result<(), Objection> {
+        let is_v4 = addresses(env, frame).is_some_and(|[source, _]| source.is_ipv4());
+        let Some(IpAddr::V4(own)) = self.address_for(hop.0, hop.1).filter(|_| is_v4) else {
+            return Ok(());
+        };
+        let millis = (env.now.as_nanos() / 1_000_000) as u32;
+        options::process(&mut env.pool.bytes_mut(frame)[TAGGED_LEN..], own, millis)
+    }
+
+    /// Sends a packet to `hop` in pieces that fit its link. It gives up its INT before it is cut.
+    fn fit(&mut self, env: &mut Env, frame: Frame, hop: NextHop) {
+        let mtu = self.mtu(hop.0);
+        let fits = |env: &Env| env.pool.len(&frame) <= TAGGED_LEN + mtu;
+        if !fits(env) {
+            self.slow_path.restore(env, &frame);
+        }
+        if fits(env) {
+            return self.send_via(env, frame, hop);
+        }
+        let Some(mut fragments) = self.slow_path.fragments(env, &frame, mtu) else {
+            return self.report(env, frame, DropReason::Mtu, Problem::TooBig(mtu as u16));
+        };
+        env.pool.free(frame);
+        while let Some(fragment) = fragments.pop(&env.pool) {
+            self.send_via(env, fragment, hop);
+        }
+    }
+
+    /// Queues a packet that fits its `way`, whether it is forwarded or our own.
+    pub(super) fn send(&mut self, env: &mut Env, frame: Frame, way: Way) {
+        let receipt = env.pool.receipt_mut(&frame);
+        if !receipt.is_own {
+            return self.forward(env, frame, way);
+        }
+        receipt.next_mac = way.mac;
+        let lane = receipt.lane;
+        self.switch.enqueue_uncharged(env, way.port, lane, frame);
+    }
+
+    /// Drops a packet, and tells its source. The error comes from the port by which the packet came,
+    /// which is what traceroute's users expect, or from the address that it was for.
+    pub(super) fn report(
+        &mut self,
+        env: &mut Env,
+        frame: Frame,
+        reason: DropReason,
+        problem: Problem,
+    ) {
+        let receipt = env.pool.receipt(&frame);
+        let own = addresses(env, &frame).filter(|_| !receipt.is_own).and_then(|[from, to]| {
+            if problem == Problem::NoService {
+                Some(to)
+            } else {
+                self.address_for(receipt.port, from)
+            }
+        });
+        let mtu = self.mtu(receipt.port);
+        let error = own.and_then(|own| self.slow_path.error(env, &frame, problem, own, mtu));
+        env.discard(frame, reason);
+        error.into_iter().for_each(|error| self.send_own(env, error));
+    }
+
+    fn send_own(&mut self, env: &mut Env, frame: Frame) {
+        let ingress = env.pool.receipt(&frame).port;
+        let hop = addresses(env, &frame).and_then(|[_, to]| match self.routes.get(to, || 0) {
+            Action::Via(neighbor) => Some(self.neighbors.reach(neighbor).0),
+            Action::Attached(port) => Some((port, to)),
+            Action::LinkLocal => Some((ingress, to)),
+            _ => None,
+        });
+        match hop {
+            Some(hop) => self.fit(env, frame, hop),
+            None => env.discard(frame, DropReason::NoRoute),
+        }
+    }
+}

@@ -1,0 +1,256 @@
+//! The MACs of a router's neighbours, and the packets that wait for one.
+//!
+//! A MAC is trusted for a while. If it has been used by then, the neighbour is asked directly while
+//! packets still flow; if not, or if three questions go unanswered, it is forgotten (RFC 4861
+//! section 7.3, and the same for ARP).
+
+use std::net::IpAddr;
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+use xorfabric_proto::ip_table::{IpTable, NextHop};
+use xorfabric_proto::wire::ethernet::Mac;
+use xorfabric_proto::{PortId, Time};
+
+use crate::pool::{Frame, Pool, Queue};
+
+/// Neighbours that are learnt, besides those that the table names.
+const MOST_LEARNT: usize = 8192;
+/// Of those, the ones that are still asked for, so that a scan of a network leaves room for others.
+const MOST_UNKNOWN: usize = 1024;
+/// Packets that wait for one neighbour, and for all.
+const MOST_WAITING: [usize; 2] = [512, 8192];
+const QUESTIONS: u8 = 3;
+const QUESTION_INTERVAL: Time = Time::millis(1000);
+/// Timers run at most this often, since all neighbours are looked at.
+const TICK: Time = Time::millis(20);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) struct NeighborId(u32);
+
+struct Neighbor {
+    hop: NextHop,
+    mac: Option<Mac>,
+    /// Whether a packet has gone to it since it last spoke.
+    is_used: bool,
+    /// Whether a route names it, so that its id must stay.
+    is_pinned: bool,
+    is_fixed: bool,
+    /// Questions since it last spoke.
+    asked: u8,
+    deadline: Time,
+    waiting: Queue,
+    waiting_count: usize,
+}
+
+/// A neighbour whose MAC a router knows.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct NeighborStats {
+    /// The port that it is on.
+    pub port: PortId,
+    /// Its address.
+    pub address: IpAddr,
+    /// Its MAC.
+    pub mac: Mac,
+}
+
+/// What a timer asks of the router.
+pub(super) enum Event {
+    /// To ask this neighbour: at its MAC, or if there is none, by asking all.
+    Ask(NextHop, Option<Mac>),
+    /// To drop the packets that have waited in vain.
+    GiveUp(Queue),
+}
+
+pub(super) struct Neighbors {
+    all: Vec<Neighbor>,
+    ids: FxHashMap<NextHop, NeighborId>,
+    free: Vec<NeighborId>,
+    /// Neighbours that are not pinned; and those of them that have no MAC.
+    learnt: usize,
+    unknown: usize,
+    waiting: usize,
+    timeout: Time,
+    deadline: Time,
+    /// How far [`Self::poll`] has come, and the earliest deadline that it has passed.
+    cursor: (usize, Time),
+}
+
+impl Neighbors {
+    pub(super) fn new(table: &IpTable) -> Self {
+        let named: usize = table.routes.iter().map(|route| route.1.len()).sum();
+        let most = MOST_LEARNT + table.neighbors.len() + named.min(MOST_LEARNT);
+        let mut neighbors = Self {
+            all: Vec::with_capacity(most),
+            // A map that is at most half full is never made anew.
+            ids: FxHashMap::with_capacity_and_hasher(2 * most, Default::default()),
+            free: Vec::with_capacity(MOST_LEARNT),
+            learnt: 0,
+            unknown: 0,
+            waiting: 0,
+            timeout: table.neighbor_timeout,
+            deadline: Time::NEVER,
+            cursor: (0, Time::NEVER),
+        };
+        for &(hop, mac) in &table.neighbors {
+            let id = neighbors.pin(hop);
+            let neighbor = &mut neighbors.all[id.0 as usize];
+            (neighbor.mac, neighbor.is_fixed) = (Some(mac), true);
+        }
+        neighbors
+    }
+
+    /// An id that stays for good. All are given out before the first packet.
+    pub(super) fn pin(&mut self, hop: NextHop) -> NeighborId {
+        self.find(hop).unwrap_or_else(|| self.insert(hop, true))
+    }
+
+    #[inline]
+    pub(super) fn find(&self, hop: NextHop) -> Option<NeighborId> {
+        self.ids.get(&hop).copied()
+    }
+
+    fn insert(&mut self, hop: NextHop, is_pinned: bool) -> NeighborId {
+        let neighbor = Neighbor {
+            hop,
+            mac: None,
+            is_used: false,
+            is_pinned,
+            is_fixed: false,
+            asked: 0,
+            deadline: Time::NEVER,
+            waiting: Queue::default(),
+            waiting_count: 0,
+        };
+        let id = self.free.pop().unwrap_or(NeighborId(self.all.len() as u32));
+        match self.all.get_mut(id.0 as usize) {
+            Some(old) => *old = neighbor,
+            None => self.all.push(neighbor),
+        }
+        self.learnt += usize::from(!is_pinned);
+        self.unknown += usize::from(!is_pinned);
+        self.ids.insert(hop, id);
+        id
+    }
+
+    /// Where a packet for this neighbour goes.
+    #[inline(always)]
+    pub(super) fn reach(&mut self, id: NeighborId) -> (NextHop, Option<Mac>) {
+        let neighbor = &mut self.all[id.0 as usize];
+        neighbor.is_used = true;
+        (neighbor.hop, neighbor.mac)
+    }
+
+    /// Keeps a packet until `hop` says its MAC, and gives whether it must now be asked.
+    pub(super) fn hold(
+        &mut self,
+        pool: &mut Pool,
+        now: Time,
+        hop: NextHop,
+        frame: Frame,
+    ) -> Result<bool, Frame> {
+        let has_room = self.learnt < MOST_LEARNT && self.unknown < MOST_UNKNOWN;
+        let id = match self.find(hop) {
+            _ if self.waiting == MOST_WAITING[1] => return Err(frame),
+            Some(id) => id,
+            None if has_room => self.insert(hop, false),
+            None => return Err(frame),
+        };
+        let neighbor = &mut self.all[id.0 as usize];
+        if neighbor.waiting_count == MOST_WAITING[0] {
+            return Err(frame);
+        }
+        neighbor.waiting.push(pool, frame);
+        neighbor.waiting_count += 1;
+        self.waiting += 1;
+        let is_first = neighbor.asked == 0;
+        if is_first {
+            neighbor.asked = 1;
+            self.set_deadline(id, now + QUESTION_INTERVAL);
+        }
+        Ok(is_first)
+    }
+
+    /// Notes that `hop` has spoken, from `mac` if it said so, and gives the packets that have
+    /// waited for that, with the MAC. One that is not known yet is added only if it `may_be_new`.
+    pub(super) fn learn(
+        &mut self,
+        now: Time,
+        hop: NextHop,
+        mac: Option<Mac>,
+        overrides: bool,
+        may_be_new: bool,
+    ) -> Option<(Mac, Queue)> {
+        let is_new = may_be_new && mac.is_some() && self.learnt < MOST_LEARNT;
+        let id = self.find(hop).or_else(|| is_new.then(|| self.insert(hop, false)))?;
+        let neighbor = &mut self.all[id.0 as usize];
+        let mac = mac.or(neighbor.mac)?;
+        if neighbor.is_fixed || neighbor.mac.is_some_and(|known| known != mac && !overrides) {
+            return None;
+        }
+        self.unknown -= usize::from(neighbor.mac.replace(mac).is_none() && !neighbor.is_pinned);
+        (neighbor.asked, neighbor.is_used) = (0, !neighbor.waiting.is_empty());
+        self.set_deadline(id, now + self.timeout);
+        Some((mac, self.take_waiting(id)))
+    }
+
+    fn take_waiting(&mut self, id: NeighborId) -> Queue {
+        let neighbor = &mut self.all[id.0 as usize];
+        self.waiting -= std::mem::take(&mut neighbor.waiting_count);
+        std::mem::take(&mut neighbor.waiting)
+    }
+
+    fn set_deadline(&mut self, id: NeighborId, at: Time) {
+        self.all[id.0 as usize].deadline = at;
+        self.deadline = self.deadline.min(at);
+        self.cursor.1 = self.cursor.1.min(at);
+    }
+
+    #[inline]
+    pub(super) fn deadline(&self) -> Time {
+        self.deadline
+    }
+
+    /// The next thing that is due. Once there is none, the deadline is in the future.
+    pub(super) fn poll(&mut self, now: Time) -> Option<Event> {
+        while let Some(neighbor) = self.all.get_mut(self.cursor.0) {
+            let id = NeighborId(self.cursor.0 as u32);
+            self.cursor.0 += 1;
+            if neighbor.deadline > now {
+                self.cursor.1 = self.cursor.1.min(neighbor.deadline);
+            } else if neighbor.asked < QUESTIONS && (neighbor.is_used || neighbor.mac.is_none()) {
+                neighbor.asked += 1;
+                let ask = Event::Ask(neighbor.hop, neighbor.mac);
+                self.set_deadline(id, now + QUESTION_INTERVAL);
+                return Some(ask);
+            } else {
+                return Some(Event::GiveUp(self.forget(id)));
+            }
+        }
+        self.deadline = std::mem::replace(&mut self.cursor, (0, Time::NEVER)).1.max(now + TICK);
+        None
+    }
+
+    fn forget(&mut self, id: NeighborId) -> Queue {
+        let neighbor = &mut self.all[id.0 as usize];
+        let was_unknown = neighbor.mac.take().is_none();
+        (neighbor.asked, neighbor.deadline) = (0, Time::NEVER);
+        if !neighbor.is_pinned {
+            self.ids.remove(&neighbor.hop);
+            self.free.push(id);
+            self.learnt -= 1;
+            self.unknown -= usize::from(was_unknown);
+        }
+        self.take_waiting(id)
+    }
+
+    pub(super) fn stats(&self) -> Vec<NeighborStats> {
+        let known = |&Neighbor { hop: (port, address), mac, .. }| {
+            Some(NeighborStats { port, address, mac: mac? })
+        };
+        let mut all: Vec<_> = self.all.iter().filter_map(known).collect();
+        all.sort_by_key(|neighbor| (neighbor.port, neighbor.address));
+        all
+    }
+}

@@ -1,0 +1,109 @@
+//! What becomes of a packet, by its destination.
+
+use std::collections::HashMap;
+use std::net::IpAddr;
+
+use ipnet::IpNet;
+use xorfabric_proto::PortId;
+use xorfabric_proto::ip_table::IpTable;
+use xorfabric_proto::random::{mix, reduce};
+
+use super::fib::Fib;
+use super::neighbors::{NeighborId, Neighbors};
+
+/// No packet is forwarded to these (RFC 1812 section 5.3.7, RFC 4291), unless a route says so.
+const MARTIANS: [&str; 6] =
+    ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "240.0.0.0/4", "::/127", "::ffff:0:0/96"];
+const GROUPS: [&str; 2] = ["224.0.0.0/4", "ff00::/8"];
+const LINK_LOCAL: &str = "fe80::/10";
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(super) enum Action {
+    Via(NeighborId),
+    /// Via one of so many gateways, from the first on.
+    Spread {
+        first: u32,
+        count: u16,
+    },
+    /// The destination itself is a neighbour on this port.
+    Attached(PortId),
+    /// It is for this router.
+    Deliver,
+    /// It is for some station of the link that it came by.
+    LinkLocal,
+    Multicast,
+    Martian,
+    NoRoute,
+}
+
+pub(super) struct Routes {
+    /// Gives positions in `actions`.
+    fib: Fib,
+    actions: Vec<Action>,
+    gateways: Vec<NeighborId>,
+    /// Makes this router's choice among equal paths independent of the others'.
+    salt: u64,
+}
+
+impl Routes {
+    pub(super) fn new(table: &IpTable, neighbors: &mut Neighbors) -> Self {
+        let parsed = |texts: &'static [&str], action| {
+            texts.iter().filter_map(move |text| Some((text.parse::<IpNet>().ok()?, action)))
+        };
+        let mut routes: Vec<_> = parsed(&MARTIANS, Action::Martian).collect();
+
+        let (mut gateways, mut sets) = (Vec::new(), HashMap::new());
+        for (prefix, hops) in &table.routes {
+            let action = sets.entry(hops).or_insert_with(|| {
+                let first = gateways.len();
+                gateways.extend(hops.iter().map(|&hop| neighbors.pin(hop)));
+                match gateways[first..] {
+                    [only] => Action::Via(only),
+                    _ => Action::Spread { first: first as u32, count: hops.len() as u16 },
+                }
+            });
+            routes.push((*prefix, *action));
+        }
+        routes.extend(parsed(&GROUPS, Action::Multicast));
+        routes.extend(parsed(&[LINK_LOCAL], Action::LinkLocal));
+
+        for (index, port) in table.ports.iter().enumerate() {
+            for own in &port.addresses {
+                if matches!(own.addr(), IpAddr::V6(v6) if v6.is_unicast_link_local()) {
+                    continue;
+                }
+                routes.push((*own, Action::Attached(PortId::new(index))));
+                // Broadcasts to a network are not forwarded (RFC 2644). A /31 has none (RFC 3021).
+                if own.addr().is_ipv4() && own.prefix_len() < 31 {
+                    let ends = [own.network(), own.broadcast()];
+                    routes.extend(ends.map(|end| (end.into(), Action::Martian)));
+                }
+                routes.push((own.addr().into(), Action::Deliver));
+            }
+        }
+
+        let mut actions = vec![Action::NoRoute];
+        let mut positions = HashMap::new();
+        let routes = routes.into_iter().map(|(prefix, action)| {
+            let position = positions.entry(action).or_insert_with(|| {
+                actions.push(action);
+                actions.len() as u32 - 1
+            });
+            (prefix, *position)
+        });
+        let fib = Fib::new(routes.collect());
+        Self { fib, actions, gateways, salt: mix(0, table.node_id.into()) }
+    }
+
+    /// Never [`Action::Spread`]: the `flow_hash` picks one of its gateways.
+    #[inline(always)]
+    pub(super) fn get(&self, destination: IpAddr, flow_hash: impl FnOnce() -> u16) -> Action {
+        match self.actions[self.fib.get(destination) as usize] {
+            Action::Spread { first, count } => {
+                let pick = reduce(mix(self.salt, flow_hash().into()), count.into());
+                Action::Via(self.gateways[first as usize + pick as usize])
+            }
+            action => action,
+        }
+    }
+}

@@ -1,0 +1,102 @@
+//! Pacing, PFC and INT.
+
+use xorfabric_proto::wire::int::Stack;
+
+use super::*;
+
+const PFC: &str = "flow_control = { kind = 'pfc', lossless = [3], xoff = '20kB', buffer = '30kB' }";
+
+pub(super) fn pause(class: usize, quanta: u16) -> Vec<u8> {
+    let mut frame =
+        [&[1, 0x80, 0xc2, 0, 0, 1][..], &HOSTS[1], &[0x88, 8, 1, 1, 0, 1 << class]].concat();
+    frame.resize(60, 0);
+    frame[18 + 2 * class..][..2].copy_from_slice(&quanta.to_be_bytes());
+    frame
+}
+
+fn of_class(class: u8, len: usize) -> Vec<u8> {
+    changed(udp(V4[0], V4[2], len), |packet| packet[1] = class << 5)
+}
+
+#[test]
+fn a_pause_stops_its_class_alone_for_its_quanta_at_the_rate_of_the_port() {
+    let mut rig = router(PFC, ["", "rate = '1Gbit'\npriority_tag = true"]);
+    rig.send(1, [&pause(3, 1000)[..], &pause(0, 1000)]);
+    rig.send(0, [&of_class(3, 83)[..], &of_class(0, 83), &of_class(5, 83)]);
+    let mut seen = Vec::new();
+    rig.run_for(SOON, |at, _, frame| seen.push((frame[14] >> 5, at.as_nanos())));
+    // A quantum is 512 bit times. With its tag and framing, each frame takes 1000.
+    seen.sort();
+    assert_eq!([seen[0].1 + seen[2].1, seen[1].1], [3000, 513_000]);
+    assert_eq!(seen.iter().map(|seen| seen.0).collect::<Vec<_>>(), [0, 3, 5]);
+    assert_eq!(rig.stats().ports[1].paused_ns, 512_000);
+}
+
+#[test]
+fn a_full_lossless_class_pauses_its_sender_and_a_lossy_one_is_dropped() {
+    let mut rig = router(PFC, [""; 2]);
+    rig.set_stalled(1, true);
+    rig.send(0, [&of_class(3, 982)[..], &of_class(0, 982)].repeat(100));
+    let sent_to_host =
+        |quanta| (0, [&pause(3, quanta)[..6], &PORTS[0], &pause(3, quanta)[12..]].concat());
+    assert_eq!(output(&mut rig, Time::micros(100)), [sent_to_host(u16::MAX)]);
+    assert_eq!(drops(&rig), [("buffer_full", 70)]);
+    rig.set_stalled(1, false);
+    let sent = output(&mut rig, SOON);
+    assert!(sent.len() == 131 && sent.contains(&sent_to_host(0)));
+}
+
+#[test]
+fn int_goes_from_source_to_sink_and_the_host_gets_what_was_sent() {
+    let hop = |id, roles, frame: &[u8]| {
+        let top = format!("telemetry.node_id = {id}");
+        let mut rig = router(&top, roles);
+        (exchange(&mut rig, 0, &[&PORTS[0], &frame[6..]].concat()).remove(0).1, rig.stats().int)
+    };
+    let nodes = |frame: &[u8]| {
+        let stack = Stack::parse(&ip(frame), 9555);
+        stack.iter().flat_map(Stack::hops).map(|hop| hop.node).collect::<Vec<_>>()
+    };
+    for [from, _, to] in [V4, V6] {
+        let frame = udp(from, to, 200);
+        let first = hop(1, ["int = 'source'", ""], &frame).0;
+        let second = hop(2, ["", "int = 'transit'"], &first).0;
+        let blind = hop(3, [""; 2], &second).0;
+        let (last, collected) = hop(4, ["", "int = ['source', 'sink']"], &blind);
+        assert_eq!(
+            [&first, &second, &blind].map(|frame| nodes(frame)),
+            [&[1][..], &[2, 1], &[2, 1]]
+        );
+        assert_eq!(last, forwarded(&with_ttl(frame, 61), HOSTS[1]).1);
+        assert_eq!(collected.iter().map(|hop| hop.node_id).collect::<Vec<_>>(), [1, 2, 4]);
+
+        // INT never makes a packet too big.
+        let full = udp(from, to, 1400);
+        assert_eq!(hop(1, ["int = 'source'", ""], &full).0, forwarded(&full, HOSTS[1]).1);
+    }
+}
+
+#[test]
+fn the_hot_path_allocates_nothing_and_gives_every_frame_back() {
+    const RING: usize = 2048;
+    let mut rig = router(PFC, ["int = 'source'", "int = 'sink'"]);
+    let (held, unknown) = (pause(3, 100), udp(V4[0], "198.18.1.7", 100));
+    let (expired, long) = (with_ttl(of_class(0, 100), 1), udp(V4[0], V4[2], 1500));
+    let frames =
+        [of_class(3, 500), of_class(0, 500), udp(V6[0], V6[2], 100), expired, long, unknown];
+    let mut forwarded = 0;
+    let mut ringful = |_| {
+        rig.send(1, [&held[..]]);
+        rig.send(0, frames.iter().map(Vec::as_slice).cycle().take(RING));
+        rig.run_for(Time::millis(4000), |_, port, _| forwarded += port);
+        assert_eq!(rig.frames_in_use(), 0);
+    };
+    // The first gives the histograms their size.
+    ringful(0);
+    assert_eq!(allocation_counter::measure(|| (0..100).for_each(&mut ringful)).count_total, 0);
+
+    let counters = rig.stats().counters;
+    let paths = [counters.pause_frames, counters.icmp_packets, counters.fragmented_packets];
+    assert!(forwarded > 100 * RING / 6 && paths.iter().all(|&count| count > 100), "{counters:?}");
+    assert!(drops(&rig).iter().map(|drop| drop.0).eq(["buffer_full", "no_neighbor", "ttl"]));
+}

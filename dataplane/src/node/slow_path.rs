@@ -1,0 +1,113 @@
+//! The packets that a router makes out of others: ICMP's replies and errors, and fragments.
+//!
+//! Each comes in a tagged frame without a header, and with the receipt of the packet that caused it.
+
+use std::net::IpAddr;
+
+use xorfabric_proto::Time;
+use xorfabric_proto::table::{Common, Int};
+use xorfabric_proto::wire::ethernet::TAGGED_LEN;
+use xorfabric_proto::wire::fragment::Fragment;
+use xorfabric_proto::wire::icmp::{Problem, Reply};
+use xorfabric_proto::wire::ip::Packet;
+
+use super::{Env, telemetry};
+use crate::pool::{Frame, Queue, Receipt};
+
+/// Errors are limited as Linux limits its own: 1000 a second, in bursts of 50.
+const ERROR_INTERVAL: Time = Time::millis(1);
+const ERROR_BURST: u64 = 50;
+
+pub(super) struct SlowPath {
+    ttl: u8,
+    int: Option<Int>,
+    /// When the errors so far would have been sent, one in each interval. Those that path MTU
+    /// discovery needs come second, so that no flood of others holds them back.
+    errors_until: [Time; 2],
+}
+
+impl SlowPath {
+    pub(super) fn new(common: &Common) -> Self {
+        Self { ttl: common.host_ttl, int: common.int, errors_until: [Time::ZERO; 2] }
+    }
+
+    /// Takes away a packet's INT, so that it is what its host sent.
+    pub(super) fn restore(&self, env: &mut Env, frame: &Frame) {
+        if let Some(int) = self.int.filter(|_| env.pool.receipt(frame).has_int) {
+            telemetry::remove(&mut env.pool, frame, int, |_| {});
+            env.pool.receipt_mut(frame).has_int = false;
+        }
+    }
+
+    /// The reply to the packet in `frame`, if that is an echo request.
+    pub(super) fn echo(&self, env: &mut Env, frame: &Frame) -> Option<Frame> {
+        self.reply(env, frame, |bytes| Reply::echo(&Packet::parse(bytes)?, self.ttl))
+    }
+
+    /// The error about the packet in `frame`, from `source` and within `mtu`, if one is allowed.
+    pub(super) fn error(
+        &mut self,
+        env: &mut Env,
+        frame: &Frame,
+        problem: Problem,
+        source: IpAddr,
+        mtu: usize,
+    ) -> Option<Frame> {
+        let kind = usize::from(matches!(problem, Problem::TooBig(_)));
+        let until = self.errors_until[kind].max(env.now) + ERROR_INTERVAL;
+        if until > env.now + ERROR_INTERVAL * ERROR_BURST {
+            return None;
+        }
+        self.reply(env, frame, |bytes| Reply::error(bytes, problem, source, self.ttl, mtu))
+            .inspect(|_| self.errors_until[kind] = until)
+    }
+
+    fn reply(
+        &self,
+        env: &mut Env,
+        frame: &Frame,
+        answer: impl Fn(&[u8]) -> Option<Reply<'_>>,
+    ) -> Option<Frame> {
+        self.restore(env, frame);
+        let len = answer(&env.pool.bytes(frame)[TAGGED_LEN..])?.total_len();
+        let reply = derive(env, frame, len, |request, packet| {
+            answer(request).into_iter().for_each(|reply| reply.emit(packet));
+        })?;
+        let receipt = env.pool.receipt_mut(&reply);
+        (receipt.since, receipt.is_own) = (env.now, true);
+        env.counters.icmp_packets += 1;
+        Some(reply)
+    }
+
+    /// The fragments of the packet in `frame` that fit `mtu`, if it may be cut.
+    pub(super) fn fragments(&self, env: &mut Env, frame: &Frame, mtu: usize) -> Option<Queue> {
+        self.restore(env, frame);
+        let cuts = match Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..])? {
+            Packet::V4(packet) if packet.may_fragment() => Fragment::cut(&packet, mtu)?,
+            _ => return None,
+        };
+        let mut fragments = Queue::default();
+        for cut in cuts {
+            let write = |original: &[u8], packet: &mut [u8]| cut.emit(original, packet);
+            if let Some(fragment) = derive(env, frame, cut.total_len(), write) {
+                fragments.push(&mut env.pool, fragment);
+            }
+        }
+        env.counters.fragmented_packets += 1;
+        Some(fragments)
+    }
+}
+
+/// A packet of `len` bytes, which `write` makes from the one in `frame`.
+fn derive(
+    env: &mut Env,
+    frame: &Frame,
+    len: usize,
+    write: impl FnOnce(&[u8], &mut [u8]),
+) -> Option<Frame> {
+    let made = env.blank_frame(TAGGED_LEN + len)?;
+    let (bytes, original) = env.pool.pair(&made, frame);
+    write(&original[TAGGED_LEN..], &mut bytes[TAGGED_LEN..]);
+    *env.pool.receipt_mut(&made) = Receipt { charge: 0, ..env.pool.receipt(frame) };
+    Some(made)
+}

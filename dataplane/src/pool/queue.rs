@@ -1,0 +1,117 @@
+//! Lists of frames, linked through their slots, so that they take no memory of their own.
+
+use super::{Frame, NONE, Pool, Receipt};
+
+/// Frames in first-in, first-out order. A frame must not change its length while it is queued.
+#[derive(Debug)]
+pub(crate) struct Queue {
+    head: u32,
+    tail: u32,
+    bytes: u64,
+}
+
+impl Default for Queue {
+    #[inline]
+    fn default() -> Self {
+        Self { head: NONE, tail: NONE, bytes: 0 }
+    }
+}
+
+impl Queue {
+    #[inline]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.head == NONE
+    }
+
+    /// The sum of the frames' lengths.
+    #[inline]
+    pub(crate) fn bytes(&self) -> u64 {
+        self.bytes
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, pool: &mut Pool, frame: Frame) {
+        let slot = &mut pool.slots[frame.0 as usize];
+        slot.next = NONE;
+        self.bytes += u64::from(slot.len);
+        match self.head {
+            NONE => self.head = frame.0,
+            _ => pool.slots[self.tail as usize].next = frame.0,
+        }
+        self.tail = frame.0;
+    }
+
+    #[inline]
+    pub(crate) fn pop(&mut self, pool: &Pool) -> Option<Frame> {
+        let slot = pool.slots.get(self.head as usize)?;
+        self.bytes -= u64::from(slot.len);
+        Some(Frame(std::mem::replace(&mut self.head, slot.next)))
+    }
+
+    /// The length of the frame that would be popped next.
+    #[inline]
+    pub(crate) fn front_len(&self, pool: &Pool) -> Option<usize> {
+        pool.slots.get(self.head as usize).map(|slot| slot.len.into())
+    }
+
+    /// The receipts of the frames, oldest first.
+    pub(crate) fn receipts<'a>(&self, pool: &'a Pool) -> impl Iterator<Item = Receipt> + use<'a> {
+        pool.chain(self.head).map(|index| pool.slots[index as usize].receipt)
+    }
+
+    #[inline]
+    pub(crate) fn into_batch(self) -> Batch {
+        Batch(self.head)
+    }
+}
+
+/// Frames that travel together, in order. Nothing can be added, so one word holds it.
+#[derive(Debug)]
+#[must_use = "frames must be queued, sent or freed"]
+pub(crate) struct Batch(u32);
+
+impl Batch {
+    #[inline]
+    pub(crate) fn pop(&mut self, pool: &Pool) -> Option<Frame> {
+        let slot = pool.slots.get(self.0 as usize)?;
+        Some(Frame(std::mem::replace(&mut self.0, slot.next)))
+    }
+
+    /// The bytes of each frame.
+    pub(crate) fn iter<'a>(&self, pool: &'a Pool) -> impl Iterator<Item = &'a [u8]> + use<'a> {
+        pool.chain(self.0).map(|index| pool.bytes(&Frame(index)))
+    }
+}
+
+impl Pool {
+    fn chain(&self, head: u32) -> impl Iterator<Item = u32> {
+        let exists = |index: u32| (index != NONE).then_some(index);
+        std::iter::successors(exists(head), move |&index| exists(self.slots[index as usize].next))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_queue_keeps_order_and_counts_bytes() {
+        let mut pool = Pool::new(3, 8, 64).unwrap();
+        let mut queue = Queue::default();
+        for round in 0..3u8 {
+            for len in 1..=3 {
+                let frame = pool.copy_in(&vec![round; len]).unwrap();
+                queue.push(&mut pool, frame);
+            }
+            assert!(pool.alloc(1).is_none());
+            assert_eq!((queue.bytes(), pool.all_in_use().count()), (6, 3));
+            for len in 1..=3 {
+                let frame = queue.pop(&pool).unwrap();
+                assert_eq!(pool.bytes(&frame), vec![round; len]);
+                pool.free(frame);
+            }
+            assert!(queue.is_empty() && queue.pop(&pool).is_none());
+            assert_eq!((pool.in_use(), pool.all_in_use().count()), (0, 0));
+        }
+    }
+}

@@ -1,0 +1,86 @@
+//! The frames of one read from a socket, on their way into the pool.
+
+use xorfabric_proto::wire::ethernet::UNTAGGED_LEN;
+
+use crate::counters::{DropReason, Drops};
+use crate::pool::{Batch, Frame, Pool, Queue};
+
+/// Every frame that it refuses is counted.
+pub(crate) struct Intake<'a> {
+    pub(crate) pool: &'a mut Pool,
+    drops: &'a mut Drops,
+    longest: usize,
+    /// The frames that must remain in the pool.
+    reserve: usize,
+    frames: Queue,
+}
+
+impl<'a> Intake<'a> {
+    #[inline]
+    pub(crate) fn new(
+        pool: &'a mut Pool,
+        drops: &'a mut Drops,
+        longest: usize,
+        reserve: usize,
+    ) -> Self {
+        Self { pool, drops, longest, reserve, frames: Queue::default() }
+    }
+
+    /// Whether a frame of `len` bytes may come in.
+    #[inline]
+    pub(super) fn admits(&mut self, len: usize) -> bool {
+        let reason = if len < UNTAGGED_LEN {
+            DropReason::Malformed
+        } else if len > self.longest {
+            DropReason::Mtu
+        } else if self.pool.available() <= self.reserve {
+            DropReason::Pool
+        } else {
+            return true;
+        };
+        self.count_drop(reason);
+        false
+    }
+
+    #[cold]
+    pub(super) fn count_drop(&mut self, reason: DropReason) {
+        self.drops[reason] += 1;
+    }
+
+    /// Room for a frame of `len` bytes, if that may come in. [`Self::push`] must follow.
+    #[inline]
+    pub(super) fn alloc(&mut self, len: usize) -> Option<Frame> {
+        self.admits(len).then(|| self.pool.alloc(len))?
+    }
+
+    #[inline]
+    pub(crate) fn push(&mut self, frame: Frame) {
+        self.frames.push(self.pool, frame);
+    }
+
+    /// Takes a frame of `len` bytes, which `write` fills in.
+    #[inline]
+    pub(crate) fn write(&mut self, len: usize, write: impl FnOnce(&mut [u8])) {
+        if let Some(frame) = self.alloc(len) {
+            write(self.pool.bytes_mut(&frame));
+            self.push(frame);
+        }
+    }
+
+    /// Takes a copy of the frame that these `parts` make up.
+    #[inline]
+    pub(crate) fn copy(&mut self, parts: &[&[u8]]) {
+        self.write(parts.iter().map(|part| part.len()).sum(), |mut rest| {
+            for part in parts {
+                let (filled, after) = rest.split_at_mut(part.len());
+                filled.copy_from_slice(part);
+                rest = after;
+            }
+        });
+    }
+
+    #[inline]
+    pub(crate) fn finish(self) -> Option<Batch> {
+        (!self.frames.is_empty()).then(|| self.frames.into_batch())
+    }
+}

@@ -1,0 +1,190 @@
+//! AF_PACKET: a TPACKET_V2 ring for receiving, as in the kernel's `packet_mmap` document, and
+//! `sendmmsg` straight from the pool.
+//!
+//! V3 would hold frames back until its block timer fires. A ring for sending would stall for good at
+//! one frame that the interface drops, and a veth's peer copies each of its frames to a new page.
+
+mod outbox;
+mod ring;
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use libc::{SOL_PACKET, SOL_SOCKET};
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socket_with};
+use xorfabric_proto::wire::ethernet::ADDRESSES_LEN;
+use xorfabric_proto::wire::offload::{Cut, Work};
+use zerocopy::FromBytes;
+
+use self::outbox::Outbox;
+use self::ring::{Received, Ring};
+use super::{BATCH, Dropped, Intake, Nic, Rings, advise, bpf, context, index_of, sys};
+use crate::counters::DropReason;
+use crate::pool::{Frame, Pool};
+
+/// The longest frame that a host with offloads sends, with its [`Work`], and to spare.
+const LONGEST_OFFLOADED: usize = (1 << 16) + 128;
+/// What such frames may take in the kernel: more than the largest window of a default TCP.
+const OFFLOADED_BUFFER: libc::c_int = 16 << 20;
+
+pub(crate) struct PacketSocket {
+    /// It is unmapped before the socket closes.
+    ring: Ring,
+    socket: OwnedFd,
+    outbox: Outbox,
+    /// With offloads, room for a frame that is too long for the ring.
+    long_frame: Option<Box<[u8]>>,
+    overflowed: u64,
+    _shield: Option<bpf::Shield>,
+    _multicast: Option<OwnedFd>,
+}
+
+fn raw_socket() -> io::Result<OwnedFd> {
+    // With no protocol it receives nothing, until it is bound to one interface.
+    let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
+    socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None)
+        .map_err(|error| context("cannot open an AF_PACKET socket", error))
+}
+
+pub(super) fn check() -> io::Result<()> {
+    raw_socket().map(drop)
+}
+
+/// Makes an interface take all multicast, for as long as the descriptor is open. Pauses and
+/// neighbour solicitations come that way.
+pub(super) fn take_all_multicast(index: u32) -> io::Result<OwnedFd> {
+    let (socket, mr_type) = (raw_socket()?, libc::PACKET_MR_ALLMULTI as u16);
+    let request =
+        libc::packet_mreq { mr_ifindex: index as i32, mr_type, mr_alen: 0, mr_address: [0; 8] };
+    sys::set_option(&socket, SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, &request)
+        .map_err(|error| context("cannot receive multicast", error))?;
+    Ok(socket)
+}
+
+impl PacketSocket {
+    pub(super) fn open(interface: &str, max_frame: usize, slots: usize) -> io::Result<Self> {
+        Self::bind(raw_socket()?, interface, max_frame, slots, false)
+    }
+
+    /// A frame that is too long for the ring leaves its start there, and waits whole in the socket's
+    /// own queue. So the order is kept, and an acknowledgement takes no slot of 64 kB.
+    pub(super) fn open_offloading(
+        interface: &str,
+        max_frame: usize,
+        slots: usize,
+    ) -> io::Result<Self> {
+        let socket = raw_socket()?;
+        for option in [libc::PACKET_VNET_HDR, libc::PACKET_COPY_THRESH] {
+            sys::set_option(&socket, SOL_PACKET, option, &1)
+                .map_err(|error| context("cannot take over the host's offloads", error))?;
+        }
+        // Only root may exceed `net.core.rmem_max`.
+        sys::set_option(&socket, SOL_SOCKET, libc::SO_RCVBUFFORCE, &OFFLOADED_BUFFER).or_else(
+            |_| sys::set_option(&socket, SOL_SOCKET, libc::SO_RCVBUF, &OFFLOADED_BUFFER),
+        )?;
+        Self::bind(socket, interface, max_frame, slots, true)
+    }
+
+    /// A packet socket only gets a copy of each frame. Where it can, this one keeps the original
+    /// from the kernel's own IP, as XDP does.
+    pub(crate) fn open_nic(nic: &Nic, max_frame: usize) -> io::Result<Self> {
+        let mut socket = Self::open(&nic.name, max_frame, nic.ring)?;
+        let index = index_of(&nic.name)?;
+        socket._shield = bpf::Shield::attach(index).ok();
+        socket._multicast = Some(take_all_multicast(index)?);
+        Ok(socket)
+    }
+
+    fn bind(
+        socket: OwnedFd,
+        interface: &str,
+        max_frame: usize,
+        slots: usize,
+        offloads: bool,
+    ) -> io::Result<Self> {
+        let ring = Ring::map(&socket, max_frame, slots).map_err(|error| {
+            advise(context("cannot set up the AF_PACKET ring", error), "free some memory")
+        })?;
+        sys::bind_packet(&socket, index_of(interface)?)
+            .map_err(|error| context("cannot bind", error))?;
+        Ok(Self {
+            ring,
+            socket,
+            outbox: Outbox::new(offloads),
+            long_frame: offloads.then(|| vec![0; LONGEST_OFFLOADED].into()),
+            overflowed: 0,
+            _shield: None,
+            _multicast: None,
+        })
+    }
+}
+
+/// Does the `work` that a host has left on `frame`, and gives the number of packets.
+#[inline]
+fn take_cut(intake: &mut Intake, work: Work, frame: &[u8]) -> usize {
+    let Some(cut) = Cut::new(work, frame) else {
+        intake.count_drop(DropReason::Malformed);
+        return 1;
+    };
+    let packets = cut.lens().enumerate();
+    packets.map(|(index, len)| intake.write(len, |bytes| cut.emit(index, bytes))).count().max(1)
+}
+
+impl Rings for PacketSocket {
+    #[inline]
+    fn receive(&mut self, intake: &mut Intake) -> usize {
+        let mut count = 0;
+        while count < BATCH
+            && let Some(Received { before, frame, is_whole, is_queued, tag }) = self.ring.peek()
+        {
+            let mut packets = 1;
+            match &mut self.long_frame {
+                Some(buffer) if is_queued => {
+                    let read =
+                        rustix::net::recv(&self.socket, &mut buffer[..], RecvFlags::DONTWAIT);
+                    match read.ok().and_then(|(len, _)| Work::read_from_prefix(&buffer[..len]).ok())
+                    {
+                        Some((work, frame)) => packets = take_cut(intake, work, frame),
+                        None => self.overflowed += 1,
+                    }
+                }
+                Some(_) if !is_whole => self.overflowed += 1,
+                Some(_) if tag.is_none() => {
+                    let work = Work::read_from_suffix(before).map(|(_, work)| work);
+                    packets = take_cut(intake, work.unwrap_or_default(), frame);
+                }
+                _ if !is_whole => intake.count_drop(DropReason::Mtu),
+                _ => match tag.zip(frame.split_at_checked(ADDRESSES_LEN)) {
+                    Some((tag, (addresses, rest))) => intake.copy(&[addresses, &tag, rest]),
+                    None => intake.copy(&[frame]),
+                },
+            }
+            self.ring.release();
+            count += packets;
+        }
+        count
+    }
+
+    #[inline]
+    fn send(&mut self, _: &mut Pool, frame: Frame) -> Result<(), Frame> {
+        self.outbox.push(frame)
+    }
+
+    #[inline]
+    fn flush(&mut self, pool: &mut Pool) -> usize {
+        self.outbox.flush(&self.socket, pool)
+    }
+
+    fn has_unsent(&self) -> bool {
+        !self.outbox.is_empty()
+    }
+
+    fn dropped(&mut self) -> Dropped {
+        self.overflowed += u64::from(sys::take_packet_drops(&self.socket));
+        Dropped { overflowed: self.overflowed, refused: self.outbox.refused }
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.socket.as_fd()]
+    }
+}

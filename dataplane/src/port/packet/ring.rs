@@ -1,0 +1,102 @@
+//! The TPACKET_V2 ring in which a packet socket receives.
+
+use std::io;
+use std::os::fd::OwnedFd;
+use std::sync::atomic::Ordering::{Acquire, Release};
+
+use libc::SOL_PACKET;
+use xorfabric_proto::wire::ethernet::VLAN;
+use zerocopy::{FromBytes, Immutable, KnownLayout};
+
+use crate::memory::Shared;
+use crate::port::sys;
+
+/// A multiple of every page size, and of every slot size.
+const BLOCK: usize = 1 << 16;
+/// What the kernel puts before a frame is shorter than this.
+const OVERHEAD: usize = 112;
+const STATUS_LEN: usize = size_of::<u32>();
+
+/// `tpacket2_hdr`, after its status word.
+#[derive(FromBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct SlotHeader {
+    len: u32,
+    captured: u32,
+    frame_offset: u16,
+    _network_offset: u16,
+    _time: [u32; 2],
+    vlan_tag: u16,
+    vlan_type: u16,
+}
+
+/// What is in a slot.
+pub(super) struct Received<'a> {
+    /// The slot's bytes before the frame.
+    pub(super) before: &'a [u8],
+    /// As much of the frame as fitted.
+    pub(super) frame: &'a [u8],
+    pub(super) is_whole: bool,
+    /// Whether all of it waits in the socket's own queue.
+    pub(super) is_queued: bool,
+    /// The kernel takes a VLAN tag out of the frame, even with offloads off.
+    pub(super) tag: Option<[u8; 4]>,
+}
+
+pub(super) struct Ring {
+    memory: Shared,
+    slot_size: usize,
+    len: usize,
+    /// The offset of the next slot.
+    cursor: usize,
+}
+
+impl Ring {
+    /// Gives `socket`, which is not bound yet, a ring with so many `slots`: a power of two.
+    pub(super) fn map(socket: &OwnedFd, max_frame: usize, slots: usize) -> io::Result<Self> {
+        let slot_size = (OVERHEAD + max_frame).next_power_of_two().max(2048);
+        let len = slots * slot_size;
+        let request = libc::tpacket_req {
+            tp_block_size: BLOCK as u32,
+            tp_block_nr: (len / BLOCK) as u32,
+            tp_frame_size: slot_size as u32,
+            tp_frame_nr: slots as u32,
+        };
+        let version = libc::tpacket_versions::TPACKET_V2 as libc::c_int;
+        sys::set_option(socket, SOL_PACKET, libc::PACKET_VERSION, &version)?;
+        sys::set_option(socket, SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, &1)?;
+        sys::set_option(socket, SOL_PACKET, libc::PACKET_RX_RING, &request)?;
+        Ok(Self { memory: Shared::of_socket(socket, 0, len)?, slot_size, len, cursor: 0 })
+    }
+
+    /// The next frame, if there is one. [`Self::release`] must follow.
+    #[inline]
+    pub(super) fn peek(&self) -> Option<Received<'_>> {
+        let status = self.memory.word(self.cursor).load(Acquire);
+        if status & libc::TP_STATUS_USER == 0 {
+            return None;
+        }
+        let slot = self.memory.bytes(self.cursor + STATUS_LEN, self.slot_size - STATUS_LEN);
+        let (header, _) = SlotHeader::ref_from_prefix(slot).ok()?;
+        let (before, rest) = slot.split_at(usize::from(header.frame_offset) - STATUS_LEN);
+        let tag = (status & libc::TP_STATUS_VLAN_VALID != 0).then(|| {
+            let is_typed = status & libc::TP_STATUS_VLAN_TPID_VALID != 0;
+            let kind = if is_typed { header.vlan_type } else { VLAN };
+            (u32::from(kind) << 16 | u32::from(header.vlan_tag)).to_be_bytes()
+        });
+        Some(Received {
+            before,
+            frame: &rest[..header.captured as usize],
+            is_whole: header.captured == header.len,
+            is_queued: status & libc::TP_STATUS_COPY != 0,
+            tag,
+        })
+    }
+
+    /// Gives the kernel back the slot of the frame that was peeked at.
+    #[inline]
+    pub(super) fn release(&mut self) {
+        self.memory.word(self.cursor).store(libc::TP_STATUS_KERNEL, Release);
+        self.cursor = (self.cursor + self.slot_size) & (self.len - 1);
+    }
+}

@@ -1,0 +1,76 @@
+//! The calls on sockets that rustix lacks.
+#![expect(unsafe_code, reason = "they have no safe wrapper")]
+
+use std::io::{self, IoSlice};
+use std::os::fd::{AsRawFd, OwnedFd};
+
+use libc::{c_int, socklen_t};
+use rustix::io::Errno;
+use smallvec::SmallVec;
+
+use super::BATCH;
+
+fn outcome(result: c_int) -> io::Result<usize> {
+    usize::try_from(result).map_err(|_| io::Error::last_os_error())
+}
+
+pub(super) fn set_option<T>(
+    socket: &OwnedFd,
+    level: c_int,
+    name: c_int,
+    value: &T,
+) -> io::Result<()> {
+    let (value, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as socklen_t);
+    // SAFETY: the kernel only reads `value`, and no more of it than its size.
+    outcome(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, len) }).map(drop)
+}
+
+/// The frames that a packet socket's ring has had no room for, since this was last called.
+pub(super) fn take_packet_drops(socket: &OwnedFd) -> u32 {
+    let mut stats = libc::tpacket_stats { tp_packets: 0, tp_drops: 0 };
+    let mut len = size_of_val(&stats) as socklen_t;
+    let (socket, value) = (socket.as_raw_fd(), (&raw mut stats).cast());
+    // SAFETY: the kernel writes no more than `len` bytes of `stats`.
+    unsafe {
+        libc::getsockopt(socket, libc::SOL_PACKET, libc::PACKET_STATISTICS, value, &raw mut len)
+    };
+    stats.tp_drops
+}
+
+/// Binds a packet socket to all frames of the interface with this `index`.
+pub(super) fn bind_packet(socket: &OwnedFd, index: u32) -> io::Result<()> {
+    let address = libc::sockaddr_ll {
+        sll_family: libc::AF_PACKET as u16,
+        sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+        sll_ifindex: index as i32,
+        sll_hatype: 0,
+        sll_pkttype: 0,
+        sll_halen: 0,
+        sll_addr: [0; 8],
+    };
+    let len = size_of_val(&address) as socklen_t;
+    // SAFETY: the kernel only reads `address`, and no more of it than its size.
+    outcome(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), len) }).map(drop)
+}
+
+/// Sends each of `messages`, which is made of its parts, and gives how many of the first have gone.
+/// An error is the first message's.
+#[inline]
+pub(super) fn send_messages<'a>(
+    socket: &OwnedFd,
+    messages: impl Iterator<Item = &'a [IoSlice<'a>]>,
+) -> Result<usize, Errno> {
+    let header = |parts: &[IoSlice]| {
+        // SAFETY: all its fields are numbers or pointers, and some are private on some systems.
+        let mut header: libc::mmsghdr = unsafe { std::mem::zeroed() };
+        header.msg_hdr.msg_iov = parts.as_ptr().cast_mut().cast();
+        header.msg_hdr.msg_iovlen = parts.len() as _;
+        header
+    };
+    let mut headers = SmallVec::<[_; 2 * BATCH]>::new();
+    headers.extend(messages.map(header));
+    // SAFETY: an `IoSlice` is an `iovec`. The kernel only reads those, and what they point at.
+    let sent =
+        unsafe { libc::sendmmsg(socket.as_raw_fd(), headers.as_mut_ptr(), headers.len() as _, 0) };
+    outcome(sent).map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))
+}

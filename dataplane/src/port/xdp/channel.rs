@@ -1,0 +1,256 @@
+//! One AF_XDP socket: the four rings of one queue of an interface.
+
+use std::collections::VecDeque;
+use std::io;
+use std::os::fd::{AsFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use rustix::io::Errno;
+use rustix::net::xdp::{
+    self, SocketAddrXdp, SocketAddrXdpFlags, SocketAddrXdpWithSharedUmem, XdpOptionsFlags,
+    XdpUmemReg, XdpUmemRegFlags,
+};
+use rustix::net::{
+    AddressFamily, RecvFlags, SendFlags, SocketFlags, SocketType, socket_with, sockopt,
+};
+use smallvec::SmallVec;
+use zerocopy::{FromBytes, Immutable, IntoBytes};
+
+use super::MOST_PARTS;
+use super::ring::Ring;
+use crate::port::{BATCH, Dropped, advise, context, sys};
+
+/// `XDP_PKT_CONTD`: the frame goes on in the next descriptor.
+const CONTINUES: u32 = 1;
+/// `XDP_MAX_TX_SKB_BUDGET`: the frames that one kick sends, on Linux 6.17 and later. Else it is 32.
+const SEND_BUDGET: libc::c_int = 9;
+/// A queue stays taken for some milliseconds after its last socket has closed.
+const BIND_PATIENCE: Duration = Duration::from_secs(2);
+
+/// `xdp_desc`: a frame in the UMEM, or a part of one.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable)]
+#[repr(C)]
+pub(super) struct Descriptor {
+    pub(super) address: u64,
+    pub(super) len: u32,
+    options: u32,
+}
+
+impl Descriptor {
+    #[inline]
+    pub(super) fn is_last(&self) -> bool {
+        self.options & CONTINUES == 0
+    }
+}
+
+/// Where a socket's frames lie.
+#[derive(Clone, Copy)]
+pub(super) enum Umem<'a> {
+    /// In memory with this address and length, in chunks of a size. With `fragments`, a frame may
+    /// take several.
+    New { region: (u64, usize), chunk: usize, fragments: bool },
+    /// Where those of another queue of the interface do.
+    Of(&'a Channel),
+}
+
+pub(super) struct Channel {
+    pub(super) fill: Ring<u64>,
+    pub(super) received: Ring<Descriptor>,
+    to_send: Ring<Descriptor>,
+    completed: Ring<u64>,
+    pub(super) socket: OwnedFd,
+    /// Descriptors that may still be sent before any comes back.
+    room: usize,
+    /// For each frame that the kernel has not yet taken in full, its descriptors; and their sum.
+    unflushed: VecDeque<u8>,
+    unflushed_descriptors: usize,
+    refused: u64,
+}
+
+pub(super) fn raw_socket() -> io::Result<OwnedFd> {
+    socket_with(AddressFamily::XDP, SocketType::RAW, SocketFlags::CLOEXEC, None)
+        .map_err(|error| context("cannot open an AF_XDP socket", error))
+}
+
+impl Channel {
+    /// A socket with rings for receiving and sending of so many `slots`, each a power of two.
+    /// [`Self::bind`] must follow, once the fill ring has been stocked.
+    pub(super) fn new(umem: Umem, [receive_slots, send_slots]: [usize; 2]) -> io::Result<Self> {
+        let socket = raw_socket()?;
+        if let Umem::New { region: (addr, len), chunk, .. } = umem {
+            let region = XdpUmemReg {
+                addr,
+                len: len as u64,
+                chunk_size: chunk as u32,
+                headroom: 0,
+                flags: XdpUmemRegFlags::empty(),
+                tx_metadata_len: 0,
+            };
+            sockopt::set_xdp_umem_reg(&socket, region).map_err(|error| {
+                let remedy =
+                    format!("it locks {} MB, so raise `ulimit -l`", len.div_ceil(1_000_000));
+                advise(context("cannot register the UMEM", error), remedy)
+            })?;
+        }
+        sockopt::set_xdp_umem_fill_ring_size(&socket, receive_slots as u32)?;
+        sockopt::set_xdp_rx_ring_size(&socket, receive_slots as u32)?;
+        sockopt::set_xdp_tx_ring_size(&socket, send_slots as u32)?;
+        sockopt::set_xdp_umem_completion_ring_size(&socket, send_slots as u32)?;
+        let _ = sys::set_option(&socket, libc::SOL_XDP, SEND_BUDGET, &(send_slots as u32));
+
+        let at = sockopt::xdp_mmap_offsets(&socket)?;
+        Ok(Self {
+            fill: Ring::map(&socket, xdp::XDP_UMEM_PGOFF_FILL_RING, &at.fr, receive_slots)?,
+            received: Ring::map(&socket, xdp::XDP_PGOFF_RX_RING, &at.rx, receive_slots)?,
+            to_send: Ring::map(&socket, xdp::XDP_PGOFF_TX_RING, &at.tx, send_slots)?,
+            completed: Ring::map(&socket, xdp::XDP_UMEM_PGOFF_COMPLETION_RING, &at.cr, send_slots)?,
+            socket,
+            room: send_slots,
+            unflushed: VecDeque::with_capacity(send_slots),
+            unflushed_descriptors: 0,
+            refused: 0,
+        })
+    }
+
+    /// Binds to a `queue` of the interface with this `index`: without copies if the driver can.
+    pub(super) fn bind(&self, umem: Umem, index: u32, queue: u32) -> io::Result<()> {
+        self.fill.publish();
+        let bind = || match umem {
+            Umem::New { fragments, .. } => {
+                let mut flags = SocketAddrXdpFlags::XDP_USE_NEED_WAKEUP;
+                flags.set(SocketAddrXdpFlags::XDP_USE_SG, fragments);
+                rustix::net::bind(&self.socket, &SocketAddrXdp::new(flags, index, queue))
+            }
+            // All other flags are those of the first socket, and may not be repeated.
+            Umem::Of(first) => {
+                let addr = SocketAddrXdp::new(SocketAddrXdpFlags::XDP_SHARED_UMEM, index, queue);
+                let shared_umem_fd = first.socket.as_fd();
+                rustix::net::bind(
+                    &self.socket,
+                    &SocketAddrXdpWithSharedUmem { addr, shared_umem_fd },
+                )
+            }
+        };
+        let started = Instant::now();
+        loop {
+            let Err(error) = bind() else { return Ok(()) };
+            let remedy = match (error, umem) {
+                (Errno::BUSY, _) if started.elapsed() < BIND_PATIENCE => {
+                    std::thread::sleep(Duration::from_millis(2));
+                    continue;
+                }
+                (Errno::BUSY, _) => "another AF_XDP socket has the queue, so end its program",
+                (_, Umem::New { fragments: true, .. }) => {
+                    "an MTU above 3482 needs Linux 6.6, so lower it or use af_packet"
+                }
+                _ => "give the interface fewer queues with `ethtool -L`, or use af_packet",
+            };
+            return Err(advise(context("cannot bind", error), remedy));
+        }
+    }
+
+    /// Whether the driver reads and writes the UMEM itself.
+    pub(super) fn is_zero_copy(&self) -> bool {
+        sockopt::xdp_options(&self.socket)
+            .is_ok_and(|options| options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY))
+    }
+
+    /// Lets [`Self::wake_receiver`] run the driver, in place of its interrupts.
+    pub(super) fn prefer_busy_polling(&self) -> io::Result<()> {
+        const MICROSECONDS: usize = 20;
+        let options = [
+            (libc::SO_PREFER_BUSY_POLL, 1),
+            (libc::SO_BUSY_POLL, MICROSECONDS),
+            (libc::SO_BUSY_POLL_BUDGET, BATCH),
+        ];
+        options.into_iter().try_for_each(|(name, value)| {
+            sys::set_option(&self.socket, libc::SOL_SOCKET, name, &(value as libc::c_int)).map_err(
+                |error| {
+                    advise(context("cannot busy-poll", error), "that needs root and Linux 5.11")
+                },
+            )
+        })
+    }
+
+    /// Tells the driver that the fill ring has chunks again, or runs it.
+    pub(super) fn wake_receiver(&self) {
+        // If the interface is down, there is nothing to wake.
+        let _ = rustix::net::recv(&self.socket, &mut [0u8; 0], RecvFlags::DONTWAIT);
+    }
+
+    /// The parts of the frame that starts with `first`. The kernel publishes them together.
+    #[cold]
+    pub(super) fn pop_parts(&mut self, first: Descriptor) -> SmallVec<[Descriptor; MOST_PARTS]> {
+        let rest = |before: &Descriptor| {
+            (!before.is_last() && self.received.waiting() > 0).then(|| self.received.pop())
+        };
+        std::iter::successors(Some(first), rest).collect()
+    }
+
+    /// Whether a frame of so many `parts` can be sent.
+    #[inline]
+    pub(super) fn has_room(&self, parts: usize) -> bool {
+        parts <= self.room
+    }
+
+    /// Adds a frame, as the address and length of each part. There must be room.
+    #[inline]
+    pub(super) fn push_frame(&mut self, parts: impl ExactSizeIterator<Item = (u64, usize)>) {
+        let count = parts.len();
+        for (index, (address, len)) in parts.enumerate() {
+            let options = if index + 1 < count { CONTINUES } else { 0 };
+            self.to_send.push(Descriptor { address, len: len as u32, options });
+        }
+        self.unflushed.push_back(count as u8);
+        self.unflushed_descriptors += count;
+        self.room -= count;
+    }
+
+    /// Gives the number of frames that the kernel has taken, and shows `done` the address of each
+    /// part that it is done with.
+    #[inline]
+    pub(super) fn flush(&mut self, mut done: impl FnMut(u64)) -> usize {
+        let (before, mut refused) = (self.unflushed.len(), 0);
+        let mut left = self.unflushed_descriptors;
+        self.to_send.publish();
+        while left > 0 {
+            // EBUSY says that the kernel stopped at a frame that the interface dropped.
+            let kicked = (self.to_send.needs_wakeup())
+                .then(|| rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT));
+            if std::mem::replace(&mut left, self.to_send.unconsumed()) == left {
+                break;
+            }
+            refused += usize::from(kicked == Some(Err(Errno::BUSY)));
+        }
+        if left == 0 {
+            self.unflushed.clear();
+            self.unflushed_descriptors = 0;
+        }
+        while let Some(parts) = self
+            .unflushed
+            .pop_front_if(|parts| usize::from(*parts) + left <= self.unflushed_descriptors)
+        {
+            self.unflushed_descriptors -= usize::from(parts);
+        }
+        self.refused += refused as u64;
+
+        let completed = self.completed.waiting();
+        if completed > 0 {
+            (0..completed).for_each(|_| done(self.completed.pop()));
+            self.completed.release();
+            self.room += completed;
+        }
+        (before - self.unflushed.len()).saturating_sub(refused)
+    }
+
+    pub(super) fn has_unsent(&self) -> bool {
+        !self.unflushed.is_empty()
+    }
+
+    pub(super) fn dropped(&self) -> Dropped {
+        sockopt::xdp_statistics(&self.socket).map_or(Dropped::default(), |stats| Dropped {
+            overflowed: stats.rx_dropped + stats.rx_invalid_descs + stats.rx_ring_full.unwrap_or(0),
+            refused: self.refused + stats.tx_invalid_descs,
+        })
+    }
+}

@@ -1,0 +1,112 @@
+//! A socket with a small UMEM of its own, on an interface with one queue.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd};
+
+use smallvec::SmallVec;
+
+use super::channel::{Channel, Descriptor, Umem};
+use super::{LONGEST_WHOLE_FRAME, MOST_PARTS, chunk_size, chunks_of};
+use crate::memory::Shared;
+use crate::pool::{Frame, Pool};
+use crate::port::bpf::Redirect;
+use crate::port::{BATCH, Dropped, Intake, Rings, index_of};
+
+pub(crate) struct CopyingSocket {
+    // Fields drop in this order: the program is detached first, and the UMEM goes last.
+    _redirect: Redirect,
+    channel: Channel,
+    /// The chunks for receiving, then those for sending.
+    umem: Shared,
+    chunk: usize,
+    free_for_sending: Vec<u64>,
+}
+
+impl CopyingSocket {
+    pub(in crate::port) fn open(
+        interface: &str,
+        max_frame: usize,
+        receive_slots: usize,
+    ) -> io::Result<Self> {
+        let (index, chunk) = (index_of(interface)?, chunk_size(max_frame));
+        let fragments = max_frame > LONGEST_WHOLE_FRAME;
+        // A ring must hold two batches of the longest frames. Beyond that, those come less often.
+        let send_slots = (2 * BATCH * chunks_of(max_frame)).next_power_of_two();
+        let receive_slots = receive_slots.max(send_slots);
+        let len = (receive_slots + send_slots) * chunk;
+        let memory = Shared::anonymous(len)?;
+        let umem = Umem::New { region: (memory.address(), len), chunk, fragments };
+
+        // Each ring has a slot for every chunk that can be in it, so none can overflow.
+        let mut channel = Channel::new(umem, [receive_slots, send_slots])?;
+        let mut chunks = (0..len as u64).step_by(chunk);
+        chunks.by_ref().take(receive_slots).for_each(|address| channel.fill.push(address));
+        channel.bind(umem, index, 0)?;
+        let mut redirect = Redirect::load(1, fragments)?;
+        redirect.register(0, &channel.socket)?;
+        redirect.attach(index)?;
+        let free_for_sending = chunks.collect();
+        Ok(Self { _redirect: redirect, channel, umem: memory, chunk, free_for_sending })
+    }
+}
+
+impl Rings for CopyingSocket {
+    #[inline]
+    fn receive(&mut self, intake: &mut Intake) -> usize {
+        let Self { channel, umem, chunk, .. } = self;
+        let mut frames = 0;
+        while frames < BATCH && channel.received.waiting() > 0 {
+            let first = channel.received.pop();
+            let rest = (!first.is_last()).then(|| channel.pop_parts(first));
+            let mut take = |part: &Descriptor| {
+                // The chunk stays ours until the fill ring is published.
+                channel.fill.push(part.address & !(*chunk as u64 - 1));
+                umem.bytes(part.address as usize, part.len as usize)
+            };
+            match rest {
+                None => intake.copy(&[take(&first)]),
+                Some(parts) => {
+                    intake.copy(&parts.iter().map(take).collect::<SmallVec<[_; MOST_PARTS]>>());
+                }
+            }
+            frames += 1;
+        }
+        if frames > 0 {
+            channel.received.release();
+            channel.fill.publish();
+        }
+        frames
+    }
+
+    #[inline]
+    fn send(&mut self, pool: &mut Pool, frame: Frame) -> Result<(), Frame> {
+        let parts = pool.bytes(&frame).chunks(self.chunk);
+        let Some(first) = self.free_for_sending.len().checked_sub(parts.len()) else {
+            return Err(frame);
+        };
+        let chunks = self.free_for_sending.drain(first..);
+        self.channel.push_frame(parts.zip(chunks).map(|(part, address)| {
+            self.umem.bytes_mut(address as usize, part.len()).copy_from_slice(part);
+            (address, part.len())
+        }));
+        pool.free(frame);
+        Ok(())
+    }
+
+    #[inline]
+    fn flush(&mut self, _: &mut Pool) -> usize {
+        self.channel.flush(|address| self.free_for_sending.push(address))
+    }
+
+    fn has_unsent(&self) -> bool {
+        self.channel.has_unsent()
+    }
+
+    fn dropped(&mut self) -> Dropped {
+        self.channel.dropped()
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        vec![self.channel.socket.as_fd()]
+    }
+}

@@ -1,0 +1,196 @@
+//! Sockets on all queues of an interface, whose UMEM is part of the pool. A frame that one port
+//! receives is sent by another from where it lies.
+//!
+//! Each interface registers that memory itself, so each driver decides on zero copy by itself.
+
+use std::io;
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+
+use super::channel::{Channel, Descriptor, Umem};
+use super::{CHUNK_HEADROOM, LONGEST_WHOLE_FRAME, chunk_size};
+use crate::pool::{Frame, Pool};
+use crate::port::bpf::Redirect;
+use crate::port::{BATCH, Dropped, Intake, Nic, Rings, context, index_of, packet};
+
+const SEND_SLOTS: usize = 8 * BATCH;
+/// Several queues share an interface's ring among them, but each gets at least this.
+const SMALLEST_RING: usize = 512;
+/// Frames that can wait in queues without having been copied.
+const SPARE_SLOTS: usize = 2048;
+
+fn ring_of(nic: &Nic) -> usize {
+    (nic.ring / nic.queues.next_power_of_two()).max(SMALLEST_RING.min(nic.ring))
+}
+
+/// A pool of about so many `bytes` for sockets on these `nics`.
+pub(crate) fn umem_pool(nics: &[Nic], bytes: usize, max_frame: usize) -> io::Result<Pool> {
+    let in_rings: usize = nics.iter().map(|nic| nic.queues * ring_of(nic) + SEND_SLOTS).sum();
+    Pool::with_umem(bytes, CHUNK_HEADROOM, max_frame, chunk_size(max_frame), in_rings + SPARE_SLOTS)
+}
+
+pub(crate) struct InPlaceSocket {
+    _redirect: Redirect,
+    /// One for each queue. The first sends.
+    channels: Vec<Channel>,
+    /// The queue that is read first next time.
+    turn: usize,
+    chunk: usize,
+    /// Slots of the UMEM that receiving leaves free, so that every port can always send.
+    reserve: usize,
+    busy_poll: bool,
+    /// Whether the XDP program runs in the driver, and whether the driver copies nothing.
+    pub(crate) is_native: bool,
+    pub(crate) is_zero_copy: bool,
+    _multicast: OwnedFd,
+}
+
+impl InPlaceSocket {
+    /// Opens one of the so many `nics` of a [`umem_pool`]. `max_frame` is the pool's, and `longest`
+    /// the longest frame of this interface.
+    pub(crate) fn open(
+        nic: &Nic,
+        nics: usize,
+        pool: &mut Pool,
+        [max_frame, longest]: [usize; 2],
+    ) -> io::Result<Self> {
+        let (index, chunk) = (index_of(&nic.name)?, chunk_size(max_frame));
+        let fragments = longest > LONGEST_WHOLE_FRAME;
+        let mut redirect = Redirect::load(nic.queues, fragments)?;
+        // Some drivers offer zero copy only once they have a program.
+        let is_native = redirect.attach(index)?;
+
+        let mut channels: Vec<Channel> = Vec::new();
+        for queue in 0..nic.queues as u32 {
+            let new = Umem::New { region: pool.umem(), chunk, fragments };
+            let umem = channels.first().map_or(new, Umem::Of);
+            let mut open = || {
+                let mut channel = Channel::new(
+                    umem,
+                    [ring_of(nic), if queue == 0 { SEND_SLOTS } else { BATCH }],
+                )?;
+                (0..ring_of(nic)).filter_map(|_| pool.lend()).for_each(|at| channel.fill.push(at));
+                channel.bind(umem, index, queue)?;
+                if nic.busy_poll {
+                    channel.prefer_busy_polling()?;
+                }
+                redirect.register(queue, &channel.socket).map(|()| channel)
+            };
+            channels.push(open().map_err(|error| context(format!("queue {queue}"), error))?);
+        }
+        Ok(Self {
+            _redirect: redirect,
+            is_zero_copy: channels.iter().all(Channel::is_zero_copy),
+            channels,
+            turn: 0,
+            chunk,
+            reserve: nics * SEND_SLOTS,
+            busy_poll: nic.busy_poll,
+            is_native,
+            _multicast: packet::take_all_multicast(index)?,
+        })
+    }
+
+    /// Reads up to so `many` frames from one queue.
+    #[inline]
+    fn receive_from(&mut self, queue: usize, many: usize, intake: &mut Intake) -> usize {
+        let channel = &mut self.channels[queue];
+        let (mut waiting, mut frames) = (channel.received.waiting(), 0);
+        while frames < many && waiting > 0 {
+            let first = channel.received.pop();
+            // A chunk for the one that is taken, or else the frame is copied out of it.
+            if first.is_last() && intake.pool.lendable() > self.reserve {
+                if intake.admits(first.len as usize) {
+                    let frame = intake.pool.take_filled(first.address, first.len as usize);
+                    intake.push(frame);
+                } else {
+                    intake.pool.take_back(first.address);
+                }
+                intake.pool.lend().into_iter().for_each(|chunk| channel.fill.push(chunk));
+                waiting -= 1;
+            } else {
+                Self::copy_out(channel, self.chunk, first, intake);
+                waiting = channel.received.waiting();
+            }
+            frames += 1;
+        }
+        if frames > 0 {
+            channel.received.release();
+            channel.fill.publish();
+        }
+        if frames < many && self.busy_poll || channel.fill.needs_wakeup() {
+            channel.wake_receiver();
+        }
+        frames
+    }
+
+    fn copy_out(channel: &mut Channel, chunk: usize, first: Descriptor, intake: &mut Intake) {
+        let parts = channel.pop_parts(first);
+        if let Some(frame) = intake.alloc(parts.iter().map(|part| part.len as usize).sum()) {
+            parts.iter().fold(0, |at, part| {
+                intake.pool.copy_filled(part.address, part.len as usize, &frame, at);
+                at + part.len as usize
+            });
+            intake.push(frame);
+        }
+        parts.iter().for_each(|part| channel.fill.push(part.address & !(chunk as u64 - 1)));
+    }
+}
+
+impl Rings for InPlaceSocket {
+    #[inline]
+    fn receive(&mut self, intake: &mut Intake) -> usize {
+        let (mut frames, queues) = (0, self.channels.len());
+        for _ in 0..queues {
+            frames += self.receive_from(self.turn, BATCH - frames, intake);
+            self.turn = if self.turn + 1 == queues { 0 } else { self.turn + 1 };
+            if frames == BATCH {
+                break;
+            }
+        }
+        frames
+    }
+
+    #[inline]
+    fn send(&mut self, pool: &mut Pool, frame: Frame) -> Result<(), Frame> {
+        let (channel, len, chunk) = (&mut self.channels[0], pool.len(&frame), self.chunk);
+        // However the frame lies in its slot, it takes no more parts than this.
+        if !channel.has_room(len.div_ceil(chunk) + 1) {
+            return Err(frame);
+        }
+        let start = match pool.lend_frame(frame) {
+            Ok(start) => start,
+            Err(frame) => {
+                let Some(start) = pool.lend() else { return Err(frame) };
+                pool.move_out(frame, start);
+                start
+            }
+        } as usize;
+        // No descriptor may cross the end of a chunk.
+        let (end, shift) = (start + len, chunk.trailing_zeros());
+        channel.push_frame((start >> shift..((end - 1) >> shift) + 1).map(|index| {
+            let from = start.max(index << shift);
+            (from as u64, end.min((index + 1) << shift) - from)
+        }));
+        Ok(())
+    }
+
+    #[inline]
+    fn flush(&mut self, pool: &mut Pool) -> usize {
+        self.channels[0].flush(|address| pool.take_back(address))
+    }
+
+    fn has_unsent(&self) -> bool {
+        self.channels[0].has_unsent()
+    }
+
+    fn dropped(&mut self) -> Dropped {
+        self.channels.iter().map(Channel::dropped).fold(Dropped::default(), |sum, one| Dropped {
+            overflowed: sum.overflowed + one.overflowed,
+            refused: sum.refused + one.refused,
+        })
+    }
+
+    fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
+        self.channels.iter().map(|channel| channel.socket.as_fd()).collect()
+    }
+}

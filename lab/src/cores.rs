@@ -1,0 +1,14 @@
+//! The cores that a file asks for.
+
+use rustix::thread::{CpuSet, sched_getaffinity};
+use xorfabric_proto::Invalid;
+
+/// Refuses any of the `cores` at `key` on which this process may not run.
+pub(crate) fn check(key: &str, cores: &[usize]) -> Result<(), Invalid> {
+    let allowed = sched_getaffinity(None).unwrap_or_default();
+    let is_allowed = |core: usize| core < CpuSet::MAX_CPU && allowed.is_set(core);
+    let Some(index) = cores.iter().position(|&core| !is_allowed(core)) else { return Ok(()) };
+    let all: Vec<_> = (0..CpuSet::MAX_CPU).filter(|&core| is_allowed(core)).collect();
+    let cause = format!("this process cannot run on core {}", cores[index]);
+    Err(Invalid::new(format!("{key}[{index}]"), cause, format!("choose from {all:?}")))
+}

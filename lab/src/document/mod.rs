@@ -1,0 +1,83 @@
+//! A TOML file of ours, and errors that point into it.
+
+mod blame;
+
+use std::fmt::Display;
+use std::fs::File;
+use std::io::{self, Read};
+use std::path::Path;
+
+use serde::de::DeserializeOwned;
+use xorfabric_proto::Invalid;
+
+use crate::Error;
+
+/// The bytes of the file at `path`, unless it has more than so many `mebibytes`.
+pub(crate) fn read(path: &Path, mebibytes: u64) -> io::Result<Vec<u8>> {
+    let (mut bytes, limit) = (Vec::new(), mebibytes << 20);
+    File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
+    match bytes.len() as u64 > limit {
+        true => Err(io::Error::other(format!("it is larger than the limit of {mebibytes} MiB"))),
+        false => Ok(bytes),
+    }
+}
+
+pub(crate) struct Document {
+    /// What messages call it.
+    pub(crate) name: String,
+    text: String,
+}
+
+impl Document {
+    /// The document, and what it says. `repeated` names a table of which the file has several.
+    pub(crate) fn parse(
+        name: String,
+        bytes: &[u8],
+        repeated: &str,
+    ) -> Result<(Self, toml::Table), Error> {
+        let text = std::str::from_utf8(bytes).map_err(|error| {
+            let line =
+                bytes[..error.valid_up_to()].iter().filter(|&&byte| byte == b'\n').count() + 1;
+            Error::bad_input(
+                format!("{name}:{line}: this is not UTF-8, which TOML must be"),
+                "save the file as UTF-8",
+            )
+        })?;
+        let text = text.strip_prefix('\u{feff}').unwrap_or(text).to_owned();
+        let table = text.parse().map_err(|error: toml::de::Error| {
+            let remedy = match error.message().contains("duplicate") {
+                true => format!(
+                    "give each key once; each {repeated} is headed [[{repeated}]], in double brackets"
+                ),
+                false => "mend the TOML; an address or a value with a unit is a string, as in \
+                          `rate = \"100Mbit\"`"
+                    .into(),
+            };
+            let span = error.span().unwrap_or_default();
+            Error::bad_input(error.message(), remedy).at(&name, &text, span)
+        })?;
+        Ok((Self { name, text }, table))
+    }
+
+    /// The error for `invalid`. `changed` has the keys that flags have set, and those flags.
+    pub(crate) fn blame(&self, invalid: &Invalid, changed: &[(String, impl Display)]) -> Error {
+        blame::locate(invalid, &self.name, &self.text, changed)
+    }
+}
+
+/// Reads a `table` of this `format`. `is_top` knows the keys that stand before any section.
+pub(crate) fn interpret<T: DeserializeOwned>(
+    table: toml::Table,
+    format: i64,
+    is_top: impl Fn(&str) -> bool,
+) -> Result<T, Invalid> {
+    // Another format has other keys, and complaints about those would mislead.
+    let written = table.get("format").and_then(toml::Value::as_integer);
+    if let Some(other) = written.filter(|&written| written != format) {
+        let cause = format!("this version reads format {format}, not {other}");
+        let remedy = "use the version of xorfabric that the file was written for";
+        return Err(Invalid::new("format", cause, remedy));
+    }
+    serde_path_to_error::deserialize(toml::Value::Table(table))
+        .map_err(|error| blame::reword(&error.path().to_string(), error.inner().message(), is_top))
+}
