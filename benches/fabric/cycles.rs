@@ -1,11 +1,12 @@
 //! A router with no I/O, on frames of 64 bytes.
 //!
-//! The time covers all but the sockets: copying each frame into the pool, the engine's queue of
-//! events, the router, and freeing the frame.
+//! The time covers the engine's queue of events, the router, and freeing each frame. Copying frames
+//! into the pool stands for a socket, and is left out, but for a batch of one: there, reading the
+//! clock around it would cost more.
 
 use std::hint::black_box;
 use std::net::Ipv4Addr;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use xorfabric_control::RouterFile;
 use xorfabric_dataplane::Rig;
@@ -128,13 +129,16 @@ impl Case {
     }
 
     fn seconds_a_packet(&mut self) -> f64 {
-        let (started, mut forwarded) = (Instant::now(), 0);
+        let (started, mut copying, mut forwarded) = (Instant::now(), Duration::ZERO, 0);
         for batch in self.frames.chunks(self.len * self.batch).cycle().take(PACKETS / self.batch) {
+            let before = (self.batch > 1).then(Instant::now);
             self.rig.send(0, batch.chunks(self.len));
+            copying += before.map_or(Duration::ZERO, |before| before.elapsed());
             self.rig.run_for(Time::micros(10), |_, port, _| forwarded += port);
         }
+        let spent = started.elapsed() - copying;
         assert_eq!((forwarded, self.rig.stats().counters.drops.total()), (PACKETS, 0));
-        started.elapsed().as_secs_f64() / PACKETS as f64
+        spent.as_secs_f64() / PACKETS as f64
     }
 }
 

@@ -2,18 +2,26 @@
 //!
 //! One veth joins the forwarder's two ports, and 64 frames circle through it. So no generator is in
 //! the way, and all the kernel's work falls on the forwarder's core.
+//!
+//! The machine's speed changes within a second. So all forwarders are started at once, each on a veth
+//! of its own, and take short turns while the others are stopped by a signal.
 
 use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
-use crate::netns::Netns;
+use rustix::process::{Pid, Signal, kill_process};
+
+use crate::netns::{Netns, Router};
+use crate::peers::{self, Peer};
 use crate::support::number;
 use crate::wire::{Udp, Wire};
-use crate::{ROUNDS, Target, last_core, peers, pin, report, routes};
+use crate::{ROUNDS, Target, last_core, pin, report, routes};
 
 const CIRCLING: u64 = 64;
-const WARM_UP: Duration = Duration::from_millis(300);
-const MEASURED: Duration = Duration::from_millis(1500);
+const TURNS: usize = 12;
+/// Each turn starts with a warm-up.
+const WARM_UP: Duration = Duration::from_millis(20);
+const MEASURED: Duration = Duration::from_millis(80);
 const LOOK_EVERY: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, PartialEq)]
@@ -32,8 +40,9 @@ pub(crate) fn run() {
         for len in [64, 1500] {
             let all =
                 [&[Ours, Loaded][..], peers, if len == 64 { &[ManyRoutes] } else { &[] }].concat();
-            let round = |_| all.iter().map(|&one| measure(one, backend, len)).collect::<Vec<_>>();
-            let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
+            let mut loops: Vec<_> = all.iter().map(|&one| Loop::start(one, backend, len)).collect();
+            let rounds: Vec<_> = (0..ROUNDS).map(|_| round(&mut loops)).collect();
+            loops.into_iter().for_each(Loop::check);
             let of = |one| {
                 let index = all.iter().position(|&other| other == one);
                 rounds.iter().map(move |round| index.map_or(0.0, |index| round[index]))
@@ -77,66 +86,112 @@ fn config(forwarder: Forwarder, backend: &str) -> String {
     )
 }
 
-/// Millions of frames a second.
-fn measure(forwarder: Forwarder, backend: &str, len: usize) -> f64 {
-    let netns = Netns::new(false);
-    // The MTU leaves room for INT.
-    netns.join("in0", &netns, "out0", "mtu 1600");
-    netns.run("ip link set in0 address 02:00:00:00:00:01");
-    let (mut router, mut _peer) = (None, None);
-    match forwarder {
-        Forwarder::Testpmd => _peer = Some(peers::testpmd(&netns, backend, last_core())),
-        Forwarder::OpenVswitch => _peer = Some(peers::open_vswitch(&netns, last_core())),
-        _ => router = Some(netns.router(&config(forwarder, backend))),
+/// For each loop, millions of frames a second.
+fn round(loops: &mut [Loop]) -> Vec<f64> {
+    let mut sums = vec![0.0; loops.len()];
+    for _ in 0..TURNS {
+        loops.iter_mut().zip(&mut sums).for_each(|(one, sum)| *sum += one.turn() / TURNS as f64);
     }
-    let targets = match forwarder {
-        Forwarder::ManyRoutes => routes::many().1,
-        _ => (0..64).map(|host| Ipv4Addr::new(198, 19, 0, host)).collect(),
-    };
-    let wire = Wire::open(&netns, "out0", false);
-    let (rate, fed) = netns.inside(|| circle(&wire, &targets, len, router.is_some()));
+    sums
+}
 
-    if let Some(router) = router {
-        // Every frame must have been forwarded until its TTL ran out, and none of them twice.
-        std::thread::sleep(Duration::from_millis(200));
-        let stats = router.stop();
+/// A forwarder on its veth. It is stopped between its turns.
+struct Loop {
+    forwarder: Forwarder,
+    process: Pid,
+    router: Option<Router>,
+    _peer: Option<Peer>,
+    feeder: Feeder,
+    netns: Netns,
+}
+
+impl Loop {
+    fn start(forwarder: Forwarder, backend: &str, len: usize) -> Self {
+        let netns = Netns::new(false);
+        // The MTU leaves room for INT.
+        netns.join("in0", &netns, "out0", "mtu 1600");
+        netns.run("ip link set in0 address 02:00:00:00:00:01");
+        let (router, peer) = match forwarder {
+            Forwarder::Testpmd => (None, Some(peers::testpmd(&netns, backend, last_core()))),
+            Forwarder::OpenVswitch => (None, Some(peers::open_vswitch(&netns, last_core()))),
+            _ => (Some(netns.router(&config(forwarder, backend))), None),
+        };
+        let ours = router.as_ref().map(|router| Pid::from_child(&router.process.0));
+        let process = ours.or(peer.as_ref().map(Peer::forwarding_process)).unwrap();
+        kill_process(process, Signal::STOP).unwrap();
+
+        let targets = match forwarder {
+            Forwarder::ManyRoutes => routes::many().1,
+            _ => (0..64).map(|host| Ipv4Addr::new(198, 19, 0, host)).collect(),
+        };
+        let (wire, before) = (Wire::open(&netns, "out0", false), netns.inside(crossings));
+        let mut feeder = Feeder { wire, targets, len, expire: router.is_some(), before, fed: 0 };
+        // Their TTLs run out one by one: one in every 255 crossings of the veth.
+        (0..CIRCLING).for_each(|number| feeder.feed(255 - 4 * number as u8));
+        Self { forwarder, process, router, _peer: peer, feeder, netns }
+    }
+
+    /// Millions of frames a second.
+    fn turn(&mut self) -> f64 {
+        kill_process(self.process, Signal::CONT).unwrap();
+        let rate = self.netns.inside(|| self.feeder.watch());
+        kill_process(self.process, Signal::STOP).unwrap();
+        assert!(rate > 0.0, "the frames have stopped circling");
+        rate
+    }
+
+    /// Our router must have forwarded every frame until its TTL ran out, and none of them twice.
+    fn check(self) {
+        kill_process(self.process, Signal::CONT).unwrap();
+        let Some(router) = self.router else { return };
+        std::thread::sleep(Duration::from_secs(1));
+        let (stats, fed) = (router.stop(), self.feeder.fed as f64);
         let forwarded = number(&stats["ports"][1], "packets");
-        assert_eq!(number(&stats, "drops.ttl"), fed as f64, "{stats}");
-        assert_eq!(number(&stats["ports"][0], "received"), forwarded + fed as f64, "{stats}");
-        if forwarder == Forwarder::Loaded {
+        assert_eq!(number(&stats, "drops.ttl"), fed, "{stats}");
+        assert_eq!(number(&stats["ports"][0], "received"), forwarded + fed, "{stats}");
+        if self.forwarder == Forwarder::Loaded {
             assert_eq!(number(&stats["int"][0], "hop_latency_ns.samples"), forwarded, "{stats}");
         }
     }
-    assert!(rate > 0.01, "the frames have stopped circling");
-    rate
 }
 
-/// Gives the forwarding rate, and the frames that were fed in. A router's `expire`, and are replaced.
-fn circle(wire: &Wire, targets: &[Ipv4Addr], len: usize, expire: bool) -> (f64, u64) {
-    // On another core, feeding would take some of the kernel's work off the forwarder.
-    pin(last_core());
-    let feed = |number: u64, ttl| {
-        let (from, to) =
-            ((Ipv4Addr::new(203, 0, 113, 1), 7), targets[number as usize % targets.len()]);
-        wire.send(&Udp { mac: [2, 0, 0, 0, 0, 1], from, to, class: 0, ttl, len }.frame());
-    };
-    // Their TTLs run out one by one: one in every 255 crossings of the veth.
-    let before = crossings();
-    (0..CIRCLING).for_each(|number| feed(number, 255 - 4 * number as u8));
-    let (started, mut fed, mut first) = (Instant::now(), CIRCLING, None);
-    loop {
-        std::thread::sleep(LOOK_EVERY);
-        let (crossed, now) = (crossings() - before, started.elapsed());
-        let forwarded = crossed - fed;
-        if now >= WARM_UP {
-            let (since, earlier) = *first.get_or_insert((now, forwarded));
-            if now >= since + MEASURED {
-                return ((forwarded - earlier) as f64 / (now - since).as_secs_f64() / 1e6, fed);
+struct Feeder {
+    wire: Wire,
+    targets: Vec<Ipv4Addr>,
+    len: usize,
+    /// Whether frames lose TTL, and so must be replaced.
+    expire: bool,
+    /// The crossings before the first frame.
+    before: u64,
+    fed: u64,
+}
+
+impl Feeder {
+    fn feed(&mut self, ttl: u8) {
+        let (from, len) = ((Ipv4Addr::new(203, 0, 113, 1), 7), self.len);
+        let to = self.targets[self.fed as usize % self.targets.len()];
+        self.wire.send(&Udp { mac: [2, 0, 0, 0, 0, 1], from, to, class: 0, ttl, len }.frame());
+        self.fed += 1;
+    }
+
+    /// Keeps the frames circling for one turn, and gives the millions that are forwarded a second.
+    fn watch(&mut self) -> f64 {
+        // On another core, feeding would take some of the kernel's work off the forwarder.
+        pin(last_core());
+        let (started, mut first) = (Instant::now(), None);
+        loop {
+            std::thread::sleep(LOOK_EVERY);
+            let (crossed, now) = (crossings() - self.before, started.elapsed());
+            let forwarded = crossed - self.fed;
+            if now >= WARM_UP {
+                let (since, earlier) = *first.get_or_insert((now, forwarded));
+                if now >= since + MEASURED {
+                    return (forwarded - earlier) as f64 / (now - since).as_secs_f64() / 1e6;
+                }
             }
-        }
-        while expire && fed < CIRCLING + crossed / 255 {
-            feed(fed, 255);
-            fed += 1;
+            while self.expire && self.fed < CIRCLING + crossed / 255 {
+                self.feed(255);
+            }
         }
     }
 }

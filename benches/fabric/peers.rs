@@ -3,6 +3,7 @@
 
 use std::process::Stdio;
 
+use rustix::process::Pid;
 use tempfile::TempDir;
 
 use crate::fabric::start_until;
@@ -13,19 +14,26 @@ const OVS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/peers");
 
 /// It ends when this is dropped.
 pub(crate) struct Peer {
-    _processes: Vec<Process>,
+    /// The one that forwards comes first.
+    processes: Vec<Process>,
     _folder: Option<TempDir>,
+}
+
+impl Peer {
+    pub(crate) fn forwarding_process(&self) -> Pid {
+        Pid::from_child(&self.processes[0].0)
+    }
 }
 
 /// DPDK's testpmd with its driver for `backend`.
 pub(crate) fn testpmd(netns: &Netns, backend: &str, core: usize) -> Peer {
-    let mut command = netns.command(&format!(
+    let mut command = netns.service(&format!(
         "dpdk-testpmd --no-pci --no-huge -m 512 --no-shconf --no-telemetry --lcores 0@{core},1@{core} \
          --vdev net_{backend}0,iface=in0 --vdev net_{backend}1,iface=out0 -- --total-num-mbufs=16384 \
          --forward-mode=io --auto-start --stats-period 1 --no-mlockall"
     ));
     let process = Process(start_until(command.stdin(Stdio::null()), "Port statistics"));
-    Peer { _processes: vec![process], _folder: None }
+    Peer { processes: vec![process], _folder: None }
 }
 
 /// Open vSwitch in user space, with one rule. It listens on Unix sockets in a folder of its own.
@@ -34,7 +42,7 @@ pub(crate) fn open_vswitch(netns: &Netns, core: usize) -> Peer {
     let at = folder.path().display();
     let env = format!("env OVS_RUNDIR={at} OVS_DBDIR={at} OVS_LOGDIR={at} OVS_SYSCONFDIR={at}");
     let spawn = |program: &str| {
-        let mut command = netns.command(&format!("{env} {program}"));
+        let mut command = netns.service(&format!("{env} {program}"));
         Process(command.stdout(Stdio::null()).stderr(Stdio::null()).spawn().unwrap())
     };
     let control = format!("{env} {OVS}/usr/bin/ovs-vsctl --retry --timeout=30");
@@ -54,5 +62,5 @@ pub(crate) fn open_vswitch(netns: &Netns, core: usize) -> Peer {
         port("in0"),
         port("out0")
     ));
-    Peer { _processes: vec![switch, database], _folder: Some(folder) }
+    Peer { processes: vec![switch, database], _folder: Some(folder) }
 }

@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU32;
 
-use memmap2::{MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw};
 
 /// A mapping whose parts change hands between us and the kernel. Callers follow their ring's
 /// protocol, and borrow only parts that are ours at the time. Every access is checked against the
@@ -24,13 +24,19 @@ impl Shared {
         Ok(Self(MmapOptions::new().offset(offset).len(len).populate().map_raw(socket)?))
     }
 
+    /// Asks for huge pages for the first `len` bytes, where frames would miss the TLB one by one.
+    pub(crate) fn prefer_huge_pages(&self, len: usize) {
+        // A kernel that has none is only slower.
+        let _ = self.0.advise_range(Advice::HugePage, 0, len.min(self.0.len()));
+    }
+
     pub(crate) fn address(&self) -> u64 {
         self.0.as_ptr() as u64
     }
 
     #[inline]
     fn at(&self, offset: usize, len: usize) -> *mut u8 {
-        assert!(offset.checked_add(len).is_some_and(|end| end <= self.0.len()));
+        assert!(offset <= self.0.len() && len <= self.0.len() - offset);
         self.0.as_mut_ptr().wrapping_add(offset)
     }
 

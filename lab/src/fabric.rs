@@ -60,7 +60,10 @@ pub(crate) fn with_backend<T>(
     let first =
         if choice == settings::Backend::AfPacket { Backend::AfPacket } else { Backend::AfXdp };
     match start(first) {
-        Err(error) if choice == settings::Backend::Auto => {
+        // A packet socket would get nothing from an interface that another XDP program has.
+        Err(error)
+            if choice == settings::Backend::Auto && error.kind() != io::ErrorKind::ResourceBusy =>
+        {
             tracing::warn!("using af_packet, because af_xdp is not available: {error}");
             (Backend::AfPacket, start(Backend::AfPacket))
         }

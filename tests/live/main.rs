@@ -2,12 +2,18 @@
 //!
 //! These tests assert what must hold on any machine, however slow. Speeds are for `scripts/bench`.
 
+mod engine;
 #[path = "../support/fabric.rs"]
 mod fabric;
+#[path = "../support/netns.rs"]
+mod netns;
+mod router;
 mod run;
 mod standing;
 #[path = "../support/mod.rs"]
 mod support;
+#[path = "../support/wire.rs"]
+mod wire;
 
 use std::io::Write;
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -4,6 +4,7 @@ mod coding;
 mod commands;
 mod flow_control;
 mod input;
+mod router_file;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -37,12 +37,16 @@ impl Netns {
         self.inside(|| std::fs::write(path, value.to_string()).unwrap());
     }
 
+    /// A program in here, as the very process that is started. Keep it in a [`Process`].
+    pub(crate) fn service(&self, program: &str) -> Command {
+        let mut command = Command::new("ip");
+        command.args(["netns", "exec", &self.name]).args(program.split_whitespace());
+        command
+    }
+
     /// A program in here. It is ended after two minutes, whatever becomes of the test.
     pub(crate) fn command(&self, program: &str) -> Command {
-        let mut command = Command::new("ip");
-        command.args(["netns", "exec", &self.name, "timeout", "--foreground", "120"]);
-        command.args(program.split_whitespace());
-        command
+        self.service(&format!("timeout --foreground 120 {program}"))
     }
 
     /// Runs programs, which are separated by semicolons, and gives what they print.
@@ -81,8 +85,8 @@ impl Netns {
     pub(crate) fn router_command(&self, config: &str, flags: &str) -> (Command, NamedTempFile) {
         let mut file = NamedTempFile::new().unwrap();
         file.write_all(config.as_bytes()).unwrap();
-        let mut command = Command::new("ip");
-        command.args(["netns", "exec", &self.name, BINARY, "router", "--config"]).arg(file.path());
+        let mut command = self.service("");
+        command.args([BINARY, "router", "--config"]).arg(file.path());
         command.args(flags.split_whitespace()).stdout(Stdio::piped()).stderr(Stdio::piped());
         (command, file)
     }
@@ -114,7 +118,10 @@ pub(crate) struct Process(pub(crate) Child);
 impl Process {
     pub(crate) fn end(&mut self, signal: Signal) -> Option<i32> {
         if self.0.try_wait().unwrap().is_none() {
-            kill_process(Pid::from_child(&self.0), signal).unwrap();
+            // It may have been stopped.
+            for signal in [signal, Signal::CONT] {
+                kill_process(Pid::from_child(&self.0), signal).unwrap();
+            }
         }
         self.0.wait().unwrap().code()
     }

@@ -25,7 +25,7 @@ impl Rig {
     /// Lets `frames` arrive together at `port`, now.
     pub fn send<'a>(&mut self, port: usize, frames: impl IntoIterator<Item = &'a [u8]>) {
         let mut intake = self.network.intake(port);
-        frames.into_iter().for_each(|frame| intake.copy(&[frame]));
+        frames.into_iter().for_each(|frame| intake.copy(frame));
         if let Some(frames) = intake.finish() {
             self.network.inject(Time::ZERO, port, frames);
         }

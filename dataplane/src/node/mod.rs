@@ -6,9 +6,9 @@ mod flow;
 mod ip_router;
 mod link;
 mod port;
+mod responder;
 mod router;
 mod scheduler;
-mod slow_path;
 mod switch;
 mod telemetry;
 

@@ -1,5 +1,7 @@
 //! What every router has between choosing a packet's port and sending it: the charge to its
 //! ingress, one FIFO for each egress port and lane, and the INT stamp.
+//!
+//! A frame has its next Ethernet header before it is queued, while its bytes are in the cache.
 
 use xorfabric_proto::table::Common;
 use xorfabric_proto::wire::int::Hop;
@@ -7,9 +9,9 @@ use xorfabric_proto::{Lane, LaneSet, PortId, Time, build};
 
 use super::flow::FlowControl;
 use super::link::Cargo;
-use super::{Env, Port, telemetry};
+use super::{Collector, Env, Port, telemetry};
 use crate::counters::DropReason;
-use crate::pool::{Frame, Queue, Receipt};
+use crate::pool::{Frame, Queue, Receipt, Stretch, View};
 
 /// Packets that may wait in one router without being charged to a link.
 const MOST_UNCHARGED: usize = 256;
@@ -35,6 +37,57 @@ struct Egress {
     own_work: Time,
     /// The length beyond which INT may not grow a packet.
     int_limit: usize,
+}
+
+/// The way of a packet through a switch: its ingress port and lane, and then those of its egress.
+#[derive(Clone, Copy, PartialEq, Eq)]
+struct Turn(u64);
+
+impl Turn {
+    const NONE: Self = Self(u64::MAX);
+
+    #[inline(always)]
+    fn new(from: (PortId, Lane), to: (PortId, Lane)) -> Self {
+        let end = |(port, lane): (PortId, Lane)| (port.index() << 8 | lane.index()) as u64;
+        Self(end(from) << 32 | end(to))
+    }
+
+    #[inline(always)]
+    fn ends(self) -> [(PortId, Lane); 2] {
+        let end = |bits: u32| (PortId::new(bits as usize >> 8), Lane::new(bits as usize));
+        [end((self.0 >> 32) as u32), end(self.0 as u32)]
+    }
+}
+
+/// Packets of one batch that follow each other by one turn. While nothing but sums would change for
+/// each, they are charged and queued together, with just the same outcome.
+pub(super) struct Run {
+    turn: Turn,
+    frames: Stretch,
+    /// The bytes that it may come to.
+    room: u64,
+}
+
+impl Run {
+    pub(super) const NONE: Self = Self { turn: Turn::NONE, frames: Stretch::EMPTY, room: 0 };
+
+    /// Takes the next frame of the batch if that belongs here. It goes `to` this port and lane.
+    #[inline(always)]
+    pub(super) fn join(
+        &mut self,
+        view: &mut View,
+        to: (PortId, Lane),
+        frame: Frame,
+    ) -> Result<(), Frame> {
+        let (len, receipt) = (view.len(), view.receipt());
+        let turn = Turn::new((receipt.port, receipt.lane), to);
+        if turn != self.turn || self.frames.bytes() + len as u64 > self.room {
+            return Err(frame);
+        }
+        receipt.charge = len as u16;
+        self.frames.extend(frame, len);
+        Ok(())
+    }
 }
 
 impl Switch {
@@ -93,11 +146,18 @@ impl Switch {
     }
 
     /// Undoes [`Self::charge`], if the frame was charged.
-    #[inline(always)]
+    #[inline]
     pub(super) fn release(&mut self, receipt: &mut Receipt) {
         let charge = std::mem::take(&mut receipt.charge);
-        self.ports[receipt.port.index()].flow.release(receipt.lane, charge.into());
-        self.notice_flow_control(receipt.port);
+        self.release_bytes((receipt.port, receipt.lane), charge.into());
+    }
+
+    #[inline(always)]
+    fn release_bytes(&mut self, (port, lane): (PortId, Lane), bytes: u64) {
+        if bytes > 0 {
+            self.ports[port.index()].flow.release(lane, bytes);
+            self.notice_flow_control(port);
+        }
     }
 
     /// Drops a frame that may have been charged.
@@ -127,6 +187,61 @@ impl Switch {
         }
     }
 
+    /// Ends a `run` with a packet that could not join it, and gives the next run.
+    #[inline(always)]
+    pub(super) fn accept(
+        &mut self,
+        env: &mut Env,
+        run: Run,
+        to: (PortId, Lane),
+        frame: Frame,
+    ) -> Run {
+        let Receipt { port, lane, .. } = env.pool.receipt(&frame);
+        let (turn, before) = (Turn::new((port, lane), to), run.turn);
+        self.finish(env, run);
+        self.accept_one(env, to, frame);
+        // Working out the room pays only where packets do follow each other.
+        Run { turn, room: if turn == before { self.quiet_room(turn) } else { 0 }, ..Run::NONE }
+    }
+
+    /// Charges a packet and queues it, or drops it.
+    pub(super) fn accept_one(&mut self, env: &mut Env, (port, lane): (PortId, Lane), frame: Frame) {
+        if !self.has_room(port, lane, env.pool.len(&frame)) {
+            env.discard(frame, DropReason::BufferFull);
+        } else if let Some(frame) = self.charge(env, frame) {
+            self.enqueue(env, port, lane, frame);
+        }
+    }
+
+    fn quiet_room(&self, turn: Turn) -> u64 {
+        let [from, to] = turn.ends();
+        let waiting = self.ports[to.0.index()].depth.level();
+        let at_egress = if self.lossless.contains(to.1) {
+            u64::MAX
+        } else {
+            self.buffer.saturating_sub(waiting)
+        };
+        at_egress.min(self.ports[from.0.index()].flow.quiet_room(from.1))
+    }
+
+    /// Queues the packets of a run. That must come before anything else is done with the switch.
+    #[inline(always)]
+    pub(super) fn finish(&mut self, env: &mut Env, run: Run) {
+        if run.frames.bytes() > 0 {
+            let frames = run.frames.into_queue(&mut env.pool);
+            self.accept_all(env, run.turn, frames);
+        }
+    }
+
+    fn accept_all(&mut self, env: &mut Env, turn: Turn, frames: Queue) {
+        let [from, (port, lane)] = turn.ends();
+        let is_admitted = self.ports[from.0.index()].flow.admit(from.1, frames.bytes());
+        debug_assert!(is_admitted);
+        self.ports[port.index()].queued(env, lane, frames.bytes() as usize);
+        self.egress[port.index()].queues[lane.index()].append(&mut env.pool, frames);
+        self.reschedule(port);
+    }
+
     /// Queues a packet for which no link is paused, so long as there are few of them.
     pub(super) fn enqueue_uncharged(
         &mut self,
@@ -142,52 +257,86 @@ impl Switch {
         self.enqueue(env, port, lane, frame);
     }
 
-    /// Starts as many packets as the free link of `port` takes at once. `address` writes the
-    /// Ethernet header of each.
+    /// Starts as many packets as the free link of `port` takes at once. Each gets its `last_touch`.
     #[inline(always)]
     pub(super) fn send_packets(
         &mut self,
         env: &mut Env,
         port: PortId,
-        mut address: impl FnMut(&mut Env, &Port, &Frame, Lane),
+        mut last_touch: impl FnMut(&mut View, &mut Collector),
     ) {
         let (mut burst, mut count) = (Queue::default(), 0);
-        while count < self.ports[port.index()].link.burst
+        let most = self.ports[port.index()].link.burst;
+        while count < most
             && let Some(lane) = self.ports[port.index()].next_lane()
-            && let Some(frame) = self.dequeue(env, port, lane)
         {
-            let state = &mut self.ports[port.index()];
-            address(env, state, &frame, lane);
-            state.took_turn(env.pool.len(&frame));
-            burst.push(&mut env.pool, frame);
-            count += 1;
+            // A lane that has no rival need not wait for its next turn.
+            let has_rival = self.ports[port.index()].ready().iter().nth(1).is_some();
+            let many = if has_rival { 1 } else { most - count };
+            let (frames, taken) = self.dequeue_many(env, (port, lane), many, &mut last_touch);
+            self.ports[port.index()].took_turn(frames.bytes() as usize);
+            burst.append(&mut env.pool, frames);
+            count += taken;
         }
         if count > 0 {
             self.ports[port.index()].link.send(env, burst, count, Cargo::Packet);
         }
     }
 
-    /// Takes the next packet of a class's lane, frees its charge and stamps it. The bytes before
-    /// the packet are left unspecified.
-    #[inline(always)]
+    /// Takes the next packet of a class's lane, frees its charge and stamps it.
+    #[inline]
     pub(super) fn dequeue(&mut self, env: &mut Env, port: PortId, lane: Lane) -> Option<Frame> {
-        let frame = self.pop(env, port, lane)?;
-        let receipt = env.pool.receipt_mut(&frame);
-        self.uncharged -= usize::from(receipt.charge == 0);
-        self.release(receipt);
-        if receipt.has_int {
-            let egress = &self.egress[port.index()];
-            let hop = build!(Hop {
-                node: self.node_id,
-                ingress_port: receipt.port.index() as u16,
-                egress_port: port.index() as u16,
-                latency_ns: (env.now - receipt.since).as_nanos(),
-                queue_id: lane.index() as u8,
-                queue_bytes: egress.queues[lane.index()].bytes(),
-            });
-            telemetry::stamp(&mut env.pool, &frame, egress.int_limit, &hop);
+        self.dequeue_many(env, (port, lane), 1, |_, _| {}).0.pop(&env.pool)
+    }
+
+    /// Does that for up to so `many` packets, and gives them and their number.
+    #[inline(always)]
+    fn dequeue_many(
+        &mut self,
+        env: &mut Env,
+        (port, lane): (PortId, Lane),
+        many: usize,
+        mut last_touch: impl FnMut(&mut View, &mut Collector),
+    ) -> (Queue, usize) {
+        let egress = &mut self.egress[port.index()];
+        let (mut queue, int_limit) =
+            (std::mem::take(&mut egress.queues[lane.index()]), egress.int_limit);
+        let (before, mut taken, mut count) = (queue.bytes(), Stretch::EMPTY, 0);
+        // The charges of packets that came the same way are freed together.
+        let (mut from, mut owed) = ((PortId::default(), Lane::default()), 0);
+        while count < many
+            && let Some(frame) = queue.pop(&env.pool)
+        {
+            let mut view = env.pool.view(&frame);
+            let receipt = *view.receipt();
+            if (receipt.port, receipt.lane) != from {
+                self.release_bytes(from, std::mem::take(&mut owed));
+                from = (receipt.port, receipt.lane);
+            }
+            owed += u64::from(receipt.charge);
+            if receipt.charge == 0 {
+                self.uncharged -= 1;
+            }
+            if receipt.has_int {
+                let hop = build!(Hop {
+                    node: self.node_id,
+                    ingress_port: receipt.port.index() as u16,
+                    egress_port: port.index() as u16,
+                    latency_ns: (env.now - receipt.since).as_nanos(),
+                    queue_id: lane.index() as u8,
+                    queue_bytes: queue.bytes(),
+                });
+                telemetry::stamp(view.again(), int_limit, &hop);
+            }
+            last_touch(&mut view, &mut env.collector);
+            taken.extend(frame, view.len());
+            count += 1;
         }
-        Some(frame)
+        let (gone, is_empty) = ((before - queue.bytes()) as usize, queue.is_empty());
+        self.egress[port.index()].queues[lane.index()] = queue;
+        self.ports[port.index()].dequeued(env, lane, gone, is_empty);
+        self.release_bytes(from, owed);
+        (taken.into_queue(&mut env.pool), count)
     }
 
     /// Takes the next frame of a lane as it is.

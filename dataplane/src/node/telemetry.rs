@@ -7,24 +7,44 @@ use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::int::{self, Hop, Stack};
 use xorfabric_proto::wire::ip::Packet;
 
-use super::Env;
 use crate::measure::{Distribution, Recorder};
-use crate::pool::{Frame, Pool};
+use crate::pool::View;
 
-// Growing or shrinking a packet overwrites its Ethernet header, which callers write afterwards.
+// All frames here have room for a tagged header before their packet. Growing or shrinking the
+// packet moves whatever is in that room along.
 
-/// Adds the INT headers to a tagged frame whose packet is whole and has this `flow_hash`.
-#[inline]
-pub(super) fn encapsulate(pool: &mut Pool, frame: &Frame, flow_hash: u16, settings: Int) {
-    let buffer = &mut pool.grow_front(frame, int::SOURCE_LEN)[TAGGED_LEN..];
+/// The hash of a packet's flow. INT carries the original's, so switching it on moves no flow.
+#[inline(always)]
+pub(super) fn flow_hash(packet: &Packet, stack: Option<Stack>) -> u16 {
+    match stack {
+        Some(stack) => stack.flow_hash(),
+        None => packet.flow_hash(),
+    }
+}
+
+/// Adds `N` bytes of room before the packet, and gives them and the packet.
+#[inline(always)]
+fn make_room<'a, const N: usize>(view: &'a mut View) -> &'a mut [u8] {
+    view.grow_front(N);
+    let bytes = view.bytes_mut();
+    let start = &mut bytes[..N + TAGGED_LEN];
+    let header: [u8; TAGGED_LEN] = std::array::from_fn(|at| start[N + at]);
+    start[..TAGGED_LEN].copy_from_slice(&header);
+    &mut bytes[TAGGED_LEN..]
+}
+
+/// Adds the INT headers to a packet that is whole and has this `flow_hash`.
+#[inline(always)]
+pub(super) fn encapsulate(view: &mut View, flow_hash: u16, settings: Int) {
+    let buffer = make_room::<{ int::SOURCE_LEN }>(view);
     int::encapsulate(buffer, flow_hash, settings.udp_port, settings.max_hops);
 }
 
-/// Adds `hop` to a tagged frame that carries INT, if the packet then still fits `mtu`.
-#[inline]
-pub(super) fn stamp(pool: &mut Pool, frame: &Frame, mtu: usize, hop: &Hop) {
-    if int::admit_hop(&mut pool.bytes_mut(frame)[TAGGED_LEN..], mtu) {
-        int::push_hop(&mut pool.grow_front(frame, int::HOP_LEN)[TAGGED_LEN..], hop);
+/// Adds `hop` to a packet that carries INT, if the packet then still fits `mtu`.
+#[inline(always)]
+pub(super) fn stamp(mut view: View, mtu: usize, hop: &Hop) {
+    if int::admit_hop(&mut view.bytes_mut()[TAGGED_LEN..], mtu) {
+        int::push_hop(make_room::<{ int::HOP_LEN }>(&mut view), hop);
     }
 }
 
@@ -42,21 +62,21 @@ pub(crate) fn strip(packet: &mut [u8], udp_port: u16, seen: impl FnMut(Hop)) -> 
     added
 }
 
-/// Like [`strip`], for a tagged frame without padding.
+/// Like [`strip`], for a frame without padding.
 #[inline]
-pub(super) fn remove(pool: &mut Pool, frame: &Frame, settings: Int, seen: impl FnMut(Hop)) {
-    let len = pool.len(frame);
-    let added = strip(&mut pool.bytes_mut(frame)[TAGGED_LEN..], settings.udp_port, seen);
-    pool.trim(frame, added, len - added);
+pub(super) fn remove(view: &mut View, settings: Int, seen: impl FnMut(Hop)) {
+    let bytes = view.bytes_mut();
+    let added = strip(&mut bytes[TAGGED_LEN..], settings.udp_port, seen);
+    bytes.copy_within(..TAGGED_LEN, added);
+    view.trim(added, view.len() - added);
 }
 
-/// Removes a frame's INT, and collects its hops.
-#[inline]
-pub(super) fn sink(env: &mut Env, frame: &Frame, settings: Int) {
-    let watching = env.window.contains(&env.now);
-    remove(&mut env.pool, frame, settings, |hop| {
-        if watching {
-            env.collector.record(&hop);
+/// Removes a frame's INT, and collects its hops if that `is_watched`.
+#[inline(never)]
+pub(super) fn sink(mut view: View, collector: &mut Collector, is_watched: bool, settings: Int) {
+    remove(&mut view, settings, |hop| {
+        if is_watched {
+            collector.record(&hop);
         }
     });
 }

@@ -2,17 +2,19 @@
 
 mod queue;
 mod umem;
+mod view;
 
 use std::io;
 
-use xorfabric_proto::wire::ethernet::Mac;
 use xorfabric_proto::{Lane, PortId, Time};
 
-pub(crate) use self::queue::{Batch, Queue};
+pub(crate) use self::queue::{Batch, Queue, Stretch};
+pub(crate) use self::view::View;
 use crate::memory::Shared;
 
 const NONE: u32 = u32::MAX;
 const CACHE_LINE: usize = 64;
+const HUGE_PAGE: usize = 2 << 20;
 
 /// The only handle to one frame. It cannot be copied, so a frame is in exactly one place.
 #[derive(Debug)]
@@ -33,8 +35,6 @@ pub(crate) struct Receipt {
     pub(crate) has_int: bool,
     /// Whether this router has made the packet.
     pub(crate) is_own: bool,
-    /// The next hop, where that is not simply the other end of the link.
-    pub(crate) next_mac: Mac,
 }
 
 impl Receipt {
@@ -46,7 +46,7 @@ impl Receipt {
 }
 
 #[derive(Clone, Copy, Default)]
-#[repr(align(32))]
+
 struct Slot {
     /// The next in a queue, or in the list of free slots.
     next: u32,
@@ -104,6 +104,8 @@ impl Pool {
     /// Touches the first `frames` slots, so that using them causes no page fault.
     pub(crate) fn prefault(&mut self, frames: usize) {
         let frames = frames.min(self.capacity - self.shared);
+        self.memory
+            .prefer_huge_pages((self.shared + frames) * self.slot_size / HUGE_PAGE * HUGE_PAGE);
         self.memory.bytes_mut(self.shared * self.slot_size, frames * self.slot_size).fill(0);
     }
 
@@ -193,36 +195,17 @@ impl Pool {
         &mut self.slots[frame.0 as usize].receipt
     }
 
-    /// Adds `bytes` of unspecified contents at the front, and gives the whole frame. The result
-    /// must not be longer than `headroom + max_frame`.
+    /// As [`View::grow_front`], and gives the whole frame.
     #[inline]
     pub(crate) fn grow_front(&mut self, frame: &Frame, bytes: usize) -> &mut [u8] {
-        if usize::from(self.slots[frame.0 as usize].start) < bytes {
-            self.move_to_end(frame);
-        }
-        let slot = &mut self.slots[frame.0 as usize];
-        slot.start -= bytes as u16;
-        slot.len += bytes as u16;
+        self.view(frame).grow_front(bytes);
         self.bytes_mut(frame)
     }
 
-    /// Only a packet whose INT allows more hops than its fabric has can use up the headroom.
-    #[cold]
-    fn move_to_end(&mut self, frame: &Frame) {
-        let slot = &mut self.slots[frame.0 as usize];
-        let (old, len) = (usize::from(slot.start), usize::from(slot.len));
-        slot.start = (self.slot_size - len) as u16;
-        let bytes = self.memory.bytes_mut(frame.0 as usize * self.slot_size, self.slot_size);
-        bytes.copy_within(old..old + len, self.slot_size - len);
-    }
-
-    /// Keeps only the `len` bytes that follow the first `skip`, and gives them.
+    /// As [`View::trim`], and gives what is left.
     #[inline]
     pub(crate) fn trim(&mut self, frame: &Frame, skip: usize, len: usize) -> &mut [u8] {
-        let slot = &mut self.slots[frame.0 as usize];
-        debug_assert!(len > 0 && skip + len <= slot.len.into());
-        slot.start += skip as u16;
-        slot.len = len as u16;
+        self.view(frame).trim(skip, len);
         self.bytes_mut(frame)
     }
 

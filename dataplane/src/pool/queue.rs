@@ -41,6 +41,17 @@ impl Queue {
         self.tail = frame.0;
     }
 
+    /// Adds all frames of `other`.
+    #[inline]
+    pub(crate) fn append(&mut self, pool: &mut Pool, other: Self) {
+        match (self.head, other.head) {
+            (_, NONE) => return,
+            (NONE, head) => self.head = head,
+            (_, head) => pool.slots[self.tail as usize].next = head,
+        }
+        (self.tail, self.bytes) = (other.tail, self.bytes + other.bytes);
+    }
+
     #[inline]
     pub(crate) fn pop(&mut self, pool: &Pool) -> Option<Frame> {
         let slot = pool.slots.get(self.head as usize)?;
@@ -80,6 +91,36 @@ impl Batch {
     /// The bytes of each frame.
     pub(crate) fn iter<'a>(&self, pool: &'a Pool) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         pool.chain(self.0).map(|index| pool.bytes(&Frame(index)))
+    }
+}
+
+/// Frames that were popped one after another from one list, and so are linked already.
+pub(crate) struct Stretch(Queue);
+
+impl Stretch {
+    pub(crate) const EMPTY: Self = Self(Queue { head: NONE, tail: NONE, bytes: 0 });
+
+    /// The sum of the frames' lengths.
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> u64 {
+        self.0.bytes
+    }
+
+    /// Adds the frame that was popped next, and that now has `len` bytes.
+    #[inline(always)]
+    pub(crate) fn extend(&mut self, frame: Frame, len: usize) {
+        let Queue { head, tail, bytes } = &mut self.0;
+        *head = if *head == NONE { frame.0 } else { *head };
+        (*tail, *bytes) = (frame.0, *bytes + len as u64);
+    }
+
+    #[inline(always)]
+    pub(crate) fn into_queue(self, pool: &mut Pool) -> Queue {
+        if let Some(last) = pool.slots.get_mut(self.0.tail as usize) {
+            last.next = NONE;
+        }
+        debug_assert_eq!(pool.chain(self.0.head).last().unwrap_or(NONE), self.0.tail);
+        self.0
     }
 }
 

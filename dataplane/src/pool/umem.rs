@@ -5,7 +5,7 @@
 
 use std::io;
 
-use super::{Frame, NONE, Pool, Slot};
+use super::{Frame, HUGE_PAGE, NONE, Pool, Slot};
 
 impl Pool {
     /// Like [`Self::new`], with the first `shared` slots set aside. Slots are whole `chunk`s.
@@ -18,6 +18,7 @@ impl Pool {
     ) -> io::Result<Self> {
         let slot_size = (headroom + max_frame).next_multiple_of(chunk);
         let mut pool = Self::with_slots((bytes / slot_size).max(2 * shared), headroom, slot_size)?;
+        pool.memory.prefer_huge_pages((shared * slot_size).next_multiple_of(HUGE_PAGE));
         let next = |index| if index < shared { index as u32 } else { NONE };
         pool.slots.extend((1..=shared).map(|index| Slot { next: next(index), ..Slot::default() }));
         (pool.shared, pool.shared_free, pool.first_shared) = (shared, shared, next(0));

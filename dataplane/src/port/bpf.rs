@@ -81,10 +81,9 @@ unsafe fn bpf<T>(command: i32, attributes: &T) -> io::Result<i32> {
 /// # Safety
 ///
 /// As for [`bpf`], and `command` must be one that makes an object.
-unsafe fn create<T>(command: i32, attributes: &T, what: &str) -> io::Result<OwnedFd> {
+unsafe fn create<T>(command: i32, attributes: &T) -> io::Result<OwnedFd> {
     // SAFETY: such a command gives a new descriptor, which nothing else owns.
     unsafe { bpf(command, attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
-        .map_err(|e| context(what, e))
 }
 
 fn load(kind: u32, code: &[Instruction], flags: u32) -> io::Result<OwnedFd> {
@@ -92,13 +91,13 @@ fn load(kind: u32, code: &[Instruction], flags: u32) -> io::Result<OwnedFd> {
     let load =
         Load { kind, count: code.len() as u32, instructions, license, unused: [0; 5], flags };
     // SAFETY: `code` and the licence outlive the call.
-    unsafe { create(PROG_LOAD, &load, "cannot load the BPF program") }
+    unsafe { create(PROG_LOAD, &load) }.map_err(|error| context("cannot load a BPF program", error))
 }
 
 fn link(program: &OwnedFd, index: u32, place: u32, flags: u32) -> io::Result<OwnedFd> {
     let link = [program.as_raw_fd() as u32, index, place, flags];
     // SAFETY: these are the link's program, interface, attach type and flags.
-    unsafe { create(LINK_CREATE, &link, "cannot attach the BPF program") }
+    unsafe { create(LINK_CREATE, &link) }
 }
 
 pub(super) struct Redirect {
@@ -112,7 +111,8 @@ impl Redirect {
     pub(super) fn load(queues: usize, fragments: bool) -> io::Result<Self> {
         let map = [MAP_TYPE_XSKMAP, 4, 4, queues as u32];
         // SAFETY: these are the map's type, key size, value size and number of entries.
-        let sockets = unsafe { create(MAP_CREATE, &map, "cannot make a BPF map") }?;
+        let sockets =
+            unsafe { create(MAP_CREATE, &map) }.map_err(|e| context("cannot make a BPF map", e))?;
         // return bpf_redirect_map(&sockets, ctx->rx_queue_index, XDP_PASS);
         let code = [
             instruction(0x61, 2, 1, RX_QUEUE_INDEX, 0),
@@ -143,11 +143,14 @@ impl Redirect {
         let attach = |mode| link(&self.program, index, ATTACH_XDP, mode);
         let native = attach(XDP_NATIVE);
         let is_native = native.is_ok();
-        self.link = Some(native.or_else(|_| attach(XDP_GENERIC)).map_err(|error| {
-            advise(
-                error,
-                "if `ip link` shows another XDP program there, end its owner or remove it",
-            )
+        let is_taken = |e: &io::Error| matches!(e.raw_os_error(), Some(libc::EBUSY | libc::EEXIST));
+        let attached = native.or_else(|e| if is_taken(&e) { Err(e) } else { attach(XDP_GENERIC) });
+        self.link = Some(attached.map_err(|error| match is_taken(&error) {
+            true => io::Error::new(
+                io::ErrorKind::ResourceBusy,
+                "another XDP program has all its queues; end its owner, or remove it with `ip link`",
+            ),
+            false => advise(context("cannot attach the XDP program", error), "use af_packet"),
         })?);
         Ok(is_native)
     }

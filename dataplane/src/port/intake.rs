@@ -67,9 +67,14 @@ impl<'a> Intake<'a> {
         }
     }
 
+    /// Takes a copy of `frame`.
+    #[inline(always)]
+    pub(crate) fn copy(&mut self, frame: &[u8]) {
+        self.write(frame.len(), |bytes| bytes.copy_from_slice(frame));
+    }
+
     /// Takes a copy of the frame that these `parts` make up.
-    #[inline]
-    pub(crate) fn copy(&mut self, parts: &[&[u8]]) {
+    pub(super) fn gather(&mut self, parts: &[&[u8]]) {
         self.write(parts.iter().map(|part| part.len()).sum(), |mut rest| {
             for part in parts {
                 let (filled, after) = rest.split_at_mut(part.len());

@@ -1,17 +1,43 @@
 //! The Internet checksum (RFC 1071).
 
-/// The ones' complement sum of `parts`, of which only the last may have an odd length. Bytes that
-/// include their own right checksum sum to 0xffff.
-#[inline]
+/// From this length on, bytes are summed with vector instructions.
+const BLOCK: usize = 64;
+
+/// The ones' complement sum of `parts`, of which only the last may have an odd length, and none is
+/// longer than an IP packet. Bytes that include their own right checksum sum to 0xffff.
+#[inline(always)]
 pub(super) fn sum<const N: usize>(parts: [&[u8]; N]) -> u16 {
     // The sum of swapped words is the swapped sum, so they are read as this machine has them.
-    let of_part = |part: &[u8]| {
-        let (words, tail) = part.as_chunks();
-        let last = std::array::from_fn(|i| tail.get(i).copied().unwrap_or(0));
-        let of_word = |&word| u64::from(u32::from_ne_bytes(word));
-        words.iter().map(of_word).sum::<u64>() + of_word(&last)
+    let mut total = 0;
+    for part in parts {
+        total += if part.len() < BLOCK { short_sum(part) } else { long_sum(part) };
+    }
+    u16::from_be(fold(total))
+}
+
+#[inline(always)]
+fn short_sum(bytes: &[u8]) -> u64 {
+    let (words, tail) = bytes.as_chunks();
+    let last = match *tail {
+        [a] => [a, 0, 0, 0],
+        [a, b] => [a, b, 0, 0],
+        [a, b, c] => [a, b, c, 0],
+        _ => [0; 4],
     };
-    u16::from_be(fold(parts.into_iter().map(of_part).sum()))
+    let of_word = |sum, &word| sum + u64::from(u32::from_ne_bytes(word));
+    words.iter().fold(of_word(0, &last), of_word)
+}
+
+/// Written so that it compiles to three vector instructions for each load. The wrapped sum of
+/// the words, less what their upper halves gave, is the sum of their lower halves.
+fn long_sum(bytes: &[u8]) -> u64 {
+    let (blocks, tail) = bytes.as_chunks::<BLOCK>();
+    let (mut whole, mut upper) = (0u32, 0u32);
+    for &word in blocks.as_flattened().as_chunks().0 {
+        let word = u32::from_ne_bytes(word);
+        (whole, upper) = (whole.wrapping_add(word), upper.wrapping_add(word >> 16));
+    }
+    u64::from(whole.wrapping_sub(upper << 16)) + u64::from(upper) + short_sum(tail)
 }
 
 /// Adds the carries back in.
@@ -26,11 +52,12 @@ pub(super) fn fold(sum: u64) -> u16 {
 mod tests {
     #[test]
     fn agrees_with_another_implementation_at_every_length() {
-        let bytes: Vec<u8> = (0..70u8).map(|n| n.wrapping_mul(173)).collect();
+        assert_eq!(super::sum([&[0xff; 65_534][..], &[0xff]]), 0xff00);
+        let bytes: Vec<u8> = (0..200u8).map(|n| n.wrapping_mul(173)).collect();
         for len in 1..bytes.len() {
             assert_eq!(
                 !super::sum([&bytes[..len]]),
-                pnet_packet::util::checksum(&bytes[..len], 99)
+                pnet_packet::util::checksum(&bytes[..len], 999)
             );
         }
     }

@@ -10,7 +10,7 @@
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::ip::{self, Packet, UDP_LEN};
+use super::ip::{self, Packet, Shape, UDP_LEN};
 
 /// What the source adds: the UDP header, the shim and the INT-MD header.
 pub const SOURCE_LEN: usize = UDP_LEN + size_of::<Raw>();
@@ -84,23 +84,25 @@ pub struct Stack<'a> {
 
 impl<'a> Stack<'a> {
     /// Finds INT with our instructions in `packet`.
-    #[inline]
+    #[inline(always)]
     pub fn parse(packet: &Packet<'a>, udp_port: u16) -> Option<Self> {
-        let (flow_hash, destination) = packet.ports()?;
-        let (raw, rest) = Raw::ref_from_prefix(packet.payload().get(UDP_LEN..)?).ok()?;
-        let stack = rest.get(..usize::from(raw.words.checked_sub(HEADER_WORDS)?) * 4)?;
-        let hops = <[RawHop]>::ref_from_bytes(stack).ok()?;
+        let (udp, rest) = packet.payload().split_first_chunk::<UDP_LEN>()?;
+        let (raw, rest) = Raw::ref_from_prefix(rest).ok()?;
         let ours = packet.protocol() == ip::UDP
-            && destination == udp_port
+            && udp[2..4] == udp_port.to_be_bytes()
+            && packet.is_whole()
             && raw.shim_type & 0xfc == SHIM_TYPE
             && raw.version_and_flags >> 4 == VERSION
             && raw.hop_words & 0x1f == HOP_WORDS
-            && raw.instructions == INSTRUCTIONS;
-        ours.then_some(Self { flow_hash, raw, hops })
+            && raw.instructions == INSTRUCTIONS
+            && raw.words % HOP_WORDS == HEADER_WORDS;
+        let count = ours.then_some(usize::from(raw.words / HOP_WORDS))?;
+        let (hops, _) = <[RawHop]>::ref_from_prefix_with_elems(rest, count).ok()?;
+        Some(Self { flow_hash: u16::from_be_bytes([udp[0], udp[1]]), raw, hops })
     }
 
     /// The [`Packet::flow_hash`] of the original packet.
-    #[inline]
+    #[inline(always)]
     pub fn flow_hash(&self) -> u16 {
         self.flow_hash
     }
@@ -131,62 +133,51 @@ impl<'a> Stack<'a> {
 
 /// The source's work. `buffer` is [`SOURCE_LEN`] bytes of room, then a parsed packet that
 /// [is whole](Packet::is_whole).
-#[inline]
+#[inline(always)]
 pub fn encapsulate(buffer: &mut [u8], flow_hash: u16, udp_port: u16, max_hops: u8) {
-    let header_len = ip::header_len(&buffer[SOURCE_LEN..]);
-    buffer.copy_within(SOURCE_LEN..SOURCE_LEN + header_len, 0);
-    ip::fit_total_len(buffer);
-    let raw = Raw {
-        shim_type: SHIM_TYPE,
-        words: HEADER_WORDS,
-        zero: 0,
-        protocol: ip::replace_protocol(buffer, ip::UDP),
-        version_and_flags: VERSION << 4,
-        reserved: 0,
-        hop_words: HOP_WORDS,
-        remaining_hops: max_hops,
-        instructions: INSTRUCTIONS.into(),
-        domain: [U16::ZERO; 3],
-    };
-    let udp = &mut buffer[header_len..];
-    ip::emit_udp(udp, flow_hash, udp_port);
-    udp[UDP_LEN..SOURCE_LEN].copy_from_slice(raw.as_bytes());
+    Shape::with(
+        buffer[SOURCE_LEN],
+        #[inline(always)]
+        |shape| {
+            let (len, start) = (buffer.len(), &mut buffer[..shape.len + SOURCE_LEN]);
+            start.copy_within(SOURCE_LEN.., 0);
+            let raw = Raw {
+                shim_type: SHIM_TYPE,
+                words: HEADER_WORDS,
+                zero: 0,
+                protocol: shape.refit(start, len, Some(ip::UDP)),
+                version_and_flags: VERSION << 4,
+                reserved: 0,
+                hop_words: HOP_WORDS,
+                remaining_hops: max_hops,
+                instructions: INSTRUCTIONS.into(),
+                domain: [U16::ZERO; 3],
+            };
+            start[shape.len + UDP_LEN..].copy_from_slice(raw.as_bytes());
+            ip::emit_udp(&mut buffer[shape.len..], flow_hash, udp_port);
+        },
+    );
 }
 
 /// Whether a hop may be added to `packet`, which has a parsed [`Stack`]. If not, sets the flag that
 /// says why.
-#[inline]
+#[inline(always)]
 pub fn admit_hop(packet: &mut [u8], mtu: usize) -> bool {
-    let fits = packet.len() + HOP_LEN <= mtu;
-    let Some(raw) = header_mut(packet) else { return false };
-    let refusal = if raw.remaining_hops == 0 || raw.words > u8::MAX - HOP_WORDS {
-        HOPS_EXCEEDED
-    } else if !fits {
-        MTU_EXCEEDED
-    } else {
-        0
-    };
-    raw.version_and_flags |= refusal;
-    refusal == 0
+    let (fits, header_len) = (packet.len() + HOP_LEN <= mtu, ip::header_len(packet));
+    let Some(raw) = header_mut(packet, header_len) else { return false };
+    let has_hops = raw.remaining_hops > 0 && raw.words <= u8::MAX - HOP_WORDS;
+    if !(has_hops && fits) {
+        raw.version_and_flags |= if has_hops { MTU_EXCEEDED } else { HOPS_EXCEEDED };
+    }
+    has_hops && fits
 }
 
 /// A transit hop's work. `buffer` is [`HOP_LEN`] bytes of room, then a packet that [`admit_hop`]
 /// has passed.
-#[inline]
+#[inline(always)]
 pub fn push_hop(buffer: &mut [u8], hop: &Hop) {
-    let header_len = ip::header_len(&buffer[HOP_LEN..]);
-    let stack = header_len + SOURCE_LEN;
-    buffer.copy_within(HOP_LEN..HOP_LEN + stack, 0);
-    ip::fit_total_len(buffer);
-    // The UDP checksum becomes zero, "none", as the specification allows.
-    let [a, b] = ((buffer.len() - header_len) as u16).to_be_bytes();
-    buffer[header_len + 4..header_len + UDP_LEN].copy_from_slice(&[a, b, 0, 0]);
-    if let Some(raw) = header_mut(buffer) {
-        raw.words += HOP_WORDS;
-        raw.remaining_hops -= 1;
-    }
     let depth = hop.queue_bytes.min(DEEPEST_QUEUE.into()) as u32;
-    let raw = RawHop {
+    let raw_hop = RawHop {
         node: hop.node.into(),
         ingress_port: hop.ingress_port.into(),
         egress_port: hop.egress_port.into(),
@@ -194,24 +185,45 @@ pub fn push_hop(buffer: &mut [u8], hop: &Hop) {
         latency: (hop.latency_ns.min(u64::from(u32::MAX - 1)) as u32).into(),
         queue: (u32::from(hop.queue_id) << 24 | depth).into(),
     };
-    buffer[stack..stack + HOP_LEN].copy_from_slice(raw.as_bytes());
+    Shape::with(
+        buffer[HOP_LEN],
+        #[inline(always)]
+        move |shape| {
+            let (len, stack) = (buffer.len(), shape.len + SOURCE_LEN);
+            let start = &mut buffer[..stack + HOP_LEN];
+            start.copy_within(HOP_LEN.., 0);
+            shape.refit(start, len, None);
+            // The UDP checksum becomes zero, "none", as the specification allows.
+            let [a, b] = ((len - shape.len) as u16).to_be_bytes();
+            start[shape.len + 4..shape.len + UDP_LEN].copy_from_slice(&[a, b, 0, 0]);
+            if let Some(raw) = header_mut(start, shape.len) {
+                raw.words += HOP_WORDS;
+                raw.remaining_hops -= 1;
+            }
+            start[stack..].copy_from_slice(raw_hop.as_bytes());
+        },
+    );
 }
 
 /// The sink's work. `packet` has a parsed [`Stack`] with this `added_len`, and afterwards the
 /// original packet starts that many bytes in.
 #[inline]
 pub fn decapsulate(packet: &mut [u8], added_len: usize) {
-    let Some(protocol) = header_mut(packet).map(|raw| raw.protocol) else { return };
-    packet.copy_within(..ip::header_len(packet), added_len);
-    let original = &mut packet[added_len..];
-    ip::fit_total_len(original);
-    ip::replace_protocol(original, protocol);
+    Shape::with(
+        packet[0],
+        #[inline(always)]
+        |shape| {
+            let (len, protocol) =
+                (packet.len() - added_len, header_mut(packet, shape.len).map(|raw| raw.protocol));
+            packet.copy_within(..shape.len, added_len);
+            shape.refit(&mut packet[added_len..][..shape.len], len, protocol);
+        },
+    );
 }
 
-#[inline]
-fn header_mut(packet: &mut [u8]) -> Option<&mut Raw> {
-    let shim = ip::header_len(packet) + UDP_LEN;
-    Raw::mut_from_prefix(packet.get_mut(shim..)?).ok().map(|(raw, _)| raw)
+#[inline(always)]
+fn header_mut(packet: &mut [u8], ip_header_len: usize) -> Option<&mut Raw> {
+    Raw::mut_from_prefix(packet.get_mut(ip_header_len + UDP_LEN..)?).ok().map(|(raw, _)| raw)
 }
 
 #[cfg(test)]

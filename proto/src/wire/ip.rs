@@ -39,12 +39,25 @@ macro_rules! of_either {
 
 impl<'a> Packet<'a> {
     /// Checks the packet at the start of `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         if is_v6(bytes) {
             ipv6::Packet::parse(bytes).map(Self::V6)
         } else {
             ipv4::Packet::parse(bytes).map(Self::V4)
+        }
+    }
+
+    /// Like [`Self::parse`], for one version and without IPv4's options. What follows is then
+    /// compiled for that case alone.
+    #[inline(always)]
+    pub fn parse_plain<const V6: bool>(bytes: &'a [u8]) -> Option<Self> {
+        match V6 {
+            true => ipv6::Packet::parse(bytes).map(Self::V6),
+            false if bytes.first() == Some(&ipv4::PLAIN) => {
+                ipv4::Packet::parse(bytes).map(Self::V4)
+            }
+            false => None,
         }
     }
 
@@ -76,7 +89,7 @@ impl<'a> Packet<'a> {
     }
 
     /// The source and destination ports of a whole TCP or UDP packet.
-    #[inline]
+    #[inline(always)]
     pub fn ports(&self) -> Option<(u16, u16)> {
         let &[a, b, c, d] = self.payload().first_chunk()?;
         (matches!(self.protocol(), TCP | UDP) && self.is_whole())
@@ -85,7 +98,7 @@ impl<'a> Packet<'a> {
 
     /// A hash that is the same for all packets of a flow. It lies among the dynamic ports, because
     /// INT sends it as a source port.
-    #[inline]
+    #[inline(always)]
     pub fn flow_hash(&self) -> u16 {
         let addresses = match self {
             Self::V4(p) => {
@@ -177,7 +190,7 @@ pub fn ether_type(packet: &[u8]) -> u16 {
 }
 
 /// Takes one from the TTL, which must not be zero.
-#[inline]
+#[inline(always)]
 pub fn decrement_ttl(packet: &mut [u8]) {
     if is_v6(packet) { packet[ipv6::HOP_LIMIT] -= 1 } else { ipv4::decrement_ttl(packet) }
 }
@@ -188,24 +201,42 @@ pub(super) fn header_len(packet: &[u8]) -> usize {
     if is_v6(packet) { ipv6::HEADER_LEN } else { usize::from(packet[0] & 0xf) * 4 }
 }
 
-/// Makes the header's length field fit the length of `packet`.
-#[inline]
-pub(super) fn fit_total_len(packet: &mut [u8]) {
-    if is_v6(packet) {
-        let len = (packet.len() - ipv6::HEADER_LEN) as u16;
-        packet[ipv6::PAYLOAD_LEN..][..2].copy_from_slice(&len.to_be_bytes());
-    } else {
-        ipv4::fit_total_len(packet);
-    }
+/// The version of a header, and its length.
+#[derive(Clone, Copy)]
+pub(super) struct Shape {
+    is_v6: bool,
+    pub(super) len: usize,
 }
 
-/// Changes the type of the payload, and gives the old one.
-#[inline]
-pub(super) fn replace_protocol(packet: &mut [u8], protocol: u8) -> u8 {
-    if is_v6(packet) {
-        std::mem::replace(&mut packet[ipv6::NEXT_HEADER], protocol)
-    } else {
-        ipv4::replace_protocol(packet, protocol)
+impl Shape {
+    /// Does `work` with the shape of the header that starts with the `first` byte. It is compiled
+    /// once for each usual shape, and there has neither loops nor many bounds to check.
+    #[inline(always)]
+    pub(super) fn with<R>(first: u8, work: impl FnOnce(Self) -> R) -> R {
+        match first {
+            ipv4::PLAIN => work(Self { is_v6: false, len: ipv4::MIN_HEADER_LEN }),
+            0x60..=0x6f => work(Self { is_v6: true, len: ipv6::HEADER_LEN }),
+            _ => Self::with_options(first, work),
+        }
+    }
+
+    #[cold]
+    #[inline(never)]
+    fn with_options<R>(first: u8, work: impl FnOnce(Self) -> R) -> R {
+        work(Self { is_v6: false, len: header_len(&[first]) })
+    }
+
+    /// Gives `header` a total length, and changes the type of its payload if there is a `protocol`.
+    /// Gives the old type.
+    #[inline(always)]
+    pub(super) fn refit(self, header: &mut [u8], total_len: usize, protocol: Option<u8>) -> u8 {
+        if !self.is_v6 {
+            return ipv4::refit(header, total_len as u16, protocol);
+        }
+        ipv4::set_word(header, ipv6::PAYLOAD_LEN, (total_len - ipv6::HEADER_LEN) as u16);
+        let old = header[ipv6::NEXT_HEADER];
+        header[ipv6::NEXT_HEADER] = protocol.unwrap_or(old);
+        old
     }
 }
 

@@ -12,7 +12,7 @@ pub const MIN_HEADER_LEN: usize = 20;
 pub const MIN_MTU: usize = 68;
 
 /// The first byte of a header without options.
-const PLAIN: u8 = 0x45;
+pub(super) const PLAIN: u8 = 0x45;
 pub(super) const TOTAL_LEN: usize = 2;
 pub(super) const IDENTIFICATION: usize = 4;
 pub(super) const FRAGMENT: usize = 6;
@@ -32,7 +32,7 @@ pub struct Packet<'a> {
 
 impl<'a> Packet<'a> {
     /// Checks the packet at the start of `bytes`, as RFC 1812 section 5.2.2 asks.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let fixed: &[u8; MIN_HEADER_LEN] = bytes.first_chunk()?;
         let header_len = usize::from(fixed[0] & 0xf) * 4;
@@ -97,13 +97,13 @@ impl<'a> Packet<'a> {
     /// The source address.
     #[inline]
     pub fn source(&self) -> Ipv4Addr {
-        Ipv4Addr::new(self.fixed[12], self.fixed[13], self.fixed[14], self.fixed[15])
+        self.fixed.as_chunks().0[3].into()
     }
 
     /// The destination address.
     #[inline]
     pub fn destination(&self) -> Ipv4Addr {
-        Ipv4Addr::new(self.fixed[16], self.fixed[17], self.fixed[18], self.fixed[19])
+        self.fixed.as_chunks().0[4].into()
     }
 
     /// What follows the header, without the frame's padding.
@@ -116,6 +116,12 @@ impl<'a> Packet<'a> {
     pub(super) fn starts_payload(&self) -> bool {
         self.fragment_word() & OFFSET == 0
     }
+}
+
+/// What would be the destination of `packet`, without any check.
+#[inline]
+pub fn peek_destination(packet: &[u8]) -> Option<Ipv4Addr> {
+    packet.get(16..)?.first_chunk().map(|&octets| Ipv4Addr::from(octets))
 }
 
 /// The headers of a UDP datagram with DF set and no UDP checksum.
@@ -146,7 +152,7 @@ impl Datagram {
 }
 
 /// Takes one from the TTL of a parsed packet, which must not be zero.
-#[inline]
+#[inline(always)]
 pub(super) fn decrement_ttl(packet: &mut [u8]) {
     let header = &mut packet[..MIN_HEADER_LEN];
     header[TTL] -= 1;
@@ -155,27 +161,19 @@ pub(super) fn decrement_ttl(packet: &mut [u8]) {
     set_word(header, CHECKSUM, (sum + u32::from(sum >= 0xffff)) as u16);
 }
 
-/// Makes the total length of a parsed packet the length of `packet`.
-#[inline]
-pub(super) fn fit_total_len(packet: &mut [u8]) {
-    replace_word(packet, TOTAL_LEN, packet.len() as u16);
-}
-
-/// Changes the protocol of a parsed packet, and gives the old one.
-#[inline]
-pub(super) fn replace_protocol(packet: &mut [u8], protocol: u8) -> u8 {
-    let old = packet[PROTOCOL];
-    replace_word(packet, TTL, u16::from_be_bytes([packet[TTL], protocol]));
+/// Changes the total length of a parsed header, and perhaps its protocol. Gives the old protocol.
+#[inline(always)]
+pub(super) fn refit(header: &mut [u8], total_len: u16, protocol: Option<u8>) -> u8 {
+    let old = header[PROTOCOL];
+    // Equation 3 of RFC 1624.
+    let change = |old: u16, new: u16| u64::from(!old) + u64::from(new);
+    let sum = change(word(header, CHECKSUM), 0)
+        + change(word(header, TOTAL_LEN), total_len)
+        + protocol.map_or(0, |new| change(old.into(), new.into()));
+    set_word(header, TOTAL_LEN, total_len);
+    set_word(header, CHECKSUM, !checksum::fold(sum));
+    header[PROTOCOL] = protocol.unwrap_or(old);
     old
-}
-
-/// Changes one word of the header and mends the checksum, by equation 3 of RFC 1624.
-#[inline]
-fn replace_word(packet: &mut [u8], at: usize, new: u16) {
-    let packet = &mut packet[..MIN_HEADER_LEN];
-    let sum = u64::from(!word(packet, CHECKSUM)) + u64::from(!word(packet, at)) + u64::from(new);
-    set_word(packet, at, new);
-    set_word(packet, CHECKSUM, !checksum::fold(sum));
 }
 
 /// Gives `header` its checksum.

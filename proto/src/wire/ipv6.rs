@@ -25,7 +25,7 @@ pub struct Packet<'a> {
 
 impl<'a> Packet<'a> {
     /// Checks the packet at the start of `bytes`.
-    #[inline]
+    #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let (header, rest) = bytes.split_first_chunk::<HEADER_LEN>()?;
         let payload =

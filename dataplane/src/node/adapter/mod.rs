@@ -155,14 +155,14 @@ impl Adapter {
 
         // A fragment has no place for a UDP header, so it travels without INT.
         let int = self.int.filter(|_| packet.is_whole()).map(|int| (packet.flow_hash(), int));
-        env.pool.trim(&frame, 0, UNTAGGED_LEN + len);
-        env.pool.grow_front(&frame, TAG_LEN);
+        let mut view = env.pool.view(&frame);
+        view.trim(0, UNTAGGED_LEN + len);
+        view.grow_front(TAG_LEN);
         if let Some((flow_hash, settings)) = int {
-            telemetry::encapsulate(&mut env.pool, &frame, flow_hash, settings);
+            telemetry::encapsulate(&mut view, flow_hash, settings);
         }
-        let bytes = env.pool.bytes_mut(&frame);
-        tag_packet(bytes, lane);
-        self.port.address(bytes);
+        tag_packet(view.bytes_mut(), lane);
+        self.port.address(view.bytes_mut());
         self.port.queued(env, lane, env.pool.len(&frame));
         self.queues.push(&mut env.pool, destination, lane, len, frame);
     }
@@ -171,7 +171,8 @@ impl Adapter {
     #[inline]
     fn deliver(&mut self, env: &mut Env, frame: Frame) {
         if let Some(settings) = self.int {
-            telemetry::sink(env, &frame, settings);
+            let is_watched = env.window.contains(&env.now);
+            telemetry::sink(env.pool.view(&frame), &mut env.collector, is_watched, settings);
         }
         let len = env.pool.len(&frame) - TAG_LEN;
         if len > UNTAGGED_LEN + self.host_mtu {

@@ -22,7 +22,11 @@ pub(crate) trait FlowControl {
     /// Charges arriving `bytes` to `lane`. If there is no room, charges nothing and gives false.
     fn admit(&mut self, lane: Lane, bytes: u64) -> bool;
 
-    /// Undoes an admission, once its frame has left the node.
+    /// The bytes that `lane` could be charged with no other effect than that, whether in one admission
+    /// or in many. The switch then admits frames together. Zero is always right.
+    fn quiet_room(&self, lane: Lane) -> u64;
+
+    /// Undoes admissions, once their frames have left the node.
     fn release(&mut self, lane: Lane, bytes: u64);
 
     /// The bytes that are charged to `lane`.

@@ -88,6 +88,13 @@ impl FlowControl for Pfc {
     }
 
     #[inline]
+    fn quiet_room(&self, lane: Lane) -> u64 {
+        let mark = if self.full.contains(lane) { self.limit } else { self.xoff };
+        let room = mark.saturating_sub(self.charged[lane.index()]);
+        if self.lossless.contains(lane) { room } else { u64::MAX }
+    }
+
+    #[inline]
     fn release(&mut self, lane: Lane, bytes: u64) {
         self.charged[lane.index()] -= bytes;
         if self.full.contains(lane) && self.charged[lane.index()] <= self.xon {

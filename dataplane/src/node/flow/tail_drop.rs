@@ -16,6 +16,10 @@ impl FlowControl for TailDrop {
         true
     }
 
+    fn quiet_room(&self, _: Lane) -> u64 {
+        u64::MAX
+    }
+
     fn release(&mut self, lane: Lane, bytes: u64) {
         self.charged[lane.index()] -= bytes;
     }

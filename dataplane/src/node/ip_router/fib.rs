@@ -3,10 +3,12 @@
 //! IPv4 takes one to three loads, in a trie with strides of 16, 8 and 8 bits. For IPv6 such a trie
 //! could take 14 kB a route, so it has a tree bitmap.
 
-use std::net::{IpAddr, Ipv4Addr};
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use ipnet::{IpNet, Ipv6Net};
 use prefix_trie::PrefixMap;
+use smallvec::SmallVec;
+use xorfabric_proto::table::LONGEST_BURST;
 
 const ROOT_BITS: u8 = 16;
 const PLY_BITS: u8 = 8;
@@ -50,6 +52,29 @@ impl Fib {
         self.v4[at..][..1 << (depth - prefix_len)].fill(value);
     }
 
+    /// Whether a lookup is likely to miss the core's caches.
+    #[inline]
+    pub(super) fn is_large(&self) -> bool {
+        size_of_val(&self.v4[..]) > 1 << 20
+    }
+
+    /// Brings the entries for a batch of `addresses` into the cache, level by level. No load waits
+    /// for another and nothing branches on one, so their misses overlap.
+    pub(super) fn warm(&self, addresses: impl Iterator<Item = Ipv4Addr>) {
+        let root =
+            |[a, b, c, d]: [u8; 4]| (self.v4[usize::from(u16::from_be_bytes([a, b]))], [c, d]);
+        let mut walks = SmallVec::<[_; LONGEST_BURST]>::new();
+        walks.extend(addresses.take(LONGEST_BURST).map(|address| root(address.octets())));
+        for level in 0..2 {
+            for (entry, bytes) in &mut walks {
+                // Where the walk has ended, this reads the root again to no purpose.
+                let ply = (*entry & !DEEPER) * (*entry / DEEPER);
+                *entry = self.v4[ply as usize + usize::from(bytes[level])];
+            }
+        }
+        std::hint::black_box(&walks);
+    }
+
     #[inline(always)]
     pub(super) fn get(&self, address: IpAddr) -> u32 {
         match address {
@@ -61,14 +86,18 @@ impl Fib {
                 };
                 deeper(deeper(self.v4[usize::from(u16::from_be_bytes([a, b]))], c), d)
             }
-            IpAddr::V6(address) => self.v6.get_lpm(&address.into()).map_or(0, |(_, &value)| value),
+            IpAddr::V6(address) => self.get_v6(address),
         }
+    }
+
+    #[inline(never)]
+    fn get_v6(&self, address: Ipv6Addr) -> u32 {
+        self.v6.get_lpm(&address.into()).map_or(0, |(_, &value)| value)
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::net::Ipv6Addr;
 
     use proptest::prelude::*;
 

@@ -1,4 +1,5 @@
-//! Frames that are not simply IP to a port's own MAC: tags, pauses, ARP and neighbour discovery.
+//! Frames that the fast path has left: tags, pauses, ARP and neighbour discovery end here, and
+//! packets go on to the slow path.
 
 use std::net::IpAddr;
 
@@ -10,13 +11,13 @@ use xorfabric_proto::wire::neighbor::Message;
 use xorfabric_proto::{Lane, PortId, Time};
 
 use super::neighbors::Event;
-use super::{DropReason, Env, FlowControl, Frame, IpRouter, Receipt, Way};
+use super::{DropReason, Env, FlowControl, Frame, IpRouter, Receipt};
 
 /// The bytes of questions and answers that may wait at a port.
 const MESSAGE_BUFFER: u64 = 128_000;
 
 impl IpRouter {
-    #[cold]
+    #[inline(never)]
     pub(super) fn receive_rare(&mut self, env: &mut Env, port: PortId, frame: Frame) {
         let bytes = env.pool.bytes(&frame);
         let Some((header, &to)) = Header::parse(bytes).zip(bytes.first_chunk()) else {
@@ -81,12 +82,14 @@ impl IpRouter {
             false => env.discard(frame, DropReason::OtherHost),
         }
         if is_for_us && message.is_question {
-            let asker = message.mac.or(learnt.as_ref().map(|learnt| learnt.0));
+            let asker = message
+                .mac
+                .or(learnt.as_ref().and_then(|(way, _)| way.addresses.first_chunk().copied()));
             self.send_message(env, port, &message.answer(own_mac), asker);
         }
-        if let Some((mac, mut waiting)) = learnt {
+        if let Some((way, mut waiting)) = learnt {
             while let Some(frame) = waiting.pop(&env.pool) {
-                self.send(env, frame, Way { port, mac });
+                self.send(env, frame, way);
             }
         }
     }
@@ -108,8 +111,8 @@ impl IpRouter {
 
     /// Sends a packet to `hop`, now or once that has said its MAC.
     pub(super) fn send_via(&mut self, env: &mut Env, frame: Frame, hop: NextHop) {
-        if let Some(mac) = self.neighbors.find(hop).and_then(|id| self.neighbors.reach(id).1) {
-            return self.send(env, frame, Way { port: hop.0, mac });
+        if let Some(way) = self.neighbors.find(hop).and_then(|id| self.neighbors.reach(id)) {
+            return self.send(env, frame, way);
         }
         match self.neighbors.hold(&mut env.pool, env.now, hop, frame) {
             Ok(true) => self.ask(env, hop, None),

@@ -1,38 +1,38 @@
 //! A router that stands alone on Ethernet: it routes by prefix, and finds its neighbours itself.
 //!
-//! A plain packet takes [`IpRouter::receive`], `next_hop` and `forward` on arrival, waits in the
-//! same [`Switch`] as in a fabric, and leaves by `serve`. ARP, neighbour discovery and other frames
-//! for the link are in [`link_layer`], and all else that is rare in [`local`].
+//! The usual packet takes the [`fast`] path on arrival, waits in the same [`Switch`] as in a fabric,
+//! and leaves by `serve`. ARP, neighbour discovery and other frames for the link are in
+//! [`link_layer`], and all other packets take the [`slow`] path.
 
+mod fast;
 mod fib;
 mod link_layer;
-mod local;
+
 mod neighbors;
 mod routes;
+mod slow;
 #[cfg(test)]
 mod tests;
 
 use serde::Serialize;
 use xorfabric_proto::ip_table::{IpPort, IpTable};
 use xorfabric_proto::table::Int;
-use xorfabric_proto::wire::ethernet::{self, Mac, TAG_LEN, TAGGED_LEN, UNTAGGED_LEN};
-use xorfabric_proto::wire::icmp::Problem;
-use xorfabric_proto::wire::int::{SOURCE_LEN, Stack};
-use xorfabric_proto::wire::ip::{self, Packet};
-use xorfabric_proto::{Lane, LanePlan, NodeId, PortId, Time};
+use xorfabric_proto::wire::ethernet::{ADDRESSES_LEN, TAG_LEN, UNTAGGED_LEN};
+use xorfabric_proto::wire::ipv4;
+use xorfabric_proto::{LanePlan, NodeId, PortId, Time};
 
-use self::local::Exception;
+use self::fast::Ingress;
 pub use self::neighbors::NeighborStats;
 use self::neighbors::Neighbors;
 use self::routes::{Action, Routes};
 use super::flow::FlowControl;
 use super::link::Cargo;
-use super::slow_path::SlowPath;
-use super::switch::Switch;
+use super::responder::Responder;
+use super::switch::{Run, Switch};
 use super::{Env, Logic, Port, tag_packet, telemetry};
 use crate::counters::DropReason;
 use crate::measure::Distribution;
-use crate::pool::{Batch, Frame, Queue, Receipt};
+use crate::pool::{Batch, Frame, Queue, Receipt, View};
 
 pub(crate) struct IpRouter {
     lanes: LanePlan,
@@ -40,7 +40,7 @@ pub(crate) struct IpRouter {
     routes: Routes,
     neighbors: Neighbors,
     switch: Switch,
-    slow_path: SlowPath,
+    responder: Responder,
     /// One for each port.
     interfaces: Vec<Interface>,
 }
@@ -73,21 +73,27 @@ pub struct PortStats {
     pub queue_bytes: Distribution,
 }
 
-/// Where a packet goes.
+/// How a packet gets to a neighbour.
 #[derive(Clone, Copy)]
 struct Way {
+    /// The neighbour's MAC, and then the port's.
+    addresses: [u8; ADDRESSES_LEN],
     port: PortId,
-    mac: Mac,
+    mtu: u16,
+    is_tagged: bool,
 }
 
 impl Logic for IpRouter {
-    fn handle_frames(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
-        let (mac, mut count) = (self.interfaces[port.index()].table.mac, 0);
-        while let Some(frame) = frames.pop(&env.pool) {
-            self.receive(env, port, mac, frame);
-            count += 1;
+    fn handle_frames(&mut self, env: &mut Env, port: PortId, frames: Batch) {
+        if self.routes.fib.is_large() {
+            let packets = frames.iter(&env.pool).filter_map(|frame| frame.get(UNTAGGED_LEN..));
+            self.routes.fib.warm(packets.filter_map(ipv4::peek_destination));
         }
-        self.interfaces[port.index()].received += count;
+        let ingress = Ingress { now: env.now, port, mac: self.interfaces[port.index()].table.mac };
+        self.interfaces[port.index()].received += match self.int {
+            Some(_) => self.receive::<true>(env, ingress, frames),
+            None => self.receive::<false>(env, ingress, frames),
+        };
     }
 
     fn poll(&mut self, env: &mut Env) {
@@ -127,114 +133,34 @@ impl IpRouter {
             routes: Routes::new(table, &mut neighbors),
             neighbors,
             switch: Switch::new(common, table.node_id, ports),
-            slow_path: SlowPath::new(common),
+            responder: Responder::new(common),
             interfaces: table.ports.iter().cloned().map(interface).collect(),
         }
     }
 
-    /// Takes a frame from the port with this `mac`.
-    #[inline(always)]
-    fn receive(&mut self, env: &mut Env, port: PortId, mac: Mac, frame: Frame) {
-        let is_plain = env.pool.bytes(&frame).split_at_checked(UNTAGGED_LEN).is_some_and(
-            |(header, packet)| {
-                header[..6] == mac && header[12..] == ip::ether_type(packet).to_be_bytes()
-            },
-        );
-        if !is_plain {
-            return self.receive_rare(env, port, frame);
-        }
-        // Inside a router, every packet follows the room for a tagged header.
-        env.pool.grow_front(&frame, TAG_LEN);
-        *env.pool.receipt_mut(&frame) = Receipt::new(env.now, port, Lane::default());
-        self.route(env, frame);
-    }
-
-    /// Queues the packet in a frame that has a receipt, but no charge.
-    #[inline(always)]
-    fn route(&mut self, env: &mut Env, frame: Frame) {
-        match self.next_hop(env, &frame) {
-            Ok(way) => self.forward(env, frame, way),
-            Err(exception) => self.handle_exception(env, frame, exception),
-        }
-    }
-
-    /// Checks a packet as RFC 1812 section 5.2 asks, notes its lane, and chooses its next hop.
-    /// Gives that if the packet can go there as it is.
-    #[inline(always)]
-    fn next_hop(&mut self, env: &mut Env, frame: &Frame) -> Result<Way, Exception> {
-        let packet = Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..])
-            .ok_or(Exception::Drop(DropReason::Malformed))?;
-        let (source, destination) = (packet.source(), packet.destination());
-        let (len, ttl, lane) = (packet.total_len(), packet.ttl(), self.lanes.entry(packet.class()));
-        let has_options = matches!(packet, Packet::V4(v4) if v4.has_options());
-        let ingress = env.pool.receipt(frame).port;
-        // What comes from hosts is plain data, whatever it looks like.
-        let int = self.int.filter(|_| !self.interfaces[ingress.index()].table.int.source);
-        let stack = int.and_then(|int| Stack::parse(&packet, int.udp_port));
-        // INT carries the original's hash, so switching it on moves no flow.
-        let flow_hash = || stack.map_or_else(|| packet.flow_hash(), |stack| stack.flow_hash());
-        let action = self.routes.get(destination, flow_hash);
-
-        let has_int = stack.is_some();
-        let receipt = env.pool.receipt_mut(frame);
-        (receipt.lane, receipt.has_int) = (lane, has_int);
-        env.pool.trim(frame, 0, TAGGED_LEN + len);
-
-        let is_forwardable = ip::is_one_host(source) && !ip::is_link_local(source);
-        let (hop, mac) = match action {
-            Action::Via(neighbor) if is_forwardable => self.neighbors.reach(neighbor),
-            Action::Attached(port) if is_forwardable => {
-                let hop = (port, destination);
-                self.neighbors.find(hop).map_or((hop, None), |id| self.neighbors.reach(id))
+    /// Gives the number of frames.
+    #[inline(never)]
+    fn receive<const INT: bool>(
+        &mut self,
+        env: &mut Env,
+        ingress: Ingress,
+        mut frames: Batch,
+    ) -> u64 {
+        let (mut run, mut count) = (Run::NONE, 0);
+        while let Some(frame) = frames.pop(&env.pool) {
+            count += 1;
+            let mut view = env.pool.view(&frame);
+            let Some(to) = self.forward::<INT>(&mut view, ingress) else {
+                self.switch.finish(env, std::mem::replace(&mut run, Run::NONE));
+                self.receive_rare(env, ingress.port, frame);
+                continue;
+            };
+            if let Err(frame) = run.join(&mut view, to, frame) {
+                run = self.switch.accept(env, run, to, frame);
             }
-            _ => return Err(Exception::NotForwarded(action)),
-        };
-        match mac {
-            _ if ttl <= 1 => Err(Exception::Report(DropReason::Ttl, Problem::TimeExceeded)),
-            Some(mac) if !has_options && len <= self.mtu(hop.0) => Ok(Way { port: hop.0, mac }),
-            _ => Err(Exception::Prepare(hop)),
         }
-    }
-
-    #[inline(always)]
-    fn mtu(&self, port: PortId) -> usize {
-        self.switch.ports[port.index()].link.mtu()
-    }
-
-    /// Takes one from the TTL of a packet that fits its `way`, charges it and queues it.
-    #[inline(always)]
-    fn forward(&mut self, env: &mut Env, frame: Frame, way: Way) {
-        ip::decrement_ttl(&mut env.pool.bytes_mut(&frame)[TAGGED_LEN..]);
-        if let Some(int) = self.int {
-            self.apply_int_roles(env, &frame, way.port, int);
-        }
-        let receipt = env.pool.receipt_mut(&frame);
-        receipt.next_mac = way.mac;
-        let lane = receipt.lane;
-        if !self.switch.has_room(way.port, lane, env.pool.len(&frame)) {
-            env.discard(frame, DropReason::BufferFull);
-        } else if let Some(frame) = self.switch.charge(env, frame) {
-            self.switch.enqueue(env, way.port, lane, frame);
-        }
-    }
-
-    /// Gives a packet INT's headers if it came by a source, and decides whether it is stamped.
-    #[inline]
-    fn apply_int_roles(&self, env: &mut Env, frame: &Frame, egress: PortId, int: Int) {
-        let Receipt { port, has_int, .. } = env.pool.receipt(frame);
-        let [from, to] = [port, egress].map(|port| self.interfaces[port.index()].table.int);
-        let mut is_stamped = has_int && (from.transit || to.transit);
-        // A fragment has no place for a UDP header, and no packet is cut to make room for INT.
-        if from.source
-            && let Some(packet) = Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..])
-            && packet.is_whole()
-            && packet.total_len() + SOURCE_LEN <= self.mtu(egress)
-        {
-            let flow_hash = packet.flow_hash();
-            telemetry::encapsulate(&mut env.pool, frame, flow_hash, int);
-            is_stamped = true;
-        }
-        env.pool.receipt_mut(frame).has_int = is_stamped;
+        self.switch.finish(env, run);
+        count
     }
 
     /// Starts at most one frame or burst on a port whose link is free.
@@ -249,19 +175,13 @@ impl IpRouter {
             let next = if messages.is_empty() { Time::NEVER } else { Time::ZERO };
             return self.switch.set_own_work(port, next);
         }
-        let (sink, is_tagged) = (self.int.filter(|_| table.int.sink), table.priority_tag);
-        self.switch.send_packets(env, port, |env, port, frame, lane| {
-            let Receipt { next_mac, has_int, .. } = env.pool.receipt(frame);
-            if let Some(int) = sink.filter(|_| has_int) {
-                telemetry::sink(env, frame, int);
+        let sink = self.int.filter(|_| table.int.sink);
+        let unused = if table.priority_tag { 0 } else { TAG_LEN };
+        self.switch.send_packets(env, port, |view, collector| {
+            if let Some(int) = sink.filter(|_| view.receipt().has_int) {
+                telemetry::sink(view.again(), collector, true, int);
             }
-            let skip = if is_tagged { 0 } else { TAG_LEN };
-            let bytes = env.pool.trim(frame, skip, env.pool.len(frame) - skip);
-            match is_tagged {
-                true => tag_packet(bytes, lane),
-                false => ethernet::emit_untagged(bytes, ip::ether_type(&bytes[UNTAGGED_LEN..])),
-            }
-            ethernet::emit_addresses(bytes, next_mac, port.mac);
+            view.trim(unused, view.len() - unused);
         });
     }
 

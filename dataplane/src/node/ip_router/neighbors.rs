@@ -12,6 +12,7 @@ use xorfabric_proto::ip_table::{IpTable, NextHop};
 use xorfabric_proto::wire::ethernet::Mac;
 use xorfabric_proto::{PortId, Time};
 
+use super::Way;
 use crate::pool::{Frame, Pool, Queue};
 
 /// Neighbours that are learnt, besides those that the table names.
@@ -30,7 +31,8 @@ pub(super) struct NeighborId(u32);
 
 struct Neighbor {
     hop: NextHop,
-    mac: Option<Mac>,
+    /// `None` until its MAC is known.
+    way: Option<Way>,
     /// Whether a packet has gone to it since it last spoke.
     is_used: bool,
     /// Whether a route names it, so that its id must stay.
@@ -41,6 +43,12 @@ struct Neighbor {
     deadline: Time,
     waiting: Queue,
     waiting_count: usize,
+}
+
+impl Neighbor {
+    fn mac(&self) -> Option<Mac> {
+        self.way.and_then(|way| way.addresses.first_chunk().copied())
+    }
 }
 
 /// A neighbour whose MAC a router knows.
@@ -64,6 +72,8 @@ pub(super) enum Event {
 }
 
 pub(super) struct Neighbors {
+    /// For each port, the way to a neighbour whose MAC is all zeros.
+    ports: Vec<Way>,
     all: Vec<Neighbor>,
     ids: FxHashMap<NextHop, NeighborId>,
     free: Vec<NeighborId>,
@@ -81,7 +91,14 @@ impl Neighbors {
     pub(super) fn new(table: &IpTable) -> Self {
         let named: usize = table.routes.iter().map(|route| route.1.len()).sum();
         let most = MOST_LEARNT + table.neighbors.len() + named.min(MOST_LEARNT);
+        let ports = table.ports.iter().enumerate().map(|(index, port)| Way {
+            addresses: std::array::from_fn(|at| at.checked_sub(6).map_or(0, |at| port.mac[at])),
+            port: PortId::new(index),
+            mtu: port.table.link.mtu as u16,
+            is_tagged: port.priority_tag,
+        });
         let mut neighbors = Self {
+            ports: ports.collect(),
             all: Vec::with_capacity(most),
             // A map that is at most half full is never made anew.
             ids: FxHashMap::with_capacity_and_hasher(2 * most, Default::default()),
@@ -94,11 +111,17 @@ impl Neighbors {
             cursor: (0, Time::NEVER),
         };
         for &(hop, mac) in &table.neighbors {
-            let id = neighbors.pin(hop);
+            let (id, way) = (neighbors.pin(hop), neighbors.way(hop.0, mac));
             let neighbor = &mut neighbors.all[id.0 as usize];
-            (neighbor.mac, neighbor.is_fixed) = (Some(mac), true);
+            (neighbor.way, neighbor.is_fixed) = (Some(way), true);
         }
         neighbors
+    }
+
+    fn way(&self, port: PortId, mac: Mac) -> Way {
+        let mut way = self.ports[port.index()];
+        way.addresses[..mac.len()].copy_from_slice(&mac);
+        way
     }
 
     /// An id that stays for good. All are given out before the first packet.
@@ -114,7 +137,7 @@ impl Neighbors {
     fn insert(&mut self, hop: NextHop, is_pinned: bool) -> NeighborId {
         let neighbor = Neighbor {
             hop,
-            mac: None,
+            way: None,
             is_used: false,
             is_pinned,
             is_fixed: false,
@@ -134,12 +157,16 @@ impl Neighbors {
         id
     }
 
-    /// Where a packet for this neighbour goes.
+    /// Where a packet for this neighbour goes, if its MAC is known.
     #[inline(always)]
-    pub(super) fn reach(&mut self, id: NeighborId) -> (NextHop, Option<Mac>) {
+    pub(super) fn reach(&mut self, id: NeighborId) -> Option<Way> {
         let neighbor = &mut self.all[id.0 as usize];
         neighbor.is_used = true;
-        (neighbor.hop, neighbor.mac)
+        neighbor.way
+    }
+
+    pub(super) fn hop(&self, id: NeighborId) -> NextHop {
+        self.all[id.0 as usize].hop
     }
 
     /// Keeps a packet until `hop` says its MAC, and gives whether it must now be asked.
@@ -173,7 +200,7 @@ impl Neighbors {
     }
 
     /// Notes that `hop` has spoken, from `mac` if it said so, and gives the packets that have
-    /// waited for that, with the MAC. One that is not known yet is added only if it `may_be_new`.
+    /// waited for that, with their way. One that is not known yet is added only if it `may_be_new`.
     pub(super) fn learn(
         &mut self,
         now: Time,
@@ -181,18 +208,19 @@ impl Neighbors {
         mac: Option<Mac>,
         overrides: bool,
         may_be_new: bool,
-    ) -> Option<(Mac, Queue)> {
+    ) -> Option<(Way, Queue)> {
         let is_new = may_be_new && mac.is_some() && self.learnt < MOST_LEARNT;
         let id = self.find(hop).or_else(|| is_new.then(|| self.insert(hop, false)))?;
-        let neighbor = &mut self.all[id.0 as usize];
-        let mac = mac.or(neighbor.mac)?;
-        if neighbor.is_fixed || neighbor.mac.is_some_and(|known| known != mac && !overrides) {
+        let known = self.all[id.0 as usize].mac();
+        let mac = mac.or(known)?;
+        let (way, neighbor) = (self.way(hop.0, mac), &mut self.all[id.0 as usize]);
+        if neighbor.is_fixed || known.is_some_and(|known| known != mac && !overrides) {
             return None;
         }
-        self.unknown -= usize::from(neighbor.mac.replace(mac).is_none() && !neighbor.is_pinned);
+        self.unknown -= usize::from(neighbor.way.replace(way).is_none() && !neighbor.is_pinned);
         (neighbor.asked, neighbor.is_used) = (0, !neighbor.waiting.is_empty());
         self.set_deadline(id, now + self.timeout);
-        Some((mac, self.take_waiting(id)))
+        Some((way, self.take_waiting(id)))
     }
 
     fn take_waiting(&mut self, id: NeighborId) -> Queue {
@@ -219,9 +247,9 @@ impl Neighbors {
             self.cursor.0 += 1;
             if neighbor.deadline > now {
                 self.cursor.1 = self.cursor.1.min(neighbor.deadline);
-            } else if neighbor.asked < QUESTIONS && (neighbor.is_used || neighbor.mac.is_none()) {
+            } else if neighbor.asked < QUESTIONS && (neighbor.is_used || neighbor.way.is_none()) {
                 neighbor.asked += 1;
-                let ask = Event::Ask(neighbor.hop, neighbor.mac);
+                let ask = Event::Ask(neighbor.hop, neighbor.mac());
                 self.set_deadline(id, now + QUESTION_INTERVAL);
                 return Some(ask);
             } else {
@@ -234,7 +262,7 @@ impl Neighbors {
 
     fn forget(&mut self, id: NeighborId) -> Queue {
         let neighbor = &mut self.all[id.0 as usize];
-        let was_unknown = neighbor.mac.take().is_none();
+        let was_unknown = neighbor.way.take().is_none();
         (neighbor.asked, neighbor.deadline) = (0, Time::NEVER);
         if !neighbor.is_pinned {
             self.ids.remove(&neighbor.hop);
@@ -246,8 +274,8 @@ impl Neighbors {
     }
 
     pub(super) fn stats(&self) -> Vec<NeighborStats> {
-        let known = |&Neighbor { hop: (port, address), mac, .. }| {
-            Some(NeighborStats { port, address, mac: mac? })
+        let known = |one: &Neighbor| {
+            Some(NeighborStats { port: one.hop.0, address: one.hop.1, mac: one.mac()? })
         };
         let mut all: Vec<_> = self.all.iter().filter_map(known).collect();
         all.sort_by_key(|neighbor| (neighbor.port, neighbor.address));

@@ -20,11 +20,8 @@ const LINK_LOCAL: &str = "fe80::/10";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Action {
     Via(NeighborId),
-    /// Via one of so many gateways, from the first on.
-    Spread {
-        first: u32,
-        count: u16,
-    },
+    /// Via one of the gateways of the set with this number.
+    Spread(u32),
     /// The destination itself is a neighbour on this port.
     Attached(PortId),
     /// It is for this router.
@@ -38,9 +35,9 @@ pub(super) enum Action {
 
 pub(super) struct Routes {
     /// Gives positions in `actions`.
-    fib: Fib,
+    pub(super) fib: Fib,
     actions: Vec<Action>,
-    gateways: Vec<NeighborId>,
+    sets: Vec<Vec<NeighborId>>,
     /// Makes this router's choice among equal paths independent of the others'.
     salt: u64,
 }
@@ -52,14 +49,13 @@ impl Routes {
         };
         let mut routes: Vec<_> = parsed(&MARTIANS, Action::Martian).collect();
 
-        let (mut gateways, mut sets) = (Vec::new(), HashMap::new());
+        let (mut sets, mut known) = (Vec::new(), HashMap::new());
         for (prefix, hops) in &table.routes {
-            let action = sets.entry(hops).or_insert_with(|| {
-                let first = gateways.len();
-                gateways.extend(hops.iter().map(|&hop| neighbors.pin(hop)));
-                match gateways[first..] {
-                    [only] => Action::Via(only),
-                    _ => Action::Spread { first: first as u32, count: hops.len() as u16 },
+            let action = known.entry(hops).or_insert_with(|| match hops[..] {
+                [only] => Action::Via(neighbors.pin(only)),
+                _ => {
+                    sets.push(hops.iter().map(|&hop| neighbors.pin(hop)).collect());
+                    Action::Spread(sets.len() as u32 - 1)
                 }
             });
             routes.push((*prefix, *action));
@@ -92,18 +88,18 @@ impl Routes {
             (prefix, *position)
         });
         let fib = Fib::new(routes.collect());
-        Self { fib, actions, gateways, salt: mix(0, table.node_id.into()) }
+        Self { fib, actions, sets, salt: mix(0, table.node_id.into()) }
     }
 
-    /// Never [`Action::Spread`]: the `flow_hash` picks one of its gateways.
     #[inline(always)]
-    pub(super) fn get(&self, destination: IpAddr, flow_hash: impl FnOnce() -> u16) -> Action {
-        match self.actions[self.fib.get(destination) as usize] {
-            Action::Spread { first, count } => {
-                let pick = reduce(mix(self.salt, flow_hash().into()), count.into());
-                Action::Via(self.gateways[first as usize + pick as usize])
-            }
-            action => action,
-        }
+    pub(super) fn get(&self, destination: IpAddr) -> Action {
+        self.actions[self.fib.get(destination) as usize]
+    }
+
+    /// What [`Action::Spread`] comes to for a flow.
+    #[inline(always)]
+    pub(super) fn pick(&self, set: u32, flow_hash: u16) -> Action {
+        let set = &self.sets[set as usize];
+        Action::Via(set[reduce(mix(self.salt, flow_hash.into()), set.len() as u64) as usize])
     }
 }

@@ -7,7 +7,7 @@ use xorfabric_proto::wire::ethernet::{TAGGED_LEN, UNTAGGED_LEN};
 use xorfabric_proto::wire::int::HOP_LEN;
 use xorfabric_proto::{Lane, PortId, RouterId, Time};
 
-use super::{DropReason, Env, Frame, Receipt, Router, tag_packet};
+use super::{DropReason, Env, Frame, Receipt, Router};
 use crate::node::coding::{self, Decoder, Encoder, Group, LoadMeter, Outcome};
 use crate::node::flow::FlowControl;
 use crate::node::link::Cargo;
@@ -186,14 +186,6 @@ impl Router {
         }
     }
 
-    /// The next packet of a class's lane, under its tag.
-    #[inline]
-    fn dequeue(&mut self, env: &mut Env, port: PortId, lane: Lane) -> Option<Frame> {
-        let frame = self.switch.dequeue(env, port, lane)?;
-        tag_packet(env.pool.bytes_mut(&frame), lane);
-        Some(frame)
-    }
-
     /// Runs the encoder's timers, and sends an acknowledgement or a settlement if one is due.
     #[inline]
     fn send_coding_control(&mut self, env: &mut Env, port: PortId) -> bool {
@@ -233,7 +225,7 @@ impl Router {
             return self.dequeue_recovery(env, port, lane);
         }
         let congested = self.switch.queue(port, lane).bytes() > settings.threshold.get();
-        let first = self.dequeue(env, port, lane)?;
+        let first = self.switch.dequeue(env, port, lane)?;
         let frame = match congested {
             true => self.drain(env, port, lane, first),
             false => self.coders[port.index()].encoder.send_alone(&mut env.pool, lane, first),
@@ -251,7 +243,7 @@ impl Router {
             // The shorter one takes the path. The next has yet to be stamped.
             && let len = group.longest(&env.pool).min(next + HOP_LEN) + MAX_OVERHEAD
             && let Some(ticket) = self.coders[port.index()].encoder.reserve(env.now, lane, len)
-            && let Some(frame) = self.dequeue(env, port, lane)
+            && let Some(frame) = self.switch.dequeue(env, port, lane)
         {
             group.add(&env.pool, frame, ticket);
         }

@@ -1,29 +1,29 @@
 //! A fabric's router: forwards, queues, pauses, codes and stamps.
 //!
-//! A plain packet takes [`Router::receive`] and `route` on arrival, waits in the [`Switch`], and
-//! leaves by [`Router::poll`] and `serve` when its link is free. Coding is in [`draining`], and all
-//! that is rare in [`local`].
+//! The usual packet takes [`Router::handle_frames`] and `forward` on arrival, waits in the
+//! [`Switch`], and leaves by [`Router::poll`] and `serve` when its link is free. Coding is in
+//! [`draining`], and all other packets take the [`slow`] path.
 
 mod draining;
-mod local;
+mod slow;
 
 use xorfabric_proto::random::{mix, reduce};
 use xorfabric_proto::routes::Routes;
 use xorfabric_proto::table::{Common, Label, RouterTable};
 use xorfabric_proto::wire::coding::MAX_OVERHEAD;
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN};
-use xorfabric_proto::wire::icmp::Problem;
+
 use xorfabric_proto::wire::int::Stack;
 use xorfabric_proto::wire::ip::{self, Packet};
-use xorfabric_proto::{Lane, PortId, RouterId, Time, address};
+use xorfabric_proto::{Lane, NodeId, PortId, RouterId, Time, address};
 
 use self::draining::Coder;
-use self::local::Exception;
-use super::slow_path::SlowPath;
-use super::switch::Switch;
-use super::{Env, Logic, Port, tag_packet};
+
+use super::responder::Responder;
+use super::switch::{Run, Switch};
+use super::{Env, Logic, Port, tag_packet, telemetry};
 use crate::counters::DropReason;
-use crate::pool::{Batch, Frame, Receipt};
+use crate::pool::{Batch, Frame, Receipt, View};
 
 pub(crate) struct Router {
     id: RouterId,
@@ -35,16 +35,35 @@ pub(crate) struct Router {
     routes: Routes,
     labels: Vec<Label>,
     pub(crate) switch: Switch,
-    slow_path: SlowPath,
+    responder: Responder,
     /// One for each port, or none if the fabric does not code.
     coders: Vec<Coder>,
 }
 
 impl Logic for Router {
     fn handle_frames(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
+        let (mut run, now) = (Run::NONE, env.now);
         while let Some(frame) = frames.pop(&env.pool) {
-            self.receive(env, port, frame);
+            let mut view = env.pool.view(&frame);
+            let to = match Header::parse(view.bytes()) {
+                Some(Header { lane: Some(lane), ether_type: ethernet::IPV4, .. }) => {
+                    self.forward::<false>(&mut view, Receipt::new(now, port, lane))
+                }
+                Some(Header { lane: Some(lane), ether_type: ethernet::IPV6, .. }) => {
+                    self.forward::<true>(&mut view, Receipt::new(now, port, lane))
+                }
+                _ => None,
+            };
+            let Some(to) = to else {
+                self.switch.finish(env, std::mem::replace(&mut run, Run::NONE));
+                self.receive_rare(env, port, frame);
+                continue;
+            };
+            if let Err(frame) = run.join(&mut view, to, frame) {
+                run = self.switch.accept(env, run, to, frame);
+            }
         }
+        self.switch.finish(env, run);
     }
 
     fn poll(&mut self, env: &mut Env) {
@@ -80,21 +99,72 @@ impl Router {
             routes: table.routes.clone(),
             labels: table.labels.clone(),
             switch: Switch::new(common, id.index() as u32, tables().map(port)),
-            slow_path: SlowPath::new(common),
+            responder: Responder::new(common),
             coders: tables().filter_map(coder).collect(),
         }
     }
 
+    /// Makes a packet from one host to another ready for its queue, and gives its port and lane.
+    /// Anything else, or one that cannot go on as it is, is left as it came.
     #[inline(always)]
-    fn receive(&mut self, env: &mut Env, port: PortId, frame: Frame) {
+    fn forward<const V6: bool>(&self, view: &mut View, receipt: Receipt) -> Option<(PortId, Lane)> {
+        let (header, bytes) = view.bytes_mut().split_first_chunk_mut::<TAGGED_LEN>()?;
+        let packet = Packet::parse_plain::<V6>(bytes)?;
+        let stack = self.stack(&packet);
+        address::node_at(packet.source())?.host()?;
+        let destination = address::node_at(packet.destination())?.host()?;
+        let (port, lane) = self.choose(&packet, stack, destination.into(), receipt)?;
+        let (len, egress) = (packet.total_len(), &self.switch.ports[port.index()]);
+        if packet.ttl() <= 1 || len > self.packet_mtu || host_len(len, stack) > egress.link.mtu() {
+            return None;
+        }
+
+        let has_int = stack.is_some();
+        ip::decrement_ttl(bytes);
+        ethernet::emit_tagged(header, lane, if V6 { ethernet::IPV6 } else { ethernet::IPV4 });
+        egress.address(header);
+        view.trim(0, TAGGED_LEN + len);
+        *view.receipt() = Receipt { has_int, ..receipt };
+        Some((port, lane))
+    }
+
+    #[inline(always)]
+    fn stack<'a>(&self, packet: &Packet<'a>) -> Option<Stack<'a>> {
+        Stack::parse(packet, self.common.int?.udp_port)
+    }
+
+    /// The port and lane by which a packet that came as its `receipt` says goes to `destination`.
+    #[inline(always)]
+    fn choose(
+        &self,
+        packet: &Packet,
+        stack: Option<Stack>,
+        destination: NodeId,
+        receipt: Receipt,
+    ) -> Option<(PortId, Lane)> {
+        let routing_lane = self.common.lanes.routing_lane(receipt.lane)?;
+        let choice = match self.routes.choices(destination, receipt.port, routing_lane) {
+            [] => return None,
+            [only] => only,
+            several => {
+                let hash = mix(self.salt, telemetry::flow_hash(packet, stack).into());
+                &several[reduce(hash, several.len() as u64) as usize]
+            }
+        };
+        Some((
+            choice.port,
+            Lane::new(receipt.lane.index() - routing_lane + usize::from(choice.lane)),
+        ))
+    }
+
+    #[inline(never)]
+    fn receive_rare(&mut self, env: &mut Env, port: PortId, frame: Frame) {
         match Header::parse(env.pool.bytes(&frame)) {
             Some(Header {
                 lane: Some(lane), ether_type: ethernet::IPV4 | ethernet::IPV6, ..
             }) => {
                 *env.pool.receipt_mut(&frame) = Receipt::new(env.now, port, lane);
-                if let Some(frame) = self.switch.charge(env, frame) {
-                    self.route(env, frame);
-                }
+                self.route(env, frame);
             }
             Some(Header { lane, ether_type: ethernet::XORFABRIC, .. }) => {
                 self.handle_coding(env, port, lane, frame);
@@ -107,68 +177,6 @@ impl Router {
         }
     }
 
-    /// Queues the packet in a frame for the next hop. The frame is charged, unless it is our own.
-    #[inline(always)]
-    fn route(&mut self, env: &mut Env, frame: Frame) {
-        match self.next_hop(env, &frame) {
-            Ok((port, lane)) => self.switch.enqueue(env, port, lane, frame),
-            Err(exception) => self.handle_exception(env, frame, exception),
-        }
-    }
-
-    /// Checks a packet, chooses its port and lane, and takes one from its TTL.
-    #[inline(always)]
-    fn next_hop(&self, env: &mut Env, frame: &Frame) -> Result<(PortId, Lane), Exception> {
-        let Receipt { port, lane, is_own, .. } = env.pool.receipt(frame);
-        let packet = Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..]);
-        let (packet, routing_lane) = packet
-            .zip(self.common.lanes.routing_lane(lane))
-            .ok_or(Exception::Drop(DropReason::Malformed))?;
-        let (source, destination) =
-            (address::node_at(packet.source()), address::node_at(packet.destination()));
-        let stack = self.common.int.and_then(|int| Stack::parse(&packet, int.udp_port));
-        let choice = match destination
-            .map_or(&[][..], |to| self.routes.choices(to, port, routing_lane))
-        {
-            [] => None,
-            [only] => Some(only),
-            several => {
-                // INT carries the original's hash, so switching it on moves no flow.
-                let hash = stack.map_or_else(|| packet.flow_hash(), |stack| stack.flow_hash());
-                Some(&several[reduce(mix(self.salt, hash.into()), several.len() as u64) as usize])
-            }
-        };
-        let (len, ttl) = (packet.total_len(), packet.ttl());
-        let int_len = stack.map_or(0, |stack| stack.added_len());
-        env.pool.receipt_mut(frame).has_int = int_len > 0;
-        env.pool.trim(frame, 0, TAGGED_LEN + len);
-
-        let choice = match choice {
-            _ if len > self.packet_mtu => return Err(Exception::Drop(DropReason::Mtu)),
-            None if destination == Some(self.id.into()) => return Err(Exception::Deliver),
-            None => return Err(Exception::Report(DropReason::NoRoute, Problem::NoRoute)),
-            Some(_) if ttl <= 1 => {
-                return Err(Exception::Report(DropReason::Ttl, Problem::TimeExceeded));
-            }
-            Some(choice) => choice,
-        };
-        let mtu = self.switch.ports[choice.port.index()].link.mtu();
-        if len - int_len > mtu {
-            return Err(Exception::TooBig(mtu));
-        }
-        let lane = Lane::new(lane.index() - routing_lane + usize::from(choice.lane));
-        if !is_own {
-            ip::decrement_ttl(&mut env.pool.bytes_mut(frame)[TAGGED_LEN..]);
-        }
-        if [source, destination].iter().flatten().any(|node| node.router().is_some()) {
-            Err(Exception::ForwardUncharged(choice.port, lane))
-        } else if self.switch.has_room(choice.port, lane, TAGGED_LEN + len) {
-            Ok((choice.port, lane))
-        } else {
-            Err(Exception::Drop(DropReason::BufferFull))
-        }
-    }
-
     /// Starts at most one frame or burst on a port whose link is free.
     #[inline]
     fn serve(&mut self, env: &mut Env, port: PortId) {
@@ -176,11 +184,7 @@ impl Router {
             return;
         }
         if self.coders.is_empty() {
-            self.switch.send_packets(env, port, |env, port, frame, lane| {
-                let bytes = env.pool.bytes_mut(frame);
-                tag_packet(bytes, lane);
-                port.address(bytes);
-            });
+            self.switch.send_packets(env, port, |_, _| {});
         } else {
             self.serve_coding(env, port);
         }
@@ -191,4 +195,10 @@ impl Router {
         let coding = self.coders.get(port.index()).map_or(Time::NEVER, Coder::deadline);
         self.switch.set_own_work(port, coding);
     }
+}
+
+/// The length that a packet of `len` bytes had before it got its INT.
+#[inline(always)]
+fn host_len(len: usize, stack: Option<Stack>) -> usize {
+    len - stack.map_or(0, |stack| stack.added_len())
 }

@@ -155,8 +155,8 @@ impl Rings for PacketSocket {
                 }
                 _ if !is_whole => intake.count_drop(DropReason::Mtu),
                 _ => match tag.zip(frame.split_at_checked(ADDRESSES_LEN)) {
-                    Some((tag, (addresses, rest))) => intake.copy(&[addresses, &tag, rest]),
-                    None => intake.copy(&[frame]),
+                    Some((tag, (addresses, rest))) => intake.gather(&[addresses, &tag, rest]),
+                    None => intake.copy(frame),
                 },
             }
             self.ring.release();

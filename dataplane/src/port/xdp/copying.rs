@@ -64,9 +64,9 @@ impl Rings for CopyingSocket {
                 umem.bytes(part.address as usize, part.len as usize)
             };
             match rest {
-                None => intake.copy(&[take(&first)]),
+                None => intake.copy(take(&first)),
                 Some(parts) => {
-                    intake.copy(&parts.iter().map(take).collect::<SmallVec<[_; MOST_PARTS]>>());
+                    intake.gather(&parts.iter().map(take).collect::<SmallVec<[_; MOST_PARTS]>>());
                 }
             }
             frames += 1;

@@ -3,6 +3,7 @@
 
 use std::net::IpAddr;
 
+use xorfabric_proto::PortId;
 use xorfabric_proto::ip_table::NextHop;
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::icmp::Problem;
@@ -10,18 +11,8 @@ use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::wire::neighbor::Message;
 use xorfabric_proto::wire::options::{self, Objection};
 
-use super::{Action, DropReason, Env, Frame, IpRouter, Way};
-
-/// Why a packet leaves the usual path.
-pub(super) enum Exception {
-    Drop(DropReason),
-    /// It is dropped, and its source is told.
-    Report(DropReason, Problem),
-    /// Its destination has this action, which names no next hop, or its source forbids forwarding.
-    NotForwarded(Action),
-    /// It goes to this neighbour, but has options, or is too long, or the MAC is not known.
-    Prepare(NextHop),
-}
+use super::fast::{address, may_forward_from};
+use super::{Action, DropReason, Env, Frame, IpRouter, Receipt, Way};
 
 /// The source and destination of the checked packet in `frame`.
 fn addresses(env: &Env, frame: &Frame) -> Option<[IpAddr; 2]> {
@@ -30,19 +21,55 @@ fn addresses(env: &Env, frame: &Frame) -> Option<[IpAddr; 2]> {
 }
 
 impl IpRouter {
-    #[cold]
-    pub(super) fn handle_exception(&mut self, env: &mut Env, frame: Frame, exception: Exception) {
-        match exception {
-            Exception::Drop(reason) => env.discard(frame, reason),
-            Exception::Report(reason, problem) => self.report(env, frame, reason, problem),
-            Exception::NotForwarded(action) => self.keep(env, frame, action),
-            Exception::Prepare(hop) => match self.process_options(env, &frame, hop) {
-                Ok(()) => self.fit(env, frame, hop),
-                Err(Objection::Malformed(at)) => {
-                    self.report(env, frame, DropReason::Malformed, Problem::BadHeader(at));
-                }
-                Err(_) => env.discard(frame, DropReason::Unsupported),
-            },
+    /// Checks the packet in a frame that has a receipt as RFC 1812 section 5.2 asks, and sends it on.
+    pub(super) fn route(&mut self, env: &mut Env, frame: Frame) {
+        let mut view = env.pool.view(&frame);
+        let port = view.receipt().port;
+        let Some(packet) = Packet::parse(&view.bytes()[TAGGED_LEN..]) else {
+            return env.discard(frame, DropReason::Malformed);
+        };
+        let stack = self.stack(&packet, port);
+        let action = self.action(&packet, stack);
+        let goes_on =
+            matches!(action, Action::Via(_) | Action::Attached(_)) && may_forward_from(&packet);
+        let (len, ttl) = (packet.total_len(), packet.ttl());
+        (view.receipt().lane, view.receipt().has_int) =
+            (self.lanes.entry(packet.class()), stack.is_some());
+        view.trim(0, TAGGED_LEN + len);
+        if !goes_on {
+            self.keep(env, frame, action);
+        } else if ttl <= 1 {
+            self.report(env, frame, DropReason::Ttl, Problem::TimeExceeded);
+        } else {
+            self.prepare(env, frame, action);
+        }
+    }
+
+    fn mtu(&self, port: PortId) -> usize {
+        self.switch.ports[port.index()].link.mtu()
+    }
+
+    fn prepare(&mut self, env: &mut Env, frame: Frame, action: Action) {
+        let Some(hop) = self.hop_of(env, &frame, action) else {
+            return env.discard(frame, DropReason::NoRoute);
+        };
+        match self.process_options(env, &frame, hop) {
+            Ok(()) => self.fit(env, frame, hop),
+            Err(Objection::Malformed(at)) => {
+                self.report(env, frame, DropReason::Malformed, Problem::BadHeader(at));
+            }
+            Err(_) => env.discard(frame, DropReason::Unsupported),
+        }
+    }
+
+    fn hop_of(&self, env: &Env, frame: &Frame, action: Action) -> Option<NextHop> {
+        let [_, destination] = addresses(env, frame)?;
+        match action {
+            Action::Via(neighbor) => Some(self.neighbors.hop(neighbor)),
+            Action::Spread(set) => self.hop_of(env, frame, self.routes.pick(set, 0)),
+            Action::Attached(port) => Some((port, destination)),
+            Action::LinkLocal => Some((env.pool.receipt(frame).port, destination)),
+            _ => None,
         }
     }
 
@@ -72,7 +99,7 @@ impl IpRouter {
         } else if !packet.is_some_and(|packet| packet.is_whole()) {
             // The router puts no fragments together.
             env.discard(frame, DropReason::Unsupported);
-        } else if let Some(reply) = self.slow_path.echo(env, &frame) {
+        } else if let Some(reply) = self.responder.echo(env, &frame) {
             self.take(env, env.pool.receipt(&frame).port, frame);
             self.send_own(env, reply);
         } else {
@@ -94,12 +121,12 @@ impl IpRouter {
         let mtu = self.mtu(hop.0);
         let fits = |env: &Env| env.pool.len(&frame) <= TAGGED_LEN + mtu;
         if !fits(env) {
-            self.slow_path.restore(env, &frame);
+            self.responder.restore(env, &frame);
         }
         if fits(env) {
             return self.send_via(env, frame, hop);
         }
-        let Some(mut fragments) = self.slow_path.fragments(env, &frame, mtu) else {
+        let Some(mut fragments) = self.responder.fragments(env, &frame, mtu) else {
             return self.report(env, frame, DropReason::Mtu, Problem::TooBig(mtu as u16));
         };
         env.pool.free(frame);
@@ -110,13 +137,17 @@ impl IpRouter {
 
     /// Queues a packet that fits its `way`, whether it is forwarded or our own.
     pub(super) fn send(&mut self, env: &mut Env, frame: Frame, way: Way) {
-        let receipt = env.pool.receipt_mut(&frame);
-        if !receipt.is_own {
-            return self.forward(env, frame, way);
+        let mut view = env.pool.view(&frame);
+        let Receipt { port, lane, has_int, is_own, .. } = *view.receipt();
+        address(view.again(), way);
+        if is_own {
+            return self.switch.enqueue_uncharged(env, way.port, lane, frame);
         }
-        receipt.next_mac = way.mac;
-        let lane = receipt.lane;
-        self.switch.enqueue_uncharged(env, way.port, lane, frame);
+        ip::decrement_ttl(&mut view.bytes_mut()[TAGGED_LEN..]);
+        let packet = Packet::parse(&view.bytes()[TAGGED_LEN..]);
+        let work = packet.map(|packet| self.int_work(&packet, has_int, port, &way));
+        work.into_iter().for_each(|work| work.apply(&mut view));
+        self.switch.accept_one(env, (way.port, lane), frame);
     }
 
     /// Drops a packet, and tells its source. The error comes from the port by which the packet came,
@@ -137,22 +168,13 @@ impl IpRouter {
             }
         });
         let mtu = self.mtu(receipt.port);
-        let error = own.and_then(|own| self.slow_path.error(env, &frame, problem, own, mtu));
+        let error = own.and_then(|own| self.responder.error(env, &frame, problem, own, mtu));
         env.discard(frame, reason);
         error.into_iter().for_each(|error| self.send_own(env, error));
     }
 
     fn send_own(&mut self, env: &mut Env, frame: Frame) {
-        let ingress = env.pool.receipt(&frame).port;
-        let hop = addresses(env, &frame).and_then(|[_, to]| match self.routes.get(to, || 0) {
-            Action::Via(neighbor) => Some(self.neighbors.reach(neighbor).0),
-            Action::Attached(port) => Some((port, to)),
-            Action::LinkLocal => Some((ingress, to)),
-            _ => None,
-        });
-        match hop {
-            Some(hop) => self.fit(env, frame, hop),
-            None => env.discard(frame, DropReason::NoRoute),
-        }
+        let action = addresses(env, &frame).map_or(Action::NoRoute, |[_, to]| self.routes.get(to));
+        self.prepare(env, frame, action);
     }
 }

@@ -18,7 +18,7 @@ use crate::pool::{Frame, Queue, Receipt};
 const ERROR_INTERVAL: Time = Time::millis(1);
 const ERROR_BURST: u64 = 50;
 
-pub(super) struct SlowPath {
+pub(super) struct Responder {
     ttl: u8,
     int: Option<Int>,
     /// When the errors so far would have been sent, one in each interval. Those that path MTU
@@ -26,7 +26,7 @@ pub(super) struct SlowPath {
     errors_until: [Time; 2],
 }
 
-impl SlowPath {
+impl Responder {
     pub(super) fn new(common: &Common) -> Self {
         Self { ttl: common.host_ttl, int: common.int, errors_until: [Time::ZERO; 2] }
     }
@@ -34,7 +34,7 @@ impl SlowPath {
     /// Takes away a packet's INT, so that it is what its host sent.
     pub(super) fn restore(&self, env: &mut Env, frame: &Frame) {
         if let Some(int) = self.int.filter(|_| env.pool.receipt(frame).has_int) {
-            telemetry::remove(&mut env.pool, frame, int, |_| {});
+            telemetry::remove(&mut env.pool.view(frame), int, |_| {});
             env.pool.receipt_mut(frame).has_int = false;
         }
     }

@@ -1,0 +1,144 @@
+//! The usual packet, in one straight line: it is for a neighbour whose MAC is known, has no options,
+//! and fits. Anything else is left as it came, for [`super::slow`] to find out what it is.
+
+use xorfabric_proto::table::Int;
+use xorfabric_proto::wire::ethernet::{
+    self, ADDRESSES_LEN, Mac, TAG_LEN, TAGGED_LEN, UNTAGGED_LEN,
+};
+use xorfabric_proto::wire::int::{SOURCE_LEN, Stack};
+use xorfabric_proto::wire::ip::{self, Packet};
+use xorfabric_proto::{Lane, PortId, Time};
+
+use super::{Action, IpRouter, Receipt, View, Way, tag_packet, telemetry};
+
+/// What is the same for all frames of a batch.
+#[derive(Clone, Copy)]
+pub(super) struct Ingress {
+    pub(super) now: Time,
+    pub(super) port: PortId,
+    pub(super) mac: Mac,
+}
+
+impl IpRouter {
+    /// Makes a frame ready for its queue, and gives its port and lane. `INT` says whether the router
+    /// has any part in that.
+    #[inline(always)]
+    pub(super) fn forward<const INT: bool>(
+        &mut self,
+        view: &mut View,
+        ingress: Ingress,
+    ) -> Option<(PortId, Lane)> {
+        let header = view.bytes().first_chunk::<UNTAGGED_LEN>()?;
+        match u16::from_be_bytes([header[12], header[13]]) {
+            _ if header[..6] != ingress.mac => None,
+            ethernet::IPV4 => self.forward_version::<INT, false>(view, ingress),
+            ethernet::IPV6 => self.forward_version::<INT, true>(view, ingress),
+            _ => None,
+        }
+    }
+
+    #[inline(always)]
+    fn forward_version<const INT: bool, const V6: bool>(
+        &mut self,
+        view: &mut View,
+        Ingress { now, port, .. }: Ingress,
+    ) -> Option<(PortId, Lane)> {
+        let (header, bytes) = view.bytes_mut().split_first_chunk_mut::<UNTAGGED_LEN>()?;
+        let packet = Packet::parse_plain::<V6>(bytes)?;
+        let stack = if INT { self.stack(&packet, port) } else { None };
+        let neighbor = match self.action(&packet, stack) {
+            _ if packet.ttl() <= 1 || !may_forward_from(&packet) => return None,
+            Action::Via(neighbor) => neighbor,
+            Action::Attached(port) => self.neighbors.find((port, packet.destination()))?,
+            _ => return None,
+        };
+        let (len, lane) = (packet.total_len(), self.lanes.entry(packet.class()));
+        let way = self.neighbors.reach(neighbor).filter(|way| len <= way.mtu.into())?;
+        let int =
+            if INT { self.int_work(&packet, stack.is_some(), port, &way) } else { IntWork::None };
+
+        ip::decrement_ttl(bytes);
+        header[..ADDRESSES_LEN].copy_from_slice(&way.addresses);
+        // Inside a router, every packet follows the room for a tagged header.
+        view.trim(0, UNTAGGED_LEN + len);
+        view.grow_front(TAG_LEN);
+        *view.receipt() = Receipt::new(now, port, lane);
+        if way.is_tagged {
+            address(view.again(), way);
+        }
+        int.apply(view);
+        Some((way.port, lane))
+    }
+
+    /// The INT of a packet that came by `port`. What comes from hosts is plain data, whatever it
+    /// looks like.
+    #[inline(always)]
+    pub(super) fn stack<'a>(&self, packet: &Packet<'a>, port: PortId) -> Option<Stack<'a>> {
+        let int = self.int.filter(|_| !self.interfaces[port.index()].table.int.source)?;
+        Stack::parse(packet, int.udp_port)
+    }
+
+    /// Never [`Action::Spread`].
+    #[inline(always)]
+    pub(super) fn action(&self, packet: &Packet, stack: Option<Stack>) -> Action {
+        match self.routes.get(packet.destination()) {
+            Action::Spread(set) => self.routes.pick(set, telemetry::flow_hash(packet, stack)),
+            action => action,
+        }
+    }
+
+    /// A fragment has no place for a UDP header, and no packet is cut to make room for INT.
+    #[inline(always)]
+    pub(super) fn int_work(
+        &self,
+        packet: &Packet,
+        has_int: bool,
+        port: PortId,
+        way: &Way,
+    ) -> IntWork {
+        let roles = |port: PortId| &self.interfaces[port.index()].table.int;
+        let has_room = packet.is_whole() && packet.total_len() + SOURCE_LEN <= way.mtu.into();
+        match self.int {
+            Some(int) if roles(port).source && has_room => IntWork::Start(packet.flow_hash(), int),
+            _ if has_int && (roles(port).transit || roles(way.port).transit) => IntWork::Stamp,
+            _ => IntWork::None,
+        }
+    }
+}
+
+/// What a packet gets of INT here.
+#[derive(Clone, Copy)]
+pub(super) enum IntWork {
+    None,
+    /// A stamp, as it leaves.
+    Stamp,
+    /// The headers, with this hash of its flow, and then a stamp.
+    Start(u16, Int),
+}
+
+impl IntWork {
+    #[inline(always)]
+    pub(super) fn apply(self, view: &mut View) {
+        if let Self::Start(flow_hash, int) = self {
+            telemetry::encapsulate(view, flow_hash, int);
+        }
+        view.receipt().has_int = !matches!(self, Self::None);
+    }
+}
+
+/// RFC 1812 section 5.3.7, RFC 3927 section 7 and RFC 4291 section 2.5.6.
+#[inline(always)]
+pub(super) fn may_forward_from(packet: &Packet) -> bool {
+    ip::is_one_host(packet.source()) && !ip::is_link_local(packet.source())
+}
+
+/// Writes the header of a frame with a receipt, so that it ends where the packet starts.
+#[inline(never)]
+pub(super) fn address(mut view: View, way: Way) {
+    let lane = view.receipt().lane;
+    let bytes = view.bytes_mut();
+    // The EtherType ends either kind of header.
+    tag_packet(bytes, lane);
+    let start = if way.is_tagged { 0 } else { TAGGED_LEN - UNTAGGED_LEN };
+    bytes[start..][..ADDRESSES_LEN].copy_from_slice(&way.addresses);
+}

@@ -1,0 +1,124 @@
+//! The packets that leave a fabric router's usual path: those that were decoded, ping, what cannot
+//! be delivered, and what is too long for a link.
+//!
+//! Packets to or from any router are not charged to the link that they came by. So no pause waits
+//! for them, and their routes need no deadlock proof. In return, a router holds only so many.
+
+use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
+use xorfabric_proto::wire::icmp::Problem;
+use xorfabric_proto::wire::ip::{self, Packet};
+use xorfabric_proto::{Lane, PortId, address};
+
+use super::{DropReason, Env, Frame, Router, View, host_len, tag_packet};
+
+/// Why a packet is not simply queued.
+enum Exception {
+    Drop(DropReason),
+    /// It is dropped, and its source is told.
+    Report(DropReason, Problem),
+    /// It is for this router.
+    Deliver,
+    /// It is longer than this, the MTU of its next link.
+    TooBig(usize),
+    /// It is to or from some router, and goes on by this port and lane.
+    ForwardUncharged(PortId, Lane),
+}
+
+impl Router {
+    /// Queues the packet in a frame that has a receipt, and may have been charged.
+    pub(super) fn route(&mut self, env: &mut Env, frame: Frame) {
+        match self.next_hop(&mut env.pool.view(&frame)) {
+            Ok(to) if env.pool.receipt(&frame).charge == 0 => {
+                self.switch.accept_one(env, to, frame)
+            }
+            Ok((port, lane)) if self.switch.has_room(port, lane, env.pool.len(&frame)) => {
+                self.switch.enqueue(env, port, lane, frame);
+            }
+            Ok(_) => self.switch.discard(env, frame, DropReason::BufferFull),
+            Err(exception) => self.handle_exception(env, frame, exception),
+        }
+    }
+
+    /// Checks a packet, chooses its port and lane, takes one from its TTL, and addresses its frame.
+    fn next_hop(&self, view: &mut View) -> Result<(PortId, Lane), Exception> {
+        let receipt = *view.receipt();
+        let packet = Packet::parse(&view.bytes()[TAGGED_LEN..])
+            .filter(|_| self.common.lanes.routing_lane(receipt.lane).is_some())
+            .ok_or(Exception::Drop(DropReason::Malformed))?;
+        let ends = [packet.source(), packet.destination()].map(address::node_at);
+        let (stack, len, ttl) = (self.stack(&packet), packet.total_len(), packet.ttl());
+        let choice = ends[1].and_then(|to| self.choose(&packet, stack, to, receipt));
+        let host_len = host_len(len, stack);
+        view.receipt().has_int = stack.is_some();
+        view.trim(0, TAGGED_LEN + len);
+
+        let (port, lane) = match choice {
+            _ if len > self.packet_mtu => return Err(Exception::Drop(DropReason::Mtu)),
+            None if ends[1] == Some(self.id.into()) => return Err(Exception::Deliver),
+            None => return Err(Exception::Report(DropReason::NoRoute, Problem::NoRoute)),
+            Some(_) if ttl <= 1 => {
+                return Err(Exception::Report(DropReason::Ttl, Problem::TimeExceeded));
+            }
+            Some(choice) => choice,
+        };
+        let (egress, bytes) = (&self.switch.ports[port.index()], view.bytes_mut());
+        if host_len > egress.link.mtu() {
+            return Err(Exception::TooBig(egress.link.mtu()));
+        } else if !receipt.is_own {
+            ip::decrement_ttl(&mut bytes[TAGGED_LEN..]);
+        }
+        tag_packet(bytes, lane);
+        egress.address(bytes);
+        match ends.iter().flatten().any(|node| node.router().is_some()) {
+            true => Err(Exception::ForwardUncharged(port, lane)),
+            false => Ok((port, lane)),
+        }
+    }
+
+    #[cold]
+    fn handle_exception(&mut self, env: &mut Env, frame: Frame, exception: Exception) {
+        self.switch.release(env.pool.receipt_mut(&frame));
+        match exception {
+            Exception::Drop(reason) => env.discard(frame, reason),
+            Exception::Report(reason, problem) => self.report(env, frame, reason, problem),
+            Exception::Deliver => match self.responder.echo(env, &frame) {
+                Some(reply) => {
+                    env.pool.free(frame);
+                    self.send_own(env, reply);
+                }
+                None => self.report(env, frame, DropReason::Unsupported, Problem::NoService),
+            },
+            Exception::TooBig(mtu) => self.fragment(env, frame, mtu),
+            Exception::ForwardUncharged(port, lane) => {
+                self.switch.enqueue_uncharged(env, port, lane, frame);
+            }
+        }
+    }
+
+    /// Fragments are routed afresh, since they no longer hash by their ports.
+    fn fragment(&mut self, env: &mut Env, frame: Frame, mtu: usize) {
+        let Some(mut fragments) = self.responder.fragments(env, &frame, mtu) else {
+            return self.report(env, frame, DropReason::Mtu, Problem::TooBig(mtu as u16));
+        };
+        env.pool.free(frame);
+        while let Some(fragment) = fragments.pop(&env.pool) {
+            self.route(env, fragment);
+        }
+    }
+
+    fn report(&mut self, env: &mut Env, frame: Frame, reason: DropReason, problem: Problem) {
+        let is_v6 = ip::ether_type(&env.pool.bytes(&frame)[TAGGED_LEN..]) == ethernet::IPV6;
+        let source = address::both(self.id.into())[usize::from(is_v6)];
+        let error = (!env.pool.receipt(&frame).is_own)
+            .then(|| self.responder.error(env, &frame, problem, source, self.common.host_mtu));
+        env.discard(frame, reason);
+        error.flatten().into_iter().for_each(|error| self.send_own(env, error));
+    }
+
+    /// It enters the fabric as a host's packet does, on the first lane of its class.
+    fn send_own(&mut self, env: &mut Env, frame: Frame) {
+        let lane = &mut env.pool.receipt_mut(&frame).lane;
+        *lane = Lane::new(lane.index() - self.common.lanes.routing_lane(*lane).unwrap_or(0));
+        self.route(env, frame);
+    }
+}

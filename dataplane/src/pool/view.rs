@@ -1,0 +1,75 @@
+//! One frame with its slot, found once for all that is done to it.
+
+use super::{Frame, Pool, Receipt, Slot};
+use crate::memory::Shared;
+
+pub(crate) struct View<'a> {
+    slot: &'a mut Slot,
+    memory: &'a mut Shared,
+    /// Where the slot lies in the memory, and its size.
+    base: usize,
+    size: usize,
+}
+
+impl Pool {
+    #[inline(always)]
+    pub(crate) fn view(&mut self, frame: &Frame) -> View<'_> {
+        let (index, size) = (frame.0 as usize, self.slot_size);
+        View { slot: &mut self.slots[index], memory: &mut self.memory, base: index * size, size }
+    }
+}
+
+impl View<'_> {
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.slot.len.into()
+    }
+
+    #[inline(always)]
+    pub(crate) fn bytes(&self) -> &[u8] {
+        self.memory.bytes(self.base + usize::from(self.slot.start), self.len())
+    }
+
+    #[inline(always)]
+    pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
+        self.memory.bytes_mut(self.base + usize::from(self.slot.start), self.slot.len.into())
+    }
+
+    #[inline(always)]
+    pub(crate) fn receipt(&mut self) -> &mut Receipt {
+        &mut self.slot.receipt
+    }
+
+    /// Adds `bytes` of unspecified contents at the front. The result must not be longer than the
+    /// pool's `headroom + max_frame`.
+    #[inline(always)]
+    pub(crate) fn grow_front(&mut self, bytes: usize) {
+        if usize::from(self.slot.start) < bytes {
+            move_to_end(self.slot, self.memory.bytes_mut(self.base, self.size));
+        }
+        self.slot.start -= bytes as u16;
+        self.slot.len += bytes as u16;
+    }
+
+    /// Keeps only the `len` bytes that follow the first `skip`.
+    #[inline(always)]
+    pub(crate) fn trim(&mut self, skip: usize, len: usize) {
+        debug_assert!(len > 0 && skip + len <= self.len());
+        self.slot.start += skip as u16;
+        self.slot.len = len as u16;
+    }
+
+    /// The same frame, for a call that is not inlined, so that this view can stay in registers.
+    #[inline(always)]
+    pub(crate) fn again(&mut self) -> View<'_> {
+        View { slot: self.slot, memory: self.memory, base: self.base, size: self.size }
+    }
+}
+
+/// Only a packet whose INT allows more hops than its fabric has can use up the headroom.
+#[cold]
+fn move_to_end(slot: &mut Slot, room: &mut [u8]) {
+    let new = room.len() - usize::from(slot.len);
+    room.copy_within(slot.start.into()..usize::from(slot.start + slot.len), new);
+    slot.start = new as u16;
+}
