@@ -40,6 +40,19 @@ impl Shared {
         self.0.as_mut_ptr().wrapping_add(offset)
     }
 
+    /// Starts to bring the bytes at `offset` into the cache, where the processor can be told to.
+    #[inline(always)]
+    pub(crate) fn prefetch(&self, offset: usize) {
+        #[cfg(target_arch = "x86_64")]
+        // SAFETY: every x86-64 has SSE, and a prefetch of any address is harmless.
+        unsafe {
+            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+            _mm_prefetch::<_MM_HINT_T0>(self.0.as_ptr().wrapping_add(offset).cast());
+        }
+        #[cfg(not(target_arch = "x86_64"))]
+        let _ = offset;
+    }
+
     /// A word by which a part changes hands.
     #[inline]
     pub(crate) fn word(&self, offset: usize) -> &AtomicU32 {

@@ -1,12 +1,14 @@
 //! An interface that exists already, lent to a router and given back as it was.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::{fs, io};
 
 use futures_util::TryStreamExt;
 use rtnetlink::LinkUnspec;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressScope};
-use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkLayerType, LinkMessage};
+use rtnetlink::packet_route::link::{
+    InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+};
 use xorfabric_proto::wire::ethernet::Mac;
 
 use crate::netlink::connected;
@@ -28,6 +30,8 @@ pub struct Interface {
     pub name: String,
     /// Its MAC, unless it is no Ethernet interface.
     pub mac: Option<Mac>,
+    /// Whether it is a veth.
+    pub is_veth: bool,
     /// Its MTU.
     pub mtu: usize,
     /// Its receive queues.
@@ -59,10 +63,14 @@ impl Interface {
     fn of(link: &LinkMessage, is_addressed: bool) -> Self {
         let (index, is_up) = (link.header.index, link.header.flags.contains(LinkFlags::Up));
         let name = String::new();
-        let mut found = Self { name, mac: None, mtu: 0, queues: 1, is_addressed, index, is_up };
+        let mut found =
+            Self { name, mac: None, is_veth: false, mtu: 0, queues: 1, is_addressed, index, is_up };
         for attribute in &link.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => found.name.clone_from(name),
+                LinkAttribute::LinkInfo(infos) => {
+                    found.is_veth = infos.contains(&LinkInfo::Kind(InfoKind::Veth))
+                }
                 LinkAttribute::Mtu(mtu) => found.mtu = *mtu as usize,
                 LinkAttribute::NumRxQueues(queues) => found.queues = *queues as usize,
                 LinkAttribute::Address(mac)
@@ -111,10 +119,11 @@ pub struct Loan {
 }
 
 impl Loan {
-    /// Lets busy polling take the place of the driver's interrupts.
-    pub fn defer_interrupts(&mut self) -> io::Result<()> {
+    /// Lets busy polling take the place of the driver's interrupts. Where nothing polls the driver,
+    /// that would only delay its frames.
+    pub fn defer_interrupts(&mut self, sysfs: &Path) -> io::Result<()> {
         let Interface { name, mac, index, .. } = &self.interface;
-        let folder = PathBuf::from("/sys/class/net").join(name);
+        let folder = sysfs.join("class/net").join(name);
         let read = |file| fs::read_to_string(folder.join(file)).map(|text| text.trim().to_owned());
         // /sys shows the namespace that it was mounted in, where the name may be another's.
         let mac = mac.unwrap_or_default().map(|byte| format!("{byte:02x}")).join(":");

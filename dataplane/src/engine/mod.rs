@@ -19,8 +19,8 @@ mod tests;
 pub use capture::Capture;
 pub use census::Census;
 pub use live::{
-    Attachment, CROSSING_WINDOW, CollectedHop, Live, LiveOptions, LiveRouter, RouterStats, Timing,
-    pin_to_current_core,
+    Attachment, CROSSING_WINDOW, CollectedHop, Findings, Live, LiveOptions, LiveRouter,
+    RouterStats, Timing, pin_to_current_core,
 };
 pub use network::frame_memory;
 pub use rig::Rig;

@@ -9,6 +9,7 @@ use std::io;
 use xorfabric_proto::{Lane, PortId, Time};
 
 pub(crate) use self::queue::{Batch, Queue, Stretch};
+pub(crate) use self::umem::Share;
 pub(crate) use self::view::View;
 use crate::memory::Shared;
 
@@ -66,10 +67,9 @@ pub(crate) struct Pool {
     capacity: usize,
     first_free: u32,
     in_use: usize,
-    /// The slots of the [`umem`], how many of them are free, and the first of those.
+    /// The slots of the [`umem`], and a bit for each that is free.
     shared: usize,
-    shared_free: usize,
-    first_shared: u32,
+    free_shared: Vec<u64>,
     /// 2⁶⁴ over the size of a slot.
     slot_reciprocal: u64,
 }
@@ -90,8 +90,7 @@ impl Pool {
             first_free: NONE,
             in_use: 0,
             shared: 0,
-            shared_free: 0,
-            first_shared: NONE,
+            free_shared: Vec::new(),
             slot_reciprocal: u64::MAX / slot_size as u64 + 1,
         })
     }
@@ -149,12 +148,12 @@ impl Pool {
     #[inline]
     pub(crate) fn free(&mut self, frame: Frame) {
         self.in_use -= 1;
-        if (frame.0 as usize) < self.shared {
-            return self.free_shared(frame.0);
-        }
         let slot = &mut self.slots[frame.0 as usize];
         (slot.next, slot.len) = (self.first_free, 0);
-        self.first_free = frame.0;
+        match (frame.0 as usize) < self.shared {
+            true => self.mark_free(frame.0),
+            false => self.first_free = frame.0,
+        }
     }
 
     #[inline]

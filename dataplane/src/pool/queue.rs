@@ -82,6 +82,16 @@ impl Queue {
 pub(crate) struct Batch(u32);
 
 impl Batch {
+    /// Takes the next frame, and starts to fetch the headers of the one after it.
+    #[inline(always)]
+    pub(crate) fn pop_to_read(&mut self, pool: &Pool) -> Option<Frame> {
+        let frame = self.pop(pool)?;
+        if let Some(next) = pool.slots.get(self.0 as usize) {
+            pool.memory.prefetch(self.0 as usize * pool.slot_size + usize::from(next.start) + 16);
+        }
+        Some(frame)
+    }
+
     #[inline]
     pub(crate) fn pop(&mut self, pool: &Pool) -> Option<Frame> {
         let slot = pool.slots.get(self.0 as usize)?;

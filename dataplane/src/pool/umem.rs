@@ -1,14 +1,28 @@
 //! The part of a pool that the kernel reads and writes in place, as the UMEM of AF_XDP sockets.
 //!
-//! It is the first slots. They must stay in memory, so they are few. When queues hold most of them,
-//! a socket copies what it receives to an ordinary slot, and so admission need not know of them.
+//! It is the first slots. They must stay in memory, so they are few. When queues hold all that a
+//! socket has, it copies what it receives to an ordinary slot, and so admission need not know of them.
 
 use std::io;
+use std::ops::Range;
 
-use super::{Frame, HUGE_PAGE, NONE, Pool, Slot};
+use super::{Frame, HUGE_PAGE, Pool, Slot};
+
+const WORD: usize = u64::BITS as usize;
+
+/// The slots of the UMEM that one ring lends to the kernel. It goes round them in order, because the
+/// kernel keeps a record for each, and reading those in order saves it most of its cache misses.
+pub(crate) struct Share {
+    /// Words of the map of free slots, and the one that is being used up.
+    words: Range<usize>,
+    word: usize,
+    /// The slots of that word which come after the last that was lent.
+    ahead: u64,
+}
 
 impl Pool {
-    /// Like [`Self::new`], with the first `shared` slots set aside. Slots are whole `chunk`s.
+    /// Like [`Self::new`], in about so many `bytes`, with the first `shared` slots set aside. Slots are
+    /// whole `chunk`s.
     pub(crate) fn with_umem(
         bytes: usize,
         headroom: usize,
@@ -19,9 +33,8 @@ impl Pool {
         let slot_size = (headroom + max_frame).next_multiple_of(chunk);
         let mut pool = Self::with_slots((bytes / slot_size).max(2 * shared), headroom, slot_size)?;
         pool.memory.prefer_huge_pages((shared * slot_size).next_multiple_of(HUGE_PAGE));
-        let next = |index| if index < shared { index as u32 } else { NONE };
-        pool.slots.extend((1..=shared).map(|index| Slot { next: next(index), ..Slot::default() }));
-        (pool.shared, pool.shared_free, pool.first_shared) = (shared, shared, next(0));
+        pool.slots.resize(shared, Slot::default());
+        pool.shared = shared;
         Ok(pool)
     }
 
@@ -30,19 +43,26 @@ impl Pool {
         (self.memory.address(), self.shared * self.slot_size)
     }
 
-    /// How many of them are neither in use nor lent.
-    #[inline]
-    pub(crate) fn lendable(&self) -> usize {
-        self.shared_free
+    /// The next so many `slots` of them, a multiple of 64.
+    pub(crate) fn share(&mut self, slots: usize) -> Share {
+        let words = self.free_shared.len()..self.free_shared.len() + slots / WORD;
+        assert!(words.end * WORD <= self.shared && slots.is_multiple_of(WORD));
+        self.free_shared.resize(words.end, u64::MAX);
+        Share { word: words.start, ahead: u64::MAX, words }
     }
 
-    /// A free one, to be lent to the kernel, as its offset in the UMEM.
-    #[inline]
-    pub(crate) fn lend(&mut self) -> Option<u64> {
-        let index = self.first_shared;
-        self.first_shared = self.slots.get(index as usize)?.next;
-        self.shared_free -= 1;
-        Some(u64::from(index) * self.slot_size as u64)
+    /// A free slot of `share`, to be lent to the kernel, as its offset in the UMEM.
+    #[inline(always)]
+    pub(crate) fn lend(&mut self, share: &mut Share) -> Option<u64> {
+        if self.free_shared[share.word] & share.ahead == 0 {
+            let round = (share.word + 1..share.words.end).chain(share.words.start..=share.word);
+            share.word = { round }.find(|&word| self.free_shared[word] != 0)?;
+            share.ahead = u64::MAX;
+        }
+        let bit = (self.free_shared[share.word] & share.ahead).trailing_zeros();
+        self.free_shared[share.word] &= !(1 << bit);
+        share.ahead = u64::MAX << bit << 1;
+        Some(((share.word * WORD + bit as usize) * self.slot_size) as u64)
     }
 
     /// Lends the kernel `frame` itself if it lies in the UMEM, and gives the offset of its bytes.
@@ -59,7 +79,7 @@ impl Pool {
 
     /// The slot that holds `offset`, and where in it that is.
     #[inline]
-    pub(crate) fn locate(&self, offset: u64) -> (u32, usize) {
+    fn locate(&self, offset: u64) -> (u32, usize) {
         // Multiplying by the rounded-up reciprocal divides exactly, within a pool's size.
         let index = ((u128::from(offset) * u128::from(self.slot_reciprocal)) >> 64) as usize;
         (index as u32, offset as usize - index * self.slot_size)
@@ -73,21 +93,19 @@ impl Pool {
         debug_assert!(len > 0 && slot.len == 0 && start + len <= self.slot_size);
         (slot.start, slot.len) = (start as u16, len as u16);
         self.in_use += 1;
+        self.memory.prefetch(offset as usize);
         Frame(index)
     }
 
     /// Takes back the lent slot that holds `offset`.
     #[inline]
     pub(crate) fn take_back(&mut self, offset: u64) {
-        self.free_shared(self.locate(offset).0);
+        self.mark_free(self.locate(offset).0);
     }
 
     #[inline]
-    pub(super) fn free_shared(&mut self, index: u32) {
-        let slot = &mut self.slots[..self.shared][index as usize];
-        (slot.next, slot.len) = (self.first_shared, 0);
-        self.first_shared = index;
-        self.shared_free += 1;
+    pub(super) fn mark_free(&mut self, index: u32) {
+        self.free_shared[index as usize / WORD] |= 1 << (index as usize % WORD);
     }
 
     /// Copies `frame` to `offset`, in a slot that is lent but not yet the kernel's, and frees it.
@@ -110,22 +128,37 @@ impl Pool {
 mod tests {
     use super::*;
 
-    #[test]
-    fn only_slots_of_the_umem_are_lent_and_all_come_back() {
-        let mut pool = Pool::with_umem(1 << 20, 256, 9018, 4096, 3).unwrap();
-        let lent: Vec<_> = std::iter::from_fn(|| pool.lend()).collect();
-        assert_eq!((&lent[..], pool.umem().1), (&[0, 12_288, 24_576][..], 36_864));
-        assert_eq!([12_287, 12_288].map(|at| pool.locate(at)), [(0, 12_287), (1, 0)]);
+    const SLOT: u64 = 3 * 4096;
 
+    fn pool() -> (Pool, [Share; 2]) {
+        let mut pool = Pool::with_umem(1 << 20, 256, 9018, 4096, 192).unwrap();
+        let shares = [64, 128].map(|slots| pool.share(slots));
+        (pool, shares)
+    }
+
+    #[test]
+    fn a_share_goes_round_its_own_slots_and_skips_those_that_are_held() {
+        let (mut pool, [_, mut share]) = pool();
+        let mut lend = |pool: &mut Pool| pool.lend(&mut share).map(|offset| offset / SLOT);
+        assert!((64..100).all(|slot| lend(&mut pool) == Some(slot)));
+        [70, 66].into_iter().for_each(|slot| pool.take_back(slot * SLOT + SLOT - 1));
+        assert!(std::iter::from_fn(|| lend(&mut pool)).eq((100..192).chain([66, 70])));
+    }
+
+    #[test]
+    fn only_frames_in_the_umem_are_lent_and_all_slots_come_back() {
+        let (mut pool, [mut share, _]) = pool();
+        let lent: Vec<_> = std::iter::from_fn(|| pool.lend(&mut share)).collect();
         let ordinary = pool.copy_in(b"abc").unwrap();
         let ordinary = pool.lend_frame(ordinary).unwrap_err();
         pool.move_out(ordinary, lent[1] + 256);
         let filled = pool.take_filled(lent[1] + 256, 3);
         assert_eq!((pool.bytes(&filled), pool.in_use()), (&b"abc"[..], 1));
         let sent = pool.lend_frame(filled).unwrap();
+        pool.take_back(sent);
         let dropped = pool.take_filled(lent[2] + 256, 60);
         pool.free(dropped);
-        [lent[0], sent].into_iter().for_each(|offset| pool.take_back(offset));
-        assert_eq!((pool.in_use(), pool.lendable(), pool.all_in_use().count()), (0, 3, 0));
+        assert_eq!((pool.in_use(), pool.all_in_use().count()), (0, 0));
+        assert!(std::iter::from_fn(|| pool.lend(&mut share)).eq([SLOT, 2 * SLOT]));
     }
 }

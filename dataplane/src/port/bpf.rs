@@ -137,11 +137,12 @@ impl Redirect {
             .map_err(|error| context("cannot register the socket", error))
     }
 
-    /// Puts the program in the driver of the interface with this `index`, or if that refuses, in
-    /// the kernel's generic code. Gives whether the driver has it.
-    pub(super) fn attach(&mut self, index: u32) -> io::Result<bool> {
+    /// Puts the program in the driver of the interface with this `index`, or if that refuses or it is
+    /// to be `generic`, in the kernel's own code. Gives whether the driver has it.
+    pub(super) fn attach(&mut self, index: u32, generic: bool) -> io::Result<bool> {
         let attach = |mode| link(&self.program, index, ATTACH_XDP, mode);
-        let native = attach(XDP_NATIVE);
+        let native =
+            if generic { Err(io::ErrorKind::Unsupported.into()) } else { attach(XDP_NATIVE) };
         let is_native = native.is_ok();
         let is_taken = |e: &io::Error| matches!(e.raw_os_error(), Some(libc::EBUSY | libc::EEXIST));
         let attached = native.or_else(|e| if is_taken(&e) { Err(e) } else { attach(XDP_GENERIC) });

@@ -62,6 +62,9 @@ impl Backend {
 pub struct Nic {
     /// Its name.
     pub name: String,
+    /// Whether it is a veth. That has no zero copy, and for long frames its own XDP code is slower than
+    /// the kernel's generic one.
+    pub is_veth: bool,
     /// Its receive queues. AF_XDP binds them all.
     pub queues: usize,
     /// The frames that may wait to be read: a power of two.

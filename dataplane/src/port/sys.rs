@@ -37,6 +37,22 @@ pub(super) fn take_packet_drops(socket: &OwnedFd) -> u32 {
     stats.tp_drops
 }
 
+/// The number by which the kernel polls the driver for this socket, or 0 if it cannot.
+pub(super) fn napi_id(socket: &OwnedFd) -> u32 {
+    let (mut id, mut len, name) = (0u32, size_of::<u32>() as socklen_t, libc::SO_INCOMING_NAPI_ID);
+    // SAFETY: the kernel writes no more than `len` bytes of `id`.
+    unsafe {
+        libc::getsockopt(
+            socket.as_raw_fd(),
+            libc::SOL_SOCKET,
+            name,
+            (&raw mut id).cast(),
+            &raw mut len,
+        )
+    };
+    id
+}
+
 /// Binds a packet socket to all frames of the interface with this `index`.
 pub(super) fn bind_packet(socket: &OwnedFd, index: u32) -> io::Result<()> {
     let address = libc::sockaddr_ll {

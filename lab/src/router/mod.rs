@@ -2,7 +2,9 @@
 
 mod report;
 
+use std::cell::RefCell;
 use std::io::{self, Write};
+use std::mem::replace;
 use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
@@ -10,7 +12,7 @@ use std::time::Duration;
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
 use xorfabric_control::RouterFile;
-use xorfabric_dataplane::{Attachment, Backend, LiveRouter, Nic};
+use xorfabric_dataplane::{Attachment, Backend, Findings, LiveRouter, Nic};
 use xorfabric_deploy::{Interface, Loan};
 use xorfabric_proto::ip_table::IpTable;
 use xorfabric_proto::{Invalid, build};
@@ -109,7 +111,7 @@ fn catch_signals() -> io::Result<Receiver<i32>> {
 struct Running {
     // The sockets close before their interfaces are given back.
     router: LiveRouter,
-    _loans: Vec<Loan>,
+    loans: RefCell<Vec<Loan>>,
 }
 
 impl Running {
@@ -129,26 +131,31 @@ impl Running {
                      queues could be bound; give it fewer, as by `ethtool -L {name} combined 1`"
                 )));
             }
-            let mut loan = (interface.borrow(is_xdp))
-                .map_err(|error| io::Error::new(error.kind(), format!("{name}: {error}")))?;
-            if let Some(Err(error)) = (is_xdp && file.busy_poll).then(|| loan.defer_interrupts()) {
-                tracing::warn!("{name}: its interrupts stay on while it is polled: {error}");
-            }
-            Ok(loan)
+            (interface.borrow(is_xdp))
+                .map_err(|error| io::Error::new(error.kind(), format!("{name}: {error}")))
         };
         let loans = interfaces.iter().map(borrow).collect::<Result<_, _>>()?;
         let nic = |one: &Interface| {
             let (ring, busy_poll) = (file.ring, file.busy_poll);
-            build!(Nic { name: one.name.clone(), queues: one.queues, ring, busy_poll })
+            build!(Nic {
+                name: one.name.clone(),
+                is_veth: one.is_veth,
+                queues: one.queues,
+                ring,
+                busy_poll
+            })
         };
         let nics: Vec<_> = interfaces.iter().map(nic).collect();
-        Ok(Self { router: LiveRouter::start(table, backend, &nics, &file.cpus)?, _loans: loans })
+        Ok(Self {
+            router: LiveRouter::start(table, backend, &nics, &file.cpus)?,
+            loans: RefCell::new(loans),
+        })
     }
 
     fn warn(&self, interfaces: &[Interface], cores: usize) {
         for (interface, &attachment) in interfaces.iter().zip(self.router.attachments()) {
             let name = &interface.name;
-            if attachment == Attachment::Generic {
+            if attachment == Attachment::Generic && !interface.is_veth {
                 tracing::warn!(
                     "{name}: its driver took no XDP program, so frames take the kernel's slower path"
                 );
@@ -171,17 +178,23 @@ impl Running {
         signals: &Receiver<i32>,
         show: impl Fn() -> Result<(), Error>,
     ) -> Result<(), Error> {
-        let mut warned = vec![false; interfaces.len()];
+        let mut known = vec![Findings::default(); interfaces.len()];
         loop {
             let signal = signals.recv_timeout(LOOK_EVERY);
-            let seen = self.router.unfinished_checksums()?;
-            for ((interface, seen), warned) in interfaces.iter().zip(seen).zip(&mut warned) {
-                if seen && !std::mem::replace(warned, true) {
+            for (port, found) in self.router.findings()?.into_iter().enumerate() {
+                let (name, known) = (&interfaces[port].name, &mut known[port]);
+                if found.unfinished_checksums && !replace(&mut known.unfinished_checksums, true) {
                     tracing::warn!(
-                        "{}: a peer sends unfinished checksums, so ping will work but TCP and UDP \
-                         will not; switch off its checksum offload with `ethtool -K ITS_INTERFACE tx off`",
-                        interface.name
+                        "{name}: a peer sends unfinished checksums, so ping will work but TCP and UDP \
+                         will not; switch off its checksum offload with `ethtool -K ITS_INTERFACE tx off`"
                     );
+                }
+                if found.polls_driver
+                    && !replace(&mut known.polls_driver, true)
+                    && let Err(error) =
+                        self.loans.borrow_mut()[port].defer_interrupts(Path::new("/sys"))
+                {
+                    tracing::warn!("{name}: its interrupts stay on while it is polled: {error}");
                 }
             }
             match signal {

@@ -1,7 +1,7 @@
 //! The Internet checksum (RFC 1071).
 
-/// From this length on, bytes are summed with vector instructions.
-const BLOCK: usize = 64;
+/// The bytes of a vector.
+const BLOCK: usize = 32;
 
 /// The ones' complement sum of `parts`, of which only the last may have an odd length, and none is
 /// longer than an IP packet. Bytes that include their own right checksum sum to 0xffff.
@@ -10,7 +10,7 @@ pub(super) fn sum<const N: usize>(parts: [&[u8]; N]) -> u16 {
     // The sum of swapped words is the swapped sum, so they are read as this machine has them.
     let mut total = 0;
     for part in parts {
-        total += if part.len() < BLOCK { short_sum(part) } else { long_sum(part) };
+        total += if part.len() <= 2 * BLOCK { short_sum(part) } else { long_sum(part) };
     }
     u16::from_be(fold(total))
 }
@@ -28,9 +28,25 @@ fn short_sum(bytes: &[u8]) -> u64 {
     words.iter().fold(of_word(0, &last), of_word)
 }
 
-/// Written so that it compiles to three vector instructions for each load. The wrapped sum of
-/// the words, less what their upper halves gave, is the sum of their lower halves.
+#[inline]
 fn long_sum(bytes: &[u8]) -> u64 {
+    #[cfg(target_arch = "x86_64")]
+    if is_x86_feature_detected!("avx2") {
+        #[target_feature(enable = "avx2")]
+        fn wide_sum(bytes: &[u8]) -> u64 {
+            vector_sum(bytes)
+        }
+        #[expect(unsafe_code, reason = "the build does not assume AVX2")]
+        // SAFETY: this processor has it.
+        return unsafe { wide_sum(bytes) };
+    }
+    vector_sum(bytes)
+}
+
+/// Written so that it compiles to three vector instructions for each load. The wrapped sum of the
+/// words, less what their upper halves gave, is the sum of their lower halves.
+#[inline(always)]
+fn vector_sum(bytes: &[u8]) -> u64 {
     let (blocks, tail) = bytes.as_chunks::<BLOCK>();
     let (mut whole, mut upper) = (0u32, 0u32);
     for &word in blocks.as_flattened().as_chunks().0 {

@@ -96,6 +96,18 @@ impl<'a> Packet<'a> {
             .then(|| (u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d])))
     }
 
+    /// All that [`Self::flow_hash`] depends on, where that fits one number. Its lowest 16 bits are free.
+    #[inline(always)]
+    pub fn flow_key(&self) -> Option<u128> {
+        let Self::V4(packet) = self else { return None };
+        let addresses =
+            [packet.source(), packet.destination()].map(|one| u32::from_ne_bytes(one.octets()));
+        let start = u32::from_ne_bytes(*packet.payload().first_chunk()?);
+        let rest = u32::from(packet.protocol()) << 24 | u32::from(packet.is_fragment()) << 16;
+        let half = |upper, lower| u128::from(u64::from(upper) << 32 | u64::from(lower));
+        Some(half(addresses[0], addresses[1]) << 64 | half(start, rest))
+    }
+
     /// A hash that is the same for all packets of a flow. It lies among the dynamic ports, because
     /// INT sends it as a source port.
     #[inline(always)]

@@ -6,7 +6,7 @@
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::ethernet::{self, UNTAGGED_LEN};
-use super::ip::{self, Packet, TCP, UDP, UDP_LEN};
+use super::ip::{self, Packet, Shape, TCP, UDP, UDP_LEN};
 use super::ipv4::{self, IDENTIFICATION, set_word, word};
 use super::{checksum, ipv6};
 
@@ -87,7 +87,7 @@ impl<'a> Cut<'a> {
     }
 
     /// Writes the frame with this `index` among [`Self::lens`], which has that length.
-    #[inline]
+    #[inline(always)]
     pub fn emit(&self, index: usize, frame: &mut [u8]) {
         let (offset, start) = (index * self.segment_len, usize::from(self.work.checksum_start));
         let (headers, payload) = frame.split_at_mut(self.headers.len());
@@ -146,7 +146,7 @@ impl<'a> Merge<'a> {
 
     /// Adds `frame` if it comes next, and gives its payload. The host will check no checksum of what
     /// is merged, so a damaged packet is left alone.
-    #[inline]
+    #[inline(always)]
     pub fn add(&mut self, frame: &'a [u8]) -> Option<&'a [u8]> {
         let (first, next) = (self.first, Segment::parse(frame).filter(|_| !self.is_closed)?);
         let len = first.ip.len() + first.tcp.len() + self.payload_len + next.payload.len();
@@ -195,7 +195,7 @@ struct Segment<'a> {
 }
 
 impl<'a> Segment<'a> {
-    #[inline]
+    #[inline(always)]
     fn parse(frame: &'a [u8]) -> Option<Self> {
         let packet = packet_in(frame).filter(|p| p.protocol() == TCP && p.is_whole())?;
         let has_options = matches!(packet, Packet::V4(v4) if v4.has_options());
@@ -207,7 +207,7 @@ impl<'a> Segment<'a> {
     }
 
     /// Whether `other`, so many packets `later`, has the headers that cutting would give it.
-    #[inline]
+    #[inline(always)]
     fn is_like(&self, other: &Self, later: u16) -> bool {
         let ([a, b], [s, t]) = ([self.ip, other.ip], [self.tcp, other.tcp]);
         let same_ip = match (a.len(), b.len()) {
@@ -224,7 +224,7 @@ impl<'a> Segment<'a> {
             && s[18..] == t[18..]
     }
 
-    #[inline]
+    #[inline(always)]
     fn is_intact(&self) -> bool {
         let len = self.tcp.len() + self.payload.len();
         let transport = &self.frame[UNTAGGED_LEN + self.ip.len()..][..len];
@@ -245,7 +245,7 @@ pub fn is_unfinished(frame: &[u8]) -> bool {
         && checksum::sum([&pseudo, transport]) != 0xffff
 }
 
-#[inline]
+#[inline(always)]
 fn packet_in(frame: &[u8]) -> Option<Packet<'_>> {
     let (header, packet) = frame.split_at_checked(UNTAGGED_LEN)?;
     Packet::parse(packet)
@@ -257,26 +257,25 @@ fn tcp_header_len(tcp: &[u8]) -> Option<usize> {
     Some(usize::from(tcp.get(TCP_OFFSET)? >> 4) * 4).filter(|&len| len >= TCP_LEN)
 }
 
-#[inline]
+#[inline(always)]
 fn sequence(tcp: &[u8]) -> u32 {
     u32::from(word(tcp, TCP_SEQUENCE)) << 16 | u32::from(word(tcp, TCP_SEQUENCE + 2))
 }
 
 /// Gives the IP header at the start of `packet` a total length, and an identification that is so
 /// many packets `later`.
-#[inline]
+#[inline(always)]
 fn set_len(packet: &mut [u8], len: usize, later: u16) {
     if ip::ether_type(packet) == ethernet::IPV6 {
         return set_word(packet, ipv6::PAYLOAD_LEN, (len - ipv6::HEADER_LEN) as u16);
     }
     set_word(packet, ipv4::TOTAL_LEN, len as u16);
     set_word(packet, IDENTIFICATION, word(packet, IDENTIFICATION).wrapping_add(later));
-    let header_len = ip::header_len(packet);
-    ipv4::seal(&mut packet[..header_len]);
+    Shape::with(packet[0], |shape| ipv4::seal(&mut packet[..shape.len]));
 }
 
 /// The sum of the pseudo-header, which is what a host leaves in a checksum that is to be finished.
-#[inline]
+#[inline(always)]
 fn pseudo_sum(packet: &[u8], protocol: u8, len: usize) -> u16 {
     let [a, b] = (len as u16).to_be_bytes();
     match ip::ether_type(packet) {
@@ -285,7 +284,7 @@ fn pseudo_sum(packet: &[u8], protocol: u8, len: usize) -> u16 {
     }
 }
 
-#[inline]
+#[inline(always)]
 fn finish(transport: &mut [u8], field: usize) {
     // To UDP, zero would mean that there is no checksum.
     let checksum = Some(!checksum::sum([transport])).filter(|&sum| sum != 0).unwrap_or(0xffff);

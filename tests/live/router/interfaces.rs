@@ -1,13 +1,18 @@
 //! Taking interfaces, and giving them back.
 
 use std::io::{BufRead, BufReader};
+use std::path::Path;
 
 use rustix::process::Signal;
+use xorfabric_deploy::Interface;
 
 use super::Bed;
+use crate::fabric::start_until;
 use crate::netns::Process;
 use crate::support::finish;
 use crate::{BACKENDS, machine};
+
+const DEFERRED: &str = "\n2\n200000\n";
 
 fn settings(bed: &Bed) -> String {
     let of = |port| {
@@ -33,13 +38,28 @@ fn interfaces_are_left_as_they_were_found() {
         let router = bed.start(backend, "busy_poll = true");
         let during = settings(&bed);
         assert!(during.contains(changed) && !before.contains(changed), "{during}");
-        assert_eq!(
-            (during.contains("DOWN"), during.contains("\n200000\n")),
-            (false, backend == "af_xdp")
-        );
+        // Nothing can poll a veth's driver, so deferring its interrupts would only delay frames.
+        assert!(!during.contains("DOWN") && !during.contains(DEFERRED), "{during}");
         router.stop();
         assert_eq!(settings(&bed), before);
     }
+}
+
+#[test]
+fn interrupts_are_deferred_only_for_the_loan_and_only_through_the_right_sysfs() {
+    let Some(_machine) = machine(&["ethtool", "ip"]) else { return };
+    let bed = Bed::bare([""; 2], false);
+    let before = settings(&bed);
+    let mut command = bed.router.service("sh -c");
+    let shell = Process(start_until(command.arg("echo mounted; exec sleep 60"), "mounted"));
+    bed.router.inside(|| {
+        let found = Interface::all().unwrap().into_iter().find(|one| one.name == "in0");
+        let mut loan = found.unwrap().borrow(true).unwrap();
+        assert!(loan.defer_interrupts(Path::new("/sys")).is_err());
+        loan.defer_interrupts(Path::new(&format!("/proc/{}/root/sys", shell.0.id()))).unwrap();
+        assert!(settings(&bed).contains(DEFERRED));
+    });
+    assert_eq!(settings(&bed), before);
 }
 
 #[test]

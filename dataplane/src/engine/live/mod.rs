@@ -12,6 +12,6 @@ mod team;
 mod threads;
 
 pub use fabric::{Live, LiveOptions, Timing};
-pub use router::{Attachment, CollectedHop, LiveRouter, RouterStats};
+pub use router::{Attachment, CollectedHop, Findings, LiveRouter, RouterStats};
 pub use team::CROSSING_WINDOW;
 pub use threads::pin_to_current_core;

@@ -13,7 +13,9 @@ use super::threads::Threads;
 use crate::counters::Counters;
 use crate::engine::network::{Network, POOL_BYTES};
 use crate::node::{Collector, IntStats, NeighborStats, Node, PortStats};
-use crate::port::{Backend, InPlaceSocket, Nic, PacketSocket, Socket, context, umem_pool};
+use crate::port::{
+    AnySocket, Backend, InPlaceSocket, Nic, PacketSocket, Socket, context, umem_pool,
+};
 
 /// How a port's sockets are attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -24,10 +26,20 @@ pub enum Attachment {
     ZeroCopy,
     /// AF_XDP in the driver, which copies.
     Native,
-    /// AF_XDP behind the kernel's generic code, which is slower.
+    /// AF_XDP behind the kernel's generic code, which on a NIC is slower.
     Generic,
     /// AF_PACKET.
     Packet,
+}
+
+/// What only running shows about a port.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Findings {
+    /// A frame has come whose sender left its TCP or UDP checksum unfinished.
+    pub unfinished_checksums: bool,
+    /// Busy polling runs the driver, which so needs no interrupts.
+    pub polls_driver: bool,
 }
 
 /// All counters of a router that stands alone.
@@ -103,7 +115,7 @@ impl LiveRouter {
         };
         let mut open = |nic: &Nic, longest| match backend {
             Backend::AfXdp => {
-                let socket = InPlaceSocket::open(nic, nics.len(), &mut pool, [max_frame, longest])?;
+                let socket = InPlaceSocket::open(nic, &mut pool, [max_frame, longest])?;
                 let attachment = match (socket.is_zero_copy, socket.is_native) {
                     (true, _) => Attachment::ZeroCopy,
                     (_, true) => Attachment::Native,
@@ -141,10 +153,13 @@ impl LiveRouter {
         &self.attachments
     }
 
-    /// For each port, whether a frame has come whose sender left its TCP or UDP checksum unfinished.
-    pub fn unfinished_checksums(&self) -> io::Result<Vec<bool>> {
-        self.threads
-            .call_one(0, |poller| poller.exits.iter().map(|exit| exit.saw_unfinished).collect())
+    /// One for each port.
+    pub fn findings(&self) -> io::Result<Vec<Findings>> {
+        let of_one = |exit: &Exit| Findings {
+            unfinished_checksums: exit.saw_unfinished,
+            polls_driver: matches!(&exit.socket.0, AnySocket::InPlace(socket) if socket.polls_driver()),
+        };
+        self.threads.call_one(0, move |poller| poller.exits.iter().map(of_one).collect())
     }
 
     /// The counters as they are now.

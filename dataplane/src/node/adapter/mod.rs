@@ -4,18 +4,17 @@
 
 mod queues;
 
-use std::net::IpAddr;
-
 use xorfabric_proto::table::{Common, Int, PortTable};
-use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAG_LEN, UNTAGGED_LEN};
+use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAG_LEN, TAGGED_LEN, UNTAGGED_LEN};
 
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::wire::neighbor::Message;
+use xorfabric_proto::wire::{ipv4, ipv6};
 use xorfabric_proto::{HostId, LanePlan, NodeId, PortId, Time, address};
 
 use self::queues::Queues;
 use super::link::Cargo;
-use super::{Departure, Env, Logic, Port, tag_packet, telemetry};
+use super::{Departure, Env, Logic, Port, telemetry};
 use crate::counters::DropReason;
 use crate::pool::{Batch, Frame, Queue};
 
@@ -41,7 +40,7 @@ pub(crate) struct Adapter {
 
 impl Logic for Adapter {
     fn handle_frames(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
-        while let Some(frame) = frames.pop(&env.pool) {
+        while let Some(frame) = frames.pop_to_read(&env.pool) {
             self.receive(env, port, frame);
         }
         if !self.to_host.is_empty() {
@@ -84,15 +83,14 @@ impl Adapter {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn receive(&mut self, env: &mut Env, port: PortId, frame: Frame) {
         let Some(header) = Header::parse(env.pool.bytes(&frame)) else {
             return env.discard(frame, DropReason::Malformed);
         };
         match (port, header.lane, header.ether_type) {
-            (HOST_PORT, None, ethernet::IPV4 | ethernet::IPV6) => {
-                self.accept(env, header.ether_type, frame)
-            }
+            (HOST_PORT, None, ethernet::IPV4) => self.accept::<false>(env, frame),
+            (HOST_PORT, None, ethernet::IPV6) => self.accept::<true>(env, frame),
             (HOST_PORT, None, ethernet::ARP) => {
                 match Message::parse_arp(&env.pool.bytes(&frame)[UNTAGGED_LEN..]) {
                     Some(message) => self.answer(env, frame, Some(message)),
@@ -125,23 +123,24 @@ impl Adapter {
     }
 
     /// Queues a packet from the host for the fabric.
-    #[inline]
-    fn accept(&mut self, env: &mut Env, ether_type: u16, frame: Frame) {
-        let bytes = &env.pool.bytes(&frame)[UNTAGGED_LEN..];
-        let Some(packet) = Packet::parse(bytes).filter(|_| ip::ether_type(bytes) == ether_type)
-        else {
-            return env.discard(frame, DropReason::Malformed);
+    #[inline(always)]
+    fn accept<const V6: bool>(&mut self, env: &mut Env, frame: Frame) {
+        let mut view = env.pool.view(&frame);
+        let bytes = &view.bytes()[UNTAGGED_LEN..];
+        let packet = match V6 {
+            true => ipv6::Packet::parse(bytes).map(Packet::V6),
+            false => ipv4::Packet::parse(bytes).map(Packet::V4),
         };
-        let is_for_link = matches!(packet.destination(), IpAddr::V6(to) if to.is_multicast() || to.is_unicast_link_local());
-        if is_for_link || Message::is_discovery(&packet) {
-            let message = Message::parse_discovery(&packet);
+        let Some(packet) = packet else { return env.discard(frame, DropReason::Malformed) };
+        let to = packet.destination();
+        if V6 && (to.is_multicast() || ip::is_link_local(to) || Message::is_discovery(&packet)) {
+            let message = Message::parse_discovery(&{ packet });
             return self.answer(env, frame, message);
         }
         // All that is for no host shares one queue, so a scan of addresses makes no more of them.
         let is_host =
             |node: &NodeId| node.host().is_some_and(|host| host.index() < self.host_count);
-        let destination =
-            address::node_at(packet.destination()).filter(is_host).unwrap_or(self.port.peer.0);
+        let destination = address::node_at(to).filter(is_host).unwrap_or(self.port.peer.0);
         let (len, lane) = (packet.total_len(), self.lanes.entry(packet.class()));
         if len > self.host_mtu {
             return env.discard(frame, DropReason::Mtu);
@@ -155,32 +154,33 @@ impl Adapter {
 
         // A fragment has no place for a UDP header, so it travels without INT.
         let int = self.int.filter(|_| packet.is_whole()).map(|int| (packet.flow_hash(), int));
-        let mut view = env.pool.view(&frame);
         view.trim(0, UNTAGGED_LEN + len);
         view.grow_front(TAG_LEN);
         if let Some((flow_hash, settings)) = int {
             telemetry::encapsulate(&mut view, flow_hash, settings);
         }
-        tag_packet(view.bytes_mut(), lane);
-        self.port.address(view.bytes_mut());
-        self.port.queued(env, lane, env.pool.len(&frame));
+        let (frame_len, header) = (view.len(), &mut view.bytes_mut()[..TAGGED_LEN]);
+        ethernet::emit_tagged(header, lane, if V6 { ethernet::IPV6 } else { ethernet::IPV4 });
+        self.port.address(header);
+        self.port.queued(env, lane, frame_len);
         self.queues.push(&mut env.pool, destination, lane, len, frame);
     }
 
     /// Gives the host a packet from the fabric.
-    #[inline]
+    #[inline(always)]
     fn deliver(&mut self, env: &mut Env, frame: Frame) {
+        let mut view = env.pool.view(&frame);
         if let Some(settings) = self.int {
             let is_watched = env.window.contains(&env.now);
-            telemetry::sink(env.pool.view(&frame), &mut env.collector, is_watched, settings);
+            telemetry::sink(view.again(), &mut env.collector, is_watched, settings);
         }
-        let len = env.pool.len(&frame) - TAG_LEN;
+        let len = view.len() - TAG_LEN;
         if len > UNTAGGED_LEN + self.host_mtu {
             return env.discard(frame, DropReason::Mtu);
         }
-        let bytes = env.pool.trim(&frame, TAG_LEN, len);
-        ethernet::emit_untagged(bytes, ip::ether_type(&bytes[UNTAGGED_LEN..]));
-        ethernet::emit_addresses(bytes, self.host_mac, self.gateway_mac);
+        // The EtherType ends either kind of header.
+        view.trim(TAG_LEN, len);
+        ethernet::emit_addresses(view.bytes_mut(), self.host_mac, self.gateway_mac);
         self.to_host.push(&mut env.pool, frame);
     }
 

@@ -42,15 +42,15 @@ pub(crate) struct Router {
 
 impl Logic for Router {
     fn handle_frames(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
-        let (mut run, now) = (Run::NONE, env.now);
-        while let Some(frame) = frames.pop(&env.pool) {
+        let (mut run, mut latest, now) = (Run::NONE, None, env.now);
+        while let Some(frame) = frames.pop_to_read(&env.pool) {
             let mut view = env.pool.view(&frame);
             let to = match Header::parse(view.bytes()) {
                 Some(Header { lane: Some(lane), ether_type: ethernet::IPV4, .. }) => {
-                    self.forward::<false>(&mut view, Receipt::new(now, port, lane))
+                    self.forward::<false>(&mut view, Receipt::new(now, port, lane), &mut latest)
                 }
                 Some(Header { lane: Some(lane), ether_type: ethernet::IPV6, .. }) => {
-                    self.forward::<true>(&mut view, Receipt::new(now, port, lane))
+                    self.forward::<true>(&mut view, Receipt::new(now, port, lane), &mut latest)
                 }
                 _ => None,
             };
@@ -105,15 +105,29 @@ impl Router {
     }
 
     /// Makes a packet from one host to another ready for its queue, and gives its port and lane.
-    /// Anything else, or one that cannot go on as it is, is left as it came.
+    /// Anything else, or one that cannot go on as it is, is left as it came. The `latest` flow of the
+    /// batch is not looked up again.
     #[inline(always)]
-    fn forward<const V6: bool>(&self, view: &mut View, receipt: Receipt) -> Option<(PortId, Lane)> {
+    fn forward<const V6: bool>(
+        &self,
+        view: &mut View,
+        receipt: Receipt,
+        latest: &mut Option<(u128, (PortId, Lane))>,
+    ) -> Option<(PortId, Lane)> {
         let (header, bytes) = view.bytes_mut().split_first_chunk_mut::<TAGGED_LEN>()?;
         let packet = Packet::parse_plain::<V6>(bytes)?;
         let stack = self.stack(&packet);
-        address::node_at(packet.source())?.host()?;
-        let destination = address::node_at(packet.destination())?.host()?;
-        let (port, lane) = self.choose(&packet, stack, destination.into(), receipt)?;
+        let how = u128::from(stack.is_some()) << 8 | receipt.lane.index() as u128;
+        let (port, lane) = match (packet.flow_key().map(|flow| flow | how), *latest) {
+            (Some(key), Some((known, to))) if key == known => to,
+            (key, _) => {
+                address::node_at(packet.source())?.host()?;
+                let destination = address::node_at(packet.destination())?.host()?;
+                let to = self.choose(&packet, stack, destination.into(), receipt)?;
+                *latest = key.map(|key| (key, to));
+                to
+            }
+        };
         let (len, egress) = (packet.total_len(), &self.switch.ports[port.index()]);
         if packet.ttl() <= 1 || len > self.packet_mtu || host_len(len, stack) > egress.link.mtu() {
             return None;

@@ -161,6 +161,10 @@ impl Rings for PacketSocket {
             }
             self.ring.release();
             count += packets;
+            // A long frame travels as one burst, so that it can be merged whole. More may wait.
+            if packets > BATCH / 2 {
+                return count.max(BATCH);
+            }
         }
         count
     }

@@ -44,7 +44,8 @@ impl CopyingSocket {
         channel.bind(umem, index, 0)?;
         let mut redirect = Redirect::load(1, fragments)?;
         redirect.register(0, &channel.socket)?;
-        redirect.attach(index)?;
+        // In the driver, a host's frames keep their order even if it sends from several cores.
+        redirect.attach(index, false)?;
         let free_for_sending = chunks.collect();
         Ok(Self { _redirect: redirect, channel, umem: memory, chunk, free_for_sending })
     }

@@ -8,15 +8,15 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use super::channel::{Channel, Descriptor, Umem};
 use super::{CHUNK_HEADROOM, LONGEST_WHOLE_FRAME, chunk_size};
-use crate::pool::{Frame, Pool};
+use crate::pool::{Frame, Pool, Share};
 use crate::port::bpf::Redirect;
-use crate::port::{BATCH, Dropped, Intake, Nic, Rings, context, index_of, packet};
+use crate::port::{BATCH, Dropped, Intake, Nic, Rings, context, index_of, packet, sys};
 
 const SEND_SLOTS: usize = 8 * BATCH;
 /// Several queues share an interface's ring among them, but each gets at least this.
 const SMALLEST_RING: usize = 512;
-/// Frames that can wait in queues without having been copied.
-const SPARE_SLOTS: usize = 2048;
+/// Frames of one queue that can be in the router or on their way out without having been copied.
+const SPARE_SLOTS: usize = SEND_SLOTS + 2 * BATCH;
 
 fn ring_of(nic: &Nic) -> usize {
     (nic.ring / nic.queues.next_power_of_two()).max(SMALLEST_RING.min(nic.ring))
@@ -24,8 +24,9 @@ fn ring_of(nic: &Nic) -> usize {
 
 /// A pool of about so many `bytes` for sockets on these `nics`.
 pub(crate) fn umem_pool(nics: &[Nic], bytes: usize, max_frame: usize) -> io::Result<Pool> {
-    let in_rings: usize = nics.iter().map(|nic| nic.queues * ring_of(nic) + SEND_SLOTS).sum();
-    Pool::with_umem(bytes, CHUNK_HEADROOM, max_frame, chunk_size(max_frame), in_rings + SPARE_SLOTS)
+    let of_one = |nic: &Nic| nic.queues * (ring_of(nic) + SPARE_SLOTS) + SEND_SLOTS;
+    let shared = nics.iter().map(of_one).sum();
+    Pool::with_umem(bytes, CHUNK_HEADROOM, max_frame, chunk_size(max_frame), shared)
 }
 
 pub(crate) struct InPlaceSocket {
@@ -35,8 +36,10 @@ pub(crate) struct InPlaceSocket {
     /// The queue that is read first next time.
     turn: usize,
     chunk: usize,
-    /// Slots of the UMEM that receiving leaves free, so that every port can always send.
-    reserve: usize,
+    /// For each queue, the slots in which it receives.
+    shares: Vec<Share>,
+    /// For frames that must be copied before they can be sent.
+    for_sending: Share,
     busy_poll: bool,
     /// Whether the XDP program runs in the driver, and whether the driver copies nothing.
     pub(crate) is_native: bool,
@@ -45,11 +48,10 @@ pub(crate) struct InPlaceSocket {
 }
 
 impl InPlaceSocket {
-    /// Opens one of the so many `nics` of a [`umem_pool`]. `max_frame` is the pool's, and `longest`
+    /// Opens one of the interfaces of a [`umem_pool`]. `max_frame` is the pool's, and `longest`
     /// the longest frame of this interface.
     pub(crate) fn open(
         nic: &Nic,
-        nics: usize,
         pool: &mut Pool,
         [max_frame, longest]: [usize; 2],
     ) -> io::Result<Self> {
@@ -57,10 +59,12 @@ impl InPlaceSocket {
         let fragments = longest > LONGEST_WHOLE_FRAME;
         let mut redirect = Redirect::load(nic.queues, fragments)?;
         // Some drivers offer zero copy only once they have a program.
-        let is_native = redirect.attach(index)?;
+        let is_native = redirect.attach(index, nic.is_veth)?;
 
         let mut channels: Vec<Channel> = Vec::new();
-        for queue in 0..nic.queues as u32 {
+        let mut shares: Vec<_> =
+            (0..nic.queues).map(|_| pool.share(ring_of(nic) + SPARE_SLOTS)).collect();
+        for (queue, share) in (0..).zip(&mut shares) {
             let new = Umem::New { region: pool.umem(), chunk, fragments };
             let umem = channels.first().map_or(new, Umem::Of);
             let mut open = || {
@@ -68,7 +72,9 @@ impl InPlaceSocket {
                     umem,
                     [ring_of(nic), if queue == 0 { SEND_SLOTS } else { BATCH }],
                 )?;
-                (0..ring_of(nic)).filter_map(|_| pool.lend()).for_each(|at| channel.fill.push(at));
+                (0..ring_of(nic))
+                    .filter_map(|_| pool.lend(share))
+                    .for_each(|at| channel.fill.push(at));
                 channel.bind(umem, index, queue)?;
                 if nic.busy_poll {
                     channel.prefer_busy_polling()?;
@@ -83,29 +89,37 @@ impl InPlaceSocket {
             channels,
             turn: 0,
             chunk,
-            reserve: nics * SEND_SLOTS,
+            shares,
+            for_sending: pool.share(SEND_SLOTS),
             busy_poll: nic.busy_poll,
             is_native,
             _multicast: packet::take_all_multicast(index)?,
         })
     }
 
+    /// Whether busy polling does run the driver, for every queue. Some tell only after a frame has come.
+    pub(crate) fn polls_driver(&self) -> bool {
+        self.busy_poll && self.channels.iter().all(|channel| sys::napi_id(&channel.socket) != 0)
+    }
+
     /// Reads up to so `many` frames from one queue.
     #[inline]
     fn receive_from(&mut self, queue: usize, many: usize, intake: &mut Intake) -> usize {
-        let channel = &mut self.channels[queue];
+        let (channel, share) = (&mut self.channels[queue], &mut self.shares[queue]);
         let (mut waiting, mut frames) = (channel.received.waiting(), 0);
         while frames < many && waiting > 0 {
             let first = channel.received.pop();
             // A chunk for the one that is taken, or else the frame is copied out of it.
-            if first.is_last() && intake.pool.lendable() > self.reserve {
+            if first.is_last()
+                && let Some(chunk) = intake.pool.lend(share)
+            {
                 if intake.admits(first.len as usize) {
                     let frame = intake.pool.take_filled(first.address, first.len as usize);
                     intake.push(frame);
                 } else {
                     intake.pool.take_back(first.address);
                 }
-                intake.pool.lend().into_iter().for_each(|chunk| channel.fill.push(chunk));
+                channel.fill.push(chunk);
                 waiting -= 1;
             } else {
                 Self::copy_out(channel, self.chunk, first, intake);
@@ -160,7 +174,7 @@ impl Rings for InPlaceSocket {
         let start = match pool.lend_frame(frame) {
             Ok(start) => start,
             Err(frame) => {
-                let Some(start) = pool.lend() else { return Err(frame) };
+                let Some(start) = pool.lend(&mut self.for_sending) else { return Err(frame) };
                 pool.move_out(frame, start);
                 start
             }
