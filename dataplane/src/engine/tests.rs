@@ -1,10 +1,11 @@
 //! Whole fabrics in virtual time, fed with packets and frames that no traffic generator makes.
 
 use proptest::prelude::*;
+use xorfabric_proto::settings::Drain;
 use xorfabric_proto::table::Tables;
 use xorfabric_proto::wire::ethernet::{self, UNTAGGED_LEN};
 use xorfabric_proto::wire::ip::{self, Packet};
-use xorfabric_proto::{HostId, NodeId, PortId, RouterId, Time};
+use xorfabric_proto::{HostId, NodeId, PortId, Rate, RouterId, Time};
 
 use super::network::Network;
 use super::*;
@@ -98,6 +99,55 @@ fn each_bad_packet_is_dropped_for_its_own_reason() {
         assert!(errors.iter().all(|(_, error)| error.len() == 128 && error.ends_with(&bad[12..])));
         let drops = fabric.snapshot().fabric.counters.drops;
         assert_eq!((drops[reason], drops.total()), (1, 1), "{reason:?}");
+    }
+}
+
+#[test]
+fn a_narrow_link_cuts_a_packet_or_reports_it_as_its_host_sent_it() {
+    let link = toml::from_str("ends = ['r1', 'r4']\nmtu = 1300").unwrap();
+    let mut fabric = simulation(&tables(|settings| settings.topology.link = vec![link]));
+    let (fits, long) = (packet(0, 4, 1, 1300), packet(0, 4, 2, 1301));
+    [&fits, &long, &with_header_byte(long.clone(), 6, 0)]
+        .iter()
+        .for_each(|p| send(&mut fabric, 0, p));
+    let mut received: Vec<_> = drain(&mut fabric).into_iter().map(|(_, packet)| packet).collect();
+    received.sort_by_key(Vec::len);
+    assert_eq!(received.iter().map(Vec::len).collect::<Vec<_>>(), [21, 576, 1300, 1300]);
+    let error = &received[1][20..];
+    assert_eq!(
+        (&error[..2], &error[6..8], &error[20..]),
+        (&[3, 4][..], &[5, 20][..], &long[12..548])
+    );
+    let counters = fabric.snapshot().fabric.counters;
+    assert_eq!((counters.fragmented_packets, counters.drops[DropReason::Mtu]), (1, 1));
+}
+
+#[test]
+fn bursts_on_links_that_are_not_paced_keep_their_order_and_fit_the_headroom() {
+    for (xoff, delay) in [("6kB", "0s"), ("256kB", "0s"), ("256kB", "1us")] {
+        let mut fabric = simulation(&tables(|settings| {
+            (settings.coding.drain, settings.flow_control.xoff) = (Drain::Off, xoff.parse().ok());
+            (settings.topology.rate, settings.topology.delay) =
+                (Rate::UNLIMITED, delay.parse().unwrap());
+            settings.topology.link =
+                vec![toml::from_str("ends = ['r4', 'h4']\nrate = '1G'").unwrap()];
+            settings.adapter.buffer = "20MB".parse().unwrap();
+        }));
+        for number in 0..6000 {
+            [0, 1, 2]
+                .into_iter()
+                .for_each(|from| send(&mut fabric, from, &packet(from, 4, number, 1500)));
+        }
+        let mut next = [0u16; 3];
+        for (_, packet) in drain(&mut fabric) {
+            let next = &mut next[usize::from(packet[15]) - 1];
+            assert_eq!(packet[20..22], next.to_be_bytes());
+            *next += 1;
+        }
+        assert!(
+            next == [6000; 3] && fabric.snapshot().fabric.counters.pause_frames > 0,
+            "{next:?}"
+        );
     }
 }
 

@@ -105,6 +105,7 @@ pub(crate) struct Dropped {
 }
 
 #[enum_dispatch(Rings)]
+#[expect(clippy::large_enum_variant, reason = "a box would cost each poll an indirection")]
 pub(crate) enum AnySocket {
     Copying(CopyingSocket),
     InPlace(InPlaceSocket),

@@ -145,6 +145,7 @@ pub(super) fn resolve(
         return Err(Invalid::new("traffic", cause, "list several hosts in one entry's `from`"));
     }
     let mut names = BTreeSet::new();
+    let narrowest = plan.tables.nodes().flat_map(|(_, ports)| ports).map(|p| p.link.mtu).min();
     let resolve_one = |(index, traffic): (usize, &mut Traffic)| {
         let prefix = format!("traffic[{index}]");
         let name = &traffic.name;
@@ -174,6 +175,12 @@ pub(super) fn resolve(
             warnings.push(format!(
                 "traffic `{}` may send nothing: {rate} per second is too slow for one packet",
                 stream.name
+            ));
+        }
+        if let Some(mtu) = narrowest.filter(|&mtu| mtu < stream.size) {
+            let name = &stream.name;
+            warnings.push(format!(
+                "traffic `{name}` has DF set, so a link with an MTU of {mtu} drops it"
             ));
         }
         Ok(stream)

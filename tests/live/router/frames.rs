@@ -14,7 +14,7 @@ use crate::{BACKENDS, machine};
 
 const FIXED: &str = "neighbor = [{ address = '198.18.0.2', mac = '02:00:00:00:00:99' },\
     { address = '198.18.1.2', mac = '02:00:00:00:01:99' }]";
-const UDP: Udp = Udp {
+pub(super) const UDP: Udp = Udp {
     mac: [2, 0, 0, 0, 0, 1],
     from: (Ipv4Addr::new(198, 18, 0, 2), 7),
     to: Ipv4Addr::new(198, 18, 1, 2),

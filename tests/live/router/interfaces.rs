@@ -10,6 +10,7 @@ use super::Bed;
 use crate::fabric::start_until;
 use crate::netns::Process;
 use crate::support::finish;
+use crate::wire::Wire;
 use crate::{BACKENDS, machine};
 
 const DEFERRED: &str = "\n2\n200000\n";
@@ -113,10 +114,12 @@ fn forwarding_goes_on_after_either_end_of_a_link_was_down() {
         let bed = Bed::with_hosts([""; 2]);
         let fixed = "neighbor = [{ address = '198.18.1.2', mac = '02:00:00:00:01:02' }]";
         bed.hosts[1].run("ip link set eth0 address 02:00:00:00:01:02");
-        let router = bed.start(backend, fixed);
+        let (router, wire) = (bed.start(backend, fixed), Wire::open(&bed.hosts[0], "eth0", false));
         for (netns, interface) in [(&bed.router, "out0"), (&bed.hosts[1], "eth0")] {
             netns.run(&format!("ip link set {interface} down"));
-            finish(&mut bed.hosts[0].command("ping -c 1000 -l 1000 -W 1 198.18.1.2")).with_code(1);
+            // More than a ring holds, and then long enough for the router to give up on the port.
+            (0..1000).for_each(|_| wire.send(&super::frames::UDP.frame()));
+            finish(&mut bed.hosts[0].command("ping -c 1 -W 1 198.18.1.2")).with_code(1);
             netns.run(&format!("ip link set {interface} up"));
             bed.hosts[1].run("ip route replace 198.18.0.0/15 via 198.18.1.1");
             bed.hosts[0].run("ping -c 1 -i 0.1 -w 30 198.18.1.2");

@@ -1,8 +1,10 @@
 //! Pacing, PFC and INT.
 
+use proptest::prelude::*;
 use xorfabric_proto::wire::int::Stack;
 
 use super::*;
+use crate::testing::seeded;
 
 const PFC: &str = "flow_control = { kind = 'pfc', lossless = [3], xoff = '20kB', buffer = '30kB' }";
 
@@ -99,4 +101,37 @@ fn the_hot_path_allocates_nothing_and_gives_every_frame_back() {
     let paths = [counters.pause_frames, counters.icmp_packets, counters.fragmented_packets];
     assert!(forwarded > 100 * RING / 6 && paths.iter().all(|&count| count > 100), "{counters:?}");
     assert!(drops(&rig).iter().map(|drop| drop.0).eq(["buffer_full", "no_neighbor", "ttl"]));
+}
+
+proptest! {
+    #![proptest_config(seeded(32))]
+
+    /// A frame with a tag takes the slow path, and one on its own joins no run.
+    #[test]
+    fn the_fast_path_and_runs_do_just_what_the_slow_path_does(
+        bursts in prop::collection::vec((0..6usize, 1..30usize, 60..1500usize), 40),
+        is_paced: bool,
+    ) {
+        let frames = bursts.into_iter().flat_map(|(kind, count, len)| {
+            let frame = match kind {
+                0 | 1 => of_class(3, len),
+                2 => of_class(0, len),
+                3 => udp(V6[0], V6[2], len),
+                4 => udp(V4[2], V4[0], len),
+                _ => udp(V4[0], &format!("10.0.0.{}", len % 7), len),
+            };
+            vec![frame; count]
+        });
+        let frames: Vec<_> = frames.collect();
+        let top = format!("{PFC}\nring = 128\nroute = [{{ to = 'default', via = ['198.18.0.2', '198.18.1.2'] }}]");
+        let ports = ["int = 'source'", if is_paced { "rate = '1Gbit'" } else { "" }];
+        let [mut fast, mut slow] = [(); 2].map(|()| router(&top, ports));
+        fast.send(0, frames.iter().map(Vec::as_slice));
+        for frame in &frames {
+            slow.send(0, [&[&frame[..12], &[0x81, 0, 0, 0], &frame[12..]].concat()[..]]);
+        }
+        prop_assert!(output(&mut fast, SOON * 10) == output(&mut slow, SOON * 10));
+        prop_assert_eq!(fast.stats(), slow.stats());
+        prop_assert!(fast.stats().counters.pause_frames > 0 && !drops(&fast).is_empty());
+    }
 }
