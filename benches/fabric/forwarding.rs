@@ -26,8 +26,10 @@ const LOOK_EVERY: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Forwarder {
-    Testpmd,
-    OpenVswitch,
+    /// With this size of burst: its default, or ours.
+    Testpmd(usize),
+    /// With this mode of XDP: its default, or ours.
+    OpenVswitch(&'static str),
     Ours,
     /// With PFC, and as INT's source and sink, so that it adds, stamps and strips every frame.
     Loaded,
@@ -36,7 +38,8 @@ enum Forwarder {
 
 pub(crate) fn run() {
     use Forwarder::{Loaded, ManyRoutes, OpenVswitch, Ours, Testpmd};
-    for (backend, peers) in [("af_xdp", &[Testpmd, OpenVswitch][..]), ("af_packet", &[Testpmd])] {
+    let peers = [Testpmd(32), Testpmd(64), OpenVswitch("best-effort"), OpenVswitch("generic")];
+    for (backend, peers) in [("af_xdp", &peers[..]), ("af_packet", &peers[..2])] {
         for len in [64, 1500] {
             let all =
                 [&[Ours, Loaded][..], peers, if len == 64 { &[ManyRoutes] } else { &[] }].concat();
@@ -49,13 +52,18 @@ pub(crate) fn run() {
             };
             let row = |what| format!("{backend}, {len} B: {what}");
             report(&row("xorfabric (Mpps)"), of(Ours), 3, Target::None);
-            report(&row("testpmd (Mpps)"), of(Testpmd), 3, Target::None);
-            if peers.contains(&OpenVswitch) {
-                report(&row("Open vSwitch (Mpps)"), of(OpenVswitch), 3, Target::None);
+            for &peer in peers {
+                let name = match peer {
+                    Testpmd(burst) => format!("testpmd, bursts of {burst}"),
+                    OpenVswitch(mode) => format!("Open vSwitch, {mode} XDP"),
+                    _ => unreachable!(),
+                };
+                report(&format!("{backend}, {len} B: {name} (Mpps)"), of(peer), 3, Target::None);
             }
-            let fastest = of(Testpmd).zip(of(OpenVswitch)).map(|(a, b)| a.max(b));
-            let ratios = of(Ours).zip(fastest).map(|(ours, peer)| ours / peer);
-            report(&row("times the faster peer"), ratios, 2, Target::AtLeast(1.0));
+            let fastest =
+                |round: &Vec<f64>| round[2..2 + peers.len()].iter().copied().fold(0.0, f64::max);
+            let ratios = of(Ours).zip(rounds.iter().map(fastest)).map(|(ours, peer)| ours / peer);
+            report(&row("times the fastest peer"), ratios, 2, Target::AtLeast(1.0));
             let share = |one| of(one).zip(of(Ours)).map(|(with, without)| with / without);
             report(&row("with PFC and INT, times without"), share(Loaded), 2, Target::AtLeast(0.9));
             if all.contains(&ManyRoutes) {
@@ -112,8 +120,12 @@ impl Loop {
         netns.join("in0", &netns, "out0", "mtu 1600");
         netns.run("ip link set in0 address 02:00:00:00:00:01");
         let (router, peer) = match forwarder {
-            Forwarder::Testpmd => (None, Some(peers::testpmd(&netns, backend, last_core()))),
-            Forwarder::OpenVswitch => (None, Some(peers::open_vswitch(&netns, last_core()))),
+            Forwarder::Testpmd(burst) => {
+                (None, Some(peers::testpmd(&netns, backend, burst, last_core())))
+            }
+            Forwarder::OpenVswitch(mode) => {
+                (None, Some(peers::open_vswitch(&netns, mode, last_core())))
+            }
             _ => (Some(netns.router(&config(forwarder, backend))), None),
         };
         let ours = router.as_ref().map(|router| Pid::from_child(&router.process.0));

@@ -25,19 +25,19 @@ impl Peer {
     }
 }
 
-/// DPDK's testpmd with its driver for `backend`.
-pub(crate) fn testpmd(netns: &Netns, backend: &str, core: usize) -> Peer {
+/// DPDK's testpmd with its driver for `backend`, and this size of `burst`.
+pub(crate) fn testpmd(netns: &Netns, backend: &str, burst: usize, core: usize) -> Peer {
     let mut command = netns.service(&format!(
         "dpdk-testpmd --no-pci --no-huge -m 512 --no-shconf --no-telemetry --lcores 0@{core},1@{core} \
          --vdev net_{backend}0,iface=in0 --vdev net_{backend}1,iface=out0 -- --total-num-mbufs=16384 \
-         --forward-mode=io --auto-start --stats-period 1 --no-mlockall"
+         --forward-mode=io --auto-start --stats-period 1 --no-mlockall --burst={burst}"
     ));
     let process = Process(start_until(command.stdin(Stdio::null()), "Port statistics"));
     Peer { processes: vec![process], _folder: None }
 }
 
 /// Open vSwitch in user space, with one rule. It listens on Unix sockets in a folder of its own.
-pub(crate) fn open_vswitch(netns: &Netns, core: usize) -> Peer {
+pub(crate) fn open_vswitch(netns: &Netns, xdp_mode: &str, core: usize) -> Peer {
     let folder = TempDir::new().unwrap();
     let at = folder.path().display();
     let env = format!("env OVS_RUNDIR={at} OVS_DBDIR={at} OVS_LOGDIR={at} OVS_SYSCONFDIR={at}");
@@ -55,7 +55,11 @@ pub(crate) fn open_vswitch(netns: &Netns, core: usize) -> Peer {
         "{control} --no-wait init -- set Open_vSwitch . other_config:pmd-cpu-mask={mask:x}"
     ));
     let switch = spawn(&format!("{OVS}/usr/lib/openvswitch-switch/ovs-vswitchd --disable-system"));
-    let port = |name| format!("-- add-port br0 {name} -- set Interface {name} type=afxdp");
+    let port = |name| {
+        format!(
+            "-- add-port br0 {name} -- set Interface {name} type=afxdp options:xdp-mode={xdp_mode}"
+        )
+    };
     netns.run(&format!(
         "{control} add-br br0 -- set Bridge br0 datapath_type=netdev fail_mode=secure {} {}; \
          {env} ovs-ofctl add-flow br0 in_port=in0,actions=output:out0",

@@ -111,7 +111,9 @@ impl Network {
 
         let stamping = tables.routers.iter().filter(|_| common.int.is_some());
         let collector = Collector::new(stamping.map(|router| router.ports.len()).sum());
-        let env = Env::new(Self::pool(common)?, collector, label, labels);
+        let pool =
+            Pool::new(POOL_BYTES / frame_memory(common), headroom(common), common.max_frame())?;
+        let env = Env::new(pool, collector, label, labels);
         let outer_exits = exits.len() - router_exits.len();
         Ok(Self { ids, outer_exits, ..Self::of(env, common, nodes, wires, exits) })
     }
@@ -128,11 +130,6 @@ impl Network {
             vec![ports.clone().map(|port| Wire::Outside(port as u32)).collect()],
             ports.map(|port| End { node: 0, port: PortId::new(port) }).collect(),
         )
-    }
-
-    /// A pool of which the kernel sees nothing.
-    pub(super) fn pool(common: &Common) -> io::Result<Pool> {
-        Pool::new(POOL_BYTES / frame_memory(common), headroom(common), common.max_frame())
     }
 
     fn of(

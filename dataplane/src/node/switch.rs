@@ -307,6 +307,9 @@ impl Switch {
         while count < many
             && let Some(frame) = queue.pop(&env.pool)
         {
+            if env.pool.receipt(&frame).has_int {
+                queue.prefetch_front(&env.pool);
+            }
             let mut view = env.pool.view(&frame);
             let receipt = *view.receipt();
             if (receipt.port, receipt.lane) != from {

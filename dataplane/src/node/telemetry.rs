@@ -10,8 +10,7 @@ use xorfabric_proto::wire::ip::Packet;
 use crate::measure::{Distribution, Recorder};
 use crate::pool::View;
 
-// All frames here have room for a tagged header before their packet. Growing or shrinking the
-// packet moves whatever is in that room along.
+// All frames here have room for a tagged header before their packet.
 
 /// The hash of a packet's flow. INT carries the original's, so switching it on moves no flow.
 #[inline(always)]
@@ -22,29 +21,30 @@ pub(super) fn flow_hash(packet: &Packet, stack: Option<Stack>) -> u16 {
     }
 }
 
-/// Adds `N` bytes of room before the packet, and gives them and the packet.
+/// The bytes that INT has added to a packet.
 #[inline(always)]
-fn make_room<'a, const N: usize>(view: &'a mut View) -> &'a mut [u8] {
-    view.grow_front(N);
-    let bytes = view.bytes_mut();
-    let start = &mut bytes[..N + TAGGED_LEN];
-    let header: [u8; TAGGED_LEN] = std::array::from_fn(|at| start[N + at]);
-    start[..TAGGED_LEN].copy_from_slice(&header);
-    &mut bytes[TAGGED_LEN..]
+pub(super) fn added_len(stack: Option<Stack>) -> usize {
+    stack.map_or(0, |stack| stack.added_len())
 }
 
-/// Adds the INT headers to a packet that is whole and has this `flow_hash`.
+/// Adds the INT headers to a packet that is whole and has this `flow_hash`. That overwrites its
+/// Ethernet header.
 #[inline(always)]
 pub(super) fn encapsulate(view: &mut View, flow_hash: u16, settings: Int) {
-    let buffer = make_room::<{ int::SOURCE_LEN }>(view);
+    view.grow_front(int::SOURCE_LEN);
+    let buffer = &mut view.bytes_mut()[TAGGED_LEN..];
     int::encapsulate(buffer, flow_hash, settings.udp_port, settings.max_hops);
 }
 
-/// Adds `hop` to a packet that carries INT, if the packet then still fits `mtu`.
+/// Adds `hop` to a packet that carries INT, if the packet then still fits `mtu`. The Ethernet header
+/// moves along.
 #[inline(always)]
 pub(super) fn stamp(mut view: View, mtu: usize, hop: &Hop) {
     if int::admit_hop(&mut view.bytes_mut()[TAGGED_LEN..], mtu) {
-        int::push_hop(make_room::<{ int::HOP_LEN }>(&mut view), hop);
+        view.grow_front(int::HOP_LEN);
+        let bytes = view.bytes_mut();
+        bytes[..int::HOP_LEN + TAGGED_LEN].copy_within(int::HOP_LEN.., 0);
+        int::push_hop(&mut bytes[TAGGED_LEN..], hop);
     }
 }
 
@@ -62,7 +62,7 @@ pub(crate) fn strip(packet: &mut [u8], udp_port: u16, seen: impl FnMut(Hop)) -> 
     added
 }
 
-/// Like [`strip`], for a frame without padding.
+/// Like [`strip`], for a frame without padding. The Ethernet header moves along.
 #[inline]
 pub(super) fn remove(view: &mut View, settings: Int, seen: impl FnMut(Hop)) {
     let bytes = view.bytes_mut();

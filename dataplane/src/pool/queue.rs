@@ -1,5 +1,7 @@
 //! Lists of frames, linked through their slots, so that they take no memory of their own.
 
+use xorfabric_proto::wire::ethernet::TAGGED_LEN;
+
 use super::{Frame, NONE, Pool, Receipt};
 
 /// Frames in first-in, first-out order. A frame must not change its length while it is queued.
@@ -59,6 +61,12 @@ impl Queue {
         Some(Frame(std::mem::replace(&mut self.head, slot.next)))
     }
 
+    /// Starts to fetch the headers of the frame that would be popped next.
+    #[inline(always)]
+    pub(crate) fn prefetch_front(&self, pool: &Pool) {
+        pool.prefetch(self.head);
+    }
+
     /// The length of the frame that would be popped next.
     #[inline]
     pub(crate) fn front_len(&self, pool: &Pool) -> Option<usize> {
@@ -86,9 +94,7 @@ impl Batch {
     #[inline(always)]
     pub(crate) fn pop_to_read(&mut self, pool: &Pool) -> Option<Frame> {
         let frame = self.pop(pool)?;
-        if let Some(next) = pool.slots.get(self.0 as usize) {
-            pool.memory.prefetch(self.0 as usize * pool.slot_size + usize::from(next.start) + 16);
-        }
+        pool.prefetch(self.0);
         Some(frame)
     }
 
@@ -135,6 +141,14 @@ impl Stretch {
 }
 
 impl Pool {
+    #[inline(always)]
+    fn prefetch(&self, index: u32) {
+        if let Some(slot) = self.slots.get(index as usize) {
+            let packet = index as usize * self.slot_size + usize::from(slot.start) + TAGGED_LEN;
+            self.memory.prefetch(packet);
+        }
+    }
+
     fn chain(&self, head: u32) -> impl Iterator<Item = u32> {
         let exists = |index: u32| (index != NONE).then_some(index);
         std::iter::successors(exists(head), move |&index| exists(self.slots[index as usize].next))

@@ -82,8 +82,8 @@ pub(crate) trait Rings {
     /// Takes a frame, unless it is full. The frame leaves on [`Self::flush`].
     fn send(&mut self, pool: &mut Pool, frame: Frame) -> Result<(), Frame>;
 
-    /// Gives the number of frames that left. Those that must wait are tried again next time.
-    fn flush(&mut self, pool: &mut Pool) -> usize;
+    /// Frames that must wait are tried again next time.
+    fn flush(&mut self, pool: &mut Pool) -> Flushed;
 
     /// Whether any frame must be tried again.
     fn has_unsent(&self) -> bool;
@@ -93,6 +93,19 @@ pub(crate) trait Rings {
 
     /// One of them becomes readable when a frame arrives.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
+}
+
+/// The frames that one flush is done with.
+#[derive(Clone, Copy, Default)]
+pub(crate) struct Flushed {
+    pub(crate) sent: usize,
+    pub(crate) refused: usize,
+}
+
+impl Flushed {
+    pub(crate) fn total(self) -> usize {
+        self.sent + self.refused
+    }
 }
 
 /// Frames that the kernel has dropped.

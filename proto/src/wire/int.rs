@@ -138,7 +138,7 @@ pub fn encapsulate(buffer: &mut [u8], flow_hash: u16, udp_port: u16, max_hops: u
     Shape::with(
         buffer[SOURCE_LEN],
         #[inline(always)]
-        |shape| {
+        move |shape| {
             let (len, start) = (buffer.len(), &mut buffer[..shape.len + SOURCE_LEN]);
             start.copy_within(SOURCE_LEN.., 0);
             let raw = Raw {

@@ -253,10 +253,10 @@ impl Shape {
 }
 
 /// Writes the header of a datagram that fills `udp`, without a checksum.
-#[inline]
+#[inline(always)]
 pub(super) fn emit_udp(udp: &mut [u8], source: u16, destination: u16) {
-    let words = [source, destination, udp.len() as u16, 0];
-    udp[..UDP_LEN].copy_from_slice(words.map(u16::to_be_bytes).as_flattened());
+    let header = u64::from(source) << 48 | u64::from(destination) << 32 | (udp.len() as u64) << 16;
+    udp[..UDP_LEN].copy_from_slice(&header.to_be_bytes());
 }
 
 #[cfg(test)]

@@ -2,6 +2,7 @@
 
 use xorfabric_proto::Time;
 
+use super::expectation::Expectation;
 use super::team::Crossing;
 use crate::counters::DropReason;
 use crate::engine::network::Network;
@@ -26,11 +27,7 @@ pub(super) struct Exit {
     pub(super) far: Far,
     /// Frames that were given to the socket since it was last flushed.
     pub(super) unflushed: usize,
-    /// Frames that a router of ours has sent and that have not come yet, and since when any has.
-    pub(super) expected: usize,
-    expected_since: Time,
-    /// Frames that were waited for in vain.
-    missing: usize,
+    pub(super) expectation: Expectation,
     /// The last time of the wall clock at which nothing waited in the socket.
     pub(super) empty_at: Time,
     /// Frames for which the socket had no room, and since when it has had none.
@@ -46,9 +43,7 @@ impl Exit {
             socket,
             far,
             unflushed: 0,
-            expected: 0,
-            expected_since: Time::ZERO,
-            missing: 0,
+            expectation: Expectation::default(),
             empty_at: Time::ZERO,
             backlog: Queue::default(),
             full_since: Time::NEVER,
@@ -66,30 +61,6 @@ impl Exit {
     ) -> (usize, Option<Batch>) {
         let mut intake = network.intake(index);
         (self.socket.0.receive(&mut intake), intake.finish())
-    }
-
-    /// Notes that this thread has sent so many frames to this exit, which expected none.
-    #[inline]
-    pub(super) fn expect(&mut self, frames: usize) {
-        (self.expected, self.expected_since) = (frames, Time::NEVER);
-    }
-
-    /// Notes that so many more frames have been `sent` to this exit, and that `received` have come.
-    /// The rest are given up after `patience`.
-    #[inline]
-    pub(super) fn settle(&mut self, wall: Time, sent: usize, received: usize, patience: Time) {
-        // The wait starts at the first look, since sending may have taken long.
-        self.expected_since = match self.expected == 0 || received > 0 {
-            true => wall,
-            false => self.expected_since.min(wall),
-        };
-        // A link keeps its order, so frames that were given up on come first.
-        let late = received.min(self.missing);
-        self.missing -= late;
-        self.expected = (self.expected + sent).saturating_sub(received - late);
-        if wall - self.expected_since > patience {
-            self.missing += std::mem::take(&mut self.expected);
-        }
     }
 
     /// Gives `frames` to the socket, and says how many it took. While it is full, they wait here
@@ -124,11 +95,11 @@ impl Exit {
 
     /// Tries again what could not be sent, and gives whether that is worth doing at once again.
     pub(super) fn retry(&mut self, network: &mut Network, index: usize, wall: Time) -> bool {
-        let mut moved = self.socket.0.flush(&mut network.env.pool);
+        let mut moved = self.socket.0.flush(&mut network.env.pool).total();
         if !self.backlog.is_empty() {
             let waiting = std::mem::take(&mut self.backlog).into_batch();
-            moved +=
-                self.send(network, index, waiting) + self.socket.0.flush(&mut network.env.pool);
+            moved += self.send(network, index, waiting)
+                + self.socket.0.flush(&mut network.env.pool).total();
             if moved == 0 && wall - self.full_since > LONGEST_STALL {
                 while let Some(frame) = self.backlog.pop(&network.env.pool) {
                     network.env.discard(frame, DropReason::LinkDown);
@@ -154,6 +125,9 @@ impl Exit {
             // The other thread misses it.
             Far::Thread(_) => (DropReason::KernelRing, 0),
         };
-        [(DropReason::KernelRing, dropped.overflowed.max(self.missing as u64)), refusal]
+        [
+            (DropReason::KernelRing, dropped.overflowed.max(self.expectation.missing() as u64)),
+            refusal,
+        ]
     }
 }

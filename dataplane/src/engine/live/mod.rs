@@ -4,6 +4,7 @@
 
 mod clock;
 mod exit;
+mod expectation;
 mod fabric;
 mod poller;
 mod router;

@@ -21,8 +21,6 @@ use crate::port::{BATCH, Rings, Socket};
 
 /// How often the sockets on which nothing is expected are read.
 const SWEEP_EVERY: Time = Time::millis(1);
-/// How long the fabric's clock waits for a frame that the kernel is carrying to another router.
-const LONGEST_CROSSING: Time = Time::millis(5);
 /// In place of [`ENGINE_STEP`] where no frame passes through the kernel from one node to another.
 /// It only bounds how long sockets go unread.
 const LONG_STEP: Time = Time::micros(250);
@@ -42,9 +40,9 @@ pub(super) struct Poller {
     pub(super) exits: Vec<Exit>,
     pub(super) lateness: Recorder,
     /// Whether it never sleeps.
-    pub(super) is_busy: bool,
+    is_busy: bool,
     /// Whether it looks for unfinished checksums, in the first frame of each read.
-    pub(super) samples_checksums: bool,
+    samples_checksums: bool,
     pub(super) is_stopped: bool,
     clock: Clock,
     step: Time,
@@ -105,12 +103,21 @@ impl Poller {
         })
     }
 
+    /// Suits it to a router that stands alone. That reads nothing new until it has caught up, so what
+    /// is too much for it is dropped in a ring and counted, and waits in no queue that nobody sees.
+    pub(super) fn stand_alone(self, is_busy: bool) -> Self {
+        Self { step: Time::LONGEST, samples_checksums: true, is_busy, ..self }
+    }
+
     pub(super) fn turn(&mut self) {
         let wall = self.clock.wall();
         // A pause that the kernel still carries must not be overtaken by the fabric's clock.
-        if self.awaited.is_empty() {
-            let from = self.run_nodes(wall);
+        while self.awaited.is_empty() {
+            let (from, has_more) = self.run_nodes(wall);
             self.flush(from);
+            if !has_more {
+                break;
+            }
         }
         self.receive_awaited(wall);
         if self.member.is_some() {
@@ -126,9 +133,9 @@ impl Poller {
 
     /// Runs the nodes up to the wall clock, but for no more than one step, and gives their frames
     /// to the sockets. A frame that comes back through a socket is so at most one step late. Gives
-    /// the time at which the step began.
+    /// the time at which the step began, and whether it was cut short for a socket to be flushed.
     #[inline]
-    fn run_nodes(&mut self, wall: Time) -> Time {
+    fn run_nodes(&mut self, wall: Time) -> (Time, bool) {
         let (oldest, slipped) =
             (self.network.next_event().max(self.network.env.now), self.clock.slipped());
         self.clock.limit_lag(wall, oldest);
@@ -140,7 +147,7 @@ impl Poller {
             self.worked_at = wall;
         }
         if self.member.is_some() {
-            let Some(limit) = self.limit(wall) else { return oldest };
+            let Some(limit) = self.limit(wall) else { return (oldest, false) };
             self.is_held = limit < oldest.min(horizon);
             horizon = horizon.min(limit);
         }
@@ -155,10 +162,10 @@ impl Poller {
                 self.sent_due.push((self.network.env.now + slipped, taken));
             }
             if exit.unflushed >= BATCH {
-                break;
+                return (oldest, true);
             }
         }
-        oldest
+        (oldest, false)
     }
 
     /// Publishes this thread's floor, and gives how far it may run. `None` if a ring of another
@@ -189,12 +196,12 @@ impl Poller {
             if let Far::Thread(crossing) = &mut exit.far {
                 crossing.announce(given, [from, self.network.env.now]);
             }
-            let sent = exit.socket.0.flush(&mut self.network.env.pool);
+            let refused = exit.socket.0.flush(&mut self.network.env.pool).refused;
             if exit.is_behind() && !self.behind.contains(&index) {
                 self.behind.push(index);
             }
-            if let (&Far::Here(peer), 1..) = (&exit.far, sent) {
-                self.exits[peer].expect(sent);
+            if let (&Far::Here(peer), coming @ 1..) = (&exit.far, given.saturating_sub(refused)) {
+                self.exits[peer].expectation.add(coming);
                 self.awaited.push(peer);
             }
         }
@@ -222,18 +229,19 @@ impl Poller {
             let (received, frames) = exit.receive(&mut self.network, index);
             let Far::Thread(crossing) = &mut exit.far else { continue };
             let (sent, due) = crossing.news();
-            exit.settle(wall, sent, received, LONGEST_CROSSING);
+            exit.expectation.add(sent);
+            exit.expectation.settle(wall, received);
             if let Some(frames) = frames {
                 self.network.inject(due, index, frames);
             }
-            if sent + received + exit.expected > 0 {
+            if sent + received + exit.expectation.frames() > 0 {
                 self.worked_at = wall;
             }
         }
         self.publish_floor(self.clock.fabric(wall));
         for exit in &self.exits[self.crossings.clone()] {
             if let (Far::Thread(crossing), Some(member)) = (&exit.far, &self.member) {
-                crossing.acknowledge(member, exit.expected);
+                crossing.acknowledge(member, exit.expectation.frames());
             }
         }
     }
@@ -326,7 +334,8 @@ impl Poller {
 
     /// Whether it holds no frame, and waits for none.
     pub(super) fn is_empty(&self) -> bool {
-        self.exits.iter().all(|exit| exit.expected == 0) && self.network.env.pool.in_use() == 0
+        self.exits.iter().all(|exit| exit.expectation.frames() == 0)
+            && self.network.env.pool.in_use() == 0
     }
 
     /// Adds what the kernel has dropped at the sockets.
@@ -367,6 +376,6 @@ impl Poller {
 fn receive_from_here(exit: &mut Exit, network: &mut Network, index: usize, wall: Time) -> bool {
     let (received, frames) = exit.receive(network, index);
     frames.into_iter().for_each(|frames| network.inject(Time::ZERO, index, frames));
-    exit.settle(wall, 0, received, LONGEST_CROSSING);
-    exit.expected > 0
+    exit.expectation.settle(wall, received);
+    exit.expectation.frames() > 0
 }

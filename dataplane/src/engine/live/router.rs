@@ -13,9 +13,13 @@ use super::threads::Threads;
 use crate::counters::Counters;
 use crate::engine::network::{Network, POOL_BYTES};
 use crate::node::{Collector, IntStats, NeighborStats, Node, PortStats};
+use crate::pool::Pool;
 use crate::port::{
     AnySocket, Backend, InPlaceSocket, Nic, PacketSocket, Socket, context, umem_pool,
 };
+
+/// Room before a frame for a tag, INT's headers and a hop.
+const HEADROOM: usize = 64;
 
 /// How a port's sockets are attached.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -111,7 +115,9 @@ impl LiveRouter {
         let max_frame = table.common.max_frame();
         let mut pool = match backend {
             Backend::AfXdp => umem_pool(nics, POOL_BYTES, max_frame)?,
-            Backend::AfPacket => Network::pool(&table.common)?,
+            Backend::AfPacket => {
+                Pool::new(POOL_BYTES / (HEADROOM + max_frame), HEADROOM, max_frame)?
+            }
         };
         let mut open = |nic: &Nic, longest| match backend {
             Backend::AfXdp => {
@@ -140,10 +146,8 @@ impl LiveRouter {
 
         let (network, mut threads) = (Network::standalone(table, pool), Threads::default());
         threads.add(cores, |doorbell| {
-            let mut poller = Poller::new(network, exits, Clock::start(), None, doorbell)?;
-            poller.is_busy = nics.iter().any(|nic| nic.busy_poll);
-            poller.samples_checksums = true;
-            Ok(poller)
+            let poller = Poller::new(network, exits, Clock::start(), None, doorbell)?;
+            Ok(poller.stand_alone(nics.iter().any(|nic| nic.busy_poll)))
         })?;
         Ok(Self { threads, attachments })
     }

@@ -53,20 +53,30 @@ impl IpRouter {
             _ => return None,
         };
         let (len, lane) = (packet.total_len(), self.lanes.entry(packet.class()));
-        let way = self.neighbors.reach(neighbor).filter(|way| len <= way.mtu.into())?;
+        let way = self
+            .neighbors
+            .reach(neighbor)
+            .filter(|way| way.fits(len, telemetry::added_len(stack)))?;
         let int =
             if INT { self.int_work(&packet, stack.is_some(), port, &way) } else { IntWork::None };
 
-        ip::decrement_ttl(bytes);
-        header[..ADDRESSES_LEN].copy_from_slice(&way.addresses);
+        // Headers that have just been written are slow to move, so INT's come first.
+        let starts_int = matches!(int, IntWork::Start(..));
+        if !starts_int {
+            ip::decrement_ttl(bytes);
+            header[..ADDRESSES_LEN].copy_from_slice(&way.addresses);
+        }
         // Inside a router, every packet follows the room for a tagged header.
         view.trim(0, UNTAGGED_LEN + len);
         view.grow_front(TAG_LEN);
         *view.receipt() = Receipt::new(now, port, lane);
-        if way.is_tagged {
-            address(view.again(), way);
-        }
         int.apply(view);
+        if starts_int {
+            ip::decrement_ttl(&mut view.bytes_mut()[TAGGED_LEN..]);
+        }
+        if starts_int || way.is_tagged {
+            address(view, way);
+        }
         Some((way.port, lane))
     }
 
@@ -97,7 +107,7 @@ impl IpRouter {
         way: &Way,
     ) -> IntWork {
         let roles = |port: PortId| &self.interfaces[port.index()].table.int;
-        let has_room = packet.is_whole() && packet.total_len() + SOURCE_LEN <= way.mtu.into();
+        let has_room = packet.is_whole() && way.fits(packet.total_len() + SOURCE_LEN, SOURCE_LEN);
         match self.int {
             Some(int) if roles(port).source && has_room => IntWork::Start(packet.flow_hash(), int),
             _ if has_int && (roles(port).transit || roles(way.port).transit) => IntWork::Stamp,
@@ -117,6 +127,7 @@ pub(super) enum IntWork {
 }
 
 impl IntWork {
+    /// The frame must be addressed afterwards.
     #[inline(always)]
     pub(super) fn apply(self, view: &mut View) {
         if let Self::Start(flow_hash, int) = self {
@@ -133,12 +144,12 @@ pub(super) fn may_forward_from(packet: &Packet) -> bool {
 }
 
 /// Writes the header of a frame with a receipt, so that it ends where the packet starts.
-#[inline(never)]
-pub(super) fn address(mut view: View, way: Way) {
+#[inline(always)]
+pub(super) fn address(view: &mut View, way: Way) {
     let lane = view.receipt().lane;
     let bytes = view.bytes_mut();
     // The EtherType ends either kind of header.
     tag_packet(bytes, lane);
-    let start = if way.is_tagged { 0 } else { TAGGED_LEN - UNTAGGED_LEN };
-    bytes[start..][..ADDRESSES_LEN].copy_from_slice(&way.addresses);
+    let start = if way.is_tagged { 0 } else { TAG_LEN };
+    bytes[..TAGGED_LEN][start..][..ADDRESSES_LEN].copy_from_slice(&way.addresses);
 }

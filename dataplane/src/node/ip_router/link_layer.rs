@@ -89,7 +89,7 @@ impl IpRouter {
         }
         if let Some((way, mut waiting)) = learnt {
             while let Some(frame) = waiting.pop(&env.pool) {
-                self.send(env, frame, way);
+                self.send(env, frame, way, true);
             }
         }
     }
@@ -112,7 +112,7 @@ impl IpRouter {
     /// Sends a packet to `hop`, now or once that has said its MAC.
     pub(super) fn send_via(&mut self, env: &mut Env, frame: Frame, hop: NextHop) {
         if let Some(way) = self.neighbors.find(hop).and_then(|id| self.neighbors.reach(id)) {
-            return self.send(env, frame, way);
+            return self.send(env, frame, way, false);
         }
         match self.neighbors.hold(&mut env.pool, env.now, hop, frame) {
             Ok(true) => self.ask(env, hop, None),

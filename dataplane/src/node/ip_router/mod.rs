@@ -81,6 +81,15 @@ struct Way {
     port: PortId,
     mtu: u16,
     is_tagged: bool,
+    is_sink: bool,
+}
+
+impl Way {
+    /// Whether a packet fits that has `len` bytes, of which INT has so many. A sink takes those away.
+    #[inline(always)]
+    fn fits(&self, len: usize, int_len: usize) -> bool {
+        len - if self.is_sink { int_len } else { 0 } <= self.mtu.into()
+    }
 }
 
 impl Logic for IpRouter {
@@ -122,7 +131,7 @@ impl IpRouter {
         let ports = table.ports.iter().enumerate().map(|(index, own)| {
             let mut port = Port::new(common, NodeId::default(), PortId::new(index), &own.table);
             port.mac = own.mac;
-            (port, own.table.link.mtu)
+            (port, if own.int.sink { usize::MAX } else { own.table.link.mtu })
         });
         let interface =
             |table| Interface { table, messages: Queue::default(), received: 0, taken: 0 };
@@ -147,7 +156,7 @@ impl IpRouter {
         mut frames: Batch,
     ) -> u64 {
         let (mut run, mut count) = (Run::NONE, 0);
-        while let Some(frame) = frames.pop(&env.pool) {
+        while let Some(frame) = frames.pop_to_read(&env.pool) {
             count += 1;
             let mut view = env.pool.view(&frame);
             let Some(to) = self.forward::<INT>(&mut view, ingress) else {

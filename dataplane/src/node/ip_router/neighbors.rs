@@ -96,6 +96,7 @@ impl Neighbors {
             port: PortId::new(index),
             mtu: port.table.link.mtu as u16,
             is_tagged: port.priority_tag,
+            is_sink: port.int.sink,
         });
         let mut neighbors = Self {
             ports: ports.collect(),
@@ -118,7 +119,7 @@ impl Neighbors {
         neighbors
     }
 
-    fn way(&self, port: PortId, mac: Mac) -> Way {
+    pub(super) fn way(&self, port: PortId, mac: Mac) -> Way {
         let mut way = self.ports[port.index()];
         way.addresses[..mac.len()].copy_from_slice(&mac);
         way

@@ -5,14 +5,14 @@ use std::net::IpAddr;
 
 use xorfabric_proto::PortId;
 use xorfabric_proto::ip_table::NextHop;
-use xorfabric_proto::wire::ethernet::TAGGED_LEN;
+use xorfabric_proto::wire::ethernet::{Mac, TAGGED_LEN};
 use xorfabric_proto::wire::icmp::Problem;
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::wire::neighbor::Message;
 use xorfabric_proto::wire::options::{self, Objection};
 
 use super::fast::{address, may_forward_from};
-use super::{Action, DropReason, Env, Frame, IpRouter, Receipt, Way};
+use super::{Action, DropReason, Env, Frame, IpRouter, Receipt, Way, telemetry};
 
 /// The source and destination of the checked packet in `frame`.
 fn addresses(env: &Env, frame: &Frame) -> Option<[IpAddr; 2]> {
@@ -119,7 +119,12 @@ impl IpRouter {
     /// Sends a packet to `hop` in pieces that fit its link. It gives up its INT before it is cut.
     fn fit(&mut self, env: &mut Env, frame: Frame, hop: NextHop) {
         let mtu = self.mtu(hop.0);
-        let fits = |env: &Env| env.pool.len(&frame) <= TAGGED_LEN + mtu;
+        let fits = |env: &Env| {
+            let Receipt { port, has_int, .. } = env.pool.receipt(&frame);
+            let bytes = &env.pool.bytes(&frame)[TAGGED_LEN..];
+            let stack = Packet::parse(bytes).filter(|_| has_int).and_then(|p| self.stack(&p, port));
+            self.neighbors.way(hop.0, Mac::default()).fits(bytes.len(), telemetry::added_len(stack))
+        };
         if !fits(env) {
             self.responder.restore(env, &frame);
         }
@@ -135,19 +140,25 @@ impl IpRouter {
         }
     }
 
-    /// Queues a packet that fits its `way`, whether it is forwarded or our own.
-    pub(super) fn send(&mut self, env: &mut Env, frame: Frame, way: Way) {
+    /// Queues a packet that fits its `way`, whether it is forwarded or our own. One that `has_waited`
+    /// for its neighbour has had its room, and all of those come at once, so the buffer is no limit.
+    pub(super) fn send(&mut self, env: &mut Env, frame: Frame, way: Way, has_waited: bool) {
         let mut view = env.pool.view(&frame);
         let Receipt { port, lane, has_int, is_own, .. } = *view.receipt();
-        address(view.again(), way);
         if is_own {
+            address(&mut view, way);
             return self.switch.enqueue_uncharged(env, way.port, lane, frame);
         }
         ip::decrement_ttl(&mut view.bytes_mut()[TAGGED_LEN..]);
         let packet = Packet::parse(&view.bytes()[TAGGED_LEN..]);
         let work = packet.map(|packet| self.int_work(&packet, has_int, port, &way));
         work.into_iter().for_each(|work| work.apply(&mut view));
-        self.switch.accept_one(env, (way.port, lane), frame);
+        address(&mut view, way);
+        if !has_waited {
+            self.switch.accept_one(env, (way.port, lane), frame);
+        } else if let Some(frame) = self.switch.charge(env, frame) {
+            self.switch.enqueue(env, way.port, lane, frame);
+        }
     }
 
     /// Drops a packet, and tells its source. The error comes from the port by which the packet came,

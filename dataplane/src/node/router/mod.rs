@@ -129,7 +129,10 @@ impl Router {
             }
         };
         let (len, egress) = (packet.total_len(), &self.switch.ports[port.index()]);
-        if packet.ttl() <= 1 || len > self.packet_mtu || host_len(len, stack) > egress.link.mtu() {
+        if packet.ttl() <= 1
+            || len > self.packet_mtu
+            || len - telemetry::added_len(stack) > egress.link.mtu()
+        {
             return None;
         }
 
@@ -209,10 +212,4 @@ impl Router {
         let coding = self.coders.get(port.index()).map_or(Time::NEVER, Coder::deadline);
         self.switch.set_own_work(port, coding);
     }
-}
-
-/// The length that a packet of `len` bytes had before it got its INT.
-#[inline(always)]
-fn host_len(len: usize, stack: Option<Stack>) -> usize {
-    len - stack.map_or(0, |stack| stack.added_len())
 }

@@ -9,7 +9,7 @@ use xorfabric_proto::wire::icmp::Problem;
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::{Lane, PortId, address};
 
-use super::{DropReason, Env, Frame, Router, View, host_len, tag_packet};
+use super::{DropReason, Env, Frame, Router, View, tag_packet, telemetry};
 
 /// Why a packet is not simply queued.
 enum Exception {
@@ -48,7 +48,7 @@ impl Router {
         let ends = [packet.source(), packet.destination()].map(address::node_at);
         let (stack, len, ttl) = (self.stack(&packet), packet.total_len(), packet.ttl());
         let choice = ends[1].and_then(|to| self.choose(&packet, stack, to, receipt));
-        let host_len = host_len(len, stack);
+        let host_len = len - telemetry::added_len(stack);
         view.receipt().has_int = stack.is_some();
         view.trim(0, TAGGED_LEN + len);
 

@@ -18,7 +18,7 @@ use zerocopy::FromBytes;
 
 use self::outbox::Outbox;
 use self::ring::{Received, Ring};
-use super::{BATCH, Dropped, Intake, Nic, Rings, advise, bpf, context, index_of, sys};
+use super::{BATCH, Dropped, Flushed, Intake, Nic, Rings, advise, bpf, context, index_of, sys};
 use crate::counters::DropReason;
 use crate::pool::{Frame, Pool};
 
@@ -175,7 +175,7 @@ impl Rings for PacketSocket {
     }
 
     #[inline]
-    fn flush(&mut self, pool: &mut Pool) -> usize {
+    fn flush(&mut self, pool: &mut Pool) -> Flushed {
         self.outbox.flush(&self.socket, pool)
     }
 

@@ -10,7 +10,7 @@ use xorfabric_proto::wire::offload::{LONGEST_HEADERS, Merge, Work};
 use zerocopy::IntoBytes;
 
 use crate::pool::{Frame, Pool};
-use crate::port::{BATCH, sys};
+use crate::port::{BATCH, Flushed, sys};
 
 const CAPACITY: usize = 2 * BATCH;
 
@@ -49,11 +49,10 @@ impl Outbox {
         Ok(())
     }
 
-    /// Gives the number of frames that have left.
     #[inline]
-    pub(super) fn flush(&mut self, socket: &OwnedFd, pool: &mut Pool) -> usize {
+    pub(super) fn flush(&mut self, socket: &OwnedFd, pool: &mut Pool) -> Flushed {
         if self.frames.is_empty() {
-            return 0;
+            return Flushed::default();
         }
         let (done, refused) = match &mut self.starts {
             None => send_plain(socket, pool, &self.frames),
@@ -61,7 +60,7 @@ impl Outbox {
         };
         self.frames.drain(..done).for_each(|frame| pool.free(frame));
         self.refused += refused as u64;
-        done - refused
+        Flushed { sent: done - refused, refused }
     }
 }
 

@@ -18,12 +18,13 @@ use zerocopy::{FromBytes, Immutable, IntoBytes};
 
 use super::MOST_PARTS;
 use super::ring::Ring;
-use crate::port::{BATCH, Dropped, advise, context, sys};
+use crate::port::{BATCH, Dropped, Flushed, advise, context, sys};
 
 /// `XDP_PKT_CONTD`: the frame goes on in the next descriptor.
 const CONTINUES: u32 = 1;
-/// `XDP_MAX_TX_SKB_BUDGET`: the frames that one kick sends, on Linux 6.17 and later. Else it is 32.
+/// `XDP_MAX_TX_SKB_BUDGET`: the frames that one kick sends, on Linux 6.17 and later.
 const SEND_BUDGET: libc::c_int = 9;
+const SMALLEST_BUDGET: usize = 32;
 /// A queue stays taken for some milliseconds after its last socket has closed.
 const BIND_PATIENCE: Duration = Duration::from_secs(2);
 
@@ -206,22 +207,13 @@ impl Channel {
         self.room -= count;
     }
 
-    /// Gives the number of frames that the kernel has taken, and shows `done` the address of each
-    /// part that it is done with.
+    /// Shows `done` the address of each part that the kernel is done with.
     #[inline]
-    pub(super) fn flush(&mut self, mut done: impl FnMut(u64)) -> usize {
-        let (before, mut refused) = (self.unflushed.len(), 0);
-        let mut left = self.unflushed_descriptors;
+    pub(super) fn flush(&mut self, mut done: impl FnMut(u64)) -> Flushed {
+        let before = self.unflushed.len();
         self.to_send.publish();
-        while left > 0 {
-            // EBUSY says that the kernel stopped at a frame that the interface dropped.
-            let kicked = (self.to_send.needs_wakeup())
-                .then(|| rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT));
-            if std::mem::replace(&mut left, self.to_send.unconsumed()) == left {
-                break;
-            }
-            refused += usize::from(kicked == Some(Err(Errno::BUSY)));
-        }
+        let refused = if before > 0 && self.to_send.needs_wakeup() { self.kick(before) } else { 0 };
+        let left = self.to_send.unconsumed();
         if left == 0 {
             self.unflushed.clear();
             self.unflushed_descriptors = 0;
@@ -240,7 +232,24 @@ impl Channel {
             self.completed.release();
             self.room += completed;
         }
-        (before - self.unflushed.len()).saturating_sub(refused)
+        Flushed { sent: (before - self.unflushed.len()).saturating_sub(refused), refused }
+    }
+
+    /// Makes the kernel send so many `frames`, and gives how many the interface has refused. Only the
+    /// calls' results show progress: before Linux 6.17 the ring's index moves when all are sent.
+    #[inline]
+    fn kick(&self, frames: usize) -> usize {
+        let (mut kicks, mut refused) = (self.unflushed_descriptors / SMALLEST_BUDGET + 1, 0);
+        while kicks > 0 {
+            match rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT) {
+                // It has stopped after a frame that the interface dropped.
+                Err(Errno::BUSY) if refused < frames => refused += 1,
+                // Its budget is spent, or the interface is full.
+                Err(Errno::AGAIN) => kicks -= 1,
+                _ => break,
+            }
+        }
+        refused
     }
 
     pub(super) fn has_unsent(&self) -> bool {

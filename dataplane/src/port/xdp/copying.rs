@@ -10,7 +10,7 @@ use super::{LONGEST_WHOLE_FRAME, MOST_PARTS, chunk_size, chunks_of};
 use crate::memory::Shared;
 use crate::pool::{Frame, Pool};
 use crate::port::bpf::Redirect;
-use crate::port::{BATCH, Dropped, Intake, Rings, index_of};
+use crate::port::{BATCH, Dropped, Flushed, Intake, Rings, index_of};
 
 pub(crate) struct CopyingSocket {
     // Fields drop in this order: the program is detached first, and the UMEM goes last.
@@ -95,7 +95,7 @@ impl Rings for CopyingSocket {
     }
 
     #[inline]
-    fn flush(&mut self, _: &mut Pool) -> usize {
+    fn flush(&mut self, _: &mut Pool) -> Flushed {
         self.channel.flush(|address| self.free_for_sending.push(address))
     }
 

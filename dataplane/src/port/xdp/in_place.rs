@@ -10,7 +10,7 @@ use super::channel::{Channel, Descriptor, Umem};
 use super::{CHUNK_HEADROOM, LONGEST_WHOLE_FRAME, chunk_size};
 use crate::pool::{Frame, Pool, Share};
 use crate::port::bpf::Redirect;
-use crate::port::{BATCH, Dropped, Intake, Nic, Rings, context, index_of, packet, sys};
+use crate::port::{BATCH, Dropped, Flushed, Intake, Nic, Rings, context, index_of, packet, sys};
 
 const SEND_SLOTS: usize = 8 * BATCH;
 /// Several queues share an interface's ring among them, but each gets at least this.
@@ -189,7 +189,7 @@ impl Rings for InPlaceSocket {
     }
 
     #[inline]
-    fn flush(&mut self, pool: &mut Pool) -> usize {
+    fn flush(&mut self, pool: &mut Pool) -> Flushed {
         self.channels[0].flush(|address| pool.take_back(address))
     }
 

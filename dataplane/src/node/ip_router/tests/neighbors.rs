@@ -28,7 +28,7 @@ pub(super) fn question(sender: &str, wanted: &str) -> Vec<u8> {
 fn packets_wait_for_the_answer_and_keep_their_order() {
     for [from, to, own] in CASES {
         let (mut rig, asked) = (router("", [""; 2]), asking(own, PORTS[1], to));
-        let frames: Vec<_> = (60..160).map(|len| udp(from, to, len)).collect();
+        let frames: Vec<_> = (889..=1400).map(|len| udp(from, to, len)).collect();
         rig.send(0, frames.iter().map(Vec::as_slice));
         assert_eq!(output(&mut rig, SOON), [(1, emit(asked, None))]);
         let sent = exchange(&mut rig, 1, &emit(asked.answer(STRANGER), Some(PORTS[1])));

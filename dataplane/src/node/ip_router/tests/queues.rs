@@ -72,6 +72,28 @@ fn int_goes_from_source_to_sink_and_the_host_gets_what_was_sent() {
         assert_eq!(last, forwarded(&with_ttl(frame, 61), HOSTS[1]).1);
         assert_eq!(collected.iter().map(|hop| hop.node_id).collect::<Vec<_>>(), [1, 2, 4]);
 
+        // A sink collects from a packet that fits its port only without INT.
+        let carried = exchange(
+            &mut router("", ["", "int = 'source'"]),
+            1,
+            &[&PORTS[1], &udp(to, from, 1400)[6..]].concat(),
+        );
+        let mut rig = router(
+            "route = [{ to = '198.18.0.2', via = '198.18.1.2' }, { to = '2001:2::2', via = '2001:2:1::2' }]",
+            ["", "int = 'sink'"],
+        );
+        for start in [&[][..], &[0x81, 0, 0, 0]] {
+            let frame = [&PORTS[0], &carried[0].1[6..12], start, &carried[0].1[12..]].concat();
+            assert_eq!(
+                (frame.len(), exchange(&mut rig, 0, &frame)[0].1.len()),
+                (1454 + start.len(), 1414)
+            );
+        }
+        assert_eq!(
+            rig.stats().int.iter().map(|hop| hop.stats.queue_bytes.samples).collect::<Vec<_>>(),
+            [2, 2]
+        );
+
         // INT never makes a packet too big.
         let full = udp(from, to, 1400);
         assert_eq!(hop(1, ["int = 'source'", ""], &full).0, forwarded(&full, HOSTS[1]).1);
