@@ -1,5 +1,7 @@
 //! An interface that exists already, lent to a router and given back as it was.
 
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::{Path, PathBuf};
 use std::{fs, io};
 
@@ -94,7 +96,21 @@ impl Interface {
     /// Brings it up, and switches off what would change its frames before they are read: by XDP if
     /// it is `for_xdp`, and else by a packet socket.
     pub fn borrow(&self, for_xdp: bool) -> io::Result<Loan> {
-        let mut loan = Loan { interface: self.clone(), features: Vec::new(), settings: Vec::new() };
+        // Such a name holds in one network namespace, and goes with its process.
+        let name = SocketAddr::from_abstract_name(format!("xorfabric-interface-{}", self.index))?;
+        let claim = UnixListener::bind_addr(&name).map_err(|error| match error.kind() {
+            io::ErrorKind::AddrInUse => io::Error::new(
+                io::ErrorKind::ResourceBusy,
+                "another router has all its queues; end that first",
+            ),
+            _ => error,
+        })?;
+        let mut loan = Loan {
+            _claim: claim,
+            interface: self.clone(),
+            features: Vec::new(),
+            settings: Vec::new(),
+        };
         let unwanted: &[&str] = if for_xdp { &UNTAGGING } else { &MERGING };
         loan.features = ethtool::switch_off(&self.name, |name| unwanted.contains(&name))
             .map_err(during(format!("switch off {}", unwanted.join(", "))))?;
@@ -113,6 +129,7 @@ impl Interface {
 
 /// Dropping it puts back all that was changed.
 pub struct Loan {
+    _claim: UnixListener,
     interface: Interface,
     features: Vec<usize>,
     settings: Vec<(PathBuf, String)>,

@@ -177,6 +177,8 @@ pub struct PortTable {
     pub link: Link,
     /// The bytes that may still arrive on a lane after it has passed `xoff`.
     pub headroom: Bytes,
+    /// The rate by which the pauses that it obeys are measured, if that is not the link's.
+    pub pause_rate: Option<Rate>,
     /// The decoding paths around this port's link, at most [`coding::MAX_PATHS`].
     pub paths: Vec<DecodingPath>,
     /// Room on the recovery lane for the windows of all decoding paths that leave by this port.

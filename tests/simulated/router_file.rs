@@ -64,6 +64,7 @@ fn each_mistake_has_its_line_its_cause_and_a_remedy() {
     assert_refused("via = ", "vai = ", "did you mean `via`?");
     assert_refused("\"198.18.1.2\"", "[]", "the list is empty");
     assert_refused("198.18.1.2", "198.18.7.2", "in the network of no port");
+    assert_refused("198.18.1.2", "198.18.1.255", "its whole network");
     assert_refused("198.18.1.2", "198.18.1.1", "own address");
     assert_refused("198.18.1.2", "198.18.1.2/24", "without a prefix length");
     assert_refused("198.18.1.2", "2001:2:1::2", "different versions");

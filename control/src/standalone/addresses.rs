@@ -31,7 +31,8 @@ fn host(key: &str, text: &str) -> Result<IpAddr, Invalid> {
     }
 }
 
-fn prefix(key: &str, text: &str) -> Result<IpNet, Invalid> {
+/// An address with a prefix length. The examples in an error end in this `host` number.
+fn prefix(key: &str, text: &str, host: u8) -> Result<IpNet, Invalid> {
     // The standard library refuses leading zeros, which some programs read as octal.
     let parsed = text
         .trim()
@@ -39,8 +40,18 @@ fn prefix(key: &str, text: &str) -> Result<IpNet, Invalid> {
         .and_then(|(address, len)| IpNet::new(address.parse().ok()?, len.parse().ok()?).ok());
     parsed.ok_or_else(|| {
         let cause = format!("`{text}` is not an address with a prefix length");
-        Invalid::new(key, cause, "write, for example, \"198.18.0.0/24\" or \"2001:2::/64\"")
+        Invalid::new(
+            key,
+            cause,
+            format!("write, for example, \"198.18.0.{host}/24\" or \"2001:2::{host}/64\""),
+        )
     })
+}
+
+/// Whether `address` is the first or last of an IPv4 `network`, which no host has.
+fn stands_for(network: &IpNet, address: IpAddr) -> bool {
+    let is_an_end = [network.network(), network.broadcast()].contains(&address);
+    address.is_ipv4() && network.prefix_len() < 31 && is_an_end
 }
 
 /// The addresses of each port.
@@ -49,10 +60,9 @@ pub(super) fn of_ports(file: &RouterFile) -> Result<Vec<Vec<IpNet>>, Invalid> {
     for (index, port) in file.port.iter().enumerate() {
         let mut own = Vec::new();
         for (key, text) in items(&format!("port[{index}].address"), &port.address)? {
-            let address = prefix(&key, text)?;
+            let address = prefix(&key, text, 1)?;
             host(&key, &address.addr().to_string())?;
-            let is_an_end = [address.network(), address.broadcast()].contains(&address.addr());
-            if address.addr().is_ipv4() && address.prefix_len() < 31 && is_an_end {
+            if stands_for(&address, address.addr()) {
                 let cause = format!("{} stands for its whole network", address.addr());
                 return Err(Invalid::new(key, cause, "give the router's own address in it"));
             }
@@ -108,6 +118,9 @@ fn next_hop(
     if networks().any(is_own) {
         let cause = format!("{address} is this router's own address");
         return Err(Invalid::new(key, cause, "give a neighbour's"));
+    } else if networks().any(|(_, network)| stands_for(network, address)) {
+        let cause = format!("{address} stands for its whole network");
+        return Err(Invalid::new(key, cause, "give a neighbour's address in it"));
     } else if address.is_ipv4() && !networks().any(|(_, own)| own.addr().is_ipv4()) {
         let cause = "the router has no IPv4 address from which to ask for it";
         return Err(Invalid::new(key, cause, "give a port one"));
@@ -143,7 +156,7 @@ pub(super) fn routes(
 fn destination(key: &str, text: &str, via: IpAddr, ports: &[IpPort]) -> Result<IpNet, Invalid> {
     let to = match text.trim() {
         "default" => IpNet::new_assert(via, 0).trunc(),
-        text => text.parse::<IpAddr>().map(IpNet::from).or_else(|_| prefix(key, text))?,
+        text => text.parse::<IpAddr>().map(IpNet::from).or_else(|_| prefix(key, text, 0))?,
     };
     let mut own = ports.iter().flat_map(|port| &port.addresses);
     let (cause, remedy) = if to != to.trunc() {

@@ -28,6 +28,10 @@ const BURSTS_PER_LANE: u64 = 2;
 /// Headroom covers a full ring, and a peer that takes this long to obey a pause.
 const PEER_REACTION: Time = Time::millis(1);
 
+/// Without a rate, a pause is obeyed as if the link were this slow. A peer says when it may go on, but
+/// one in software can be milliseconds late with a refresh, and all that waits would leave at once.
+const PATIENT_RATE: Rate = Rate::bps(100_000_000);
+
 impl RouterFile {
     /// Checks the file and builds its table. `interfaces` has the MAC and MTU of each port's; any
     /// that it lacks is taken to be a usual one.
@@ -94,7 +98,8 @@ impl RouterFile {
             let remedy = "give it one [[port]], whose `address` may be a list";
             return Err(Invalid::new(key, format!("{} is listed twice", port.interface), remedy));
         } else if !(smallest..=*MTUS.end()).contains(&mtu) {
-            let cause = format!("{} has an MTU of {mtu}", port.interface);
+            let with = if has_ipv6 { "an IPv6 address and " } else { "" };
+            let cause = format!("{} has {with}an MTU of {mtu}", port.interface);
             let remedy = format!("give it {smallest} to {} with `ip link set`", MTUS.end());
             return Err(Invalid::new(key, cause, remedy));
         }
@@ -110,7 +115,8 @@ impl RouterFile {
             transit: self.telemetry.int || !roles.is_empty(),
             sink: roles.contains(&Role::Sink),
         });
-        let (table, priority_tag) = (build!(PortTable { link }), port.priority_tag);
+        let pause_rate = port.rate.filter(|&rate| rate != Rate::UNLIMITED).or(Some(PATIENT_RATE));
+        let (table, priority_tag) = (build!(PortTable { link, pause_rate }), port.priority_tag);
         Ok(build!(IpPort { table, mac, addresses, priority_tag, int }))
     }
 

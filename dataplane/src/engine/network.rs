@@ -191,12 +191,12 @@ impl Network {
         }
     }
 
-    /// Makes the node at `exit` keep its frames for that port, or lets it send them again. False if
-    /// it is a fabric's, whose sockets always have room.
-    pub(super) fn set_stalled(&mut self, exit: usize, is_stalled: bool) -> bool {
+    /// Makes the node at `exit` keep its frames for that port until a time. False if it is a
+    /// fabric's, whose sockets always have room.
+    pub(super) fn hold(&mut self, exit: usize, until: Time) -> bool {
         let End { node, port } = self.exits[exit];
         let Node::IpRouter(router) = &mut self.nodes[node as usize] else { return false };
-        router.set_stalled(self.env.now, port, is_stalled);
+        router.hold(port, until.max(self.env.now));
         self.deadlines.set(node as usize, router.deadline());
         true
     }

@@ -45,7 +45,7 @@ impl Rig {
 
     /// Keeps a port's packets in their queues, as a full ring does, or lets them go.
     pub fn set_stalled(&mut self, port: usize, is_stalled: bool) {
-        self.network.set_stalled(port, is_stalled);
+        self.network.hold(port, if is_stalled { Time::NEVER } else { Time::ZERO });
     }
 
     /// The frames that are not free.

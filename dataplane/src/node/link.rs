@@ -77,9 +77,8 @@ impl Link {
         self.settings.mtu
     }
 
-    /// Keeps the link busy while its interface takes no frames, or lets it go on at `now`.
-    pub(super) fn set_stalled(&mut self, now: Time, is_stalled: bool) {
-        let until = if is_stalled { Time::NEVER } else { now };
+    /// Keeps the link busy until a time, whatever it was told before.
+    pub(super) fn hold(&mut self, until: Time) {
         self.busy_until = u128::from(until.as_nanos()) << FRACTION_BITS;
     }
 

@@ -9,7 +9,7 @@ use std::path::Path;
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::time::Duration;
 
-use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGUSR1};
+use signal_hook::consts::{SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1};
 use signal_hook::iterator::Signals;
 use xorfabric_control::RouterFile;
 use xorfabric_dataplane::{Attachment, Backend, Findings, LiveRouter, Nic};
@@ -27,7 +27,7 @@ const LARGEST_FILE: u64 = 128;
 const MOST_QUEUES: usize = 32;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
-/// Forwards as the file at `path` says, until SIGINT, SIGTERM or SIGHUP, and then prints the
+/// Forwards as the file at `path` says, until a signal asks it to end, and then prints the
 /// counters. SIGUSR1 shows them on standard error.
 pub fn serve_router(path: &Path, json: bool) -> Result<(), Error> {
     let (file, interfaces, table) = load(path)?;
@@ -36,11 +36,12 @@ pub fn serve_router(path: &Path, json: bool) -> Result<(), Error> {
     let start = |backend| Running::start(&file, &interfaces, &table, backend);
     let (backend, running) = fabric::with_backend(file.backend, start);
     let running = running.map_err(|error| {
-        let remedy = match error.kind() {
-            io::ErrorKind::PermissionDenied => "run this with `sudo`",
-            _ => "`xorfabric doctor` says what this machine can do",
-        };
-        Error::failed(format!("cannot use {backend}: {error}")).remedy(remedy)
+        let failed = Error::failed(format!("cannot use {backend}: {error}"));
+        match error.kind() {
+            io::ErrorKind::PermissionDenied => failed.remedy("run this with `sudo`"),
+            io::ErrorKind::ResourceBusy => failed,
+            _ => failed.remedy("`xorfabric doctor` says what this machine can do"),
+        }
     })?;
     running.warn(&interfaces, file.cpus.len());
 
@@ -102,7 +103,7 @@ fn find_interfaces(file: &RouterFile, all: &[Interface]) -> Result<Vec<Interface
 }
 
 fn catch_signals() -> io::Result<Receiver<i32>> {
-    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGUSR1])?;
+    let mut signals = Signals::new([SIGINT, SIGTERM, SIGHUP, SIGQUIT, SIGUSR1])?;
     let (caught, receiver) = mpsc::channel();
     let pass_on = move || signals.forever().try_for_each(|signal| caught.send(signal));
     std::thread::Builder::new().spawn(pass_on).map(|_| receiver)

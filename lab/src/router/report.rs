@@ -4,7 +4,9 @@ use std::fmt;
 use std::net::IpAddr;
 
 use serde::Serialize;
-use xorfabric_dataplane::{Attachment, Backend, CollectedHop, Counters, PortStats, RouterStats};
+use xorfabric_dataplane::{
+    Attachment, Backend, CollectedHop, Counters, Drops, PortStats, RouterStats,
+};
 use xorfabric_deploy::Interface;
 
 use crate::report::{self, units};
@@ -17,8 +19,10 @@ pub(super) struct Report {
     format: u32,
     backend: String,
     elapsed_ns: u64,
-    #[serde(flatten)]
-    counters: Counters,
+    drops: Drops,
+    pause_frames: u64,
+    icmp_packets: u64,
+    fragmented_packets: u64,
     ports: Vec<Port>,
     neighbors: Vec<Neighbor>,
     int: Vec<CollectedHop>,
@@ -62,7 +66,19 @@ impl Report {
         });
         let (backend, ports, neighbors) =
             (backend.to_string(), ports.collect(), neighbors.collect());
-        Self { format: FORMAT, backend, elapsed_ns, counters, ports, neighbors, int }
+        let Counters { drops, pause_frames, icmp_packets, fragmented_packets, .. } = counters;
+        Self {
+            format: FORMAT,
+            backend,
+            elapsed_ns,
+            drops,
+            pause_frames,
+            icmp_packets,
+            fragmented_packets,
+            ports,
+            neighbors,
+            int,
+        }
     }
 }
 
@@ -92,7 +108,7 @@ impl fmt::Display for Report {
             "peak queue",
         ];
         write!(f, "{}", report::table(2, &header, self.ports.iter().map(port)))?;
-        let Counters { drops, pause_frames, icmp_packets, fragmented_packets, .. } = &self.counters;
+        let Self { drops, pause_frames, icmp_packets, fragmented_packets, .. } = self;
         writeln!(f, "Dropped: {}", report::drops(drops))?;
         writeln!(
             f,

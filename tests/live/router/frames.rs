@@ -8,6 +8,7 @@ use rustix::net::{RecvFlags, recv};
 use serde_json::{Value, json};
 
 use super::Bed;
+use crate::netns::Netns;
 use crate::support::number;
 use crate::wire::{Udp, Wire};
 use crate::{BACKENDS, machine};
@@ -166,4 +167,31 @@ fn a_source_gives_packets_int_with_its_own_hop() {
         );
         assert_eq!(number(&router.stop()["ports"][1], "bytes"), 140.0);
     }
+}
+
+#[test]
+fn a_backlog_waits_for_the_next_router_also_on_a_link_without_a_rate() {
+    const COUNT: usize = 1200;
+    let Some(_machine) = machine(&["chrt", "ip"]) else { return };
+    let (bed, beyond) = (Bed::bare([""; 2], false), Netns::new(false));
+    bed.hosts[1].join("out0", &beyond, "eth0", "");
+    bed.hosts[1].run("ip link set eth0 address 02:00:00:00:01:99");
+    let route = "route = [{ to = 'default', via = '198.18.1.2' }]";
+    let first =
+        bed.start("auto", &format!("{FIXED}\n{route}\nflow_control.kind = 'pfc'\ncpus = [0]"));
+    // On the same core and at a higher priority, it runs as soon as a frame comes for it.
+    let second = bed.hosts[1].router(
+        "cpus = [0]\nflow_control = { kind = 'pfc', xoff = '10kB' }\n\
+         neighbor = [{ address = '198.18.2.2', mac = '02:00:00:00:02:99' }]\n\
+         port = [{ interface = 'eth0', address = '198.18.1.2/24' },\
+                 { interface = 'out0', address = '198.18.2.1/24', rate = '10Mbit' }]",
+    );
+    bed.hosts[1].run(&format!("chrt --all-tasks --fifo --pid 1 {}", second.process.0.id()));
+    let (near, far) = (Wire::open(&bed.hosts[0], "eth0", false), Wire::open(&beyond, "eth0", true));
+    let frame = Udp { to: Ipv4Addr::new(198, 18, 2, 2), len: 1500, ..UDP }.frame();
+    (0..COUNT).for_each(|_| near.send(&frame));
+    (0..COUNT).for_each(|_| drop(next(&far)));
+    let [first, second] = [first.stop(), second.stop()];
+    assert_eq!([drops(&first), drops(&second)], [json!({}), json!({})]);
+    assert!(number(&second["ports"][1], "queue_bytes.max") < 300.0 * 1500.0, "{second}");
 }

@@ -4,6 +4,7 @@ use std::io::{BufRead, BufReader};
 use std::path::Path;
 
 use rustix::process::Signal;
+use xorfabric_dataplane::{Backend, Socket};
 use xorfabric_deploy::Interface;
 
 use super::Bed;
@@ -99,8 +100,12 @@ fn an_error_names_the_interface_the_queue_and_the_remedy() {
     refused(&bed, &config.replace("'out0'", "'out1'"), 2, &[":7:", "did you mean `out0`?"]);
     refused(&bed, &config.replace("'out0'", "'lo'"), 2, &[":7:", "lo is no Ethernet interface"]);
     let mut router = bed.router.router(&config);
-    refused(&bed, &config, 1, &["in0", "another XDP program"]);
-    refused(&bed, &Bed::config("auto", "", ""), 1, &["in0", "another XDP program"]);
+    for backend in ["af_xdp", "af_packet", "auto"] {
+        refused(&bed, &Bed::config(backend, "", ""), 1, &["in0: another router"]);
+    }
+    let other = Bed::bare([""; 2], false);
+    let _socket = other.router.inside(|| Socket::open(Backend::AfXdp, "out0", 1518, 64).unwrap());
+    refused(&other, &Bed::config("auto", "", ""), 1, &["out0: another XDP program"]);
 
     bed.router.run("ip link delete out0");
     router.process.0.wait().unwrap();

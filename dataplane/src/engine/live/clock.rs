@@ -19,11 +19,17 @@ pub(super) struct Clock {
     started: Instant,
     slipped: Arc<AtomicU64>,
     last_entry: Time,
+    pub(super) longest_catch_up: Time,
 }
 
 impl Clock {
     pub(super) fn start() -> Self {
-        Self { started: Instant::now(), slipped: Arc::default(), last_entry: Time::ZERO }
+        Self {
+            started: Instant::now(),
+            slipped: Arc::default(),
+            last_entry: Time::ZERO,
+            longest_catch_up: LONGEST_CATCH_UP,
+        }
     }
 
     /// The wall clock, counted from the start.
@@ -43,11 +49,11 @@ impl Clock {
         wall - self.slipped()
     }
 
-    /// When a frame that is read from a host at `wall` enters the fabric. A slip sets
-    /// [`Self::fabric`] back, but must not let the frame overtake those read before it.
+    /// When a frame that is read from a host at `wall` enters the fabric, if that is to be by `latest`.
+    /// Neither that nor a slip may let the frame overtake those read before it.
     #[inline]
-    pub(super) fn entry(&mut self, wall: Time) -> Time {
-        self.last_entry = self.last_entry.max(self.fabric(wall));
+    pub(super) fn entry(&mut self, wall: Time, latest: Time) -> Time {
+        self.last_entry = self.last_entry.max(self.fabric(wall).min(latest));
         self.last_entry
     }
 
@@ -59,7 +65,7 @@ impl Clock {
     /// Slips as much as it takes for an event at `oldest` to be within catching up at `wall`.
     #[inline]
     pub(super) fn limit_lag(&self, wall: Time, oldest: Time) {
-        let needed = wall - oldest - LONGEST_CATCH_UP;
+        let needed = wall - oldest - self.longest_catch_up;
         if needed > self.slipped() {
             self.slipped.fetch_max(needed.as_nanos(), Relaxed);
         }
@@ -86,8 +92,9 @@ mod tests {
     #[test]
     fn a_slip_does_not_reorder_what_hosts_send() {
         let mut clock = Clock::start();
-        let before = clock.entry(Time::millis(700));
+        let before = clock.entry(Time::millis(700), Time::NEVER);
         clock.limit_lag(Time::millis(701), Time::millis(500));
-        assert!(clock.entry(Time::millis(702)) >= before);
+        assert!(clock.entry(Time::millis(702), Time::NEVER) >= before);
+        assert!(clock.entry(Time::millis(703), Time::ZERO) >= before);
     }
 }

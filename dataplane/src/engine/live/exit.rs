@@ -75,7 +75,7 @@ impl Exit {
             };
             match outcome {
                 Ok(()) => taken += 1,
-                Err(frame) if !self.backlog.is_empty() || network.set_stalled(index, true) => {
+                Err(frame) if !self.backlog.is_empty() || network.hold(index, Time::NEVER) => {
                     self.backlog.push(&mut network.env.pool, frame);
                 }
                 Err(frame) => network.env.discard(frame, DropReason::LinkDown),
@@ -85,6 +85,12 @@ impl Exit {
             self.full_since = Time::NEVER;
         }
         taken
+    }
+
+    /// Lets the router send by this exit again from a time on, unless frames still wait here.
+    #[inline]
+    pub(super) fn release(&self, network: &mut Network, index: usize, from: Time) {
+        network.hold(index, if self.backlog.is_empty() { from } else { Time::NEVER });
     }
 
     /// Whether [`Self::retry`] has work.
@@ -105,7 +111,7 @@ impl Exit {
                     network.env.discard(frame, DropReason::LinkDown);
                 }
             }
-            network.set_stalled(index, !self.backlog.is_empty());
+            self.release(network, index, Time::ZERO);
         }
         let is_stuck = moved == 0 && self.is_behind();
         if is_stuck || moved > 0 {

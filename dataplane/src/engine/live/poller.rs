@@ -24,6 +24,9 @@ const SWEEP_EVERY: Time = Time::millis(1);
 /// In place of [`ENGINE_STEP`] where no frame passes through the kernel from one node to another.
 /// It only bounds how long sockets go unread.
 const LONG_STEP: Time = Time::micros(250);
+/// The most that a router that stands alone replays if it obeys pauses. In more, one that it has
+/// just seen refreshed could run out.
+const PAUSED_CATCH_UP: Time = Time::micros(500);
 /// The engine spins for this long after any work, and when an event is nearer than this.
 const SPIN: Time = Time::micros(200);
 /// For this long after any work, and while its lateness is recorded, the engine wakes every
@@ -41,8 +44,8 @@ pub(super) struct Poller {
     pub(super) lateness: Recorder,
     /// Whether it never sleeps.
     is_busy: bool,
-    /// Whether it looks for unfinished checksums, in the first frame of each read.
-    samples_checksums: bool,
+    /// Whether its one node is a router that stands alone.
+    stands_alone: bool,
     pub(super) is_stopped: bool,
     clock: Clock,
     step: Time,
@@ -91,7 +94,7 @@ impl Poller {
             exits,
             lateness: Recorder::fine(),
             is_busy: false,
-            samples_checksums: false,
+            stands_alone: false,
             is_stopped: false,
             clock,
             member,
@@ -103,14 +106,20 @@ impl Poller {
         })
     }
 
-    /// Suits it to a router that stands alone. That reads nothing new until it has caught up, so what
-    /// is too much for it is dropped in a ring and counted, and waits in no queue that nobody sees.
-    pub(super) fn stand_alone(self, is_busy: bool) -> Self {
-        Self { step: Time::LONGEST, samples_checksums: true, is_busy, ..self }
+    /// Suits it to a router that stands alone.
+    pub(super) fn stand_alone(mut self, is_busy: bool) -> Self {
+        if !self.network.common.lossless.is_empty() {
+            self.clock.longest_catch_up = PAUSED_CATCH_UP;
+        }
+        Self { step: Time::LONGEST, stands_alone: true, is_busy, ..self }
     }
 
     pub(super) fn turn(&mut self) {
         let wall = self.clock.wall();
+        if self.stands_alone && self.network.next_event() + SPIN < self.clock.fabric(wall) {
+            // After a stall, the frames that came meanwhile go before any timer that they would reset.
+            (0..self.network.outer_exits).for_each(|exit| self.receive_from_outside(exit, wall));
+        }
         // A pause that the kernel still carries must not be overtaken by the fabric's clock.
         while self.awaited.is_empty() {
             let (from, has_more) = self.run_nodes(wall);
@@ -161,7 +170,9 @@ impl Poller {
             if self.network.env.now + slipped >= self.watched_from {
                 self.sent_due.push((self.network.env.now + slipped, taken));
             }
-            if exit.unflushed >= BATCH {
+            // A router that stands alone waits until these have really left. So its queues show how
+            // fast it can send, and it hears of a pause before it sends more.
+            if exit.unflushed >= BATCH && !self.network.hold(index, Time::NEVER) {
                 return (oldest, true);
             }
         }
@@ -197,6 +208,9 @@ impl Poller {
                 crossing.announce(given, [from, self.network.env.now]);
             }
             let refused = exit.socket.0.flush(&mut self.network.env.pool).refused;
+            if given >= BATCH && self.stands_alone {
+                exit.release(&mut self.network, index, self.clock.fabric(self.clock.wall()));
+            }
             if exit.is_behind() && !self.behind.contains(&index) {
                 self.behind.push(index);
             }
@@ -247,7 +261,8 @@ impl Poller {
     }
 
     /// Frames from outside enter at the time of the wall clock, even while the fabric is behind it.
-    /// If they entered earlier, they could cross a link in less than its delay.
+    /// If they entered earlier, they could cross a link in less than its delay. A router that stands
+    /// alone has no such link, and takes them before anything that is overdue.
     #[inline]
     fn receive_from_outside(&mut self, index: usize, turn_started: Time) {
         let exit = &mut self.exits[index];
@@ -258,11 +273,12 @@ impl Poller {
                 let waited = self.worked_at - exit.empty_at;
                 self.lateness.record_many(waited.as_nanos(), received as u64);
             }
-            if self.samples_checksums && !exit.saw_unfinished {
+            if self.stands_alone && !exit.saw_unfinished {
                 let first = frames.iter(&self.network.env.pool).next();
                 exit.saw_unfinished = first.is_some_and(offload::is_unfinished);
             }
-            self.network.inject(self.clock.entry(self.worked_at), index, frames);
+            let latest = if self.stands_alone { self.network.next_event() } else { Time::NEVER };
+            self.network.inject(self.clock.entry(self.worked_at, latest), index, frames);
         }
         if received < BATCH {
             exit.empty_at = turn_started;

@@ -9,6 +9,7 @@ use super::{Env, FlowControl, Frame};
 
 pub(crate) struct Pfc {
     lossless: LaneSet,
+    /// What measures the peer's pauses.
     link: Link,
     /// The earliest of all timers, kept here so that asking is one load.
     deadline: Time,
@@ -36,7 +37,7 @@ impl Pfc {
     pub(super) fn new(common: &Common, port: &PortTable) -> Self {
         Self {
             lossless: common.lossless,
-            link: port.link,
+            link: build!(Link { rate: port.pause_rate.unwrap_or(port.link.rate) }),
             deadline: Time::NEVER,
             xoff: common.xoff.get(),
             xon: common.xon.get(),

@@ -194,9 +194,9 @@ impl IpRouter {
         });
     }
 
-    /// Keeps packets in their queues while the interface of `port` takes none, or lets them go on.
-    pub(crate) fn set_stalled(&mut self, now: Time, port: PortId, is_stalled: bool) {
-        self.switch.ports[port.index()].link.set_stalled(now, is_stalled);
+    /// Keeps packets in the queues of `port` until a time, because its interface takes none before.
+    pub(crate) fn hold(&mut self, port: PortId, until: Time) {
+        self.switch.ports[port.index()].link.hold(until);
         self.switch.reschedule(port);
     }
 

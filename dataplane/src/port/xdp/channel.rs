@@ -66,6 +66,8 @@ pub(super) struct Channel {
     unflushed: VecDeque<u8>,
     unflushed_descriptors: usize,
     refused: u64,
+    /// Whether the last kick found the interface down. What is in the ring stays there until it is up.
+    is_down: bool,
 }
 
 pub(super) fn raw_socket() -> io::Result<OwnedFd> {
@@ -110,6 +112,7 @@ impl Channel {
             unflushed: VecDeque::with_capacity(send_slots),
             unflushed_descriptors: 0,
             refused: 0,
+            is_down: false,
         })
     }
 
@@ -191,7 +194,7 @@ impl Channel {
     /// Whether a frame of so many `parts` can be sent.
     #[inline]
     pub(super) fn has_room(&self, parts: usize) -> bool {
-        parts <= self.room
+        parts <= self.room && !(self.is_down && self.has_unsent())
     }
 
     /// Adds a frame, as the address and length of each part. There must be room.
@@ -238,10 +241,12 @@ impl Channel {
     /// Makes the kernel send so many `frames`, and gives how many the interface has refused. Only the
     /// calls' results show progress: before Linux 6.17 the ring's index moves when all are sent.
     #[inline]
-    fn kick(&self, frames: usize) -> usize {
+    fn kick(&mut self, frames: usize) -> usize {
         let (mut kicks, mut refused) = (self.unflushed_descriptors / SMALLEST_BUDGET + 1, 0);
         while kicks > 0 {
-            match rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT) {
+            let outcome = rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT);
+            self.is_down = outcome == Err(Errno::NETDOWN);
+            match outcome {
                 // It has stopped after a frame that the interface dropped.
                 Err(Errno::BUSY) if refused < frames => refused += 1,
                 // Its budget is spent, or the interface is full.

@@ -35,6 +35,14 @@ fn a_pause_stops_its_class_alone_for_its_quanta_at_the_rate_of_the_port() {
 }
 
 #[test]
+fn without_a_rate_a_pause_outlasts_a_late_refresh() {
+    let mut rig = router(PFC, [""; 2]);
+    rig.send(1, [&pause(3, u16::MAX)[..]]);
+    rig.send(0, [&of_class(3, 83)[..]]);
+    assert_eq!([335, 1].map(|millis| output(&mut rig, Time::millis(millis)).len()), [0, 1]);
+}
+
+#[test]
 fn a_full_lossless_class_pauses_its_sender_and_a_lossy_one_is_dropped() {
     let mut rig = router(PFC, [""; 2]);
     rig.set_stalled(1, true);
