@@ -1,12 +1,18 @@
 //! How large buffers are: thresholds, PFC headroom, and the decoders' share.
 
-use xorfabric_proto::settings::{FlowControl, Settings};
+use xorfabric_proto::settings::{FlowControl, FlowControlKind, Settings};
 use xorfabric_proto::table::{Common, Link, PortTable, Tables};
 use xorfabric_proto::{Bytes, Invalid, Rate, Time, build};
 
 const DEFAULT_BUFFER: Bytes = Bytes::new(256_000);
 /// Groups of small packets fill a window with many more pieces than full-size ones would.
 const SMALL_PIECE: u64 = 256;
+/// Counts of credit have 32 bits, and must be compared across their wrapping.
+const MOST_CREDIT: Bytes = Bytes::new(1_000_000_000);
+
+fn has_credits(common: &Common) -> bool {
+    common.flow_control == FlowControlKind::Credit && !common.lossless.is_empty()
+}
 
 /// Sets `buffer`, `xoff` and `xon`, in the settings and the tables of a fabric.
 pub(crate) fn set_fabric_thresholds(
@@ -49,6 +55,12 @@ pub(crate) fn set_thresholds(
         let cause = format!("xon ({xon}) must be below xoff ({xoff})");
         return Err(Invalid::new("flow_control.xon", cause, "lower xon, or raise xoff"));
     }
+    if has_credits(common) && !(frame..=MOST_CREDIT).contains(&xoff) {
+        let (key, each) = if xoff == buffer / lanes { ("buffer", lanes) } else { ("xoff", 1) };
+        let cause = format!("each lane would have credit for {xoff}");
+        let remedy = format!("give {} to {}", frame * each, MOST_CREDIT * each);
+        return Err(Invalid::new(format!("flow_control.{key}"), cause, remedy));
+    }
     (common.buffer, common.xoff, common.xon) = (buffer, xoff, xon);
     Ok(())
 }
@@ -62,7 +74,8 @@ pub(crate) fn round_trip<'a>(ports: impl Iterator<Item = &'a PortTable>) -> Byte
 /// Refuses a link whose jitter could let a pause run out before its refresh arrives.
 pub(crate) fn check_jitter(settings: &Settings, tables: &Tables) -> Result<(), Invalid> {
     let links = settings.topology.link.iter().enumerate();
-    for (index, entry) in links.filter(|_| !tables.common.lossless.is_empty()) {
+    let pauses = !tables.common.lossless.is_empty() && !has_credits(&tables.common);
+    for (index, entry) in links.filter(|_| pauses) {
         let most = build!(Link { rate: entry.rate.unwrap_or(Rate::UNLIMITED) })
             .pause_time(u16::MAX / 8 * 7);
         if entry.jitter > most {
@@ -84,13 +97,20 @@ pub(crate) fn set_headroom(tables: &mut Tables) {
     for (port, delay) in tables.routers.iter_mut().flat_map(|router| &mut router.ports).zip(delays)
     {
         let windows = port.decoder_allowance;
-        port.headroom = in_flight(common, &port.link, delay);
+        // With credits, all that is in flight has its room already.
+        let (reserved, beyond) = match has_credits(common) {
+            true => (common.xoff, Bytes::default()),
+            false => (Bytes::default(), in_flight(common, &port.link, delay)),
+        };
+        port.headroom = beyond;
         if let Some(coding) = common.coding.filter(|_| windows.get() > 0) {
             port.decoder_allowance +=
                 port.link.top_rate(common.max_frame()).bytes_in(coding.budget);
             // Each frame that is in flight may bring a whole group with it, and the decoder may
             // release all that it has not yet charged.
-            port.headroom = port.headroom * coding.group as u64 + windows + port.decoder_allowance;
+            let group = coding.group as u64;
+            port.headroom =
+                beyond * group + reserved * (group - 1) + windows + port.decoder_allowance;
             port.decoder_reserve =
                 (common.xoff + port.headroom).max(common.buffer + port.decoder_allowance);
         }

@@ -1,24 +1,31 @@
 //! The control daemon: a JSON API from which engines install their tables.
 //!
-//! An engine needs it only for that, so forwarding goes on while it is dead.
+//! An engine needs it only at its start and after a fault, so forwarding goes on while it is dead.
 
 use std::io;
 use std::os::unix::net::UnixStream;
 use std::path::Path;
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::extract::{Path as Segment, State};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use hyper_util::rt::TokioIo;
 use hyper_util::service::TowerToHyperService;
+use xorfabric_proto::Invalid;
+use xorfabric_proto::faults::{Report, Update};
 use xorfabric_proto::table::Tables;
 
 use crate::{Plan, find_node, http};
 
 const TABLES: &str = "/v1/tables";
+const UPDATE: &str = "/v1/update";
+
+/// Far more than the largest fabric's tables take. A daemon that has been stopped never answers.
+const PATIENCE: Duration = Duration::from_secs(300);
 
 type Shared = State<Arc<Plan>>;
 
@@ -27,7 +34,13 @@ fn api(plan: Arc<Plan>) -> Router {
         .route("/v1/settings", get(async |plan: Shared| Json(&plan.settings).into_response()))
         .route(TABLES, get(async |plan: Shared| Json(&plan.tables).into_response()))
         .route("/v1/tables/{node}", get(table_of_node))
+        .route(UPDATE, post(update))
         .with_state(plan)
+}
+
+async fn update(plan: Shared, Json(report): Json<Report>) -> Response {
+    let refused = |error: Invalid| (StatusCode::UNPROCESSABLE_ENTITY, error.to_string());
+    plan.update(&report).map(Json).map_err(refused).into_response()
 }
 
 async fn table_of_node(plan: Shared, Segment(name): Segment<String>) -> Response {
@@ -58,6 +71,15 @@ pub fn serve(
 pub fn fetch_tables(path: &Path) -> io::Result<Tables> {
     let stream = UnixStream::connect(path)?;
     http::runtime()?.block_on(tables_over(stream))
+}
+
+/// Tells the daemon at `path` of a change in the health of links, and gives its answer, which has
+/// yet to be verified.
+pub fn fetch_update(path: &Path, report: &Report) -> io::Result<Update> {
+    let stream = UnixStream::connect(path)?;
+    let ask =
+        async { tokio::time::timeout(PATIENCE, http::post_json(stream, UPDATE, report)).await? };
+    http::runtime()?.block_on(ask)
 }
 
 /// Starts a daemon for `plan` in this process, and fetches its tables. Its socket has no name, so

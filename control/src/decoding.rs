@@ -9,6 +9,7 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
+use xorfabric_proto::faults::Links;
 use xorfabric_proto::table::{
     DecodingPath, ENGINE_STEP, Label, PortTable, RECOVERY_WEIGHT, RouterTable, THREAD_LEAD, Tables,
 };
@@ -24,9 +25,7 @@ pub(crate) fn add_paths(tables: &mut Tables, budget: Time) {
     let lanes = tables.common.lanes.data().iter().count() as u64;
     let handover = ENGINE_STEP + THREAD_LEAD * u64::from(tables.thread_count() > 1);
     let routers = &mut tables.routers[..];
-    let links: Vec<Step> = (0..routers.len())
-        .flat_map(|r| (0..routers[r].ports.len()).map(move |p| (RouterId::new(r), PortId::new(p))))
-        .collect();
+    let links: Vec<Step> = all_links(routers).collect();
 
     let mut installed = Vec::new();
     for link in links {
@@ -51,6 +50,39 @@ pub(crate) fn add_paths(tables: &mut Tables, budget: Time) {
         let patience = steps.iter().chain([&link]).map(longest_wait).fold(budget, |sum, t| sum + t);
         port_mut(routers, link).paths[number].patience = patience;
     }
+}
+
+/// The links of an installed `path` that starts at `router`.
+pub(crate) fn steps(routers: &[RouterTable], router: RouterId, path: &DecodingPath) -> Vec<Step> {
+    let onward = |&(step, label): &(Step, u16)| {
+        let at = port(routers, step).peer.router()?;
+        match routers[at.index()].labels[usize::from(label)] {
+            Label::Forward { port, label } => Some(((at, port), label)),
+            _ => None,
+        }
+    };
+    std::iter::successors(Some(((router, path.port), path.label)), onward)
+        .map(|hop| hop.0)
+        .collect()
+}
+
+/// The paths that take any of these `links`, by the router and port that they serve and their number.
+pub(crate) fn crossing_any(tables: &Tables, links: &Links) -> Vec<(RouterId, PortId, usize)> {
+    let routers = &tables.routers[..];
+    let is_listed =
+        |&step: &Step| links.contains(&[step.0.into(), port(routers, step).peer].into());
+    let of_link = |link: Step| {
+        let paths = port(routers, link).paths.iter().enumerate();
+        let crossing =
+            paths.filter(move |(_, path)| steps(routers, link.0, path).iter().any(is_listed));
+        crossing.map(move |(number, _)| (link.0, link.1, number))
+    };
+    all_links(routers).flat_map(of_link).collect()
+}
+
+fn all_links(routers: &[RouterTable]) -> impl Iterator<Item = Step> {
+    (0..routers.len())
+        .flat_map(|r| (0..routers[r].ports.len()).map(move |p| (RouterId::new(r), PortId::new(p))))
 }
 
 fn port(routers: &[RouterTable], (router, port): Step) -> &PortTable {

@@ -6,9 +6,11 @@ use std::os::unix::net::{UnixListener, UnixStream};
 use std::path::Path;
 
 use bytes::Bytes;
-use http_body_util::{BodyExt, Empty};
+use http_body_util::{BodyExt, Full};
 use hyper::body::Incoming;
+use hyper::http::request::Builder;
 use hyper_util::rt::TokioIo;
+use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
@@ -61,13 +63,17 @@ pub fn termination() -> io::Result<impl Future<Output = ()>> {
 
 /// Asks for `path`, and gives the body as it comes. A failure's body becomes the error.
 pub async fn get(stream: UnixStream, path: &str) -> io::Result<Incoming> {
+    send(stream, hyper::Request::get(path), Bytes::new()).await
+}
+
+async fn send(stream: UnixStream, request: Builder, body: Bytes) -> io::Result<Incoming> {
     stream.set_nonblocking(true)?;
     let stream = TokioIo::new(tokio::net::UnixStream::from_std(stream)?);
     let (mut sender, connection) =
         hyper::client::conn::http1::handshake(stream).await.map_err(io::Error::other)?;
     tokio::spawn(connection);
-    let request = hyper::Request::get(path).header(hyper::header::HOST, "localhost");
-    let request = request.body(Empty::<Bytes>::new()).map_err(io::Error::other)?;
+    let request = request.header(hyper::header::HOST, "localhost");
+    let request = request.body(Full::new(body)).map_err(io::Error::other)?;
     let response = sender.send_request(request).await.map_err(io::Error::other)?;
     if response.status().is_success() {
         return Ok(response.into_body());
@@ -78,8 +84,22 @@ pub async fn get(stream: UnixStream, path: &str) -> io::Result<Incoming> {
 
 /// Asks for `path`, and reads the answer as JSON.
 pub async fn get_json<T: DeserializeOwned>(stream: UnixStream, path: &str) -> io::Result<T> {
-    let body = get(stream, path).await?.collect().await.map_err(io::Error::other)?;
-    Ok(serde_json::from_slice(&body.to_bytes())?)
+    read_json(get(stream, path).await?).await
+}
+
+/// Sends `value` to `path` as JSON, and reads the answer likewise.
+pub async fn post_json<T: DeserializeOwned>(
+    stream: UnixStream,
+    path: &str,
+    value: &impl Serialize,
+) -> io::Result<T> {
+    let request =
+        hyper::Request::post(path).header(hyper::header::CONTENT_TYPE, "application/json");
+    read_json(send(stream, request, serde_json::to_vec(value)?.into()).await?).await
+}
+
+async fn read_json<T: DeserializeOwned>(body: Incoming) -> io::Result<T> {
+    Ok(serde_json::from_slice(&body.collect().await.map_err(io::Error::other)?.to_bytes())?)
 }
 
 #[cfg(test)]

@@ -6,14 +6,19 @@
 mod buffers;
 pub mod daemon;
 mod decoding;
+mod faults;
 pub mod http;
 mod partition;
+mod paths;
 mod plan;
+mod planner;
 mod proof;
 mod routing;
 mod standalone;
+mod timers;
 mod topology;
 
+pub use paths::{Path, Paths, Step};
 pub use plan::Plan;
 pub use proof::{Channel, Proof};
 pub use standalone::RouterFile;

@@ -1,17 +1,23 @@
 //! From settings to tables.
 
+use std::sync::Arc;
+
+use xorfabric_proto::faults::{LinkId, Links, Report, Update};
 use xorfabric_proto::random::Rng;
-use xorfabric_proto::settings::{Drain, FlowControl, FlowControlKind, Settings};
+use xorfabric_proto::settings::{Drain, FlowControl, FlowControlKind, Routing, Settings};
 use xorfabric_proto::table::{Coding, Common, Int, Link, RouterTable, Tables};
 use xorfabric_proto::wire::{coding, int};
-use xorfabric_proto::{Bytes, HostId, Invalid, Lane, LanePlan, RouterId, Time, build};
+use xorfabric_proto::{Bytes, HostId, Invalid, Lane, LanePlan, NodeId, Time, build};
 
-use crate::topology::{Grid, Pattern, Topology};
-use crate::{Channel, Proof, buffers, decoding, partition, routing};
+use crate::planner::{Planner, Survey};
+use crate::topology::{Pattern, Topology};
+use crate::{Channel, Paths, Proof, buffers, decoding, faults, partition, paths, routing, timers};
 
 /// From what every IPv4 host must accept (RFC 791) to the usual jumbo frame.
 const MTUS: std::ops::RangeInclusive<u64> = 576..=9000;
 pub(crate) const USUAL_TTL: u8 = 64;
+/// Paths around faults are seldom more than this many times as long as those that are known.
+const DETOUR_FACTOR: usize = 3;
 /// The packets that a frame of 64 kB is cut into, with their headers.
 const LONGEST_OFFLOADED: Bytes = Bytes::new(80_000);
 /// A queue is drained when it holds this many frames more than a group. A decoder releases a group
@@ -26,12 +32,17 @@ pub struct Plan {
     pub settings: Settings,
     /// What each node is told.
     pub tables: Tables,
-    /// What the tables do to packets.
+    /// What the tables do to packets, in the worst of the states that the faults reach.
     pub proof: Proof,
+    /// When the first state begins whose tables have the proof's cycle.
+    pub cycle_from: Time,
+    /// The number of those states.
+    pub state_count: usize,
     /// Settings that were accepted, but may not do what was meant.
     pub warnings: Vec<String>,
-    grid: Option<Grid>,
-    hosts_per_pod: Option<usize>,
+    /// The links that have failed from the start.
+    failed: Links,
+    planner: Arc<Planner>,
 }
 
 impl Plan {
@@ -40,28 +51,69 @@ impl Plan {
     pub fn new(mut settings: Settings) -> Result<Self, Invalid> {
         let mut warnings = Vec::new();
         let topology = Topology::new(&mut settings.topology, &mut warnings)?;
-        let algorithm = routing::select(&mut settings.routing.algorithm, &topology)?;
-        let recovery = settings.coding.drain != Drain::Off;
-        let mut common = lanes(&mut settings.flow_control, algorithm.lanes(), recovery)?;
-        common.seed = settings.seed;
+        let script = faults::script(&settings.fault, &topology, &mut warnings)?;
+        let states = faults::states(&script, &topology);
+        let (planner, common) = route(&mut settings, topology)?;
+        let Survey { first, proof, cycle_from } = planner.survey(&states, &mut warnings)?;
 
-        let routers = topology.routers.iter().enumerate().map(|(index, ports)| {
-            let routes = routing::compile(&*algorithm, &topology, RouterId::new(index));
-            build!(RouterTable { ports: ports.clone(), routes })
+        let (topology, style, failed) = (&planner.topology, planner.style, states[0].1.clone());
+        let routers = topology.routers.iter().zip(first.routes.iter().cloned());
+        let mut tables = build!(Tables {
+            common,
+            routers: (routers
+                .map(|(ports, routes)| build!(RouterTable { ports: ports.clone(), routes })))
+            .collect(),
+            adapters: topology.hosts.clone(),
+            faults: script,
+            avoided: if style.reroutes { failed.clone() } else { Links::new() },
+            unreachable_pairs: first.proof.unreachable_pairs,
         });
-        let (routers, adapters) = (routers.collect(), topology.hosts.clone());
-        let mut tables = build!(Tables { common, routers, adapters });
-        let proof = Proof::new(&tables, algorithm.lanes());
 
-        packets(&settings, &proof, &mut tables, &mut warnings)?;
+        packets(&settings, &proof, style.reroutes, &mut tables, &mut warnings)?;
         threads(settings.threads, &mut tables)?;
         buffers::set_fabric_thresholds(&mut settings.flow_control, &mut tables, &mut warnings)?;
         buffers::check_jitter(&settings, &tables)?;
+        timers::set(&mut settings, &mut tables, style, first.proof.longest_path.max(1))?;
         draining(&mut settings, &mut tables, &mut warnings)?;
         buffers::set_headroom(&mut tables);
 
-        let (grid, hosts_per_pod) = (topology.grid.clone(), topology.hosts_per_pod);
-        Ok(Self { settings, tables, proof, warnings, grid, hosts_per_pod })
+        let (state_count, planner) = (states.len(), Arc::new(planner));
+        Ok(Self { settings, tables, proof, cycle_from, state_count, warnings, failed, planner })
+    }
+
+    /// The daemon's answer to a change in the health of links.
+    pub fn update(&self, report: &Report) -> Result<Update, Invalid> {
+        let mut update = self.planner.update(report)?;
+        update.broken_paths =
+            decoding::crossing_any(&self.tables, &(&report.down | &update.avoided));
+        Ok(update)
+    }
+
+    /// Whether faults lead to new routes.
+    pub fn reroutes(&self) -> bool {
+        self.planner.style.reroutes
+    }
+
+    /// Whether any link of the router of `host` works at the start.
+    pub fn is_on_living_router(&self, host: HostId) -> bool {
+        let router = self.tables.adapters[host.index()].peer;
+        let ports = &self.tables.routers[router.position(0)].ports;
+        ports.iter().any(|port| !self.failed.contains(&[router, port.peer].into()))
+    }
+
+    /// The node that `name`, the value of `key`, means.
+    pub fn find_node(&self, key: &str, name: &str) -> Result<NodeId, Invalid> {
+        self.planner.topology.find_node(key, name)
+    }
+
+    /// The link between the nodes with these `names`, which are the value of `key`.
+    pub fn find_link(&self, key: &str, names: [&str; 2]) -> Result<LinkId, Invalid> {
+        self.planner.topology.find_link(key, names)
+    }
+
+    /// Up to `most` of the paths from one node to another, as they are at the start.
+    pub fn paths(&self, from: NodeId, to: NodeId, most: usize) -> Paths {
+        paths::between(&self.tables, &self.failed, [from, to], most)
     }
 
     /// The channels that can deadlock. A fabric that drops instead of pausing has none.
@@ -87,13 +139,24 @@ impl Plan {
         name: &str,
     ) -> Result<Option<Vec<HostId>>, &'static str> {
         let mut rng = Rng::new(self.settings.seed, name, u64::MAX);
-        pattern.partners(
-            self.tables.adapters.len(),
-            self.grid.as_ref(),
-            self.hosts_per_pod,
-            &mut rng,
-        )
+        let Topology { hosts, grid, hosts_per_pod, .. } = &self.planner.topology;
+        pattern.partners(hosts.len(), grid.as_ref(), *hosts_per_pod, &mut rng)
     }
+}
+
+/// Settles the routing algorithm, and the lanes that follow from it.
+fn route(settings: &mut Settings, topology: Topology) -> Result<(Planner, Common), Invalid> {
+    let recovery = settings.coding.drain != Drain::Off;
+    let Routing { algorithm, allow_deadlock, .. } = &mut settings.routing;
+    if algorithm == "auto" {
+        let classes = settings.flow_control.classes.as_ref().map_or(1, Vec::len).max(1);
+        let lanes = (Lane::COUNT - usize::from(recovery)) / classes;
+        *algorithm = routing::automatic(&topology, !settings.fault.is_empty(), lanes).into();
+    }
+    let mut planner = Planner::new(topology, algorithm, *allow_deadlock)?;
+    let mut common = lanes(&mut settings.flow_control, planner.style.lanes, recovery)?;
+    (common.seed, planner.pauses) = (settings.seed, !common.lossless.is_empty());
+    Ok((planner, common))
 }
 
 /// Gives the classes their priorities.
@@ -147,6 +210,7 @@ fn threads(threads: usize, tables: &mut Tables) -> Result<(), Invalid> {
 fn packets(
     settings: &Settings,
     proof: &Proof,
+    reroutes: bool,
     tables: &mut Tables,
     warnings: &mut Vec<String>,
 ) -> Result<(), Invalid> {
@@ -173,13 +237,23 @@ fn packets(
         return Err(Invalid::new("telemetry.udp_port", "port 0 is reserved", "give 1 to 65535"));
     }
     if proof.unreachable_pairs > 0 {
-        warnings.push(format!("{} ordered pairs of hosts have no route", proof.unreachable_pairs));
+        let why = match (settings.fault.is_empty(), reroutes) {
+            (true, _) => String::new(),
+            (_, true) => " once the faults have partitioned the fabric".into(),
+            _ => format!(
+                " after the faults, around which `{}` does not route",
+                settings.routing.algorithm
+            ),
+        };
+        warnings
+            .push(format!("{} ordered pairs of hosts have no route{why}", proof.unreachable_pairs));
     }
 
     let common = &mut tables.common;
     common.host_count = tables.adapters.len();
     common.host_mtu = mtu.get() as usize;
-    common.host_ttl = if longest < USUAL_TTL.into() { USUAL_TTL } else { u8::MAX };
+    let foreseen = longest * if reroutes { DETOUR_FACTOR } else { 1 };
+    common.host_ttl = if foreseen < USUAL_TTL.into() { USUAL_TTL } else { u8::MAX };
     (common.adapter_buffer, common.offload) = (buffer, settings.adapter.offload);
     common.fabric_mtu = common.host_mtu;
     if settings.telemetry.int {
@@ -284,7 +358,7 @@ mod tests {
     fn only_a_fabric_that_pauses_can_deadlock() {
         let deadlocks = |kind| {
             let plan =
-                torus(|s| (s.routing.algorithm, s.flow_control.kind) = ("ecmp".into(), kind));
+                torus(|s| (s.routing.algorithm, s.flow_control.kind) = ("shortest".into(), kind));
             plan.unwrap().deadlock().is_some()
         };
         assert!(deadlocks(FlowControlKind::Pfc) && !deadlocks(FlowControlKind::None));

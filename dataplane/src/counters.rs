@@ -23,7 +23,7 @@ drop_reasons! {
     BufferFull = "buffer_full",
     /// A link lost a frame that carried a packet.
     LinkLoss = "link_loss",
-    /// The interface did not take frames.
+    /// A link had failed, or an interface did not take frames.
     LinkDown = "link_down",
     /// The destination is not a host that can be reached.
     NoRoute = "no_route",
@@ -43,7 +43,7 @@ drop_reasons! {
     Malformed = "malformed",
     /// A protocol that the fabric does not carry.
     Unsupported = "unsupported",
-    /// A pause, probe or acknowledgement was lost. No packet went with it.
+    /// A pause, credit, hello, probe or acknowledgement was lost. No packet went with it.
     ControlLoss = "control_loss",
     /// A ring or socket buffer of the kernel was full.
     KernelRing = "kernel_ring",
@@ -104,6 +104,12 @@ pub struct Counters {
     pub refused: u64,
     /// PFC frames sent: pauses, their refreshes, and resumes.
     pub pause_frames: u64,
+    /// Frames of credit-based flow control sent.
+    pub credit_frames: u64,
+    /// Hellos sent.
+    pub hello_frames: u64,
+    /// Times that a waiting packet was moved to another port or lane.
+    pub rerouted_packets: u64,
     /// Echo replies and errors that routers made.
     pub icmp_packets: u64,
     /// Packets that a router cut into fragments.
@@ -132,6 +138,9 @@ impl Counters {
         add!(
             refused,
             pause_frames,
+            credit_frames,
+            hello_frames,
+            rerouted_packets,
             icmp_packets,
             fragmented_packets,
             coded_packets,

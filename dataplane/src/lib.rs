@@ -17,9 +17,9 @@ pub use counters::{Counters, DropReason, Drops};
 #[doc(hidden)]
 pub use engine::Rig;
 pub use engine::{
-    Attachment, CROSSING_WINDOW, Capture, Census, CollectedHop, FabricStats, Findings, Label,
-    LinkStats, Live, LiveOptions, LiveRouter, RouterStats, Simulation, Snapshot, Timing,
-    frame_memory, pin_to_current_core,
+    Attachment, CROSSING_WINDOW, Capture, Cause, Census, CollectedHop, Daemon, FabricStats,
+    Findings, Label, LinkStats, Live, LiveOptions, LiveRouter, Outage, RouterStats, Simulation,
+    Snapshot, Timing, frame_memory, pin_to_current_core,
 };
 pub use measure::{Distribution, Recorder};
 pub use node::{DecoderStats, IntStats, NeighborStats, PortStats};

@@ -4,6 +4,7 @@
 //! Namespaces are held by descriptor, so they vanish with their process unless they are given names.
 
 mod blueprint;
+mod carrier;
 mod ethtool;
 mod exec;
 mod host_drops;
@@ -18,6 +19,7 @@ mod sys;
 use std::io;
 
 pub use blueprint::{HOST_INTERFACE, has_ipv6, has_veth, router_interface};
+pub use carrier::Carriers;
 pub use exec::enter_node;
 pub use host_drops::{HostDrops, host_drops};
 pub use loan::{Interface, Loan};

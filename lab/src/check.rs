@@ -28,6 +28,8 @@ pub struct Check<'a> {
     memory_bytes: u64,
     deadlock_free: bool,
     cycle: Option<&'a [Channel]>,
+    /// The sets of failed links that were proven, that of the start included.
+    state_count: usize,
     unreachable_pairs: usize,
     traffic: BTreeMap<&'a str, TrafficCheck>,
 }
@@ -70,6 +72,7 @@ impl<'a> Check<'a> {
             memory_bytes: (held / smallest as u64 * frame_memory(common) as u64).get(),
             deadlock_free: plan.deadlock().is_none(),
             cycle: plan.deadlock(),
+            state_count: plan.state_count,
             unreachable_pairs: plan.proof.unreachable_pairs,
             traffic: traffic.collect(),
         }
@@ -96,7 +99,10 @@ impl fmt::Display for Check<'_> {
         )?;
         let of_class = |(class, lanes): (&u8, &Vec<Lane>)| {
             let priorities: Vec<_> = lanes.iter().map(|lane| lane.index().to_string()).collect();
-            format!("class {class} on {}", priorities.join(" and "))
+            format!(
+                "class {class} on {}",
+                priorities.join(if priorities.len() > 2 { ", " } else { " and " })
+            )
         };
         let recovery = self.recovery_priority.map(|lane| format!("recovery on {}", lane.index()));
         let priorities: Vec<_> = self.priorities.iter().map(of_class).chain(recovery).collect();
@@ -107,8 +113,19 @@ impl fmt::Display for Check<'_> {
             "memory      {} if every buffer were full of the smallest packets",
             units::size(self.memory_bytes)
         )?;
+        if self.state_count > 1 {
+            writeln!(
+                f,
+                "faults      {} states; the lines below are for the worst",
+                self.state_count
+            )?;
+        }
         match self.unreachable_pairs {
-            0 => writeln!(f, "reach       every host reaches every other")?,
+            0 => writeln!(
+                f,
+                "reach       every host{} reaches every other",
+                if self.case.plan.tables.faults.is_empty() { "" } else { " on a living router" }
+            )?,
             pairs => writeln!(f, "reach       {pairs} ordered pairs of hosts have no route")?,
         }
         writeln!(f, "deadlock    {}", if self.deadlock_free { "impossible" } else { "POSSIBLE" })

@@ -55,7 +55,7 @@ fn start_fabric(backend: &str) -> Result<(), Error> {
     let source = Source::parse("doctor".into(), TWO_ROUTERS.as_bytes())?;
     let case = source.load(&[Override::new("doctor", "engine.backend", backend)])?;
     let (tables, settings) = (&case.plan.tables, &case.scenario.engine);
-    fabric::start(tables, &fabric::build_namespaces(tables, settings)?, settings, 0).map(drop)
+    fabric::start(tables, &fabric::build_namespaces(tables, settings)?, settings, 0, None).map(drop)
 }
 
 impl fmt::Display for Doctor {

@@ -7,6 +7,7 @@ use std::ops::Range;
 use miette::{
     Diagnostic, GraphicalReportHandler, GraphicalTheme, LabeledSpan, NamedSource, SourceCode,
 };
+use xorfabric_proto::Invalid;
 
 /// Longer lines are not shown under a message.
 const LONGEST_EXCERPT: usize = 400;
@@ -41,6 +42,11 @@ impl Error {
 
     pub(crate) fn bad_input(message: impl Display, remedy: impl Display) -> Self {
         Self::new(Kind::BadInput, message).remedy(remedy)
+    }
+
+    /// For a bad value whose key is the flag or argument that gave it.
+    pub(crate) fn from_flag(invalid: Invalid) -> Self {
+        Self::bad_input(format!("{}: {}", invalid.key, invalid.cause), invalid.remedy)
     }
 
     pub(crate) fn unfaithful(message: impl Display) -> Self {

@@ -3,7 +3,7 @@
 use std::io;
 
 use serde::{Deserialize, Serialize};
-use xorfabric_dataplane::{Backend, CROSSING_WINDOW, Live, LiveOptions, Socket};
+use xorfabric_dataplane::{Backend, CROSSING_WINDOW, Daemon, Live, LiveOptions, Socket};
 use xorfabric_deploy::{HostDrops, Namespaces, Privilege, has_veth, router_interface};
 use xorfabric_proto::table::Tables;
 use xorfabric_proto::{HostId, NodeId, PortId, RouterId, build, settings};
@@ -77,6 +77,7 @@ pub(crate) fn start(
     namespaces: &Namespaces,
     settings: &Engine,
     streams: usize,
+    daemon: Option<Daemon>,
 ) -> Result<(Live, EngineInUse), Error> {
     let open = |backend| open_sockets(tables, namespaces, settings.wiring, backend);
     let (backend, sockets) = with_backend(settings.backend, open);
@@ -89,7 +90,7 @@ pub(crate) fn start(
         })
     })?;
     (options.label, options.labels) = (probe::stream_of, streams);
-    options.cores.clone_from(&settings.cpus);
+    (options.cores, options.daemon) = (settings.cpus.clone(), daemon);
     // With offloads and memory wiring, no socket may be of the backend that was asked for.
     let is_unused = tables.common.offload && options.router_sockets.is_empty();
     let backend = if is_unused { Backend::AfPacket } else { backend };

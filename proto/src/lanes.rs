@@ -36,6 +36,9 @@ impl LaneSet {
     /// No lane.
     pub const EMPTY: Self = Self(0);
 
+    /// Every lane.
+    pub const ALL: Self = Self(u8::MAX);
+
     /// The set with these bits.
     #[inline]
     pub const fn from_bits(bits: u8) -> Self {
@@ -76,6 +79,12 @@ impl LaneSet {
     #[inline]
     pub const fn without(self, other: Self) -> Self {
         Self(self.0 & !other.0)
+    }
+
+    /// The lanes that are also in `other`.
+    #[inline]
+    pub const fn within(self, other: Self) -> Self {
+        Self(self.0 & other.0)
     }
 
     /// The lanes, lowest priority first.

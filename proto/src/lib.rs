@@ -3,6 +3,7 @@
 //! Nothing here does I/O.
 
 pub mod address;
+pub mod faults;
 mod ids;
 mod invalid;
 pub mod ip_table;

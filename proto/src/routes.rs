@@ -2,12 +2,24 @@
 //!
 //! (destination, arrival port, routing lane) gives a set of (port, routing lane) choices.
 
-use std::collections::HashMap;
-
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
 
 use crate::{NodeId, PortId, RouterId};
+
+/// What taking a choice means for a packet. The deadlock proof relies on routers keeping to this.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Role {
+    /// It is preferred, but a packet leaves it if the lane stays blocked.
+    Tentative,
+    /// A packet may wait for it for good. Beside tentative choices, it is their escape.
+    Committed,
+    /// A tentative way around a fault, for when the links of all other choices have failed.
+    Spare,
+}
 
 /// One way out of a router.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -17,17 +29,34 @@ pub struct Choice {
     pub port: PortId,
     /// The routing lane, counted within the packet's class.
     pub lane: u8,
+    /// When it is taken, and for how long it is waited for.
+    pub role: Role,
+    /// What an adaptive router multiplies its load by, such as the hops that are left.
+    pub weight: u8,
 }
 
 impl Choice {
-    /// Leave by `port` on routing lane `lane`.
+    /// Leave by `port` on routing lane `lane`, however long that takes.
     pub fn new(port: PortId, lane: usize) -> Self {
-        Self { port, lane: lane as u8 }
+        Self { port, lane: lane as u8, role: Role::Committed, weight: 1 }
+    }
+
+    /// The same way out, in another role.
+    pub fn with_role(self, role: Role) -> Self {
+        Self { role, ..self }
+    }
+
+    /// The same way out, with another weight.
+    pub fn with_weight(self, weight: u8) -> Self {
+        Self { weight, ..self }
     }
 }
 
 /// The choices for one packet.
-pub type Choices = SmallVec<[Choice; 4]>;
+pub type Choices = SmallVec<[Choice; 8]>;
+
+/// A set for each kind of arrival, or a single one if the arrival makes no difference.
+type Row = SmallVec<[u32; 4]>;
 
 /// The routes of one router. Equal rows and equal sets are stored once, so a table takes little
 /// more than two bytes for each destination.
@@ -35,36 +64,42 @@ pub type Choices = SmallVec<[Choice; 4]>;
 pub struct Routes {
     lanes: usize,
     router_count: usize,
+    /// For each port and, within it, each lane: its place in a row.
+    kind_of_arrival: Vec<u16>,
     /// For each destination: the routers, then the hosts.
     row_of_node: Vec<u16>,
-    /// A set for each arrival port and lane, or a single one if the arrival makes no difference.
-    rows: Vec<SmallVec<[u32; 4]>>,
-    sets: Vec<Choices>,
+    rows: Vec<Row>,
+    sets: Vec<Box<[Choice]>>,
 }
 
 impl Routes {
-    /// The choices for a packet to `destination` that came in by `port` on routing lane `lane`.
+    /// The choices for a packet to `destination` that came in by `port` on routing lane `lane`, in
+    /// the order of their roles.
     #[inline]
     pub fn choices(&self, destination: NodeId, port: PortId, lane: usize) -> &[Choice] {
-        let lookup = || {
-            if destination.router().is_some_and(|router| router.index() >= self.router_count) {
-                return None;
-            }
-            let row = self.rows.get(usize::from(
-                *self.row_of_node.get(destination.position(self.router_count))?,
-            ))?;
-            let set = match row[..] {
-                [set] => set,
-                _ => *row.get(port.index() * self.lanes + lane)?,
-            };
-            self.sets.get(set as usize)
-        };
-        lookup().map_or(&[], |set| set)
+        let set = self.set_number(destination, port, lane).and_then(|set| self.sets.get(set));
+        set.map_or(&[], |set| set)
     }
 
-    /// Every choice that the table can give.
-    pub fn all_choices(&self) -> impl Iterator<Item = Choice> {
-        self.sets.iter().flatten().copied()
+    /// The place of those choices among [`Self::sets`].
+    #[inline]
+    pub fn set_number(&self, destination: NodeId, port: PortId, lane: usize) -> Option<usize> {
+        if destination.router().is_some_and(|router| router.index() >= self.router_count) {
+            return None;
+        }
+        let row = *self.row_of_node.get(destination.position(self.router_count))?;
+        let set = match &self.rows.get(usize::from(row))?[..] {
+            [set] => set,
+            row => {
+                row.get(usize::from(*self.kind_of_arrival.get(port.index() * self.lanes + lane)?))?
+            }
+        };
+        Some(*set as usize)
+    }
+
+    /// Every set of choices that the table can give.
+    pub fn sets(&self) -> &[Box<[Choice]>] {
+        &self.sets
     }
 }
 
@@ -72,31 +107,30 @@ impl Routes {
 #[derive(Debug, Default)]
 pub struct RoutesBuilder {
     routes: Routes,
-    row_ids: HashMap<SmallVec<[u32; 4]>, u16>,
-    set_ids: HashMap<Choices, u32>,
+    row_ids: FxHashMap<Row, u16>,
+    set_ids: FxHashMap<Choices, u32>,
 }
 
 impl RoutesBuilder {
     /// A builder for an algorithm with `lanes` routing lanes, in a fabric of so many routers.
-    pub fn new(lanes: usize, router_count: usize) -> Self {
-        Self { routes: Routes { lanes, router_count, ..Routes::default() }, ..Self::default() }
+    /// `kind_of_arrival` has a number for each port and, within it, each lane.
+    pub fn new(lanes: usize, router_count: usize, kind_of_arrival: Vec<u16>) -> Self {
+        let routes = Routes { lanes, router_count, kind_of_arrival, ..Routes::default() };
+        Self { routes, ..Self::default() }
     }
 
-    /// Adds the next node, routers first. `arrivals` gives its choices for each port and, within it, each lane;
-    /// or just once, if they are the same for all.
-    pub fn push(&mut self, arrivals: impl IntoIterator<Item = Choices>) {
+    /// Adds the next node, routers first, with its choices for each kind of arrival; or just once,
+    /// if they are the same for all.
+    pub fn push(&mut self, kinds: impl IntoIterator<Item = Choices>) {
         let Routes { rows, sets, row_of_node, .. } = &mut self.routes;
-        let mut row = SmallVec::new();
-        for choices in arrivals {
-            // Neighbouring arrivals mostly agree, and comparing is cheaper than hashing.
-            let repeated = row.last().copied().filter(|&set: &u32| sets[set as usize] == choices);
-            row.push(repeated.unwrap_or_else(|| {
-                *self.set_ids.entry(choices).or_insert_with_key(|choices| {
-                    sets.push(choices.clone());
-                    sets.len() as u32 - 1
-                })
-            }));
-        }
+        let intern = |mut choices: Choices| {
+            choices.sort_by_key(|choice| choice.role);
+            *self.set_ids.entry(choices).or_insert_with_key(|choices| {
+                sets.push(choices[..].into());
+                sets.len() as u32 - 1
+            })
+        };
+        let mut row: Row = kinds.into_iter().map(intern).collect();
         if row.iter().all(|&set| set == row[0]) {
             row.truncate(1);
         }
@@ -124,7 +158,7 @@ mod tests {
     #[test]
     fn gives_back_what_was_put_in_and_nothing_else() {
         let via = |port, lane| Choices::from_slice(&[Choice::new(PortId::new(port), lane)]);
-        let mut builder = RoutesBuilder::new(2, 1);
+        let mut builder = RoutesBuilder::new(2, 1, vec![0, 1, 2, 3]);
         builder.push([via(0, 0), via(0, 1), via(1, 0), Choices::new()]);
         builder.push_like(RouterId::new(0));
         builder.push([via(1, 0)]);

@@ -4,6 +4,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::faults::Condition;
 use crate::{Bytes, Rate, Time};
 
 /// Everything that the control daemon needs to plan a fabric.
@@ -14,6 +15,8 @@ pub struct Settings {
     pub seed: u64,
     /// The threads among which the routers are split. Zero counts as one.
     pub threads: usize,
+    /// Whether the fabric runs on the wall clock, which some defaults depend on.
+    pub is_live: bool,
     /// `[topology]`
     pub topology: Topology,
     /// `[adapter]`
@@ -26,6 +29,8 @@ pub struct Settings {
     pub coding: Coding,
     /// `[telemetry]`
     pub telemetry: Telemetry,
+    /// `[[fault]]`
+    pub fault: Vec<Fault>,
 }
 
 /// The shape of the fabric, and what its links are like.
@@ -47,6 +52,12 @@ pub struct Topology {
     /// Routers without hosts in a leaf-spine.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub spines: Option<usize>,
+    /// Routers in each group of a Dragonfly.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub routers_per_group: Option<usize>,
+    /// Links from each router of a Dragonfly to other groups.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub global_links: Option<usize>,
     /// Hosts on each router that has any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hosts_per_router: Option<usize>,
@@ -73,6 +84,8 @@ impl Default for Topology {
             k: None,
             leaves: None,
             spines: None,
+            routers_per_group: None,
+            global_links: None,
             hosts_per_router: None,
             rate: Rate::bps(100_000_000),
             host_rate: None,
@@ -135,14 +148,60 @@ impl Default for Adapter {
 pub struct Routing {
     /// The name of the algorithm, or `auto`.
     pub algorithm: String,
+    /// What an adaptive algorithm makes each choice for.
+    pub granularity: Granularity,
+    /// The silence that ends a flowlet.
+    pub flowlet_gap: Option<Time>,
     /// Whether to run tables that fail the proof.
     pub allow_deadlock: bool,
+    /// The interval of hellos on a silent link, or zero for none.
+    pub hello: Option<Time>,
+    /// The intervals without any frame after which a link is suspected.
+    pub hello_misses: u8,
+    /// From a node's noticing a fault until the daemon acts on it.
+    pub reaction: Option<Time>,
 }
 
 impl Default for Routing {
     fn default() -> Self {
-        Self { algorithm: "auto".into(), allow_deadlock: false }
+        Self {
+            algorithm: "auto".into(),
+            granularity: Granularity::Flowlet,
+            flowlet_gap: None,
+            allow_deadlock: false,
+            hello: None,
+            hello_misses: 4,
+            reaction: None,
+        }
     }
+}
+
+/// What an adaptive choice is made for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Granularity {
+    /// The packets of a flow up to its next silence, which so keep their order.
+    Flowlet,
+    /// Each packet.
+    Packet,
+}
+
+/// One `[[fault]]`.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+#[non_exhaustive]
+pub struct Fault {
+    /// The names of the ends of the link that it hits.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub link: Option<Vec<String>>,
+    /// Or the name of the router.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub router: Option<String>,
+    /// What that becomes.
+    pub action: Condition,
+    /// When.
+    pub at: Time,
 }
 
 /// What a router does when its buffers fill.
@@ -158,7 +217,9 @@ pub struct FlowControl {
     pub lossless: Option<Vec<u8>>,
     /// Bytes for each router port, not counting PFC headroom.
     pub buffer: Option<Bytes>,
-    /// The bytes from one ingress port and lane above which it is paused.
+    /// How the lanes of a port share that.
+    pub sharing: Sharing,
+    /// The bytes from one ingress port and lane above which it is paused, or gets no more credit.
     pub xoff: Option<Bytes>,
     /// The bytes at or below which it resumes.
     pub xon: Option<Bytes>,
@@ -174,6 +235,18 @@ pub enum FlowControlKind {
     Pfc,
     /// Tail drop.
     None,
+    /// A sender is granted the bytes for which its receiver has room.
+    Credit,
+}
+
+/// How the lossless lanes of a port share its buffer.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Sharing {
+    /// Each lane has an equal part to itself.
+    #[default]
+    Static,
 }
 
 /// How congested queues are drained.

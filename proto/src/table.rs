@@ -2,6 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
+use crate::faults::{Fault, LinkId, Links, Update};
 use crate::routes::Routes;
 use crate::settings::{Drain, FlowControlKind};
 use crate::wire::{coding, ethernet, ipv6, pfc};
@@ -33,6 +34,12 @@ pub struct Tables {
     pub routers: Vec<RouterTable>,
     /// The port of each host's adapter, in order.
     pub adapters: Vec<PortTable>,
+    /// The faults that the engine plays, in order.
+    pub faults: Vec<Fault>,
+    /// The links that the routes avoid.
+    pub avoided: Links,
+    /// Ordered pairs of hosts on living routers that the routes do not join.
+    pub unreachable_pairs: usize,
 }
 
 impl Tables {
@@ -51,6 +58,14 @@ impl Tables {
     /// The number of threads.
     pub fn thread_count(&self) -> usize {
         self.routers.iter().map(|router| router.thread + 1).max().unwrap_or(1)
+    }
+
+    /// Every link, with the ports at its ends.
+    pub fn links(&self) -> impl Iterator<Item = (LinkId, [PortId; 2])> {
+        self.nodes().flat_map(|(node, ports)| {
+            let once = ports.iter().enumerate().filter(move |(_, port)| node < port.peer);
+            once.map(move |(i, port)| ([node, port.peer].into(), [PortId::new(i), port.peer_port]))
+        })
     }
 
     /// Every node with its ports: the routers, then the adapters.
@@ -79,13 +94,19 @@ pub struct Common {
     pub fabric_mtu: usize,
     /// The priorities.
     pub lanes: LanePlan,
+    /// How a router picks among its choices.
+    pub steering: Steering,
+    /// Hellos, if they are sent.
+    pub hellos: Option<Hellos>,
+    /// From a node's noticing a fault until the daemon is asked about it.
+    pub reaction: Time,
     /// The mechanism of flow control.
     pub flow_control: FlowControlKind,
     /// The lanes that it protects.
     pub lossless: LaneSet,
     /// The bytes of lossy lanes that may wait at an egress port.
     pub buffer: Bytes,
-    /// The bytes from one ingress port and lane above which it is paused.
+    /// The bytes from one ingress port and lane above which it is paused, or gets no more credit.
     pub xoff: Bytes,
     /// The bytes at or below which it resumes.
     pub xon: Bytes,
@@ -123,6 +144,51 @@ impl Common {
     pub fn max_frame(&self) -> usize {
         self.fabric_mtu + ethernet::TAGGED_LEN
     }
+}
+
+/// How a router picks among its choices.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Steering {
+    /// By what.
+    pub selection: Selection,
+    /// Whether any tables may have tentative choices.
+    pub has_escapes: bool,
+    /// The silence that ends a flowlet.
+    pub flowlet_gap: Time,
+    /// For how long a lane may be blocked before its packets are routed again.
+    pub patience: Time,
+}
+
+/// What decides among the choices of one role.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Selection {
+    /// The flow's hash, even if that link has failed.
+    #[default]
+    Fixed,
+    /// The flow's hash, among the links that work.
+    Hash,
+    /// The least load at the start of each flowlet.
+    Flowlet,
+    /// The least load for each packet.
+    Packet,
+}
+
+/// How a link that has fallen silent is found.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Hellos {
+    /// The time between two on a link that carries nothing else.
+    pub interval: Time,
+    /// The intervals without any frame after which a link is suspected.
+    pub misses: u8,
+}
+
+impl Hellos {
+    /// A link is given up after this many times `misses`. A peer that only stalls is back by then.
+    pub const GIVE_UP: u32 = 5;
 }
 
 /// How packets carry INT.
@@ -238,6 +304,11 @@ impl Link {
     pub fn frame_time(&self, len: usize) -> Time {
         self.top_rate(len).time_for(ethernet::wire_len(len))
     }
+
+    /// The longest time from the first bit of such a frame being sent to its last bit arriving.
+    pub fn longest_crossing(&self, len: usize) -> Time {
+        self.frame_time(len) + self.delay + self.jitter
+    }
 }
 
 /// A way to the far end of a link that avoids the link.
@@ -316,11 +387,7 @@ impl Tables {
             }
         }
         for (router, &(node, ports)) in self.routers.iter().zip(&nodes) {
-            let choices_exist = router.routes.all_choices().all(|choice| {
-                choice.port.index() < ports.len()
-                    && usize::from(choice.lane) < common.lanes.per_class()
-            });
-            ensure(choices_exist, node, "a route to a missing port or lane")?;
+            ensure(self.fits(&router.routes, ports), node, "a route to a missing port or lane")?;
             let labels_exist = router.labels.iter().all(|label| match *label {
                 Label::Forward { port, .. } => port.index() < ports.len(),
                 Label::Decode { port, path } => {
@@ -335,8 +402,29 @@ impl Tables {
         });
         let sizes_fit =
             common.host_mtu <= common.fabric_mtu && common.fabric_mtu <= Common::LARGEST_MTU;
-        (coding_fits && sizes_fit && common.host_count == self.adapters.len())
+        let timers_run = common.hellos.is_none_or(|hellos| hellos.interval > Time::ZERO);
+        (coding_fits && sizes_fit && timers_run && common.host_count == self.adapters.len())
             .then_some(())
             .ok_or_else(|| "the tables' common settings contradict each other".into())
+    }
+
+    /// Does the same for an `update` of these tables.
+    pub fn verify_update(&self, update: &Update) -> Result<(), String> {
+        let routes_fit = update.routes.as_ref().is_none_or(|all| {
+            all.len() == self.routers.len()
+                && all.iter().zip(&self.routers).all(|(new, old)| self.fits(new, &old.ports))
+        });
+        let paths_exist = update.broken_paths.iter().all(|&(router, port, path)| {
+            let port = self.routers.get(router.index()).and_then(|r| r.ports.get(port.index()));
+            port.is_some_and(|port| path < port.paths.len())
+        });
+        (routes_fit && paths_exist).then_some(()).ok_or("the update is for another fabric".into())
+    }
+
+    fn fits(&self, routes: &Routes, ports: &[PortTable]) -> bool {
+        routes.sets().iter().flatten().all(|choice| {
+            choice.port.index() < ports.len()
+                && usize::from(choice.lane) < self.common.lanes.per_class()
+        })
     }
 }

@@ -15,6 +15,6 @@ pub(crate) struct Control {
 
 impl Control {
     pub(super) fn run(self) -> Result<(), Error> {
-        standing::serve_control(&self.scenario.load()?, &self.listen)
+        standing::serve_control(&self.scenario.load_for(true)?, &self.listen)
     }
 }

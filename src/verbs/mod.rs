@@ -9,8 +9,10 @@ mod down;
 mod engine;
 mod examples;
 mod exec;
+mod link;
 mod pingall;
 mod router;
+mod routes;
 mod run;
 mod status;
 mod up;
@@ -26,11 +28,13 @@ pub(crate) enum Verb {
     Demo(demo::Demo),
     Run(run::Run),
     Check(check::Check),
+    Routes(routes::Routes),
     Up(up::Up),
     Down(down::Down),
     Status(status::Status),
     Exec(exec::Exec),
     Pingall(pingall::Pingall),
+    Link(link::Link),
     Capture(capture::Capture),
     Router(router::Router),
     Control(control::Control),
@@ -46,11 +50,13 @@ impl Verb {
             Self::Demo(verb) => verb.run(),
             Self::Run(verb) => verb.run(),
             Self::Check(verb) => verb.run(),
+            Self::Routes(verb) => verb.run(),
             Self::Up(verb) => verb.run(),
             Self::Down(verb) => verb.run(),
             Self::Status(verb) => verb.run(),
             Self::Exec(verb) => verb.run(),
             Self::Pingall(verb) => verb.run(),
+            Self::Link(verb) => verb.run(),
             Self::Capture(verb) => verb.run(),
             Self::Router(verb) => verb.run(),
             Self::Control(verb) => verb.run(),

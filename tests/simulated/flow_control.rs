@@ -1,4 +1,4 @@
-//! PFC, tail drop, and what INT says of their queues.
+//! PFC, credits, tail drop, and what INT says of their queues.
 
 use crate::support::{assert_lossless, number, runs, total, xorfabric};
 use crate::{link, scenario};
@@ -58,6 +58,67 @@ fn headroom_holds_at_any_rate_delay_and_size() {
             assert!(number(&run, "fabric.pause_frames") > 0.0, "{link}");
         }
     }
+}
+
+#[test]
+fn credits_need_no_headroom_at_any_rate_delay_and_size() {
+    let (_folder, file) = scenario(INCAST);
+    let common = format!(
+        "{file} --sim --set warmup=0s --set flow_control.kind=credit --set traffic.probe.class=0 \
+         --vary flow_control.buffer=1700,20kB --vary traffic.flood.size=46,1500"
+    );
+    for link in [
+        "--set topology.delay=1ms --set duration=6ms --set drain_timeout=100s",
+        "--set topology.rate=400G --set topology.delay=2us --set duration=5us",
+        "--set topology.rate=unlimited --set topology.host_rate=10G --set duration=200us",
+        "--set topology.link=[{ends=['r0','r8'],jitter='2ms'}] --set duration=6ms --set drain_timeout=100s",
+    ] {
+        for run in runs::<4>(&format!("{common} {link}")) {
+            assert_lossless(&run);
+            // A port's queue holds what the three others were granted, at most.
+            let buffer = if run["varied"]["flow_control.buffer"] == 1700 { 1700.0 } else { 20e3 };
+            assert!(number(&run, "fabric.peak_queue_bytes") <= 3.0 * buffer, "{link}");
+            assert!(
+                number(&run, "fabric.credit_frames") > 0.0 && run["fabric"]["pause_frames"] == 0
+            );
+        }
+    }
+}
+
+#[test]
+fn credits_limit_a_lane_to_its_room_in_each_round_trip_and_survive_any_loss() {
+    let (_folder, file) = scenario(
+        r#"duration = "20ms"
+        warmup = "5ms"
+        topology = { kind = "mesh", dims = [2], rate = "10Gbit", delay = "10us" }
+        flow_control = { kind = "credit" }
+        traffic = [{ name = "a", from = "h0", to = "h1", load = 0.9 }]"#,
+    );
+    // A round trip with one frame's time holds 26.6 kB. The sender keeps back a frame, and grants come in parts.
+    let [short, enough] = runs(&format!("{file} --sim --vary flow_control.buffer=18kB,36kB"));
+    assert!(
+        (5e9..6.8e9).contains(&total(&short, "throughput_bps"))
+            && total(&enough, "throughput_bps") > 8.99e9
+    );
+
+    let lossy = "--set topology.link=[{ends=['r0','r1'],loss=0.2,loss_control=true}] --set routing.hello=0s";
+    let [run] = runs(&format!("{file} --sim {lossy}"));
+    assert_eq!(
+        (total(&run, "lost"), total(&run, "stuck")),
+        (number(&run, "fabric.drops.link_loss"), 0.0)
+    );
+    assert!(
+        number(&run, "fabric.drops.control_loss") > 0.0
+            && total(&run, "throughput_bps") > 0.9 * 0.8 * 9e9
+    );
+}
+
+#[test]
+fn coding_stays_lossless_under_credits() {
+    let hot = "hotspot --sim --set duration=700ms --set flow_control={kind='credit',xoff='96kB'}";
+    let [plain, coded] = runs(&format!("{hot} --vary coding.drain=off,xor"));
+    [&plain, &coded].into_iter().for_each(assert_lossless);
+    assert!(total(&coded, "throughput_bps") > 1.4 * total(&plain, "throughput_bps"));
 }
 
 #[test]
@@ -123,23 +184,23 @@ fn tables_with_a_cycle_are_refused_and_really_deadlock() {
         traffic = [{ name = "round", pattern = "tornado", load = 0.9 }]"#,
     );
     let refused =
-        xorfabric(&format!("check {file} --json --set routing.algorithm=ecmp")).with_code(4);
+        xorfabric(&format!("check {file} --json --set routing.algorithm=shortest")).with_code(4);
     assert_eq!(
         (&refused.json()["deadlock_free"], refused.json()["cycle"].as_array().unwrap().len()),
         (&false.into(), 7)
     );
     assert!(refused.stderr.contains("r0 -> r"), "{}", refused.stderr);
-    xorfabric(&format!("run {file} --sim --vary routing.algorithm=dor,ecmp")).with_code(4);
+    xorfabric(&format!("run {file} --sim --vary routing.algorithm=dor,shortest")).with_code(4);
 
-    let [dor, ecmp] = runs(&format!(
-        "{file} --sim --set routing.allow_deadlock=true --vary routing.algorithm=dor,ecmp"
+    let [dor, shortest] = runs(&format!(
+        "{file} --sim --set routing.allow_deadlock=true --vary routing.algorithm=dor,shortest"
     ));
     assert_lossless(&dor);
     assert_eq!(
-        (&dor["fabric"]["deadlocked"], &ecmp["fabric"]["deadlocked"]),
+        (&dor["fabric"]["deadlocked"], &shortest["fabric"]["deadlocked"]),
         (&false.into(), &true.into())
     );
-    assert!(total(&ecmp, "stuck") > 0.0 && total(&ecmp, "lost") == 0.0);
+    assert!(total(&shortest, "stuck") > 0.0 && total(&shortest, "lost") == 0.0);
 }
 
 #[test]

@@ -2,9 +2,12 @@
 
 mod coding;
 mod commands;
+mod faults;
 mod flow_control;
+mod holes;
 mod input;
 mod router_file;
+mod routing;
 #[path = "../support/mod.rs"]
 mod support;
 

@@ -82,8 +82,15 @@ pub(crate) fn hot_spot_figures(run: &Value) -> [f64; 3] {
 /// Every packet that entered the fabric came out once, intact and in order.
 #[track_caller]
 pub(crate) fn assert_lossless(run: &Value) {
+    assert_drained(run);
+    assert_eq!(total(run, "reordered"), 0.0, "{}: {}", run["varied"], run["traffic"]);
+}
+
+/// The same, in any order.
+#[track_caller]
+pub(crate) fn assert_drained(run: &Value) {
     let context = format!("{}: {}\n{}", run["varied"], run["fabric"], run["traffic"]);
-    for harm in ["lost", "stuck", "corrupt", "duplicated", "reordered"] {
+    for harm in ["lost", "stuck", "corrupt", "duplicated"] {
         assert_eq!(total(run, harm), 0.0, "{harm} in {context}");
     }
     assert!(total(run, "delivered") > 0.0, "{context}");

@@ -1,77 +1,157 @@
 //! Routing algorithms, and their compilation to tables.
 //!
 //! To add one, write a file that implements [`Algorithm`], and list it in [`ALGORITHMS`].
+//! `docs/adding-routing.md` goes through an example.
 
+mod adaptive;
+mod compass;
 mod dor;
-mod ecmp;
+mod escape;
+mod graph;
+mod odd_even;
+mod pfnf;
+mod shortest;
+#[cfg(test)]
+mod tests;
+mod turns;
+mod ugal;
+mod up_down;
+mod west_first;
 
-use xorfabric_proto::routes::{Choice, Choices, Routes, RoutesBuilder};
-use xorfabric_proto::{Invalid, PortId, RouterId};
+use std::collections::HashMap;
 
+use xorfabric_proto::faults::Links;
+use xorfabric_proto::routes::{Choice, Choices, Role, Routes, RoutesBuilder};
+use xorfabric_proto::{HostId, Invalid, PortId, RouterId};
+
+pub(crate) use self::graph::Graph;
 use crate::topology::Topology;
 
-/// Makes an algorithm for a topology, or says what kind of topology it needs.
-type Constructor = for<'a> fn(&'a Topology) -> Result<Box<dyn Algorithm + 'a>, &'static str>;
+/// An algorithm, or what kind of topology it needs.
+type Built<'a> = Result<Box<dyn Algorithm + 'a>, &'static str>;
+/// It is called again for each set of faults, and must give the same [`Style`] for all.
+type Constructor = for<'a> fn(&'a Graph<'a>) -> Built<'a>;
 
-/// `auto` takes the first that accepts the topology.
-const ALGORITHMS: &[(&str, Constructor)] = &[("dor", dor::new), ("ecmp", ecmp::new)];
+const ALGORITHMS: &[(&str, Constructor)] = &[
+    ("dor", dor::new),
+    ("ecmp", shortest::ecmp),
+    ("adaptive", adaptive::new),
+    ("odd-even", odd_even::new),
+    ("pfnf", pfnf::new),
+    (SAFE_ANYWHERE, up_down::new),
+    (CARELESS, shortest::new),
+    ("west-first", west_first::new),
+];
+
+/// It stands in for tables that fail the proof after a fault.
+pub(crate) const SAFE_ANYWHERE: &str = "up-down";
+/// Its tables are meant to be able to fail the proof.
+pub(crate) const CARELESS: &str = "shortest";
 
 /// How a packet came to a router.
 #[derive(Clone, Copy)]
 pub(crate) struct Arrival {
     pub(crate) port: PortId,
+    /// The router before, unless it comes from a host.
+    pub(crate) from: Option<RouterId>,
     pub(crate) lane: usize,
 }
 
-pub(crate) trait Algorithm {
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Style {
     /// The routing lanes that each class needs. Packets enter the fabric on lane 0.
-    fn lanes(&self) -> usize {
-        1
+    pub(crate) lanes: usize,
+    /// Whether a router takes the least loaded choice. If not, the flow's hash decides.
+    pub(crate) is_adaptive: bool,
+    /// Whether its choices keep to the [`Graph`]'s links. If not, faults leave its tables as they are.
+    pub(crate) reroutes: bool,
+    /// Whether it has tentative choices, under any faults.
+    pub(crate) has_escapes: bool,
+}
+
+impl Style {
+    /// One lane, on which a flow keeps to the choice of its hash, whatever fails.
+    pub(crate) const PLAIN: Self =
+        Self { lanes: 1, is_adaptive: false, reroutes: false, has_escapes: false };
+}
+
+pub(crate) trait Algorithm {
+    fn style(&self) -> Style;
+
+    /// Arrivals with the same number get the same choices, and only one of them is asked about.
+    fn kind_of(&self, _: RouterId, arrival: Arrival) -> usize {
+        arrival.port.index() << 8 | arrival.lane
     }
 
-    /// Whether [`Self::choices`] looks at the arrival. If not, it is asked only once.
-    fn uses_arrival(&self) -> bool;
-
-    /// The ways out of `at` toward `to`, another router. A flow keeps to one of them.
+    /// The ways out of `at` toward `to`, another router.
     fn choices(&self, at: RouterId, to: RouterId, arrival: Arrival) -> Choices;
 }
 
-/// The algorithm called `name`. If that is `auto`, it becomes the name of the one that was picked.
-pub(crate) fn select<'a>(
-    name: &mut String,
-    topology: &'a Topology,
-) -> Result<Box<dyn Algorithm + 'a>, Invalid> {
+/// The algorithm called `name`.
+pub(crate) fn build<'a>(name: &str, graph: &'a Graph) -> Result<Box<dyn Algorithm + 'a>, Invalid> {
     const KEY: &str = "routing.algorithm";
-    for &(known, construct) in ALGORITHMS.iter().filter(|a| name == a.0 || name == "auto") {
-        match construct(topology) {
-            Ok(algorithm) => {
-                *name = known.into();
-                return Ok(algorithm);
-            }
-            Err(need) if name == known => {
-                return Err(Invalid::new(KEY, format!("`{name}` needs {need}"), "use `auto`"));
-            }
-            Err(_) => {}
-        }
-    }
-    let names: Vec<_> = ["auto"].into_iter().chain(ALGORITHMS.iter().map(|a| a.0)).collect();
-    Err(Invalid::unknown(KEY, "routing algorithm", name, &names))
+    let Some((_, construct)) = ALGORITHMS.iter().find(|known| known.0 == name) else {
+        let names: Vec<_> = ["auto"].into_iter().chain(ALGORITHMS.iter().map(|a| a.0)).collect();
+        return Err(Invalid::unknown(KEY, "routing algorithm", name, &names));
+    };
+    construct(graph)
+        .map_err(|need| Invalid::new(KEY, format!("`{name}` needs {need}"), "use `auto`"))
 }
 
-/// The routes of the router `at`.
-pub(crate) fn compile(algorithm: &dyn Algorithm, topology: &Topology, at: RouterId) -> Routes {
-    let lanes = algorithm.lanes();
-    let ports = topology.routers[at.index()].len();
-    let arrivals = if algorithm.uses_arrival() { ports * lanes } else { 1 };
-    let mut routes = RoutesBuilder::new(lanes, topology.routers.len());
-    for to in (0..topology.routers.len()).map(RouterId::new) {
-        let arrival = |i| Arrival { port: PortId::new(i / lanes), lane: i % lanes };
-        routes.push((0..arrivals).map(|i| {
-            if to == at { Choices::new() } else { algorithm.choices(at, to, arrival(i)) }
-        }));
+/// What `auto` stands for, where each class can have so many `lanes`.
+pub(crate) fn automatic(topology: &Topology, has_faults: bool, lanes: usize) -> &'static str {
+    let candidates: &[_] = match (&topology.grid, topology.groups) {
+        (Some(_), _) if has_faults => &["pfnf", "adaptive"],
+        (Some(_), _) => return "dor",
+        (_, Some(_)) => &["adaptive"],
+        _ if shortest::is_safe(topology) => return "ecmp",
+        _ => &[],
+    };
+    let none = Links::new();
+    let graph = Graph::new(topology, &none);
+    let fits = |name: &&str| build(name, &graph).is_ok_and(|built| built.style().lanes <= lanes);
+    candidates.iter().copied().find(fits).unwrap_or(SAFE_ANYWHERE)
+}
+
+/// The routes of each router.
+pub(crate) fn compile(algorithm: &dyn Algorithm, graph: &Graph) -> Vec<Routes> {
+    compile_for(algorithm, graph, algorithm.style().lanes)
+}
+
+/// The same for a fabric with so many routing `lanes`, which may be more than it needs.
+pub(crate) fn compile_for(algorithm: &dyn Algorithm, graph: &Graph, lanes: usize) -> Vec<Routes> {
+    graph.topology.router_ids().map(|at| compile_router(algorithm, graph, lanes, at)).collect()
+}
+
+fn compile_router(algorithm: &dyn Algorithm, graph: &Graph, lanes: usize, at: RouterId) -> Routes {
+    let (topology, style) = (graph.topology, algorithm.style());
+    let (mut kinds, mut numbers, mut kind_of_arrival) = (Vec::new(), HashMap::new(), Vec::new());
+    for (index, port) in topology.routers[at.index()].iter().enumerate() {
+        for lane in 0..lanes {
+            let from = port.peer.router();
+            let arrival =
+                Arrival { port: PortId::new(index), from, lane: from.map_or(0, |_| lane) };
+            kind_of_arrival.push(*numbers.entry(algorithm.kind_of(at, arrival)).or_insert_with(
+                || {
+                    kinds.push(arrival);
+                    kinds.len() as u16 - 1
+                },
+            ));
+        }
     }
-    for host in &topology.hosts {
+
+    let mut routes = RoutesBuilder::new(lanes, topology.routers.len(), kind_of_arrival);
+    for to in topology.router_ids() {
+        match to == at {
+            true => routes.push([Choices::new()]),
+            false => routes
+                .push(kinds.iter().map(|&kind| settled(algorithm.choices(at, to, kind), style))),
+        }
+    }
+    for (index, host) in topology.hosts.iter().enumerate() {
+        let link = [host.peer, HostId::new(index).into()].into();
         match host.peer.router().filter(|&to| to != at) {
+            _ if graph.avoided.contains(&link) => routes.push([Choices::new()]),
             Some(to) => routes.push_like(to),
             None => routes.push([Choices::from_slice(&[Choice::new(host.peer_port, 0)])]),
         }
@@ -79,59 +159,14 @@ pub(crate) fn compile(algorithm: &dyn Algorithm, topology: &Topology, at: Router
     routes.finish()
 }
 
-#[cfg(test)]
-mod tests {
-    use xorfabric_proto::table::Tables;
-    use xorfabric_proto::{HostId, PortId};
-
-    use crate::testing::plan;
-
-    /// Every path between two hosts, each hop as `node/lane`.
-    fn paths(topology: &str, from: usize, to: usize) -> Vec<String> {
-        fn walk(
-            tables: &Tables,
-            at: (usize, PortId, usize),
-            to: HostId,
-            so_far: &str,
-        ) -> Vec<String> {
-            let router = &tables.routers[at.0];
-            let onward = router.routes.choices(to.into(), at.1, at.2).iter().flat_map(|choice| {
-                let port = &router.ports[choice.port.index()];
-                let so_far = format!("{so_far} {}/{}", port.peer, choice.lane);
-                match port.peer.router() {
-                    Some(next) => walk(
-                        tables,
-                        (next.index(), port.peer_port, choice.lane.into()),
-                        to,
-                        &so_far,
-                    ),
-                    None => vec![so_far.trim().to_owned()],
-                }
-            });
-            onward.collect()
-        }
-        let tables = plan(topology).unwrap().tables;
-        let host = &tables.adapters[from];
-        walk(&tables, (host.peer.position(0), host.peer_port, 0), HostId::new(to), "")
+/// A packet without an escape does wait for good, and its table must say so to the proof.
+fn settled(mut choices: Choices, style: Style) -> Choices {
+    if !style.has_escapes {
+        choices.retain(|choice| choice.role != Role::Spare);
     }
-
-    #[test]
-    fn dor_corrects_x_first_and_changes_lane_at_the_dateline() {
-        let torus = "kind='torus', dims=[5,5]";
-        assert_eq!(paths(torus, 0, 7), ["r1/0 r2/0 r7/0 h7/0"]);
-        assert_eq!(paths(torus, 4, 6), ["r0/1 r1/1 r6/0 h6/0"]);
-        assert_eq!(paths("kind='mesh', dims=[5]", 4, 1), ["r3/0 r2/0 r1/0 h1/0"]);
+    if !style.has_escapes || choices.iter().all(|choice| choice.role != Role::Committed) {
+        let tentative = choices.iter_mut().filter(|choice| choice.role == Role::Tentative);
+        tentative.for_each(|choice| choice.role = Role::Committed);
     }
-
-    #[test]
-    fn dor_splits_ties_both_ways_round() {
-        assert_eq!(paths("kind='torus', dims=[4]", 0, 2), ["r1/0 r2/0 h2/0", "r3/1 r2/1 h2/0"]);
-        assert_eq!(paths("kind='torus', dims=[2]", 1, 0), ["r0/0 h0/0"]);
-    }
-
-    #[test]
-    fn ecmp_takes_every_shortest_path() {
-        let count = |to| paths("kind='fat-tree', k=4", 0, to).len();
-        assert_eq!([1, 2, 15].map(count), [1, 2, 4]);
-    }
+    choices
 }

@@ -134,6 +134,9 @@ impl RouterFile {
         if written.kind.is_none() && pauses {
             let cause = "these keys are for PFC, which a router has only if it is asked for";
             return Err(Invalid::new("flow_control", cause, "add `kind = \"pfc\"`"));
+        } else if written.kind == Some(FlowControlKind::Credit) {
+            let cause = "credits work only between the nodes of a fabric";
+            return Err(Invalid::new("flow_control.kind", cause, "use `pfc` or `none`"));
         }
 
         let mut common = plan::lanes(&mut flow_control, 1, false)?;

@@ -1,18 +1,22 @@
 //! Topologies: which nodes there are, and the links between them.
 
 mod custom;
+mod dragonfly;
 mod fat_tree;
 mod grid;
 mod leaf_spine;
 mod pattern;
 
-use std::collections::HashMap;
+use std::collections::BTreeMap;
+use std::sync::OnceLock;
 
+use xorfabric_proto::faults::LinkId;
 use xorfabric_proto::settings::{self, Topology as Settings};
 use xorfabric_proto::table::{Link, PortTable};
 use xorfabric_proto::wire::{ipv4, ipv6};
 use xorfabric_proto::{HostId, Invalid, NodeId, PortId, Rate, RouterId, Time, build, did_you_mean};
 
+pub(crate) use dragonfly::Groups;
 pub(crate) use grid::Grid;
 pub use pattern::Pattern;
 
@@ -31,6 +35,7 @@ const KINDS: &[Kind] = &[
     ("mesh", &["dims", "hosts_per_router"], grid::mesh),
     ("fat-tree", &["k", "hosts_per_router"], fat_tree::shape),
     ("leaf-spine", &["leaves", "spines", "hosts_per_router"], leaf_spine::shape),
+    ("dragonfly", &["routers_per_group", "global_links", "hosts_per_router"], dragonfly::shape),
     ("custom", &[], custom::shape),
 ];
 
@@ -41,6 +46,7 @@ struct Shape {
     hosts: usize,
     links: Vec<[NodeId; 2]>,
     grid: Option<Grid>,
+    groups: Option<Groups>,
     hosts_per_pod: Option<usize>,
 }
 
@@ -114,13 +120,18 @@ pub fn find_node(key: &str, name: &str, hosts: usize, routers: usize) -> Result<
 }
 
 /// The nodes of a fabric with their ports, of which only the links are filled in.
+#[derive(Debug)]
 pub(crate) struct Topology {
     pub(crate) routers: Vec<Vec<PortTable>>,
     pub(crate) hosts: Vec<PortTable>,
     /// The coordinates of a torus or mesh.
     pub(crate) grid: Option<Grid>,
-    /// How many hosts in a row share a pod of a fat-tree, or a leaf.
+    /// The groups of a Dragonfly.
+    pub(crate) groups: Option<Groups>,
+    /// How many hosts in a row share a pod of a fat-tree, a leaf, or a group.
     pub(crate) hosts_per_pod: Option<usize>,
+    /// Routing finds this out once.
+    pub(crate) has_safe_shortest_paths: OnceLock<bool>,
 }
 
 impl Topology {
@@ -144,6 +155,8 @@ impl Topology {
             unused("k").filter(|_| settings.k.take().is_some()),
             unused("leaves").filter(|_| settings.leaves.take().is_some()),
             unused("spines").filter(|_| settings.spines.take().is_some()),
+            unused("routers_per_group").filter(|_| settings.routers_per_group.take().is_some()),
+            unused("global_links").filter(|_| settings.global_links.take().is_some()),
             unused("hosts_per_router").filter(|_| settings.hosts_per_router.take().is_some()),
         ];
         for key in cleared.into_iter().flatten() {
@@ -166,7 +179,48 @@ impl Topology {
             }
         }
         let hosts = ports.split_off(shape.routers).into_iter().flatten().collect();
-        Ok(Self { routers: ports, hosts, grid: shape.grid, hosts_per_pod: shape.hosts_per_pod })
+        let Shape { grid, groups, hosts_per_pod, .. } = shape;
+        let has_safe_shortest_paths = OnceLock::new();
+        Ok(Self { routers: ports, hosts, grid, groups, hosts_per_pod, has_safe_shortest_paths })
+    }
+
+    pub(crate) fn router_ids(&self) -> impl Iterator<Item = RouterId> + use<> {
+        (0..self.routers.len()).map(RouterId::new)
+    }
+
+    /// The ports of `router` that lead to hosts.
+    pub(crate) fn hosts_on(&self, router: RouterId) -> impl Iterator<Item = PortId> {
+        let ports = self.routers[router.index()].iter().enumerate();
+        ports.filter(|(_, port)| port.peer.host().is_some()).map(|(index, _)| PortId::new(index))
+    }
+
+    /// Every link, the hosts' too.
+    pub(crate) fn links(&self) -> impl Iterator<Item = LinkId> {
+        self.router_ids().map(NodeId::from).zip(&self.routers).flat_map(|(node, ports)| {
+            ports
+                .iter()
+                .filter(move |port| node < port.peer)
+                .map(move |port| [node, port.peer].into())
+        })
+    }
+
+    pub(crate) fn find_node(&self, key: &str, name: &str) -> Result<NodeId, Invalid> {
+        find_node(key, name, self.hosts.len(), self.routers.len())
+    }
+
+    /// The link between the nodes with these names, which are the value of `key`.
+    pub(crate) fn find_link(&self, key: &str, [a, b]: [&str; 2]) -> Result<LinkId, Invalid> {
+        let [a, b] =
+            [self.find_node(&format!("{key}[0]"), a)?, self.find_node(&format!("{key}[1]"), b)?];
+        let ports = match a.router() {
+            Some(router) => &self.routers[router.index()],
+            None => std::slice::from_ref(&self.hosts[a.position(0)]),
+        };
+        let peers = || ports.iter().map(|port| port.peer);
+        peers()
+            .any(|peer| peer == b)
+            .then(|| [a, b].into())
+            .ok_or_else(|| no_link(key, [a, b], peers()))
     }
 
     /// The routers next to `router`, each with the port that leads to it.
@@ -174,6 +228,12 @@ impl Topology {
         let ports = self.routers[router.index()].iter().enumerate();
         ports.filter_map(|(index, port)| Some((PortId::new(index), port.peer.router()?)))
     }
+}
+
+fn no_link(key: &str, [a, b]: [NodeId; 2], peers_of_a: impl Iterator<Item = NodeId>) -> Invalid {
+    let peers: Vec<_> = peers_of_a.map(String::from).collect();
+    let remedy = format!("{a} has links to {}", peers.join(", "));
+    Invalid::new(key, format!("there is no link between {a} and {b}"), remedy)
 }
 
 /// The properties of each of the shape's links: the topology's, changed by `[[topology.link]]`.
@@ -186,8 +246,8 @@ fn link_properties(settings: &mut Settings, shape: &Shape) -> Result<Vec<Link>, 
     check_link("topology.", &between_routers)?;
     check_link("topology.host_", &to_host)?;
 
-    let sorted = |[a, b]: [NodeId; 2]| [a.min(b), a.max(b)];
-    let positions: HashMap<_, _> = shape.links.iter().map(|&ends| sorted(ends)).zip(0..).collect();
+    let positions: BTreeMap<_, _> =
+        shape.links.iter().map(|&ends| LinkId::from(ends)).zip(0..).collect();
     let has_host = |ends: &[NodeId; 2]| ends.iter().any(|end| end.host().is_some());
     let mut links: Vec<Link> = shape
         .links
@@ -200,18 +260,18 @@ fn link_properties(settings: &mut Settings, shape: &Shape) -> Result<Vec<Link>, 
         let prefix = format!("topology.link[{index}].");
         let [a, b] =
             ends_of(index, entry, |key, name| find_node(key, name, shape.hosts, shape.routers))?;
-        let refuse = |cause, remedy| Err(Invalid::new(format!("{prefix}ends"), cause, remedy));
-        let Some(&at) = positions.get(&sorted([a, b])) else {
+        let key = format!("{prefix}ends");
+        let Some(&at) = positions.get(&LinkId::from([a, b])) else {
             let others = shape.links.iter().filter(|ends| ends.contains(&a)).flatten();
-            let others: Vec<_> = others.filter(|&&end| end != a).map(NodeId::to_string).collect();
-            return refuse(
-                format!("there is no link between {a} and {b}"),
-                format!("{a} has links to {}", others.join(", ")),
-            );
+            return Err(no_link(&key, [a, b], others.copied().filter(|&end| end != a)));
         };
         if std::mem::replace(&mut changed[at], true) {
             let cause = format!("the link between {a} and {b} is listed twice");
-            return refuse(cause, "merge the two entries; each holds for both directions".into());
+            return Err(Invalid::new(
+                key,
+                cause,
+                "merge the two entries; each holds for both directions",
+            ));
         }
         let link = &mut links[at];
         link.rate = *entry.rate.get_or_insert(link.rate);
@@ -305,6 +365,8 @@ mod tests {
         );
         let leaf_spine = built("kind='leaf-spine', leaves=3, spines=2");
         assert_eq!([2, 4].map(|r| peers(&leaf_spine, r)), ["r3 r4 h2", "r0 r1 r2"]);
+        let dragonfly = built("kind='dragonfly', routers_per_group=2, global_links=2");
+        assert_eq!([0, 9].map(|r| peers(&dragonfly, r)), ["r1 r3 r5 h0 h1", "r4 r6 r8 h18 h19"]);
     }
 
     #[test]
@@ -326,6 +388,12 @@ mod tests {
             ("kind='torus', dims=[4,0]".into(), "dims"),
             ("kind='torus', dims=[100000,100000,100000,100000]".into(), "dims"),
             ("kind='fat-tree', k=5".into(), "k"),
+            ("kind='dragonfly', global_links=2".into(), "routers_per_group"),
+            ("kind='dragonfly', routers_per_group=4, global_links=0".into(), "global_links"),
+            (
+                "kind='dragonfly', routers_per_group=100, global_links=100".into(),
+                "routers_per_group",
+            ),
             ("kind='fat-tree', k=9223372036854775806".into(), "k"),
             ("kind='leaf-spine', leaves=300, spines=2".into(), "leaves"),
             (format!("{ring}, hosts_per_router=0"), "hosts_per_router"),

@@ -23,7 +23,7 @@ pub enum Pattern {
     Neighbor,
     /// To one host chosen at random, so that each also hears from one.
     Permutation,
-    /// To the same place in the next pod or leaf.
+    /// To the same place in the next pod, leaf or group.
     Shift,
 }
 
@@ -67,7 +67,7 @@ impl Pattern {
                 partners
             }
             Self::Shift => {
-                let pod = hosts_per_pod.ok_or("a fat-tree or a leaf-spine")?;
+                let pod = hosts_per_pod.ok_or("a fat-tree, a leaf-spine or a Dragonfly")?;
                 (0..hosts).map(|host| (host + pod) % hosts).collect()
             }
         };

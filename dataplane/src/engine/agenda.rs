@@ -60,6 +60,11 @@ impl<T> Arrivals<T> {
         self.heap.peek().map_or(Time::NEVER, |entry| entry.at)
     }
 
+    /// In no order.
+    pub(super) fn iter(&self) -> impl ExactSizeIterator<Item = &T> {
+        self.heap.iter().map(|entry| &entry.item)
+    }
+
     #[inline]
     pub(super) fn pop(&mut self) -> Option<T> {
         self.heap.pop().map(|entry| entry.item)

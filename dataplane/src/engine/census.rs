@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use xorfabric_proto::wire::coding::{Message, Piece};
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN, UNTAGGED_LEN};
 
-use super::network::Whole;
+use super::whole::Whole;
 use crate::node::{strip_int, xor_into};
 
 /// Counts of packets, by [`Label`](super::Label).

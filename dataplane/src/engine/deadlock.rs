@@ -6,9 +6,10 @@
 
 use std::collections::BTreeMap;
 
+use xorfabric_proto::faults::Health;
 use xorfabric_proto::{Lane, NodeId, PortId};
 
-use super::network::Whole;
+use super::whole::Whole;
 use crate::node::{FlowControl, Logic, Node};
 
 /// A router, one of its ports, and a lane.
@@ -21,7 +22,11 @@ pub(super) fn exists(whole: Whole) -> bool {
     for (id, node, env) in whole.nodes() {
         let Node::Router(router) = node else { continue };
         for (index, port) in router.ports().iter().enumerate() {
-            for lane in port.flow.blocked().iter() {
+            // Packets that will be routed again, or given up with their link, do not wait for good.
+            let is_final = |&lane: &Lane| {
+                port.health() == Health::Up && !router.will_route_again(PortId::new(index), lane)
+            };
+            for lane in port.flow.blocked().iter().filter(is_final) {
                 let mut charges = BTreeMap::new();
                 for receipt in router.switch.queue(PortId::new(index), lane).receipts(&env.pool) {
                     *charges.entry((id, receipt.port, receipt.lane)).or_default() +=

@@ -10,11 +10,14 @@ mod census;
 mod deadlock;
 mod live;
 mod network;
+mod outages;
 mod rig;
 mod sim;
 mod snapshot;
+mod steward;
 #[cfg(test)]
 mod tests;
+mod whole;
 
 pub use capture::Capture;
 pub use census::Census;
@@ -23,8 +26,10 @@ pub use live::{
     RouterStats, Timing, pin_to_current_core,
 };
 pub use network::frame_memory;
+pub use outages::{Cause, Outage};
 pub use rig::Rig;
 pub use sim::Simulation;
 pub use snapshot::{FabricStats, LinkStats, Snapshot};
+pub use steward::Daemon;
 
 pub use crate::node::Label;

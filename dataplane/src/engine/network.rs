@@ -2,10 +2,12 @@
 
 use std::io;
 
+use xorfabric_proto::faults::Conditions;
 use xorfabric_proto::ip_table::IpTable;
 use xorfabric_proto::table::{Common, Tables};
 use xorfabric_proto::wire::coding::MAX_OVERHEAD;
 use xorfabric_proto::wire::ethernet::TAG_LEN;
+use xorfabric_proto::wire::own;
 use xorfabric_proto::{NodeId, PortId, Time};
 
 use super::agenda::{Arrivals, Deadlines};
@@ -115,7 +117,59 @@ impl Network {
             Pool::new(POOL_BYTES / frame_memory(common), headroom(common), common.max_frame())?;
         let env = Env::new(pool, collector, label, labels);
         let outer_exits = exits.len() - router_exits.len();
-        Ok(Self { ids, outer_exits, ..Self::of(env, common, nodes, wires, exits) })
+        let mut network = Self { ids, outer_exits, ..Self::of(env, common, nodes, wires, exits) };
+        network.start_links(tables);
+        Ok(network)
+    }
+
+    /// Starts the nodes' timers, and tells them of the faults that are there from the start.
+    fn start_links(&mut self, tables: &Tables) {
+        let mut conditions = Conditions::default();
+        for fault in tables.faults.iter().filter(|fault| fault.at == Time::ZERO) {
+            conditions.set(fault.target, fault.action);
+        }
+        for (link, ports) in tables.links() {
+            for (node, port) in link.ends().into_iter().zip(ports) {
+                self.with_node(node, |node, env| {
+                    node.change_port(env, port, |port, env| {
+                        port.set_condition(env, conditions.of(link), true)
+                    });
+                });
+            }
+        }
+    }
+
+    /// Does `work` on a node between two events, if the node is here.
+    pub(super) fn with_node(&mut self, id: NodeId, work: impl FnOnce(&mut Node, &mut Env)) {
+        if let Ok(node) = self.ids.binary_search(&id) {
+            work(&mut self.nodes[node], &mut self.env);
+            self.follow_up(node);
+        }
+    }
+
+    /// Sends what a node has started, and asks for its deadline.
+    #[inline(always)]
+    fn follow_up(&mut self, node: usize) {
+        for departure in self.env.departures.drain(..) {
+            let wire = self.wires[node][departure.port.index()];
+            self.arrivals.push(departure.arrives, (wire, departure.frames));
+        }
+        self.deadlines.set(node, self.nodes[node].deadline());
+    }
+
+    /// Whether it holds no frame, but for hellos and credits on their way.
+    pub(super) fn is_empty(&self) -> bool {
+        let (pool, mut messages) = (&self.env.pool, 0);
+        let frames = || self.arrivals.iter().flat_map(|(_, frames)| frames.iter(pool));
+        pool.in_use() <= self.arrivals.iter().len()
+            && frames().inspect(|_| messages += 1).all(|frame| own::link_message(frame).is_some())
+            && messages == pool.in_use()
+    }
+
+    /// The number of the exit at the port of a node, if it is here and has one.
+    pub(super) fn exit_at(&self, node: NodeId, port: PortId) -> Option<usize> {
+        let end = self.end(node, port)?;
+        self.exits.iter().position(|&exit| exit == end)
     }
 
     /// One router with a verified `table`, whose ports are the exits.
@@ -222,11 +276,7 @@ impl Network {
             } else {
                 return None;
             };
-            for departure in self.env.departures.drain(..) {
-                let wire = self.wires[node][departure.port.index()];
-                self.arrivals.push(departure.arrives, (wire, departure.frames));
-            }
-            self.deadlines.set(node, self.nodes[node].deadline());
+            self.follow_up(node);
         }
     }
 
@@ -237,29 +287,5 @@ impl Network {
         }
         self.nodes[end.node as usize].handle_frames(&mut self.env, end.port, frames);
         end.node as usize
-    }
-}
-
-/// The networks of all threads of a fabric, standing still.
-#[derive(Clone, Copy)]
-pub(super) struct Whole<'a>(pub(super) &'a [&'a Network]);
-
-impl<'a> Whole<'a> {
-    /// A node, and what its thread lends it.
-    pub(super) fn find(self, id: NodeId) -> Option<(&'a Node, &'a Env)> {
-        let in_one = |network: &&'a Network| {
-            Some((&network.nodes[network.ids.binary_search(&id).ok()?], &network.env))
-        };
-        self.0.iter().find_map(in_one)
-    }
-
-    /// All nodes: the routers, then the adapters.
-    pub(super) fn nodes(self) -> Vec<(NodeId, &'a Node, &'a Env)> {
-        let of_one = |&network: &&'a Network| {
-            network.ids.iter().zip(&network.nodes).map(move |(&id, node)| (id, node, &network.env))
-        };
-        let mut nodes: Vec<_> = self.0.iter().flat_map(of_one).collect();
-        nodes.sort_by_key(|node| node.0);
-        nodes
     }
 }

@@ -8,12 +8,22 @@ use xorfabric_proto::wire::ethernet::{self, UNTAGGED_LEN};
 use xorfabric_proto::wire::ip;
 use xorfabric_proto::{HostId, Time};
 
-use super::network::{Network, Output, Whole};
+use super::network::{Network, Output};
+use super::steward::{Daemon, Steward};
+use super::whole::{Crew, Whole};
 use super::{Census, Label, Snapshot};
+
+/// Where nodes can find faults by themselves, the steward looks this often in each interval of hellos.
+const LOOKS_PER_HELLO: u64 = 8;
 
 /// A fabric in virtual time, whose caller plays the hosts.
 pub struct Simulation {
     pub(super) network: Network,
+    steward: Steward,
+    /// When the steward has work.
+    steward_at: Time,
+    look_every: Time,
+    daemon: Option<Daemon>,
 }
 
 impl Simulation {
@@ -25,9 +35,19 @@ impl Simulation {
         labels: usize,
         window: Range<Time>,
     ) -> io::Result<Self> {
-        let mut network = Network::new(tables, None, &[], label, labels)?;
+        let (mut network, mut steward) =
+            (Network::new(tables, None, &[], label, labels)?, Steward::new(tables, Time::ZERO));
         network.env.window = window;
-        Ok(Self { network })
+        steward.start_script(Time::ZERO);
+        let hellos = tables.common.hellos;
+        let look_every =
+            hellos.map_or(Time::NEVER, |h| (h.interval / LOOKS_PER_HELLO).max(Time::nanos(1)));
+        Ok(Self { network, steward_at: steward.deadline(), steward, look_every, daemon: None })
+    }
+
+    /// Lets `daemon` answer faults with new tables. Without one, the first tables stay.
+    pub fn with_daemon(self, daemon: Daemon) -> Self {
+        Self { daemon: Some(daemon), ..self }
     }
 
     /// Lets `host` send an IP packet of `len` bytes now, which `write` fills in.
@@ -41,28 +61,46 @@ impl Simulation {
 
     /// Runs until `time`, and shows `receive` each packet that reaches a host, with when and where.
     pub fn run_until(&mut self, time: Time, mut receive: impl FnMut(Time, HostId, &[u8])) {
-        while let Some(Output { exit, mut frames }) = self.network.advance(time) {
-            let env = &mut self.network.env;
-            while let Some(frame) = frames.pop(&env.pool) {
-                receive(env.now, HostId::new(exit), &env.pool.bytes(&frame)[UNTAGGED_LEN..]);
-                env.pool.free(frame);
+        loop {
+            let stop = time.min(self.steward_at).min(self.network.env.now + self.look_every);
+            while let Some(Output { exit, mut frames }) = self.network.advance(stop) {
+                let env = &mut self.network.env;
+                while let Some(frame) = frames.pop(&env.pool) {
+                    receive(env.now, HostId::new(exit), &env.pool.bytes(&frame)[UNTAGGED_LEN..]);
+                    env.pool.free(frame);
+                }
+            }
+            if self.steward_at <= self.network.env.now || self.network.env.news_at != Time::NEVER {
+                self.run_steward();
+            } else if stop == time {
+                return;
             }
         }
     }
 
-    /// Whether the fabric holds no frame.
+    #[cold]
+    fn run_steward(&mut self) {
+        let crew = &mut Crew(vec![&mut self.network]);
+        while let Some(report) = self.steward.step(crew) {
+            let answer = self.daemon.as_mut().and_then(|daemon| daemon(&report).ok());
+            self.steward.handle_answer(crew, answer);
+        }
+        self.steward_at = self.steward.deadline();
+    }
+
+    /// Whether the fabric holds no frame, but for hellos and credits.
     pub fn is_empty(&self) -> bool {
-        self.network.env.pool.in_use() == 0
+        self.network.is_empty()
     }
 
     /// When the next thing happens.
     pub fn next_event(&self) -> Time {
-        self.network.next_event()
+        self.network.next_event().min(self.steward_at)
     }
 
     /// The counters as they are now.
     pub fn snapshot(&self) -> Snapshot {
-        Snapshot::of(Whole(&[&self.network]))
+        self.steward.snapshot(Whole(&[&self.network]))
     }
 
     /// The packets that were refused, and those that are still inside.

@@ -1,10 +1,12 @@
 //! An engine's counters at one moment, as results and `status` show them.
 
 use serde::{Deserialize, Serialize};
+use xorfabric_proto::faults::Health;
 use xorfabric_proto::{NodeId, PortId};
 
 use super::deadlock;
-use super::network::Whole;
+use super::outages::Outage;
+use super::whole::Whole;
 use crate::counters::Counters;
 use crate::measure::Distribution;
 use crate::node::{Collector, DecoderStats, FlowControl, IntStats, Logic, Node};
@@ -17,6 +19,8 @@ pub struct Snapshot {
     pub fabric: FabricStats,
     /// One entry for each direction of each link.
     pub links: Vec<LinkStats>,
+    /// The failures of links and routers, in the order of their starts.
+    pub outages: Vec<Outage>,
 }
 
 /// The totals of a fabric.
@@ -32,8 +36,14 @@ pub struct FabricStats {
     pub peak_decoder_bytes: u64,
     /// Frames with a packet that routers have sent.
     pub packet_hops: u64,
-    /// Whether lanes block each other in a cycle that nothing can break.
+    /// Whether lanes were seen to block each other in a cycle that only a fault can break.
     pub deadlocked: bool,
+    /// Ordered pairs of hosts on living routers that the installed tables do not join.
+    pub unreachable_pairs: usize,
+    /// The times that new tables were installed.
+    pub table_swaps: u64,
+    /// For how long all adapters were held for that.
+    pub held_ns: u64,
     /// The time that all counts cover, `paused_ns` too.
     pub elapsed_ns: u64,
 }
@@ -46,13 +56,18 @@ pub struct LinkStats {
     pub from: NodeId,
     /// The receiver.
     pub to: NodeId,
+    /// What the sender holds of the link.
+    pub health: Health,
+    /// Packets that the sender dropped for want of the link, and those that the link lost on their way
+    /// to the sender, while it had failed.
+    pub lost_to_faults: u64,
     /// Frames with a packet, plain or coded, those that the link lost included.
     pub packets: u64,
     /// Their bytes, from the Ethernet header on.
     pub bytes: u64,
-    /// Pauses, probes and acknowledgements.
+    /// Pauses, credits, hellos, probes and acknowledgements.
     pub control_frames: u64,
-    /// For how long any lane was paused.
+    /// For how long any lane was paused, or out of credit.
     pub paused_ns: u64,
     /// What waited for the link on all lanes, over time.
     pub queue_bytes: Distribution,
@@ -63,6 +78,7 @@ pub struct LinkStats {
 }
 
 impl Snapshot {
+    /// All but what the steward knows.
     pub(super) fn of(whole: Whole) -> Self {
         let decoder = |(node, port): (NodeId, PortId)| match whole.find(node)? {
             (Node::Router(router), env) => Some((router.decoder(port)?, env)),
@@ -75,6 +91,8 @@ impl Snapshot {
             links.extend((0..).zip(node.ports()).map(|(index, port)| LinkStats {
                 from,
                 to: port.peer.0,
+                health: port.health(),
+                lost_to_faults: port.lost,
                 packets: port.link.packets,
                 bytes: port.link.bytes,
                 control_frames: port.link.control_frames,
@@ -90,11 +108,12 @@ impl Snapshot {
 
         let routers = nodes.iter().filter(|(id, ..)| id.router().is_some());
         let router_ports = || routers.clone().flat_map(|(_, node, _)| node.ports());
-        let mut counters = Counters::default();
-        whole.0.iter().for_each(|network| counters.merge(&network.env.counters));
         let elapsed = whole.0.iter().map(|network| network.env.now - network.origin).max();
         let fabric = FabricStats {
-            counters,
+            counters: whole.counters(),
+            unreachable_pairs: 0,
+            table_swaps: 0,
+            held_ns: 0,
             peak_queue_bytes: router_ports().map(|port| port.depth.peak()).max().unwrap_or(0),
             packet_hops: router_ports().map(|port| port.link.packets).sum(),
             peak_decoder_bytes: router_ports()
@@ -104,6 +123,6 @@ impl Snapshot {
             deadlocked: deadlock::exists(whole),
             elapsed_ns: elapsed.unwrap_or_default().as_nanos(),
         };
-        Self { fabric, links }
+        Self { fabric, links, outages: Vec::new() }
     }
 }

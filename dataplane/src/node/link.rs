@@ -47,23 +47,36 @@ pub(crate) struct Link {
 
 impl Link {
     pub(crate) fn new(port: PortId, settings: table::Link, burst: usize, rng: Rng) -> Self {
-        let (per_byte, per_frame) = match settings.rate {
-            Rate::UNLIMITED => (0, UNPACED_FRAME_GAP.as_nanos() << FRACTION_BITS),
-            rate => (rate.time_for(1 << FRACTION_BITS).as_nanos(), 0),
-        };
-        Self {
+        let mut link = Self {
             port,
             settings,
             burst,
-            per_byte,
-            per_frame,
+            per_byte: 0,
+            per_frame: 0,
             busy_until: 0,
             last_arrival: Time::ZERO,
             rng,
             packets: 0,
             bytes: 0,
             control_frames: 0,
-        }
+        };
+        link.retune(settings, burst);
+        link
+    }
+
+    /// Changes what the link is like, from the next frame on.
+    pub(super) fn retune(&mut self, settings: table::Link, burst: usize) {
+        (self.settings, self.burst) = (settings, burst);
+        (self.per_byte, self.per_frame) = match settings.rate {
+            Rate::UNLIMITED => (0, UNPACED_FRAME_GAP.as_nanos() << FRACTION_BITS),
+            rate => (rate.time_for(1 << FRACTION_BITS).as_nanos(), 0),
+        };
+    }
+
+    /// The time that so many `bytes` take, if the link is paced.
+    #[inline]
+    pub(super) fn time_for(&self, bytes: u64) -> Time {
+        Time::nanos(((u128::from(bytes) * u128::from(self.per_byte)) >> FRACTION_BITS) as u64)
     }
 
     /// When the next frame can start.
@@ -112,11 +125,11 @@ impl Link {
         }
         let mut arrives = Time::nanos(self.busy_until.div_ceil(1 << FRACTION_BITS) as u64) + delay;
         if jitter > Time::ZERO {
-            // A frame that drew less than the one before it waits for that one.
             arrives += Time::nanos(self.rng.below(jitter.as_nanos() + 1));
-            arrives = arrives.max(self.last_arrival);
-            self.last_arrival = arrives;
         }
+        // A frame waits for the one before it, if that drew more or the delay was longer then.
+        arrives = arrives.max(self.last_arrival);
+        self.last_arrival = arrives;
         env.departures.push(Departure { port: self.port, arrives, frames: frames.into_batch() });
     }
 }

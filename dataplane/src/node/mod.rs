@@ -5,6 +5,7 @@ mod coding;
 mod flow;
 mod ip_router;
 mod link;
+mod liveness;
 mod port;
 mod responder;
 mod router;
@@ -15,7 +16,9 @@ mod telemetry;
 use std::ops::Range;
 
 use enum_dispatch::enum_dispatch;
-use xorfabric_proto::wire::{ethernet, ip};
+use xorfabric_proto::table::{Common, PortTable};
+use xorfabric_proto::wire::ethernet::{self, Mac, UNTAGGED_LEN};
+use xorfabric_proto::wire::{ip, own};
 use xorfabric_proto::{Lane, PortId, Time};
 
 pub(crate) use adapter::{Adapter, HOST_PORT};
@@ -62,6 +65,36 @@ pub(crate) enum Node {
     IpRouter,
 }
 
+impl Node {
+    /// Does something to a port of a fabric that may change its link's health, and acts on that.
+    pub(crate) fn change_port(
+        &mut self,
+        env: &mut Env,
+        port: PortId,
+        change: impl FnOnce(&mut Port, &mut Env),
+    ) {
+        match self {
+            Self::Router(router) => router.change_port(env, port, change),
+            Self::Adapter(adapter) => adapter.change_port(env, change),
+            Self::IpRouter(_) => {}
+        }
+    }
+
+    /// Gives a port of a fabric a link of another rate, delay, jitter or loss.
+    pub(crate) fn retune(
+        &mut self,
+        env: &mut Env,
+        common: &Common,
+        port: PortId,
+        table: &PortTable,
+    ) {
+        if let Self::Router(router) = self {
+            router.retune_coding(port, table);
+        }
+        self.change_port(env, port, |port, _| port.retune(common, table));
+    }
+}
+
 /// Writes the tag and EtherType before the packet in `frame`.
 #[inline]
 fn tag_packet(frame: &mut [u8], lane: Lane) {
@@ -88,6 +121,8 @@ pub(crate) struct Env {
     pub(crate) label: Label,
     /// Refused packets, by label.
     pub(crate) refused: Vec<u64>,
+    /// When the health of a link first changed, since the engine last looked.
+    pub(crate) news_at: Time,
 }
 
 impl Env {
@@ -101,6 +136,7 @@ impl Env {
             collector,
             label,
             refused: vec![0; labels],
+            news_at: Time::NEVER,
         }
     }
 
@@ -118,6 +154,21 @@ impl Env {
             None => self.counters.drops[DropReason::Pool] += 1,
         }
         frame
+    }
+
+    /// A frame from `source` for the next node only, whose payload of at least `len` bytes `emit` writes.
+    fn link_message(
+        &mut self,
+        source: Mac,
+        len: usize,
+        emit: impl FnOnce(&mut [u8]),
+    ) -> Option<Frame> {
+        let frame = self.blank_frame((UNTAGGED_LEN + len).max(ethernet::MIN_FRAME))?;
+        let bytes = self.pool.bytes_mut(&frame);
+        ethernet::emit_addresses(bytes, own::NEXT_NODE, source);
+        ethernet::emit_untagged(bytes, ethernet::XORFABRIC);
+        emit(&mut bytes[UNTAGGED_LEN..]);
+        Some(frame)
     }
 
     #[cfg(test)]

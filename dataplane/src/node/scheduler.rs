@@ -45,6 +45,12 @@ impl Scheduler {
         Some(self.turn)
     }
 
+    /// The lane that was picked last.
+    #[inline]
+    pub(crate) fn turn(&self) -> Lane {
+        self.turn
+    }
+
     /// Charges the picked lane for a frame of `len` bytes.
     #[inline]
     pub(crate) fn charge(&mut self, len: usize) {

@@ -250,11 +250,47 @@ impl Switch {
         lane: Lane,
         frame: Frame,
     ) {
-        if self.uncharged == MOST_UNCHARGED {
+        if self.uncharged >= MOST_UNCHARGED {
             return env.discard(frame, DropReason::BufferFull);
         }
         self.uncharged += 1;
         self.enqueue(env, port, lane, frame);
+    }
+
+    /// Empties a queue. Each of its packets must be queued again, or [forgotten](Self::forget).
+    pub(super) fn take_queue(&mut self, env: &Env, (port, lane): (PortId, Lane)) -> Queue {
+        let queue = std::mem::take(&mut self.egress[port.index()].queues[lane.index()]);
+        self.ports[port.index()].dequeued(env, lane, queue.bytes() as usize, true);
+        queue
+    }
+
+    /// Frees the room of a packet that was queued, and now goes no further.
+    pub(super) fn forget(&mut self, receipt: &mut Receipt) {
+        self.uncharged -= usize::from(receipt.charge == 0);
+        self.release(receipt);
+    }
+
+    /// Lets a packet wait on without its charge, unless too many do so already.
+    pub(super) fn try_to_loosen(&mut self, receipt: &mut Receipt) -> bool {
+        let may = receipt.charge == 0 || self.uncharged < MOST_UNCHARGED;
+        if may {
+            self.loosen(receipt);
+        }
+        may
+    }
+
+    /// Does that for a whole queue, however long.
+    pub(super) fn loosen_all(&mut self, env: &mut Env, port: PortId, lane: Lane) {
+        let mut waiting = self.take_queue(env, (port, lane));
+        while let Some(frame) = waiting.pop(&env.pool) {
+            self.loosen(env.pool.receipt_mut(&frame));
+            self.enqueue(env, port, lane, frame);
+        }
+    }
+
+    fn loosen(&mut self, receipt: &mut Receipt) {
+        self.uncharged += usize::from(receipt.charge > 0);
+        self.release(receipt);
     }
 
     /// Starts as many packets as the free link of `port` takes at once. Each gets its `last_touch`.
@@ -273,8 +309,9 @@ impl Switch {
             // A lane that has no rival need not wait for its next turn.
             let has_rival = self.ports[port.index()].ready().iter().nth(1).is_some();
             let many = if has_rival { 1 } else { most - count };
+            let many = self.ports[port.index()].allowed_frames(lane, many);
             let (frames, taken) = self.dequeue_many(env, (port, lane), many, &mut last_touch);
-            self.ports[port.index()].took_turn(frames.bytes() as usize);
+            self.ports[port.index()].took_turn(env.now, frames.bytes() as usize);
             burst.append(&mut env.pool, frames);
             count += taken;
         }

@@ -1,10 +1,12 @@
 //! Results as text for a terminal.
 
+mod outages;
 pub(crate) mod units;
 
 use comfy_table::{CellAlignment, Table, presets};
 use xorfabric_dataplane::Drops;
 
+pub(crate) use self::outages::outages;
 use crate::run::{MECHANISMS, Mode, Run};
 use crate::traffic::TrafficResult;
 
@@ -109,7 +111,11 @@ pub(crate) fn runs(runs: &[Run]) -> String {
         row.concat().split_off(skip)
     });
     let fabric = table(3 - skip, &header[skip..], rows);
-    format!("{traffic}\n{fabric}{}", notes(runs, &titles, |_| true))
+    let heading =
+        |title: &str| if title.is_empty() { "outage".into() } else { format!("outage in {title}") };
+    let outages: String =
+        titled().map(|(title, run)| outages(&heading(&title), &run.snapshot)).collect();
+    format!("{traffic}\n{fabric}{outages}{}", notes(runs, &titles, |_| true))
 }
 
 /// The mechanisms side by side: what the victim and the heavy flows get. Each combination of other

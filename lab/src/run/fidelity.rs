@@ -21,6 +21,8 @@ pub(super) struct Evidence {
     pub(super) delivered: u64,
     /// Packets that never arrived, intact or not.
     pub(super) lost: u64,
+    /// Those of the `link_down` drops that the scenario's faults explain.
+    pub(super) lost_to_faults: u64,
     /// The most routers on a path.
     pub(super) hops: usize,
     pub(super) source_lateness: Distribution,
@@ -65,14 +67,16 @@ impl Fidelity {
     }
 
     pub(super) fn live(scenario: &Scenario, drops: &Drops, evidence: &Evidence) -> Self {
-        let Evidence { offered, not_offered, delivered, lost, hops, source_lateness, timing } =
-            *evidence;
+        let Evidence {
+            offered, not_offered, delivered, lost, hops, source_lateness, timing, ..
+        } = *evidence;
         let share = |part: u64, whole: u64| part as f64 / whole.max(1) as f64;
         let offered_share = 1.0 - share(not_offered, offered + not_offered);
         let slip_share =
             (timing.slipped.as_secs() / (scenario.duration - scenario.warmup).as_secs()).min(1.0);
         let unexplained = lost.saturating_sub(drops.total() - drops[DropReason::ControlLoss]);
-        let in_kernel = drops[DropReason::KernelRing] + drops[DropReason::LinkDown];
+        let in_kernel = drops[DropReason::KernelRing]
+            + drops[DropReason::LinkDown].saturating_sub(evidence.lost_to_faults);
         let tolerance = scenario.engine.tolerance;
         let late = |who: &str, lateness: Distribution| {
             let p99 = lateness.p99.filter(|&p99| p99 > tolerance.as_nanos())?;
@@ -184,6 +188,7 @@ mod tests {
     fn judged(change: impl FnOnce(&mut Drops, &mut Evidence)) -> Fidelity {
         let timing = build!(Timing { lateness_ns: lateness(1_000_000), slipped: Time::millis(20) });
         let mut evidence = Evidence {
+            lost_to_faults: 0,
             offered: 990,
             not_offered: 10,
             delivered: 490,

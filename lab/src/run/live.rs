@@ -34,8 +34,9 @@ pub(super) fn run(case: &Case, progress: &Progress) -> Result<Measured, Error> {
     let tables = daemon::fetch_tables_from_own(case.plan.clone())
         .map_err(Error::during("install the tables"))?;
     let namespaces = fabric::build_namespaces(&tables, &scenario.engine)?;
-    let (engine, in_use) = progress
-        .suspend(|| fabric::start(&tables, &namespaces, &scenario.engine, streams.len()))?;
+    let (engine, in_use) = progress.suspend(|| {
+        fabric::start(&tables, &namespaces, &scenario.engine, streams.len(), Some(case.daemon()))
+    })?;
     let mut hosts = Hosts {
         sockets: Sockets::open(streams, &namespaces)
             .map_err(Error::during("open the hosts' sockets"))?,
@@ -46,6 +47,7 @@ pub(super) fn run(case: &Case, progress: &Progress) -> Result<Measured, Error> {
         unsent: 0,
     };
     engine.watch(hosts.start, scenario.warmup..scenario.duration)?;
+    engine.play_faults(hosts.start)?;
 
     progress.stage("sending")?;
     let own_core = OwnCore::beside(&engine, &scenario.engine);
@@ -75,6 +77,7 @@ pub(super) fn run(case: &Case, progress: &Progress) -> Result<Measured, Error> {
         not_offered: hosts.unsent + hosts.schedule.remaining(),
         lost: traffic.iter().map(|result| result.lost.saturating_sub(result.corrupt)).sum(),
         delivered: traffic.iter().map(|result| result.delivered).sum(),
+        lost_to_faults: snapshot.links.iter().map(|link| link.lost_to_faults).sum(),
         hops: case.plan.proof.longest_path,
         source_lateness: hosts.lateness.distribution(),
         timing,

@@ -19,7 +19,8 @@ pub(super) fn run(case: &Case, progress: &Progress) -> Result<Measured, Error> {
     let (scenario, tables, streams) = (&case.scenario, &case.plan.tables, &case.streams[..]);
     let window = scenario.warmup..scenario.duration;
     let mut fabric = Simulation::new(tables, probe::stream_of, streams.len(), window.clone())
-        .map_err(Error::during("reserve memory for the simulation"))?;
+        .map_err(Error::during("reserve memory for the simulation"))?
+        .with_daemon(case.daemon());
     let mut tally = Tally::new(streams, tables.adapters.len(), window);
 
     progress.stage("sending")?;

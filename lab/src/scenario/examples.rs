@@ -11,7 +11,7 @@ macro_rules! examples {
 }
 
 const EXAMPLES: &[(&str, &str)] =
-    examples!["hotspot", "hotspot-busy", "incast", "tree-saturation", "grid"];
+    examples!["hotspot", "hotspot-busy", "incast", "tree-saturation", "torus-load", "grid"];
 
 pub(super) fn names() -> impl Iterator<Item = &'static str> {
     EXAMPLES.iter().map(|example| example.0)

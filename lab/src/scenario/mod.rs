@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 use xorfabric_control::Plan;
+use xorfabric_dataplane::Daemon;
 use xorfabric_proto::settings::{self, Settings};
 use xorfabric_proto::{Invalid, Time, build};
 
@@ -38,6 +39,7 @@ pub(crate) struct Scenario {
     pub(crate) flow_control: settings::FlowControl,
     pub(crate) coding: settings::Coding,
     telemetry: settings::Telemetry,
+    fault: Vec<settings::Fault>,
     pub(crate) traffic: Vec<Traffic>,
 }
 
@@ -58,6 +60,7 @@ impl Default for Scenario {
             flow_control,
             coding,
             telemetry,
+            fault: Vec::new(),
             traffic: Vec::new(),
         }
     }
@@ -105,7 +108,7 @@ pub struct Case {
 }
 
 impl Case {
-    fn new(mut scenario: Scenario) -> Result<Self, Invalid> {
+    fn new(mut scenario: Scenario, is_live: bool) -> Result<Self, Invalid> {
         if scenario.duration == Time::ZERO {
             return Err(Invalid::new("duration", "it cannot be 0", "give a time such as \"2s\""));
         } else if scenario.warmup >= scenario.duration {
@@ -130,6 +133,8 @@ impl Case {
             scenario.clone();
         let plan = Plan::new(build!(Settings {
             seed,
+            is_live,
+            fault: scenario.fault.clone(),
             threads: scenario.engine.threads,
             topology,
             adapter,
@@ -144,6 +149,17 @@ impl Case {
             Scenario { topology, adapter, routing, flow_control, coding, telemetry, ..scenario };
 
         let mut warnings = plan.warnings.clone();
+        if let Some(last) = plan
+            .tables
+            .faults
+            .last()
+            .filter(|last| last.at > scenario.duration && !scenario.traffic.is_empty())
+        {
+            warnings.push(format!(
+                "the fault at {} comes after the traffic, so `run` may end before it",
+                last.at
+            ));
+        }
         let streams = streams::resolve(&mut scenario, &plan, &mut warnings)?;
         Ok(Self { scenario, plan: Arc::new(plan), streams, warnings })
     }
@@ -158,11 +174,22 @@ impl Case {
         let Some(cycle) = self.plan.deadlock() else { return Ok(()) };
         let channels: Vec<_> = cycle.iter().map(ToString::to_string).collect();
         let algorithm = &self.scenario.routing.algorithm;
-        let message = format!("the tables of `{algorithm}` can deadlock: {}", channels.join(", "));
+        let when = match self.plan.cycle_from {
+            Time::ZERO => String::new(),
+            from => format!(" after the fault at {from}"),
+        };
+        let message =
+            format!("the tables of `{algorithm}` can deadlock{when}: {}", channels.join(", "));
         Err(Error::deadlock(message).remedy(match self.scenario.routing.allow_deadlock {
             true => "`run` and `up` accept them, since `routing.allow_deadlock` is set",
-            false => "use `dor` on a torus or mesh, break the cycle, or set `routing.allow_deadlock = true`",
+            false => "`routing.algorithm = \"auto\"` is safe; `routing.allow_deadlock = true` runs these anyway",
         }))
+    }
+
+    /// The daemon of a fabric that `run` plays, which is in this process.
+    pub(crate) fn daemon(&self) -> Daemon {
+        let plan = self.plan.clone();
+        Box::new(move |report| plan.update(report).map_err(std::io::Error::other))
     }
 
     /// Like [`Self::deadlock`], unless the scenario allows that.

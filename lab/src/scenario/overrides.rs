@@ -124,7 +124,7 @@ impl Override {
                         cleared.for_each(|other| _ = table.remove(*other));
                     }
                     path = if path.is_empty() { step.into() } else { format!("{path}.{step}") };
-                    let is_list = matches!(&path[..], "traffic" | "topology.link");
+                    let is_list = matches!(&path[..], "traffic" | "topology.link" | "fault");
                     let empty =
                         if is_list { Value::Array(Vec::new()) } else { Table::new().into() };
                     (table.entry(step).or_insert(empty), after)

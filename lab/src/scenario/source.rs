@@ -64,7 +64,8 @@ impl Source {
         self.load_for(overrides, false)
     }
 
-    /// Like [`Self::load`]. A fabric that `is_live` must also fit this machine's cores.
+    /// Like [`Self::load`]. A fabric that `is_live` has some other defaults, and must fit this machine's
+    /// cores.
     pub fn load_for(&self, overrides: &[Override], is_live: bool) -> Result<Case, Error> {
         let mut table = self.table.clone();
         let changed = Override::apply_all(overrides, &mut table)?;
@@ -76,7 +77,7 @@ impl Source {
             cores::check("engine.cpus", cores).map(|()| case)
         };
         document::interpret(table, FORMAT, is_top)
-            .and_then(Case::new)
+            .and_then(|scenario| Case::new(scenario, is_live))
             .and_then(fits)
             .map_err(|invalid| self.document.blame(&invalid, &changed))
     }

@@ -163,8 +163,10 @@ pub(super) fn resolve(
         }
         let stream = traffic.stream(&prefix, scenario.duration, plan)?;
         if stream.senders.is_empty() {
-            warnings
-                .push(format!("traffic `{}` sends nothing: each host maps to itself", stream.name));
+            warnings.push(format!(
+                "traffic `{}` sends nothing: no host has a living partner but itself",
+                stream.name
+            ));
         } else if stream.start >= stream.stop {
             warnings.push(format!(
                 "traffic `{}` sends nothing: it starts after the duration",
@@ -272,13 +274,17 @@ impl Traffic {
                 all_to(&from, hosts(&format!("{prefix}.to"), to, count)?.into())
             }
             (None, None, Some(pattern)) => {
-                let all: Vec<_> = (0..count).map(HostId::new).collect();
+                let is_alive = |host: &HostId| plan.is_on_living_router(*host);
+                let all = (0..count).map(HostId::new);
                 match plan.partners(pattern, &self.name) {
-                    Ok(None) => all_to(&all, all.clone().into()),
+                    Ok(None) => {
+                        let living: Vec<_> = all.filter(is_alive).collect();
+                        all_to(&living, living.clone().into())
+                    }
                     Ok(Some(partners)) => all
-                        .iter()
                         .zip(partners)
-                        .flat_map(|(&h, to)| all_to(&[h], [to].into()))
+                        .filter(|(from, to)| is_alive(from) && is_alive(to))
+                        .flat_map(|(from, to)| all_to(&[from], [to].into()))
                         .collect(),
                     Err(need) => {
                         let cause = format!("this pattern needs {need}");

@@ -37,7 +37,7 @@ fn build(case: &Case, state: &State, interrupt: &Interrupt) -> Result<(), Error>
     let tables = &case.plan.tables;
     let mut scenario = case.scenario.clone();
     scenario.traffic.clear();
-    fs::write(state.scenario(), toml::to_string(&scenario).map_err(Error::failed)?)?;
+    state.record_scenario(&scenario)?;
     fs::create_dir(state.etc())?;
     fs::write(state.etc().join("hosts"), hosts_file(tables))?;
     fs::write(state.etc().join("gai.conf"), PREFER_IPV4)?;

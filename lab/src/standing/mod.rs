@@ -6,6 +6,7 @@
 mod capture;
 mod exec;
 mod lifecycle;
+mod link;
 mod pingall;
 mod process;
 mod service;
@@ -15,6 +16,7 @@ mod status;
 pub use capture::capture;
 pub use exec::exec;
 pub use lifecycle::{down, up};
+pub use link::link;
 pub use pingall::pingall;
 pub use service::{serve_control, serve_engine};
 pub use status::{Overview, Status};

@@ -1,21 +1,25 @@
 //! The two processes of a running fabric.
 
 use std::io::{self, Write};
-use std::path::Path;
-use std::sync::Arc;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+use std::time::Instant;
 
 use axum::extract::{Path as Segments, State as Shared};
 use axum::http::StatusCode;
 use axum::response::{IntoResponse, Response};
-use axum::routing::get;
+use axum::routing::{get, post};
 use axum::{Json, Router};
 use serde::{Deserialize, Serialize};
 use xorfabric_control::{daemon, http};
-use xorfabric_dataplane::{DropReason, Live, Snapshot};
-use xorfabric_deploy::{Namespaces, named};
+use xorfabric_dataplane::{Daemon, DropReason, Live, Snapshot};
+use xorfabric_deploy::{Carriers, Namespaces, named};
+use xorfabric_proto::faults::Links;
+use xorfabric_proto::table::Tables;
 use xorfabric_proto::{NodeId, PortId};
 
 use super::capture;
+use super::link::Change;
 use super::state::State;
 use crate::fabric::{self, EngineInUse};
 use crate::{Case, Error};
@@ -23,6 +27,7 @@ use crate::{Case, Error};
 /// The line with which a process says that it has started.
 pub(super) const READY: &str = "ready";
 pub(super) const COUNTERS: &str = "/v1/counters";
+pub(super) const LINK: &str = "/v1/link";
 
 /// Fails if nobody is left to hear it, so a process whose `up` was killed ends by itself.
 fn say_ready() -> io::Result<()> {
@@ -66,7 +71,18 @@ pub fn serve_engine(name: &str) -> Result<(), Error> {
     let tables = daemon::fetch_tables(&state.control_socket())
         .map_err(Error::during("install the tables"))?;
     let namespaces = named::open(&state.manifest()?.namespaces)?;
-    let (engine, in_use) = fabric::start(&tables, &namespaces, &state.case()?.scenario.engine, 0)?;
+    let (settings, daemon) =
+        (state.case()?.scenario.engine, remote_daemon(state.control_socket(), tables.clone()));
+    let (engine, in_use) = fabric::start(&tables, &namespaces, &settings, 0, Some(daemon))?;
+    let carriers = Carriers::watch(&namespaces)?;
+    let (hosts, ipv6) = (tables.adapters.len(), xorfabric_deploy::has_ipv6(&tables));
+    let running = Arc::new(Running { engine, in_use, namespaces, hosts, ipv6 });
+    let watched = Arc::downgrade(&running);
+    std::thread::Builder::new().name("carriers".into()).spawn(move || {
+        follow_carriers(carriers, &watched)
+            .unwrap_or_else(|error| tracing::warn!("carriers are no longer watched: {error}"));
+    })?;
+    running.engine.play_faults(Instant::now())?;
 
     let api = Router::new()
         .route(
@@ -74,18 +90,50 @@ pub fn serve_engine(name: &str) -> Result<(), Error> {
             get(async |running: Shared<Arc<Running>>| answer(running.counters().map(Json))),
         )
         .route("/v1/capture/{node}/{port}", get(start_capture))
-        .with_state(Arc::new(Running {
-            engine,
-            in_use,
-            namespaces,
-            hosts: tables.adapters.len(),
-            ipv6: xorfabric_deploy::has_ipv6(&tables),
-        }));
+        .route(LINK, post(change_link))
+        .with_state(running);
     Ok(http::runtime()?.block_on(async {
         let stop = http::termination()?;
         say_ready()?;
         http::serve(listener, api, stop).await
     })?)
+}
+
+/// The daemon at `path`. While it does not answer, the engine keeps its tables and asks again.
+fn remote_daemon(path: PathBuf, tables: Tables) -> Daemon {
+    let mut has_warned = false;
+    Box::new(move |report| {
+        let verified =
+            |update| tables.verify_update(&update).map(|()| update).map_err(io::Error::other);
+        let answer = daemon::fetch_update(&path, report).and_then(verified);
+        if let Some(error) = answer.as_ref().err().filter(|_| !has_warned) {
+            tracing::warn!("the control daemon gives no new tables: {error}");
+        }
+        has_warned = answer.is_err();
+        answer
+    })
+}
+
+/// Tells the engine of each carrier that is lost or comes back, for as long as it runs.
+fn follow_carriers(mut carriers: Carriers, running: &Weak<Running>) -> io::Result<()> {
+    let mut known = Links::new();
+    loop {
+        carriers.wait()?;
+        let Some(running) = running.upgrade() else { return Ok(()) };
+        let lost = carriers.lost(&running.namespaces)?;
+        for link in known.symmetric_difference(&lost) {
+            running.engine.set_carrier(*link, !lost.contains(link))?;
+        }
+        known = lost;
+    }
+}
+
+async fn change_link(running: Shared<Arc<Running>>, Json(change): Json<Change>) -> Response {
+    let done = match change {
+        Change::Condition(target, condition) => running.engine.set_condition(target, condition),
+        Change::Tables(link, tables) => running.engine.retune(link, *tables),
+    };
+    answer(done.map(Json))
 }
 
 impl Running {

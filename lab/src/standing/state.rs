@@ -5,17 +5,22 @@ use std::io;
 use std::os::unix::fs::DirBuilderExt;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
+use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use xorfabric_control::find_node;
+use xorfabric_control::{find_node, http};
 use xorfabric_deploy::named::Name;
 use xorfabric_proto::NodeId;
 
+use super::link::Change;
 use super::process::Process;
+use crate::scenario::Scenario;
 use crate::{Case, Error, Source};
 
 const ROOT: &str = "/run/xorfabric";
 const LONGEST_NAME: usize = 48;
+const TIMEOUT: Duration = Duration::from_secs(10);
 
 /// What `up` has made. Each thing is written down before, or as soon as, it exists.
 #[derive(Default, Serialize, Deserialize)]
@@ -97,7 +102,7 @@ impl State {
         names
     }
 
-    /// Keeps `up` and `down` of this fabric apart, until the result is dropped.
+    /// Keeps `up`, `link` and `down` of this fabric apart, until the result is dropped.
     pub(super) fn lock(&self) -> io::Result<File> {
         let folder = File::open(&self.folder)?;
         folder.lock().map(|()| folder)
@@ -106,6 +111,12 @@ impl State {
     /// The scenario, with every setting resolved.
     pub(super) fn scenario(&self) -> PathBuf {
         self.folder.join("scenario.toml")
+    }
+
+    pub(super) fn record_scenario(&self, scenario: &Scenario) -> Result<(), Error> {
+        let draft = self.folder.join("scenario.draft");
+        fs::write(&draft, toml::to_string(scenario).map_err(Error::failed)?)?;
+        Ok(fs::rename(draft, self.scenario())?)
     }
 
     pub(super) fn case(&self) -> Result<Case, Error> {
@@ -134,7 +145,24 @@ impl State {
         UnixStream::connect(self.engine_socket()).map_err(|error| self.no_engine(&error))
     }
 
-    pub(super) fn no_engine(&self, error: &io::Error) -> Error {
+    /// Asks the engine for `path`, or sends it a `change` there.
+    pub(super) fn ask_engine<T: DeserializeOwned>(
+        &self,
+        path: &str,
+        change: Option<&Change>,
+    ) -> Result<T, Error> {
+        let stream = self.connect_to_engine()?;
+        let ask = async {
+            match change {
+                Some(change) => http::post_json(stream, path, change).await,
+                None => http::get_json(stream, path).await,
+            }
+        };
+        let in_time = async { tokio::time::timeout(TIMEOUT, ask).await? };
+        http::runtime()?.block_on(in_time).map_err(|error| self.no_engine(&error))
+    }
+
+    fn no_engine(&self, error: &io::Error) -> Error {
         let (name, log) = (&self.name, self.log());
         let remedy = format!(
             "unless it was killed, {} says why; `xorfabric down {name}` removes what is left",

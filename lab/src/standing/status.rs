@@ -2,10 +2,8 @@
 
 use std::fmt;
 use std::net::IpAddr;
-use std::time::Duration;
 
 use serde::{Serialize, Serializer};
-use xorfabric_control::http;
 use xorfabric_dataplane::Snapshot;
 use xorfabric_proto::{NodeId, address};
 
@@ -15,7 +13,6 @@ use crate::Error;
 use crate::fabric::EngineInUse;
 use crate::report::{self, units};
 
-const TIMEOUT: Duration = Duration::from_secs(10);
 /// The text shows this many of the busiest links. JSON has them all.
 const SHOWN: usize = 10;
 
@@ -108,10 +105,8 @@ impl Status {
     /// Asks the engine of the fabric called `name`.
     pub fn read(name: &str) -> Result<Self, Error> {
         let state = State::open(name)?;
-        let (manifest, stream) = (state.manifest()?, state.connect_to_engine()?);
-        let ask = async { tokio::time::timeout(TIMEOUT, http::get_json(stream, COUNTERS)).await? };
-        let Counters { engine, ipv6: has_ipv6, snapshot } =
-            http::runtime()?.block_on(ask).map_err(|error| state.no_engine(&error))?;
+        let manifest = state.manifest()?;
+        let Counters { engine, ipv6: has_ipv6, snapshot } = state.ask_engine(COUNTERS, None)?;
         let addressed = |node| {
             let [ipv4, ipv6] = address::both(node);
             (node, Addresses { ipv4, ipv6: has_ipv6.then_some(ipv6) })
@@ -173,6 +168,8 @@ impl fmt::Display for Status {
             report::drops(&counters.drops),
             counters.refused
         )?;
+
+        f.write_str(&report::outages("outage", snapshot))?;
 
         let mut links: Vec<_> = snapshot.links.iter().filter(|link| link.packets > 0).collect();
         links.sort_by_key(|link| std::cmp::Reverse(link.bytes));

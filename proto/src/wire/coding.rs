@@ -5,6 +5,7 @@
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::own::{ACK, CODED, FOLLOWER, PREFIX_LEN, PROBE, RECOVERY, SETTLE, VERSION};
 use crate::{Lane, LaneSet, PortId, RouterId};
 
 /// The most packets in a group.
@@ -14,14 +15,6 @@ pub const MAX_PATHS: usize = 4;
 /// The most that a message adds to the packet it carries.
 pub const MAX_OVERHEAD: usize = PREFIX_LEN + size_of::<RawRoute>() + size_of::<RawPiece>();
 
-const VERSION: u8 = 1;
-const PREFIX_LEN: usize = 2;
-const CODED: u8 = 1;
-const RECOVERY: u8 = 2;
-const FOLLOWER: u8 = 3;
-const PROBE: u8 = 4;
-const ACK: u8 = 5;
-const SETTLE: u8 = 6;
 const XOR: u8 = 1;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]

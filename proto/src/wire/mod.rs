@@ -5,8 +5,10 @@
 
 mod checksum;
 pub mod coding;
+pub mod credit;
 pub mod ethernet;
 pub mod fragment;
+pub mod hello;
 pub mod icmp;
 pub mod int;
 pub mod ip;
@@ -15,6 +17,7 @@ pub mod ipv6;
 pub mod neighbor;
 pub mod offload;
 pub mod options;
+pub mod own;
 pub mod pfc;
 
 #[cfg(test)]

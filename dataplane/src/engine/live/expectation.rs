@@ -4,6 +4,8 @@ use xorfabric_proto::Time;
 
 /// How long the fabric's clock waits for a frame that the kernel is carrying.
 const PATIENCE: Time = Time::millis(5);
+/// After so many waits in vain in a row, the link is taken to have failed, and the clock waits no more.
+const MOST_WAITS: u8 = 2;
 
 #[derive(Default)]
 pub(super) struct Expectation {
@@ -12,6 +14,9 @@ pub(super) struct Expectation {
     since: Option<Time>,
     /// Frames that were waited for in vain, and have not come since.
     missing: usize,
+    /// Since the last frame came: the waits in vain, and the frames that went missing or were refused.
+    vain_waits: u8,
+    unanswered: usize,
 }
 
 impl Expectation {
@@ -29,17 +34,38 @@ impl Expectation {
         self.frames += sent;
     }
 
+    /// Notes frames that the other end's interface did not take.
+    #[inline]
+    pub(super) fn add_refused(&mut self, refused: usize) {
+        self.unanswered += refused;
+    }
+
+    /// Stops waiting, and gives the frames that have failed to come since the last that did.
+    pub(super) fn write_off(&mut self) -> usize {
+        self.give_up();
+        self.vain_waits = MOST_WAITS;
+        std::mem::take(&mut self.unanswered)
+    }
+
+    fn give_up(&mut self) {
+        let frames = std::mem::take(&mut self.frames);
+        (self.missing, self.unanswered, self.since) =
+            (self.missing + frames, self.unanswered + frames, None);
+    }
+
     /// Notes a read at `wall` that brought so many frames. Only a surplus counts as late ones, or
     /// one that was really lost would make every later burst seem one short.
     #[inline]
     pub(super) fn settle(&mut self, wall: Time, received: usize) {
         self.missing = self.missing.saturating_sub(received.saturating_sub(self.frames));
         self.frames = self.frames.saturating_sub(received);
-        if self.frames == 0 || received > 0 {
-            self.since = None;
+        if received > 0 {
+            (self.since, self.vain_waits, self.unanswered) = (None, 0, 0);
+        } else if self.frames == 0 || self.vain_waits == MOST_WAITS {
+            self.give_up();
         } else if wall - *self.since.get_or_insert(wall) > PATIENCE {
-            self.missing += std::mem::take(&mut self.frames);
-            self.since = None;
+            self.vain_waits += 1;
+            self.give_up();
         }
     }
 }
@@ -58,5 +84,19 @@ mod tests {
         };
         assert_eq!([step(3, 100, 1), step(0, 101, 0), step(0, 106, 0)], [(2, 0); 3]);
         assert_eq!([step(0, 107, 0), step(4, 108, 4), step(1, 109, 2)], [(0, 2), (0, 2), (0, 1)]);
+    }
+
+    #[test]
+    fn a_link_that_loses_everything_holds_the_clock_only_twice() {
+        let mut waiting = Expectation::default();
+        let mut held = |millis, received| {
+            waiting.add(1);
+            waiting.settle(Time::millis(millis), received);
+            waiting.frames() > 0
+        };
+        let silent = [0, 6, 7, 13, 14, 15].map(|millis| held(millis, 0));
+        assert_eq!(silent, [true, false, true, false, false, false]);
+        assert_eq!([held(16, 1), held(17, 0)], [false, true]);
+        assert_eq!((waiting.write_off(), waiting.missing()), (1, 7));
     }
 }

@@ -3,21 +3,25 @@
 use std::collections::HashMap;
 use std::io;
 use std::ops::Range;
+use std::sync::mpsc;
 use std::time::Instant;
 
-use xorfabric_proto::table::Tables;
+use xorfabric_proto::faults::{Condition, LinkId, Target};
+use xorfabric_proto::table::{ENGINE_STEP, PortTable, THREAD_LEAD, Tables};
 use xorfabric_proto::{HostId, NodeId, PortId, RouterId, Time};
 
 use super::clock::Clock;
 use super::exit::{Exit, Far};
 use super::pin_to_current_core;
 use super::poller::Poller;
+use super::stewardship::{Stewardship, crew};
 use super::team::{Crossing, Member};
 use super::threads::Threads;
-use crate::engine::network::{Network, Whole};
+use crate::engine::network::Network;
+use crate::engine::steward::{Daemon, Steward};
+use crate::engine::whole::Whole;
 use crate::engine::{Capture, Census, Label, Snapshot};
 use crate::measure::{Distribution, Recorder};
-use crate::node::Logic;
 use crate::port::Socket;
 
 /// What a live engine is started with, besides its tables.
@@ -34,12 +38,14 @@ pub struct LiveOptions {
     pub labels: usize,
     /// The core of each thread in turn. With none, the scheduler decides.
     pub cores: Vec<usize>,
+    /// Answers faults with new tables. Without one, the first tables stay.
+    pub daemon: Option<Daemon>,
 }
 
 impl Default for LiveOptions {
     fn default() -> Self {
         let (host_sockets, router_sockets, cores) = Default::default();
-        Self { host_sockets, router_sockets, label: |_| None, labels: 0, cores }
+        Self { host_sockets, router_sockets, label: |_| None, labels: 0, cores, daemon: None }
     }
 }
 
@@ -56,7 +62,7 @@ pub struct Timing {
 
 /// A running engine. Dropping it stops its threads and closes its sockets.
 pub struct Live {
-    threads: Threads,
+    staff: Stewardship,
 }
 
 /// One thread's sockets.
@@ -112,7 +118,8 @@ fn share_out(
 impl Live {
     /// Starts forwarding by these verified tables.
     pub fn start(tables: &Tables, options: LiveOptions) -> io::Result<Self> {
-        let LiveOptions { host_sockets, router_sockets, label, labels, cores } = options;
+        let LiveOptions { host_sockets, router_sockets, label, labels, cores, daemon } = options;
+        let (bell, wakes) = mpsc::channel();
         let shares = share_out(tables, host_sockets, router_sockets)
             .ok_or_else(|| io::Error::other("the sockets do not match the links in the tables"))?;
         let (count, clock, mut threads) = (shares.len(), Clock::start(), Threads::default());
@@ -121,26 +128,59 @@ impl Live {
             let core = cores.iter().copied().cycle().nth(thread);
             threads.add(core.as_slice(), |doorbell| {
                 let member = Some(member).filter(|_| count > 1);
-                Poller::new(network, share.exits, clock.clone(), member, doorbell)
+                let poller = Poller::new(network, share.exits, clock.clone(), member, doorbell)?;
+                Ok(poller.reporting_to(bell.clone()))
             })?;
         }
-        Ok(Self { threads })
+        // The steward's clock is that of the thread that is furthest on.
+        let steward = Steward::new(tables, (ENGINE_STEP + THREAD_LEAD) * 2);
+        Ok(Self { staff: Stewardship::start(threads, steward, daemon, (bell, wakes))? })
+    }
+
+    fn threads(&self) -> &Threads {
+        &self.staff.post.threads
+    }
+
+    /// Plays the faults of the tables, with their time zero at `start`.
+    pub fn play_faults(&self, start: Instant) -> io::Result<()> {
+        self.staff.change(move |steward, all| steward.start_script(all[0].fabric_time(start)))
+    }
+
+    /// Sets the condition of a link or router now, as a fault would.
+    pub fn set_condition(&self, target: Target, condition: Condition) -> io::Result<()> {
+        self.staff
+            .change(move |steward, all| steward.apply(&mut crew(all), target, condition, false))
+    }
+
+    /// Tells the ends of `link` that its interfaces have lost their carrier, or have it back.
+    pub fn set_carrier(&self, link: LinkId, has_carrier: bool) -> io::Result<()> {
+        self.staff.change(move |steward, all| {
+            steward.set_carrier(&mut crew(all), link, has_carrier);
+            for end in steward.ends(link).filter(|_| !has_carrier) {
+                all.iter_mut().for_each(|poller| poller.blame_carrier(end));
+            }
+        })
+    }
+
+    /// Gives `link` another rate, delay, jitter or loss, by new `tables` for its ends in their order.
+    pub fn retune(&self, link: LinkId, tables: [PortTable; 2]) -> io::Result<()> {
+        self.staff.change(move |steward, all| steward.retune(&mut crew(all), link, &tables))
     }
 
     /// Keeps the first thread on the core that the scheduler has found for it, and gives its number.
     pub fn pin(&self) -> io::Result<usize> {
-        self.threads.call_one(0, |_| pin_to_current_core())?
+        self.threads().call_one(0, |_| pin_to_current_core())?
     }
 
     /// Announces traffic at `start`. Distributions cover `window`, counted from then, and lateness is
     /// recorded from the window's start on.
     pub fn watch(&self, start: Instant, window: Range<Time>) -> io::Result<()> {
-        self.threads.call(move |all| all.iter_mut().for_each(|one| one.watch(start, &window)))
+        self.threads().call(move |all| all.iter_mut().for_each(|one| one.watch(start, &window)))
     }
 
     /// Whether the fabric holds no frame, and none waits in a socket.
     pub fn is_empty(&self) -> io::Result<bool> {
-        self.threads.call(|all| {
+        self.threads().call(|all| {
             // The second round reads what the last thread has sent to the first.
             (0..2).for_each(|_| all.iter_mut().for_each(Poller::turn));
             all.iter().all(Poller::is_empty)
@@ -149,14 +189,13 @@ impl Live {
 
     /// The counters as they are now.
     pub fn snapshot(&self) -> io::Result<Snapshot> {
-        self.threads.call(snapshot)
+        self.staff.post.call(|steward, all| snapshot(steward, all))
     }
 
     /// Starts copying the frames that cross the link at a node's port, in both directions.
     pub fn capture(&self, node: NodeId, port: PortId) -> io::Result<Capture> {
-        let capture = self.threads.call(move |all| {
-            let peer =
-                with_whole(all, |whole| Some(whole.find(node)?.0.ports().get(port.index())?.peer))?;
+        let capture = self.threads().call(move |all| {
+            let peer = with_whole(all, |whole| Some(whole.port((node, port))?.peer))?;
             let mut capture = Capture::new(all[0].epoch());
             for (node, port) in [(node, port), peer] {
                 for network in all.iter_mut().map(|poller| &mut poller.network) {
@@ -171,12 +210,12 @@ impl Live {
     /// Stops forwarding for good, and gives the final counts. The sockets stay open until the
     /// engine is dropped.
     pub fn halt(&self) -> io::Result<(Snapshot, Census, Timing)> {
-        self.threads.call(|all| {
+        self.staff.post.call(|steward, all| {
             let slipped = all.iter_mut().map(Poller::stop).max().unwrap_or_default();
             let mut lateness = Recorder::fine();
             all.iter().for_each(|poller| lateness.merge(&poller.lateness));
             let timing = Timing { lateness_ns: lateness.distribution(), slipped };
-            (snapshot(all), with_whole(all, Census::of), timing)
+            (snapshot(steward, all), with_whole(all, Census::of), timing)
         })
     }
 }
@@ -185,8 +224,8 @@ fn with_whole<R>(all: &[Poller], work: impl FnOnce(Whole) -> R) -> R {
     work(Whole(&all.iter().map(|poller| &poller.network).collect::<Vec<_>>()))
 }
 
-fn snapshot(all: &mut [Poller]) -> Snapshot {
-    let mut snapshot = with_whole(all, Snapshot::of);
+fn snapshot(steward: &Steward, all: &mut [Poller]) -> Snapshot {
+    let mut snapshot = with_whole(all, |whole| steward.snapshot(whole));
     let drops = &mut snapshot.fabric.counters.drops;
     all.iter_mut().for_each(|poller| poller.add_kernel_drops(drops));
     snapshot

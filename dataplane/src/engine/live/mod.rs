@@ -9,6 +9,7 @@ mod fabric;
 mod poller;
 mod router;
 mod sleep;
+mod stewardship;
 mod team;
 mod threads;
 

@@ -3,17 +3,19 @@
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
+use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant, SystemTime};
 
-use xorfabric_proto::Time;
 use xorfabric_proto::table::ENGINE_STEP;
 use xorfabric_proto::wire::offload;
+use xorfabric_proto::{NodeId, PortId, Time};
 
 use super::clock::Clock;
 use super::exit::{Exit, Far};
 use super::sleep::Sleeper;
+use super::stewardship::Wake;
 use super::team::Member;
-use crate::counters::Drops;
+use crate::counters::{DropReason, Drops};
 use crate::engine::capture::Tap;
 use crate::engine::network::{Network, Output};
 use crate::measure::Recorder;
@@ -68,6 +70,11 @@ pub(super) struct Poller {
     slipped_before: Time,
     sweep_at: Time,
     worked_at: Time,
+    /// Wakes the steward, and whether it has been rung since the steward last looked.
+    bell: Option<Sender<Wake>>,
+    has_rung: bool,
+    /// Frames that the kernel has lost because a link had no carrier.
+    lost_to_carrier: u64,
 }
 
 impl Poller {
@@ -103,7 +110,20 @@ impl Poller {
             slipped_before: Time::ZERO,
             sweep_at: Time::ZERO,
             worked_at: Time::ZERO,
+            bell: None,
+            has_rung: false,
+            lost_to_carrier: 0,
         })
+    }
+
+    /// Lets it ring `bell` when the health of a link changes.
+    pub(super) fn reporting_to(self, bell: Sender<Wake>) -> Self {
+        Self { bell: Some(bell), ..self }
+    }
+
+    /// The steward is about to take the news.
+    pub(super) fn listen_again(&mut self) {
+        self.has_rung = false;
     }
 
     /// Suits it to a router that stands alone.
@@ -138,6 +158,10 @@ impl Poller {
         if wall >= self.sweep_at {
             self.sweep(wall);
         }
+        if self.network.env.news_at != Time::NEVER && !std::mem::replace(&mut self.has_rung, true) {
+            // Without a steward, the engine is stopping.
+            self.bell.iter().for_each(|bell| drop(bell.send(Wake::News)));
+        }
     }
 
     /// Runs the nodes up to the wall clock, but for no more than one step, and gives their frames
@@ -152,7 +176,8 @@ impl Poller {
             self.slipped_before = self.clock.slipped();
         }
         let mut horizon = self.clock.fabric(wall).min(oldest + self.step);
-        if oldest <= horizon {
+        // Hellos alone are no reason to stay alert.
+        if oldest <= horizon && (wall - self.worked_at < ALERT || !self.network.is_empty()) {
             self.worked_at = wall;
         }
         if self.member.is_some() {
@@ -214,8 +239,9 @@ impl Poller {
             if exit.is_behind() && !self.behind.contains(&index) {
                 self.behind.push(index);
             }
-            if let (&Far::Here(peer), coming @ 1..) = (&exit.far, given.saturating_sub(refused)) {
-                self.exits[peer].expectation.add(coming);
+            if let (&Far::Here(peer), 1..) = (&exit.far, given) {
+                self.exits[peer].expectation.add(given.saturating_sub(refused));
+                self.exits[peer].expectation.add_refused(refused);
                 self.awaited.push(peer);
             }
         }
@@ -350,14 +376,30 @@ impl Poller {
 
     /// Whether it holds no frame, and waits for none.
     pub(super) fn is_empty(&self) -> bool {
-        self.exits.iter().all(|exit| exit.expectation.frames() == 0)
-            && self.network.env.pool.in_use() == 0
+        self.exits.iter().all(|exit| exit.expectation.frames() == 0) && self.network.is_empty()
     }
 
     /// Adds what the kernel has dropped at the sockets.
     pub(super) fn add_kernel_drops(&mut self, drops: &mut Drops) {
         let all = self.exits.iter_mut().flat_map(Exit::dropped);
         all.for_each(|(reason, count)| drops[reason] += count);
+        let excused = self.lost_to_carrier.min(drops[DropReason::KernelRing]);
+        drops[DropReason::KernelRing] -= excused;
+        drops[DropReason::LinkDown] += excused;
+    }
+
+    /// Blames a lost carrier for all that has failed to come to the port of a node, if it is here.
+    pub(super) fn blame_carrier(&mut self, (node, port): (NodeId, PortId)) {
+        let Some(exit) = self.network.exit_at(node, port) else { return };
+        let lost = self.exits[exit].expectation.write_off() as u64;
+        self.lost_to_carrier += lost;
+        self.network
+            .with_node(node, |node, env| node.change_port(env, port, |port, _| port.lost += lost));
+    }
+
+    /// What the fabric's clock reads at `instant`, unless it slips.
+    pub(super) fn fabric_time(&self, instant: Instant) -> Time {
+        self.clock.fabric(self.clock.wall_at(instant))
     }
 
     /// When the fabric's clock read zero, if it had never slipped.

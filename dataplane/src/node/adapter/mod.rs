@@ -4,6 +4,7 @@
 
 mod queues;
 
+use xorfabric_proto::faults::Health;
 use xorfabric_proto::table::{Common, Int, PortTable};
 use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAG_LEN, TAGGED_LEN, UNTAGGED_LEN};
 
@@ -14,6 +15,7 @@ use xorfabric_proto::{HostId, LanePlan, NodeId, PortId, Time, address};
 
 use self::queues::Queues;
 use super::link::Cargo;
+use super::liveness::Ticker;
 use super::{Departure, Env, Logic, Port, telemetry};
 use crate::counters::DropReason;
 use crate::pool::{Batch, Frame, Queue};
@@ -33,6 +35,7 @@ pub(crate) struct Adapter {
     lanes: LanePlan,
     int: Option<Int>,
     port: Port,
+    ticker: Ticker,
     queues: Queues,
     /// What the frames that are being handled have for the host.
     to_host: Queue,
@@ -40,6 +43,9 @@ pub(crate) struct Adapter {
 
 impl Logic for Adapter {
     fn handle_frames(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
+        if port == FABRIC_PORT {
+            self.port.hear(env, &mut frames);
+        }
         while let Some(frame) = frames.pop_to_read(&env.pool) {
             self.receive(env, port, frame);
         }
@@ -50,8 +56,11 @@ impl Logic for Adapter {
     }
 
     fn poll(&mut self, env: &mut Env) {
+        if self.ticker.is_due(env.now) {
+            self.change_port(env, Port::tick);
+        }
         while self.deadline() <= env.now {
-            if !self.port.send_flow_control(env) {
+            if !self.port.send_control(env) {
                 self.send_packets(env);
             }
         }
@@ -59,7 +68,7 @@ impl Logic for Adapter {
 
     #[inline]
     fn deadline(&self) -> Time {
-        self.port.deadline(Time::NEVER)
+        self.port.deadline(Time::NEVER).min(self.ticker.deadline())
     }
 
     fn ports(&self) -> &[Port] {
@@ -78,9 +87,28 @@ impl Adapter {
             lanes: common.lanes.clone(),
             int: common.int,
             port: Port::new(common, host.into(), FABRIC_PORT, table),
+            ticker: Ticker::new(common.hellos),
             queues: Queues::new(common.adapter_buffer),
             to_host: Queue::default(),
         }
+    }
+
+    /// Does something to the port that may change its link's health. Nothing waits for one that is down.
+    pub(super) fn change_port(&mut self, env: &mut Env, change: impl FnOnce(&mut Port, &mut Env)) {
+        change(&mut self.port, env);
+        for lane in self.lanes.data().iter() {
+            while self.port.health() == Health::Down
+                && let Some(frame) = self.queues.pop(&env.pool, lane)
+            {
+                self.port.dequeued(env, lane, env.pool.len(&frame), self.queues.is_empty(lane));
+                self.port.lose(env, frame);
+            }
+        }
+    }
+
+    /// Keeps all packets out of the fabric, or lets them in again.
+    pub(crate) fn hold(&mut self, is_held: bool) {
+        self.port.hold(is_held);
     }
 
     #[inline(always)]
@@ -113,7 +141,7 @@ impl Adapter {
         {
             let len = env.pool.len(&frame);
             self.port.dequeued(env, lane, len, self.queues.is_empty(lane));
-            self.port.took_turn(len);
+            self.port.took_turn(env.now, len);
             burst.push(&mut env.pool, frame);
             count += 1;
         }
@@ -144,6 +172,8 @@ impl Adapter {
         let (len, lane) = (packet.total_len(), self.lanes.entry(packet.class()));
         if len > self.host_mtu {
             return env.discard(frame, DropReason::Mtu);
+        } else if self.port.health() == Health::Down {
+            return self.port.lose(env, frame);
         } else if !self.queues.has_room(destination, lane, len) {
             env.counters.refused += 1;
             if let Some(count) = (env.label)(bytes).and_then(|label| env.refused.get_mut(label)) {

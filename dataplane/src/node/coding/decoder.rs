@@ -190,6 +190,18 @@ impl Decoder {
         self.owes_ack = true;
     }
 
+    /// Gives up waiting for any group, and releases what there is.
+    pub(crate) fn flush(&mut self, env: &mut Env, outcome: &mut Outcome) {
+        for lane in self.data_lanes.iter() {
+            (0..self.lanes[lane.index()].slots.len())
+                .for_each(|_| self.release_first(env, lane, outcome));
+        }
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.held.level() == 0
+    }
+
     /// When [`Self::poll_ack`] has something.
     #[inline]
     pub(crate) fn deadline(&self) -> Time {

@@ -202,6 +202,12 @@ impl Encoder {
         self.plan_settlement(now);
     }
 
+    /// Takes all that is on a `path` to be lost. It is used again once it has answered a probe.
+    pub(crate) fn give_up_path(&mut self, now: Time, path: usize) {
+        self.paths[path].give_up(settle_in(&mut self.lanes));
+        self.plan_settlement(now);
+    }
+
     /// When [`Self::poll_probe`] or [`Self::poll_settle`] has something.
     #[inline]
     pub(crate) fn deadline(&self) -> Time {

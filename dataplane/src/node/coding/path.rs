@@ -184,6 +184,12 @@ impl Path {
         }
     }
 
+    /// Calls `settled` for all that is on the path, which has failed.
+    pub(super) fn give_up(&mut self, settled: impl FnMut(Owner)) {
+        self.outstanding.drain(..).map(|piece| piece.owner).for_each(settled);
+        (self.outstanding_bytes, self.spare) = (0, None);
+    }
+
     pub(super) fn deadline(&self) -> Time {
         self.probe_at
     }
@@ -195,8 +201,7 @@ impl Path {
             return None;
         }
         if self.backoff == LONGEST_BACKOFF && now - self.silent_since > self.table.patience {
-            self.outstanding.drain(..).map(|piece| piece.owner).for_each(settled);
-            (self.outstanding_bytes, self.spare) = (0, None);
+            self.give_up(settled);
         }
         let route = self.next_route();
         self.last_probe = Some((route.sequence, now));

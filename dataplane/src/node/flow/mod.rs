@@ -2,6 +2,7 @@
 //!
 //! To add a mechanism, write a file that implements [`FlowControl`], and add it to [`Flow`].
 
+mod credit;
 mod pfc;
 mod tail_drop;
 
@@ -11,6 +12,7 @@ use xorfabric_proto::table::{Common, PortTable};
 use xorfabric_proto::wire::ethernet::Mac;
 use xorfabric_proto::{Lane, LaneSet, Time};
 
+use self::credit::Credit;
 use self::pfc::Pfc;
 use self::tail_drop::TailDrop;
 use super::Env;
@@ -41,6 +43,33 @@ pub(crate) trait FlowControl {
     /// For how long, up to `now`, any lane has been blocked.
     fn blocked_time(&self, now: Time) -> Time;
 
+    /// Whether it needs [`Self::arrived`], [`Self::sent`] and [`Self::allowed_frames`].
+    fn counts_frames(&self) -> bool {
+        false
+    }
+
+    /// Notes a frame that has come on a lane, whatever then becomes of it.
+    fn arrived(&mut self, _lane: Lane, _len: usize) {}
+
+    /// Notes frames that have been started on a lane.
+    fn sent(&mut self, _now: Time, _lane: Lane, _bytes: usize) {}
+
+    /// How many frames a lane that is not blocked may start at once.
+    fn allowed_frames(&self, _lane: Lane) -> usize {
+        usize::MAX
+    }
+
+    /// The bytes of a lane that are known to be on the link, or to wait at its far end.
+    fn held_by_peer(&self, _lane: Lane) -> u64 {
+        0
+    }
+
+    /// Tells the peer all that it should know, since it may have missed any frame.
+    fn restart(&mut self) {}
+
+    /// Follows a change to the link. Room that frames in flight may need is never taken away.
+    fn retune(&mut self, _port: &PortTable) {}
+
     /// Reads a control frame from the peer. False if it is not this mechanism's.
     fn handle_control(&mut self, now: Time, frame: &[u8]) -> bool;
 
@@ -52,8 +81,10 @@ pub(crate) trait FlowControl {
 }
 
 #[enum_dispatch(FlowControl)]
+#[expect(clippy::large_enum_variant, reason = "a box would cost each packet an indirection")]
 pub(crate) enum Flow {
     Pfc,
+    Credit,
     TailDrop,
 }
 
@@ -61,6 +92,9 @@ impl Flow {
     pub(super) fn new(common: &Common, port: &PortTable) -> Self {
         match common.flow_control {
             FlowControlKind::Pfc => Pfc::new(common, port).into(),
+            FlowControlKind::Credit if !common.lossless.is_empty() => {
+                Credit::new(common, port).into()
+            }
             _ => TailDrop::default().into(),
         }
     }

@@ -35,25 +35,25 @@ pub(crate) struct Pfc {
 
 impl Pfc {
     pub(super) fn new(common: &Common, port: &PortTable) -> Self {
-        Self {
+        let mut pfc = Self {
             lossless: common.lossless,
-            link: build!(Link { rate: port.pause_rate.unwrap_or(port.link.rate) }),
+            link: Link::default(),
             deadline: Time::NEVER,
             xoff: common.xoff.get(),
             xon: common.xon.get(),
-            limit: (common.xoff + port.headroom).get(),
+            limit: 0,
             charged: [0; Lane::COUNT],
             full: LaneSet::EMPTY,
             announced: LaneSet::EMPTY,
-            // A refresh must arrive in time even if it draws more jitter than the pause did.
-            refresh_every: ((port.link.pause_time(u16::MAX) - port.link.jitter) / 2)
-                .max(Time::nanos(1)),
+            refresh_every: Time::NEVER,
             refresh_at: Time::NEVER,
             paused: LaneSet::EMPTY,
             paused_until: [Time::ZERO; Lane::COUNT],
             paused_time: Time::ZERO,
             counted_until: Time::ZERO,
-        }
+        };
+        pfc.retune(port);
+        pfc
     }
 
     fn update_deadline(&mut self) {
@@ -165,6 +165,23 @@ impl FlowControl for Pfc {
         pause.emit(source, env.pool.bytes_mut(&frame).first_chunk_mut()?);
         env.counters.pause_frames += 1;
         Some(frame)
+    }
+
+    fn restart(&mut self) {
+        // As if the peer had been told the opposite of each lane.
+        self.announced = self.lossless.without(self.full);
+        self.update_deadline();
+    }
+
+    fn retune(&mut self, port: &PortTable) {
+        self.link = build!(Link { rate: port.pause_rate.unwrap_or(port.link.rate) });
+        self.limit = self.limit.max(self.xoff + port.headroom.get());
+        // A refresh must arrive in time even if it draws more jitter than the pause did.
+        self.refresh_every =
+            ((port.link.pause_time(u16::MAX) - port.link.jitter) / 2).max(Time::nanos(1));
+        if !self.full.is_empty() {
+            self.restart();
+        }
     }
 }
 

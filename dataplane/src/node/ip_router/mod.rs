@@ -177,7 +177,7 @@ impl IpRouter {
     fn serve(&mut self, env: &mut Env, port: PortId) {
         let Interface { table, messages, .. } = &mut self.interfaces[port.index()];
         let state = &mut self.switch.ports[port.index()];
-        if state.send_flow_control(env) {
+        if state.send_control(env) {
             return;
         } else if let Some(message) = messages.pop(&env.pool) {
             state.link.send_one(env, message, Cargo::Control);

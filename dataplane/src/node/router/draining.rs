@@ -1,6 +1,7 @@
 //! A router's three parts in draining a queue: it encodes for its own congested ports, passes on
 //! the recovery packets of others, and decodes for its incoming links.
 
+use xorfabric_proto::faults::Health;
 use xorfabric_proto::table::{self, Common, Label, PortTable};
 use xorfabric_proto::wire::coding::{MAX_OVERHEAD, Message, Piece, Route};
 use xorfabric_proto::wire::ethernet::{TAGGED_LEN, UNTAGGED_LEN};
@@ -53,6 +54,41 @@ impl Router {
         self.coders.get(port.index()).map(|coder| &coder.decoder)
     }
 
+    /// Stops waiting for all that was to cross the link at `port`, which is down.
+    pub(super) fn give_up_coding(&mut self, env: &mut Env, port: PortId) {
+        self.flush_decoder(env, port);
+        if let Some(lane) = self.common.lanes.recovery() {
+            while let Some(frame) = self.switch.pop(env, port, lane) {
+                self.switch.ports[port.index()].lose(env, frame);
+            }
+        }
+    }
+
+    /// Releases what the decoder of `port` has, complete or not.
+    pub(super) fn flush_decoder(&mut self, env: &mut Env, port: PortId) {
+        if let Some(coder) =
+            self.coders.get_mut(port.index()).filter(|coder| !coder.decoder.is_empty())
+        {
+            let mut outcome = Outcome::default();
+            coder.decoder.flush(env, &mut outcome);
+            self.finish_decoding(env, port, outcome);
+        }
+    }
+
+    /// Stops waiting for what is on a decoding `path` of `port`, which crosses a failed link.
+    pub(crate) fn give_up_path(&mut self, env: &mut Env, port: PortId, path: usize) {
+        if let Some(coder) = self.coders.get_mut(port.index()) {
+            coder.encoder.give_up_path(env.now, path);
+            self.reschedule(env.now, port);
+        }
+    }
+
+    pub(crate) fn retune_coding(&mut self, port: PortId, table: &PortTable) {
+        if let Some(coder) = self.coders.get_mut(port.index()) {
+            coder.load = LoadMeter::new(&table.link, self.common.max_frame());
+        }
+    }
+
     /// Takes one of our own frames, which came on `lane` or on none.
     pub(super) fn handle_coding(
         &mut self,
@@ -87,7 +123,7 @@ impl Router {
             (Message::Ack(ack), None) => {
                 coder.encoder.handle_ack(env.now, &ack);
                 env.pool.free(frame);
-                self.reschedule(port);
+                self.reschedule(env.now, port);
             }
             (Message::Settle(groups), None) => {
                 let mut outcome = Outcome::default();
@@ -112,9 +148,9 @@ impl Router {
                 self.coders[port.index()].decoder.note_arrival(path.into(), route);
                 let Some(piece) = piece else {
                     env.pool.free(frame);
-                    return self.reschedule(port);
+                    return self.reschedule(env.now, port);
                 };
-                self.reschedule(port);
+                self.reschedule(env.now, port);
                 self.decode(env, port, piece.lane, frame, |decoder, env, frame, outcome| {
                     decoder.handle_piece(env, piece, false, frame, outcome);
                 });
@@ -142,6 +178,9 @@ impl Router {
             handle(&mut self.coders[port.index()].decoder, env, frame, &mut outcome);
             self.finish_decoding(env, port, outcome);
         }
+        if self.switch.ports[port.index()].health() == Health::Down {
+            self.flush_decoder(env, port);
+        }
     }
 
     fn finish_decoding(&mut self, env: &mut Env, port: PortId, mut outcome: Outcome) {
@@ -160,13 +199,15 @@ impl Router {
         if let Some((frame, reason)) = outcome.rejected {
             self.switch.discard(env, frame, reason);
         }
-        self.reschedule(port);
+        self.reschedule(env.now, port);
     }
 
     /// The recovery lane is not charged to any ingress and never pauses: its room is reserved.
     fn enqueue_recovery(&mut self, env: &mut Env, port: PortId, frame: Frame) {
         let Coder { recovery_lane, recovery_reserve, .. } = self.coders[port.index()];
-        if self.switch.queue(port, recovery_lane).bytes() + env.pool.len(&frame) as u64
+        if self.switch.ports[port.index()].health() == Health::Down {
+            return self.switch.ports[port.index()].lose(env, frame);
+        } else if self.switch.queue(port, recovery_lane).bytes() + env.pool.len(&frame) as u64
             <= recovery_reserve
         {
             return self.switch.enqueue(env, port, recovery_lane, frame);

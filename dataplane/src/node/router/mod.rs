@@ -1,23 +1,30 @@
 //! A fabric's router: forwards, queues, pauses, codes and stamps.
 //!
 //! The usual packet takes [`Router::handle_frames`] and `forward` on arrival, waits in the
-//! [`Switch`], and leaves by [`Router::poll`] and `serve` when its link is free. Coding is in
-//! [`draining`], and all other packets take the [`slow`] path.
+//! [`Switch`], and leaves by [`Router::poll`] and `serve` when its link is free. If it has more to go by
+//! than its hash, [`steering`] picks its way, and [`rerouting`] may change that while it waits. Coding
+//! is in [`draining`], and all other packets take the [`slow`] path.
 
+mod blockages;
 mod draining;
+mod rerouting;
 mod slow;
+mod steering;
 
-use xorfabric_proto::random::{mix, reduce};
 use xorfabric_proto::routes::Routes;
-use xorfabric_proto::table::{Common, Label, RouterTable};
+use xorfabric_proto::table::{Common, Label, RouterTable, Selection};
 use xorfabric_proto::wire::coding::MAX_OVERHEAD;
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN};
+use xorfabric_proto::wire::own;
 
 use xorfabric_proto::wire::int::Stack;
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::{Lane, NodeId, PortId, RouterId, Time, address};
 
+use self::blockages::Blockages;
 use self::draining::Coder;
+use self::steering::{Options, Steering};
+use super::liveness::Ticker;
 
 use super::responder::Responder;
 use super::switch::{Run, Switch};
@@ -30,9 +37,12 @@ pub(crate) struct Router {
     common: Common,
     /// The longest packet that leaves room for coding's headers.
     packet_mtu: usize,
-    /// Makes this router's choice among equal paths independent of the others'.
-    salt: u64,
     routes: Routes,
+    /// Whether all links work, and a flow's hash alone picks among its choices.
+    is_plain: bool,
+    steering: Steering,
+    blockages: Blockages,
+    ticker: Ticker,
     labels: Vec<Label>,
     pub(crate) switch: Switch,
     responder: Responder,
@@ -43,6 +53,7 @@ pub(crate) struct Router {
 impl Logic for Router {
     fn handle_frames(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
         let (mut run, mut latest, now) = (Run::NONE, None, env.now);
+        let may_owe_credit = self.switch.ports[port.index()].hear(env, &mut frames);
         while let Some(frame) = frames.pop_to_read(&env.pool) {
             let mut view = env.pool.view(&frame);
             let to = match Header::parse(view.bytes()) {
@@ -64,19 +75,25 @@ impl Logic for Router {
             }
         }
         self.switch.finish(env, run);
+        if may_owe_credit {
+            self.switch.reschedule(port);
+        }
     }
 
     fn poll(&mut self, env: &mut Env) {
+        if self.timers() <= env.now {
+            self.run_timers(env);
+        }
         // Serving one port can give work to any other, such as a resume or a recovery packet.
         while let Some(port) = self.switch.next_due(env.now) {
             self.serve(env, port);
-            self.reschedule(port);
+            self.reschedule(env.now, port);
         }
     }
 
     #[inline]
     fn deadline(&self) -> Time {
-        self.switch.deadline()
+        self.switch.deadline().min(self.timers())
     }
 
     fn ports(&self) -> &[Port] {
@@ -91,17 +108,33 @@ impl Router {
             common.fabric_mtu.saturating_sub(common.coding.map_or(0, |_| MAX_OVERHEAD));
         let port = |(port, table)| (Port::new(common, id.into(), port, table), packet_mtu);
         let coder = |(port, table)| Some(Coder::new(common, common.coding?, (id, port), table));
-        Self {
+
+        let moves_packets =
+            common.steering.has_escapes || common.steering.selection == Selection::Packet;
+        let mut router = Self {
             id,
             common: common.clone(),
             packet_mtu,
-            salt: mix(mix(0, common.seed), id.index() as u64),
+            is_plain: false,
+            steering: Steering::new(common, id),
+            blockages: Blockages::new(
+                table.ports.len() * usize::from(moves_packets),
+                common.steering.patience,
+            ),
+            ticker: Ticker::new(common.hellos),
             routes: table.routes.clone(),
             labels: table.labels.clone(),
             switch: Switch::new(common, id.index() as u32, tables().map(port)),
             responder: Responder::new(common),
             coders: tables().filter_map(coder).collect(),
-        }
+        };
+        router.update_plainness();
+        router
+    }
+
+    #[inline(always)]
+    fn timers(&self) -> Time {
+        self.ticker.deadline().min(self.blockages.deadline())
     }
 
     /// Makes a packet from one host to another ready for its queue, and gives its port and lane.
@@ -109,7 +142,7 @@ impl Router {
     /// batch is not looked up again.
     #[inline(always)]
     fn forward<const V6: bool>(
-        &self,
+        &mut self,
         view: &mut View,
         receipt: Receipt,
         latest: &mut Option<(u128, (PortId, Lane))>,
@@ -123,8 +156,12 @@ impl Router {
             (key, _) => {
                 address::node_at(packet.source())?.host()?;
                 let destination = address::node_at(packet.destination())?.host()?;
-                let to = self.choose(&packet, stack, destination.into(), receipt)?;
-                *latest = key.map(|key| (key, to));
+                let to = self
+                    .choose(&packet, stack, destination.into(), receipt, receipt.since)?
+                    .ok()?;
+                let is_for_flow =
+                    self.is_plain || self.common.steering.selection != Selection::Packet;
+                *latest = key.filter(|_| is_for_flow).map(|key| (key, to));
                 to
             }
         };
@@ -150,28 +187,32 @@ impl Router {
         Stack::parse(packet, self.common.int?.udp_port)
     }
 
-    /// The port and lane by which a packet that came as its `receipt` says goes to `destination`.
+    /// The port and lane by which a packet that came as its `receipt` says goes to `destination`, or
+    /// the port of the failed link at which it is lost. `None` if it has no route.
     #[inline(always)]
     fn choose(
-        &self,
+        &mut self,
         packet: &Packet,
         stack: Option<Stack>,
         destination: NodeId,
         receipt: Receipt,
-    ) -> Option<(PortId, Lane)> {
+        now: Time,
+    ) -> Option<Result<(PortId, Lane), PortId>> {
         let routing_lane = self.common.lanes.routing_lane(receipt.lane)?;
+        let first_lane = receipt.lane.index() - routing_lane;
+        let flow_hash = || telemetry::flow_hash(packet, stack);
         let choice = match self.routes.choices(destination, receipt.port, routing_lane) {
             [] => return None,
-            [only] => only,
-            several => {
-                let hash = mix(self.salt, telemetry::flow_hash(packet, stack).into());
-                &several[reduce(hash, several.len() as u64) as usize]
+            [only] if self.is_plain => *only,
+            several if self.is_plain => several[self.steering.place(flow_hash(), several.len())],
+            choices => {
+                let (switch, back) = (&self.switch, (!receipt.is_own).then_some(receipt.port));
+                let options =
+                    Options { switch, now, choices, first_lane, back, flow_hash: flow_hash() };
+                return Some(self.steering.pick(&options, &mut self.blockages));
             }
         };
-        Some((
-            choice.port,
-            Lane::new(receipt.lane.index() - routing_lane + usize::from(choice.lane)),
-        ))
+        Some(Ok((choice.port, Lane::new(first_lane + usize::from(choice.lane)))))
     }
 
     #[inline(never)]
@@ -183,13 +224,12 @@ impl Router {
                 *env.pool.receipt_mut(&frame) = Receipt::new(env.now, port, lane);
                 self.route(env, frame);
             }
-            Some(Header { lane, ether_type: ethernet::XORFABRIC, .. }) => {
+            Some(Header { lane, ether_type: ethernet::XORFABRIC, .. })
+                if own::link_message(env.pool.bytes(&frame)).is_none() =>
+            {
                 self.handle_coding(env, port, lane, frame);
             }
-            Some(_) => {
-                self.switch.ports[port.index()].handle_control(env, frame);
-                self.switch.reschedule(port);
-            }
+            Some(_) => self.change_port(env, port, |port, env| port.handle_control(env, frame)),
             None => env.discard(frame, DropReason::Malformed),
         }
     }
@@ -197,7 +237,7 @@ impl Router {
     /// Starts at most one frame or burst on a port whose link is free.
     #[inline]
     fn serve(&mut self, env: &mut Env, port: PortId) {
-        if self.switch.ports[port.index()].send_flow_control(env) {
+        if self.switch.ports[port.index()].send_control(env) {
             return;
         }
         if self.coders.is_empty() {
@@ -208,7 +248,10 @@ impl Router {
     }
 
     #[inline]
-    fn reschedule(&mut self, port: PortId) {
+    fn reschedule(&mut self, now: Time, port: PortId) {
+        if self.blockages.is_on() {
+            self.blockages.update(now, port, self.switch.ports[port.index()].stuck());
+        }
         let coding = self.coders.get(port.index()).map_or(Time::NEVER, Coder::deadline);
         self.switch.set_own_work(port, coding);
     }

@@ -7,7 +7,7 @@
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
 use xorfabric_proto::wire::icmp::Problem;
 use xorfabric_proto::wire::ip::{self, Packet};
-use xorfabric_proto::{Lane, PortId, address};
+use xorfabric_proto::{Lane, PortId, Time, address};
 
 use super::{DropReason, Env, Frame, Router, View, tag_packet, telemetry};
 
@@ -16,6 +16,8 @@ enum Exception {
     Drop(DropReason),
     /// It is dropped, and its source is told.
     Report(DropReason, Problem),
+    /// It has no other way than the failed link at this port.
+    Lost(PortId),
     /// It is for this router.
     Deliver,
     /// It is longer than this, the MTU of its next link.
@@ -27,7 +29,7 @@ enum Exception {
 impl Router {
     /// Queues the packet in a frame that has a receipt, and may have been charged.
     pub(super) fn route(&mut self, env: &mut Env, frame: Frame) {
-        match self.next_hop(&mut env.pool.view(&frame)) {
+        match self.next_hop(env.now, &mut env.pool.view(&frame)) {
             Ok(to) if env.pool.receipt(&frame).charge == 0 => {
                 self.switch.accept_one(env, to, frame)
             }
@@ -40,14 +42,14 @@ impl Router {
     }
 
     /// Checks a packet, chooses its port and lane, takes one from its TTL, and addresses its frame.
-    fn next_hop(&self, view: &mut View) -> Result<(PortId, Lane), Exception> {
+    fn next_hop(&mut self, now: Time, view: &mut View) -> Result<(PortId, Lane), Exception> {
         let receipt = *view.receipt();
         let packet = Packet::parse(&view.bytes()[TAGGED_LEN..])
             .filter(|_| self.common.lanes.routing_lane(receipt.lane).is_some())
             .ok_or(Exception::Drop(DropReason::Malformed))?;
         let ends = [packet.source(), packet.destination()].map(address::node_at);
         let (stack, len, ttl) = (self.stack(&packet), packet.total_len(), packet.ttl());
-        let choice = ends[1].and_then(|to| self.choose(&packet, stack, to, receipt));
+        let choice = ends[1].and_then(|to| self.choose(&packet, stack, to, receipt, now));
         let host_len = len - telemetry::added_len(stack);
         view.receipt().has_int = stack.is_some();
         view.trim(0, TAGGED_LEN + len);
@@ -59,7 +61,7 @@ impl Router {
             Some(_) if ttl <= 1 => {
                 return Err(Exception::Report(DropReason::Ttl, Problem::TimeExceeded));
             }
-            Some(choice) => choice,
+            Some(choice) => choice.map_err(Exception::Lost)?,
         };
         let (egress, bytes) = (&self.switch.ports[port.index()], view.bytes_mut());
         if host_len > egress.link.mtu() {
@@ -80,6 +82,7 @@ impl Router {
         self.switch.release(env.pool.receipt_mut(&frame));
         match exception {
             Exception::Drop(reason) => env.discard(frame, reason),
+            Exception::Lost(port) => self.switch.ports[port.index()].lose(env, frame),
             Exception::Report(reason, problem) => self.report(env, frame, reason, problem),
             Exception::Deliver => match self.responder.echo(env, &frame) {
                 Some(reply) => {
@@ -96,7 +99,7 @@ impl Router {
     }
 
     /// Fragments are routed afresh, since they no longer hash by their ports.
-    fn fragment(&mut self, env: &mut Env, frame: Frame, mtu: usize) {
+    pub(super) fn fragment(&mut self, env: &mut Env, frame: Frame, mtu: usize) {
         let Some(mut fragments) = self.responder.fragments(env, &frame, mtu) else {
             return self.report(env, frame, DropReason::Mtu, Problem::TooBig(mtu as u16));
         };

@@ -1,0 +1,155 @@
+//! The paths between two nodes, as the tables have them.
+
+use std::collections::{BTreeMap, BTreeSet, HashMap};
+
+use serde::Serialize;
+use xorfabric_proto::faults::Links;
+use xorfabric_proto::routes::Role;
+use xorfabric_proto::table::Tables;
+use xorfabric_proto::{NodeId, PortId, RouterId};
+
+use crate::decoding;
+
+/// The ways from one node to another.
+#[derive(Clone, Debug, Default, Serialize)]
+#[non_exhaustive]
+pub struct Paths {
+    /// How many sequences of nodes there are. Beyond 64 bits, it stays at the largest number.
+    pub path_count: u64,
+    /// The first of them. Those that need no escape lane come first.
+    pub paths: Vec<Path>,
+    /// For each link of those that can be drained by coding, the nodes of each way around it.
+    pub decoding_paths: Vec<Vec<NodeId>>,
+}
+
+/// One way from a node to another.
+#[derive(Clone, Debug, Serialize)]
+#[non_exhaustive]
+pub struct Path {
+    /// Its nodes, with both ends.
+    pub nodes: Vec<NodeId>,
+    /// One for each link between them.
+    pub steps: Vec<Step>,
+}
+
+/// The routing lanes on which a packet can take one link of a path.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Step {
+    /// Those that it may choose.
+    pub lanes: BTreeSet<u8>,
+    /// Those that it takes only if the others are blocked.
+    pub escape_lanes: BTreeSet<u8>,
+}
+
+/// A router, the port by which a packet came there, and the lanes on which it can have.
+type Place = (RouterId, PortId, BTreeSet<u8>);
+
+pub(crate) fn between(
+    tables: &Tables,
+    failed: &Links,
+    [from, to]: [NodeId; 2],
+    most: usize,
+) -> Paths {
+    let mut search = Search { tables, failed, to, counts: HashMap::new() };
+    let (mut found, mut path) = (Paths::default(), Path { nodes: vec![from], steps: Vec::new() });
+    let (first, port) = match from.host().map(|host| &tables.adapters[host.index()]) {
+        Some(link) if failed.contains(&[from, link.peer].into()) => return found,
+        Some(link) => {
+            path.nodes.push(link.peer);
+            path.steps.push(Step { lanes: [0].into(), ..Step::default() });
+            (link.peer, link.peer_port)
+        }
+        None => (from, PortId::new(0)),
+    };
+    let start = (RouterId::new(first.position(0)), port, [0].into());
+    found.path_count = search.count(&start);
+    search.list(&start, &mut path, &mut found.paths, most);
+
+    let links = found.paths.iter().flat_map(|path| path.nodes.windows(2));
+    for link in links.collect::<BTreeSet<_>>() {
+        let Some(router) = link[0].router() else { continue };
+        let ports = tables.routers[router.index()].ports.iter().filter(|port| port.peer == link[1]);
+        for around in ports.flat_map(|port| &port.paths) {
+            let steps = decoding::steps(&tables.routers, router, around);
+            let nodes: Vec<NodeId> =
+                steps.iter().map(|step| step.0.into()).chain([link[1]]).collect();
+            if nodes.windows(2).all(|ends| !failed.contains(&[ends[0], ends[1]].into())) {
+                found.decoding_paths.push(nodes);
+            }
+        }
+    }
+    found
+}
+
+struct Search<'a> {
+    tables: &'a Tables,
+    failed: &'a Links,
+    to: NodeId,
+    counts: HashMap<Place, u64>,
+}
+
+impl Search<'_> {
+    /// Each next node, how a packet gets there, and where it then is unless that is a host.
+    fn onward(&self, (at, port, lanes): &Place) -> Vec<(NodeId, Step, Option<Place>)> {
+        let (router, mut steps) = (&self.tables.routers[at.index()], BTreeMap::<_, Step>::new());
+        for &lane in lanes {
+            let choices = router.routes.choices(self.to, *port, lane.into());
+            for choice in choices.iter().filter(|choice| choice.role != Role::Spare) {
+                let step = steps.entry(choice.port).or_default();
+                let is_escape = choice.role != choices[0].role;
+                if is_escape { &mut step.escape_lanes } else { &mut step.lanes }
+                    .insert(choice.lane);
+            }
+        }
+        let over = |(port, step): (PortId, Step)| {
+            let link = &router.ports[port.index()];
+            let place = (link.peer.router())
+                .map(|next| (next, link.peer_port, &step.lanes | &step.escape_lanes));
+            (!self.failed.contains(&[(*at).into(), link.peer].into()))
+                .then_some((link.peer, step, place))
+        };
+        let mut onward: Vec<_> = steps.into_iter().filter_map(over).collect();
+        onward.sort_by_key(|(_, step, _)| step.lanes.is_empty());
+        onward
+    }
+
+    fn count(&mut self, place: &Place) -> u64 {
+        if NodeId::from(place.0) == self.to {
+            return 1;
+        } else if let Some(&count) = self.counts.get(place) {
+            return count;
+        }
+        // Tables that circle have no path that way.
+        self.counts.insert(place.clone(), 0);
+        let counts = self
+            .onward(place)
+            .into_iter()
+            .map(|(.., next)| next.map_or(1, |next| self.count(&next)));
+        let count = counts.fold(0, u64::saturating_add);
+        self.counts.insert(place.clone(), count);
+        count
+    }
+
+    /// Adds the paths that start as `path` does, up to `most` in all.
+    fn list(&mut self, place: &Place, path: &mut Path, all: &mut Vec<Path>, most: usize) {
+        if NodeId::from(place.0) == self.to {
+            return all.push(path.clone());
+        }
+        for (node, step, next) in self.onward(place) {
+            // No TTL is enough for a longer one.
+            if all.len() >= most || path.steps.len() > u8::MAX.into() {
+                return;
+            }
+            path.nodes.push(node);
+            path.steps.push(step);
+            match next {
+                Some(next) if self.count(&next) > 0 => self.list(&next, path, all, most),
+                Some(_) => {}
+                None => all.push(path.clone()),
+            }
+            path.nodes.pop();
+            path.steps.pop();
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! Proven routes for any set of failed links, and whether they can be swapped in under traffic.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+
+use petgraph::unionfind::UnionFind;
+use xorfabric_proto::faults::{Links, Report, Update};
+use xorfabric_proto::routes::Routes;
+use xorfabric_proto::{Invalid, Time, build};
+
+use crate::proof::{self, Proof};
+use crate::routing::{self, CARELESS, Graph, SAFE_ANYWHERE, Style};
+use crate::topology::Topology;
+
+/// Tables are kept for this many sets of links, which a swap's proof may need again.
+const KEPT: usize = 6;
+/// Rather than prove more tables than this together, the fabric is drained.
+const MOST_MIXED: usize = 4;
+
+/// The routes for one set of failed links.
+#[derive(Debug)]
+pub(crate) struct Routed {
+    pub(crate) routes: Arc<[Routes]>,
+    pub(crate) proof: Proof,
+    /// Whether the algorithm's own routes failed the proof, and up*/down* stands in.
+    is_stand_in: bool,
+}
+
+/// What holds in all states that a scenario's faults reach.
+pub(crate) struct Survey {
+    /// The routes of the first.
+    pub(crate) first: Arc<Routed>,
+    /// The worst findings.
+    pub(crate) proof: Proof,
+    /// When the first state with a cycle begins.
+    pub(crate) cycle_from: Time,
+}
+
+#[derive(Debug)]
+pub(crate) struct Planner {
+    pub(crate) topology: Topology,
+    pub(crate) style: Style,
+    algorithm: String,
+    /// Whether any lane is lossless. If not, no table can deadlock.
+    pub(crate) pauses: bool,
+    allows_deadlock: bool,
+    kept: Mutex<VecDeque<(Links, Arc<Routed>)>>,
+}
+
+impl Planner {
+    pub(crate) fn new(
+        topology: Topology,
+        algorithm: &str,
+        allows_deadlock: bool,
+    ) -> Result<Self, Invalid> {
+        let style = routing::build(algorithm, &Graph::new(&topology, &Links::new()))?.style();
+        let (algorithm, kept) = (algorithm.into(), Mutex::default());
+        Ok(Self { topology, style, algorithm, pauses: true, allows_deadlock, kept })
+    }
+
+    /// The routes that are installed when these links have failed.
+    fn routed(&self, failed: &Links) -> Result<Arc<Routed>, Invalid> {
+        let known =
+            self.kept().iter().find(|known| known.0 == *failed).map(|known| known.1.clone());
+        let is_careless = self.algorithm == CARELESS && self.allows_deadlock;
+        let routed = known.map_or_else(|| self.plan(failed, !is_careless).map(Arc::new), Ok)?;
+        self.keep(failed, &routed);
+        Ok(routed)
+    }
+
+    /// Proves the routes of each of these `states`, which have their first times and failed links.
+    pub(crate) fn survey(
+        &self,
+        states: &[(Time, Links)],
+        warnings: &mut Vec<String>,
+    ) -> Result<Survey, Invalid> {
+        // What is wrong with `shortest` must be shown, not mended.
+        let of = |failed| self.plan(failed, self.algorithm != CARELESS).map(Arc::new);
+        let first = of(&states[0].1)?;
+        self.keep(&states[0].1, &first);
+        let mut survey = Survey { first, proof: Proof::default(), cycle_from: Time::ZERO };
+        for (index, (from, failed)) in states.iter().enumerate() {
+            let routed = if index == 0 { survey.first.clone() } else { of(failed)? };
+            if survey.proof.cycle.is_none() {
+                survey.cycle_from = *from;
+            }
+            survey.proof.include(&routed.proof);
+            if routed.is_stand_in {
+                warnings.push(format!(
+                    "with the faults up to {from}, `{}` could deadlock, so `{SAFE_ANYWHERE}` stands in for it",
+                    self.algorithm
+                ));
+            }
+        }
+        Ok(survey)
+    }
+
+    fn kept(&self) -> MutexGuard<'_, VecDeque<(Links, Arc<Routed>)>> {
+        self.kept.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn keep(&self, failed: &Links, routed: &Arc<Routed>) {
+        let mut kept = self.kept();
+        kept.retain(|known| known.0 != *failed);
+        kept.push_front((failed.clone(), routed.clone()));
+        kept.truncate(KEPT);
+    }
+
+    fn plan(&self, failed: &Links, may_stand_in: bool) -> Result<Routed, Invalid> {
+        if !self.style.reroutes && !failed.is_empty() {
+            let whole = self.routed(&Links::new())?;
+            let reach = proof::reach(&self.topology, &whole.routes, failed);
+            let proof = Proof { cycle: whole.proof.cycle.clone(), ..reach };
+            return Ok(Routed { routes: whole.routes.clone(), proof, is_stand_in: false });
+        }
+        let graph = Graph::new(&self.topology, failed);
+        let by = |name: &str| {
+            let routes =
+                routing::compile_for(&*routing::build(name, &graph)?, &graph, self.style.lanes);
+            let cycle = proof::cycle(&self.topology, self.style.lanes, &[&routes]);
+            let proof = Proof { cycle, ..proof::reach(&self.topology, &routes, failed) };
+            Ok(Routed { routes: routes.into(), proof, is_stand_in: name != self.algorithm })
+        };
+        let own = by(&self.algorithm)?;
+        let is_unsafe = own.proof.cycle.is_some() && self.pauses;
+        if is_unsafe && may_stand_in && !failed.is_empty() { by(SAFE_ANYWHERE) } else { Ok(own) }
+    }
+
+    /// The answer to `report`, but for its decoding paths.
+    pub(crate) fn update(&self, report: &Report) -> Result<Update, Invalid> {
+        let failed =
+            if self.style.reroutes { self.dispensable(report) } else { report.down.clone() };
+        let new = self.routed(&failed)?;
+        let mut update = build!(Update { unreachable_pairs: new.proof.unreachable_pairs });
+        if !self.style.reroutes {
+            return Ok(update);
+        } else if report.installed.last() != Some(&failed) {
+            let earlier = report.installed.iter().filter(|&links| *links != failed);
+            let earlier = earlier.map(|links| self.routed(links)).collect::<Result<Vec<_>, _>>()?;
+            let all = || earlier.iter().chain([&new]);
+            // Draining makes no table safe that is unsafe alone, and might never end.
+            let matters = self.pauses && all().all(|routed| routed.proof.cycle.is_none());
+            let union: Vec<_> = all().map(|routed| &routed.routes[..]).collect();
+            update.needs_drain = matters
+                && (union.len() > MOST_MIXED
+                    || proof::cycle(&self.topology, self.style.lanes, &union).is_some());
+            update.routes = Some(new.routes.to_vec());
+        }
+        update.avoided = failed;
+        Ok(update)
+    }
+
+    /// The links that are down, and those of the suspected ones that no node depends on. Packets wait
+    /// for the others, since their far end may only have stalled.
+    fn dispensable(&self, report: &Report) -> Links {
+        let Topology { routers, hosts, .. } = &self.topology;
+        let mut parts = UnionFind::new(routers.len() + hosts.len());
+        let (doubtful, sound): (Vec<_>, Vec<_>) = (self.topology.links())
+            .filter(|link| !report.down.contains(link))
+            .partition(|link| report.suspected.contains(link));
+        let redundant = sound.into_iter().chain(doubtful).filter(|link| {
+            let [a, b] = link.ends().map(|end| end.position(routers.len()));
+            !parts.union(a, b) && report.suspected.contains(link)
+        });
+        redundant.chain(report.down.iter().copied()).collect()
+    }
+}

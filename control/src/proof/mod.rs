@@ -1,0 +1,79 @@
+//! What following every route through the tables shows. It reads only the tables and the links, so
+//! it covers any algorithm.
+
+mod reach;
+mod waits;
+
+use std::fmt;
+
+use serde::Serialize;
+use xorfabric_proto::NodeId;
+use xorfabric_proto::routes::Routes;
+
+pub(crate) use self::reach::reach;
+pub(crate) use self::waits::cycle;
+
+/// One direction of one link, on one routing lane.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[non_exhaustive]
+pub struct Channel {
+    /// The sender.
+    pub from: NodeId,
+    /// The receiver.
+    pub to: NodeId,
+    /// The routing lane.
+    pub lane: usize,
+}
+
+impl fmt::Display for Channel {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} -> {} (lane {})", self.from, self.to, self.lane)
+    }
+}
+
+/// What tables do to packets.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Proof {
+    /// Channels that can each wait for the next, and the last for the first.
+    pub cycle: Option<Vec<Channel>>,
+    /// Ordered pairs of hosts on living routers, with some choice of route that does not arrive.
+    pub unreachable_pairs: usize,
+    /// The most routers on any path.
+    pub longest_path: usize,
+}
+
+impl Proof {
+    /// Keeps the worse of each finding.
+    pub(crate) fn include(&mut self, other: &Self) {
+        self.cycle = self.cycle.take().or_else(|| other.cycle.clone());
+        self.unreachable_pairs = self.unreachable_pairs.max(other.unreachable_pairs);
+        self.longest_path = self.longest_path.max(other.longest_path);
+    }
+}
+
+/// A mark for each set of choices of each router. It holds for one destination.
+struct Marks<T> {
+    first: Vec<usize>,
+    marks: Vec<Option<(NodeId, T)>>,
+}
+
+impl<T: Copy> Marks<T> {
+    fn new(routes: &[Routes]) -> Self {
+        let mut count = 0;
+        let place = |routes: &Routes| {
+            count += routes.sets().len();
+            count - routes.sets().len()
+        };
+        let first = routes.iter().map(place).collect();
+        Self { first, marks: vec![None; count] }
+    }
+
+    fn get(&self, (router, set): (usize, usize), destination: NodeId) -> Option<T> {
+        Some(self.marks[self.first[router] + set].filter(|mark| mark.0 == destination)?.1)
+    }
+
+    fn set(&mut self, (router, set): (usize, usize), destination: NodeId, mark: T) {
+        self.marks[self.first[router] + set] = Some((destination, mark));
+    }
+}

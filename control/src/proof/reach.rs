@@ -1,0 +1,71 @@
+//! Whether every choice of route arrives, and so that no packet can circle for ever.
+
+use xorfabric_proto::faults::Links;
+use xorfabric_proto::routes::{Role, Routes};
+use xorfabric_proto::{NodeId, PortId, RouterId};
+
+use super::{Marks, Proof};
+use crate::topology::Topology;
+
+/// Follows `routes` between all hosts while the `dead` links lose everything. It seeks no cycle.
+pub(crate) fn reach(topology: &Topology, routes: &[Routes], dead: &Links) -> Proof {
+    let is_dead = |router: RouterId, peer: NodeId| dead.contains(&[router.into(), peer].into());
+    let of_router = |router: RouterId| {
+        topology.routers[router.index()].iter().map(|port| is_dead(router, port.peer)).collect()
+    };
+    let dead: Vec<Vec<bool>> = topology.router_ids().map(of_router).collect();
+    let linked: Vec<Vec<PortId>> = (topology.router_ids())
+        .map(|at| topology.hosts_on(at).filter(|port| !dead[at.index()][port.index()]).collect())
+        .collect();
+    let living = topology.router_ids().filter(|router| dead[router.index()].contains(&false));
+    let hosts: usize = living.map(|router| topology.hosts_on(router).count()).sum();
+
+    let mut walk = Walk { topology, routes, dead: &dead, marks: Marks::new(routes) };
+    let mut proof =
+        Proof { unreachable_pairs: hosts * hosts.saturating_sub(1), ..Proof::default() };
+    for to in topology.router_ids().filter(|to| !linked[to.index()].is_empty()) {
+        for (at, ports) in topology.router_ids().zip(&linked) {
+            let partners = linked[to.index()].len() - usize::from(at == to);
+            for routers in ports.iter().filter_map(|&port| walk.follow(at, port, 0, to)) {
+                proof.unreachable_pairs -= partners;
+                proof.longest_path = proof.longest_path.max(routers.into());
+            }
+        }
+    }
+    proof
+}
+
+struct Walk<'a> {
+    topology: &'a Topology,
+    routes: &'a [Routes],
+    /// For each router and port.
+    dead: &'a [Vec<bool>],
+    /// What [`Self::follow`] has found.
+    marks: Marks<Option<u16>>,
+}
+
+impl Walk<'_> {
+    /// The most routers that a packet passes from `at` on, or `None` if a choice does not get it there.
+    fn follow(&mut self, at: RouterId, port: PortId, lane: usize, to: RouterId) -> Option<u16> {
+        if at == to {
+            return Some(1);
+        }
+        let routes = &self.routes[at.index()];
+        let place = (at.index(), routes.set_number(to.into(), port, lane)?);
+        if let Some(routers) = self.marks.get(place, to.into()) {
+            return routers;
+        }
+        // A packet that comes back here before the answer is known is going round in circles.
+        self.marks.set(place, to.into(), None);
+        let mut longest = None;
+        for choice in routes.sets()[place.1].iter().filter(|choice| choice.role != Role::Spare) {
+            let link = &self.topology.routers[at.index()][choice.port.index()];
+            let next =
+                link.peer.router().filter(|_| !self.dead[at.index()][choice.port.index()])?;
+            let onward = self.follow(next, link.peer_port, choice.lane.into(), to)?;
+            longest = longest.max(Some(onward.saturating_add(1)));
+        }
+        self.marks.set(place, to.into(), longest);
+        longest
+    }
+}

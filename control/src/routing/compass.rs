@@ -1,0 +1,103 @@
+//! Directions on a torus or mesh, as it is without faults.
+
+use xorfabric_proto::{PortId, RouterId};
+
+use crate::topology::{Grid, Topology};
+
+pub(super) struct Compass<'a> {
+    grid: &'a Grid,
+    /// For each router and dimension.
+    axes: Vec<Vec<Axis>>,
+}
+
+struct Axis {
+    coordinate: usize,
+    /// The ports that lead down and up.
+    ports: [Option<PortId>; 2],
+}
+
+/// A shortest way along one dimension.
+#[derive(Clone, Copy)]
+pub(super) struct Leg {
+    pub(super) dimension: usize,
+    /// The port by which it starts.
+    pub(super) port: PortId,
+    /// Its hops, negative if it leads down.
+    pub(super) offset: isize,
+    /// The hops before it takes the link that wraps around, if it does and that needs another lane.
+    pub(super) dateline: Option<usize>,
+}
+
+impl<'a> Compass<'a> {
+    pub(super) fn new(topology: &'a Topology) -> Option<Self> {
+        let grid = topology.grid.as_ref()?;
+        let axes = topology.router_ids().map(|router| {
+            let port = |dimension, up| {
+                let next = grid.step(router, dimension, up)?;
+                topology.neighbors(router).find(|&(_, peer)| peer == next).map(|(port, _)| port)
+            };
+            let axis =
+                |(d, coordinate)| Axis { coordinate, ports: [port(d, false), port(d, true)] };
+            grid.coordinates(router).enumerate().map(axis).collect()
+        });
+        Some(Self { grid, axes: axes.collect() })
+    }
+
+    pub(super) fn dimensions(&self) -> usize {
+        self.grid.dims.len()
+    }
+
+    pub(super) fn coordinate(&self, router: RouterId, dimension: usize) -> usize {
+        self.axes[router.index()][dimension].coordinate
+    }
+
+    /// In a ring of three every route is a single hop, so no packet waits within the ring.
+    fn has_dateline(&self, dimension: usize) -> bool {
+        self.grid.wraps && self.grid.dims[dimension] > 3
+    }
+
+    /// The lanes that dimension order needs.
+    pub(super) fn lanes(&self) -> usize {
+        1 + usize::from((0..self.dimensions()).any(|dimension| self.has_dateline(dimension)))
+    }
+
+    /// The dimension along which a packet came in by `port`, and whether it was going up.
+    pub(super) fn heading(&self, at: RouterId, port: PortId) -> Option<(usize, bool)> {
+        self.axes[at.index()].iter().enumerate().find_map(|(dimension, axis)| {
+            Some((dimension, axis.ports.iter().position(|&own| own == Some(port))? == 0))
+        })
+    }
+
+    /// The shortest ways along one dimension: none, one, or both ways round.
+    pub(super) fn legs(
+        &self,
+        at: RouterId,
+        to: RouterId,
+        dimension: usize,
+    ) -> impl Iterator<Item = Leg> + Clone {
+        let (here, size) = (&self.axes[at.index()][dimension], self.grid.dims[dimension]);
+        let direct = self.coordinate(to, dimension) as isize - here.coordinate as isize;
+        let round = direct - direct.signum() * size as isize;
+        let is_ring = self.grid.is_ring(dimension);
+        let leg = |offset: isize, other: isize, wraps: bool| {
+            let before_edge = if offset > 0 { size - 1 - here.coordinate } else { here.coordinate };
+            let dateline = (wraps && self.has_dateline(dimension)).then_some(before_edge);
+            let is_shortest = if is_ring { offset.abs() <= other.abs() } else { !wraps };
+            let port =
+                here.ports[usize::from(offset > 0)].filter(|_| is_shortest && direct != 0)?;
+            Some(Leg { dimension, port, offset, dateline })
+        };
+        let mut both = [leg(direct, round, false), leg(round, direct, true)];
+        if direct < 0 {
+            both.reverse();
+        }
+        both.into_iter().flatten()
+    }
+
+    /// The legs of the first dimension in which two routers differ.
+    pub(super) fn first_legs(&self, at: RouterId, to: RouterId) -> impl Iterator<Item = Leg> {
+        let differs =
+            |&dimension: &usize| self.coordinate(at, dimension) != self.coordinate(to, dimension);
+        self.legs(at, to, (0..self.dimensions()).find(differs).unwrap_or(0))
+    }
+}

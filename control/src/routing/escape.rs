@@ -1,0 +1,145 @@
+//! Shortest paths on lanes that may deadlock, beside escape lanes that cannot (Duato, 1995).
+//!
+//! The first lanes are tentative: a packet that is blocked there moves to its escape. On a whole
+//! torus or mesh that is dimension order, from which it may return at the next router. On any other
+//! graph it is up*/down*, on the last lane. Its paths can be longer than the shortest, so a packet
+//! stays on it, or it might circle for ever. If there is an escape lane to spare, that one takes the
+//! hops that are both shortest and allowed by up*/down*, and packets may return from it.
+
+use xorfabric_proto::routes::{Choice, Choices, Role};
+use xorfabric_proto::{PortId, RouterId};
+
+use super::compass::Compass;
+use super::turns::Networks;
+use super::up_down::UpDown;
+use super::{Algorithm, Arrival, Graph, Style};
+
+enum Escape<'a> {
+    DimensionOrder(Compass<'a>),
+    UpDown(UpDown<'a>),
+}
+
+pub(super) struct Escaping<'a> {
+    graph: &'a Graph<'a>,
+    /// What decides among two tentative lanes. Without it there is one.
+    networks: Option<Networks<'a>>,
+    escape: Escape<'a>,
+    escape_lanes: usize,
+    is_adaptive: bool,
+    has_spares: bool,
+}
+
+impl<'a> Escaping<'a> {
+    pub(super) fn on_any_graph(graph: &'a Graph, escape_lanes: usize, is_adaptive: bool) -> Self {
+        let escape = Escape::UpDown(UpDown::new(graph));
+        Self { graph, networks: None, escape, escape_lanes, is_adaptive, has_spares: false }
+    }
+
+    /// `None` if the topology is no torus or mesh.
+    pub(super) fn on_grid(graph: &'a Graph, networks: Option<Networks<'a>>) -> Option<Self> {
+        let compass = Compass::new(graph.topology)?;
+        let escape_lanes = compass.lanes();
+        let escape = match graph.is_whole() {
+            true => Escape::DimensionOrder(compass),
+            false => Escape::UpDown(UpDown::new(graph)),
+        };
+        Some(Self { graph, networks, escape, escape_lanes, is_adaptive: true, has_spares: false })
+    }
+
+    /// Lets routers misroute around a fault before the daemon knows of it.
+    pub(super) fn with_spares(self) -> Self {
+        Self { has_spares: true, ..self }
+    }
+
+    fn first_escape_lane(&self) -> usize {
+        1 + usize::from(self.networks.is_some())
+    }
+
+    fn last_lane(&self) -> usize {
+        self.first_escape_lane() + self.escape_lanes - 1
+    }
+
+    fn must_stay(&self, arrival: Arrival) -> bool {
+        matches!(self.escape, Escape::UpDown(_)) && arrival.lane == self.last_lane()
+    }
+
+    fn add_shortest(&self, at: RouterId, to: RouterId, arrival: Arrival, choices: &mut Choices) {
+        for (port, _) in self.graph.closer(at, to) {
+            let allowed =
+                self.networks.as_ref().map_or([true, false], |n| n.allow(at, to, arrival, port));
+            let lanes = (0..2).filter(|&lane| allowed[lane]);
+            choices.extend(lanes.map(|lane| Choice::new(port, lane).with_role(Role::Tentative)));
+        }
+    }
+
+    fn add_escapes(&self, at: RouterId, to: RouterId, arrival: Arrival, choices: &mut Choices) {
+        let (first, last) = (self.first_escape_lane(), self.last_lane());
+        match &self.escape {
+            // A packet may join anywhere, so its lane follows from whether the dateline is ahead.
+            Escape::DimensionOrder(compass) => choices.extend(
+                (compass.first_legs(at, to))
+                    .map(|leg| Choice::new(leg.port, leg.dateline.map_or(last, |_| first))),
+            ),
+            Escape::UpDown(order) => {
+                let came_down = |lane| arrival.lane == lane && order.came_down(at, arrival);
+                let before = choices.len();
+                if first < last && !self.must_stay(arrival) {
+                    let closer = self.graph.closer(at, to);
+                    let allowed =
+                        closer.filter(|hop| !came_down(first) || order.goes_down(at, hop.1));
+                    choices.extend(allowed.map(|(port, _)| Choice::new(port, first)));
+                }
+                if choices.len() == before {
+                    let ports = order.ports(at, to, came_down(last));
+                    choices.extend(ports.map(|port| Choice::new(port, last)));
+                }
+            }
+        }
+    }
+
+    /// The other neighbours from which a shortest path does not lead straight back.
+    fn add_spares(&self, at: RouterId, to: RouterId, choices: &mut Choices) {
+        let is_new = |choices: &Choices, port: PortId| choices.iter().all(|c| c.port != port);
+        for (port, next) in self.graph.neighbors(at) {
+            if is_new(choices, port)
+                && (next == to || self.graph.closer(next, to).any(|hop| hop.1 != at))
+            {
+                choices.push(Choice::new(port, 0).with_role(Role::Spare));
+            }
+        }
+    }
+}
+
+impl Algorithm for Escaping<'_> {
+    fn style(&self) -> Style {
+        Style {
+            lanes: self.last_lane() + 1,
+            is_adaptive: self.is_adaptive,
+            reroutes: true,
+            has_escapes: true,
+        }
+    }
+
+    fn kind_of(&self, at: RouterId, arrival: Arrival) -> usize {
+        let turn = self.networks.as_ref().map_or(0, |networks| networks.kind_of(at, arrival));
+        let escape = match &self.escape {
+            Escape::UpDown(order) if arrival.lane >= self.first_escape_lane() => {
+                arrival.lane * 2 + usize::from(order.came_down(at, arrival))
+            }
+            _ => 0,
+        };
+        escape << 8 | if self.must_stay(arrival) { 0 } else { turn }
+    }
+
+    fn choices(&self, at: RouterId, to: RouterId, arrival: Arrival) -> Choices {
+        let mut choices = Choices::new();
+        if !self.must_stay(arrival) {
+            self.add_shortest(at, to, arrival, &mut choices);
+        }
+        self.add_escapes(at, to, arrival, &mut choices);
+        if self.has_spares && !choices.is_empty() {
+            self.add_spares(at, to, &mut choices);
+        }
+        choices
+    }
+}

@@ -1,0 +1,71 @@
+//! What is left of a topology without some links.
+
+use std::cell::OnceCell;
+use std::collections::VecDeque;
+
+use xorfabric_proto::faults::Links;
+use xorfabric_proto::{PortId, RouterId};
+
+use crate::topology::Topology;
+
+/// The distance to a router that cannot be reached.
+pub(crate) const UNREACHED: u16 = u16::MAX;
+
+pub(crate) struct Graph<'a> {
+    pub(crate) topology: &'a Topology,
+    pub(crate) avoided: &'a Links,
+    neighbors: Vec<Vec<(PortId, RouterId)>>,
+    distances: OnceCell<Vec<Vec<u16>>>,
+}
+
+impl<'a> Graph<'a> {
+    pub(crate) fn new(topology: &'a Topology, avoided: &'a Links) -> Self {
+        let living = |router: RouterId| {
+            let is_kept = |to: RouterId| !avoided.contains(&[router.into(), to.into()].into());
+            topology.neighbors(router).filter(|&(_, next)| is_kept(next)).collect()
+        };
+        let neighbors = topology.router_ids().map(living).collect();
+        Self { topology, avoided, neighbors, distances: OnceCell::new() }
+    }
+
+    /// Whether all links between routers are there.
+    pub(crate) fn is_whole(&self) -> bool {
+        self.avoided.iter().all(|link| link.ends()[1].host().is_some())
+    }
+
+    /// The routers next to `router`, each with the port that leads to it.
+    pub(crate) fn neighbors(&self, router: RouterId) -> impl Iterator<Item = (PortId, RouterId)> {
+        self.neighbors[router.index()].iter().copied()
+    }
+
+    /// The hops from `router` to each router.
+    pub(crate) fn distances(&self, router: RouterId) -> &[u16] {
+        let all = || self.topology.router_ids().map(|from| self.search(from)).collect();
+        &self.distances.get_or_init(all)[router.index()]
+    }
+
+    /// The neighbours of `at` that are one hop closer to `to`.
+    pub(crate) fn closer(
+        &self,
+        at: RouterId,
+        to: RouterId,
+    ) -> impl Iterator<Item = (PortId, RouterId)> {
+        let here = self.distances(at)[to.index()];
+        self.neighbors(at).filter(move |&(_, next)| self.distances(next)[to.index()] < here)
+    }
+
+    fn search(&self, from: RouterId) -> Vec<u16> {
+        let mut distances = vec![UNREACHED; self.neighbors.len()];
+        distances[from.index()] = 0;
+        let mut frontier = VecDeque::from([from]);
+        while let Some(router) = frontier.pop_front() {
+            for (_, next) in self.neighbors(router) {
+                if distances[next.index()] == UNREACHED {
+                    distances[next.index()] = distances[router.index()] + 1;
+                    frontier.push_back(next);
+                }
+            }
+        }
+        distances
+    }
+}

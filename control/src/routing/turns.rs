@@ -1,0 +1,81 @@
+//! Two virtual networks on a 2-D torus or mesh, each under its own turn model.
+//!
+//! A packet may take any hop that either network allows, on that network's lane. Wrap-around links
+//! and such switching both break a turn model's own proof, so escape lanes go with them.
+
+use xorfabric_proto::{PortId, RouterId};
+
+use super::compass::{Compass, Leg};
+use super::escape::Escaping;
+use super::{Arrival, Graph};
+
+/// A hop that brings a packet closer. East and north are up.
+#[derive(Clone, Copy)]
+pub(super) struct Hop {
+    /// What the model has made of the packet's last hop.
+    pub(super) heading: usize,
+    /// The dimension of this hop.
+    pub(super) dimension: usize,
+    /// What is left to go in each dimension.
+    pub(super) offsets: [isize; 2],
+    /// The x of this router, and of the destination.
+    pub(super) columns: [usize; 2],
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Model {
+    /// What matters of a packet's last hop, from its dimension and whether it led up. It is 0 for a
+    /// packet from a host.
+    pub(super) heading: fn(usize, bool) -> usize,
+    /// Whether a network, 0 or 1, allows a hop.
+    pub(super) allows: fn(usize, Hop) -> bool,
+}
+
+pub(super) struct Networks<'a> {
+    compass: Compass<'a>,
+    model: Model,
+}
+
+/// The two networks of `model` with their escape lanes.
+pub(super) fn with_escapes<'a>(
+    graph: &'a Graph,
+    model: Model,
+) -> Result<Escaping<'a>, &'static str> {
+    let compass = Compass::new(graph.topology).filter(|compass| compass.dimensions() <= 2);
+    (compass.and_then(|compass| Escaping::on_grid(graph, Some(Networks { compass, model }))))
+        .ok_or("a torus or a mesh of two dimensions")
+}
+
+impl Networks<'_> {
+    /// Tells apart the arrivals that a model can.
+    pub(super) fn kind_of(&self, at: RouterId, arrival: Arrival) -> usize {
+        let heading = self.compass.heading(at, arrival.port);
+        heading.map_or(0, |(dimension, up)| (self.model.heading)(dimension, up))
+    }
+
+    /// Whether each network allows leaving by `port`. Both allow a way around a fault.
+    pub(super) fn allow(
+        &self,
+        at: RouterId,
+        to: RouterId,
+        arrival: Arrival,
+        port: PortId,
+    ) -> [bool; 2] {
+        let compass = &self.compass;
+        let legs =
+            || (0..compass.dimensions()).flat_map(|dimension| compass.legs(at, to, dimension));
+        let Some(Leg { dimension, offset, .. }) = legs().find(|leg| leg.port == port) else {
+            return [true; 2];
+        };
+        let hop = |other: isize| Hop {
+            heading: self.kind_of(at, arrival),
+            dimension,
+            offsets: if dimension == 0 { [offset, other] } else { [other, offset] },
+            columns: [at, to].map(|router| compass.coordinate(router, 0)),
+        };
+        // Half-way round the other dimension, either way will do.
+        let mut others = legs().filter(|leg| leg.dimension != dimension).map(|leg| leg.offset);
+        let hops = [Some(others.next().unwrap_or(0)), others.next()].map(|other| other.map(hop));
+        [0, 1].map(|network| hops.iter().flatten().any(|&hop| (self.model.allows)(network, hop)))
+    }
+}

@@ -1,0 +1,204 @@
+//! The record of outages: when each began, was noticed and ended, and what it cost.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use serde::{Deserialize, Serialize};
+use xorfabric_proto::Time;
+use xorfabric_proto::faults::{LinkId, Links, Report, Target};
+
+use crate::counters::{DropReason, Drops};
+
+/// A fabric that stays up forgets older ones. No scenario has more.
+const MOST_KEPT: usize = 10_000;
+
+/// What began an outage.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Cause {
+    /// A fault took the link or router down.
+    Down,
+    /// A fault made it a black hole.
+    Blackhole,
+    /// One of the link's interfaces went down.
+    NoCarrier,
+    /// The link fell silent by itself. When it did is not known, so it starts when it was noticed.
+    Silence,
+}
+
+/// One failure of a link or a router. Its times count from the start of the traffic.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Outage {
+    /// What failed.
+    #[serde(flatten)]
+    pub target: Target,
+    /// Why.
+    pub cause: Cause,
+    /// When.
+    pub start_ns: u64,
+    /// When a node noticed it.
+    pub detected_ns: Option<u64>,
+    /// When it worked again.
+    pub repaired_ns: Option<u64>,
+    /// From its start until all hosts that could reach each other could again: by new tables, or
+    /// after its repair. `None` while that is not so.
+    pub length_ns: Option<u64>,
+    /// The packets that it has cost.
+    pub lost: u64,
+    /// The most ordered pairs of hosts on living routers that had no route while it lasted.
+    pub unreachable_pairs: usize,
+}
+
+#[derive(Clone)]
+struct Entry {
+    outage: Outage,
+    links: Vec<LinkId>,
+    unreachable_before: usize,
+    /// Whether it is repaired and its links are in use again.
+    is_over: bool,
+}
+
+/// How things stand.
+pub(super) struct Situation<'a> {
+    pub(super) now: Time,
+    pub(super) report: &'a Report,
+    /// Whether adapters are held for a swap.
+    pub(super) is_swapping: bool,
+    /// Whether the daemon has yet to answer the report.
+    pub(super) is_waiting: bool,
+    pub(super) unreachable_pairs: usize,
+    pub(super) has_failed: &'a dyn Fn(LinkId) -> bool,
+    /// The packets that have been lost at both ends of a link so far.
+    pub(super) lost_at: &'a dyn Fn(LinkId) -> u64,
+    pub(super) drops: Drops,
+}
+
+#[derive(Clone, Default)]
+pub(super) struct Ledger {
+    entries: VecDeque<Entry>,
+    /// The losses that have been looked at: those of each link, and the drops of the whole fabric.
+    counted_at: BTreeMap<LinkId, u64>,
+    counted: Drops,
+}
+
+impl Ledger {
+    pub(super) fn open(
+        &mut self,
+        target: Target,
+        links: Vec<LinkId>,
+        cause: Cause,
+        at: Time,
+        unreachable_before: usize,
+    ) {
+        let outage = Outage {
+            target,
+            cause,
+            start_ns: at.as_nanos(),
+            detected_ns: None,
+            repaired_ns: None,
+            length_ns: None,
+            lost: 0,
+            unreachable_pairs: 0,
+        };
+        if self.entries.len() >= MOST_KEPT
+            && let Some(oldest) = self.entries.iter().position(|e| e.is_over)
+        {
+            self.entries.remove(oldest);
+        }
+        self.entries.push_back(Entry { outage, links, unreachable_before, is_over: false });
+    }
+
+    fn current(&mut self) -> impl DoubleEndedIterator<Item = &mut Entry> {
+        self.entries.iter_mut().filter(|entry| !entry.is_over)
+    }
+
+    /// Notes the repair of `target`, if it had failed for one of these `causes`.
+    pub(super) fn repair(&mut self, target: Target, causes: &[Cause], at: Time) {
+        for Entry { outage, .. } in self.current() {
+            if outage.target == target && causes.contains(&outage.cause) {
+                outage.repaired_ns.get_or_insert(at.as_nanos());
+            }
+        }
+    }
+
+    /// Notes that from `at` on, nodes hold just these links to have `failed`.
+    pub(super) fn notice(&mut self, failed: &Links, at: Time, unreachable_pairs: usize) {
+        let mut unexplained = failed.clone();
+        for Entry { outage, links, .. } in self.current() {
+            links.iter().for_each(|link| _ = unexplained.remove(link));
+            if links.iter().any(|link| failed.contains(link)) {
+                outage.detected_ns.get_or_insert(at.as_nanos().max(outage.start_ns));
+            } else if outage.cause == Cause::Silence {
+                outage.repaired_ns.get_or_insert(at.as_nanos());
+            }
+        }
+        for link in unexplained {
+            self.open(Target::Link(link), vec![link], Cause::Silence, at, unreachable_pairs);
+            self.entries
+                .back_mut()
+                .into_iter()
+                .for_each(|new| new.outage.detected_ns = Some(at.as_nanos()));
+        }
+    }
+
+    /// Books the losses since the last review, and ends the outages that are over. A loss at a link
+    /// goes to that link's latest outage, and one that may follow from any to the latest of all.
+    pub(super) fn review(&mut self, situation: &Situation) {
+        let Situation { report, drops, .. } = situation;
+        let before = std::mem::replace(&mut self.counted, drops.clone());
+        let new = |reason| drops[reason] - before[reason];
+        let mut unroutable = new(DropReason::NoRoute);
+        let (mut astray, undecodable) = (new(DropReason::Ttl), new(DropReason::Undecodable));
+        // A decoder can give up long after the cause. Where no link loses by chance, that was a fault.
+        match self.entries.back_mut().filter(|_| drops[DropReason::LinkLoss] == 0) {
+            Some(latest) => latest.outage.lost += undecodable,
+            None => astray += undecodable,
+        }
+        let is_avoided =
+            |link: &LinkId| report.installed.last().is_some_and(|all| all.contains(link));
+        let is_doubted =
+            |link: &LinkId| report.down.contains(link) || report.suspected.contains(link);
+
+        let is_any_open = self.entries.iter().any(|entry| entry.outage.length_ns.is_none());
+        for entry in self.entries.iter_mut().rev().filter(|entry| !entry.is_over) {
+            let Entry { outage, links, .. } = entry;
+            for &link in &*links {
+                let lost = (situation.lost_at)(link);
+                outage.lost += lost - self.counted_at.insert(link, lost).unwrap_or(0);
+            }
+            // After further faults, a link that was only suspected may be needed again.
+            if outage.repaired_ns.is_none() && !links.iter().all(is_avoided) {
+                outage.length_ns = None;
+            }
+            if outage.length_ns.is_none() {
+                outage.lost += std::mem::take(&mut astray);
+                outage.unreachable_pairs =
+                    outage.unreachable_pairs.max(situation.unreachable_pairs);
+            }
+            let cuts_off = links.iter().any(|link| link.ends()[1].host().is_some());
+            if outage.length_ns.is_none()
+                || cuts_off
+                || !is_any_open && situation.unreachable_pairs > 0
+            {
+                outage.lost += std::mem::take(&mut unroutable);
+            }
+
+            let is_back = |link: &LinkId| !is_doubted(link) && !is_avoided(link);
+            entry.is_over = outage.repaired_ns.is_some()
+                && !situation.is_waiting
+                && links.iter().all(|link| is_back(link) || (situation.has_failed)(*link));
+            let is_routed_around = links.iter().all(is_avoided)
+                && situation.unreachable_pairs <= entry.unreachable_before;
+            if entry.is_over || is_routed_around && !situation.is_swapping {
+                outage
+                    .length_ns
+                    .get_or_insert(situation.now.as_nanos().saturating_sub(outage.start_ns));
+            }
+        }
+    }
+
+    pub(super) fn into_outages(self) -> Vec<Outage> {
+        self.entries.into_iter().map(|entry| entry.outage).collect()
+    }
+}

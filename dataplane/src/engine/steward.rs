@@ -1,0 +1,341 @@
+//! An engine's part in faults: it plays them, tells the daemon what the nodes notice, and installs
+//! the answer safely. Like a node, it has no clock and no sockets.
+//!
+//! Two safe tables can deadlock when mixed. Unless the daemon has proven the mixture, the steward
+//! holds the adapters until the routers are empty, and only then swaps.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+
+use xorfabric_proto::faults::{
+    Condition, Conditions, Fault, Health, LinkId, Links, Report, Target, Update,
+};
+use xorfabric_proto::table::{Common, Link, PortTable, Tables};
+use xorfabric_proto::{NodeId, PortId, RouterId, Time, build};
+
+use super::deadlock;
+use super::outages::{Cause, Ledger, Situation};
+use super::snapshot::Snapshot;
+use super::whole::{Crew, Whole};
+use crate::node::{Logic, Node};
+
+/// How an engine asks its daemon. The answer must fit the engine's tables.
+pub type Daemon = Box<dyn FnMut(&Report) -> io::Result<Update> + Send>;
+
+/// A daemon that did not answer is asked again after this long.
+const RETRY: Time = Time::millis(100);
+/// The daemon has the fabric drained before it would need to know of more.
+const REMEMBERED_TABLES: usize = 5;
+
+/// An update that waits for the routers to empty.
+struct Drain {
+    update: Update,
+    since: Time,
+    look_at: Time,
+    /// The frames with a packet that all links had carried at the last look.
+    carried: Option<u64>,
+}
+
+pub(super) struct Steward {
+    links: BTreeMap<LinkId, [PortId; 2]>,
+    reaction: Time,
+    /// No frame is on a link for longer.
+    longest_flight: Time,
+    handover: Time,
+
+    script: VecDeque<Fault>,
+    /// The script's time zero.
+    origin: Time,
+    conditions: Conditions,
+    without_carrier: Links,
+
+    report: Report,
+    ask_at: Time,
+    /// What was installed when the daemon was asked, until it answers.
+    asked_with: Option<Vec<Links>>,
+    drain: Option<Drain>,
+    unreachable_pairs: usize,
+
+    ledger: Ledger,
+    swaps: u64,
+    held: Time,
+    saw_deadlock: bool,
+}
+
+impl Steward {
+    /// It plays no later faults than those of time zero until [`Self::start_script`]. The engine
+    /// hands over each frame within `handover` of when its link delivers it.
+    pub(super) fn new(tables: &Tables, handover: Time) -> Self {
+        let ports = tables.nodes().flat_map(|(_, ports)| ports);
+        let flights = ports.map(|port| flight(&port.link, &tables.common));
+        Self {
+            links: tables.links().collect(),
+            reaction: tables.common.reaction,
+            handover,
+            longest_flight: flights.max().unwrap_or_default(),
+            script: tables.faults.iter().copied().collect(),
+            origin: Time::NEVER,
+            conditions: Conditions::default(),
+            without_carrier: Links::new(),
+            report: build!(Report { installed: vec![tables.avoided.clone()] }),
+            ask_at: Time::NEVER,
+            asked_with: None,
+            drain: None,
+            unreachable_pairs: tables.unreachable_pairs,
+            ledger: Ledger::default(),
+            swaps: 0,
+            held: Time::ZERO,
+            saw_deadlock: false,
+        }
+    }
+
+    pub(super) fn start_script(&mut self, origin: Time) {
+        self.origin = origin;
+    }
+
+    fn next_fault(&self) -> Time {
+        let due =
+            |fault: &Fault| if fault.at == Time::ZERO { fault.at } else { self.origin + fault.at };
+        self.script.front().map_or(Time::NEVER, due)
+    }
+
+    /// When [`Self::step`] has work, unless a node has news before that.
+    pub(super) fn deadline(&self) -> Time {
+        let ask_at = if self.asked_with.is_some() { Time::NEVER } else { self.ask_at };
+        self.next_fault()
+            .min(ask_at)
+            .min(self.drain.as_ref().map_or(Time::NEVER, |drain| drain.look_at))
+    }
+
+    /// Does all that is due. [`Self::handle_answer`] must follow if it has a report for the daemon.
+    pub(super) fn step(&mut self, crew: &mut Crew) -> Option<Report> {
+        let now = crew.now();
+        while self.next_fault() <= now
+            && let Some(fault) = self.script.pop_front()
+        {
+            self.apply(crew, fault.target, fault.action, fault.at == Time::ZERO);
+        }
+        self.gather_news(crew);
+        self.look_at_drain(crew);
+        self.review(crew);
+        (self.ask_at <= now && self.asked_with.is_none()).then(|| {
+            (self.ask_at, self.asked_with) = (Time::NEVER, Some(self.report.installed.clone()));
+            self.report.clone()
+        })
+    }
+
+    /// Sets the condition of a link or router. [`Self::step`] must follow.
+    pub(super) fn apply(
+        &mut self,
+        crew: &mut Crew,
+        target: Target,
+        condition: Condition,
+        is_from_start: bool,
+    ) {
+        let cause = match condition {
+            Condition::Up => None,
+            Condition::Blackhole => Some(Cause::Blackhole),
+            _ => Some(Cause::Down),
+        };
+        let before = self.conditions.set(target, condition);
+        self.change(crew, target, before != Condition::Up, cause, is_from_start);
+    }
+
+    /// Notes that the interfaces of `link` have lost their carrier, or have it back.
+    pub(super) fn set_carrier(&mut self, crew: &mut Crew, link: LinkId, has_carrier: bool) {
+        let had_none = self.without_carrier.remove(&link);
+        self.without_carrier.extend((!has_carrier).then_some(link));
+        self.change(
+            crew,
+            Target::Link(link),
+            had_none,
+            (!has_carrier).then_some(Cause::NoCarrier),
+            false,
+        );
+        if has_carrier {
+            self.ledger.repair(Target::Link(link), &[Cause::NoCarrier], crew.now() - self.origin);
+        }
+    }
+
+    fn change(
+        &mut self,
+        crew: &mut Crew,
+        target: Target,
+        had_failed: bool,
+        cause: Option<Cause>,
+        is_from_start: bool,
+    ) {
+        // The change may break a deadlock, which has happened all the same.
+        self.saw_deadlock = self.saw_deadlock || crew.read(deadlock::exists);
+        self.review(crew);
+        let links: Vec<_> =
+            self.links.keys().copied().filter(|&link| target.covers(link)).collect();
+        for &link in &links {
+            let condition = self.condition(link);
+            for (node, port) in self.ends(link) {
+                crew.with_node(node, |node, env| {
+                    node.change_port(env, port, |port, env| {
+                        port.set_condition(env, condition, false)
+                    });
+                });
+            }
+        }
+        let at = if is_from_start { Time::ZERO } else { crew.now() - self.origin };
+        match cause {
+            Some(cause) if !had_failed => {
+                let unreachable_before = if is_from_start { 0 } else { self.unreachable_pairs };
+                self.ledger.open(target, links, cause, at, unreachable_before);
+            }
+            None if self.conditions.of_target(target) == Condition::Up => {
+                self.ledger.repair(target, &[Cause::Down, Cause::Blackhole], at);
+            }
+            _ => {}
+        }
+    }
+
+    /// Gives both ends of `link` new tables, in the order of its ends.
+    pub(super) fn retune(&mut self, crew: &mut Crew, link: LinkId, tables: &[PortTable; 2]) {
+        let common = crew.read(|whole| whole.0[0].common.clone());
+        for ((node, port), table) in self.ends(link).zip(tables) {
+            self.longest_flight = self.longest_flight.max(flight(&table.link, &common));
+            crew.with_node(node, |node, env| node.retune(env, &common, port, table));
+        }
+    }
+
+    /// The nodes and ports at the ends of `link`, if there is such a link.
+    pub(super) fn ends(&self, link: LinkId) -> impl Iterator<Item = (NodeId, PortId)> + use<> {
+        link.ends().into_iter().zip(self.links.get(&link).copied().into_iter().flatten())
+    }
+
+    fn condition(&self, link: LinkId) -> Condition {
+        if self.without_carrier.contains(&link) {
+            Condition::Down
+        } else {
+            self.conditions.of(link)
+        }
+    }
+
+    fn gather_news(&mut self, crew: &mut Crew) {
+        let since = crew.take_news();
+        if since == Time::NEVER {
+            return;
+        }
+        let (mut down, mut suspected) = (Links::new(), Links::new());
+        crew.read(|whole| {
+            for &link in self.links.keys() {
+                match self.ends(link).filter_map(|end| Some(whole.port(end)?.health())).max() {
+                    Some(Health::Down) => down.insert(link),
+                    Some(Health::Suspected) => suspected.insert(link),
+                    _ => false,
+                };
+            }
+        });
+        if (&down, &suspected) != (&self.report.down, &self.report.suspected) {
+            self.ask_at = self.ask_at.min(since + self.reaction);
+            self.ledger.notice(&(&down | &suspected), since - self.origin, self.unreachable_pairs);
+            (self.report.down, self.report.suspected) = (down, suspected);
+        }
+    }
+
+    /// Takes the daemon's answer, or the lack of one. [`Self::step`] must follow.
+    pub(super) fn handle_answer(&mut self, crew: &mut Crew, answer: Option<Update>) {
+        let (now, is_current) =
+            (crew.now(), self.asked_with.take().as_ref() == Some(&self.report.installed));
+        let update = match answer {
+            Some(update) if is_current => update,
+            Some(_) => return self.ask_at = now,
+            None => return self.ask_at = self.ask_at.min(now + RETRY),
+        };
+        for &(router, port, path) in &update.broken_paths {
+            crew.with_router(router, |router, env| router.give_up_path(env, port, path));
+        }
+        if update.needs_drain {
+            let since = self.drain.take().map_or(now, |drain| drain.since);
+            self.drain = Some(Drain { update, since, look_at: now, carried: None });
+            crew.hold_adapters(true);
+        } else {
+            self.install(crew, update);
+        }
+    }
+
+    /// The fabric has drained if its routers are empty, and no link has started a packet for as long
+    /// as one can be in flight.
+    fn look_at_drain(&mut self, crew: &mut Crew) {
+        let now = crew.now();
+        let Some(drain) = self.drain.as_mut().filter(|drain| drain.look_at <= now) else { return };
+        let (mut is_empty, mut carried) = (true, 0);
+        crew.with_each_node(|node, env| {
+            if let Node::Router(router) = node {
+                is_empty &= router.drain_for_swap(env);
+            }
+            carried += node.ports().iter().map(|port| port.link.packets).sum::<u64>();
+        });
+        drain.look_at = now + self.longest_flight + self.handover;
+        let quiet = Some(carried).filter(|_| is_empty);
+        if std::mem::replace(&mut drain.carried, quiet) == Some(carried) && is_empty {
+            let update = std::mem::take(&mut drain.update);
+            self.report.installed.clear();
+            self.install(crew, update);
+        }
+    }
+
+    fn install(&mut self, crew: &mut Crew, update: Update) {
+        if let Some(routes) = update.routes {
+            for (index, routes) in routes.into_iter().enumerate() {
+                crew.with_router(RouterId::new(index), |router, env| router.install(env, routes));
+            }
+            let installed = &mut self.report.installed;
+            installed.retain(|links| *links != update.avoided);
+            installed.push(update.avoided);
+            installed.drain(..installed.len().saturating_sub(REMEMBERED_TABLES));
+            self.swaps += 1;
+        }
+        self.unreachable_pairs = update.unreachable_pairs;
+        if let Some(drain) = self.drain.take() {
+            self.held += crew.now() - drain.since;
+            crew.hold_adapters(false);
+        }
+    }
+
+    fn review(&mut self, crew: &Crew) {
+        let mut ledger = std::mem::take(&mut self.ledger);
+        crew.read(|whole| self.account(whole, &mut ledger));
+        self.ledger = ledger;
+    }
+
+    fn account(&self, whole: Whole, ledger: &mut Ledger) {
+        let lost_at = |link| self.ends(link).filter_map(|end| Some(whole.port(end)?.lost)).sum();
+        let is_waiting = self.ask_at != Time::NEVER || self.asked_with.is_some();
+        ledger.review(&Situation {
+            now: whole.now() - self.origin,
+            report: &self.report,
+            is_swapping: self.drain.is_some(),
+            is_waiting,
+            unreachable_pairs: self.unreachable_pairs,
+            has_failed: &|link| self.condition(link) != Condition::Up,
+            lost_at: &lost_at,
+            drops: whole.counters().drops,
+        });
+    }
+
+    /// All counters, with those of faults.
+    pub(super) fn snapshot(&self, whole: Whole) -> Snapshot {
+        let (mut snapshot, mut ledger) = (Snapshot::of(whole), self.ledger.clone());
+        self.account(whole, &mut ledger);
+        let holding = self.drain.as_ref().map_or(Time::ZERO, |drain| whole.now() - drain.since);
+        let fabric = &mut snapshot.fabric;
+        (fabric.table_swaps, fabric.held_ns) = (self.swaps, (self.held + holding).as_nanos());
+        fabric.unreachable_pairs = self.unreachable_pairs;
+        fabric.deadlocked |= self.saw_deadlock;
+        snapshot.outages = ledger.into_outages();
+        snapshot
+    }
+}
+
+/// The longest that a burst is on a link, with some room for rounding.
+fn flight(link: &Link, common: &Common) -> Time {
+    let frame = common.max_frame();
+    link.longest_crossing(frame)
+        + link.frame_time(frame) * (common.burst(link) as u64 - 1)
+        + Time::nanos(2)
+}

@@ -1,0 +1,213 @@
+//! Whether a link works: its carrier, and the hellos that find it when it has fallen silent.
+//!
+//! Intervals are counted on the fabric's clock, which waits for a late engine. So that is no miss.
+
+use xorfabric_proto::faults::{Condition, Health};
+use xorfabric_proto::table::Hellos;
+use xorfabric_proto::wire::hello::Hello;
+use xorfabric_proto::{Time, build};
+
+/// A peer that is silent for this many intervals is asked. Its frames may be lost by chance.
+const ASK_AFTER: u32 = 2;
+
+/// Tells a node when an interval of hellos ends.
+pub(super) struct Ticker {
+    interval: Time,
+    next: Time,
+}
+
+impl Ticker {
+    pub(super) fn new(hellos: Option<Hellos>) -> Self {
+        let interval = hellos.map_or(Time::NEVER, |hellos| hellos.interval);
+        Self { interval, next: interval }
+    }
+
+    #[inline(always)]
+    pub(super) fn deadline(&self) -> Time {
+        self.next
+    }
+
+    /// Whether one has ended. If so, the next begins.
+    pub(super) fn is_due(&mut self, now: Time) -> bool {
+        let is_due = self.next <= now;
+        if is_due {
+            self.next = now + self.interval;
+        }
+        is_due
+    }
+}
+
+pub(crate) struct Liveness {
+    health: Health,
+    /// What the link really is. The node itself goes only by its carrier.
+    condition: Condition,
+    /// `None` without hellos.
+    most_misses: Option<u32>,
+    /// Whether any frame has come in this interval, and for how many before it none has.
+    pub(super) has_heard: bool,
+    misses: u32,
+    peer_is_deaf: bool,
+    /// The intervals since it was last up.
+    doubts: u32,
+    /// The count of the link's frames at the last tick, and the hellos since.
+    sent: u64,
+    owes_hello: bool,
+    /// Only a tick raises a question, so hellos never answer each other without end.
+    has_question: bool,
+}
+
+impl Liveness {
+    pub(super) fn new(hellos: Option<Hellos>) -> Self {
+        Self {
+            health: Health::Up,
+            condition: Condition::Up,
+            most_misses: hellos.map(|hellos| hellos.misses.into()),
+            has_heard: false,
+            misses: 0,
+            peer_is_deaf: false,
+            doubts: 0,
+            sent: 0,
+            owes_hello: false,
+            has_question: false,
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn health(&self) -> Health {
+        self.health
+    }
+
+    #[inline(always)]
+    pub(super) fn condition(&self) -> Condition {
+        self.condition
+    }
+
+    #[inline(always)]
+    pub(super) fn owes_hello(&self) -> bool {
+        self.owes_hello
+    }
+
+    pub(super) fn is_deaf(&self) -> bool {
+        self.most_misses.is_some_and(|most| self.misses >= most)
+    }
+
+    /// A link that has lost its carrier, or that is `known` to have failed, is given up at once. With
+    /// hellos, it is used again only when both ends have heard each other.
+    pub(super) fn set_condition(&mut self, condition: Condition, is_known: bool) {
+        let before = std::mem::replace(&mut self.condition, condition);
+        if condition == Condition::Down || is_known {
+            (self.health, self.has_heard) = (Health::Down, false);
+            (self.misses, self.peer_is_deaf) =
+                self.most_misses.map_or((0, false), |most| (most, true));
+        } else if self.most_misses.is_none() {
+            self.health = Health::Up;
+        } else {
+            self.owes_hello |= before == Condition::Down;
+        }
+    }
+
+    /// Ends an interval, by which the link has `sent` so many frames of any kind.
+    pub(super) fn tick(&mut self, sent: u64) {
+        if self.condition == Condition::Down {
+            return;
+        } else if std::mem::take(&mut self.has_heard) {
+            self.hear();
+        } else {
+            self.misses = self.misses.saturating_add(1);
+        }
+        self.has_question = self.misses >= ASK_AFTER || self.peer_is_deaf;
+        self.owes_hello |= std::mem::replace(&mut self.sent, sent) == sent || self.has_question;
+        self.doubts = self.doubts.saturating_add((self.health != Health::Up).into());
+        self.judge();
+    }
+
+    pub(super) fn handle_hello(&mut self, hello: Hello) {
+        if self.most_misses.is_some() {
+            self.peer_is_deaf = hello.is_deaf;
+            self.owes_hello |= hello.asks;
+            self.hear();
+            self.judge();
+        }
+    }
+
+    /// The hello that is owed.
+    pub(super) fn take_hello(&mut self) -> Hello {
+        (self.owes_hello, self.sent) = (false, self.sent + 1);
+        build!(Hello { asks: std::mem::take(&mut self.has_question), is_deaf: self.is_deaf() })
+    }
+
+    fn hear(&mut self) {
+        self.owes_hello |= self.is_deaf();
+        self.misses = 0;
+    }
+
+    fn judge(&mut self) {
+        let give_up = self.most_misses.unwrap_or(0) * (Hellos::GIVE_UP - 1);
+        (self.health, self.doubts) = match self.health {
+            _ if !self.is_deaf() && !self.peer_is_deaf => (Health::Up, 0),
+            Health::Down => (Health::Down, 0),
+            _ if self.doubts >= give_up => (Health::Down, 0),
+            _ => (Health::Suspected, self.doubts),
+        };
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// Two ends of a link, and the frames that each has sent.
+    struct Ends([(Liveness, u64); 2]);
+
+    impl Ends {
+        fn new() -> Self {
+            Self([(); 2].map(|()| (Liveness::new(Some(build!(Hellos { misses: 4 }))), 0)))
+        }
+
+        /// Runs for so many intervals, in which what each end sends `passes` or not.
+        fn run(&mut self, intervals: usize, passes: [bool; 2]) -> [Health; 2] {
+            for _ in 0..intervals {
+                self.0.iter_mut().for_each(|(end, sent)| end.tick(*sent));
+                for from in [0, 1, 0, 1, 0, 1] {
+                    if self.0[from].0.owes_hello() {
+                        let hello = self.0[from].0.take_hello();
+                        self.0[from].1 += 1;
+                        self.0[1 - from].0.has_heard |= passes[from];
+                        passes[from].then(|| self.0[1 - from].0.handle_hello(hello));
+                    }
+                }
+                assert!(self.0.iter().all(|end| !end.0.owes_hello()), "hellos answer each other");
+            }
+            self.0.each_ref().map(|end| end.0.health())
+        }
+    }
+
+    #[test]
+    fn silence_is_suspected_after_four_misses_and_given_up_after_twenty() {
+        let mut ends = Ends::new();
+        assert_eq!((ends.run(10, [true; 2]), ends.0[0].1), ([Health::Up; 2], 10));
+        assert_eq!(ends.run(4, [false; 2]), [Health::Up; 2]);
+        assert_eq!(ends.run(1, [false; 2]), [Health::Suspected; 2]);
+        assert_eq!(ends.run(15, [false; 2]), [Health::Suspected; 2]);
+        assert_eq!(ends.run(1, [false; 2]), [Health::Down; 2]);
+        assert_eq!(ends.run(1, [true; 2]), [Health::Up; 2]);
+    }
+
+    #[test]
+    fn a_link_that_fails_one_way_is_left_by_both_ends() {
+        let mut ends = Ends::new();
+        assert_eq!(ends.run(6, [true, false]), [Health::Suspected; 2]);
+        assert_eq!(ends.run(20, [true, false]), [Health::Down; 2]);
+        assert_eq!(ends.run(2, [true; 2]), [Health::Up; 2]);
+    }
+
+    #[test]
+    fn a_link_that_carries_anything_else_gets_no_hello() {
+        let (mut end, _) = Ends::new().0.into_iter().next().unwrap();
+        for sent in 1..100 {
+            end.has_heard = true;
+            end.tick(sent);
+            assert!(!end.owes_hello() && end.health() == Health::Up);
+        }
+    }
+}

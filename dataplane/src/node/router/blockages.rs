@@ -1,0 +1,78 @@
+//! When the packets of each blocked lane are due to be routed again.
+
+use xorfabric_proto::{Lane, LaneSet, PortId, Time};
+
+#[derive(Clone, Copy)]
+struct Watch {
+    /// The lanes that had packets and were blocked, when the port was last looked at.
+    stuck: LaneSet,
+    /// For each of those. It is never once its packets have been looked at, until another comes.
+    due: [Time; Lane::COUNT],
+}
+
+pub(super) struct Blockages {
+    patience: Time,
+    /// One for each port, or none if no packet is ever routed again.
+    ports: Vec<Watch>,
+    /// No later than the first that is due.
+    deadline: Time,
+}
+
+impl Blockages {
+    pub(super) fn new(ports: usize, patience: Time) -> Self {
+        let watch = Watch { stuck: LaneSet::EMPTY, due: [Time::NEVER; Lane::COUNT] };
+        Self { patience, ports: vec![watch; ports], deadline: Time::NEVER }
+    }
+
+    #[inline(always)]
+    pub(super) fn is_on(&self) -> bool {
+        !self.ports.is_empty()
+    }
+
+    #[inline]
+    pub(super) fn deadline(&self) -> Time {
+        self.deadline
+    }
+
+    /// Notes which lanes of `port` are `stuck` now.
+    pub(super) fn update(&mut self, now: Time, port: PortId, stuck: LaneSet) {
+        let known = &mut self.ports[port.index()].stuck;
+        *known = known.within(stuck);
+        stuck.without(*known).iter().for_each(|lane| self.add_packet(now, (port, lane)));
+    }
+
+    /// Notes that a packet joins a blocked lane.
+    pub(super) fn add_packet(&mut self, now: Time, (port, lane): (PortId, Lane)) {
+        if !self.is_pending((port, lane))
+            && let Some(watch) = self.ports.get_mut(port.index())
+        {
+            watch.stuck.insert(lane);
+            watch.due[lane.index()] = now + self.patience;
+            self.deadline = self.deadline.min(now + self.patience);
+        }
+    }
+
+    /// Whether the packets of a lane have yet to be routed again.
+    pub(super) fn is_pending(&self, (port, lane): (PortId, Lane)) -> bool {
+        let is_due =
+            |watch: &Watch| watch.stuck.contains(lane) && watch.due[lane.index()] != Time::NEVER;
+        self.ports.get(port.index()).is_some_and(is_due)
+    }
+
+    /// A lane that is due. Call it until there is none.
+    pub(super) fn pop(&mut self, now: Time) -> Option<(PortId, Lane)> {
+        let mut next = Time::NEVER;
+        for (port, watch) in self.ports.iter_mut().enumerate() {
+            for lane in watch.stuck.iter() {
+                let due = &mut watch.due[lane.index()];
+                if *due <= now {
+                    *due = Time::NEVER;
+                    return Some((PortId::new(port), lane));
+                }
+                next = next.min(*due);
+            }
+        }
+        self.deadline = next;
+        None
+    }
+}

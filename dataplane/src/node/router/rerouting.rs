@@ -1,0 +1,209 @@
+//! Packets that are routed again while they wait: off a lane that stays blocked, off a link that has
+//! failed, and by new tables.
+
+use xorfabric_proto::faults::Health;
+use xorfabric_proto::routes::Routes;
+use xorfabric_proto::table::Selection;
+use xorfabric_proto::wire::ethernet::TAGGED_LEN;
+use xorfabric_proto::wire::ip::Packet;
+use xorfabric_proto::{Lane, PortId, address};
+
+use super::steering::Options;
+use super::{DropReason, Env, Frame, Port, Router, tag_packet, telemetry};
+use crate::node::coding::Decoder;
+
+/// What becomes of a waiting packet.
+enum Move {
+    To((PortId, Lane)),
+    /// It stays and gives up its room, if the router can keep it so. If not, it waits for this
+    /// suspected link, or is lost at this failed one.
+    Loose(Result<(PortId, Lane), PortId>),
+    Lost(PortId),
+    NoRoute,
+}
+
+impl Router {
+    /// Ends an interval of hellos, and routes the packets of lanes again that have stayed blocked.
+    #[inline(never)]
+    pub(super) fn run_timers(&mut self, env: &mut Env) {
+        if self.ticker.is_due(env.now) {
+            for port in (0..self.switch.ports.len()).map(PortId::new) {
+                self.change_port(env, port, Port::tick);
+            }
+        }
+        while let Some(way) = self.blockages.pop(env.now) {
+            self.route_again(env, way);
+        }
+    }
+
+    /// Does something to a port that may change its link's health, and acts on that.
+    pub(crate) fn change_port(
+        &mut self,
+        env: &mut Env,
+        port: PortId,
+        change: impl FnOnce(&mut Port, &mut Env),
+    ) {
+        let state = &mut self.switch.ports[port.index()];
+        let before = state.health();
+        change(state, env);
+        if state.health() != before {
+            self.act_on_faults(env);
+        }
+        self.reschedule(env.now, port);
+    }
+
+    /// Takes new routes. Packets that wait at a link that works keep the choice that they have.
+    pub(crate) fn install(&mut self, env: &mut Env, routes: Routes) {
+        self.routes = routes;
+        self.act_on_faults(env);
+    }
+
+    /// Routes all that waits for a failed link again.
+    fn act_on_faults(&mut self, env: &mut Env) {
+        self.update_plainness();
+        for port in (0..self.switch.ports.len()).map(PortId::new) {
+            let health = self.switch.ports[port.index()].health();
+            if health != Health::Up {
+                self.common
+                    .lanes
+                    .data()
+                    .iter()
+                    .for_each(|lane| self.route_again(env, (port, lane)));
+            }
+            if health == Health::Down {
+                self.give_up_coding(env, port);
+            }
+        }
+    }
+
+    pub(super) fn update_plainness(&mut self) {
+        let by_hash = matches!(self.common.steering.selection, Selection::Fixed | Selection::Hash);
+        let all_work = self.switch.ports.iter().all(|port| port.health() == Health::Up);
+        self.is_plain = by_hash && all_work && !self.blockages.is_on();
+    }
+
+    /// Whether it holds nothing that a swap of tables must wait for. Packets that wait for a suspected
+    /// link would wait for long, so they give up their room, as far as the router's buffers hold them.
+    pub(crate) fn drain_for_swap(&mut self, env: &mut Env) -> bool {
+        let count = self.switch.ports.len();
+        let most = self.common.buffer.max(self.common.xoff).get() * count as u64;
+        let ports = || (0..count).map(PortId::new);
+        let is_set_aside =
+            |state: &Port| state.health() != Health::Up && state.depth.level() <= most;
+        for port in ports() {
+            if self.switch.ports[port.index()].health() != Health::Up {
+                self.flush_decoder(env, port);
+            }
+        }
+        ports().fold(true, |is_empty, port| {
+            let state = &self.switch.ports[port.index()];
+            if !is_set_aside(state) {
+                return is_empty
+                    && state.depth.level() == 0
+                    && self.decoder(port).is_none_or(Decoder::is_empty);
+            }
+            self.common
+                .lanes
+                .data()
+                .iter()
+                .for_each(|lane| self.switch.loosen_all(env, port, lane));
+            is_empty
+        })
+    }
+
+    /// Whether the packets of a blocked lane have yet to be routed again.
+    pub(crate) fn will_route_again(&self, port: PortId, lane: Lane) -> bool {
+        self.blockages.is_pending((port, lane))
+    }
+
+    /// Those that stay keep their order, and so do those that move together.
+    fn route_again(&mut self, env: &mut Env, way: (PortId, Lane)) {
+        let mut waiting = self.switch.take_queue(env, way);
+        while let Some(frame) = waiting.pop(&env.pool) {
+            let to = match self.choose_again(env, &frame, way) {
+                Move::To(to) => Ok(to),
+                Move::Loose(_) if self.switch.try_to_loosen(env.pool.receipt_mut(&frame)) => {
+                    Ok(way)
+                }
+                Move::Loose(to) => to,
+                Move::Lost(port) => Err(port),
+                Move::NoRoute => {
+                    self.switch.forget(env.pool.receipt_mut(&frame));
+                    env.discard(frame, DropReason::NoRoute);
+                    continue;
+                }
+            };
+            match to {
+                Ok(to) => self.move_to(env, frame, way, to),
+                Err(port) => {
+                    self.switch.forget(env.pool.receipt_mut(&frame));
+                    self.switch.ports[port.index()].lose(env, frame);
+                }
+            }
+        }
+        self.switch.reschedule(way.0);
+    }
+
+    fn choose_again(&mut self, env: &Env, frame: &Frame, way: (PortId, Lane)) -> Move {
+        let (receipt, now) = (env.pool.receipt(frame), env.now);
+        let Some(packet) = Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..]) else {
+            return Move::NoRoute;
+        };
+        let routing_lane = self.common.lanes.routing_lane(receipt.lane).unwrap_or(0);
+        // One that holds no room starts afresh, since it may have come by earlier tables.
+        let back = Some(receipt.port).filter(|_| receipt.charge > 0);
+        let (port, lane) = back.map_or((PortId::new(0), 0), |port| (port, routing_lane));
+        let choices =
+            address::node_at(packet.destination()).map(|to| self.routes.choices(to, port, lane));
+        let Some(choices @ [_, ..]) = choices else { return Move::NoRoute };
+
+        let flow_hash = telemetry::flow_hash(&packet, self.stack(&packet));
+        let first_lane = receipt.lane.index() - routing_lane;
+        let options = Options { switch: &self.switch, now, choices, first_lane, back, flow_hash };
+        let health = |port: PortId| self.switch.ports[port.index()].health();
+        if health(way.0) != Health::Up {
+            return self
+                .steering
+                .pick(&options, &mut self.blockages)
+                .map_or(Move::Lost(way.0), Move::To);
+        }
+        match self.steering.pick_again(&options, way) {
+            Some(choice) => Move::To(options.way(choice)),
+            None => {
+                let failed = choices
+                    .iter()
+                    .map(|choice| choice.port)
+                    .find(|&port| health(port) != Health::Up);
+                Move::Loose(
+                    options.suspected().map(|c| options.way(c)).ok_or(failed.unwrap_or(way.0)),
+                )
+            }
+        }
+    }
+
+    fn move_to(
+        &mut self,
+        env: &mut Env,
+        frame: Frame,
+        from: (PortId, Lane),
+        (port, lane): (PortId, Lane),
+    ) {
+        if (port, lane) != from {
+            let (bytes, egress) = (env.pool.bytes_mut(&frame), &self.switch.ports[port.index()]);
+            let packet = Packet::parse(&bytes[TAGGED_LEN..]);
+            let len = packet
+                .map_or(0, |packet| packet.total_len() - telemetry::added_len(self.stack(&packet)));
+            if len > egress.link.mtu() {
+                self.switch.forget(env.pool.receipt_mut(&frame));
+                return self.fragment(env, frame, self.switch.ports[port.index()].link.mtu());
+            } else if !self.switch.has_room(port, lane, bytes.len()) {
+                self.switch.forget(env.pool.receipt_mut(&frame));
+                return env.discard(frame, DropReason::BufferFull);
+            }
+            tag_packet(bytes, lane);
+            egress.address(bytes);
+            env.counters.rerouted_packets += 1;
+        }
+        self.switch.enqueue(env, port, lane, frame);
+    }
+}

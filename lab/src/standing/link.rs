@@ -1,0 +1,89 @@
+//! `link`: changes one link of a running fabric.
+
+use serde::{Deserialize, Serialize};
+use xorfabric_proto::faults::{Condition, LinkId, Target};
+use xorfabric_proto::table::PortTable;
+use xorfabric_proto::{Invalid, build, settings};
+
+use super::service::LINK;
+use super::state::State;
+use crate::{Case, Error, Override, Source};
+
+const KEYS: [&str; 5] = ["rate", "delay", "jitter", "loss", "loss_control"];
+
+/// What the engine's process is asked to do.
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Change {
+    Condition(Target, Condition),
+    /// New tables for the link's ends, in their order.
+    Tables(LinkId, Box<[PortTable; 2]>),
+}
+
+/// Does `action` to the link between the nodes with these `names`, in the fabric called `name`. Only
+/// `set` takes `values`, each as `KEY=VALUE`.
+pub fn link(name: &str, names: [&str; 2], action: &str, values: &[String]) -> Result<(), Error> {
+    let condition = match (action, values) {
+        ("up", []) => Some(Condition::Up),
+        ("down", []) => Some(Condition::Down),
+        ("blackhole", []) => Some(Condition::Blackhole),
+        ("set", [_, ..]) => None,
+        _ => {
+            let remedy = "give `down`, `up` or `blackhole` alone, or `set` with values such as `rate=10Mbit`";
+            let words = [action].into_iter().chain(values.iter().map(String::as_str));
+            return Err(Error::bad_input(
+                format!("cannot do `{}` to a link", words.collect::<Vec<_>>().join(" ")),
+                remedy,
+            ));
+        }
+    };
+    let state = State::open(name)?;
+    let _lock = state.lock()?;
+    let case = state.case()?;
+    let link = case
+        .plan
+        .find_link("", names)
+        .map_err(|error| Error::bad_input(error.cause, error.remedy))?;
+    if let Some(condition) = condition {
+        if condition != Condition::Up && !case.plan.reroutes() {
+            let algorithm = &case.scenario.routing.algorithm;
+            tracing::warn!(
+                "`{algorithm}` does not route around faults, so all that needs this link is lost"
+            );
+        }
+        return state.ask_engine(LINK, Some(&Change::Condition(Target::Link(link), condition)));
+    }
+
+    let changed = with_values(case, link, values)?;
+    let tables = &changed.plan.tables;
+    let table = |(node, ports): (_, &[PortTable])| {
+        ports.iter().find(|port| LinkId::from([node, port.peer]) == link).cloned()
+    };
+    let ends = tables.nodes().filter_map(table).collect::<Vec<_>>().try_into();
+    let ends = ends.map_err(|_| Error::failed("the link does not have two ends"))?;
+    state.ask_engine::<()>(LINK, Some(&Change::Tables(link, ends)))?;
+    state.record_scenario(&changed.scenario)
+}
+
+/// Plans the fabric again with `values` for `link`. So they get a file's checks, and their headroom.
+fn with_values(case: Case, link: LinkId, values: &[String]) -> Result<Case, Error> {
+    let mut scenario = case.scenario;
+    let (entries, ends) = (&mut scenario.topology.link, link.ends().map(String::from));
+    let index = entries.iter().position(|entry| ends.iter().all(|end| entry.ends.contains(end)));
+    let index = index.unwrap_or_else(|| {
+        entries.push(build!(settings::Link { ends: ends.into() }));
+        entries.len() - 1
+    });
+    let read = |value: &String| match value.split_once('=') {
+        Some((key, text)) if KEYS.contains(&key) => {
+            Ok(Override::new("set", &format!("topology.link.{index}.{key}"), text))
+        }
+        Some((key, _)) => Err(Error::from_flag(Invalid::unknown(value, "key", key, &KEYS))),
+        None => {
+            Err(Error::bad_input(format!("`{value}` has no value"), "write it as in `rate=10Mbit`"))
+        }
+    };
+    let overrides = values.iter().map(read).collect::<Result<Vec<_>, _>>()?;
+    let text = toml::to_string(&scenario).map_err(Error::failed)?;
+    Source::parse("the running scenario".into(), text.as_bytes())?.load(&overrides)
+}

@@ -1,0 +1,73 @@
+//! The frame of credit-based flow control. All its counts are cumulative and wrap, as in
+//! InfiniBand, so the next frame makes up for any that was lost.
+
+use zerocopy::network_endian::U32;
+use zerocopy::{FromBytes, IntoBytes};
+
+use super::own::{self, PREFIX_LEN};
+use crate::{Lane, LaneSet};
+
+const ASKS: u8 = 1;
+/// The prefix, the flags and the lanes. Each of those lanes then has its two counts.
+const HEADER_LEN: usize = PREFIX_LEN + 2;
+type RawCounts = [U32; 2];
+
+/// What one end of a link says of both directions.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Credits {
+    /// Whether the sender wants such a frame back at once.
+    pub asks: bool,
+    /// The lanes that it speaks of.
+    pub lanes: LaneSet,
+    /// For each, the bytes that the receiver may have sent in all.
+    pub limit: [u32; Lane::COUNT],
+    /// For each, the bytes that the sender has sent before this frame.
+    pub sent: [u32; Lane::COUNT],
+}
+
+impl Credits {
+    /// Reads a frame's payload.
+    pub fn parse(payload: &[u8]) -> Option<Self> {
+        let (&[flags, lanes], mut rest) = own::body(own::CREDIT, payload)?.split_first_chunk()?;
+        let (asks, lanes) = (flags & ASKS != 0, LaneSet::from_bits(lanes));
+        let mut credits = Self { asks, lanes, ..Self::default() };
+        for lane in lanes.iter().map(Lane::index) {
+            let (counts, after) = RawCounts::read_from_prefix(rest).ok()?;
+            ([credits.limit[lane], credits.sent[lane]], rest) = (counts.map(U32::get), after);
+        }
+        Some(credits)
+    }
+
+    /// The length of the payload.
+    pub fn payload_len(&self) -> usize {
+        HEADER_LEN + self.lanes.iter().count() * size_of::<RawCounts>()
+    }
+
+    /// Writes the payload.
+    pub fn emit(&self, payload: &mut [u8]) {
+        own::emit_prefix(own::CREDIT, payload);
+        let (header, rest) = payload.split_at_mut(HEADER_LEN);
+        header[PREFIX_LEN..].copy_from_slice(&[ASKS * u8::from(self.asks), self.lanes.bits()]);
+        for (lane, place) in self.lanes.iter().zip(rest.chunks_mut(size_of::<RawCounts>())) {
+            let counts = [self.limit[lane.index()], self.sent[lane.index()]].map(U32::new);
+            place.copy_from_slice(counts.as_bytes());
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_what_it_wrote_unless_that_is_cut_short() {
+        let (limit, sent) = ([0, 0x0102_0304, 0, 7, 0, 0, 0, 0], [0, 5, 0, u32::MAX, 0, 0, 0, 0]);
+        let credits = Credits { asks: true, lanes: LaneSet::from_bits(0b1010), limit, sent };
+        let mut payload = vec![0; credits.payload_len()];
+        credits.emit(&mut payload);
+        assert_eq!(payload[..12], [1, 8, 1, 10, 1, 2, 3, 4, 0, 0, 0, 5]);
+        assert_eq!(Credits::parse(&payload), Some(credits));
+        assert!((0..payload.len()).all(|len| Credits::parse(&payload[..len]).is_none()));
+    }
+}

@@ -1,0 +1,37 @@
+//! What all messages under our own EtherType start with: a version, and one of these kinds.
+
+use super::ethernet::{self, Header, Mac, UNTAGGED_LEN};
+
+/// Where hellos and credits are sent: the nearest bridge's group address, which no bridge forwards.
+pub const NEXT_NODE: Mac = [0x01, 0x80, 0xc2, 0x00, 0x00, 0x0e];
+
+pub(super) const VERSION: u8 = 1;
+pub(super) const PREFIX_LEN: usize = 2;
+
+pub(super) const CODED: u8 = 1;
+pub(super) const RECOVERY: u8 = 2;
+pub(super) const FOLLOWER: u8 = 3;
+pub(super) const PROBE: u8 = 4;
+pub(super) const ACK: u8 = 5;
+pub(super) const SETTLE: u8 = 6;
+pub(super) const HELLO: u8 = 7;
+pub(super) const CREDIT: u8 = 8;
+
+/// What follows the prefix, if `payload` is a message of this `kind`.
+pub(super) fn body(kind: u8, payload: &[u8]) -> Option<&[u8]> {
+    payload.strip_prefix(&[VERSION, kind])
+}
+
+pub(super) fn emit_prefix(kind: u8, payload: &mut [u8]) {
+    payload[..PREFIX_LEN].copy_from_slice(&[VERSION, kind]);
+}
+
+/// The payload of a frame that is a hello or has credits. Those keep a link going, and say nothing
+/// of any packet.
+#[inline]
+pub fn link_message(frame: &[u8]) -> Option<&[u8]> {
+    let header = Header::parse(frame)?;
+    let payload = &frame[UNTAGGED_LEN..];
+    let is_own = header.lane.is_none() && header.ether_type == ethernet::XORFABRIC;
+    (is_own && matches!(payload, [VERSION, HELLO | CREDIT, ..])).then_some(payload)
+}
