@@ -12,8 +12,10 @@ mod hot_spot;
 mod kernel;
 #[path = "../../tests/support/netns.rs"]
 mod netns;
+mod outage;
 mod peers;
 mod routes;
+mod routing;
 mod scale;
 #[path = "../../tests/support/mod.rs"]
 mod support;
@@ -25,7 +27,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 const ROUNDS: usize = 5;
 const BACKENDS: [&str; 2] = ["af_xdp", "af_packet"];
-const BENCHMARKS: [(&str, fn()); 8] = [
+const BENCHMARKS: [(&str, fn()); 11] = [
     ("hot-spot", hot_spot::run),
     ("tcp", tcp::run),
     ("footprint", footprint::run),
@@ -34,6 +36,9 @@ const BENCHMARKS: [(&str, fn()); 8] = [
     ("throughput", kernel::throughput),
     ("ping", kernel::ping),
     ("scale", scale::run),
+    ("load", routing::load),
+    ("tables", routing::tables),
+    ("outage", outage::run),
 ];
 
 fn main() {

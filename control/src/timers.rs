@@ -23,6 +23,7 @@ pub(crate) fn set(
     let links = || tables.nodes().flat_map(|(_, ports)| ports).map(|port| port.link);
     let longest = |time: &dyn Fn(Link) -> Time| links().map(time).max().unwrap_or_default();
     let crossing = longest(&|link| link.longest_crossing(frame));
+    let quickest = links().map(|link| link.longest_crossing(frame)).min().unwrap_or_default();
     let backlog = longest(&|link| link.nominal_rate().time_for(xoff));
     let can_fall_silent = links().any(|link| link.loss_control && link.loss > 0.0)
         || tables.faults.iter().any(|fault| fault.action == Condition::Blackhole);
@@ -47,14 +48,14 @@ pub(crate) fn set(
     let there_and_back = if settings.is_live { Time::ZERO } else { crossing * 2 * hops as u64 };
     tables.common.reaction = *routing.reaction.get_or_insert(there_and_back);
 
-    let usual = crossing * 2 * ROUND_TRIPS_PER_HELLO;
+    let (usual, shortest) = (crossing * 2 * ROUND_TRIPS_PER_HELLO, quickest * 2);
     let interval = *routing.hello.get_or_insert(match settings.is_live {
-        true => usual.max(LIVE_HELLO),
+        true => LIVE_HELLO.max(shortest),
         false => usual * u64::from(can_fall_silent),
     });
-    if interval > Time::ZERO && interval < crossing * 2 {
-        let cause = format!("{interval} is less than the slowest link's round trip");
-        let remedy = format!("give at least {}, or \"0s\" for no hellos", crossing * 2);
+    if interval > Time::ZERO && interval < shortest {
+        let cause = format!("{interval} is less than any link's round trip");
+        let remedy = format!("give at least {shortest}, or \"0s\" for no hellos");
         return Err(Invalid::new("routing.hello", cause, remedy));
     } else if routing.hello_misses < FEWEST_MISSES {
         let cause = format!("with {} a link that works could be suspected", routing.hello_misses);

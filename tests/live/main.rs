@@ -5,6 +5,7 @@
 mod engine;
 #[path = "../support/fabric.rs"]
 mod fabric;
+mod faults;
 #[path = "../support/netns.rs"]
 mod netns;
 mod router;

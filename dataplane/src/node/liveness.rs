@@ -42,7 +42,9 @@ pub(crate) struct Liveness {
     /// What the link really is. The node itself goes only by its carrier.
     condition: Condition,
     /// `None` without hellos.
-    most_misses: Option<u32>,
+    hellos: Option<Hellos>,
+    /// The intervals that fit in the link's round trip. A slow or long link may miss that many more.
+    slack: u32,
     /// Whether any frame has come in this interval, and for how many before it none has.
     pub(super) has_heard: bool,
     misses: u32,
@@ -61,7 +63,8 @@ impl Liveness {
         Self {
             health: Health::Up,
             condition: Condition::Up,
-            most_misses: hellos.map(|hellos| hellos.misses.into()),
+            hellos,
+            slack: 0,
             has_heard: false,
             misses: 0,
             peer_is_deaf: false,
@@ -87,8 +90,15 @@ impl Liveness {
         self.owes_hello
     }
 
+    pub(super) fn set_round_trip(&mut self, round_trip: Time) {
+        let intervals =
+            self.hellos.and_then(|h| round_trip.as_nanos().checked_div(h.interval.as_nanos()));
+        self.misses = if self.is_deaf() { u32::MAX } else { 0 };
+        self.slack = intervals.unwrap_or(0).min(u64::from(u32::MAX / 2)) as u32;
+    }
+
     pub(super) fn is_deaf(&self) -> bool {
-        self.most_misses.is_some_and(|most| self.misses >= most)
+        self.hellos.is_some_and(|hellos| self.misses >= u32::from(hellos.misses) + self.slack)
     }
 
     /// A link that has lost its carrier, or that is `known` to have failed, is given up at once. With
@@ -97,17 +107,16 @@ impl Liveness {
         let before = std::mem::replace(&mut self.condition, condition);
         if condition == Condition::Down || is_known {
             (self.health, self.has_heard) = (Health::Down, false);
-            (self.misses, self.peer_is_deaf) =
-                self.most_misses.map_or((0, false), |most| (most, true));
-        } else if self.most_misses.is_none() {
+            (self.misses, self.peer_is_deaf) = (u32::MAX, self.hellos.is_some());
+        } else if self.hellos.is_none() {
             self.health = Health::Up;
         } else {
             self.owes_hello |= before == Condition::Down;
         }
     }
 
-    /// Ends an interval, by which the link has `sent` so many frames of any kind.
-    pub(super) fn tick(&mut self, sent: u64) {
+    /// Ends an interval, by which the link has `sent` so many frames of any kind. It may be busy with one.
+    pub(super) fn tick(&mut self, sent: u64, is_busy: bool) {
         if self.condition == Condition::Down {
             return;
         } else if std::mem::take(&mut self.has_heard) {
@@ -115,14 +124,15 @@ impl Liveness {
         } else {
             self.misses = self.misses.saturating_add(1);
         }
-        self.has_question = self.misses >= ASK_AFTER || self.peer_is_deaf;
-        self.owes_hello |= std::mem::replace(&mut self.sent, sent) == sent || self.has_question;
+        self.has_question = self.misses >= ASK_AFTER + self.slack || self.peer_is_deaf;
+        let is_silent = std::mem::replace(&mut self.sent, sent) == sent && !is_busy;
+        self.owes_hello |= is_silent || self.has_question;
         self.doubts = self.doubts.saturating_add((self.health != Health::Up).into());
         self.judge();
     }
 
     pub(super) fn handle_hello(&mut self, hello: Hello) {
-        if self.most_misses.is_some() {
+        if self.hellos.is_some() {
             self.peer_is_deaf = hello.is_deaf;
             self.owes_hello |= hello.asks;
             self.hear();
@@ -142,7 +152,8 @@ impl Liveness {
     }
 
     fn judge(&mut self) {
-        let give_up = self.most_misses.unwrap_or(0) * (Hellos::GIVE_UP - 1);
+        let give_up =
+            self.hellos.map_or(0, |hellos| u32::from(hellos.misses) * (Hellos::GIVE_UP - 1));
         (self.health, self.doubts) = match self.health {
             _ if !self.is_deaf() && !self.peer_is_deaf => (Health::Up, 0),
             Health::Down => (Health::Down, 0),
@@ -161,13 +172,15 @@ mod tests {
 
     impl Ends {
         fn new() -> Self {
-            Self([(); 2].map(|()| (Liveness::new(Some(build!(Hellos { misses: 4 }))), 0)))
+            Self([(); 2].map(|()| {
+                (Liveness::new(Some(build!(Hellos { interval: Time::millis(20), misses: 4 }))), 0)
+            }))
         }
 
         /// Runs for so many intervals, in which what each end sends `passes` or not.
         fn run(&mut self, intervals: usize, passes: [bool; 2]) -> [Health; 2] {
             for _ in 0..intervals {
-                self.0.iter_mut().for_each(|(end, sent)| end.tick(*sent));
+                self.0.iter_mut().for_each(|(end, sent)| end.tick(*sent, false));
                 for from in [0, 1, 0, 1, 0, 1] {
                     if self.0[from].0.owes_hello() {
                         let hello = self.0[from].0.take_hello();
@@ -194,6 +207,16 @@ mod tests {
     }
 
     #[test]
+    fn a_long_link_may_miss_its_round_trip_too() {
+        let mut ends = Ends::new();
+        ends.0.iter_mut().for_each(|end| end.0.set_round_trip(Time::millis(65)));
+        assert_eq!(
+            [ends.run(6, [false; 2]), ends.run(1, [false; 2])],
+            [[Health::Up; 2], [Health::Suspected; 2]]
+        );
+    }
+
+    #[test]
     fn a_link_that_fails_one_way_is_left_by_both_ends() {
         let mut ends = Ends::new();
         assert_eq!(ends.run(6, [true, false]), [Health::Suspected; 2]);
@@ -206,7 +229,7 @@ mod tests {
         let (mut end, _) = Ends::new().0.into_iter().next().unwrap();
         for sent in 1..100 {
             end.has_heard = true;
-            end.tick(sent);
+            end.tick(sent, false);
             assert!(!end.owes_hello() && end.health() == Health::Up);
         }
     }

@@ -42,7 +42,8 @@ pub(crate) struct Port {
 impl Port {
     pub(super) fn new(common: &Common, node: NodeId, id: PortId, table: &PortTable) -> Self {
         let place = (node.position(1 << 16) as u64) << 16 | id.index() as u64;
-        let flow = Flow::new(common, table);
+        let (flow, mut liveness) = (Flow::new(common, table), Liveness::new(common.hellos));
+        liveness.set_round_trip(table.link.longest_crossing(common.max_frame()) * 2);
         Self {
             link: Link::new(
                 id,
@@ -57,7 +58,7 @@ impl Port {
             backlog: LaneSet::EMPTY,
             open: LaneSet::ALL,
             is_held: false,
-            liveness: Liveness::new(common.hellos),
+            liveness,
             lost: 0,
             scheduler: Scheduler::new(common),
             mac: address::mac(node, id),
@@ -162,8 +163,9 @@ impl Port {
 
     /// Ends an interval of hellos.
     pub(super) fn tick(&mut self, env: &mut Env) {
-        let sent = self.link.packets + self.link.control_frames;
-        self.change_liveness(env, |liveness| liveness.tick(sent));
+        let (sent, is_busy) =
+            (self.link.packets + self.link.control_frames, self.link.free_at() > env.now);
+        self.change_liveness(env, |liveness| liveness.tick(sent, is_busy));
     }
 
     fn change_liveness(&mut self, env: &mut Env, change: impl FnOnce(&mut Liveness)) {
@@ -192,6 +194,7 @@ impl Port {
     pub(super) fn retune(&mut self, common: &Common, table: &PortTable) {
         self.link.retune(table.link, common.burst(&table.link));
         self.flow.retune(table);
+        self.liveness.set_round_trip(table.link.longest_crossing(common.max_frame()) * 2);
     }
 
     /// Takes a frame without a lane that no one else has claimed.
