@@ -18,6 +18,21 @@ fn packets(status: &Value, from: &str, to: &str) -> f64 {
     number(links.find(|link| link["from"] == from && link["to"] == to).unwrap(), "packets")
 }
 
+impl Fabric {
+    /// Waits for up to half a minute until the status `holds`, and gives it.
+    #[track_caller]
+    pub(crate) fn await_status(&self, holds: impl Fn(&Value) -> bool) -> Value {
+        for _ in 0..600 {
+            let status = self.status();
+            if holds(&status) {
+                return status;
+            }
+            std::thread::sleep(std::time::Duration::from_millis(50));
+        }
+        panic!("it never came to that: {}\n{}", self.status()["fabric"], self.status()["outages"]);
+    }
+}
+
 /// Waits until tables have been swapped so often, and then until a link carries 100 more packets.
 #[track_caller]
 fn await_traffic(fabric: &Fabric, swaps: u64, [from, to]: [&str; 2]) -> Value {

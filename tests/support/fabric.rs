@@ -40,19 +40,6 @@ impl Fabric {
         xorfabric(&format!("link {} {arguments}", self.name)).with_code(0);
     }
 
-    /// Waits for up to half a minute until the status `holds`, and gives it.
-    #[track_caller]
-    pub(crate) fn await_status(&self, holds: impl Fn(&Value) -> bool) -> Value {
-        for _ in 0..600 {
-            let status = self.status();
-            if holds(&status) {
-                return status;
-            }
-            std::thread::sleep(std::time::Duration::from_millis(50));
-        }
-        panic!("it never came to that: {}\n{}", self.status()["fabric"], self.status()["outages"]);
-    }
-
     /// Starts stock iperf3 between two hosts, with `flags` for the client.
     pub(crate) fn iperf3(&self, from: &str, to: &str, flags: &str) -> Transfer {
         let server =

@@ -28,6 +28,8 @@ pub(super) struct Exit {
     /// Frames that were given to the socket since it was last flushed.
     pub(super) unflushed: usize,
     pub(super) expectation: Expectation,
+    /// Counts those that it is given, round and round.
+    pub(super) hellos: usize,
     /// The last time of the wall clock at which nothing waited in the socket.
     pub(super) empty_at: Time,
     /// Frames for which the socket had no room, and since when it has had none.
@@ -44,6 +46,7 @@ impl Exit {
             far,
             unflushed: 0,
             expectation: Expectation::default(),
+            hellos: 0,
             empty_at: Time::ZERO,
             backlog: Queue::default(),
             full_since: Time::NEVER,

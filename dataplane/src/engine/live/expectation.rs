@@ -25,6 +25,11 @@ impl Expectation {
         self.frames
     }
 
+    /// Whether the last frame that was sent has come.
+    pub(super) fn is_met(&self) -> bool {
+        self.frames + self.unanswered == 0 && self.vain_waits == 0
+    }
+
     pub(super) fn missing(&self) -> usize {
         self.missing
     }

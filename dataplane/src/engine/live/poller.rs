@@ -7,7 +7,8 @@ use std::sync::mpsc::Sender;
 use std::time::{Duration, Instant, SystemTime};
 
 use xorfabric_proto::table::ENGINE_STEP;
-use xorfabric_proto::wire::offload;
+use xorfabric_proto::wire::hello::Hello;
+use xorfabric_proto::wire::{offload, own};
 use xorfabric_proto::{NodeId, PortId, Time};
 
 use super::clock::Clock;
@@ -19,6 +20,7 @@ use crate::counters::{DropReason, Drops};
 use crate::engine::capture::Tap;
 use crate::engine::network::{Network, Output};
 use crate::measure::Recorder;
+use crate::pool::Batch;
 use crate::port::{BATCH, Rings, Socket};
 
 /// How often the sockets on which nothing is expected are read.
@@ -38,6 +40,8 @@ const LONGEST_SLEEP: Time = Time::millis(100);
 /// A sleep overshoots, so it ends this much before the next event.
 const WAKE_EARLY: Time = Time::micros(60);
 const PREFAULTED_FRAMES: usize = 8192;
+/// Of so many hellos, one crosses its veth in any case.
+const HELLOS_PER_CROSSING: usize = 16;
 
 pub(super) struct Poller {
     pub(super) network: Network,
@@ -186,6 +190,10 @@ impl Poller {
             horizon = horizon.min(limit);
         }
         while let Some(Output { exit: index, frames }) = self.network.advance(horizon) {
+            if let Some(peer) = self.short_cut(index, &frames) {
+                self.network.inject(Time::ZERO, peer, frames);
+                continue;
+            }
             let exit = &mut self.exits[index];
             let taken = exit.send(&mut self.network, index, frames);
             if exit.unflushed == 0 && !self.to_flush.contains(&index) {
@@ -202,6 +210,22 @@ impl Poller {
             }
         }
         (oldest, false)
+    }
+
+    /// The exit at which `frames` may come in without crossing their veth, if they are a hello.
+    ///
+    /// Sending every link's hellos would keep an idle engine busy, and make a busy one late. Within one
+    /// thread the engine sees whether each frame has crossed, so hellos need to only now and then, and
+    /// from the first frame that has not.
+    #[inline]
+    fn short_cut(&mut self, index: usize, frames: &Batch) -> Option<usize> {
+        let Far::Here(peer) = self.exits[index].far else { return None };
+        own::link_message(frames.iter(&self.network.env.pool).next()?).and_then(Hello::parse)?;
+        let is_sound = self.exits[peer].expectation.is_met();
+        let exit = &mut self.exits[index];
+        exit.hellos = (exit.hellos + 1) % HELLOS_PER_CROSSING;
+        (is_sound && exit.unflushed == 0 && exit.hellos != index % HELLOS_PER_CROSSING)
+            .then_some(peer)
     }
 
     /// Publishes this thread's floor, and gives how far it may run. `None` if a ring of another
