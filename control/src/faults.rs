@@ -27,7 +27,8 @@ pub(crate) fn script(
     for Fault { target, action, at, .. } in &script {
         if conditions.set(*target, *action) == *action {
             warnings
-                .push(format!("the fault at {at} changes nothing: {target} is `{action}` already"));
+                .push(format!("the fault at {at} changes nothing: {target} itself is `{action}` already, and an `up` undoes only \
+ the faults of its own `link` or `router`"));
         }
     }
     Ok(script)

@@ -53,7 +53,7 @@ impl Plan {
         let topology = Topology::new(&mut settings.topology, &mut warnings)?;
         let script = faults::script(&settings.fault, &topology, &mut warnings)?;
         let states = faults::states(&script, &topology);
-        let (planner, common) = route(&mut settings, topology)?;
+        let (planner, common) = route(&mut settings, topology, &mut warnings)?;
         let Survey { first, proof, cycle_from } = planner.survey(&states, &mut warnings)?;
 
         let (topology, style, failed) = (&planner.topology, planner.style, states[0].1.clone());
@@ -73,7 +73,13 @@ impl Plan {
         threads(settings.threads, &mut tables)?;
         buffers::set_fabric_thresholds(&mut settings.flow_control, &mut tables, &mut warnings)?;
         buffers::check_jitter(&settings, &tables)?;
-        timers::set(&mut settings, &mut tables, style, first.proof.longest_path.max(1))?;
+        timers::set(
+            &mut settings,
+            &mut tables,
+            style,
+            first.proof.longest_path.max(1),
+            &mut warnings,
+        )?;
         draining(&mut settings, &mut tables, &mut warnings)?;
         buffers::set_headroom(&mut tables);
 
@@ -145,13 +151,24 @@ impl Plan {
 }
 
 /// Settles the routing algorithm, and the lanes that follow from it.
-fn route(settings: &mut Settings, topology: Topology) -> Result<(Planner, Common), Invalid> {
+fn route(
+    settings: &mut Settings,
+    topology: Topology,
+    warnings: &mut Vec<String>,
+) -> Result<(Planner, Common), Invalid> {
     let recovery = settings.coding.drain != Drain::Off;
     let Routing { algorithm, allow_deadlock, .. } = &mut settings.routing;
     if algorithm == "auto" {
         let classes = settings.flow_control.classes.as_ref().map_or(1, Vec::len).max(1);
         let lanes = (Lane::COUNT - usize::from(recovery)) / classes;
-        *algorithm = routing::automatic(&topology, !settings.fault.is_empty(), lanes).into();
+        let [fitting, best] = [lanes, Lane::COUNT]
+            .map(|lanes| routing::automatic(&topology, !settings.fault.is_empty(), lanes));
+        if fitting != best {
+            warnings.push(format!(
+                "{classes} classes leave too few priorities for `{best}`, so `auto` is `{fitting}`"
+            ));
+        }
+        *algorithm = fitting.into();
     }
     let mut planner = Planner::new(topology, algorithm, *allow_deadlock)?;
     let mut common = lanes(&mut settings.flow_control, planner.style.lanes, recovery)?;
@@ -181,7 +198,7 @@ pub(crate) fn lanes(
             classes.len() * per_class + usize::from(recovery),
         );
         let most = (Lane::COUNT - usize::from(recovery)) / per_class;
-        Invalid::new(CLASSES, cause, format!("use at most {most} classes, here and in the traffic"))
+        Invalid::new(CLASSES, cause, format!("use no more classes than {most}, here and in the traffic"))
     })?;
 
     let lossless = flow_control.lossless.get_or_insert_with(|| classes.clone());

@@ -62,8 +62,9 @@ impl Planner {
     fn routed(&self, failed: &Links) -> Result<Arc<Routed>, Invalid> {
         let known =
             self.kept().iter().find(|known| known.0 == *failed).map(|known| known.1.clone());
-        let is_careless = self.algorithm == CARELESS && self.allows_deadlock;
-        let routed = known.map_or_else(|| self.plan(failed, !is_careless).map(Arc::new), Ok)?;
+        // No state that `check` has not seen may deadlock either, unless that is allowed.
+        let may_stand_in = !self.allows_deadlock || self.is_mended(failed);
+        let routed = known.map_or_else(|| self.plan(failed, may_stand_in).map(Arc::new), Ok)?;
         self.keep(failed, &routed);
         Ok(routed)
     }
@@ -74,8 +75,7 @@ impl Planner {
         states: &[(Time, Links)],
         warnings: &mut Vec<String>,
     ) -> Result<Survey, Invalid> {
-        // What is wrong with `shortest` must be shown, not mended.
-        let of = |failed| self.plan(failed, self.algorithm != CARELESS).map(Arc::new);
+        let of = |failed| self.plan(failed, self.is_mended(failed)).map(Arc::new);
         let first = of(&states[0].1)?;
         self.keep(&states[0].1, &first);
         let mut survey = Survey { first, proof: Proof::default(), cycle_from: Time::ZERO };
@@ -93,6 +93,11 @@ impl Planner {
             }
         }
         Ok(survey)
+    }
+
+    /// What is wrong with `shortest`, or with any tables of a whole fabric, must be shown instead.
+    fn is_mended(&self, failed: &Links) -> bool {
+        self.algorithm != CARELESS && !failed.is_empty()
     }
 
     fn kept(&self) -> MutexGuard<'_, VecDeque<(Links, Arc<Routed>)>> {
@@ -123,7 +128,7 @@ impl Planner {
         };
         let own = by(&self.algorithm)?;
         let is_unsafe = own.proof.cycle.is_some() && self.pauses;
-        if is_unsafe && may_stand_in && !failed.is_empty() { by(SAFE_ANYWHERE) } else { Ok(own) }
+        if is_unsafe && may_stand_in && self.style.reroutes { by(SAFE_ANYWHERE) } else { Ok(own) }
     }
 
     /// The answer to `report`, but for its decoding paths.

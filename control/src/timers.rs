@@ -2,13 +2,15 @@
 
 use xorfabric_proto::faults::Condition;
 use xorfabric_proto::settings::{Granularity, Settings};
-use xorfabric_proto::table::{Hellos, Link, Selection, Steering, Tables};
+use xorfabric_proto::table::{Hellos, Selection, Steering, Tables};
 use xorfabric_proto::{Invalid, Time, build};
 
 use crate::routing::Style;
 
 const LIVE_HELLO: Time = Time::millis(20);
 const ROUND_TRIPS_PER_HELLO: u64 = 4;
+/// By how much going round faults on local knowledge may make a path longer than the longest.
+const HOPS_ASIDE: usize = 2;
 /// A link that has just fallen silent can miss one interval, and the question about it takes another.
 const FEWEST_MISSES: u8 = 3;
 
@@ -18,15 +20,18 @@ pub(crate) fn set(
     tables: &mut Tables,
     style: Style,
     hops: usize,
+    warnings: &mut Vec<String>,
 ) -> Result<(), Invalid> {
     let (frame, xoff) = (tables.common.max_frame(), tables.common.xoff.get());
     let links = || tables.nodes().flat_map(|(_, ports)| ports).map(|port| port.link);
-    let longest = |time: &dyn Fn(Link) -> Time| links().map(time).max().unwrap_or_default();
-    let crossing = longest(&|link| link.longest_crossing(frame));
-    let quickest = links().map(|link| link.longest_crossing(frame)).min().unwrap_or_default();
-    let backlog = longest(&|link| link.nominal_rate().time_for(xoff));
-    let can_fall_silent = links().any(|link| link.loss_control && link.loss > 0.0)
-        || tables.faults.iter().any(|fault| fault.action == Condition::Blackhole);
+    let mut crossings: Vec<_> = links().map(|link| link.longest_crossing(frame)).collect();
+    crossings.sort_unstable();
+    let [quickest, crossing, slowest] =
+        [0, crossings.len() / 2, crossings.len() - 1].map(|at| crossings[at]);
+    let backlog = links().map(|link| link.nominal_rate().time_for(xoff)).max().unwrap_or_default();
+    let has_black_hole = tables.faults.iter().any(|fault| fault.action == Condition::Blackhole);
+    let can_fall_silent =
+        has_black_hole || links().any(|link| link.loss_control && link.loss > 0.0);
 
     let routing = &mut settings.routing;
     let selection = match routing.granularity {
@@ -36,13 +41,20 @@ pub(crate) fn set(
         _ => Selection::Flowlet,
     };
     // A packet must not overtake one that met a full lane at every hop.
-    let flowlet_gap = *routing.flowlet_gap.get_or_insert((backlog + crossing) * hops as u64);
+    let flowlet_gap = *routing.flowlet_gap.get_or_insert((backlog + slowest) * hops as u64);
     let patience = match selection {
         Selection::Packet => crossing * 2,
         _ => flowlet_gap.max(crossing * 2),
     };
-    tables.common.steering =
-        build!(Steering { selection, has_escapes: style.has_escapes, flowlet_gap, patience });
+    let least_spare_ttl =
+        usize::from(tables.common.host_ttl).saturating_sub(hops + HOPS_ASIDE) as u8;
+    tables.common.steering = build!(Steering {
+        selection,
+        has_escapes: style.has_escapes,
+        least_spare_ttl,
+        flowlet_gap,
+        patience
+    });
 
     // In virtual time the daemon computes at no cost, and only the news and the tables travel.
     let there_and_back = if settings.is_live { Time::ZERO } else { crossing * 2 * hops as u64 };
@@ -64,6 +76,9 @@ pub(crate) fn set(
             cause,
             format!("give {FEWEST_MISSES} or more"),
         ));
+    }
+    if has_black_hole && interval == Time::ZERO {
+        warnings.push("without hellos, no black hole is found or routed around".into());
     }
     tables.common.hellos =
         (interval > Time::ZERO).then(|| build!(Hellos { interval, misses: routing.hello_misses }));

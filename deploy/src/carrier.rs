@@ -1,4 +1,4 @@
-//! Finds out when a veth between two routers loses its carrier, and when it has it back.
+//! Finds out when a veth of a fabric loses its carrier, and when it has it back.
 //!
 //! A veth has its carrier while both its ends are up. The kernel announces that an end has gone down
 //! at once, but the carrier itself up to a second later.
@@ -9,45 +9,63 @@ use std::os::fd::OwnedFd;
 
 use futures_util::TryStreamExt;
 use rtnetlink::packet_route::link::{LinkAttribute, LinkFlags, LinkMessage};
-use rustix::event::{PollFd, PollFlags, poll};
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::io::{Errno, retry_on_intr};
 use rustix::net::netlink::SocketAddrNetlink;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, bind, recv, socket_with};
 use xorfabric_proto::NodeId;
 use xorfabric_proto::faults::Links;
+use xorfabric_proto::table::Tables;
 
-use crate::{Namespaces, during, netlink};
+use crate::{HOST_INTERFACE, Namespaces, during, netlink, router_interface};
 
-/// Watches the interfaces of all routers of a fabric.
+/// Watches the interfaces of all nodes of a fabric.
 pub struct Carriers {
-    /// For each router, a socket that hears of its interfaces, and those that led to routers at first.
-    routers: Vec<(NodeId, OwnedFd, BTreeSet<NodeId>)>,
-    /// The ends that are down or gone: a router, and the one to which the interface leads.
+    nodes: Vec<Watched>,
+    /// The ends that are down or gone: a node, and the one to which its interface leads.
     down: BTreeSet<[NodeId; 2]>,
 }
 
+struct Watched {
+    node: NodeId,
+    /// It hears of the node's interfaces.
+    socket: OwnedFd,
+    /// Those that it had at first, each with the node to which it leads.
+    interfaces: Vec<(String, NodeId)>,
+    /// Whether they have yet to be read since the last news.
+    is_stale: bool,
+}
+
 impl Carriers {
-    /// Starts to watch. All links must have their carrier.
-    pub fn watch(namespaces: &Namespaces) -> io::Result<Self> {
-        let nodes = namespaces.all.iter().map(|&(node, _)| (node, node));
-        let jobs: Vec<_> = nodes.filter(|(node, _)| node.router().is_some()).collect();
-        let routers = namespaces.run(&jobs, |&router| {
+    /// Starts to watch the fabric of these `tables`. All its links must have their carrier.
+    pub fn watch(namespaces: &Namespaces, tables: &Tables) -> io::Result<Self> {
+        let jobs: Vec<_> = tables.nodes().map(|(node, ports)| (node, (node, ports))).collect();
+        let nodes = namespaces.run(&jobs, |&(node, ports)| {
             let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
             let socket = socket_with(AddressFamily::NETLINK, SocketType::RAW, flags, None)?;
             bind(&socket, &SocketAddrNetlink::new(0, libc::RTMGRP_LINK as u32))?;
-            Ok((router, socket, peers_that_are_up()?))
+            let name = |peer| {
+                node.host().map_or_else(|| router_interface(peer), |_| HOST_INTERFACE.into())
+            };
+            let (named, up) =
+                (ports.iter().map(|port| (name(port.peer), port.peer)), names_that_are_up()?);
+            Ok(Watched {
+                node,
+                socket,
+                interfaces: named.filter(|(name, _)| up.contains(name)).collect(),
+                is_stale: false,
+            })
         });
-        Ok(Self {
-            routers: routers.map_err(during("watch the interfaces"))?,
-            down: BTreeSet::new(),
-        })
+        Ok(Self { nodes: nodes.map_err(during("watch the interfaces"))?, down: BTreeSet::new() })
     }
 
-    /// Waits until any interface may have changed.
+    /// Waits until any interface may have changed, or it is time to try again one that could not be read.
     pub fn wait(&self) -> io::Result<()> {
         let mut sockets: Vec<_> =
-            self.routers.iter().map(|r| PollFd::new(&r.1, PollFlags::IN)).collect();
-        Ok(retry_on_intr(|| poll(&mut sockets, None)).map(drop)?)
+            self.nodes.iter().map(|one| PollFd::new(&one.socket, PollFlags::IN)).collect();
+        let retry =
+            self.nodes.iter().any(|one| one.is_stale).then_some(Timespec { tv_sec: 1, tv_nsec: 0 });
+        Ok(retry_on_intr(|| poll(&mut sockets, retry.as_ref())).map(drop)?)
     }
 
     /// The links that have no carrier now.
@@ -60,23 +78,28 @@ impl Carriers {
                 .count()
                 > 0
         };
-        for (router, _, peers) in self.routers.iter().filter(|router| has_news(&router.1)) {
-            let up = namespaces.run(&[(*router, ())], |()| peers_that_are_up())?.remove(0);
-            self.down.retain(|end| end[0] != *router);
-            self.down.extend(peers.difference(&up).map(|&peer| [*router, peer]));
+        self.nodes.iter_mut().for_each(|one| one.is_stale |= has_news(&one.socket));
+        for Watched { node, interfaces, is_stale, .. } in
+            self.nodes.iter_mut().filter(|one| one.is_stale)
+        {
+            let up = namespaces.run(&[(*node, ())], |()| names_that_are_up())?.remove(0);
+            let down = interfaces.iter().filter(|(name, _)| !up.contains(name));
+            self.down.retain(|end| end[0] != *node);
+            self.down.extend(down.map(|&(_, peer)| [*node, peer]));
+            *is_stale = false;
         }
         Ok(self.down.iter().map(|&ends| ends.into()).collect())
     }
 }
 
-/// The routers after which interfaces of the calling thread's namespace are named, if those are up.
-fn peers_that_are_up() -> io::Result<BTreeSet<NodeId>> {
+/// The interfaces of the calling thread's namespace that are up.
+fn names_that_are_up() -> io::Result<BTreeSet<String>> {
     let all: Vec<LinkMessage> =
         netlink::connected(async |handle| handle.link().get().execute().try_collect().await)?;
-    let up = all.iter().filter(|link| link.header.flags.contains(LinkFlags::Up));
-    let peers = up.flat_map(|link| &link.attributes).filter_map(|attribute| match attribute {
-        LinkAttribute::IfName(name) => name.parse::<NodeId>().ok(),
+    let up = all.into_iter().filter(|link| link.header.flags.contains(LinkFlags::Up));
+    let names = up.flat_map(|link| link.attributes).filter_map(|attribute| match attribute {
+        LinkAttribute::IfName(name) => Some(name),
         _ => None,
     });
-    Ok(peers.filter(|peer| peer.router().is_some()).collect())
+    Ok(names.collect())
 }

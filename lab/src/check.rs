@@ -114,6 +114,11 @@ impl fmt::Display for Check<'_> {
             units::size(self.memory_bytes)
         )?;
         if self.state_count > 1 {
+            let common = &self.case.plan.tables.common;
+            let hellos = common
+                .hellos
+                .map_or("no hellos".into(), |hellos| format!("a hello every {}", hellos.interval));
+            writeln!(f, "simulated   {hellos}; the daemon reacts in {}", common.reaction)?;
             writeln!(
                 f,
                 "faults      {} states; the lines below are for the worst",

@@ -154,6 +154,8 @@ pub struct Steering {
     pub selection: Selection,
     /// Whether any tables may have tentative choices.
     pub has_escapes: bool,
+    /// A packet with a lower TTL takes no spare choice. It has come so far that it is circling.
+    pub least_spare_ttl: u8,
     /// The silence that ends a flowlet.
     pub flowlet_gap: Time,
     /// For how long a lane may be blocked before its packets are routed again.

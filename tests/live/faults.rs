@@ -123,7 +123,7 @@ fn a_stalled_engine_is_no_fault_and_pfnf_needs_no_daemon() {
 
 #[test]
 fn link_changes_what_a_link_is_like_and_reports_a_partition() {
-    let Some(_machine) = machine(&["ping"]) else { return };
+    let Some(_machine) = machine(&["ip", "ping"]) else { return };
     let fabric = Fabric::up(
         "hotspot --set topology={kind='mesh',dims=[3]} --set routing={} --set traffic=[] --set fault=[{link=['r0','h0'],at='1ms'},{link=['r0','h0'],action='up',at='2ms'}]",
     );
@@ -140,6 +140,10 @@ fn link_changes_what_a_link_is_like_and_reports_a_partition() {
     assert!(refused("r1 r2 set loss=2").contains("2 is not a share"));
     assert!(refused("r1 r2 set").contains("`rate=10Mbit`"));
 
+    for (state, pairs) in [("down", 4), ("up", 0)] {
+        finish(&mut fabric.on("r1", &format!("ip link set h1 {state}"))).with_code(0);
+        fabric.await_status(|status| status["fabric"]["unreachable_pairs"] == pairs);
+    }
     fabric.link("r1 r2 down");
     fabric.await_status(|status| status["fabric"]["unreachable_pairs"] == 4);
     assert!(

@@ -49,6 +49,9 @@ fn all_but_dor_route_around_a_cut_link_and_come_back_to_it() {
         (total(&dor, "lost") - 100.0 * PER_MS).abs() <= 2.0 && dor["fabric"]["table_swaps"] == 0
     );
     assert!(number(outage(&dor), "unreachable_pairs") > 0.0);
+    let cut =
+        xorfabric("run hotspot --sim --set duration=400ms --set fault=[{link=['r1','r2']}]").stdout;
+    assert!(cut.contains("though links that work still join them"), "{cut}");
     for run in others {
         let outage = outage(&run);
         assert_eq!((&outage["link"], &outage["cause"]), (&json!(["r1", "r2"]), &json!("down")));
@@ -99,6 +102,62 @@ fn hellos_find_a_black_hole_and_its_repair() {
     assert_eq!(
         (&outage(&deaf)["detected_ns"], number(outage(&deaf), "length_ns")),
         (&Value::Null, 100e6)
+    );
+}
+
+#[test]
+fn a_black_hole_is_one_outage_however_short_and_whatever_the_daemon_does() {
+    let hole = format!("{} --set routing.hello=5ms", fails(LINK, "blackhole"));
+    for run in row::<10>(&format!(
+        "{hole} --vary fault.1.at=101ms,115.1ms,116ms,119.9ms,130ms --vary routing.reaction=1ms,10s"
+    )) {
+        assert!(number(outage(&run), "length_ns") < 36e6, "{}", outage(&run));
+    }
+}
+
+#[test]
+fn a_resume_that_a_short_black_hole_has_swallowed_is_made_up_for() {
+    // r2 keeps pausing r1, since the link to h2 is slow.
+    let paused = "--set routing={algorithm='dor',hello='20ms'} --set topology.link=[{ends=['r2','h2'],rate='40M'}] \
+        --set flow_control.xoff=20kB --set adapter.buffer=20kB";
+    let hole = format!("{paused} {} --set fault.1.at=120ms", fails(LINK, "blackhole"));
+    for run in row::<4>(&format!("{hole} --vary fault.0.at=100ms,101ms,102ms,103ms")) {
+        assert!(number(&run, "traffic.a.latency_ns.max") < 100e6, "{}", run["traffic"]);
+    }
+}
+
+#[test]
+fn each_fault_waits_its_own_reaction_and_is_charged_with_its_holds() {
+    let two = "--set fault=[{link=['r6','r7'],at='100ms'},{link=['r16','r17'],at='109ms'},{link=['r6','r7'],action='up',at='200ms'}]";
+    let slow = "--set topology.link=[{ends=['r2','h2'],rate='40M'}] --set adapter.buffer=20kB --set flow_control.xoff=6kB";
+    let [run] = row(&format!("{two} {slow} --set routing.reaction=10ms"));
+    let outages = run["outages"].as_array().unwrap();
+    assert!(outages.iter().all(|outage| number(outage, "length_ns") > 10e6 && outage["lost"] == 0));
+    assert_eq!(
+        outages.iter().map(|outage| number(outage, "held_ns")).sum::<f64>(),
+        number(&run, "fabric.held_ns")
+    );
+    assert!(outages.iter().all(|outage| number(outage, "refused") > 0.0), "{outages:?}");
+}
+
+#[test]
+fn a_drain_that_cannot_end_does_not_stop_the_fabric() {
+    // Nothing finds the black hole, so what waits for its credits waits for good.
+    let faults = "--set fault=[{link=['r1','r2'],action='blackhole',at='10ms'},{link=['r16','r17'],at='100ms'}]";
+    let flows = "--set traffic=[{name='a',from='h0',to='h2',load=0.5},{name='b',from='h20',to='h21',load=0.1}]";
+    let [run] =
+        row(&format!("{faults} {flows} --set routing.hello=0s --set flow_control.kind=credit"));
+    assert_eq!(number(&run, "traffic.b.delivered"), number(&run, "traffic.b.offered"));
+    assert!(number(&run, "traffic.a.stuck") > 0.0 && run["fabric"]["table_swaps"] == 0);
+}
+
+#[test]
+fn packets_for_a_dead_router_do_not_circle_it_until_their_ttl_ends() {
+    let [run] = row(&format!("{} --set routing.reaction=50ms", fails("router='r2'", "down")));
+    assert!(
+        number(outage(&run), "length_ns") < 53e6 && run["fabric"]["drops"]["ttl"] == 0,
+        "{}",
+        run["fabric"]
     );
 }
 

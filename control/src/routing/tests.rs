@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use xorfabric_proto::faults::Report;
+use xorfabric_proto::random::Rng;
 use xorfabric_proto::settings::{self, Settings};
 use xorfabric_proto::{NodeId, build};
 
@@ -113,6 +114,40 @@ fn a_dragonfly_has_its_minimal_path_and_one_through_each_other_group() {
     let all: BTreeSet<_> = found.paths.iter().map(groups).collect();
     assert_eq!((found.path_count, all.len()), (8, 8));
     assert!(all.contains(&[0, 5].into()) && all.iter().all(|groups| groups.len() <= 3));
+}
+
+#[test]
+fn a_damaged_dragonfly_keeps_its_detours_for_as_long_as_its_lanes_are_enough() {
+    let all: Vec<_> = plan(DRAGONFLY, "adaptive")
+        .tables
+        .links()
+        .map(|link| link.0.ends())
+        .filter(|ends| ends[1].router().is_some())
+        .collect();
+    let mut with_detours = Vec::new();
+    for (seed, share) in (0..).zip([0.02, 0.05, 0.1, 0.2, 0.4].repeat(8)) {
+        let (mut settings, mut rng) = (with(DRAGONFLY, "adaptive"), Rng::new(seed, "dead", 0));
+        let fault = |ends: &[NodeId; 2]| {
+            build!(settings::Fault { link: Some(ends.map(String::from).into()) })
+        };
+        settings.fault = all.iter().filter(|_| rng.fraction() < share).map(fault).collect();
+        let adaptive = Plan::new(settings.clone()).unwrap();
+        settings.routing.algorithm = "up-down".into();
+        let apart = Plan::new(settings).unwrap().proof.unreachable_pairs;
+        assert_eq!(
+            (&adaptive.proof.cycle, adaptive.proof.unreachable_pairs),
+            (&None, apart),
+            "{seed}"
+        );
+        assert!(adaptive.warnings.iter().all(|warning| !warning.contains("stands in")), "{seed}");
+        let mut choices =
+            adaptive.tables.routers.iter().flat_map(|router| router.routes.sets()).flatten();
+        with_detours.push(choices.any(|choice| choice.weight > 1));
+    }
+    assert!(
+        with_detours.iter().step_by(5).all(|&has| has) && with_detours.contains(&false),
+        "{with_detours:?}"
+    );
 }
 
 #[test]
@@ -271,6 +306,24 @@ fn a_swap_needs_a_drain_just_when_the_mixture_has_a_cycle() {
     let mut lossy = with(TORUS, "pfnf");
     lossy.flow_control.lossless = Some(Vec::new());
     assert!(!needs_drain(Plan::new(lossy).unwrap(), ["r0", "r1"]));
+}
+
+#[test]
+fn a_repair_brings_unsafe_tables_only_if_that_is_allowed() {
+    for allow_deadlock in [false, true] {
+        let mut line = with(RING, "shortest");
+        line.fault.push(build!(settings::Fault { link: Some(vec!["r0".into(), "r1".into()]) }));
+        line.routing.allow_deadlock = allow_deadlock;
+        let line = Plan::new(line).unwrap();
+        let update =
+            line.update(&build!(Report { installed: vec![line.tables.avoided.clone()] })).unwrap();
+        let expected =
+            plan(RING, if allow_deadlock { "shortest" } else { "up-down" }).tables.routers;
+        assert!(
+            line.deadlock().is_none()
+                && update.routes.unwrap().iter().eq(expected.iter().map(|r| &r.routes))
+        );
+    }
 }
 
 #[test]

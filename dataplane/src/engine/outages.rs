@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 use xorfabric_proto::Time;
 use xorfabric_proto::faults::{LinkId, Links, Report, Target};
 
-use crate::counters::{DropReason, Drops};
+use crate::counters::{Counters, DropReason};
 
 /// A fabric that stays up forgets older ones. No scenario has more.
 const MOST_KEPT: usize = 10_000;
@@ -46,6 +46,10 @@ pub struct Outage {
     pub length_ns: Option<u64>,
     /// The packets that it has cost.
     pub lost: u64,
+    /// For how long all adapters were held for new tables, after its start and after its repair.
+    pub held_ns: u64,
+    /// The packets that they refused meanwhile.
+    pub refused: u64,
     /// The most ordered pairs of hosts on living routers that had no route while it lasted.
     pub unreachable_pairs: usize,
 }
@@ -71,15 +75,18 @@ pub(super) struct Situation<'a> {
     pub(super) has_failed: &'a dyn Fn(LinkId) -> bool,
     /// The packets that have been lost at both ends of a link so far.
     pub(super) lost_at: &'a dyn Fn(LinkId) -> u64,
-    pub(super) drops: Drops,
+    /// For how long adapters have been held so far.
+    pub(super) held: Time,
+    pub(super) counters: Counters,
 }
 
 #[derive(Clone, Default)]
 pub(super) struct Ledger {
     entries: VecDeque<Entry>,
-    /// The losses that have been looked at: those of each link, and the drops of the whole fabric.
+    /// What has been booked: the losses of each link, and the counts of the whole fabric.
     counted_at: BTreeMap<LinkId, u64>,
-    counted: Drops,
+    counted: Counters,
+    held: Time,
 }
 
 impl Ledger {
@@ -99,6 +106,8 @@ impl Ledger {
             repaired_ns: None,
             length_ns: None,
             lost: 0,
+            held_ns: 0,
+            refused: 0,
             unreachable_pairs: 0,
         };
         if self.entries.len() >= MOST_KEPT
@@ -122,8 +131,16 @@ impl Ledger {
         }
     }
 
-    /// Notes that from `at` on, nodes hold just these links to have `failed`.
-    pub(super) fn notice(&mut self, failed: &Links, at: Time, unreachable_pairs: usize) {
+    /// Notes that from `at` on, nodes hold just these links to have `failed`. Hellos can find that out
+    /// up to `lag` after a repair.
+    pub(super) fn notice(&mut self, failed: &Links, at: Time, lag: Time, unreachable_pairs: usize) {
+        for entry in self.entries.iter_mut().filter(|entry| entry.outage.detected_ns.is_none()) {
+            let is_recent =
+                entry.outage.repaired_ns.is_some_and(|repair| at <= Time::nanos(repair) + lag);
+            if is_recent && entry.links.iter().any(|link| failed.contains(link)) {
+                (entry.is_over, entry.outage.length_ns) = (false, None);
+            }
+        }
         let mut unexplained = failed.clone();
         for Entry { outage, links, .. } in self.current() {
             links.iter().for_each(|link| _ = unexplained.remove(link));
@@ -145,9 +162,18 @@ impl Ledger {
     /// Books the losses since the last review, and ends the outages that are over. A loss at a link
     /// goes to that link's latest outage, and one that may follow from any to the latest of all.
     pub(super) fn review(&mut self, situation: &Situation) {
-        let Situation { report, drops, .. } = situation;
-        let before = std::mem::replace(&mut self.counted, drops.clone());
-        let new = |reason| drops[reason] - before[reason];
+        let Situation { report, counters: Counters { drops, refused, .. }, .. } = situation;
+        let before = std::mem::replace(&mut self.counted, situation.counters.clone());
+        let held = situation.held - std::mem::replace(&mut self.held, situation.held);
+        let changed_at =
+            |entry: &&mut Entry| entry.outage.repaired_ns.unwrap_or(entry.outage.start_ns);
+        if held > Time::ZERO
+            && let Some(Entry { outage, .. }) = self.entries.iter_mut().max_by_key(changed_at)
+        {
+            outage.held_ns += held.as_nanos();
+            outage.refused += refused - before.refused;
+        }
+        let new = |reason| drops[reason] - before.drops[reason];
         let mut unroutable = new(DropReason::NoRoute);
         let (mut astray, undecodable) = (new(DropReason::Ttl), new(DropReason::Undecodable));
         // A decoder can give up long after the cause. Where no link loses by chance, that was a fault.
@@ -185,12 +211,12 @@ impl Ledger {
             }
 
             let is_back = |link: &LinkId| !is_doubted(link) && !is_avoided(link);
-            entry.is_over = outage.repaired_ns.is_some()
-                && !situation.is_waiting
+            let is_in_use = outage.repaired_ns.is_some()
                 && links.iter().all(|link| is_back(link) || (situation.has_failed)(*link));
+            entry.is_over = is_in_use && !situation.is_waiting;
             let is_routed_around = links.iter().all(is_avoided)
                 && situation.unreachable_pairs <= entry.unreachable_before;
-            if entry.is_over || is_routed_around && !situation.is_swapping {
+            if (is_in_use || is_routed_around) && !situation.is_swapping || entry.is_over {
                 outage
                     .length_ns
                     .get_or_insert(situation.now.as_nanos().saturating_sub(outage.start_ns));

@@ -26,19 +26,27 @@ pub type Daemon = Box<dyn FnMut(&Report) -> io::Result<Update> + Send>;
 const RETRY: Time = Time::millis(100);
 /// The daemon has the fabric drained before it would need to know of more.
 const REMEMBERED_TABLES: usize = 5;
+/// A drain in which no packet has moved for this many looks is given up, and tried again after ten
+/// times as long. Only a fault that no node can notice holds one up like that.
+const STALLED_LOOKS: u64 = 1000;
 
 /// An update that waits for the routers to empty.
 struct Drain {
     update: Update,
     since: Time,
     look_at: Time,
-    /// The frames with a packet that all links had carried at the last look.
-    carried: Option<u64>,
+    /// At the last look: the frames with a packet that all links had carried, and whether the routers
+    /// were empty.
+    carried: u64,
+    was_empty: bool,
+    /// The looks since any packet has moved.
+    still: u64,
 }
 
 pub(super) struct Steward {
     links: BTreeMap<LinkId, [PortId; 2]>,
     reaction: Time,
+    hello_interval: Time,
     /// No frame is on a link for longer.
     longest_flight: Time,
     handover: Time,
@@ -49,7 +57,11 @@ pub(super) struct Steward {
     conditions: Conditions,
     without_carrier: Links,
 
+    /// What the nodes hold now, and what is installed.
     report: Report,
+    /// Each change to that with when it reaches the daemon, and the latest that has.
+    on_the_way: VecDeque<(Time, Report)>,
+    arrived: Report,
     ask_at: Time,
     /// What was installed when the daemon was asked, until it answers.
     asked_with: Option<Vec<Links>>,
@@ -71,6 +83,7 @@ impl Steward {
         Self {
             links: tables.links().collect(),
             reaction: tables.common.reaction,
+            hello_interval: tables.common.hellos.map_or(Time::ZERO, |hellos| hellos.interval),
             handover,
             longest_flight: flights.max().unwrap_or_default(),
             script: tables.faults.iter().copied().collect(),
@@ -78,6 +91,8 @@ impl Steward {
             conditions: Conditions::default(),
             without_carrier: Links::new(),
             report: build!(Report { installed: vec![tables.avoided.clone()] }),
+            on_the_way: VecDeque::new(),
+            arrived: Report::default(),
             ask_at: Time::NEVER,
             asked_with: None,
             drain: None,
@@ -102,6 +117,7 @@ impl Steward {
     /// When [`Self::step`] has work, unless a node has news before that.
     pub(super) fn deadline(&self) -> Time {
         let ask_at = if self.asked_with.is_some() { Time::NEVER } else { self.ask_at };
+        let ask_at = self.on_the_way.front().map_or(ask_at, |news| news.0.min(ask_at));
         self.next_fault()
             .min(ask_at)
             .min(self.drain.as_ref().map_or(Time::NEVER, |drain| drain.look_at))
@@ -116,11 +132,15 @@ impl Steward {
             self.apply(crew, fault.target, fault.action, fault.at == Time::ZERO);
         }
         self.gather_news(crew);
+        while let Some((_, report)) = self.on_the_way.pop_front_if(|news| news.0 <= now) {
+            (self.arrived, self.ask_at) = (report, now);
+        }
         self.look_at_drain(crew);
         self.review(crew);
         (self.ask_at <= now && self.asked_with.is_none()).then(|| {
             (self.ask_at, self.asked_with) = (Time::NEVER, Some(self.report.installed.clone()));
-            self.report.clone()
+            self.arrived.installed.clone_from(&self.report.installed);
+            self.arrived.clone()
         })
     }
 
@@ -231,9 +251,15 @@ impl Steward {
             }
         });
         if (&down, &suspected) != (&self.report.down, &self.report.suspected) {
-            self.ask_at = self.ask_at.min(since + self.reaction);
-            self.ledger.notice(&(&down | &suspected), since - self.origin, self.unreachable_pairs);
+            let lag = self.hello_interval * 2 + self.longest_flight * 2;
+            self.ledger.notice(
+                &(&down | &suspected),
+                since - self.origin,
+                lag,
+                self.unreachable_pairs,
+            );
             (self.report.down, self.report.suspected) = (down, suspected);
+            self.on_the_way.push_back((since + self.reaction, self.report.clone()));
         }
     }
 
@@ -251,7 +277,8 @@ impl Steward {
         }
         if update.needs_drain {
             let since = self.drain.take().map_or(now, |drain| drain.since);
-            self.drain = Some(Drain { update, since, look_at: now, carried: None });
+            self.drain =
+                Some(Drain { update, since, look_at: now, carried: 0, was_empty: false, still: 0 });
             crew.hold_adapters(true);
         } else {
             self.install(crew, update);
@@ -271,12 +298,31 @@ impl Steward {
             carried += node.ports().iter().map(|port| port.link.packets).sum::<u64>();
         });
         drain.look_at = now + self.longest_flight + self.handover;
-        let quiet = Some(carried).filter(|_| is_empty);
-        if std::mem::replace(&mut drain.carried, quiet) == Some(carried) && is_empty {
+        drain.still = if std::mem::replace(&mut drain.carried, carried) == carried {
+            drain.still + 1
+        } else {
+            0
+        };
+        if std::mem::replace(&mut drain.was_empty, is_empty) && is_empty && drain.still > 0 {
             let update = std::mem::take(&mut drain.update);
             self.report.installed.clear();
             self.install(crew, update);
+        } else if drain.still == STALLED_LOOKS {
+            self.ask_at = self.ask_at.min(now + (drain.look_at - now) * STALLED_LOOKS * 10);
+            self.end_drain(crew);
         }
+    }
+
+    fn end_drain(&mut self, crew: &mut Crew) {
+        if let Some(drain) = self.drain.take() {
+            self.held += crew.now() - drain.since;
+            crew.hold_adapters(false);
+        }
+    }
+
+    /// For how long the adapters have been held so far.
+    fn held(&self, now: Time) -> Time {
+        self.held + self.drain.as_ref().map_or(Time::ZERO, |drain| now - drain.since)
     }
 
     fn install(&mut self, crew: &mut Crew, update: Update) {
@@ -291,10 +337,7 @@ impl Steward {
             self.swaps += 1;
         }
         self.unreachable_pairs = update.unreachable_pairs;
-        if let Some(drain) = self.drain.take() {
-            self.held += crew.now() - drain.since;
-            crew.hold_adapters(false);
-        }
+        self.end_drain(crew);
     }
 
     fn review(&mut self, crew: &Crew) {
@@ -305,7 +348,8 @@ impl Steward {
 
     fn account(&self, whole: Whole, ledger: &mut Ledger) {
         let lost_at = |link| self.ends(link).filter_map(|end| Some(whole.port(end)?.lost)).sum();
-        let is_waiting = self.ask_at != Time::NEVER || self.asked_with.is_some();
+        let is_waiting =
+            !self.on_the_way.is_empty() || self.ask_at != Time::NEVER || self.asked_with.is_some();
         ledger.review(&Situation {
             now: whole.now() - self.origin,
             report: &self.report,
@@ -314,7 +358,8 @@ impl Steward {
             unreachable_pairs: self.unreachable_pairs,
             has_failed: &|link| self.condition(link) != Condition::Up,
             lost_at: &lost_at,
-            drops: whole.counters().drops,
+            held: self.held(whole.now()),
+            counters: whole.counters(),
         });
     }
 
@@ -322,9 +367,9 @@ impl Steward {
     pub(super) fn snapshot(&self, whole: Whole) -> Snapshot {
         let (mut snapshot, mut ledger) = (Snapshot::of(whole), self.ledger.clone());
         self.account(whole, &mut ledger);
-        let holding = self.drain.as_ref().map_or(Time::ZERO, |drain| whole.now() - drain.since);
+
         let fabric = &mut snapshot.fabric;
-        (fabric.table_swaps, fabric.held_ns) = (self.swaps, (self.held + holding).as_nanos());
+        (fabric.table_swaps, fabric.held_ns) = (self.swaps, self.held(whole.now()).as_nanos());
         fabric.unreachable_pairs = self.unreachable_pairs;
         fabric.deadlocked |= self.saw_deadlock;
         snapshot.outages = ledger.into_outages();

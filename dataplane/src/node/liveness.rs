@@ -56,6 +56,7 @@ pub(crate) struct Liveness {
     owes_hello: bool,
     /// Only a tick raises a question, so hellos never answer each other without end.
     has_question: bool,
+    was_paused: bool,
 }
 
 impl Liveness {
@@ -72,6 +73,7 @@ impl Liveness {
             sent: 0,
             owes_hello: false,
             has_question: false,
+            was_paused: false,
         }
     }
 
@@ -115,8 +117,9 @@ impl Liveness {
         }
     }
 
-    /// Ends an interval, by which the link has `sent` so many frames of any kind. It may be busy with one.
-    pub(super) fn tick(&mut self, sent: u64, is_busy: bool) {
+    /// Ends an interval, by which the link has `sent` so many frames of any kind. It may be busy with one,
+    /// and a lane may be paused.
+    pub(super) fn tick(&mut self, sent: u64, is_busy: bool, is_paused: bool) {
         if self.condition == Condition::Down {
             return;
         } else if std::mem::take(&mut self.has_heard) {
@@ -124,7 +127,10 @@ impl Liveness {
         } else {
             self.misses = self.misses.saturating_add(1);
         }
-        self.has_question = self.misses >= ASK_AFTER + self.slack || self.peer_is_deaf;
+        // A black hole too short to be noticed may have swallowed a resume.
+        let stays_paused = std::mem::replace(&mut self.was_paused, is_paused) && is_paused;
+        self.has_question =
+            self.misses >= ASK_AFTER + self.slack || self.peer_is_deaf || stays_paused;
         let is_silent = std::mem::replace(&mut self.sent, sent) == sent && !is_busy;
         self.owes_hello |= is_silent || self.has_question;
         self.doubts = self.doubts.saturating_add((self.health != Health::Up).into());
@@ -180,7 +186,7 @@ mod tests {
         /// Runs for so many intervals, in which what each end sends `passes` or not.
         fn run(&mut self, intervals: usize, passes: [bool; 2]) -> [Health; 2] {
             for _ in 0..intervals {
-                self.0.iter_mut().for_each(|(end, sent)| end.tick(*sent, false));
+                self.0.iter_mut().for_each(|(end, sent)| end.tick(*sent, false, false));
                 for from in [0, 1, 0, 1, 0, 1] {
                     if self.0[from].0.owes_hello() {
                         let hello = self.0[from].0.take_hello();
@@ -229,7 +235,7 @@ mod tests {
         let (mut end, _) = Ends::new().0.into_iter().next().unwrap();
         for sent in 1..100 {
             end.has_heard = true;
-            end.tick(sent, false);
+            end.tick(sent, false, false);
             assert!(!end.owes_hello() && end.health() == Health::Up);
         }
     }

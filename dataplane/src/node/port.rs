@@ -165,7 +165,9 @@ impl Port {
     pub(super) fn tick(&mut self, env: &mut Env) {
         let (sent, is_busy) =
             (self.link.packets + self.link.control_frames, self.link.free_at() > env.now);
-        self.change_liveness(env, |liveness| liveness.tick(sent, is_busy));
+        // Credits have questions of their own.
+        let is_paused = !self.counts_frames && !self.flow.blocked().is_empty();
+        self.change_liveness(env, |liveness| liveness.tick(sent, is_busy, is_paused));
     }
 
     fn change_liveness(&mut self, env: &mut Env, change: impl FnOnce(&mut Liveness)) {
@@ -201,6 +203,7 @@ impl Port {
     pub(super) fn handle_control(&mut self, env: &mut Env, frame: Frame) {
         let bytes = env.pool.bytes(&frame);
         if let Some(hello) = own::link_message(bytes).and_then(Hello::parse) {
+            self.flow.confirm_pauses(env.now, hello.paused);
             self.change_liveness(env, |liveness| liveness.handle_hello(hello));
         } else if !self.flow.handle_control(env.now, bytes) {
             return env.discard(frame, DropReason::Unsupported);
@@ -220,7 +223,8 @@ impl Port {
         let is_due = self.flow.deadline() <= env.now;
         let mut frame = is_due.then(|| self.flow.poll_control(env, self.mac)).flatten();
         if frame.is_none() && self.liveness.owes_hello() {
-            let hello = self.liveness.take_hello();
+            let mut hello = self.liveness.take_hello();
+            hello.paused = self.flow.pauses();
             env.counters.hello_frames += 1;
             frame = env.link_message(self.mac, 0, |payload| hello.emit(payload));
         }

@@ -31,7 +31,9 @@ pub(super) fn reword(key: &str, message: &str, is_top: impl Fn(&str) -> bool) ->
         "u32" | "u64" | "i64" | "usize" => "a whole number, 0 or more",
         "f64" => "a plain number such as 0.01",
         "a boolean" => "`true` or `false`, without quotes",
-        "a sequence" => "a list in [brackets], such as [5, 5]; or head each table [[like.this]]",
+        "a sequence" => {
+            "a list in [brackets], such as [5, 5] or [\"r0\", \"r1\"]; or head each table [[like.this]]"
+        }
         "" | "string only" | "string or table" => "one of the documented words, in quotes",
         other => other,
     };

@@ -1,6 +1,9 @@
 //! The table of outages.
 
-use xorfabric_dataplane::{Cause, Outage, Snapshot};
+use std::collections::{BTreeMap, BTreeSet};
+
+use xorfabric_dataplane::{Cause, LinkStats, Outage, Snapshot};
+use xorfabric_proto::faults::Health;
 
 use super::{table, units};
 
@@ -20,6 +23,8 @@ pub(crate) fn outages(title: &str, snapshot: &Snapshot) -> String {
             "length",
             "repaired at",
             "lost",
+            "adapters held",
+            "refused then",
             "pairs cut off",
         ];
         let hidden = outages.len().saturating_sub(SHOWN);
@@ -40,13 +45,33 @@ pub(crate) fn outages(title: &str, snapshot: &Snapshot) -> String {
         };
         text += &format!("New tables were installed {times}, {held}.\n");
     }
-    if fabric.unreachable_pairs > 0 {
-        text += &format!(
-            "\nPARTITIONED: {} ordered pairs of hosts have no route.\n",
-            fabric.unreachable_pairs
-        );
-    }
+    text += &match fabric.unreachable_pairs {
+        0 => String::new(),
+        pairs if is_partitioned(&snapshot.links) => {
+            format!("\nPARTITIONED: {pairs} ordered pairs of hosts have no route.\n")
+        }
+        pairs => format!(
+            "\n{pairs} ordered pairs of hosts have no route, though links that work still join them.\n"
+        ),
+    };
     text
+}
+
+/// Whether the links that are not down leave some hosts on living routers apart.
+fn is_partitioned(links: &[LinkStats]) -> bool {
+    let mut neighbors = BTreeMap::<_, Vec<_>>::new();
+    for link in links.iter().filter(|link| link.health != Health::Down) {
+        neighbors.entry(link.from).or_default().push(link.to);
+    }
+    let on_living =
+        links.iter().filter(|link| link.from.host().is_some() && neighbors.contains_key(&link.to));
+    let hosts: Vec<_> = on_living.map(|link| link.from).collect();
+    let (mut pending, mut reached) = (Vec::from_iter(hosts.first().copied()), BTreeSet::new());
+    while let Some(node) = pending.pop() {
+        reached.insert(node);
+        pending.extend(neighbors.remove(&node).into_iter().flatten());
+    }
+    hosts.iter().any(|host| !reached.contains(host))
 }
 
 fn row(outage: &Outage) -> Vec<String> {
@@ -65,6 +90,8 @@ fn row(outage: &Outage) -> Vec<String> {
         time(outage.length_ns, "not over"),
         time(outage.repaired_ns, "-"),
         outage.lost.to_string(),
+        units::time(outage.held_ns),
+        outage.refused.to_string(),
         outage.unreachable_pairs.to_string(),
     ]
 }

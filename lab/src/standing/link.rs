@@ -28,6 +28,12 @@ pub fn link(name: &str, names: [&str; 2], action: &str, values: &[String]) -> Re
         ("down", []) => Some(Condition::Down),
         ("blackhole", []) => Some(Condition::Blackhole),
         ("set", [_, ..]) => None,
+        ("set", []) => {
+            return Err(Error::bad_input(
+                "`set` has no values",
+                "give some, such as `rate=10Mbit`",
+            ));
+        }
         _ => {
             let remedy = "give `down`, `up` or `blackhole` alone, or `set` with values such as `rate=10Mbit`";
             let words = [action].into_iter().chain(values.iter().map(String::as_str));
@@ -48,7 +54,8 @@ pub fn link(name: &str, names: [&str; 2], action: &str, values: &[String]) -> Re
         if condition != Condition::Up && !case.plan.reroutes() {
             let algorithm = &case.scenario.routing.algorithm;
             tracing::warn!(
-                "`{algorithm}` does not route around faults, so all that needs this link is lost"
+                "`{algorithm}` does not route around faults, so all that needs this link is lost; \
+ `up` with `--set routing.algorithm=adaptive` would"
             );
         }
         return state.ask_engine(LINK, Some(&Change::Condition(Target::Link(link), condition)));
@@ -76,7 +83,7 @@ fn with_values(case: Case, link: LinkId, values: &[String]) -> Result<Case, Erro
     });
     let read = |value: &String| match value.split_once('=') {
         Some((key, text)) if KEYS.contains(&key) => {
-            Ok(Override::new("set", &format!("topology.link.{index}.{key}"), text))
+            Ok(Override::new("link:", &format!("topology.link.{index}.{key}"), text))
         }
         Some((key, _)) => Err(Error::from_flag(Invalid::unknown(value, "key", key, &KEYS))),
         None => {

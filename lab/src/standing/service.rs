@@ -74,7 +74,7 @@ pub fn serve_engine(name: &str) -> Result<(), Error> {
     let (settings, daemon) =
         (state.case()?.scenario.engine, remote_daemon(state.control_socket(), tables.clone()));
     let (engine, in_use) = fabric::start(&tables, &namespaces, &settings, 0, Some(daemon))?;
-    let carriers = Carriers::watch(&namespaces)?;
+    let carriers = Carriers::watch(&namespaces, &tables)?;
     let (hosts, ipv6) = (tables.adapters.len(), xorfabric_deploy::has_ipv6(&tables));
     let running = Arc::new(Running { engine, in_use, namespaces, hosts, ipv6 });
     let watched = Arc::downgrade(&running);
@@ -120,7 +120,11 @@ fn follow_carriers(mut carriers: Carriers, running: &Weak<Running>) -> io::Resul
     loop {
         carriers.wait()?;
         let Some(running) = running.upgrade() else { return Ok(()) };
-        let lost = carriers.lost(&running.namespaces)?;
+        let lost = carriers.lost(&running.namespaces);
+        let Ok(lost) = lost.inspect_err(|error| tracing::warn!("cannot read a carrier: {error}"))
+        else {
+            continue;
+        };
         for link in known.symmetric_difference(&lost) {
             running.engine.set_carrier(*link, !lost.contains(link))?;
         }

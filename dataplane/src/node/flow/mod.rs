@@ -64,6 +64,14 @@ pub(crate) trait FlowControl {
         0
     }
 
+    /// The lanes that the peer has been told to pause, for a hello to repeat.
+    fn pauses(&self) -> LaneSet {
+        LaneSet::EMPTY
+    }
+
+    /// Takes those of the peer's hello.
+    fn confirm_pauses(&mut self, _now: Time, _paused: LaneSet) {}
+
     /// Tells the peer all that it should know, since it may have missed any frame.
     fn restart(&mut self) {}
 

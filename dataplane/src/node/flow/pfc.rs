@@ -167,6 +167,16 @@ impl FlowControl for Pfc {
         Some(frame)
     }
 
+    fn pauses(&self) -> LaneSet {
+        self.announced
+    }
+
+    fn confirm_pauses(&mut self, now: Time, paused: LaneSet) {
+        self.expire(now);
+        self.paused = self.paused.within(paused);
+        self.update_deadline();
+    }
+
     fn restart(&mut self) {
         // As if the peer had been told the opposite of each lane.
         self.announced = self.lossless.without(self.full);

@@ -207,8 +207,15 @@ impl Router {
             several if self.is_plain => several[self.steering.place(flow_hash(), several.len())],
             choices => {
                 let (switch, back) = (&self.switch, (!receipt.is_own).then_some(receipt.port));
-                let options =
-                    Options { switch, now, choices, first_lane, back, flow_hash: flow_hash() };
+                let options = Options {
+                    switch,
+                    now,
+                    choices,
+                    first_lane,
+                    back,
+                    flow_hash: flow_hash(),
+                    ttl: packet.ttl(),
+                };
                 return Some(self.steering.pick(&options, &mut self.blockages));
             }
         };

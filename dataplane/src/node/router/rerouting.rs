@@ -159,7 +159,15 @@ impl Router {
 
         let flow_hash = telemetry::flow_hash(&packet, self.stack(&packet));
         let first_lane = receipt.lane.index() - routing_lane;
-        let options = Options { switch: &self.switch, now, choices, first_lane, back, flow_hash };
+        let options = Options {
+            switch: &self.switch,
+            now,
+            choices,
+            first_lane,
+            back,
+            flow_hash,
+            ttl: packet.ttl(),
+        };
         let health = |port: PortId| self.switch.ports[port.index()].health();
         if health(way.0) != Health::Up {
             return self

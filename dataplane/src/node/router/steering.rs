@@ -26,6 +26,7 @@ pub(super) struct Options<'a> {
     /// The port by which it came, and by which it goes back only for an escape.
     pub(super) back: Option<PortId>,
     pub(super) flow_hash: u16,
+    pub(super) ttl: u8,
 }
 
 impl Options<'_> {
@@ -143,7 +144,8 @@ impl Steering {
                 .filter(|_| options.health(choice) != Health::Down)
                 .ok_or(choice.port);
         }
-        let mut roles = [Role::Tentative, Role::Committed, Role::Spare].into_iter();
+        let spare = (options.ttl >= self.settings.least_spare_ttl).then_some(Role::Spare);
+        let mut roles = [Role::Tentative, Role::Committed].into_iter().chain(spare);
         let picked =
             roles.find(|&role| options.working(role).next().is_some()).and_then(|role| match self
                 .settings
