@@ -89,7 +89,6 @@ pub(crate) trait FlowControl {
 }
 
 #[enum_dispatch(FlowControl)]
-#[expect(clippy::large_enum_variant, reason = "a box would cost each packet an indirection")]
 pub(crate) enum Flow {
     Pfc,
     Credit,
