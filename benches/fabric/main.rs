@@ -3,6 +3,7 @@
 //! What is compared runs in turns within one invocation, and each figure is the median over the
 //! rounds, with the range beside it. Arguments pick benchmarks by name.
 
+mod codec;
 mod cycles;
 #[path = "../../tests/support/fabric.rs"]
 mod fabric;
@@ -14,6 +15,7 @@ mod kernel;
 mod netns;
 mod outage;
 mod peers;
+mod repair;
 mod routes;
 mod routing;
 mod scale;
@@ -27,7 +29,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 const ROUNDS: usize = 5;
 const BACKENDS: [&str; 2] = ["af_xdp", "af_packet"];
-const BENCHMARKS: [(&str, fn()); 11] = [
+const BENCHMARKS: [(&str, fn()); 13] = [
     ("hot-spot", hot_spot::run),
     ("tcp", tcp::run),
     ("footprint", footprint::run),
@@ -39,6 +41,8 @@ const BENCHMARKS: [(&str, fn()); 11] = [
     ("load", routing::load),
     ("tables", routing::tables),
     ("outage", outage::run),
+    ("repair", repair::run),
+    ("codec", codec::run),
 ];
 
 fn main() {

@@ -13,6 +13,7 @@ mod paths;
 mod plan;
 mod planner;
 mod proof;
+mod repair;
 mod routing;
 mod standalone;
 mod timers;

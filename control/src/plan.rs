@@ -4,14 +4,16 @@ use std::sync::Arc;
 
 use xorfabric_proto::faults::{LinkId, Links, Report, Update};
 use xorfabric_proto::random::Rng;
-use xorfabric_proto::settings::{Drain, FlowControl, FlowControlKind, Routing, Settings};
+use xorfabric_proto::settings::{Drain, FlowControl, FlowControlKind, Routing, Segment, Settings};
 use xorfabric_proto::table::{Coding, Common, Int, Link, RouterTable, Tables};
-use xorfabric_proto::wire::{coding, int};
+use xorfabric_proto::wire::{self, coding, int};
 use xorfabric_proto::{Bytes, HostId, Invalid, Lane, LanePlan, NodeId, Time, build};
 
 use crate::planner::{Planner, Survey};
 use crate::topology::{Pattern, Topology};
-use crate::{Channel, Paths, Proof, buffers, decoding, faults, partition, paths, routing, timers};
+use crate::{
+    Channel, Paths, Proof, buffers, decoding, faults, partition, paths, repair, routing, timers,
+};
 
 /// From what every IPv4 host must accept (RFC 791) to the usual jumbo frame.
 const MTUS: std::ops::RangeInclusive<u64> = 576..=9000;
@@ -81,6 +83,8 @@ impl Plan {
             &mut warnings,
         )?;
         draining(&mut settings, &mut tables, &mut warnings)?;
+        let budget = usual_budget(&settings, &tables);
+        repair::set(&mut settings, &mut tables, budget, proof.longest_path)?;
         buffers::set_headroom(&mut tables);
 
         let (state_count, planner) = (states.len(), Arc::new(planner));
@@ -284,10 +288,19 @@ fn packets(
             Some(build!(Int { udp_port: settings.telemetry.udp_port, max_hops: hops as u8 }));
         common.fabric_mtu += int::SOURCE_LEN + hops * int::HOP_LEN;
     }
+    if settings.repair.segment != Segment::Off {
+        common.fabric_mtu += wire::repair::MAX_OVERHEAD;
+    }
     if settings.coding.drain != Drain::Off {
         common.fabric_mtu += coding::MAX_OVERHEAD;
     }
     Ok(())
+}
+
+/// The delay that coding and repair may each add, unless that is given.
+fn usual_budget(settings: &Settings, tables: &Tables) -> Time {
+    let usual = build!(Link { rate: settings.topology.rate });
+    usual.frame_time(tables.common.host_mtu) * 16 + settings.topology.delay * 8
 }
 
 /// Sets when queues are drained, and along which paths.
@@ -305,8 +318,7 @@ fn draining(
             remedy,
         ));
     }
-    let usual = build!(Link { rate: settings.topology.rate });
-    let default = usual.frame_time(tables.common.host_mtu) * 16 + settings.topology.delay * 8;
+    let default = usual_budget(settings, tables);
     let budget = *settings.coding.budget.get_or_insert(default);
     if budget == Time::ZERO {
         let remedy = "give a few frame times, or set `drain = \"off\"`";

@@ -39,7 +39,9 @@ drop_reasons! {
     Mtu = "mtu",
     /// A piece whose group could not be restored in order.
     Undecodable = "undecodable",
-    /// A header was short, contradictory, or impossible where it arrived.
+    /// A packet that came after repair had restored it.
+Duplicate = "duplicate",
+/// A header was short, contradictory, or impossible where it arrived.
     Malformed = "malformed",
     /// A protocol that the fabric does not carry.
     Unsupported = "unsupported",
@@ -120,8 +122,10 @@ pub struct Counters {
     pub recovery_packets: u64,
     /// Packets that came out of complete XOR groups.
     pub decoded_packets: u64,
-    /// Packets of end-to-end repair, which no adapter sends yet.
+    /// Combinations that adapters have sent after segments.
     pub repair_packets: u64,
+    /// Packets that adapters have restored from those.
+    pub repaired_packets: u64,
 }
 
 impl Counters {
@@ -146,7 +150,8 @@ impl Counters {
             coded_packets,
             recovery_packets,
             decoded_packets,
-            repair_packets
+            repair_packets,
+            repaired_packets
         );
     }
 }

@@ -4,6 +4,7 @@
 
 pub mod address;
 pub mod faults;
+pub mod gf256;
 mod ids;
 mod invalid;
 pub mod ip_table;

@@ -27,6 +27,8 @@ pub struct Settings {
     pub flow_control: FlowControl,
     /// `[coding]`
     pub coding: Coding,
+    /// `[repair]`
+    pub repair: Repair,
     /// `[telemetry]`
     pub telemetry: Telemetry,
     /// `[[fault]]`
@@ -280,6 +282,63 @@ pub enum Drain {
     Xor,
     /// The control experiment: as `Xor`, but the packet that takes the link stays as it is.
     Detour,
+}
+
+/// End-to-end repair of lost packets.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+#[non_exhaustive]
+pub struct Repair {
+    /// What ends a segment.
+    pub segment: Segment,
+    /// The most delay that repair may add.
+    pub budget: Option<Time>,
+}
+
+/// What ends a segment of repair. It is written `off`, `dynamic`, or as a number.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Segment {
+    /// There is no repair.
+    #[default]
+    Off,
+    /// The budget.
+    Dynamic,
+    /// This many packets.
+    Packets(u64),
+}
+
+impl Serialize for Segment {
+    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        match *self {
+            Self::Off => serializer.serialize_str("off"),
+            Self::Dynamic => serializer.serialize_str("dynamic"),
+            Self::Packets(count) => serializer.serialize_u64(count),
+        }
+    }
+}
+
+impl<'de> Deserialize<'de> for Segment {
+    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        #[derive(Deserialize)]
+        #[serde(
+            untagged,
+            expecting = "this is no segment, expected `off`, `dynamic`, or a number of packets"
+        )]
+        enum Written {
+            Packets(u64),
+            Word(String),
+        }
+        match Written::deserialize(deserializer)? {
+            Written::Packets(count) => Ok(Self::Packets(count)),
+            Written::Word(word) => match &word[..] {
+                "off" => Ok(Self::Off),
+                "dynamic" => Ok(Self::Dynamic),
+                _ => (word.parse().map(Self::Packets))
+                    .map_err(|_| serde::de::Error::unknown_variant(&word, &["off", "dynamic"])),
+            },
+        }
+    }
 }
 
 /// In-band network telemetry.

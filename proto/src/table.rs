@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use crate::faults::{Fault, LinkId, Links, Update};
 use crate::routes::Routes;
 use crate::settings::{Drain, FlowControlKind};
-use crate::wire::{coding, ethernet, ipv6, pfc};
+use crate::wire::{coding, ethernet, ipv6, pfc, repair};
 use crate::{Bytes, HostId, LanePlan, LaneSet, NodeId, PortId, Rate, RouterId, Time};
 
 /// The most by which a live engine advances before it reads the frames between its nodes.
@@ -90,7 +90,7 @@ pub struct Common {
     pub host_mtu: usize,
     /// A TTL that carries a host's packet along the longest path.
     pub host_ttl: u8,
-    /// The largest payload of a frame between nodes, with room for INT and coding.
+    /// The largest payload of a frame between nodes, with room for INT, coding and repair.
     pub fabric_mtu: usize,
     /// The priorities.
     pub lanes: LanePlan,
@@ -118,6 +118,8 @@ pub struct Common {
     pub int: Option<Int>,
     /// The draining of queues, if it is on.
     pub coding: Option<Coding>,
+    /// End-to-end repair, if it is on.
+    pub repair: Option<Repair>,
 }
 
 impl Common {
@@ -217,6 +219,22 @@ pub struct Coding {
     pub congested: Bytes,
     /// The most delay that a decoding path may add.
     pub budget: Time,
+}
+
+/// How adapters repair lost packets.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Repair {
+    /// The most delay that it may add.
+    pub budget: Time,
+    /// The packets of each segment, if that is fixed: up to [`repair::MAX_PACKETS`].
+    pub packets: Option<usize>,
+    /// The least time between two reports of one source's loss.
+    pub report_every: Time,
+    /// A packet with a lower TTL might not get there, and is not protected.
+    pub least_ttl: u8,
+    /// Nor is one that is longer, and might not fit a link.
+    pub longest_packet: usize,
 }
 
 /// The table of one router.
@@ -405,9 +423,17 @@ impl Tables {
         let sizes_fit =
             common.host_mtu <= common.fabric_mtu && common.fabric_mtu <= Common::LARGEST_MTU;
         let timers_run = common.hellos.is_none_or(|hellos| hellos.interval > Time::ZERO);
-        (coding_fits && sizes_fit && timers_run && common.host_count == self.adapters.len())
-            .then_some(())
-            .ok_or_else(|| "the tables' common settings contradict each other".into())
+        let repair_fits = common.repair.is_none_or(|settings| {
+            settings.packets.is_none_or(|count| count <= repair::MAX_PACKETS)
+                && settings.longest_packet + repair::MAX_OVERHEAD <= common.fabric_mtu
+        });
+        (coding_fits
+            && repair_fits
+            && sizes_fit
+            && timers_run
+            && common.host_count == self.adapters.len())
+        .then_some(())
+        .ok_or_else(|| "the tables' common settings contradict each other".into())
     }
 
     /// Does the same for an `update` of these tables.

@@ -8,6 +8,7 @@ mod fabric;
 mod faults;
 #[path = "../support/netns.rs"]
 mod netns;
+mod repair;
 mod router;
 mod run;
 mod standing;

@@ -6,6 +6,7 @@ mod faults;
 mod flow_control;
 mod holes;
 mod input;
+mod repair;
 mod router_file;
 mod routing;
 #[path = "../support/mod.rs"]

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use xorfabric_proto::wire::coding::{Message, Piece};
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN, UNTAGGED_LEN};
+use xorfabric_proto::wire::repair;
 
 use super::whole::Whole;
 use crate::node::{strip_int, xor_into};
@@ -26,6 +27,8 @@ impl Census {
             let mut packet = packet.to_vec();
             let int = network.common.int.filter(|_| in_fabric);
             let start = int.map_or(0, |int| strip_int(&mut packet, int.udp_port, |_| {}));
+            let has_shim = in_fabric && network.common.repair.is_some();
+            let start = start + if has_shim { repair::remove(&mut packet[start..]) } else { 0 };
             if let Some(count) =
                 (env.label)(&packet[start..]).and_then(|label| inside.get_mut(label))
             {

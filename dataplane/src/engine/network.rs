@@ -161,7 +161,8 @@ impl Network {
     pub(super) fn is_empty(&self) -> bool {
         let (pool, mut messages) = (&self.env.pool, 0);
         let frames = || self.arrivals.iter().flat_map(|(_, frames)| frames.iter(pool));
-        pool.in_use() <= self.arrivals.iter().len()
+        self.env.open_segments == 0
+            && pool.in_use() <= self.arrivals.iter().len()
             && frames().inspect(|_| messages += 1).all(|frame| own::link_message(frame).is_some())
             && messages == pool.in_use()
     }

@@ -18,7 +18,7 @@ use std::ops::Range;
 use enum_dispatch::enum_dispatch;
 use xorfabric_proto::table::{Common, PortTable};
 use xorfabric_proto::wire::ethernet::{self, Mac, UNTAGGED_LEN};
-use xorfabric_proto::wire::{ip, own};
+use xorfabric_proto::wire::{ip, own, repair};
 use xorfabric_proto::{Lane, PortId, Time};
 
 pub(crate) use adapter::{Adapter, HOST_PORT};
@@ -101,6 +101,14 @@ fn tag_packet(frame: &mut [u8], lane: Lane) {
     ethernet::emit_tagged(frame, lane, ip::ether_type(&frame[ethernet::TAGGED_LEN..]));
 }
 
+/// Takes repair's shim out of a host's packet in a tagged frame without padding, and gives its length.
+fn remove_shim(pool: &mut Pool, frame: &Frame) -> usize {
+    let bytes = pool.bytes_mut(frame);
+    let (moved, len) = (repair::remove(&mut bytes[ethernet::TAGGED_LEN..]), bytes.len());
+    bytes.copy_within(..ethernet::TAGGED_LEN, moved);
+    pool.trim(frame, moved, len - moved).len() - ethernet::TAGGED_LEN
+}
+
 /// Frames on their way out of a node.
 pub(crate) struct Departure {
     pub(crate) port: PortId,
@@ -123,6 +131,8 @@ pub(crate) struct Env {
     pub(crate) refused: Vec<u64>,
     /// When the health of a link first changed, since the engine last looked.
     pub(crate) news_at: Time,
+    /// Segments whose repair packets have yet to be made. No frame stands for those.
+    pub(crate) open_segments: usize,
 }
 
 impl Env {
@@ -137,6 +147,7 @@ impl Env {
             label,
             refused: vec![0; labels],
             news_at: Time::NEVER,
+            open_segments: 0,
         }
     }
 

@@ -11,7 +11,7 @@ use xorfabric_proto::wire::fragment::Fragment;
 use xorfabric_proto::wire::icmp::{Problem, Reply};
 use xorfabric_proto::wire::ip::Packet;
 
-use super::{Env, telemetry};
+use super::{Env, remove_shim, telemetry};
 use crate::pool::{Frame, Queue, Receipt};
 
 /// Errors are limited as Linux limits its own: 1000 a second, in bursts of 50.
@@ -21,6 +21,7 @@ const ERROR_BURST: u64 = 50;
 pub(super) struct Responder {
     ttl: u8,
     int: Option<Int>,
+    has_repair: bool,
     /// When the errors so far would have been sent, one in each interval. Those that path MTU
     /// discovery needs come second, so that no flood of others holds them back.
     errors_until: [Time; 2],
@@ -28,14 +29,22 @@ pub(super) struct Responder {
 
 impl Responder {
     pub(super) fn new(common: &Common) -> Self {
-        Self { ttl: common.host_ttl, int: common.int, errors_until: [Time::ZERO; 2] }
+        Self {
+            ttl: common.host_ttl,
+            int: common.int,
+            has_repair: common.repair.is_some(),
+            errors_until: [Time::ZERO; 2],
+        }
     }
 
-    /// Takes away a packet's INT, so that it is what its host sent.
+    /// Takes away a packet's INT and its shim of repair, so that it is what its host sent.
     pub(super) fn restore(&self, env: &mut Env, frame: &Frame) {
         if let Some(int) = self.int.filter(|_| env.pool.receipt(frame).has_int) {
             telemetry::remove(&mut env.pool.view(frame), int, |_| {});
             env.pool.receipt_mut(frame).has_int = false;
+        }
+        if self.has_repair {
+            remove_shim(&mut env.pool, frame);
         }
     }
 

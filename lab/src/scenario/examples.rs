@@ -10,8 +10,15 @@ macro_rules! examples {
     };
 }
 
-const EXAMPLES: &[(&str, &str)] =
-    examples!["hotspot", "hotspot-busy", "incast", "tree-saturation", "torus-load", "grid"];
+const EXAMPLES: &[(&str, &str)] = examples![
+    "hotspot",
+    "hotspot-busy",
+    "incast",
+    "tree-saturation",
+    "torus-load",
+    "lossy-path",
+    "grid"
+];
 
 pub(super) fn names() -> impl Iterator<Item = &'static str> {
     EXAMPLES.iter().map(|example| example.0)

@@ -38,6 +38,7 @@ pub(crate) struct Scenario {
     pub(crate) routing: settings::Routing,
     pub(crate) flow_control: settings::FlowControl,
     pub(crate) coding: settings::Coding,
+    repair: settings::Repair,
     telemetry: settings::Telemetry,
     fault: Vec<settings::Fault>,
     pub(crate) traffic: Vec<Traffic>,
@@ -45,8 +46,9 @@ pub(crate) struct Scenario {
 
 impl Default for Scenario {
     fn default() -> Self {
-        let Settings { topology, adapter, routing, flow_control, coding, telemetry, .. } =
-            Settings::default();
+        let Settings {
+            topology, adapter, routing, flow_control, coding, repair, telemetry, ..
+        } = Settings::default();
         Self {
             format: FORMAT,
             seed: 1,
@@ -59,6 +61,7 @@ impl Default for Scenario {
             routing,
             flow_control,
             coding,
+            repair,
             telemetry,
             fault: Vec::new(),
             traffic: Vec::new(),
@@ -129,8 +132,17 @@ impl Case {
         let classes = streams::classes(&scenario.traffic)?;
         scenario.flow_control.classes.get_or_insert(classes);
 
-        let Scenario { seed, topology, adapter, routing, flow_control, coding, telemetry, .. } =
-            scenario.clone();
+        let Scenario {
+            seed,
+            topology,
+            adapter,
+            routing,
+            flow_control,
+            coding,
+            repair,
+            telemetry,
+            ..
+        } = scenario.clone();
         let plan = Plan::new(build!(Settings {
             seed,
             is_live,
@@ -141,12 +153,22 @@ impl Case {
             routing,
             flow_control,
             coding,
+            repair,
             telemetry
         }))?;
-        let Settings { topology, adapter, routing, flow_control, coding, telemetry, .. } =
-            plan.settings.clone();
-        scenario =
-            Scenario { topology, adapter, routing, flow_control, coding, telemetry, ..scenario };
+        let Settings {
+            topology, adapter, routing, flow_control, coding, repair, telemetry, ..
+        } = plan.settings.clone();
+        scenario = Scenario {
+            topology,
+            adapter,
+            routing,
+            flow_control,
+            coding,
+            repair,
+            telemetry,
+            ..scenario
+        };
 
         let mut warnings = plan.warnings.clone();
         if let Some(last) = plan

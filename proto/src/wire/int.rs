@@ -107,6 +107,12 @@ impl<'a> Stack<'a> {
         self.flow_hash
     }
 
+    /// The protocol of the original packet.
+    #[inline]
+    pub fn protocol(&self) -> u8 {
+        self.raw.protocol
+    }
+
     /// The bytes that INT has added to the packet.
     #[inline]
     pub fn added_len(&self) -> usize {

@@ -207,9 +207,51 @@ pub fn decrement_ttl(packet: &mut [u8]) {
     if is_v6(packet) { packet[ipv6::HOP_LIMIT] -= 1 } else { ipv4::decrement_ttl(packet) }
 }
 
+/// What routers change in a packet: its TTL and its ECN field.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Marks {
+    ttl: u8,
+    ecn: u8,
+}
+
+impl Marks {
+    /// Those of a packet that does not take part in ECN.
+    pub fn new(ttl: u8) -> Self {
+        Self { ttl, ecn: 0 }
+    }
+
+    /// The offset of the TTL, and the shift of the ECN field in the second byte.
+    fn places(packet: &[u8]) -> (usize, u8) {
+        if is_v6(packet) { (ipv6::HOP_LIMIT, 4) } else { (ipv4::TTL, 0) }
+    }
+
+    /// Takes them out of `packet`, with IPv4's checksum. What is left is the same at every hop.
+    pub fn take(packet: &mut [u8]) -> Self {
+        let (at, shift) = Self::places(packet);
+        let marks = Self { ttl: std::mem::take(&mut packet[at]), ecn: packet[1] >> shift & 3 };
+        packet[1] &= !(3 << shift);
+        if !is_v6(packet) {
+            ipv4::set_word(packet, ipv4::CHECKSUM, 0);
+        }
+        marks
+    }
+
+    /// Puts them into a packet that has none. Bytes that are too few for their header stay as they are.
+    pub fn put(self, packet: &mut [u8]) {
+        let len =
+            packet.first().map(|_| header_len(packet)).filter(|&len| len >= ipv4::MIN_HEADER_LEN);
+        let Some(header) = len.and_then(|len| packet.get_mut(..len)) else { return };
+        let (at, shift) = Self::places(header);
+        (header[at], header[1]) = (self.ttl, header[1] | self.ecn << shift);
+        if !is_v6(header) {
+            ipv4::seal(header);
+        }
+    }
+}
+
 /// The offset of the payload.
 #[inline]
-pub(super) fn header_len(packet: &[u8]) -> usize {
+pub fn header_len(packet: &[u8]) -> usize {
     if is_v6(packet) { ipv6::HEADER_LEN } else { usize::from(packet[0] & 0xf) * 4 }
 }
 

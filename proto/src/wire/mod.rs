@@ -19,6 +19,7 @@ pub mod offload;
 pub mod options;
 pub mod own;
 pub mod pfc;
+pub mod repair;
 
 #[cfg(test)]
 pub(crate) mod testing {

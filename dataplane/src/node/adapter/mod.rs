@@ -3,6 +3,7 @@
 //! It trusts nothing from its host. Only IP packets pass, each under a new Ethernet header.
 
 mod queues;
+mod repair;
 
 use xorfabric_proto::faults::Health;
 use xorfabric_proto::table::{Common, Int, PortTable};
@@ -10,13 +11,15 @@ use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAG_LEN, TAGGED_LEN, UN
 
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::wire::neighbor::Message;
-use xorfabric_proto::wire::{ipv4, ipv6};
-use xorfabric_proto::{HostId, LanePlan, NodeId, PortId, Time, address};
+use xorfabric_proto::wire::repair::Shim;
+use xorfabric_proto::wire::{self, ipv4, ipv6};
+use xorfabric_proto::{HostId, Lane, LanePlan, NodeId, PortId, Time, address};
 
 use self::queues::Queues;
+use self::repair::Repair;
 use super::link::Cargo;
 use super::liveness::Ticker;
-use super::{Departure, Env, Logic, Port, telemetry};
+use super::{Departure, Env, Logic, Port, tag_packet, telemetry};
 use crate::counters::DropReason;
 use crate::pool::{Batch, Frame, Queue};
 
@@ -37,6 +40,7 @@ pub(crate) struct Adapter {
     port: Port,
     ticker: Ticker,
     queues: Queues,
+    repair: Option<Box<Repair>>,
     /// What the frames that are being handled have for the host.
     to_host: Queue,
 }
@@ -49,17 +53,19 @@ impl Logic for Adapter {
         while let Some(frame) = frames.pop_to_read(&env.pool) {
             self.receive(env, port, frame);
         }
-        if !self.to_host.is_empty() {
-            let frames = std::mem::take(&mut self.to_host).into_batch();
-            env.departures.push(Departure { port: HOST_PORT, arrives: env.now, frames });
-        }
+        self.send_to_host(env);
     }
 
     fn poll(&mut self, env: &mut Env) {
         if self.ticker.is_due(env.now) {
             self.change_port(env, Port::tick);
         }
-        while self.deadline() <= env.now {
+        if let Some(repair) = self.repair.as_mut().filter(|repair| repair.deadline() <= env.now) {
+            repair.poll(env);
+            self.collect_from_repair(env);
+            self.send_to_host(env);
+        }
+        while self.port.deadline(Time::NEVER) <= env.now {
             if !self.port.send_control(env) {
                 self.send_packets(env);
             }
@@ -68,7 +74,8 @@ impl Logic for Adapter {
 
     #[inline]
     fn deadline(&self) -> Time {
-        self.port.deadline(Time::NEVER).min(self.ticker.deadline())
+        let repair = self.repair.as_ref().map_or(Time::NEVER, |repair| repair.deadline());
+        self.port.deadline(Time::NEVER).min(self.ticker.deadline()).min(repair)
     }
 
     fn ports(&self) -> &[Port] {
@@ -89,6 +96,7 @@ impl Adapter {
             port: Port::new(common, host.into(), FABRIC_PORT, table),
             ticker: Ticker::new(common.hellos),
             queues: Queues::new(common.adapter_buffer),
+            repair: common.repair.map(|settings| Box::new(Repair::new(common, settings, host))),
             to_host: Queue::default(),
         }
     }
@@ -125,7 +133,9 @@ impl Adapter {
                     None => env.discard(frame, DropReason::Malformed),
                 }
             }
-            (FABRIC_PORT, Some(_), ethernet::IPV4 | ethernet::IPV6) => self.deliver(env, frame),
+            (FABRIC_PORT, Some(lane), ethernet::IPV4 | ethernet::IPV6) => {
+                self.deliver(env, frame, lane)
+            }
             (FABRIC_PORT, None, _) => self.port.handle_control(env, frame),
             _ => env.discard(frame, DropReason::Unsupported),
         }
@@ -141,12 +151,60 @@ impl Adapter {
         {
             let len = env.pool.len(&frame);
             self.port.dequeued(env, lane, len, self.queues.is_empty(lane));
+            let len = if self.repair.is_some() { self.protect(env, &frame, lane) } else { len };
             self.port.took_turn(env.now, len);
             burst.push(&mut env.pool, frame);
             count += 1;
         }
         if count > 0 {
             self.port.link.send(env, burst, count, Cargo::Packet);
+        }
+    }
+
+    /// Gives a packet that leaves its shim of repair, and only then its INT. Gives the frame's length.
+    #[inline(never)]
+    fn protect(&mut self, env: &mut Env, frame: &Frame, lane: Lane) -> usize {
+        if let Some(repair) = self.repair.as_mut().filter(|_| !env.pool.receipt(frame).is_own) {
+            repair.protect(env, frame, lane);
+            self.collect_from_repair(env);
+        }
+        let mut view = env.pool.view(frame);
+        let packet = Packet::parse(&view.bytes()[TAGGED_LEN..]).filter(Packet::is_whole);
+        if let Some((packet, settings)) = packet.zip(self.int) {
+            let flow_hash =
+                Shim::parse(&packet).map_or_else(|| packet.flow_hash(), |shim| shim.flow_hash());
+            telemetry::encapsulate(&mut view, flow_hash, settings);
+        }
+        tag_packet(view.bytes_mut(), lane);
+        self.port.address(view.bytes_mut());
+        view.len()
+    }
+
+    /// Sends on what repair is done with.
+    fn collect_from_repair(&mut self, env: &mut Env) {
+        let Some(repair) = &mut self.repair else { return };
+        let mut output = std::mem::take(&mut repair.output);
+        while let Some(frame) = output.to_host.pop(&env.pool) {
+            self.hand_over(env, frame);
+        }
+        while let Some(frame) = output.to_fabric.pop(&env.pool) {
+            let lane = env.pool.receipt(&frame).lane;
+            if self.port.health() == Health::Down {
+                self.port.lose(env, frame);
+            } else if self.queues.has_room_ahead(lane) {
+                self.port.queued(env, lane, env.pool.len(&frame));
+                self.queues.push_ahead(&mut env.pool, lane, frame);
+            } else {
+                env.discard(frame, DropReason::ControlLoss);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn send_to_host(&mut self, env: &mut Env) {
+        if !self.to_host.is_empty() {
+            let frames = std::mem::take(&mut self.to_host).into_batch();
+            env.departures.push(Departure { port: HOST_PORT, arrives: env.now, frames });
         }
     }
 
@@ -172,6 +230,8 @@ impl Adapter {
         let (len, lane) = (packet.total_len(), self.lanes.entry(packet.class()));
         if len > self.host_mtu {
             return env.discard(frame, DropReason::Mtu);
+        } else if self.repair.is_some() && packet.protocol() == wire::repair::PROTOCOL {
+            return env.discard(frame, DropReason::Unsupported);
         } else if self.port.health() == Health::Down {
             return self.port.lose(env, frame);
         } else if !self.queues.has_room(destination, lane, len) {
@@ -183,7 +243,10 @@ impl Adapter {
         }
 
         // A fragment has no place for a UDP header, so it travels without INT.
-        let int = self.int.filter(|_| packet.is_whole()).map(|int| (packet.flow_hash(), int));
+        let int = self
+            .int
+            .filter(|_| packet.is_whole() && self.repair.is_none())
+            .map(|int| (packet.flow_hash(), int));
         view.trim(0, UNTAGGED_LEN + len);
         view.grow_front(TAG_LEN);
         if let Some((flow_hash, settings)) = int {
@@ -198,12 +261,22 @@ impl Adapter {
 
     /// Gives the host a packet from the fabric.
     #[inline(always)]
-    fn deliver(&mut self, env: &mut Env, frame: Frame) {
+    fn deliver(&mut self, env: &mut Env, frame: Frame, lane: Lane) {
         let mut view = env.pool.view(&frame);
         if let Some(settings) = self.int {
             let is_watched = env.window.contains(&env.now);
             telemetry::sink(view.again(), &mut env.collector, is_watched, settings);
         }
+        let Some(repair) = &mut self.repair else { return self.hand_over(env, frame) };
+        // The last router sends on lane 0 of the packet's class, where it entered too.
+        repair.receive(env, frame, lane);
+        self.collect_from_repair(env);
+    }
+
+    /// Gives the host a packet that is what its source sent.
+    #[inline(always)]
+    fn hand_over(&mut self, env: &mut Env, frame: Frame) {
+        let mut view = env.pool.view(&frame);
         let len = view.len() - TAG_LEN;
         if len > UNTAGGED_LEN + self.host_mtu {
             return env.discard(frame, DropReason::Mtu);

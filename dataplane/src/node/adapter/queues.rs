@@ -7,6 +7,9 @@ use xorfabric_proto::{Bytes, Lane, NodeId};
 
 use crate::pool::{Frame, Pool, Queue};
 
+/// The bytes of its own packets that an adapter keeps for a lane, however long that is paused.
+const MOST_AHEAD: u64 = 4 << 20;
+
 type Key = (NodeId, Lane);
 
 #[derive(Default)]
@@ -25,12 +28,14 @@ pub(super) struct Queues {
     /// The place that was pushed to last. Packets come in bursts, so this saves most searches.
     latest: usize,
     turns: [VecDeque<usize>; Lane::COUNT],
+    /// The adapter's own packets, which go before all turns.
+    ahead: [Queue; Lane::COUNT],
 }
 
 impl Queues {
     pub(super) fn new(limit: Bytes) -> Self {
-        let (backlogs, places, free, turns) = Default::default();
-        Self { limit: limit.get(), backlogs, places, free, latest: 0, turns }
+        let (backlogs, places, free, turns, ahead) = Default::default();
+        Self { limit: limit.get(), backlogs, places, free, latest: 0, turns, ahead }
     }
 
     #[inline(always)]
@@ -50,7 +55,15 @@ impl Queues {
 
     #[inline]
     pub(super) fn is_empty(&self, lane: Lane) -> bool {
-        self.turns[lane.index()].is_empty()
+        self.turns[lane.index()].is_empty() && self.ahead[lane.index()].is_empty()
+    }
+
+    pub(super) fn has_room_ahead(&self, lane: Lane) -> bool {
+        self.ahead[lane.index()].bytes() < MOST_AHEAD
+    }
+
+    pub(super) fn push_ahead(&mut self, pool: &mut Pool, lane: Lane, frame: Frame) {
+        self.ahead[lane.index()].push(pool, frame);
     }
 
     /// Queues a frame whose packet had `ip_len` bytes when the host sent it.
@@ -84,6 +97,9 @@ impl Queues {
 
     #[inline(always)]
     pub(super) fn pop(&mut self, pool: &Pool, lane: Lane) -> Option<Frame> {
+        if !self.ahead[lane.index()].is_empty() {
+            return self.ahead[lane.index()].pop(pool);
+        }
         let turns = &mut self.turns[lane.index()];
         let place = *turns.front()?;
         let backlog = &mut self.backlogs[place];

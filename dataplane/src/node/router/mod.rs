@@ -16,6 +16,7 @@ use xorfabric_proto::table::{Common, Label, RouterTable, Selection};
 use xorfabric_proto::wire::coding::MAX_OVERHEAD;
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN};
 use xorfabric_proto::wire::own;
+use xorfabric_proto::wire::repair::{self, Shim};
 
 use xorfabric_proto::wire::int::Stack;
 use xorfabric_proto::wire::ip::{self, Packet};
@@ -166,10 +167,7 @@ impl Router {
             }
         };
         let (len, egress) = (packet.total_len(), &self.switch.ports[port.index()]);
-        if packet.ttl() <= 1
-            || len > self.packet_mtu
-            || len - telemetry::added_len(stack) > egress.link.mtu()
-        {
+        if packet.ttl() <= 1 || len > self.packet_mtu || self.is_too_long(&packet, stack, port) {
             return None;
         }
 
@@ -180,6 +178,24 @@ impl Router {
         view.trim(0, TAGGED_LEN + len);
         *view.receipt() = Receipt { has_int, ..receipt };
         Some((port, lane))
+    }
+
+    /// The hash of a packet's flow. Like INT, repair carries the original's.
+    #[inline(always)]
+    fn flow_hash(common: &Common, packet: &Packet, stack: Option<Stack>) -> u16 {
+        let shim = common.repair.and_then(|_| Shim::parse(packet));
+        shim.map_or_else(|| telemetry::flow_hash(packet, stack), |shim| shim.flow_hash())
+    }
+
+    /// Whether the link at `port` is too narrow for a packet as its host sent it. Repair protects only
+    /// what fits every link.
+    #[inline(always)]
+    fn is_too_long(&self, packet: &Packet, stack: Option<Stack>, port: PortId) -> bool {
+        let has_shim =
+            || stack.map_or(packet.protocol(), |stack| stack.protocol()) == repair::PROTOCOL;
+        packet.total_len() - telemetry::added_len(stack)
+            > self.switch.ports[port.index()].link.mtu()
+            && !(self.common.repair.is_some() && has_shim())
     }
 
     #[inline(always)]
@@ -200,7 +216,7 @@ impl Router {
     ) -> Option<Result<(PortId, Lane), PortId>> {
         let routing_lane = self.common.lanes.routing_lane(receipt.lane)?;
         let first_lane = receipt.lane.index() - routing_lane;
-        let flow_hash = || telemetry::flow_hash(packet, stack);
+        let flow_hash = || Self::flow_hash(&self.common, packet, stack);
         let choice = match self.routes.choices(destination, receipt.port, routing_lane) {
             [] => return None,
             [only] if self.is_plain => *only,

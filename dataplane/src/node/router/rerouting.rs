@@ -9,7 +9,7 @@ use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::{Lane, PortId, address};
 
 use super::steering::Options;
-use super::{DropReason, Env, Frame, Port, Router, tag_packet, telemetry};
+use super::{DropReason, Env, Frame, Port, Router, tag_packet};
 use crate::node::coding::Decoder;
 
 /// What becomes of a waiting packet.
@@ -157,7 +157,7 @@ impl Router {
             address::node_at(packet.destination()).map(|to| self.routes.choices(to, port, lane));
         let Some(choices @ [_, ..]) = choices else { return Move::NoRoute };
 
-        let flow_hash = telemetry::flow_hash(&packet, self.stack(&packet));
+        let flow_hash = Self::flow_hash(&self.common, &packet, self.stack(&packet));
         let first_lane = receipt.lane.index() - routing_lane;
         let options = Options {
             switch: &self.switch,
@@ -199,9 +199,7 @@ impl Router {
         if (port, lane) != from {
             let (bytes, egress) = (env.pool.bytes_mut(&frame), &self.switch.ports[port.index()]);
             let packet = Packet::parse(&bytes[TAGGED_LEN..]);
-            let len = packet
-                .map_or(0, |packet| packet.total_len() - telemetry::added_len(self.stack(&packet)));
-            if len > egress.link.mtu() {
+            if packet.is_some_and(|packet| self.is_too_long(&packet, self.stack(&packet), port)) {
                 self.switch.forget(env.pool.receipt_mut(&frame));
                 return self.fragment(env, frame, self.switch.ports[port.index()].link.mtu());
             } else if !self.switch.has_room(port, lane, bytes.len()) {

@@ -9,7 +9,7 @@ use xorfabric_proto::wire::icmp::Problem;
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::{Lane, PortId, Time, address};
 
-use super::{DropReason, Env, Frame, Router, View, tag_packet, telemetry};
+use super::{DropReason, Env, Frame, Router, View, tag_packet};
 
 /// Why a packet is not simply queued.
 enum Exception {
@@ -50,7 +50,8 @@ impl Router {
         let ends = [packet.source(), packet.destination()].map(address::node_at);
         let (stack, len, ttl) = (self.stack(&packet), packet.total_len(), packet.ttl());
         let choice = ends[1].and_then(|to| self.choose(&packet, stack, to, receipt, now));
-        let host_len = len - telemetry::added_len(stack);
+        let is_too_long =
+            matches!(choice, Some(Ok((port, _))) if self.is_too_long(&packet, stack, port));
         view.receipt().has_int = stack.is_some();
         view.trim(0, TAGGED_LEN + len);
 
@@ -64,7 +65,7 @@ impl Router {
             Some(choice) => choice.map_err(Exception::Lost)?,
         };
         let (egress, bytes) = (&self.switch.ports[port.index()], view.bytes_mut());
-        if host_len > egress.link.mtu() {
+        if is_too_long {
             return Err(Exception::TooBig(egress.link.mtu()));
         } else if !receipt.is_own {
             ip::decrement_ttl(&mut bytes[TAGGED_LEN..]);

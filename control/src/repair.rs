@@ -1,0 +1,48 @@
+//! The settings of end-to-end repair.
+
+use xorfabric_proto::settings::{Segment, Settings};
+use xorfabric_proto::table::{Repair, Tables};
+use xorfabric_proto::wire::repair::MAX_PACKETS;
+use xorfabric_proto::{Invalid, Time, build};
+
+/// A segment of a fixed size has no budget, but a flow that has ended must not keep it open for ever.
+const BACKSTOP: Time = Time::millis(1000);
+
+/// Sets them, in the settings and the tables. No path passes more than so many `routers`.
+pub(crate) fn set(
+    settings: &mut Settings,
+    tables: &mut Tables,
+    usual_budget: Time,
+    routers: usize,
+) -> Result<(), Invalid> {
+    let budget = *settings.repair.budget.get_or_insert(usual_budget);
+    if budget == Time::ZERO {
+        return Err(Invalid::new(
+            "repair.budget",
+            "it cannot be 0",
+            "give a few frame times, or set `segment = \"off\"`",
+        ));
+    }
+    let packets = match settings.repair.segment {
+        Segment::Off => return Ok(()),
+        Segment::Packets(count) if !(1..=MAX_PACKETS as u64).contains(&count) => {
+            let remedy = format!("give 1 to {MAX_PACKETS}, `dynamic` or `off`");
+            return Err(Invalid::new(
+                "repair.segment",
+                format!("a segment cannot have {count} packets"),
+                remedy,
+            ));
+        }
+        Segment::Packets(count) => Some(count as usize),
+        _ => None,
+    };
+    let mtus = tables.nodes().flat_map(|(_, ports)| ports).map(|port| port.link.mtu);
+    tables.common.repair = Some(build!(Repair {
+        budget: packets.map_or(budget, |_| BACKSTOP),
+        packets,
+        report_every: usual_budget,
+        least_ttl: routers as u8 + 1,
+        longest_packet: mtus.fold(tables.common.host_mtu, usize::min),
+    }));
+    Ok(())
+}

@@ -1,0 +1,168 @@
+//! How much a path loses, and how many repair packets that calls for.
+
+use xorfabric_proto::Time;
+use xorfabric_proto::wire::repair::{MAX_PACKETS, MAX_ROWS, SEQUENCES};
+
+/// The share of lost packets that may stay lost.
+const UNREPAIRED: f64 = 0.04;
+/// A path that loses less than one packet in so many counts as clean.
+const CLEAN: u64 = 10_000;
+/// Older packets count half as much after each half of this many.
+const MEMORY: u64 = 4096;
+/// A path starts as if it had carried this many, so that an early loss is no great share.
+const PRIOR: u64 = 64;
+/// Losses are counted in these fractions, so that they can fade.
+const ONE: u64 = 256;
+/// A report may have been lost, so it is repeated after this many packets if the source's own show
+/// that, and otherwise after [`MEMORY`] / 4.
+const REPEAT_AFTER: u64 = 32;
+
+/// At the destination: the loss of one source's packets, by the gaps in their sequence.
+pub(super) struct Meter {
+    expected: u16,
+    sent: u64,
+    lost: u64,
+    reported: u16,
+    /// The packets since then, and when the next report may go.
+    unreported: u64,
+    allowed_at: Time,
+}
+
+impl Default for Meter {
+    fn default() -> Self {
+        Self {
+            expected: 0,
+            sent: PRIOR,
+            lost: 0,
+            reported: 0,
+            unreported: 0,
+            allowed_at: Time::ZERO,
+        }
+    }
+}
+
+impl Meter {
+    pub(super) fn count(&mut self, sequence: u16) {
+        let gap = sequence.wrapping_sub(self.expected) % SEQUENCES;
+        self.unreported += 1;
+        if gap >= SEQUENCES / 2 {
+            // It was overtaken, and has been counted as lost.
+            self.lost = self.lost.saturating_sub(ONE);
+            return;
+        }
+        self.expected = sequence + 1;
+        (self.sent, self.lost) = (self.sent + u64::from(gap) + 1, self.lost + u64::from(gap) * ONE);
+        if self.sent >= MEMORY {
+            (self.sent, self.lost) = (self.sent / 2, self.lost / 2);
+        }
+    }
+
+    /// The loss to report now, in 65,536ths, to a source whose last packet `was_protected` or not. The
+    /// next then waits for an `interval`.
+    pub(super) fn report(&mut self, now: Time, interval: Time, was_protected: bool) -> Option<u16> {
+        let is_clean = self.lost * CLEAN < self.sent * ONE;
+        let loss = if is_clean {
+            0
+        } else {
+            ((self.lost << 16) / ONE / self.sent).min(u16::MAX.into()) as u16
+        };
+        let has_changed = loss.abs_diff(self.reported) > self.reported / 4;
+        let repeat_after = match was_protected {
+            _ if was_protected == is_clean => REPEAT_AFTER,
+            true => MEMORY / 4,
+            false => u64::MAX,
+        };
+        (now >= self.allowed_at && (has_changed || self.unreported >= repeat_after)).then(|| {
+            (self.reported, self.unreported, self.allowed_at) = (loss, 0, now + interval);
+            loss
+        })
+    }
+}
+
+/// At the source: the repair packets for each size of segment, at one loss.
+#[derive(Clone, Copy)]
+pub(super) struct Redundancy {
+    rows: [u8; MAX_PACKETS + 1],
+    /// The largest segment for which the most repair packets are enough.
+    pub(super) most_packets: usize,
+}
+
+impl Default for Redundancy {
+    fn default() -> Self {
+        Self { rows: [0; MAX_PACKETS + 1], most_packets: MAX_PACKETS }
+    }
+}
+
+impl Redundancy {
+    /// For a `loss` in 65,536ths.
+    pub(super) fn new(loss: u16) -> Self {
+        let (mut found, loss, mut rows) = (Self::default(), f64::from(loss) / 65_536.0, 1);
+        for count in (1..=MAX_PACKETS).filter(|_| loss > 0.0) {
+            // A lost packet stays lost if as many of the others are as there are repair packets.
+            while rows <= MAX_ROWS && at_least(rows, count + rows - 1, loss) > UNREPAIRED {
+                rows += 1;
+            }
+            if rows > MAX_ROWS {
+                found.most_packets = found.most_packets.min(count - 1).max(1);
+            }
+            // On a hopeless path, repair must not take all that there is.
+            found.rows[count] = rows.min(MAX_ROWS).min(count + 2) as u8;
+        }
+        found
+    }
+
+    pub(super) fn rows(&self, count: usize) -> u8 {
+        self.rows[count]
+    }
+}
+
+/// The chance that at least `some` of so many `packets` are lost.
+fn at_least(some: usize, packets: usize, loss: f64) -> f64 {
+    let (mut exactly, mut fewer) = ((0..packets).fold(1.0, |none, _| none * (1.0 - loss)), 0.0);
+    for lost in 0..some {
+        fewer += exactly;
+        exactly *= (packets - lost) as f64 / (lost + 1) as f64 * loss / (1.0 - loss);
+    }
+    1.0 - fewer
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn more_loss_and_longer_segments_get_more_repair_packets() {
+        let rows = |percent: f64| {
+            [1, 2, 10, 64].map(|count| Redundancy::new((percent * 655.36) as u16).rows(count))
+        };
+        assert_eq!(
+            [rows(0.0), rows(0.1), rows(2.0), rows(99.0)],
+            [[0; 4], [1, 1, 1, 2], [1, 1, 2, 5], [3, 4, 12, 15]]
+        );
+        assert_eq!([655, u16::MAX].map(|loss| Redundancy::new(loss).most_packets), [64, 1]);
+        assert!((at_least(2, 3, 0.5) - 0.5).abs() < 1e-12);
+    }
+
+    #[test]
+    fn loss_is_reported_when_it_begins_and_when_it_has_faded() {
+        let (mut meter, mut reports) = (Meter::default(), vec![0]);
+        // Packets 1 and 2 change places, and one in 50 of the second 10,000 is lost.
+        for number in [0, 2, 1].into_iter().chain(3..50_000u64) {
+            if !(10_000..20_000).contains(&number) || number % 50 != 0 {
+                meter.count(number as u16 % SEQUENCES);
+                let was_protected = reports.last() != Some(&0);
+                reports.extend(
+                    (number > 2)
+                        .then(|| meter.report(Time::ZERO, Time::ZERO, was_protected))
+                        .flatten(),
+                );
+            }
+            assert!(number != 9999 || reports == [0]);
+            assert!(
+                number != 19_999 || (1200..1350).contains(reports.last().unwrap()),
+                "{reports:?}"
+            );
+        }
+        assert!(reports.last() == Some(&0) && reports.len() < 60, "{reports:?}");
+    }
+}

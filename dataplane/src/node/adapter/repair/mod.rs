@@ -1,0 +1,149 @@
+//! End-to-end repair: the source's adapter follows each segment of a flow with combinations of its
+//! packets, from which the destination's restores those that were lost. `docs/repair.md` has the protocol.
+//!
+//! All frames here have a tagged header, and no INT.
+
+mod loss;
+mod receiver;
+mod sender;
+#[cfg(test)]
+mod tests;
+
+use std::collections::VecDeque;
+
+use xorfabric_proto::gf256::Sums;
+use xorfabric_proto::table::{self, Common};
+use xorfabric_proto::wire::ethernet::TAGGED_LEN;
+use xorfabric_proto::wire::ip::{Marks, Packet};
+use xorfabric_proto::wire::repair::{self, MAX_OVERHEAD, Shim};
+use xorfabric_proto::{HostId, Lane, PortId, Time, address};
+
+use self::receiver::Receiver;
+use self::sender::Sender;
+use crate::counters::DropReason;
+use crate::node::{Env, tag_packet};
+use crate::pool::{Frame, Queue, Receipt};
+
+/// The most segments that an adapter has open in each direction. Other flows go unprotected.
+const MOST_OPEN: usize = 1024;
+
+/// The other host, and the lane of a class.
+type Peer = (HostId, Lane);
+/// A peer, and the hash of a flow.
+type Flow = (Peer, u16);
+
+/// The frames that repair is done with.
+#[derive(Default)]
+pub(super) struct Output {
+    /// Hosts' packets, in their order.
+    pub(super) to_host: Queue,
+    /// The adapter's own, each with its lane in its receipt. They go before all that waits.
+    pub(super) to_fabric: Queue,
+}
+
+/// Both directions at one adapter.
+pub(super) struct Repair {
+    sender: Sender,
+    receiver: Receiver,
+    host_count: usize,
+    pub(super) output: Output,
+}
+
+impl Repair {
+    pub(super) fn new(common: &Common, settings: table::Repair, host: HostId) -> Self {
+        Self {
+            sender: Sender::new(common, settings, host),
+            receiver: Receiver::new(common, settings, host),
+            host_count: common.host_count,
+            output: Output::default(),
+        }
+    }
+
+    /// Takes a host's packet into its flow's segment, as it leaves on `lane`.
+    pub(super) fn protect(&mut self, env: &mut Env, frame: &Frame, lane: Lane) {
+        self.sender.protect(env, frame, lane, &mut self.output);
+    }
+
+    /// Takes a packet from the fabric, whose class enters it on `lane`.
+    pub(super) fn receive(&mut self, env: &mut Env, frame: Frame, lane: Lane) {
+        let packet = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..]);
+        let Some(packet) = packet.filter(|packet| packet.protocol() == repair::PROTOCOL) else {
+            return self.output.to_host.push(&mut env.pool, frame);
+        };
+        let source = address::node_at(packet.source()).and_then(|node| node.host());
+        let (len, shim) = (TAGGED_LEN + packet.total_len(), Shim::parse(&packet));
+        env.pool.trim(&frame, 0, len);
+        match (shim, source.filter(|host| host.index() < self.host_count)) {
+            (Some(Shim::Packet(place, part)), Some(host)) => {
+                self.receiver.receive(env, (host, lane), place, part, frame, &mut self.output);
+            }
+            (Some(Shim::Report(loss)), Some(host)) => {
+                self.sender.set_loss((host, lane), loss);
+                env.pool.free(frame);
+            }
+            _ => env.discard(frame, DropReason::Malformed),
+        }
+    }
+
+    #[inline]
+    pub(super) fn deadline(&self) -> Time {
+        self.sender.deadline().min(self.receiver.deadline())
+    }
+
+    pub(super) fn poll(&mut self, env: &mut Env) {
+        self.sender.poll(env, &mut self.output);
+        self.receiver.poll(env, &mut self.output);
+    }
+}
+
+/// Timers that all run for the same time, each for one segment of a flow. None is cancelled: whoever
+/// takes one checks that the segment is still there.
+struct Timers<T> {
+    after: Time,
+    due: VecDeque<(Time, Flow, T)>,
+}
+
+impl<T> Timers<T> {
+    fn new(after: Time) -> Self {
+        Self { after, due: VecDeque::new() }
+    }
+
+    fn start(&mut self, now: Time, flow: Flow, segment: T) {
+        self.due.push_back((now + self.after, flow, segment));
+    }
+
+    #[inline]
+    fn deadline(&self) -> Time {
+        self.due.front().map_or(Time::NEVER, |first| first.0)
+    }
+
+    fn pop(&mut self, now: Time) -> Option<(Flow, T)> {
+        self.due.pop_front_if(|first| first.0 <= now).map(|(_, flow, segment)| (flow, segment))
+    }
+}
+
+/// Adds a host's packet to `sums` without what routers change in it, and gives that.
+fn add_packet(sums: &mut Sums, index: u8, packet: &mut [u8]) -> Marks {
+    let marks = Marks::take(packet);
+    sums.add_packet(index.into(), packet);
+    marks.put(packet);
+    marks
+}
+
+/// One of an adapter's own packets, from `host` to `peer`.
+fn own_packet(
+    env: &mut Env,
+    host: HostId,
+    (peer, lane): Peer,
+    shim: Shim,
+    (class, marks): (u8, Marks),
+    payload: &[u8],
+) -> Option<Frame> {
+    let frame = env.blank_frame(TAGGED_LEN + MAX_OVERHEAD + payload.len())?;
+    let bytes = env.pool.bytes_mut(&frame);
+    shim.emit([host, peer], class, marks, payload, &mut bytes[TAGGED_LEN..]);
+    tag_packet(bytes, lane);
+    *env.pool.receipt_mut(&frame) =
+        Receipt { is_own: true, ..Receipt::new(env.now, PortId::default(), lane) };
+    Some(frame)
+}

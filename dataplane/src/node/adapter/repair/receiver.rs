@@ -1,0 +1,316 @@
+//! The destination's part: delivers each segment in order, and restores what is missing.
+//!
+//! It keeps no packet that it has delivered. It adds each to the same sums as the source did, so that
+//! a repair packet, once added too, leaves a combination of only the missing ones.
+
+use std::collections::VecDeque;
+
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use xorfabric_proto::gf256::Sums;
+use xorfabric_proto::table::{self, Common};
+use xorfabric_proto::wire::ethernet::TAGGED_LEN;
+use xorfabric_proto::wire::ip::{self, Marks, Packet};
+use xorfabric_proto::wire::repair::{MAX_PACKETS, MAX_ROWS, Part, Place, SHIM_LEN, Shim};
+use xorfabric_proto::{HostId, Lane, Time};
+
+use super::loss::Meter;
+use super::{
+    DropReason, Env, Flow, Frame, MOST_OPEN, Output, Peer, Timers, add_packet, own_packet,
+};
+use crate::node::{remove_shim, tag_packet};
+
+/// A segment is forgotten after this many budgets. Until then it may only have been paused.
+const LIFETIME: u64 = 4;
+/// For this many segments of a source it is known what was restored, in case that was only late.
+const REMEMBERED: usize = 256;
+/// Segments are counted from here, so that none comes before 0.
+const FIRST: u64 = 1 << 16;
+
+struct Source {
+    meter: Meter,
+    /// The highest segment that has been seen, with the turns of its number counted.
+    newest: u64,
+    /// No segment up to this one is begun: some of its packets may have been delivered.
+    forgotten: u64,
+    /// Segments, with a bit for each packet that was restored.
+    restored: VecDeque<(u64, u64)>,
+}
+
+impl Default for Source {
+    fn default() -> Self {
+        Self {
+            meter: Meter::default(),
+            newest: FIRST,
+            forgotten: FIRST - 1,
+            restored: VecDeque::new(),
+        }
+    }
+}
+
+impl Source {
+    fn unwrap(&mut self, number: u16) -> u64 {
+        let segment = self
+            .newest
+            .wrapping_add_signed((number.wrapping_sub(self.newest as u16) as i16).into());
+        self.newest = self.newest.max(segment);
+        segment
+    }
+}
+
+/// The latest segment of one flow.
+struct Segment {
+    number: u64,
+    sums: Sums,
+    /// A bit for each packet that has come or has been restored.
+    seen: u64,
+    /// The packets before this have been delivered or given up. Later ones are held.
+    next: usize,
+    held: [Option<Frame>; MAX_PACKETS],
+    /// The rows whose repair packets have come, and what the latest said and carried.
+    rows: SmallVec<[u8; MAX_ROWS]>,
+    count: u8,
+    marks: Marks,
+}
+
+impl Segment {
+    fn restart(&mut self, number: u64, rows: u8) {
+        self.sums.reset(rows.into());
+        self.rows.clear();
+        (self.number, self.seen, self.next, self.count) = (number, 0, 0, 0);
+    }
+
+    fn is_holding(&self) -> bool {
+        self.seen.unbounded_shr(self.next as u32) != 0
+    }
+
+    /// Takes a packet that it has not seen, and delivers all that is then in order. One that has been
+    /// given up is delivered at once.
+    fn place(&mut self, env: &mut Env, index: usize, frame: Frame, output: &mut Output) {
+        self.seen |= 1 << index;
+        match index < self.next {
+            true => output.to_host.push(&mut env.pool, frame),
+            false => self.held[index] = Some(frame),
+        }
+        while let Some(frame) = self.held.get_mut(self.next).and_then(Option::take) {
+            output.to_host.push(&mut env.pool, frame);
+            self.next += 1;
+        }
+    }
+
+    /// Delivers all that it holds, and so gives up the gaps before those.
+    fn flush(&mut self, env: &mut Env, output: &mut Output) {
+        let end = (u64::BITS - self.seen.leading_zeros()) as usize;
+        let held = self.held.iter_mut().take(end).skip(self.next).filter_map(Option::take);
+        held.for_each(|frame| output.to_host.push(&mut env.pool, frame));
+        self.next = self.next.max(end);
+    }
+
+    /// Restores the missing packets if enough repair packets have come, and gives a bit for each.
+    fn restore(&mut self, env: &mut Env, lane: Lane, output: &mut Output) -> u64 {
+        let lacking = !self.seen & !u64::MAX.unbounded_shl(self.count.into());
+        if !(1..=self.rows.len()).contains(&(lacking.count_ones() as usize)) {
+            return 0;
+        }
+        let missing: SmallVec<[u8; MAX_ROWS]> =
+            (0..self.count).filter(|index| lacking >> index & 1 == 1).collect();
+        let Some(solution) = self.sums.solve(&missing, &self.rows[..missing.len()]) else {
+            return 0;
+        };
+        let mut restored = SmallVec::<[_; MAX_ROWS]>::new();
+        // Those that have been given up would come out of order.
+        for (place, &index) in
+            missing.iter().enumerate().filter(|&(_, &index)| usize::from(index) >= self.next)
+        {
+            let Some(frame) = env.blank_frame(TAGGED_LEN + self.sums.row(0).len()) else {
+                continue;
+            };
+            let bytes = env.pool.bytes_mut(&frame);
+            solution.write(place, &mut bytes[TAGGED_LEN..]);
+            self.marks.put(&mut bytes[TAGGED_LEN..]);
+            tag_packet(bytes, lane);
+            match Packet::parse(&bytes[TAGGED_LEN..]).map(|packet| packet.total_len()) {
+                Some(len) => {
+                    env.pool.trim(&frame, 0, TAGGED_LEN + len);
+                    restored.push((usize::from(index), frame));
+                }
+                None => env.discard(frame, DropReason::Undecodable),
+            }
+        }
+        // The sums do not have the restored packets, so they are of no more use.
+        self.count = 0;
+        self.sums.reset(0);
+        env.counters.repaired_packets += restored.len() as u64;
+        restored.into_iter().fold(0, |bits, (index, frame)| {
+            self.place(env, index, frame, output);
+            bits | 1 << index
+        })
+    }
+}
+
+pub(super) struct Receiver {
+    host: HostId,
+    ttl: u8,
+    settings: table::Repair,
+    sources: FxHashMap<Peer, Source>,
+    open: FxHashMap<Flow, Box<Segment>>,
+    holding: Timers<u64>,
+    expiring: Timers<u64>,
+    #[expect(clippy::vec_box, reason = "they move to and from `open`")]
+    spare: Vec<Box<Segment>>,
+}
+
+impl Receiver {
+    pub(super) fn new(common: &Common, settings: table::Repair, host: HostId) -> Self {
+        let (sources, open, spare) = Default::default();
+        let (holding, expiring) =
+            (Timers::new(settings.budget), Timers::new(settings.budget * LIFETIME));
+        Self { host, ttl: common.host_ttl, settings, sources, open, holding, expiring, spare }
+    }
+
+    /// Takes a frame without padding, whose packet has this shim.
+    pub(super) fn receive(
+        &mut self,
+        env: &mut Env,
+        peer: Peer,
+        place: Place,
+        part: Part,
+        frame: Frame,
+        output: &mut Output,
+    ) {
+        let source = self.sources.entry(peer).or_default();
+        let (flow, number) = ((peer, place.flow_hash), source.unwrap(place.segment));
+        source.meter.count(place.sequence);
+        if let Some(loss) = source.meter.report(env.now, self.settings.report_every, place.rows > 0)
+        {
+            let class = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..])
+                .map_or(0, |packet| packet.class());
+            let report = own_packet(
+                env,
+                self.host,
+                peer,
+                Shim::Report(loss),
+                (class, Marks::new(self.ttl)),
+                &[],
+            );
+            report.into_iter().for_each(|report| output.to_fabric.push(&mut env.pool, report));
+        }
+        self.advance(env, flow, number, place.rows, output);
+
+        let source = self.sources.entry(peer).or_default();
+        let segment =
+            self.open.get_mut(&flow).filter(|segment| segment.number == number && place.rows > 0);
+        let was_holding = segment.as_ref().is_some_and(|segment| segment.is_holding());
+        let longest = self.settings.longest_packet;
+        let segment = match (part, segment) {
+            (Part::Data { index }, segment) => {
+                let was_restored = || {
+                    source
+                        .restored
+                        .iter()
+                        .any(|&(old, bits)| old == number && bits >> index & 1 == 1)
+                };
+                if segment.as_ref().map_or_else(
+                    || place.rows > 0 && was_restored(),
+                    |open| open.seen >> index & 1 == 1,
+                ) {
+                    return env.discard(frame, DropReason::Duplicate);
+                }
+                let len = remove_shim(&mut env.pool, &frame);
+                let Some(segment) = segment.filter(|_| len <= longest) else {
+                    return output.to_host.push(&mut env.pool, frame);
+                };
+                add_packet(&mut segment.sums, index, &mut env.pool.bytes_mut(&frame)[TAGGED_LEN..]);
+                segment.place(env, index.into(), frame, output);
+                segment
+            }
+            (Part::Repair { row, count }, Some(segment))
+                if usize::from(row) < segment.sums.rows() && !segment.rows.contains(&row) =>
+            {
+                let packet = &mut env.pool.bytes_mut(&frame)[TAGGED_LEN..];
+                let (marks, start) = (Marks::take(packet), ip::header_len(packet) + SHIM_LEN);
+                if packet.len() - start > longest {
+                    return env.discard(frame, DropReason::Malformed);
+                }
+                segment.sums.add_combination(row.into(), &packet[start..]);
+                segment.rows.push(row);
+                (segment.count, segment.marks) = (count, marks);
+                env.pool.free(frame);
+                segment
+            }
+            _ => return env.pool.free(frame),
+        };
+
+        if let restored @ 1.. = segment.restore(env, peer.1, output) {
+            source.restored.drain(..(source.restored.len() + 1).saturating_sub(REMEMBERED));
+            source.restored.push_back((number, restored));
+        }
+        if segment.is_holding() && !was_holding {
+            self.holding.start(env.now, flow, number);
+        }
+    }
+
+    /// Ends the flow's segment if a packet of a later one has come, and begins that if it has `rows`.
+    fn advance(&mut self, env: &mut Env, flow: Flow, number: u64, rows: u8, output: &mut Output) {
+        let (source, has_room) =
+            (self.sources.entry(flow.0).or_default(), self.open.len() < MOST_OPEN);
+        let may_begin = rows > 0 && number > source.forgotten;
+        match self.open.get_mut(&flow) {
+            Some(segment) if segment.number < number => {
+                segment.flush(env, output);
+                segment.next = MAX_PACKETS;
+                if !may_begin {
+                    return;
+                }
+                segment.restart(number, rows);
+            }
+            None if may_begin && has_room => {
+                let mut segment = self.spare.pop().unwrap_or_else(|| {
+                    let (sums, held) =
+                        (Sums::new(self.settings.longest_packet), [const { None }; MAX_PACKETS]);
+                    let (rows, marks) = Default::default();
+                    Box::new(Segment {
+                        number,
+                        sums,
+                        seen: 0,
+                        next: 0,
+                        held,
+                        rows,
+                        count: 0,
+                        marks,
+                    })
+                });
+                segment.restart(number, rows);
+                self.open.insert(flow, segment);
+            }
+            None if may_begin => return source.forgotten = number,
+            _ => return,
+        }
+        self.expiring.start(env.now, flow, number);
+    }
+
+    #[inline]
+    pub(super) fn deadline(&self) -> Time {
+        self.holding.deadline().min(self.expiring.deadline())
+    }
+
+    pub(super) fn poll(&mut self, env: &mut Env, output: &mut Output) {
+        while let Some((flow, number)) = self.holding.pop(env.now) {
+            if let Some(segment) =
+                self.open.get_mut(&flow).filter(|segment| segment.number == number)
+            {
+                segment.flush(env, output);
+            }
+        }
+        while let Some((flow, number)) = self.expiring.pop(env.now) {
+            if self.open.get(&flow).is_some_and(|segment| segment.number == number)
+                && let Some(mut segment) = self.open.remove(&flow)
+            {
+                segment.flush(env, output);
+                let source = self.sources.entry(flow.0).or_default();
+                source.forgotten = source.forgotten.max(number);
+                self.spare.push(segment);
+            }
+        }
+    }
+}

@@ -1,0 +1,161 @@
+//! The source's part: sums up each segment as its packets leave, and sends the sums after it.
+
+use std::collections::hash_map::Entry;
+
+use rustc_hash::FxHashMap;
+use xorfabric_proto::gf256::Sums;
+use xorfabric_proto::table::{self, Common};
+use xorfabric_proto::wire::ethernet::TAGGED_LEN;
+use xorfabric_proto::wire::ip::{Marks, Packet};
+use xorfabric_proto::wire::repair::{Part, Place, SEQUENCES, SHIM_LEN, Shim};
+use xorfabric_proto::{HostId, Lane, Time, address, build};
+
+use super::loss::Redundancy;
+use super::{Env, Flow, Frame, MOST_OPEN, Output, Peer, Timers, add_packet, own_packet};
+
+#[derive(Default)]
+struct Destination {
+    next_segment: u16,
+    next_sequence: u16,
+    redundancy: Redundancy,
+}
+
+impl Destination {
+    fn place(&mut self, flow_hash: u16, segment: u16, rows: usize) -> Place {
+        let sequence = self.next_sequence;
+        self.next_sequence = (sequence + 1) % SEQUENCES;
+        build!(Place { flow_hash, segment, rows: rows as u8, sequence })
+    }
+}
+
+struct Segment {
+    number: u16,
+    /// Unlike the number, this never comes again.
+    serial: u64,
+    count: usize,
+    sums: Sums,
+    /// The class and marks of its last packet, which its repair packets get.
+    like: (u8, Marks),
+}
+
+pub(super) struct Sender {
+    host: HostId,
+    host_count: usize,
+    settings: table::Repair,
+    destinations: FxHashMap<Peer, Destination>,
+    open: FxHashMap<Flow, Segment>,
+    opened: u64,
+    closing: Timers<u64>,
+    spare: Vec<Sums>,
+}
+
+impl Sender {
+    pub(super) fn new(common: &Common, settings: table::Repair, host: HostId) -> Self {
+        let (destinations, open, spare) = Default::default();
+        // The rest of the budget is for the repair packets to be sent, and for jitter.
+        let closing = Timers::new(settings.budget * 3 / 4);
+        Self {
+            host,
+            host_count: common.host_count,
+            settings,
+            destinations,
+            open,
+            opened: 0,
+            closing,
+            spare,
+        }
+    }
+
+    pub(super) fn set_loss(&mut self, peer: Peer, loss: u16) {
+        self.destinations.entry(peer).or_default().redundancy = Redundancy::new(loss);
+    }
+
+    /// The flow and class of a packet that can be protected. One that a router may drop or cut by the
+    /// rules of IP cannot, or its repair would deliver it after all.
+    fn flow_of(&self, packet: &[u8], lane: Lane) -> Option<(Flow, u8)> {
+        let packet = Packet::parse(packet)?;
+        let to = address::node_at(packet.destination())?.host()?;
+        let is_usual = packet.is_whole()
+            && packet.ttl() >= self.settings.least_ttl
+            && packet.total_len() <= self.settings.longest_packet
+            && to.index() < self.host_count
+            && address::node_at(packet.source()) == Some(self.host.into());
+        is_usual.then(|| (((to, lane), packet.flow_hash()), packet.class()))
+    }
+
+    pub(super) fn protect(
+        &mut self,
+        env: &mut Env,
+        frame: &Frame,
+        lane: Lane,
+        output: &mut Output,
+    ) {
+        let packet = &mut env.pool.bytes_mut(frame)[TAGGED_LEN..];
+        let Some((flow, class)) = self.flow_of(packet, lane) else { return };
+        let (to, has_room) =
+            (self.destinations.entry(flow.0).or_default(), self.open.len() < MOST_OPEN);
+        let most = self.settings.packets.unwrap_or(to.redundancy.most_packets);
+        let segment = match self.open.entry(flow) {
+            Entry::Occupied(open) => Some(open.into_mut()),
+            Entry::Vacant(place) if has_room && to.redundancy.rows(most) > 0 => {
+                let mut sums =
+                    self.spare.pop().unwrap_or_else(|| Sums::new(self.settings.longest_packet));
+                sums.reset(to.redundancy.rows(most).into());
+                let (number, like) = (to.next_segment, (class, Marks::default()));
+                (to.next_segment, self.opened) = (number.wrapping_add(1), self.opened + 1);
+                self.closing.start(env.now, flow, self.opened);
+                env.open_segments += 1;
+                Some(place.insert(Segment { number, serial: self.opened, count: 0, sums, like }))
+            }
+            Entry::Vacant(_) => None,
+        };
+        let (place, index) = match segment {
+            Some(segment) => {
+                let index = segment.count as u8;
+                (segment.count, segment.like) =
+                    (segment.count + 1, (class, add_packet(&mut segment.sums, index, packet)));
+                (to.place(flow.1, segment.number, segment.sums.rows()), index)
+            }
+            None => (to.place(flow.1, to.next_segment, 0), 0),
+        };
+
+        let bytes = env.pool.grow_front(frame, SHIM_LEN);
+        bytes.copy_within(SHIM_LEN..SHIM_LEN + TAGGED_LEN, 0);
+        Shim::Packet(place, Part::Data { index }).insert(&mut bytes[TAGGED_LEN..]);
+        if usize::from(index) + 1 >= most {
+            self.close(env, flow, output);
+        }
+    }
+
+    #[inline]
+    pub(super) fn deadline(&self) -> Time {
+        self.closing.deadline()
+    }
+
+    pub(super) fn poll(&mut self, env: &mut Env, output: &mut Output) {
+        while let Some((flow, serial)) = self.closing.pop(env.now) {
+            if self.open.get(&flow).is_some_and(|segment| segment.serial == serial) {
+                self.close(env, flow, output);
+            }
+        }
+    }
+
+    fn close(&mut self, env: &mut Env, flow: Flow, output: &mut Output) {
+        let Some(Segment { number, count, sums, like, .. }) = self.open.remove(&flow) else {
+            return;
+        };
+        let to = self.destinations.entry(flow.0).or_default();
+        for row in 0..to.redundancy.rows(count).min(sums.rows() as u8) {
+            let part = Part::Repair { row, count: count as u8 };
+            let shim = Shim::Packet(to.place(flow.1, number, sums.rows()), part);
+            if let Some(frame) =
+                own_packet(env, self.host, flow.0, shim, like, sums.row(row.into()))
+            {
+                output.to_fabric.push(&mut env.pool, frame);
+                env.counters.repair_packets += 1;
+            }
+        }
+        env.open_segments -= 1;
+        self.spare.push(sums);
+    }
+}

@@ -1,0 +1,124 @@
+//! End-to-end repair on a path that loses packets.
+
+use serde_json::Value;
+
+use crate::link;
+use crate::support::{assert_drained, assert_lossless, number, runs, total, xorfabric};
+
+const BOTH: &str = "--vary repair.segment=off,dynamic";
+
+/// The bytes that the two hosts of a traffic have sent each other.
+fn bytes(run: &Value, ends: [(&str, &str); 2]) -> f64 {
+    ends.iter().map(|(host, router)| number(link(run, host, router), "bytes")).sum()
+}
+
+const STREAM: [(&str, &str); 2] = [("h0", "r0"), ("h15", "r7")];
+const SPARSE: [(&str, &str); 2] = [("h4", "r2"), ("h11", "r5")];
+
+#[track_caller]
+fn assert_intact_and_in_order(run: &Value) {
+    let harms = ["corrupt", "duplicated", "reordered", "stuck"].map(|harm| total(run, harm));
+    assert_eq!(harms, [0.0; 4], "{}", run["varied"]);
+}
+
+#[test]
+fn a_stream_and_a_sparse_flow_lose_far_less_within_the_budget() {
+    for seed in 1..=2 {
+        let [off, on] = runs(&format!("lossy-path --sim --set seed={seed} {BOTH}"));
+        assert_intact_and_in_order(&on);
+        for (name, factor) in [("stream", 10.0), ("sparse", 5.0)] {
+            let [off, on] = [&off, &on].map(|run| &run["traffic"][name]);
+            assert!(number(on, "lost") * factor <= number(off, "lost"), "{name}: {on}");
+            assert!(
+                number(on, "latency_ns.p99") <= number(off, "latency_ns.p99") + 2.5e6,
+                "{name}: {on}"
+            );
+        }
+        assert!(bytes(&on, STREAM) <= 1.35 * bytes(&off, STREAM));
+        assert!(number(&on, "fabric.repair_packets") > number(&on, "fabric.repaired_packets"));
+    }
+}
+
+#[test]
+fn a_clean_path_pays_only_for_the_shim_and_keeps_its_route() {
+    for int in [false, true] {
+        let [off, on] = runs(&format!(
+            "lossy-path --sim --set duration=2s --set topology.loss=0 --set telemetry.int={int} {BOTH}"
+        ));
+        assert_lossless(&on);
+        assert!([STREAM, SPARSE].iter().all(|&ends| bytes(&on, ends) < 1.05 * bytes(&off, ends)));
+        let packets = |run: &Value| {
+            run["links"]
+                .as_array()
+                .unwrap()
+                .iter()
+                .map(|link| link["packets"].clone())
+                .collect::<Vec<_>>()
+        };
+        assert_eq!((packets(&on), &on["fabric"]["repair_packets"]), (packets(&off), &0.into()));
+    }
+}
+
+#[test]
+fn a_fixed_segment_makes_a_sparse_flow_wait() {
+    let [dynamic, fixed] =
+        runs("lossy-path --sim --set duration=5s --vary repair.segment=dynamic,16");
+    assert_intact_and_in_order(&fixed);
+    let tail = |run| number(run, "traffic.sparse.latency_ns.p99");
+    assert!(
+        tail(&fixed) > 10.0 * tail(&dynamic) && bytes(&fixed, SPARSE) < bytes(&dynamic, SPARSE)
+    );
+}
+
+#[test]
+fn it_works_beside_int_coding_credits_and_full_size_packets() {
+    let lossy = "hotspot --sim --set duration=1s --set topology.loss=0.005 --set coding.drain=xor";
+    for flow_control in ["pfc", "credit"] {
+        let [off, on] = runs(&format!("{lossy} --set flow_control.kind={flow_control} {BOTH}"));
+        assert_intact_and_in_order(&on);
+        assert!(total(&on, "lost") * 4.0 < total(&off, "lost"), "{}", on["traffic"]);
+        assert_eq!(
+            ["mtu", "buffer_full", "malformed"]
+                .map(|reason| number(&on["fabric"]["drops"], reason)),
+            [0.0; 3]
+        );
+    }
+}
+
+#[test]
+fn packets_that_overtake_each_other_are_neither_lost_nor_repeated() {
+    let sprayed = "torus-load --sim --set duration=1ms --set warmup=0s --set routing={algorithm='pfnf',granularity='packet'} \
+        --set traffic.all.load=0.5 --set repair.segment=dynamic";
+    let [clean, lossy] = runs(&format!("{sprayed} --vary topology.loss=0,0.01"));
+    assert_eq!(
+        ["lost", "stuck", "corrupt", "duplicated"].map(|harm| total(&clean, harm)),
+        [0.0; 4]
+    );
+    assert_eq!(["stuck", "corrupt", "duplicated"].map(|harm| total(&lossy, harm)), [0.0; 3]);
+    assert!(number(&lossy, "fabric.repaired_packets") > 0.0);
+}
+
+#[test]
+fn what_is_inside_when_the_drain_is_cut_short_is_stuck_and_not_lost() {
+    let [cut, whole] = runs(
+        "hotspot --sim --set duration=400ms --set repair.segment=dynamic --vary drain_timeout=0s,5s",
+    );
+    assert!(total(&cut, "stuck") > 0.0 && total(&cut, "lost") == 0.0);
+    assert_drained(&whole);
+}
+
+#[test]
+fn a_bad_segment_says_what_is_allowed() {
+    for (value, remedy) in [
+        ("0", "give 1 to 64"),
+        ("65", "give 1 to 64"),
+        ("dynamik", "did you mean `dynamic`?"),
+        ("-1", "a number of packets"),
+        ("true", "a number of packets"),
+    ] {
+        let stderr = xorfabric(&format!("check lossy-path --set repair.segment={value}"))
+            .with_code(2)
+            .stderr;
+        assert!(stderr.contains("repair.segment") && stderr.contains(remedy), "{stderr}");
+    }
+}
