@@ -84,7 +84,7 @@ impl Plan {
         )?;
         draining(&mut settings, &mut tables, &mut warnings)?;
         let budget = usual_budget(&settings, &tables);
-        repair::set(&mut settings, &mut tables, budget, proof.longest_path)?;
+        repair::set(&mut settings, &mut tables, budget, proof.longest_path, &mut warnings)?;
         buffers::set_headroom(&mut tables);
 
         let (state_count, planner) = (states.len(), Arc::new(planner));
@@ -332,7 +332,8 @@ fn draining(
     let limit = if common.lossless.is_empty() { common.buffer } else { common.xoff };
     let burst = Bytes::new(((group + DRAIN_MARGIN) * common.max_frame()) as u64);
     let (threshold, congested) = (burst.min(limit / 2), burst * 2);
-    common.coding = Some(build!(Coding { drain, group, threshold, congested, budget }));
+    let protect = settings.coding.protect && drain == Drain::Xor;
+    common.coding = Some(build!(Coding { drain, protect, group, threshold, congested, budget }));
     decoding::add_paths(tables, budget);
     if tables.routers.iter().all(|router| router.labels.is_empty()) {
         warnings.push(format!(

@@ -14,6 +14,7 @@ pub(crate) fn set(
     tables: &mut Tables,
     usual_budget: Time,
     routers: usize,
+    warnings: &mut Vec<String>,
 ) -> Result<(), Invalid> {
     let budget = *settings.repair.budget.get_or_insert(usual_budget);
     if budget == Time::ZERO {
@@ -37,12 +38,22 @@ pub(crate) fn set(
         _ => None,
     };
     let mtus = tables.nodes().flat_map(|(_, ports)| ports).map(|port| port.link.mtu);
+    let (common, longest_packet) = (&tables.common, mtus.fold(tables.common.host_mtu, usize::min));
+    if longest_packet < common.host_mtu {
+        warnings.push(format!("repair protects no packet of more than {longest_packet} bytes, the narrowest link's MTU"));
+    }
+    if common.lossless != common.lanes.data() {
+        warnings.push("repair takes drops at full buffers for loss, and its packets can make an overload collapse".into());
+    }
+    if packets.is_none() && budget * 4 < usual_budget {
+        warnings.push(format!("a repair.budget of {budget} leaves segments so short that their repair packets may double the load"));
+    }
     tables.common.repair = Some(build!(Repair {
         budget: packets.map_or(budget, |_| BACKSTOP),
         packets,
         report_every: usual_budget,
         least_ttl: routers as u8 + 1,
-        longest_packet: mtus.fold(tables.common.host_mtu, usize::min),
+        longest_packet,
     }));
     Ok(())
 }

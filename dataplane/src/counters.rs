@@ -40,8 +40,8 @@ drop_reasons! {
     /// A piece whose group could not be restored in order.
     Undecodable = "undecodable",
     /// A packet that came after repair had restored it.
-Duplicate = "duplicate",
-/// A header was short, contradictory, or impossible where it arrived.
+    Duplicate = "duplicate",
+    /// A header was short, contradictory, or impossible where it arrived.
     Malformed = "malformed",
     /// A protocol that the fabric does not carry.
     Unsupported = "unsupported",

@@ -262,11 +262,13 @@ pub struct Coding {
     pub group: usize,
     /// The most delay that coding may add at one hop.
     pub budget: Option<Time>,
+    /// Whether an XOR has one recovery packet to spare.
+    pub protect: bool,
 }
 
 impl Default for Coding {
     fn default() -> Self {
-        Self { drain: Drain::Off, group: 4, budget: None }
+        Self { drain: Drain::Off, group: 4, budget: None, protect: false }
     }
 }
 

@@ -213,6 +213,8 @@ pub struct Coding {
     pub drain: Drain,
     /// The most packets in a group, up to [`coding::MAX_GROUP`].
     pub group: usize,
+    /// Whether an XOR has one recovery packet to spare.
+    pub protect: bool,
     /// The depth of a lane's queue above which it is drained.
     pub threshold: Bytes,
     /// A backlog that neither draining nor a decoder's bursts explain. Coding keeps away from it.

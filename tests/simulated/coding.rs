@@ -187,8 +187,8 @@ fn a_decoder_that_must_hold_more_than_xoff_does_not_pause_its_link() {
 fn a_whole_torus_in_overload_stays_lossless() {
     let all = "traffic=[{name='a',pattern='uniform',load=0.9,arrivals='poisson'},{name='b',class=1,pattern='tornado',load=0.6,size=300}]";
     let tight = "--set flow_control.xoff=12kB --set flow_control.xon=6kB --set adapter.buffer=30kB";
-    let overloaded: [_; 3] = runs(&format!(
-        "hotspot --sim --set {all} {tight} --set duration=100ms --set warmup=0s --set coding.drain=xor --vary coding.group=2,4,8"
+    let overloaded: [_; 6] = runs(&format!(
+        "hotspot --sim --set {all} {tight} --set duration=100ms --set warmup=0s --set coding.drain=xor --vary coding.group=2,4,8 --vary coding.protect=false,true"
     ));
     for run in overloaded {
         assert_lossless(&run);
@@ -214,6 +214,30 @@ fn on_lossy_links_order_holds_and_every_loss_has_a_reason() {
         );
         assert!(number(&run, "fabric.recovery_packets") > 500.0);
     }
+}
+
+#[test]
+fn a_spare_recovery_packet_is_what_makes_the_xor_better_than_a_detour() {
+    let [_, clean] = assert_drained("--set coding.protect=true --set duration=1s");
+    assert_eq!(clean["fabric"]["recovery_packets"], clean["fabric"]["decoded_packets"]);
+
+    // The last link of each decoding path, which no flow takes by itself.
+    let lossy =
+        ["r6", "r8", "r12"].map(|from| format!("{{ends=['{from}','r7'],loss=0.01}}")).join(",");
+    let hot = format!(
+        "hotspot --sim --set topology.link=[{lossy}] --set traffic.east.to=h7 --set topology.host_rate=200M"
+    );
+    let [xor, detour] =
+        runs(&format!("{hot} --set coding.protect=true --vary coding.drain=xor,detour"));
+    assert!(
+        total(&xor, "lost") * 5.0 <= total(&detour, "lost") && total(&detour, "lost") > 50.0,
+        "{}",
+        xor["traffic"]
+    );
+    assert_eq!(
+        ["corrupt", "duplicated", "reordered", "stuck", "refused"].map(|harm| total(&xor, harm)),
+        [0.0; 5]
+    );
 }
 
 #[test]

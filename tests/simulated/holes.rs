@@ -149,7 +149,16 @@ fn faults_under_overload_cost_only_what_they_hit() {
                 );
             }
         }
-        let extra = one_of(&mut rng, &["", "", "telemetry.int = true", "coding.drain = 'xor'"]);
+        let extra = one_of(
+            &mut rng,
+            &[
+                "",
+                "",
+                "telemetry.int = true",
+                "coding.drain = 'xor'",
+                "coding = { drain = 'xor', protect = true }",
+            ],
+        );
         let text = format!("{extra}\n{}", torus.scenario(&mut rng, 1000, &faults));
         let (_folder, file) = scenario(&text);
         let [run] = runs(&format!("{file} --sim"));

@@ -60,6 +60,25 @@ fn a_clean_path_pays_only_for_the_shim_and_keeps_its_route() {
 }
 
 #[test]
+fn neither_flows_on_unequal_paths_nor_an_outage_pass_for_a_lossy_path() {
+    let flows = (0..4)
+        .map(|n| format!("{{name='{n}',from='h0',to='h1',rate='20M'}}"))
+        .collect::<Vec<_>>()
+        .join(",");
+    let spines = format!(
+        "lossy-path --sim --set duration=1s --set repair.segment=dynamic --set traffic=[{flows}] \
+         --set topology={{kind='leaf-spine',leaves=2,spines=2,link=[{{ends=['r0','r2'],delay='5ms'}}]}}"
+    );
+    let [skewed] = runs(&spines);
+    assert!(["r2", "r3"].iter().all(|spine| link(&skewed, "r0", spine)["packets"] != 0));
+    assert_eq!(skewed["fabric"]["repair_packets"], 0);
+    let [cut] = runs(&format!(
+        "{spines} --set fault=[{{link=['r1','h1'],at='100ms'}},{{link=['r1','h1'],action='up',at='250ms'}}]"
+    ));
+    assert!(total(&cut, "lost") > 0.0 && cut["fabric"]["repair_packets"] == 0, "{}", cut["fabric"]);
+}
+
+#[test]
 fn a_fixed_segment_makes_a_sparse_flow_wait() {
     let [dynamic, fixed] =
         runs("lossy-path --sim --set duration=5s --vary repair.segment=dynamic,16");
@@ -96,6 +115,17 @@ fn packets_that_overtake_each_other_are_neither_lost_nor_repeated() {
     );
     assert_eq!(["stuck", "corrupt", "duplicated"].map(|harm| total(&lossy, harm)), [0.0; 3]);
     assert!(number(&lossy, "fabric.repaired_packets") > 0.0);
+
+    // Hundreds of segments overtake a packet on the long link.
+    let square = "--set topology={kind='mesh',dims=[2,2],rate='10G',link=[{ends=['r0','r1'],delay='2ms'}]} \
+    --set traffic=[{name='a',from='h0',to='h3',load=0.3}] --set flow_control={} --set duration=20ms";
+    let [late] = runs(&format!("{sprayed} {square} --set repair.segment=2"));
+    assert!(
+        number(&late, "fabric.drops.duplicate") > 256.0
+            && total(&late, "duplicated") + total(&late, "lost") == 0.0,
+        "{}",
+        late["fabric"]
+    );
 }
 
 #[test]

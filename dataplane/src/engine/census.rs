@@ -36,14 +36,25 @@ impl Census {
             }
         };
 
-        // For each XOR group, the pieces that are missing and the XOR of those that are not.
+        // For each XOR group: its pieces that are missing, whether the XOR is among those that are not,
+        // and the XOR of those.
         let mut groups = BTreeMap::new();
-        let mut gather = |piece: Piece, bytes: &[u8]| {
+        let mut gather = |piece: Piece, is_sum: bool, bytes: &[u8]| {
             let key = (piece.origin, piece.lane, piece.group);
-            let (missing, sum) = groups.entry(key).or_insert((i32::from(piece.count), Vec::new()));
+            let (missing, has_sum, sum) =
+                groups.entry(key).or_insert((i32::from(piece.count), false, Vec::new()));
             sum.resize(sum.len().max(bytes.len()), 0);
             xor_into(sum, bytes);
-            *missing -= 1;
+            (*missing, *has_sum) = (*missing - 1, *has_sum | is_sum);
+        };
+        // The spare piece of a group may still be on its way when all its packets have gone on.
+        let is_surplus = |piece: Piece| {
+            let decoder = whole
+                .port((piece.origin.0.into(), piece.origin.1))
+                .and_then(|port| whole.decoder(port.peer));
+            decoder.is_some_and(|(decoder, _)| {
+                piece.protected && decoder.has_released(piece.lane, piece.group)
+            })
         };
 
         for frame in whole.0.iter().flat_map(|network| network.env.pool.all_in_use()) {
@@ -59,7 +70,10 @@ impl Census {
                     if let Message::Coded(piece) | Message::Recovery(_, piece) = message
                         && piece.xor
                     {
-                        gather(piece, bytes);
+                        if is_surplus(piece) {
+                            continue;
+                        }
+                        gather(piece, matches!(message, Message::Coded(_)), bytes);
                     }
                     if !matches!(message, Message::Coded(Piece { xor: true, .. })) {
                         count(bytes, true);
@@ -70,8 +84,8 @@ impl Census {
         }
         groups
             .values()
-            .filter(|(missing, _)| *missing == 0)
-            .for_each(|(_, packet)| count(packet, true));
+            .filter(|(missing, has_sum, _)| *missing == 0 && *has_sum)
+            .for_each(|(.., packet)| count(packet, true));
         let refused =
             |label: usize| whole.0.iter().map(|network| network.env.refused[label]).sum::<u64>();
         Self { refused: (0..inside.len()).map(refused).collect(), inside }

@@ -1,15 +1,15 @@
 //! An engine's counters at one moment, as results and `status` show them.
 
 use serde::{Deserialize, Serialize};
+use xorfabric_proto::NodeId;
 use xorfabric_proto::faults::Health;
-use xorfabric_proto::{NodeId, PortId};
 
 use super::deadlock;
 use super::outages::Outage;
 use super::whole::Whole;
 use crate::counters::Counters;
 use crate::measure::Distribution;
-use crate::node::{Collector, DecoderStats, FlowControl, IntStats, Logic, Node};
+use crate::node::{Collector, DecoderStats, FlowControl, IntStats, Logic};
 
 /// All counters of a fabric.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
@@ -80,10 +80,7 @@ pub struct LinkStats {
 impl Snapshot {
     /// All but what the steward knows.
     pub(super) fn of(whole: Whole) -> Self {
-        let decoder = |(node, port): (NodeId, PortId)| match whole.find(node)? {
-            (Node::Router(router), env) => Some((router.decoder(port)?, env)),
-            _ => None,
-        };
+        let decoder = |end| whole.decoder(end);
         let collectors = || whole.0.iter().map(|network| &network.env.collector);
         let (nodes, has_int) = (whole.nodes(), whole.0[0].common.int.is_some());
         let mut links = Vec::new();

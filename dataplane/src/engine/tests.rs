@@ -182,7 +182,13 @@ fn a_flood_between_hosts_and_routers_pauses_nothing() {
 
 #[test]
 fn the_census_finds_every_packet_at_every_moment_also_inside_an_xor() {
-    let fast_hosts = tables(|settings| settings.topology.host_rate = "200M".parse().ok());
+    [false, true].into_iter().for_each(take_census);
+}
+
+fn take_census(protect: bool) {
+    let fast_hosts = tables(|settings| {
+        (settings.topology.host_rate, settings.coding.protect) = ("200M".parse().ok(), protect)
+    });
     let mut fabric = simulation(&fast_hosts);
     fabric.network.env.label =
         |bytes| Packet::parse(bytes).filter(|packet| packet.protocol() == ip::UDP).map(|_| 0);

@@ -4,7 +4,7 @@ use xorfabric_proto::{NodeId, PortId, RouterId, Time};
 
 use super::network::Network;
 use crate::counters::Counters;
-use crate::node::{Env, Logic, Node, Port, Router};
+use crate::node::{Decoder, Env, Logic, Node, Port, Router};
 
 /// All networks, to be read.
 #[derive(Clone, Copy)]
@@ -31,6 +31,14 @@ impl<'a> Whole<'a> {
 
     pub(super) fn port(self, (node, port): (NodeId, PortId)) -> Option<&'a Port> {
         self.find(node)?.0.ports().get(port.index())
+    }
+
+    /// The decoder of the link that comes in at the port of a router, if the fabric codes.
+    pub(super) fn decoder(self, (node, port): (NodeId, PortId)) -> Option<(&'a Decoder, &'a Env)> {
+        match self.find(node)? {
+            (Node::Router(router), env) => Some((router.decoder(port)?, env)),
+            _ => None,
+        }
     }
 
     /// The time of the thread that is furthest on.

@@ -23,7 +23,7 @@ use xorfabric_proto::{Lane, PortId, Time};
 
 pub(crate) use adapter::{Adapter, HOST_PORT};
 pub use coding::DecoderStats;
-pub(crate) use coding::xor_into;
+pub(crate) use coding::{Decoder, xor_into};
 pub(crate) use flow::FlowControl;
 pub(crate) use ip_router::IpRouter;
 pub use ip_router::{NeighborStats, PortStats};

@@ -16,6 +16,7 @@ pub const MAX_PATHS: usize = 4;
 pub const MAX_OVERHEAD: usize = PREFIX_LEN + size_of::<RawRoute>() + size_of::<RawPiece>();
 
 const XOR: u8 = 1;
+const PROTECTED: u8 = 2;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -58,6 +59,8 @@ pub struct Piece {
     pub group: u32,
     /// Whether the group's coded piece is an XOR; under `detour` it is not.
     pub xor: bool,
+    /// Whether every packet of the group takes a decoding path, so that the XOR is to spare.
+    pub protected: bool,
     /// The packets in the group, 2 to [`MAX_GROUP`].
     pub count: u8,
     /// This packet's position in the queue's order, below `count`.
@@ -211,6 +214,7 @@ impl Piece {
             lane: Lane::new(raw.lane.into()),
             group: raw.group.get(),
             xor: raw.flags & XOR != 0,
+            protected: raw.flags & (XOR | PROTECTED) == XOR | PROTECTED,
             count: raw.count,
             index: raw.index,
             len: raw.len.into(),
@@ -224,7 +228,7 @@ impl Piece {
             port: (self.origin.1.index() as u16).into(),
             group: self.group.into(),
             lane: self.lane.index() as u8,
-            flags: if self.xor { XOR } else { 0 },
+            flags: (XOR * u8::from(self.xor)) | (PROTECTED * u8::from(self.protected)),
             count: self.count,
             index: self.index,
             len: (self.len as u16).into(),
@@ -279,6 +283,7 @@ mod tests {
             lane: Lane::new(1),
             group: 0x0102_0304,
             xor: true,
+            protected: true,
             count: 4,
             index: 2,
             len: 5,
@@ -318,7 +323,7 @@ mod tests {
     #[test]
     fn a_recovery_packet_has_the_documented_layout() {
         let header =
-            [1, 2, 0, 9, 0, 0, 0, 77, 0, 1, 0x86, 0xa0, 0, 2, 0, 3, 1, 2, 3, 4, 1, 1, 4, 2, 0, 5];
+            [1, 2, 0, 9, 0, 0, 0, 77, 0, 1, 0x86, 0xa0, 0, 2, 0, 3, 1, 2, 3, 4, 1, 3, 4, 2, 0, 5];
         assert_eq!(bytes(&examples()[1])[..MAX_OVERHEAD], header);
     }
 

@@ -61,10 +61,10 @@ pub struct Place {
     pub flow_hash: u16,
     /// The number of its segment among those between its two hosts, in its class. It wraps.
     pub segment: u16,
-    /// The most repair packets that may follow the segment. With none, the packet is in no segment,
+    /// The most repair packets that may follow the segment; in one of them, how many do. With none, the packet is in no segment,
     /// and comes after all with a lower number.
     pub rows: u8,
-    /// Its number among all packets between the two, by which loss is measured.
+    /// Its number among the packets of its flow, by which loss is measured.
     pub sequence: u16,
 }
 

@@ -30,6 +30,8 @@ pub(super) struct Exit {
     pub(super) expectation: Expectation,
     /// Counts those that it is given, round and round.
     pub(super) hellos: usize,
+    /// Frames that were dropped because the socket did not take them, and that no outage has claimed.
+    pub(super) untaken: u64,
     /// The last time of the wall clock at which nothing waited in the socket.
     pub(super) empty_at: Time,
     /// Frames for which the socket had no room, and since when it has had none.
@@ -47,6 +49,7 @@ impl Exit {
             unflushed: 0,
             expectation: Expectation::default(),
             hellos: 0,
+            untaken: 0,
             empty_at: Time::ZERO,
             backlog: Queue::default(),
             full_since: Time::NEVER,
@@ -81,7 +84,10 @@ impl Exit {
                 Err(frame) if !self.backlog.is_empty() || network.hold(index, Time::NEVER) => {
                     self.backlog.push(&mut network.env.pool, frame);
                 }
-                Err(frame) => network.env.discard(frame, DropReason::LinkDown),
+                Err(frame) => {
+                    self.untaken += 1;
+                    network.env.discard(frame, DropReason::LinkDown);
+                }
             }
         }
         if taken > 0 {

@@ -412,11 +412,12 @@ impl Poller {
         drops[DropReason::LinkDown] += excused;
     }
 
-    /// Blames a lost carrier for all that has failed to come to the port of a node, if it is here.
+    /// Blames a lost carrier for all that has failed to come to or leave the port of a node, if it is here.
     pub(super) fn blame_carrier(&mut self, (node, port): (NodeId, PortId)) {
         let Some(exit) = self.network.exit_at(node, port) else { return };
         let lost = self.exits[exit].expectation.write_off() as u64;
         self.lost_to_carrier += lost;
+        let lost = lost + std::mem::take(&mut self.exits[exit].untaken);
         self.network
             .with_node(node, |node, env| node.change_port(env, port, |port, _| port.lost += lost));
     }

@@ -9,7 +9,7 @@ use xorfabric_proto::table::PortTable;
 use xorfabric_proto::wire::coding::{Ack, MAX_GROUP, Piece, Route};
 use xorfabric_proto::{Lane, LaneSet, NodeId, PortId, Time};
 
-use super::{Env, precedes, unwrap, xor_packets};
+use super::{Env, drop_padding, precedes, unwrap, xor_packets};
 use crate::counters::DropReason;
 use crate::measure::{Distribution, Gauge, Recorder};
 use crate::pool::{Frame, Queue};
@@ -35,6 +35,8 @@ pub(crate) struct Outcome {
     pub(crate) packets: Queue,
     /// XORs that lack a recovery packet.
     pub(crate) undecodable: Queue,
+    /// Pieces of protected groups that were not needed.
+    pub(crate) surplus: Queue,
     /// The frame that was handed in, if it was not taken.
     pub(crate) rejected: Option<(Frame, DropReason)>,
 }
@@ -48,19 +50,22 @@ impl Outcome {
 /// What has come of one group. Its frames stay as they arrived until it is released.
 #[derive(Default)]
 struct Slot {
-    /// Its size and whether it is an XOR, and when that became known.
-    shape: Option<((u8, bool), Time)>,
-    pieces: [Option<Frame>; MAX_GROUP],
+    /// Its size, whether it has an XOR and whether that is to spare, and when that became known.
+    shape: Option<((u8, bool, bool), Time)>,
+    /// The packets that have come as they are, and how many.
+    packets: [Option<Frame>; MAX_GROUP],
     arrived: u8,
-    /// The position of the piece that took the congested link.
-    coded: Option<u8>,
+    sum: Option<Frame>,
+    /// Whether the piece on the congested link has come. Until then, so may plain packets before it.
+    has_coded: bool,
     /// Uncoded packets between this group and the next.
     followers: Queue,
 }
 
 impl Slot {
     fn is_complete(&self) -> bool {
-        self.coded.is_some() && self.shape.is_some_and(|((count, _), _)| count == self.arrived)
+        let pieces = self.arrived + u8::from(self.sum.is_some());
+        self.has_coded && self.shape.is_some_and(|((count, ..), _)| pieces >= count)
     }
 }
 
@@ -70,6 +75,8 @@ struct Window {
     first: u32,
     slots: VecDeque<Slot>,
     bytes: u64,
+    /// How many of the groups just before `first` were complete, in a row.
+    complete: u32,
 }
 
 pub(crate) struct Decoder {
@@ -116,6 +123,12 @@ impl Decoder {
         self.lanes[lane.index()].bytes + len as u64 <= self.allowance
     }
 
+    /// Whether all packets of `group` are known to have gone on.
+    pub(crate) fn has_released(&self, lane: Lane, group: u32) -> bool {
+        let Window { first, complete, .. } = self.lanes[lane.index()];
+        precedes(group, first) && first.wrapping_sub(group) <= complete
+    }
+
     /// Notes that a recovery packet or a probe has come to the end of `path`.
     pub(crate) fn note_arrival(&mut self, path: usize, route: Route) {
         self.ack.paths[path] = (route.sequence, route.spare_kbps);
@@ -131,22 +144,27 @@ impl Decoder {
         frame: Frame,
         outcome: &mut Outcome,
     ) {
-        let (len, shape) = (env.pool.len(&frame) as u64, (piece.count, piece.xor));
+        let (len, shape) = (env.pool.len(&frame) as u64, (piece.count, piece.xor, piece.protected));
+        if piece.protected && self.has_released(piece.lane, piece.group) {
+            return outcome.surplus.push(&mut env.pool, frame);
+        }
+        let is_sum = coded && piece.xor;
         let ours = (piece.origin.0.into(), piece.origin.1) == self.encoder;
         let slot = ours.then_some(()).ok_or(DropReason::Malformed);
         let slot = slot.and_then(|()| self.slot(piece.lane, piece.group, len)).and_then(|slot| {
             let fits = slot.shape.get_or_insert((shape, env.now)).0 == shape
-                && slot.pieces[usize::from(piece.index)].is_none()
-                && !(coded && slot.coded.is_some());
+                && (is_sum || slot.packets[usize::from(piece.index)].is_none())
+                && !(coded && slot.has_coded);
             fits.then_some(slot).ok_or(DropReason::Malformed)
         });
         let slot = match slot {
             Ok(slot) => slot,
             Err(reason) => return outcome.reject(frame, reason),
         };
-        slot.pieces[usize::from(piece.index)] = Some(frame);
-        slot.arrived += 1;
-        slot.coded = slot.coded.or(coded.then_some(piece.index));
+        *if is_sum { &mut slot.sum } else { &mut slot.packets[usize::from(piece.index)] } =
+            Some(frame);
+        slot.arrived += u8::from(!is_sum);
+        slot.has_coded |= coded;
         self.lanes[piece.lane.index()].bytes += len;
         self.release_complete(env, piece.lane, outcome);
     }
@@ -273,28 +291,30 @@ impl Decoder {
         (self.ack.released[lane.index()], self.owes_ack) = (window.first, true);
 
         let (pool, complete) = (&mut env.pool, slot.is_complete());
-        let ((count, xor), since) = slot.shape.unwrap_or_default();
+        window.complete = if complete { window.complete.saturating_add(1) } else { 0 };
+        let ((count, ..), since) = slot.shape.unwrap_or_default();
         if slot.shape.is_some() && env.window.contains(&env.now) {
             self.waits.record((env.now - since).as_nanos());
         }
-        for frame in slot.pieces.iter().flatten() {
+        for frame in slot.packets.iter().chain([&slot.sum]).flatten() {
             window.bytes -= pool.len(frame) as u64;
             // The wait for the rest of the group counts toward this hop's latency.
             pool.receipt_mut(frame).since = since;
             unwrap(pool, frame, lane);
         }
-        if let Some(coded) = slot.coded.filter(|_| xor).map(usize::from)
-            && let Some(sum) = slot.pieces[coded].take()
-        {
-            if complete {
-                slot.pieces.iter().flatten().for_each(|other| xor_packets(pool, &sum, other));
-                slot.pieces[coded] = Some(sum);
-                env.counters.decoded_packets += u64::from(count);
-            } else {
-                outcome.undecodable.push(pool, sum);
+        if let Some(sum) = slot.sum.take() {
+            match slot.packets[..count.into()].iter().position(Option::is_none) {
+                _ if !complete => outcome.undecodable.push(pool, sum),
+                Some(missing) => {
+                    slot.packets.iter().flatten().for_each(|other| xor_packets(pool, &sum, other));
+                    drop_padding(pool, &sum, lane);
+                    slot.packets[missing] = Some(sum);
+                }
+                None => outcome.surplus.push(pool, sum),
             }
+            env.counters.decoded_packets += u64::from(count) * u64::from(complete);
         }
-        slot.pieces.into_iter().flatten().for_each(|frame| outcome.packets.push(pool, frame));
+        slot.packets.into_iter().flatten().for_each(|frame| outcome.packets.push(pool, frame));
         window.bytes -= slot.followers.bytes();
         while let Some(frame) = slot.followers.pop(pool) {
             outcome.packets.push(pool, frame);

@@ -16,6 +16,11 @@ use crate::pool::{Frame, Pool};
 /// Room for one recovery packet on a decoding path.
 pub(crate) struct Ticket(PortId, Route);
 
+/// Consecutive packets of one queue that all take decoding paths.
+pub(crate) type Members = SmallVec<[(Frame, Ticket); MAX_GROUP]>;
+/// Recovery frames with their ports, in the order in which they must leave.
+pub(crate) type Recovery = SmallVec<[(PortId, Frame); MAX_GROUP]>;
+
 /// Consecutive packets of one queue, each with its position.
 pub(crate) struct Group {
     /// It takes the congested link, which an XOR with any shorter packet does not make longer.
@@ -145,48 +150,75 @@ impl Encoder {
     }
 
     /// The frame for the congested link, and the recovery frames with their ports.
-    pub(crate) fn encode(
-        &mut self,
-        env: &mut Env,
-        lane: Lane,
-        group: Group,
-    ) -> (Frame, SmallVec<[(PortId, Frame); MAX_GROUP]>) {
+    pub(crate) fn encode(&mut self, env: &mut Env, lane: Lane, group: Group) -> (Frame, Recovery) {
         let count = group.len() as u8;
         let Group { longest: (position, direct), others } = group;
         if others.is_empty() {
             return (self.send_alone(&mut env.pool, lane, direct), SmallVec::new());
         }
-        let groups = &mut self.lanes[lane.index()];
-        let (origin, xor, group) = (self.origin, self.xor, groups.next);
-        let piece = |pool: &Pool, index, frame: &Frame| {
-            build!(Piece {
-                origin,
-                lane,
-                group,
-                xor,
-                count,
-                index,
-                len: pool.len(frame) - TAGGED_LEN
-            })
-        };
-        groups.next = group.wrapping_add(1);
-        groups.under_way.push_back(count - 1);
-        env.counters.coded_packets += u64::from(xor);
-        env.counters.recovery_packets += others.len() as u64;
+        let mut piece = self.begin(env, lane, count, false);
+        piece.index = position;
+        let others = others.into_iter().map(|(index, frame, ticket)| (index, (frame, ticket)));
+        let recovery = self.finish(&mut env.pool, (piece, Some(&direct)), others);
+        (direct, recovery)
+    }
 
-        let pool = &mut env.pool;
-        let recovery = others.into_iter().map(|(index, frame, Ticket(port, route))| {
-            if xor {
-                xor_packets(pool, &direct, &frame);
-            }
-            let message = Message::Recovery(route, piece(pool, index, &frame));
+    /// The same for a group whose XOR is to spare. If there is no frame for that, it counts as lost.
+    pub(crate) fn encode_protected(
+        &mut self,
+        env: &mut Env,
+        lane: Lane,
+        mut members: Members,
+    ) -> (Option<Frame>, Recovery) {
+        if members.len() == 1
+            && let Some((frame, Ticket(port, _))) = members.pop()
+        {
+            self.paths.iter_mut().filter(|path| path.port() == port).for_each(Path::take_back);
+            return (Some(self.send_alone(&mut env.pool, lane, frame)), Recovery::new());
+        }
+        let piece = self.begin(env, lane, members.len() as u8, true);
+        let longest = members.iter().map(|member| env.pool.len(&member.0)).max();
+        let sum = longest.and_then(|len| env.blank_frame(len));
+        let recovery = self.finish(&mut env.pool, (piece, sum.as_ref()), (0..).zip(members));
+        (sum, recovery)
+    }
+
+    /// Opens the next group of `lane`, and gives what its pieces have in common.
+    fn begin(&mut self, env: &mut Env, lane: Lane, count: u8, protected: bool) -> Piece {
+        let (groups, on_paths) = (&mut self.lanes[lane.index()], count - u8::from(!protected));
+        let group = groups.next;
+        groups.next = group.wrapping_add(1);
+        groups.under_way.push_back(on_paths);
+        env.counters.coded_packets += u64::from(self.xor);
+        env.counters.recovery_packets += u64::from(on_paths);
+        build!(Piece { origin: self.origin, lane, group, xor: self.xor, protected, count })
+    }
+
+    /// XORs the `others` into the frame for the congested link, which is this `piece`, and gives all
+    /// their headers.
+    fn finish(
+        &self,
+        pool: &mut Pool,
+        (piece, direct): (Piece, Option<&Frame>),
+        others: impl Iterator<Item = (u8, (Frame, Ticket))>,
+    ) -> Recovery {
+        let of = |pool: &Pool, index, frame: &Frame| {
+            let mut own = piece;
+            (own.index, own.len) = (index, pool.len(frame) - TAGGED_LEN);
+            own
+        };
+        let recovery = others.map(|(index, (frame, Ticket(port, route)))| {
+            direct.filter(|_| self.xor).into_iter().for_each(|sum| xor_packets(pool, sum, &frame));
+            let message = Message::Recovery(route, of(pool, index, &frame));
             wrap(pool, &frame, self.recovery_lane, &message);
             (port, frame)
         });
         let recovery = recovery.collect();
-        let message = Message::Coded(piece(pool, position, &direct));
-        wrap(pool, &direct, lane, &message);
-        (direct, recovery)
+        if let Some(direct) = direct {
+            let message = Message::Coded(of(pool, piece.index, direct));
+            wrap(pool, direct, piece.lane, &message);
+        }
+        recovery
     }
 
     pub(crate) fn handle_ack(&mut self, now: Time, ack: &Ack) {

@@ -14,11 +14,12 @@ mod tests;
 use xorfabric_proto::Lane;
 use xorfabric_proto::wire::coding::Message;
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN, UNTAGGED_LEN};
+use xorfabric_proto::wire::ip::Packet;
 
 pub(crate) use decoder::Decoder;
 pub use decoder::DecoderStats;
 pub(super) use decoder::Outcome;
-pub(super) use encoder::{Encoder, Group};
+pub(super) use encoder::{Encoder, Group, Members};
 pub(super) use load::LoadMeter;
 
 use super::link::Cargo;
@@ -55,6 +56,15 @@ fn unwrap(pool: &mut Pool, frame: &Frame, lane: Lane) {
     if let Some(message) = Message::parse(&pool.bytes(frame)[TAGGED_LEN..]) {
         let len = TAGGED_LEN + message.packet_len().unwrap_or(0);
         tag_packet(pool.trim(frame, message.header_len(), len), lane);
+    }
+}
+
+/// Cuts a packet that has come out of an XOR with longer ones to its own length.
+fn drop_padding(pool: &mut Pool, frame: &Frame, lane: Lane) {
+    if let Some(len) =
+        Packet::parse(&pool.bytes(frame)[TAGGED_LEN..]).map(|packet| packet.total_len())
+    {
+        tag_packet(pool.trim(frame, 0, TAGGED_LEN + len), lane);
     }
 }
 

@@ -27,6 +27,8 @@ struct Sent {
     at: Time,
     /// The delay that load and idle path alone would explain.
     expected: Time,
+    /// When the spare capacity would have been done without it.
+    busy_before: Time,
 }
 
 pub(super) struct Path {
@@ -133,18 +135,27 @@ impl Path {
             self.silent_since = now;
         }
         let route = self.next_route();
-        self.busy_until = done;
+        let busy_before = std::mem::replace(&mut self.busy_until, done);
         self.outstanding.push_back(Sent {
             sequence: route.sequence,
             owner,
             len: len as u16,
             at: now,
             expected,
+            busy_before,
         });
         self.outstanding_bytes += len as u64;
         // If this piece is lost and none follows, only a probe can show the gap.
         self.probe_at = now + self.round_trip();
         route
+    }
+
+    /// Undoes the last [`Self::send`], whose piece has not left.
+    pub(super) fn take_back(&mut self) {
+        if let Some(Sent { len, busy_before, .. }) = self.outstanding.pop_back() {
+            (self.sent, self.busy_until) = (self.sent.wrapping_sub(1), busy_before);
+            self.outstanding_bytes -= u64::from(len);
+        }
     }
 
     fn next_route(&mut self) -> Route {

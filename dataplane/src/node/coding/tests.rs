@@ -17,6 +17,7 @@ struct Pair {
     decoder: Decoder,
     /// The port by which each decoding path starts.
     path_ports: Vec<PortId>,
+    protects: bool,
     sent: Vec<Vec<u8>>,
     released: Vec<Vec<u8>>,
     dropped: usize,
@@ -43,6 +44,7 @@ impl Pair {
             ),
             decoder: Decoder::new(common.lanes.data(), Time::ZERO, back),
             path_ports: out.paths.iter().map(|path| path.port).collect(),
+            protects: false,
             sent: Vec::new(),
             released: Vec::new(),
             dropped: 0,
@@ -61,19 +63,29 @@ impl Pair {
 
     /// Sends packets of these lengths as one group.
     fn send(&mut self, lens: &[usize]) -> Vec<InFlight> {
-        let mut frames = lens.iter().map(|&len| {
+        let frames = lens.iter().map(|&len| {
             self.sent.push(packet(0, 1, self.sent.len() as u16, len));
             let mut frame = [&[0; TAGGED_LEN], &self.sent.last().unwrap()[..]].concat();
             ethernet::emit_tagged(&mut frame, LANE, ethernet::IPV4);
             self.env.pool.copy_in(&frame).unwrap()
         });
-        let (mut group, rest) = (Group::new(frames.next().unwrap()), frames.collect::<Vec<_>>());
-        for frame in rest {
-            let ticket =
-                self.encoder.reserve(self.env.now, LANE, self.env.pool.len(&frame) + MAX_OVERHEAD);
-            group.add(&self.env.pool, frame, ticket.unwrap());
-        }
-        let (direct, recovery) = self.encoder.encode(&mut self.env, LANE, group);
+        let mut frames = frames.collect::<Vec<_>>().into_iter();
+        let Self { env, encoder, .. } = self;
+        let mut with_ticket = |env: &Env, frame| {
+            let ticket = encoder.reserve(env.now, LANE, env.pool.len(&frame) + MAX_OVERHEAD);
+            (frame, ticket.unwrap())
+        };
+        let (direct, recovery) = if self.protects {
+            let members = frames.map(|frame| with_ticket(env, frame)).collect();
+            let (direct, recovery) = encoder.encode_protected(env, LANE, members);
+            (direct.unwrap(), recovery)
+        } else {
+            let mut group = Group::new(frames.next().unwrap());
+            frames
+                .map(|frame| with_ticket(env, frame))
+                .for_each(|(frame, ticket)| group.add(&env.pool, frame, ticket));
+            encoder.encode(env, LANE, group)
+        };
         let recovery: Vec<_> =
             recovery.into_iter().map(|(port, frame)| (Some(self.path_of(port)), frame)).collect();
         let take = |(path, frame)| {
@@ -105,6 +117,9 @@ impl Pair {
 
     fn collect(&mut self, mut outcome: Outcome) {
         let pool = &mut self.env.pool;
+        while let Some(frame) = outcome.surplus.pop(pool) {
+            pool.free(frame);
+        }
         while let Some(frame) = outcome.packets.pop(pool) {
             self.released.push(pool.bytes(&frame)[TAGGED_LEN..].to_vec());
             pool.free(frame);
@@ -190,6 +205,24 @@ fn a_probe_shows_that_the_last_piece_is_lost() {
 }
 
 #[test]
+fn any_three_of_four_protected_pieces_give_all_three_packets() {
+    for lost in 0..=4 {
+        let mut pair = Pair { protects: true, ..Pair::new(Drain::Xor) };
+        let group = pair.send(&[100, 900, 300]);
+        group
+            .iter()
+            .enumerate()
+            .filter(|piece| piece.0 != lost)
+            .for_each(|(_, frame)| pair.deliver(frame));
+        pair.run_until(Time::millis(60), |_| true);
+        assert_eq!(
+            (group.len(), pair.released(), pair.dropped, pair.env.pool.in_use()),
+            (4, vec![0, 1, 2], 0, 0)
+        );
+    }
+}
+
+#[test]
 fn a_dead_path_is_given_up_and_not_used_again() {
     let mut pair = Pair::new(Drain::Detour);
     let (group, later) = (pair.send(&[900, 500]), pair.send(&[500]));
@@ -209,15 +242,20 @@ proptest! {
     fn what_is_released_is_intact_in_order_and_all_that_can_be(
         groups in prop::collection::vec(prop::collection::vec((28..1500usize, 0..12u8, 0..40usize), 1..=8), 1..12),
         xor: bool,
+        protects: bool,
     ) {
-        let mut pair = Pair::new(if xor { Drain::Xor } else { Drain::Detour });
+        let drain = if xor { Drain::Xor } else { Drain::Detour };
+        let mut pair = Pair { protects: protects && xor, ..Pair::new(drain) };
         let (mut arrivals, mut expected) = (Vec::new(), 0);
         for (number, group) in groups.iter().enumerate() {
             let frames = pair.send(&group.iter().map(|entry| entry.0).collect::<Vec<_>>());
-            let arrived = group.iter().filter(|entry| entry.1 != 0).count();
+            // A spare piece has the first one's fate, moved on a little.
+            let spare = (0, (group[0].1 + group[0].2 as u8) % 12, group[0].2);
+            let fates: Vec<_> = group.iter().copied().chain([spare]).take(frames.len()).collect();
+            let arrived = fates.iter().filter(|entry| entry.1 != 0).count();
             let xor_is_useless = xor && group[0].1 != 0 && arrived < group.len();
-            expected += arrived - usize::from(xor_is_useless);
-            for (frame, &(_, fate, when)) in frames.into_iter().zip(group).filter(|(_, entry)| entry.1 != 0) {
+            expected += (arrived - usize::from(xor_is_useless)).min(group.len());
+            for (frame, (_, fate, when)) in frames.into_iter().zip(fates).filter(|(_, entry)| entry.1 != 0) {
                 let when = if frame.0.is_some() { when } else { number * 3 };
                 if fate == 1 && group.len() > 1 {
                     arrivals.push((when + 5, frame.clone()));

@@ -9,7 +9,7 @@ use xorfabric_proto::wire::int::HOP_LEN;
 use xorfabric_proto::{Lane, PortId, RouterId, Time};
 
 use super::{DropReason, Env, Frame, Receipt, Router};
-use crate::node::coding::{self, Decoder, Encoder, Group, LoadMeter, Outcome};
+use crate::node::coding::{self, Decoder, Encoder, Group, LoadMeter, Members, Outcome};
 use crate::node::flow::FlowControl;
 use crate::node::link::Cargo;
 
@@ -196,6 +196,10 @@ impl Router {
         while let Some(frame) = outcome.undecodable.pop(&env.pool) {
             self.switch.discard(env, frame, DropReason::Undecodable);
         }
+        while let Some(frame) = outcome.surplus.pop(&env.pool) {
+            self.switch.release(env.pool.receipt_mut(&frame));
+            env.pool.free(frame);
+        }
         if let Some((frame, reason)) = outcome.rejected {
             self.switch.discard(env, frame, reason);
         }
@@ -268,6 +272,7 @@ impl Router {
         let congested = self.switch.queue(port, lane).bytes() > settings.threshold.get();
         let first = self.switch.dequeue(env, port, lane)?;
         let frame = match congested {
+            true if settings.protect => self.drain_protected(env, port, lane, first)?,
             true => self.drain(env, port, lane, first),
             false => self.coders[port.index()].encoder.send_alone(&mut env.pool, lane, first),
         };
@@ -292,6 +297,37 @@ impl Router {
         for (via, frame) in recovery {
             self.enqueue_recovery(env, via, frame);
         }
+        direct
+    }
+
+    /// The same with a recovery packet for every member, `first` too.
+    fn drain_protected(
+        &mut self,
+        env: &mut Env,
+        port: PortId,
+        lane: Lane,
+        first: Frame,
+    ) -> Option<Frame> {
+        let encoder = &mut self.coders[port.index()].encoder;
+        let Some(ticket) = encoder.reserve(env.now, lane, env.pool.len(&first) + MAX_OVERHEAD)
+        else {
+            return Some(encoder.send_alone(&mut env.pool, lane, first));
+        };
+        let mut members = Members::from_iter([(first, ticket)]);
+        while members.len() < self.coders[port.index()].settings.group
+            && let Some(next) = self.switch.queue(port, lane).front_len(&env.pool)
+            && let Some(ticket) = self.coders[port.index()].encoder.reserve(
+                env.now,
+                lane,
+                next + HOP_LEN + MAX_OVERHEAD,
+            )
+            && let Some(frame) = self.switch.dequeue(env, port, lane)
+        {
+            members.push((frame, ticket));
+        }
+        let (direct, recovery) =
+            self.coders[port.index()].encoder.encode_protected(env, lane, members);
+        recovery.into_iter().for_each(|(via, frame)| self.enqueue_recovery(env, via, frame));
         direct
     }
 

@@ -16,10 +16,27 @@ const ONE: u64 = 256;
 /// A report may have been lost, so it is repeated after this many packets if the source's own show
 /// that, and otherwise after [`MEMORY`] / 4.
 const REPEAT_AFTER: u64 = 32;
+/// A longer gap is an outage, which no repair would have bridged. It is not counted.
+const LONGEST_GAP: u16 = MAX_ROWS as u16;
 
-/// At the destination: the loss of one source's packets, by the gaps in their sequence.
-pub(super) struct Meter {
+/// At the destination: where one flow's sequence has got to. Each flow has its own, because flows take
+/// different paths, and overtake each other.
+#[derive(Clone, Copy)]
+pub(super) struct Sequence {
     expected: u16,
+    /// The packets in a row that have seemed to be late.
+    late: u16,
+}
+
+impl Sequence {
+    /// For a flow whose first packet has this `number`.
+    pub(super) fn after(number: u16) -> Self {
+        Self { expected: number + 1, late: 0 }
+    }
+}
+
+/// At the destination: the loss of one source's packets, by the gaps in their flows.
+pub(super) struct Meter {
     sent: u64,
     lost: u64,
     reported: u16,
@@ -30,28 +47,23 @@ pub(super) struct Meter {
 
 impl Default for Meter {
     fn default() -> Self {
-        Self {
-            expected: 0,
-            sent: PRIOR,
-            lost: 0,
-            reported: 0,
-            unreported: 0,
-            allowed_at: Time::ZERO,
-        }
+        Self { sent: PRIOR, lost: 0, reported: 0, unreported: 0, allowed_at: Time::ZERO }
     }
 }
 
 impl Meter {
-    pub(super) fn count(&mut self, sequence: u16) {
-        let gap = sequence.wrapping_sub(self.expected) % SEQUENCES;
+    pub(super) fn count(&mut self, flow: &mut Sequence, number: u16) {
+        let gap = number.wrapping_sub(flow.expected) % SEQUENCES;
         self.unreported += 1;
-        if gap >= SEQUENCES / 2 {
+        // A source that has forgotten a flow starts it again from 0.
+        if gap >= SEQUENCES / 2 && flow.late < LONGEST_GAP && number != 0 {
             // It was overtaken, and has been counted as lost.
-            self.lost = self.lost.saturating_sub(ONE);
+            (flow.late, self.lost) = (flow.late + 1, self.lost.saturating_sub(ONE));
             return;
         }
-        self.expected = sequence + 1;
-        (self.sent, self.lost) = (self.sent + u64::from(gap) + 1, self.lost + u64::from(gap) * ONE);
+        let lost = if gap <= LONGEST_GAP { u64::from(gap) } else { 0 };
+        *flow = Sequence::after(number);
+        (self.sent, self.lost) = (self.sent + lost + 1, self.lost + lost * ONE);
         if self.sent >= MEMORY {
             (self.sent, self.lost) = (self.sent / 2, self.lost / 2);
         }
@@ -145,11 +157,11 @@ mod tests {
 
     #[test]
     fn loss_is_reported_when_it_begins_and_when_it_has_faded() {
-        let (mut meter, mut reports) = (Meter::default(), vec![0]);
+        let (mut meter, mut flow, mut reports) = (Meter::default(), Sequence::after(0), vec![0]);
         // Packets 1 and 2 change places, and one in 50 of the second 10,000 is lost.
-        for number in [0, 2, 1].into_iter().chain(3..50_000u64) {
+        for number in [2, 1].into_iter().chain(3..50_000u64) {
             if !(10_000..20_000).contains(&number) || number % 50 != 0 {
-                meter.count(number as u16 % SEQUENCES);
+                meter.count(&mut flow, number as u16 % SEQUENCES);
                 let was_protected = reports.last() != Some(&0);
                 reports.extend(
                     (number > 2)

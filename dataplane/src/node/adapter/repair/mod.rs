@@ -26,6 +26,8 @@ use crate::pool::{Frame, Queue, Receipt};
 
 /// The most segments that an adapter has open in each direction. Other flows go unprotected.
 const MOST_OPEN: usize = 1024;
+/// The most flows whose sequence numbers it keeps. Then it forgets them all, which counts as no loss.
+const MOST_FLOWS: usize = 1 << 16;
 
 /// The other host, and the lane of a class.
 type Peer = (HostId, Lane);

@@ -3,8 +3,6 @@
 //! It keeps no packet that it has delivered. It adds each to the same sums as the source did, so that
 //! a repair packet, once added too, leaves a combination of only the missing ones.
 
-use std::collections::VecDeque;
-
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use xorfabric_proto::gf256::Sums;
@@ -14,16 +12,18 @@ use xorfabric_proto::wire::ip::{self, Marks, Packet};
 use xorfabric_proto::wire::repair::{MAX_PACKETS, MAX_ROWS, Part, Place, SHIM_LEN, Shim};
 use xorfabric_proto::{HostId, Lane, Time};
 
-use super::loss::Meter;
+use super::loss::{Meter, Sequence};
 use super::{
-    DropReason, Env, Flow, Frame, MOST_OPEN, Output, Peer, Timers, add_packet, own_packet,
+    DropReason, Env, Flow, Frame, MOST_FLOWS, MOST_OPEN, Output, Peer, Timers, add_packet,
+    own_packet,
 };
 use crate::node::{remove_shim, tag_packet};
 
 /// A segment is forgotten after this many budgets. Until then it may only have been paused.
 const LIFETIME: u64 = 4;
-/// For this many segments of a source it is known what was restored, in case that was only late.
-const REMEMBERED: usize = 256;
+/// For this many segments of a source it is known what was restored, in case that was only late. The
+/// number of an older one would be taken for a new one.
+const REMEMBERED: u64 = 1 << 15;
 /// Segments are counted from here, so that none comes before 0.
 const FIRST: u64 = 1 << 16;
 
@@ -34,7 +34,7 @@ struct Source {
     /// No segment up to this one is begun: some of its packets may have been delivered.
     forgotten: u64,
     /// Segments, with a bit for each packet that was restored.
-    restored: VecDeque<(u64, u64)>,
+    restored: FxHashMap<u64, u64>,
 }
 
 impl Default for Source {
@@ -43,7 +43,7 @@ impl Default for Source {
             meter: Meter::default(),
             newest: FIRST,
             forgotten: FIRST - 1,
-            restored: VecDeque::new(),
+            restored: FxHashMap::default(),
         }
     }
 }
@@ -153,6 +153,7 @@ pub(super) struct Receiver {
     ttl: u8,
     settings: table::Repair,
     sources: FxHashMap<Peer, Source>,
+    sequences: FxHashMap<Flow, Sequence>,
     open: FxHashMap<Flow, Box<Segment>>,
     holding: Timers<u64>,
     expiring: Timers<u64>,
@@ -162,10 +163,20 @@ pub(super) struct Receiver {
 
 impl Receiver {
     pub(super) fn new(common: &Common, settings: table::Repair, host: HostId) -> Self {
-        let (sources, open, spare) = Default::default();
+        let (sources, sequences, open, spare) = Default::default();
         let (holding, expiring) =
             (Timers::new(settings.budget), Timers::new(settings.budget * LIFETIME));
-        Self { host, ttl: common.host_ttl, settings, sources, open, holding, expiring, spare }
+        Self {
+            host,
+            ttl: common.host_ttl,
+            settings,
+            sources,
+            sequences,
+            open,
+            holding,
+            expiring,
+            spare,
+        }
     }
 
     /// Takes a frame without padding, whose packet has this shim.
@@ -180,7 +191,14 @@ impl Receiver {
     ) {
         let source = self.sources.entry(peer).or_default();
         let (flow, number) = ((peer, place.flow_hash), source.unwrap(place.segment));
-        source.meter.count(place.sequence);
+        if self.sequences.len() == MOST_FLOWS {
+            self.sequences.clear();
+        }
+        let known = self
+            .sequences
+            .entry(flow)
+            .and_modify(|known| source.meter.count(known, place.sequence));
+        known.or_insert(Sequence::after(place.sequence));
         if let Some(loss) = source.meter.report(env.now, self.settings.report_every, place.rows > 0)
         {
             let class = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..])
@@ -204,12 +222,8 @@ impl Receiver {
         let longest = self.settings.longest_packet;
         let segment = match (part, segment) {
             (Part::Data { index }, segment) => {
-                let was_restored = || {
-                    source
-                        .restored
-                        .iter()
-                        .any(|&(old, bits)| old == number && bits >> index & 1 == 1)
-                };
+                let was_restored =
+                    || source.restored.get(&number).is_some_and(|bits| bits >> index & 1 == 1);
                 if segment.as_ref().map_or_else(
                     || place.rows > 0 && was_restored(),
                     |open| open.seen >> index & 1 == 1,
@@ -242,8 +256,12 @@ impl Receiver {
         };
 
         if let restored @ 1.. = segment.restore(env, peer.1, output) {
-            source.restored.drain(..(source.restored.len() + 1).saturating_sub(REMEMBERED));
-            source.restored.push_back((number, restored));
+            if source.restored.len() as u64 > 2 * REMEMBERED {
+                source.restored.retain(|old, _| old + REMEMBERED >= source.newest);
+            }
+            source.restored.insert(number, restored);
+        } else if matches!(part, Part::Repair { row, .. } if row + 1 == place.rows) {
+            segment.flush(env, output);
         }
         if segment.is_holding() && !was_holding {
             self.holding.start(env.now, flow, number);

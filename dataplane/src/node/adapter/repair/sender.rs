@@ -11,20 +11,28 @@ use xorfabric_proto::wire::repair::{Part, Place, SEQUENCES, SHIM_LEN, Shim};
 use xorfabric_proto::{HostId, Lane, Time, address, build};
 
 use super::loss::Redundancy;
-use super::{Env, Flow, Frame, MOST_OPEN, Output, Peer, Timers, add_packet, own_packet};
+use super::{
+    Env, Flow, Frame, MOST_FLOWS, MOST_OPEN, Output, Peer, Timers, add_packet, own_packet,
+};
 
 #[derive(Default)]
 struct Destination {
     next_segment: u16,
-    next_sequence: u16,
     redundancy: Redundancy,
 }
 
-impl Destination {
-    fn place(&mut self, flow_hash: u16, segment: u16, rows: usize) -> Place {
-        let sequence = self.next_sequence;
-        self.next_sequence = (sequence + 1) % SEQUENCES;
-        build!(Place { flow_hash, segment, rows: rows as u8, sequence })
+/// The next sequence number of each flow.
+#[derive(Default)]
+struct Sequences(FxHashMap<Flow, u16>);
+
+impl Sequences {
+    fn place(&mut self, flow: Flow, segment: u16, rows: usize) -> Place {
+        if self.0.len() == MOST_FLOWS {
+            self.0.clear();
+        }
+        let next = self.0.entry(flow).or_default();
+        let sequence = std::mem::replace(next, (*next + 1) % SEQUENCES);
+        build!(Place { flow_hash: flow.1, segment, rows: rows as u8, sequence })
     }
 }
 
@@ -43,6 +51,7 @@ pub(super) struct Sender {
     host_count: usize,
     settings: table::Repair,
     destinations: FxHashMap<Peer, Destination>,
+    sequences: Sequences,
     open: FxHashMap<Flow, Segment>,
     opened: u64,
     closing: Timers<u64>,
@@ -51,7 +60,7 @@ pub(super) struct Sender {
 
 impl Sender {
     pub(super) fn new(common: &Common, settings: table::Repair, host: HostId) -> Self {
-        let (destinations, open, spare) = Default::default();
+        let (destinations, sequences, open, spare) = Default::default();
         // The rest of the budget is for the repair packets to be sent, and for jitter.
         let closing = Timers::new(settings.budget * 3 / 4);
         Self {
@@ -59,6 +68,7 @@ impl Sender {
             host_count: common.host_count,
             settings,
             destinations,
+            sequences,
             open,
             opened: 0,
             closing,
@@ -114,9 +124,9 @@ impl Sender {
                 let index = segment.count as u8;
                 (segment.count, segment.like) =
                     (segment.count + 1, (class, add_packet(&mut segment.sums, index, packet)));
-                (to.place(flow.1, segment.number, segment.sums.rows()), index)
+                (self.sequences.place(flow, segment.number, segment.sums.rows()), index)
             }
-            None => (to.place(flow.1, to.next_segment, 0), 0),
+            None => (self.sequences.place(flow, to.next_segment, 0), 0),
         };
 
         let bytes = env.pool.grow_front(frame, SHIM_LEN);
@@ -144,10 +154,16 @@ impl Sender {
         let Some(Segment { number, count, sums, like, .. }) = self.open.remove(&flow) else {
             return;
         };
-        let to = self.destinations.entry(flow.0).or_default();
-        for row in 0..to.redundancy.rows(count).min(sums.rows() as u8) {
+        let rows = self
+            .destinations
+            .entry(flow.0)
+            .or_default()
+            .redundancy
+            .rows(count)
+            .min(sums.rows() as u8);
+        for row in 0..rows {
             let part = Part::Repair { row, count: count as u8 };
-            let shim = Shim::Packet(to.place(flow.1, number, sums.rows()), part);
+            let shim = Shim::Packet(self.sequences.place(flow, number, rows.into()), part);
             if let Some(frame) =
                 own_packet(env, self.host, flow.0, shim, like, sums.row(row.into()))
             {
