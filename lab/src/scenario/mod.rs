@@ -69,6 +69,16 @@ impl Default for Scenario {
     }
 }
 
+impl Scenario {
+    /// Exchanges the sections that describe the fabric with those of `settings`.
+    fn swap_sections(&mut self, settings: &mut Settings) {
+        macro_rules! swap {
+            ($($section:ident),*) => { $(std::mem::swap(&mut self.$section, &mut settings.$section);)* };
+        }
+        swap!(topology, adapter, routing, flow_control, coding, repair, telemetry, fault);
+    }
+}
+
 /// How a live fabric runs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -132,43 +142,11 @@ impl Case {
         let classes = streams::classes(&scenario.traffic)?;
         scenario.flow_control.classes.get_or_insert(classes);
 
-        let Scenario {
-            seed,
-            topology,
-            adapter,
-            routing,
-            flow_control,
-            coding,
-            repair,
-            telemetry,
-            ..
-        } = scenario.clone();
-        let plan = Plan::new(build!(Settings {
-            seed,
-            is_live,
-            fault: scenario.fault.clone(),
-            threads: scenario.engine.threads,
-            topology,
-            adapter,
-            routing,
-            flow_control,
-            coding,
-            repair,
-            telemetry
-        }))?;
-        let Settings {
-            topology, adapter, routing, flow_control, coding, repair, telemetry, ..
-        } = plan.settings.clone();
-        scenario = Scenario {
-            topology,
-            adapter,
-            routing,
-            flow_control,
-            coding,
-            repair,
-            telemetry,
-            ..scenario
-        };
+        let mut settings =
+            build!(Settings { seed: scenario.seed, threads: scenario.engine.threads, is_live });
+        scenario.swap_sections(&mut settings);
+        let plan = Plan::new(settings)?;
+        scenario.swap_sections(&mut plan.settings.clone());
 
         let mut warnings = plan.warnings.clone();
         if let Some(last) = plan
