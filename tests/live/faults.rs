@@ -91,7 +91,7 @@ fn iperf3_survives_a_cut_a_black_hole_a_lost_carrier_and_their_repair() {
         );
         let lost: f64 = outages.iter().map(|outage| number(outage, "lost")).sum();
         assert!(
-            lost > 0.0 && lost <= number(&status, "fabric.drops.link_down"),
+            lost > 0.0 && lost == number(&status, "fabric.drops.link_down"),
             "{outages:?} {}",
             status["fabric"]
         );
