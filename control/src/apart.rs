@@ -4,7 +4,7 @@
 //! that fits the ring must fit the headroom.
 
 use xorfabric_proto::settings::Settings;
-use xorfabric_proto::table::{Common, LONGEST_BURST, LONGEST_CATCH_UP, Link, Tables};
+use xorfabric_proto::table::{Common, LONGEST_BURST, LONGEST_CATCH_UP, Link, PortTable, Tables};
 use xorfabric_proto::wire::ethernet::{self, MIN_FRAME, UNTAGGED_LEN};
 use xorfabric_proto::{Bytes, Invalid, Time};
 
@@ -30,6 +30,9 @@ pub struct Stall {
 
 /// Gives each router a thread to itself, and sets the ring. The thresholds and the hellos must be in place.
 pub(crate) fn set(settings: &mut Settings, tables: &mut Tables) -> Result<(), Invalid> {
+    let credited =
+        tables.ports().filter_map(|port| credited_frames(&tables.common, port, MIN_FRAME));
+    let for_credit = credited.max().map_or(0, |frames| frames + USUAL_RING);
     let (common, routers) = (&mut tables.common, tables.routers.len());
     if let Some(ring) =
         settings.ring.filter(|ring| !ring.is_power_of_two() || !Common::RINGS.contains(ring))
@@ -53,7 +56,7 @@ pub(crate) fn set(settings: &mut Settings, tables: &mut Tables) -> Result<(), In
         let cause = "routers that are processes of their own find each other by hellos";
         return Err(Invalid::new("routing.hello", cause, "leave it out"));
     }
-    let for_credit = credited_frames(common, MIN_FRAME).map_or(0, |frames| frames + USUAL_RING);
+
     let usual = for_credit.next_power_of_two().clamp(USUAL_RING, LARGEST_USUAL_RING);
     common.ring = Some(*settings.ring.get_or_insert(usual));
     tables.routers.iter_mut().enumerate().for_each(|(index, router)| router.thread = index);
@@ -61,9 +64,9 @@ pub(crate) fn set(settings: &mut Settings, tables: &mut Tables) -> Result<(), In
 }
 
 /// The most frames of `len` bytes that a sender can have credit for, if all its classes need that.
-fn credited_frames(common: &Common, len: usize) -> Option<usize> {
+fn credited_frames(common: &Common, port: &PortTable, len: usize) -> Option<usize> {
     (buffers::has_credits(common) && common.lanes.data() == common.lossless)
-        .then(|| buffers::shared(common).get() as usize / len)
+        .then(|| buffers::shared(common, port).get() as usize / len)
 }
 
 /// What may come over `link` beyond the usual headroom: a full ring, and what each end replays after a stall.
@@ -84,12 +87,14 @@ pub(crate) fn stall(tables: &Tables) -> Option<Stall> {
 
     // A sender stops when its credit is spent, or when it suspects the link. Its last word from the other end may
     // have come two intervals before the stall.
-    let is_credit_held = credited_frames(common, frame).is_some_and(|frames| frames <= slots);
+    let is_credit_held =
+        |port| credited_frames(common, port, frame).is_some_and(|frames| frames <= slots);
     let suspicion = hellos.interval * (u64::from(hellos.misses) + 2);
     let ports = tables.routers.iter().flat_map(|router| &router.ports);
-    let between_routers = ports.filter(|port| port.peer.router().is_some() && !is_credit_held);
+    let between_routers =
+        ports.filter(|port| port.peer.router().is_some() && !is_credit_held(port));
     let rings = between_routers.filter_map(|port| {
-        let round_trip = port.link.longest_crossing(common.max_frame()) * 2;
+        let round_trip = port.link.round_trip(common.max_frame());
         Some(to_fill(port.link)).filter(|&full| full < suspicion + round_trip)
     });
     let fabric =

@@ -1,13 +1,17 @@
 //! How large buffers are: thresholds, PFC headroom, and the decoders' share.
 
-use xorfabric_proto::congestion::Pooling;
+use std::collections::BTreeMap;
+use std::collections::btree_map::Entry;
+
+use xorfabric_proto::congestion::{Buffers, Pooling};
 use xorfabric_proto::settings::{FlowControl, FlowControlKind, Settings, Sharing};
 use xorfabric_proto::table::{Common, Link, PortTable, Tables};
 use xorfabric_proto::{Bytes, Invalid, Lane, Rate, Time, build};
 
 use crate::apart;
+use crate::usual::{Usual, if_uniform};
 
-const DEFAULT_BUFFER: Bytes = Bytes::new(256_000);
+pub(crate) const DEFAULT_BUFFER: Bytes = Bytes::new(256_000);
 /// A lone lane then takes two thirds of a pool.
 const DEFAULT_ALPHA: f64 = 2.0;
 const ALPHAS: std::ops::RangeInclusive<f64> = 0.01..=64.0;
@@ -18,12 +22,13 @@ pub(crate) fn has_credits(common: &Common) -> bool {
     common.flow_control == FlowControlKind::Credit && !common.lossless.is_empty()
 }
 
-/// Sets `buffer`, `xoff` and `xon`, in the settings and the tables of a fabric.
+/// Sets the buffers of each port of a fabric, and returns those of a `usual` link between routers.
 pub(crate) fn set_fabric_thresholds(
     settings: &mut FlowControl,
     tables: &mut Tables,
+    usual: &Usual,
     warnings: &mut Vec<String>,
-) -> Result<(), Invalid> {
+) -> Result<Buffers, Invalid> {
     let (common, lanes) = (&tables.common, tables.common.lanes.data());
     if settings.buffer.is_some() && settings.xoff.is_some() && common.lossless == lanes {
         warnings.push("flow_control.buffer has no effect: every class is lossless, and `xoff` sets the threshold".into());
@@ -38,18 +43,40 @@ pub(crate) fn set_fabric_thresholds(
         );
     }
     // A lane that resumes at half its share must not run dry before its sender hears of it.
-    let round_trip = round_trip(tables.nodes().flat_map(|(_, ports)| ports));
+    let common = common.clone();
     let packet = Bytes::new(common.host_mtu as u64);
-    let enough = (round_trip + packet * 2) * 2 * lanes.iter().count() as u64;
-    set_thresholds(settings, &mut tables.common, enough)
+    let enough = |link: &Link| {
+        ((bdp(link) + packet * 2) * 2 * lanes.iter().count() as u64).max(DEFAULT_BUFFER)
+    };
+    let mut by_size = BTreeMap::new();
+    for port in tables.ports_mut() {
+        port.buffers = match by_size.entry(enough(&port.link)) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(place) => {
+                let mut resolved = settings.clone();
+                let buffers = thresholds(&mut resolved, &common, *place.key())?;
+                place.insert((resolved, buffers))
+            }
+        }
+        .1;
+    }
+    let of_usual = thresholds(&mut settings.clone(), &common, enough(&usual.router_link))?;
+    let all = || by_size.values().map(|(resolved, _)| resolved);
+    settings.buffer = if_uniform(all().map(|own| own.buffer)).flatten();
+    settings.sharing = if_uniform(all().map(|own| own.sharing)).flatten();
+    settings.reserve = if_uniform(all().map(|own| own.reserve)).flatten();
+    settings.alpha = if_uniform(all().map(|own| own.alpha)).flatten();
+    settings.xoff = if_uniform(all().map(|own| own.xoff)).flatten();
+    settings.xon = if_uniform(all().map(|own| own.xon)).flatten();
+    Ok(of_usual)
 }
 
-/// Sets `buffer`, `xoff` and `xon`. A buffer that is not given is at least `enough`.
-pub(crate) fn set_thresholds(
+/// Fills in `settings` for one port, and returns its buffers. A `buffer` that is not given is at least `enough`.
+pub(crate) fn thresholds(
     settings: &mut FlowControl,
-    common: &mut Common,
+    common: &Common,
     enough: Bytes,
-) -> Result<(), Invalid> {
+) -> Result<Buffers, Invalid> {
     let frame = Bytes::new(common.max_frame() as u64);
     let lanes = common.lanes.data().iter().count() as u64;
     let buffer = *settings.buffer.get_or_insert(enough.max(DEFAULT_BUFFER));
@@ -62,9 +89,9 @@ pub(crate) fn set_thresholds(
     let sharing = settings.sharing.or(Some(Sharing::Dynamic)).filter(|_| !is_fixed);
     let is_dynamic =
         *settings.sharing.insert(sharing.unwrap_or(Sharing::Static)) == Sharing::Dynamic;
-    common.pooling = pooling(settings, common, buffer / lanes)?.filter(|_| is_dynamic);
+    let pooling = pooling(settings, common, buffer / lanes)?.filter(|_| is_dynamic);
     let lone = |pooling: Pooling| Bytes::new(pooling.ceiling(Lane::default(), |_| 0));
-    let xoff = settings.xoff.or(common.pooling.map(lone)).unwrap_or(buffer / lanes);
+    let xoff = settings.xoff.or(pooling.map(lone)).unwrap_or(buffer / lanes);
     let xon = settings.xon.unwrap_or(xoff / 2);
     if !is_dynamic {
         (settings.xoff, settings.xon) = (Some(xoff), Some(xon));
@@ -77,7 +104,7 @@ pub(crate) fn set_thresholds(
         let cause = format!("xon ({xon}) must be below xoff ({xoff})");
         return Err(Invalid::new("flow_control.xon", cause, "lower xon, or raise xoff"));
     }
-    let least = common.pooling.map_or(xoff, |pooling| pooling.reserve);
+    let least = pooling.map_or(xoff, |pooling| pooling.reserve);
     if has_credits(common) && (least < frame || xoff > MOST_CREDIT) {
         let (key, each) =
             if is_dynamic || xoff == buffer / lanes { ("buffer", lanes) } else { ("xoff", 1) };
@@ -87,8 +114,7 @@ pub(crate) fn set_thresholds(
             format!("give {} to {}", frame * each, MOST_CREDIT * if is_dynamic { 1 } else { each });
         return Err(Invalid::new(format!("flow_control.{key}"), cause, remedy));
     }
-    (common.buffer, common.xoff, common.xon) = (buffer, xoff, xon);
-    Ok(())
+    Ok(build!(Buffers { buffer, xoff, xon, pooling }))
 }
 
 /// How the lossless lanes would share what they have, if each brings an equal `part`. One alone has all.
@@ -126,10 +152,12 @@ fn pooling(
     })))
 }
 
-/// The most bytes that the round trip of any of these links holds, if it is paced.
-pub(crate) fn round_trip<'a>(ports: impl Iterator<Item = &'a PortTable>) -> Bytes {
-    let paced = ports.map(|port| port.link).filter(|link| link.rate != Rate::UNLIMITED);
-    paced.map(|link| link.rate.bytes_in((link.delay + link.jitter) * 2)).max().unwrap_or_default()
+/// Returns the BDP of a link: the bytes that its delay there and back holds, or 0 if it is not paced.
+pub(crate) fn bdp(link: &Link) -> Bytes {
+    if link.rate == Rate::UNLIMITED {
+        return Bytes::default();
+    }
+    link.rate.bytes_in(link.two_way_delay())
 }
 
 /// Refuses a link whose jitter could let a pause run out before its refresh arrives.
@@ -159,13 +187,13 @@ pub(crate) fn set_headroom(tables: &mut Tables) {
         let rooms = port.coding.ends.iter().fold(Bytes::default(), |sum, end| sum + end.room);
         // With credits, all that is in flight has its room already.
         let (reserved, beyond) = match has_credits(common) {
-            true => (common.xoff, Bytes::default()),
+            true => (port.buffers.xoff, Bytes::default()),
             false if port.peer.host().is_some() => {
-                (Bytes::default(), in_flight(common, &port.link, delay))
+                (Bytes::default(), in_flight(common, port, delay))
             }
             false => (
                 Bytes::default(),
-                in_flight(common, &port.link, delay) + apart::headroom(common, &port.link),
+                in_flight(common, port, delay) + apart::headroom(common, &port.link),
             ),
         };
         port.headroom = beyond;
@@ -176,26 +204,30 @@ pub(crate) fn set_headroom(tables: &mut Tables) {
             let group = if rooms.get() > 0 { coding.group as u64 } else { 1 };
             port.headroom =
                 beyond * group + reserved * (group - 1) + rooms + port.decoder_allowance;
-            port.decoder_reserve =
-                (common.xoff + port.headroom).max(common.buffer + port.decoder_allowance);
+            port.decoder_reserve = (port.buffers.xoff + port.headroom)
+                .max(port.buffers.buffer + port.decoder_allowance);
         }
     }
 }
 
 /// The most that arrives on a lane from the moment it crosses `xoff`.
-fn in_flight(common: &Common, link: &Link, handover_delay: Time) -> Bytes {
-    let (round_trip, frame) = ((link.delay + link.jitter + handover_delay) * 2, common.max_frame());
+fn in_flight(common: &Common, port: &PortTable, handover_delay: Time) -> Bytes {
+    let link = &port.link;
+    let frame = common.max_frame();
+    // A node counts in whole nanoseconds, which adds up to one each way.
+    let round_trip = link.two_way_delay() + (handover_delay + Time::nanos(1)) * 2;
     // The frame that crossed the threshold; the one that the pause waits behind; the pause and the
     // other control frames, which take less than one more; and the one that the sender has begun.
     // The fifth covers control frames where the MTU is tiny. Each may be a burst.
-    let frames = Bytes::new((5 * frame * common.burst(link)) as u64);
+    let frames = Bytes::new((5 * frame * common.burst(port)) as u64);
     link.top_rate(frame).bytes_in(round_trip) + frames
 }
 
 /// What the lossless lanes of one port may hold together, without their headroom.
-pub(crate) fn shared(common: &Common) -> Bytes {
+pub(crate) fn shared(common: &Common, port: &PortTable) -> Bytes {
     let lanes = common.lossless.iter().count() as u64;
-    common.pooling.map_or(common.xoff * lanes, |pooling| pooling.reserve * lanes + pooling.pool)
+    let Buffers { xoff, pooling, .. } = port.buffers;
+    pooling.map_or(xoff * lanes, |pooling| pooling.reserve * lanes + pooling.pool)
 }
 
 /// The most bytes of frames that all routers together can hold.
@@ -203,9 +235,11 @@ pub(crate) fn total(tables: &Tables) -> Bytes {
     let common = &tables.common;
     let lossless = common.lossless.iter().count() as u64;
     let lossy = common.lanes.data().without(common.lossless).iter().count() as u64;
-    let shared = shared(common);
     tables.routers.iter().flat_map(|router| &router.ports).fold(Bytes::default(), |sum, port| {
-        let tail_dropped = common.buffer * lossy.min(1) + port.decoder_reserve * lossy;
-        sum + shared + port.headroom * lossless + tail_dropped + port.coding.recovery_reserve
+        let tail_dropped = port.buffers.buffer * lossy.min(1) + port.decoder_reserve * lossy;
+        sum + shared(common, port)
+            + port.headroom * lossless
+            + tail_dropped
+            + port.coding.recovery_reserve
     })
 }

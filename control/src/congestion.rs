@@ -1,85 +1,71 @@
-//! The settings of rate control, F-PFC, the watchdog and ECN. Their defaults go by the fabric's round trips.
+//! The settings of rate control, F-PFC, the watchdog and ECN. Their defaults follow each link or path.
+
+use std::collections::BTreeSet;
 
 use xorfabric_proto::congestion::{FinePfc, Marking};
 use xorfabric_proto::faults::Condition;
-use xorfabric_proto::rate::{self, Path, Signal};
-use xorfabric_proto::settings::{Ecn, FlowControlKind, Settings, Watchdog};
-use xorfabric_proto::table::{Link, Tables};
-use xorfabric_proto::wire::ethernet::{self, MIN_FRAME, TAGGED_LEN};
+use xorfabric_proto::rate::{self, RateControl, Signal};
+use xorfabric_proto::settings::{Ecn, FlowControlKind, PauseEncoding, Settings, Watchdog};
+use xorfabric_proto::table::Tables;
 use xorfabric_proto::{Bytes, Invalid, Rate, Time, build};
 
 use crate::buffers;
+use crate::usual::{Usual, if_uniform};
 
 const TARGET_FRAMES: u64 = 4;
 const ROUND_TRIPS: std::ops::RangeInclusive<u32> = 2..=1000;
 const USUAL_ROUND_TRIPS: u32 = 4;
-/// Stamps are compared within nine minutes.
-const LONGEST_ROUND_TRIP: Time = Time::millis(10_000);
-
-pub(crate) fn links(tables: &Tables) -> impl Iterator<Item = Link> {
-    let once =
-        tables.nodes().flat_map(|(node, ports)| ports.iter().filter(move |port| node < port.peer));
-    once.map(|port| port.link)
-}
-
-/// What the fastest host meets on a path through so many `routers`, if that has the slowest links.
-pub(crate) fn path(tables: &Tables, mtu: Bytes, routers: usize) -> Path {
-    let frame = mtu.get() as usize + TAGGED_LEN;
-    let there_and_back = |link: Link| {
-        let link =
-            build!(Link { rate: link.nominal_rate(), delay: link.delay, jitter: link.jitter });
-        link.longest_crossing(frame) + link.longest_crossing(MIN_FRAME)
-    };
-    let mut times: Vec<_> = links(tables).map(there_and_back).collect();
-    times.sort_unstable();
-    let round_trip = times.iter().rev().take(routers + 1).fold(Time::ZERO, |sum, &time| sum + time);
-    let line = tables.adapters.iter().map(|port| port.link.nominal_rate()).max();
-    Path::new(line.unwrap_or(Rate::bps(1)), round_trip, Bytes::new(ethernet::wire_len(frame)))
-}
-
-/// Sets rate control, and switches on the INT or the marks that it and F-PFC need. No path passes more than
-/// so many `routers`.
-pub(crate) fn set_rate_control(
+/// Checks the settings of rate control, and switches on the INT or the marks that it and F-PFC need.
+pub(crate) fn choose_rate_control(
     settings: &mut Settings,
     tables: &mut Tables,
-    routers: usize,
+    usual: &Usual,
     warnings: &mut Vec<String>,
 ) -> Result<(), Invalid> {
-    let (mut path, written) =
-        (path(tables, settings.topology.mtu, routers), &mut settings.rate_control);
-    if let Some(time) =
-        written.round_trip.filter(|&time| time == Time::ZERO || time > LONGEST_ROUND_TRIP)
-    {
+    const LONGEST: Time = rate::Table::LONGEST_ROUND_TRIP;
+    let written = &settings.rate_control;
+    if let Some(time) = written.round_trip.filter(|&time| time == Time::ZERO || time > LONGEST) {
         let remedy = format!(
-            "give more than 0 and at most {LONGEST_ROUND_TRIP}, or leave it out for {}",
-            path.round_trip
+            "give more than 0 and at most {LONGEST}, or leave it out for {}",
+            usual.round_trip()
         );
         return Err(Invalid::new(
             "rate_control.round_trip",
             format!("it cannot be {time}"),
             remedy,
         ));
-    } else if written.algorithm != "none" {
-        path.round_trip =
-            *written.round_trip.get_or_insert(path.round_trip.min(LONGEST_ROUND_TRIP));
     }
-    let table = rate::Table::new(written, path)?;
+    let mut path = usual.path();
+    path.round_trip = written.round_trip.unwrap_or(path.round_trip.min(LONGEST));
+    written.clone().resolve(&path)?;
+    let table = rate::Table::new(written, path);
     let signal = table.as_ref().map(rate::Table::signal);
-    if signal.is_some() && links(tables).any(|link| link.rate == Rate::UNLIMITED) {
+    if signal.is_some() && tables.ports().any(|port| port.link.rate == Rate::UNLIMITED) {
         warnings.push(
             "rate control takes an unlimited link for one of 10Gbit, and HPCC sees no load on it"
                 .into(),
         );
     }
-    let (needs_marks, has_thresholds) = (
-        signal.is_some_and(Signal::needs_marks),
-        settings.ecn.min.or(settings.ecn.max).is_some() || settings.ecn.probability.is_some(),
-    );
-    if !*settings.ecn.marking.get_or_insert(needs_marks) && needs_marks {
+    let needs_marks = signal.is_some_and(Signal::needs_marks);
+    let ecn = &mut settings.ecn;
+    let is_marking = *ecn.marking.get_or_insert(needs_marks);
+    if !is_marking && needs_marks {
         warnings
             .push("with `ecn.marking = false`, this rate control never hears of congestion".into());
     }
-    for name in settings.rate_control.unused_tables() {
+    if !is_marking && (ecn.min.or(ecn.max).is_some() || ecn.probability.is_some()) {
+        warnings.push(
+            "`[ecn]` has no effect without `marking = true`, or an algorithm that needs marks"
+                .into(),
+        );
+    }
+    if signal.is_none() && !is_marking && written.round_trip.is_some() {
+        warnings.push("rate_control.round_trip has no effect without an algorithm".into());
+    }
+    if signal.is_none() && settings.adapter.clock_offset > Time::ZERO {
+        warnings.push("adapter.clock_offset has no effect without rate control".into());
+    }
+    for name in written.unused_tables() {
         warnings.push(format!(
             "`[rate_control.{name}]` has no effect where the algorithm is not `{name}`"
         ));
@@ -87,15 +73,58 @@ pub(crate) fn set_rate_control(
     settings.telemetry.int |= settings.telemetry.collector.is_some();
     settings.telemetry.int |=
         signal == Some(Signal::Meters) || settings.flow_control.kind == FlowControlKind::FPfc;
-    (tables.common.rate_control, tables.common.clock_offset) =
-        (table, settings.adapter.clock_offset);
+    tables.common.rate_control = table;
+    tables.common.clock_offset = settings.adapter.clock_offset;
+    Ok(())
+}
 
-    tables.common.marking = marking(&mut settings.ecn, path.frame, path.capacity())?;
-    if tables.common.marking.is_none() && has_thresholds {
-        warnings.push(
-            "`[ecn]` has no effect without `marking = true`, or an algorithm that needs marks"
-                .into(),
-        );
+/// Checks the algorithm's parameters for each host's paths, and fills in the defaults that are the same
+/// for all. The adapters' paths must be in place.
+pub(crate) fn resolve_rate_control(
+    written: &mut RateControl,
+    tables: &mut Tables,
+) -> Result<(), Invalid> {
+    let Some(table) = &tables.common.rate_control else { return Ok(()) };
+    let paths: BTreeSet<_> = tables.adapters.iter().flat_map(|port| table.paths_of(port)).collect();
+    written.round_trip = if_uniform(paths.iter().map(|path| path.round_trip));
+    let resolve = |path| {
+        let mut resolved = written.clone();
+        resolved.resolve(path).map(|()| resolved)
+    };
+    if let Some(resolved) = if_uniform(paths.iter().map(resolve).collect::<Result<Vec<_>, _>>()?) {
+        *written = resolved;
+    }
+    let mut path = table.path;
+    path.round_trip = written.round_trip.unwrap_or(path.round_trip);
+    tables.common.rate_control = rate::Table::new(written, path);
+    Ok(())
+}
+
+/// Gives each router port its ECN thresholds, which follow the port's rate.
+pub(crate) fn set_marking(
+    settings: &mut Settings,
+    tables: &mut Tables,
+    usual: &Usual,
+    warnings: &mut Vec<String>,
+) -> Result<(), Invalid> {
+    let round_trip = settings.rate_control.round_trip.unwrap_or(usual.round_trip());
+    let ecn = &mut settings.ecn;
+    for port in tables.routers.iter_mut().flat_map(|router| &mut router.ports) {
+        let bdp = port.link.nominal_rate().bytes_in(round_trip).max(buffers::bdp(&port.link));
+        port.marking = marking(ecn, usual.path().frame, bdp)?;
+    }
+    let all = || tables.ports().filter_map(|port| Some((port.marking?, port.buffers)));
+    if let Some((marking, _)) = all().find(|(marking, own)| marking.min >= own.xoff.max(own.buffer))
+    {
+        warnings.push(format!(
+            "ecn.min is {}, so buffers may fill before anything is marked",
+            marking.min
+        ));
+    }
+    if ecn.marking == Some(true) {
+        ecn.min = if_uniform(all().map(|(marking, _)| marking.min));
+        ecn.max = if_uniform(all().map(|(marking, _)| marking.max));
+        ecn.probability = if_uniform(all().map(|(marking, _)| marking.probability));
     }
     Ok(())
 }
@@ -108,8 +137,8 @@ pub(crate) fn set(
     warnings: &mut Vec<String>,
 ) -> Result<(), Invalid> {
     let (written, frame) = (&mut settings.flow_control, tables.common.max_frame());
-    let round_trip = links(tables).map(|link| link.longest_crossing(frame) * 2).max();
-    let on_the_way = buffers::round_trip(tables.nodes().flat_map(|(_, ports)| ports));
+    let round_trip = tables.ports().map(|port| port.link.round_trip(frame)).max();
+    let has_pool = tables.ports().any(|port| port.buffers.pooling.is_some());
     let has_storm = tables.faults.iter().any(|fault| fault.action == Condition::PauseStorm);
     let common = &mut tables.common;
     // A neighbour must be able to vouch for a pause before that is taken for a storm.
@@ -124,12 +153,14 @@ pub(crate) fn set(
             written.kind != FlowControlKind::FPfc && written.f_pfc != Default::default(),
             "`kind = \"f-pfc\"`",
         ),
+        ("reserve", !has_pool && written.reserve.is_some(), "lanes that share a pool"),
         (
-            "reserve",
-            common.pooling.is_none() && written.reserve.is_some(),
-            "lanes that share a pool",
+            "pause_encoding",
+            written.pause_encoding != PauseEncoding::default()
+                && (common.lossless.is_empty() || buffers::has_credits(common)),
+            "a class that is paused",
         ),
-        ("alpha", common.pooling.is_none() && written.alpha.is_some(), "lanes that share a pool"),
+        ("alpha", !has_pool && written.alpha.is_some(), "lanes that share a pool"),
     ];
     for (key, _, need) in unused.into_iter().filter(|unused| unused.1) {
         warnings.push(format!("flow_control.{key} has no effect without {need}"));
@@ -144,28 +175,24 @@ pub(crate) fn set(
     }
     if written.kind == FlowControlKind::FPfc {
         let frame = Bytes::new(frame as u64);
-        let target =
-            *written.f_pfc.target.get_or_insert((frame * TARGET_FRAMES).max(on_the_way / 8));
-        if target < frame {
-            let (cause, remedy) =
-                (format!("{target} is less than a frame"), format!("give at least {frame}"));
+        if let Some(target) = written.f_pfc.target.filter(|&target| target < frame) {
+            let cause = format!("{target} is less than a frame");
+            let remedy = format!("give at least {frame}");
             return Err(Invalid::new("flow_control.f_pfc.target", cause, remedy));
-        } else if target >= common.xoff {
-            warnings.push(format!(
-                "F-PFC aims at a backlog of {target}, but PFC pauses above {}",
-                common.xoff
-            ));
         }
         let round_trips = *written.f_pfc.round_trips.get_or_insert(USUAL_ROUND_TRIPS);
-        common.fine_pfc = Some(build!(FinePfc { target, round_trips, has_cycles }));
-    }
-    if let Some(marking) =
-        common.marking.filter(|marking| marking.min >= common.xoff.max(common.buffer))
-    {
-        warnings.push(format!(
-            "ecn.min is {}, so buffers may fill before anything is marked",
-            marking.min
-        ));
+        for port in tables.ports_mut() {
+            let default = (frame * TARGET_FRAMES).max(buffers::bdp(&port.link) / 8);
+            let target = written.f_pfc.target.unwrap_or(default);
+            port.fine_pfc = Some(build!(FinePfc { target, round_trips, has_cycles }));
+        }
+        let all =
+            || tables.ports().filter_map(|port| Some((port.fine_pfc?.target, port.buffers.xoff)));
+        if let Some((target, xoff)) = all().find(|(target, xoff)| target >= xoff) {
+            warnings
+                .push(format!("F-PFC aims at a backlog of {target}, but PFC pauses above {xoff}"));
+        }
+        written.f_pfc.target = if_uniform(all().map(|(target, _)| target));
     }
     Ok(())
 }
@@ -186,13 +213,9 @@ pub(crate) fn watchdog(written: Watchdog, shortest: Time) -> Result<Option<Time>
     }
 }
 
-/// Checks `ecn`. If it is on, fills it in for paths whose round trip holds this `capacity`, in frames of this size.
-pub(crate) fn marking(
-    ecn: &mut Ecn,
-    frame: Bytes,
-    capacity: Bytes,
-) -> Result<Option<Marking>, Invalid> {
-    let usual = (capacity / 4).max(frame * 2);
+/// Checks `ecn`. If marking is on, returns the thresholds for a port with this `bdp` and frames of this size.
+pub(crate) fn marking(ecn: &Ecn, frame: Bytes, bdp: Bytes) -> Result<Option<Marking>, Invalid> {
+    let usual = (bdp / 4).max(frame * 2);
     let min = ecn.min.unwrap_or(ecn.max.map_or(usual, |max| usual.min(max)));
     let (max, probability) = (ecn.max.unwrap_or(min * 8), ecn.probability.unwrap_or(0.2));
     if max < min {
@@ -207,8 +230,6 @@ pub(crate) fn marking(
             format!("it cannot be {probability}"),
             "give 0 to 1",
         ));
-    } else if ecn.marking == Some(true) {
-        (ecn.min, ecn.max, ecn.probability) = (Some(min), Some(max), Some(probability));
     }
     Ok((ecn.marking == Some(true)).then(|| build!(Marking { min, max, probability })))
 }

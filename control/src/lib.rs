@@ -22,15 +22,18 @@ mod partition;
 mod paths;
 mod plan;
 mod planner;
+mod profiles;
 mod proof;
 mod reliable;
 mod repair;
 mod routing;
 mod standalone;
+mod steering;
 mod timers;
 #[doc(hidden)]
 pub mod tls;
 mod topology;
+mod usual;
 
 pub use apart::Stall;
 pub use bound::{Demand, Pair, Prediction};

@@ -6,16 +6,17 @@ use xorfabric_proto::faults::{LinkId, Links, Report, Update};
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::rate::Signal;
 use xorfabric_proto::settings::{Drain, FlowControl, FlowControlKind, Routing, Segment, Settings};
-use xorfabric_proto::table::{Common, Int, Link, RouterTable, Tables};
+use xorfabric_proto::table::{Common, Int, RouterTable, Tables};
 use xorfabric_proto::wire::{self, coding, int};
 use xorfabric_proto::{Bytes, HostId, Invalid, Lane, LanePlan, NodeId, Time, build};
 
 use crate::decoding::{Atlas, Reservations};
 use crate::planner::{Planner, Survey};
 use crate::topology::{Pattern, Topology};
+use crate::usual::Usual;
 use crate::{
     Channel, Demand, Levels, Paths, Prediction, Proof, Stall, apart, bound, buffers, congestion,
-    decoding, faults, partition, paths, reliable, repair, routing, timers,
+    decoding, faults, partition, paths, profiles, reliable, repair, routing, steering, timers,
 };
 
 /// From what every IPv4 host must accept (RFC 791) to the usual jumbo frame.
@@ -23,6 +24,8 @@ const MTUS: std::ops::RangeInclusive<u64> = 576..=9000;
 pub(crate) const USUAL_TTL: u8 = 64;
 /// Paths around faults are seldom more than this many times as long as those that are known.
 const DETOUR_FACTOR: usize = 3;
+/// INT has room for paths of this many times the longest without faults.
+const INT_DETOUR_FACTOR: usize = 2;
 /// The packets that a frame of 64 kB is cut into, with their headers.
 const LONGEST_OFFLOADED: Bytes = Bytes::new(80_000);
 
@@ -75,46 +78,44 @@ impl Plan {
             unreachable_pairs: first.proof.unreachable_pairs,
         });
 
-        congestion::set_rate_control(
-            &mut settings,
-            &mut tables,
-            proof.longest_path,
-            &mut warnings,
-        )?;
-        packets(
-            &settings,
-            &proof,
-            style.reroutes,
-            topology.host_count(),
-            &mut tables,
-            &mut warnings,
-        )?;
+        let whole = planner.routed(&Links::new())?.proof.longest_path;
+        let usual = Usual::new(&settings.topology, &tables, whole);
+        let selection = steering::selection(&mut settings.routing, style, &mut warnings);
+        congestion::choose_rate_control(&mut settings, &mut tables, &usual, &mut warnings)?;
+        packets(&settings, &proof, whole, &mut tables, &mut warnings)?;
         threads(settings.threads, &mut tables)?;
-        buffers::set_fabric_thresholds(&mut settings.flow_control, &mut tables, &mut warnings)?;
+        let flow_control = &mut settings.flow_control;
+        let usual_buffers =
+            buffers::set_fabric_thresholds(flow_control, &mut tables, &usual, &mut warnings)?;
+        profiles::set(&mut tables, &usual, usual_buffers.buffer.max(usual_buffers.xoff));
+        congestion::set_marking(&mut settings, &mut tables, &usual, &mut warnings)?;
+        congestion::resolve_rate_control(&mut settings.rate_control, &mut tables)?;
         let has_cycles = style.has_escapes || proof.cycle.is_some();
         congestion::set(&mut settings, &mut tables, has_cycles, &mut warnings)?;
         buffers::check_jitter(&settings, &tables)?;
-        timers::set(
-            &mut settings,
+        steering::set(
+            &mut settings.routing,
             &mut tables,
-            style,
+            (style, selection),
+            (&usual, usual_buffers.xoff),
             first.proof.longest_path.max(1),
             &mut warnings,
         )?;
+        timers::set(&mut settings, &mut tables, &usual, &mut warnings)?;
         apart::set(&mut settings, &mut tables)?;
-        let frame_time =
-            build!(Link { rate: settings.topology.rate }).frame_time(tables.common.host_mtu);
+        let frame_time = usual.router_link.frame_time(tables.common.host_mtu);
         // The delay that coding and repair may each add, unless that is given.
-        let budget = frame_time * 16 + settings.topology.delay * 8;
+        let budget = frame_time * 16 + usual.router_link.delay * 8;
         let atlas = decoding::set(
             &mut settings.coding,
             &mut tables,
             [budget, frame_time],
+            usual_buffers,
             &failed,
             &mut warnings,
         )?;
         repair::set(&mut settings, &mut tables, budget, proof.longest_path, &mut warnings)?;
-        reliable::set(&mut settings, &mut tables, proof.longest_path)?;
+        reliable::set(&mut settings, &mut tables, &usual)?;
         buffers::set_headroom(&mut tables);
 
         let (state_count, planner, atlas) = (states.len(), Arc::new(planner), Arc::new(atlas));
@@ -184,10 +185,9 @@ impl Plan {
     /// and the tables know those as hosts after the last.
     pub fn adapters(&self) -> Vec<Vec<HostId>> {
         let topology = &self.planner.topology;
-        let mut all: Vec<_> =
-            (0..topology.host_count()).map(|host| vec![HostId::new(host)]).collect();
-        for (&(host, _), &adapter) in &topology.further.0 {
-            all[host.position(0)].push(adapter);
+        let mut all = vec![Vec::new(); topology.host_count()];
+        for (adapter, host) in topology.owners().into_iter().enumerate() {
+            all[host.index()].push(HostId::new(adapter));
         }
         all
     }
@@ -259,23 +259,26 @@ fn route(
     warnings: &mut Vec<String>,
 ) -> Result<(Planner, Common), Invalid> {
     let recovery = settings.coding.drain != Drain::Off;
-    let Routing { algorithm, allow_deadlock, .. } = &mut settings.routing;
+    let Routing { algorithm, reroute, allow_deadlock, .. } = &mut settings.routing;
     if algorithm == "auto" {
         let classes = settings.flow_control.classes.as_ref().map_or(1, Vec::len).max(1);
         let lanes = (Lane::COUNT - usize::from(recovery)) / classes;
-        let has_failures = settings.fault.iter().any(|fault| fault.action.has_failed());
+
         let [fitting, best] =
-            [lanes, Lane::COUNT].map(|lanes| routing::automatic(&topology, has_failures, lanes));
+            [lanes, Lane::COUNT].map(|lanes| routing::automatic(&topology, lanes));
         if fitting != best {
             warnings.push(format!(
                 "{classes} classes leave too few priorities for `{best}`, so `auto` is `{fitting}`"
             ));
         }
         *algorithm = fitting.into();
+        reroute.get_or_insert(true);
     }
-    let mut planner = Planner::new(topology, algorithm, *allow_deadlock)?;
+    let mut planner = Planner::new(topology, algorithm, *reroute, *allow_deadlock)?;
+    *reroute = Some(planner.style.reroutes);
     let mut common = lanes(&mut settings.flow_control, planner.style.lanes, recovery)?;
     (common.seed, planner.pauses) = (settings.seed, !common.lossless.is_empty());
+    common.is_live = settings.is_live;
     Ok((planner, common))
 }
 
@@ -331,15 +334,16 @@ fn threads(threads: usize, tables: &mut Tables) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// Sets what hosts may send, and how much it can grow on the way.
+/// Sets what hosts may send, and how much it can grow on the way. The longest path without faults
+/// passes so many routers as `whole` says.
 fn packets(
     settings: &Settings,
     proof: &Proof,
-    reroutes: bool,
-    host_count: usize,
+    whole: usize,
     tables: &mut Tables,
     warnings: &mut Vec<String>,
 ) -> Result<(), Invalid> {
+    let reroutes = settings.routing.reroute == Some(true);
     let (mtu, buffer, longest) =
         (settings.topology.mtu, settings.adapter.buffer, proof.longest_path);
     if !MTUS.contains(&mtu.get()) {
@@ -367,13 +371,12 @@ fn packets(
             (true, _) => String::new(),
             (_, true) => " once the faults have partitioned the fabric".into(),
             _ => format!(
-                " after the faults, around which `{}` does not route",
+                " after the faults, around which `{}` does not route without `routing.reroute = true`",
                 settings.routing.algorithm
             ),
         };
-        let (pairs, has_further) = (proof.unreachable_pairs, host_count < tables.adapters.len());
-        let how = if has_further { "; a host counts once for each of its links" } else { "" };
-        warnings.push(format!("{pairs} ordered pairs of hosts have no route{why}{how}"));
+        let pairs = proof.unreachable_pairs;
+        warnings.push(format!("{pairs} ordered pairs of hosts have no route{why}"));
     }
 
     let common = &mut tables.common;
@@ -387,7 +390,9 @@ fn packets(
         let has_meters =
             common.rate_control.as_ref().is_some_and(|table| table.signal() == Signal::Meters);
         let mut int = build!(Int { udp_port: settings.telemetry.udp_port, has_meters });
-        let hops = longest.clamp(1, int::MAX_STACK / int.hop_len());
+        // Room for detours keeps the frame size, and all that follows from it, the same with faults and without.
+        let foreseen = longest.max(whole * if reroutes { INT_DETOUR_FACTOR } else { 1 });
+        let hops = foreseen.clamp(1, int::MAX_STACK / int.hop_len());
         if hops < longest {
             warnings.push(format!(
                 "INT holds the first {hops} routers of a path; the longest has {longest}"
@@ -399,6 +404,9 @@ fn packets(
     }
     if common.rate_control.is_some() {
         common.fabric_mtu += wire::rate::LEN;
+    }
+    if settings.routing.in_order == Some(true) {
+        common.fabric_mtu += wire::order::LEN;
     }
     if settings.repair.segment != Segment::Off {
         common.fabric_mtu += wire::repair::MAX_OVERHEAD;

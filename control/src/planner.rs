@@ -9,7 +9,7 @@ use xorfabric_proto::routes::Routes;
 use xorfabric_proto::{Invalid, Time, build};
 
 use crate::proof::{self, Proof};
-use crate::routing::{self, CARELESS, Graph, SAFE_ANYWHERE, Style};
+use crate::routing::{self, Algorithm, CARELESS, Graph, Layered, SAFE_ANYWHERE, Style};
 use crate::topology::Topology;
 
 /// Tables are kept for this many sets of links, which a swap's proof may need again.
@@ -39,8 +39,11 @@ pub(crate) struct Survey {
 #[derive(Debug)]
 pub(crate) struct Planner {
     pub(crate) topology: Topology,
+    /// That of the algorithm, but `reroutes` is as the scenario asks.
     pub(crate) style: Style,
     algorithm: String,
+    /// Whether the algorithm itself can route around a fault.
+    knows_faults: bool,
     /// Whether any lane is lossless. If not, no table can deadlock.
     pub(crate) pauses: bool,
     allows_deadlock: bool,
@@ -51,11 +54,19 @@ impl Planner {
     pub(crate) fn new(
         topology: Topology,
         algorithm: &str,
+        reroutes: Option<bool>,
         allows_deadlock: bool,
     ) -> Result<Self, Invalid> {
-        let style = routing::build(algorithm, &Graph::new(&topology, &Links::new()))?.style();
-        let (algorithm, kept) = (algorithm.into(), Mutex::default());
-        Ok(Self { topology, style, algorithm, pauses: true, allows_deadlock, kept })
+        let own = routing::build(algorithm, &Graph::new(&topology, &Links::new()))?.style();
+        Ok(Self {
+            topology,
+            style: Style { reroutes: reroutes.unwrap_or(own.reroutes), ..own },
+            algorithm: algorithm.into(),
+            knows_faults: own.reroutes,
+            pauses: true,
+            allows_deadlock,
+            kept: Mutex::default(),
+        })
     }
 
     /// The routes that are installed when these links have failed.
@@ -119,16 +130,22 @@ impl Planner {
             return Ok(Routed { routes: whole.routes.clone(), proof, is_stand_in: false });
         }
         let graph = Graph::new(&self.topology, failed);
-        let by = |name: &str| {
-            let routes =
-                routing::compile_for(&*routing::build(name, &graph)?, &graph, self.style.lanes);
-            let cycle = proof::cycle(&self.topology, self.style.lanes, &[&routes]);
+        let lanes = self.style.lanes;
+        let by = |algorithm: &dyn Algorithm, is_stand_in| {
+            let routes = routing::compile_for(algorithm, &graph, lanes);
+            let cycle = proof::cycle(&self.topology, lanes, &[&routes]);
             let proof = Proof { cycle, ..proof::reach(&self.topology, &routes, failed) };
-            Ok(Routed { routes: routes.into(), proof, is_stand_in: name != self.algorithm })
+            Routed { routes: routes.into(), proof, is_stand_in }
         };
-        let own = by(&self.algorithm)?;
-        let is_unsafe = own.proof.cycle.is_some() && self.pauses;
-        if is_unsafe && may_stand_in && self.style.reroutes { by(SAFE_ANYWHERE) } else { Ok(own) }
+        let own = if self.knows_faults || graph.is_whole() {
+            by(&*routing::build(&self.algorithm, &graph)?, false)
+        } else {
+            by(&Layered::new(&graph, lanes), false)
+        };
+        if own.proof.cycle.is_some() && self.pauses && may_stand_in && self.style.reroutes {
+            return Ok(by(&*routing::build(SAFE_ANYWHERE, &graph)?, true));
+        }
+        Ok(own)
     }
 
     /// The answer to `report`, but for coding, and the routes that it leads to.

@@ -2,45 +2,32 @@
 
 use xorfabric_proto::settings::Settings;
 use xorfabric_proto::table::{Reliable, Tables};
-use xorfabric_proto::{Invalid, Time, build};
+use xorfabric_proto::{Invalid, build};
 
-use crate::congestion::{links, path};
+use crate::usual::{Usual, if_uniform};
 
-/// A window of so many round trips holds back no flow that is alone, though only a few packets ask for an answer.
-const WINDOW_ROUND_TRIPS: u64 = 4;
-const LEAST_WINDOW_PACKETS: u64 = 32;
-/// In round trips. Where only pauses can explain a silence, going back would add to the congestion.
-const TIMEOUT_IF_LOSSY: u64 = 32;
-const TIMEOUT_IF_LOSSLESS: u64 = 1 << 14;
-
-/// No path passes more than so many `routers`.
+/// Checks the window and the RTO, and sets them in the tables. The adapters' paths must be in place.
 pub(crate) fn set(
     settings: &mut Settings,
     tables: &mut Tables,
-    routers: usize,
+    usual: &Usual,
 ) -> Result<(), Invalid> {
-    let (mtu, common) = (settings.topology.mtu, &tables.common);
-    let path = path(tables, mtu, routers);
-    let is_lossy = !common.lanes.data().without(common.lossless).is_empty()
-        || common.watchdog.is_some()
-        || !tables.faults.is_empty()
-        || links(tables).any(|link| link.loss > 0.0);
-    let usual = path.round_trip * if is_lossy { TIMEOUT_IF_LOSSY } else { TIMEOUT_IF_LOSSLESS };
-    let timeout = *settings.reliable.timeout.get_or_insert(usual.min(Time::LONGEST));
-    let usual = (path.capacity() * WINDOW_ROUND_TRIPS).max(mtu * LEAST_WINDOW_PACKETS);
-    let window = *settings.reliable.window.get_or_insert(usual);
-    if window < mtu {
+    let mtu = settings.topology.mtu;
+    let written = &mut settings.reliable;
+    if let Some(window) = written.window.filter(|&window| window < mtu) {
         let cause = format!("{window} cannot hold one packet");
-        return Err(Invalid::new(
-            "reliable.window",
-            cause,
-            format!("give at least the MTU, {mtu}"),
-        ));
-    } else if timeout < path.round_trip {
-        let cause = format!("{timeout} is over before an answer can come");
-        let remedy = format!("give at least the longest round trip, {}", path.round_trip);
+        let remedy = format!("give at least the MTU, {mtu}");
+        return Err(Invalid::new("reliable.window", cause, remedy));
+    }
+    let round_trip = usual.round_trip();
+    if let Some(timeout) = written.timeout.filter(|&timeout| timeout < round_trip) {
+        let cause = format!("{timeout} is over before an ACK can come");
+        let remedy = format!("give at least the base RTT, {round_trip}");
         return Err(Invalid::new("reliable.timeout", cause, remedy));
     }
-    tables.common.reliable = build!(Reliable { window, timeout });
+    let table = build!(Reliable { window: written.window, timeout: written.timeout });
+    let round_trips = tables.adapters.iter().flat_map(|port| port.paths.round_trips());
+    written.timeout = if_uniform(round_trips.map(|round_trip| table.timeout_for(round_trip)));
+    tables.common.reliable = build!(Reliable { window: written.window, timeout: written.timeout });
     Ok(())
 }

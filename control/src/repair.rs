@@ -5,9 +5,6 @@ use xorfabric_proto::table::{Repair, Tables};
 use xorfabric_proto::wire::repair::MAX_PACKETS;
 use xorfabric_proto::{Invalid, Time, build};
 
-/// A segment of a fixed size has no budget, but a flow that has ended must not keep it open for ever.
-const BACKSTOP: Time = Time::millis(1000);
-
 /// Sets them, in the settings and the tables. No path passes more than so many `routers`.
 pub(crate) fn set(
     settings: &mut Settings,
@@ -42,14 +39,12 @@ pub(crate) fn set(
     if longest_packet < common.host_mtu {
         warnings.push(format!("repair protects no packet of more than {longest_packet} bytes, the narrowest link's MTU"));
     }
-    if common.lossless != common.lanes.data() {
-        warnings.push("repair takes drops at full buffers for loss, and its packets can make an overload collapse".into());
-    }
+
     if packets.is_none() && budget * 4 < usual_budget {
         warnings.push(format!("a repair.budget of {budget} leaves segments so short that their repair packets may double the load"));
     }
     tables.common.repair = Some(build!(Repair {
-        budget: packets.map_or(budget, |_| BACKSTOP),
+        budget,
         packets,
         report_every: usual_budget,
         least_ttl: routers as u8 + 1,

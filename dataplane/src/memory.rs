@@ -6,7 +6,7 @@ use std::ops::Range;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU32;
 
-use memmap2::{Advice, MmapOptions, MmapRaw};
+use memmap2::{Advice, MmapOptions, MmapRaw, RemapOptions};
 
 /// A mapping whose parts change hands between us and the kernel. Callers follow their ring's
 /// protocol, and borrow only parts that are ours at the time. Every access is checked against the
@@ -22,6 +22,18 @@ impl Shared {
     /// A ring that the kernel has made for `socket`.
     pub(crate) fn of_socket(socket: &OwnedFd, offset: u64, len: usize) -> io::Result<Self> {
         Ok(Self(MmapOptions::new().offset(offset).len(len).populate().map_raw(socket)?))
+    }
+
+    /// Makes anonymous memory `len` bytes long. It keeps its bytes, but may move, so the kernel must not know its address.
+    pub(crate) fn grow(&mut self, len: usize) -> io::Result<()> {
+        // SAFETY: no file lies behind it, and `&mut self` rules out any borrow of its old place.
+        unsafe { self.0.remap(len, RemapOptions::new().may_move(true)) }
+    }
+
+    /// Asks for ordinary pages from now on. Huge pages that are there already stay.
+    pub(crate) fn avoid_huge_pages(&self) {
+        // A kernel that has none needs no telling.
+        let _ = self.0.advise(Advice::NoHugePage);
     }
 
     /// Asks for huge pages for the first `len` bytes, where frames would miss the TLB one by one.

@@ -86,6 +86,13 @@ impl Error {
         Self::new(Kind::Interrupted, "interrupted")
     }
 
+    /// The failure of a run whose engine could not hold all the frames that were in the fabric.
+    pub(crate) fn out_of_frames() -> Self {
+        Self::failed("the machine has no memory left for the frames that are in the fabric").remedy(
+            "give it more memory or fewer `--jobs`, or lower `topology.mtu`, `adapter.buffer` or the load",
+        )
+    }
+
     /// Turns an I/O error into one that says what was being done.
     pub(crate) fn during<E: Into<io::Error>>(what: impl Display) -> impl FnOnce(E) -> Self {
         move |error| Self::failed(format!("cannot {what}: {}", error.into()))

@@ -4,6 +4,21 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Bytes, Lane, LaneSet};
 
+/// The limits on what waits at one port.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Buffers {
+    /// The bytes of lossy lanes that may wait to leave by the port.
+    pub buffer: Bytes,
+    /// The bytes from the port on one lane above which that is paused, or gets no more credit. With
+    /// `pooling`, that is while the other lanes are empty.
+    pub xoff: Bytes,
+    /// The bytes at or below which the lane resumes.
+    pub xon: Bytes,
+    /// How lossless lanes share the port's buffer, if they do.
+    pub pooling: Option<Pooling>,
+}
+
 /// The buffer of one ingress port, as its lossless lanes share it by dynamic thresholds (Choudhury and
 /// Hahne, 1998).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

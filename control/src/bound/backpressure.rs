@@ -47,10 +47,13 @@ impl Window {
             let on_the_way: f64 =
                 parts.map(|part| part.rate * part.len as f64 * (part.service + answer)).sum();
             ((on_the_way * 1.2) as u64)
-                .min(common.buffer.get() / common.lossless.iter().count() as u64)
+                .min(station.table.buffers.buffer.get() / common.lossless.iter().count() as u64)
         };
-        let ceiling =
-            common.pooling.map_or(common.xoff.get(), |pooling| pooling.ceiling(lane, held));
+        let ceiling = station
+            .table
+            .buffers
+            .pooling
+            .map_or(station.table.buffers.xoff.get(), |pooling| pooling.ceiling(lane, held));
         let (room, part) = (
             ceiling as f64 - common.max_frame() as f64,
             Common::credit_part(ceiling, common.max_frame()) as f64,
@@ -189,7 +192,10 @@ fn claims(network: &Network, output: usize) -> Vec<Claim> {
     let claim = |((input, lane), [rate, bytes, waits]): ((usize, Lane), [f64; 3])| {
         let frames = match has_credits(common) {
             true => Window::new(network, &network.stations[input], lane).spare(),
-            false => (common.xoff + common.xon).get() as f64 / 2.0 * rate / bytes,
+            false => {
+                (station.table.buffers.xoff + station.table.buffers.xon).get() as f64 / 2.0 * rate
+                    / bytes
+            }
         };
         let limit = frames / rate * station.utilisation();
         Claim { input, output, limit, backlog, wait: waits / rate }
@@ -205,7 +211,7 @@ fn find_overflows(network: &mut Network) {
             station.parts.iter().any(|part| !common.lossless.contains(part.kind.queue.0));
         let (key, bytes) = match station.ends[0].host() {
             Some(_) => ("adapter.buffer", common.adapter_buffer),
-            None if is_lossy => ("flow_control.buffer", common.buffer),
+            None if is_lossy => ("flow_control.buffer", station.table.buffers.buffer),
             None => continue,
         };
         let limit = bytes.get() as f64 * station.mean(|part| part.service / part.len as f64);

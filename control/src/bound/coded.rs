@@ -81,7 +81,7 @@ pub(super) fn drain_overloads(network: &mut Network) {
         // Otherwise a drain that has fallen behind once is seen to stay behind.
         let has_slack = !settings.protect
             && settings.congested + station.table.link.rate.bytes_in(station.table.link.delay * 4)
-                <= network.tables.common.xoff
+                <= station.table.buffers.xoff
             && Decoding::new(network, station, settings)
                 .is_some_and(|decoding| decoding.most < settings.budget.as_secs());
         let station = &mut network.stations[index];

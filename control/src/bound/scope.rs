@@ -20,15 +20,19 @@ const MOST_FOR_SIZES: usize = 2;
 pub(super) fn of_fabric(tables: &Tables) -> Option<String> {
     let common = &tables.common;
     let pauses = common.flow_control != FlowControlKind::Credit && !common.lossless.is_empty();
-    let reason = if matches!(common.steering.selection, Selection::Flowlet | Selection::Packet) {
+    let reason = if !matches!(common.steering.selection, Selection::Fixed | Selection::Hash) {
         "adaptive routing has no fixed paths; `dor`, `ecmp` and `up-down` have"
     } else if tables.faults.iter().any(|fault| fault.at > Time::ZERO) {
         "a fault with an `at` changes the fabric during the run"
-    } else if pauses && common.xoff.get() < FEWEST_FRAMES * common.max_frame() as u64 {
+    } else if pauses
+        && tables
+            .ports()
+            .any(|port| port.buffers.xoff.get() < FEWEST_FRAMES * common.max_frame() as u64)
+    {
         "`flow_control.xoff` holds so few frames that even an idle path pauses"
     } else if common.rate_control.is_some() {
         "`[rate_control]` holds packets back by its feedback"
-    } else if common.fine_pfc.is_some() {
+    } else if tables.ports().any(|port| port.fine_pfc.is_some()) {
         "F-PFC slows senders down as soon as a few frames wait"
     } else if tables.faults.iter().any(|fault| fault.action == Condition::PauseStorm) {
         "a pause storm blocks lanes whatever they hold"

@@ -14,7 +14,7 @@ mod tests;
 use xorfabric_proto::faults::Links;
 use xorfabric_proto::routes::Routes;
 use xorfabric_proto::spans::{DecodingPath, Exit, HostSet, PortCoding, Span, SpanEnd, SpanId};
-use xorfabric_proto::table::{ENGINE_STEP, PortTable, RECOVERY_WEIGHT, THREAD_LEAD, Tables};
+use xorfabric_proto::table::{PortTable, RECOVERY_WEIGHT, Tables};
 use xorfabric_proto::{Bytes, PortId, RouterId, Time, build};
 
 pub use self::audit::Reservations;
@@ -145,7 +145,8 @@ fn crossing(tables: &Tables, links: &[Exit]) -> Time {
 /// Sets how much may be under way on a span.
 fn size(tables: &Tables, exit: Exit, span: &mut Span, budget: Time) {
     let links = links(exit, span);
-    let way_back = links.iter().fold(Time::ZERO, |sum, &exit| sum + port(tables, exit).link.delay);
+    let way_back =
+        links.iter().fold(Time::ZERO, |sum, &exit| sum + port(tables, exit).link.reversed().delay);
     let rate = port(tables, exit).link.top_rate(tables.common.max_frame());
     span.round_trip = crossing(tables, &links) + way_back;
     span.room = span.paths.iter().fold(Bytes::default(), |sum, path| sum + path.window);
@@ -182,12 +183,13 @@ fn reserve(tables: &Tables, all: &mut [Vec<PortCoding>]) {
 /// recovery lane, and so how long a path can take.
 fn add_ends(tables: &Tables, all: &mut [Vec<PortCoding>], budget: Time) {
     let (frame, lanes) = (tables.common.max_frame(), tables.common.lanes.data().iter().count());
-    let handover = ENGINE_STEP + THREAD_LEAD * u64::from(tables.thread_count() > 1);
+
     // A router on the way may only have stalled, for as long as its neighbours wait for it.
     let stall =
         tables.common.hellos.filter(|_| tables.common.is_apart()).map(|hellos| hellos.patience());
     let longest_wait = |all: &[Vec<PortCoding>], exit: Exit| {
         let (link, reserve) = (port(tables, exit).link, &all[exit.0.index()][exit.1.index()]);
+        let handover = tables.handover_delay(exit.0.into(), port(tables, exit).peer);
         let ahead = reserve.recovery_reserve * (RECOVERY_WEIGHT * lanes as u64 + 1);
         link.top_rate(frame).time_for(ahead.get()) + link.longest_crossing(frame) + handover
     };

@@ -1,5 +1,6 @@
 //! From `[coding]` to when queues are drained.
 
+use xorfabric_proto::congestion::Buffers;
 use xorfabric_proto::faults::Links;
 use xorfabric_proto::settings::{self, Drain};
 use xorfabric_proto::table::{Coding, PortTable, Tables};
@@ -20,6 +21,7 @@ pub(crate) fn set(
     settings: &mut settings::Coding,
     tables: &mut Tables,
     [usual_budget, frame_time]: [Time; 2],
+    usual_buffers: Buffers,
     failed: &Links,
     warnings: &mut Vec<String>,
 ) -> Result<Atlas, Invalid> {
@@ -30,7 +32,9 @@ pub(crate) fn set(
         return Err(Invalid::new("coding.budget", "it cannot be 0", remedy));
     }
     let common = &mut tables.common;
-    let limit = if common.lossless.is_empty() { common.buffer } else { common.xoff };
+    let is_lossy = common.lossless.is_empty();
+    let limit_of = |buffers: Buffers| if is_lossy { buffers.buffer } else { buffers.xoff };
+    let limit = limit_of(usual_buffers);
     // Unless it is given, only the budget limits a segment, and the room for the decoder's burst.
     let in_room = ((limit.get() * 3 / 5) as usize / common.max_frame()).max(USUAL_GROUP);
     let in_budget = (budget.as_nanos() / frame_time.as_nanos().max(1)) as usize;
@@ -83,8 +87,8 @@ pub(crate) fn set(
     if has_loss && !protect && drain != Drain::Detour {
         warnings.push("links lose frames, and without coding.protect a lost piece takes other packets with it".into());
     }
-    let round_trip = buffers::round_trip(drained());
-    if limit < round_trip {
+    let sizes = drained().map(|port| (buffers::bdp(&port.link), limit_of(port.buffers)));
+    if let Some((round_trip, limit)) = sizes.filter(|(bdp, limit)| limit < bdp).max() {
         warnings.push(format!(
             "a link's round trip holds {round_trip}, but queues are limited to {limit}, so coding will react too late \
              and may do harm; raise flow_control.xoff or buffer to {}",

@@ -1,5 +1,7 @@
 //! Whether every choice of route arrives, and so that no packet can circle for ever.
 
+use std::collections::BTreeSet;
+
 use xorfabric_proto::faults::Links;
 use xorfabric_proto::routes::{Role, Routes};
 use xorfabric_proto::{NodeId, PortId, RouterId};
@@ -17,20 +19,41 @@ pub(crate) fn reach(topology: &Topology, routes: &[Routes], dead: &Links) -> Pro
     let linked: Vec<Vec<PortId>> = (topology.router_ids())
         .map(|at| topology.hosts_on(at).filter(|port| !dead[at.index()][port.index()]).collect())
         .collect();
-    let living = topology.router_ids().filter(|router| dead[router.index()].contains(&false));
-    let hosts: usize = living.map(|router| topology.hosts_on(router).count()).sum();
-
     let mut walk = Walk { topology, routes, dead: &dead, marks: Marks::new(routes) };
-    let mut proof =
-        Proof { unreachable_pairs: hosts * hosts.saturating_sub(1), ..Proof::default() };
+    let mut proof = Proof::default();
+
+    // A host with several links has an adapter for each, and is reached if any of those is.
+    let owners = topology.owners();
+    let owner_at = |at: RouterId, port: PortId| {
+        owners[topology.routers[at.index()][port.index()].peer.position(0)].index()
+    };
+    let words = topology.host_count().div_ceil(64);
+    // For each host, a bit for every host that reaches it.
+    let mut sources_of = vec![vec![0u64; words]; topology.host_count()];
     for to in topology.router_ids().filter(|to| !linked[to.index()].is_empty()) {
+        let mut sources = vec![0u64; words];
         for (at, ports) in topology.router_ids().zip(&linked) {
-            let partners = linked[to.index()].len() - usize::from(at == to);
-            for routers in ports.iter().filter_map(|&port| walk.follow(at, port, 0, to)) {
-                proof.unreachable_pairs -= partners;
-                proof.longest_path = proof.longest_path.max(routers.into());
+            for &port in ports {
+                if let Some(routers) = walk.follow(at, port, 0, to) {
+                    let source = owner_at(at, port);
+                    sources[source / 64] |= 1 << (source % 64);
+                    proof.longest_path = proof.longest_path.max(routers.into());
+                }
             }
         }
+        for &port in &linked[to.index()] {
+            let known = sources_of[owner_at(to, port)].iter_mut();
+            known.zip(&sources).for_each(|(known, more)| *known |= more);
+        }
+    }
+
+    let living = topology.router_ids().filter(|router| dead[router.index()].contains(&false));
+    let hosts: BTreeSet<_> =
+        living.flat_map(|at| topology.hosts_on(at).map(move |port| owner_at(at, port))).collect();
+    for &host in &hosts {
+        sources_of[host][host / 64] |= 1 << (host % 64);
+        let sources: u32 = sources_of[host].iter().map(|word| word.count_ones()).sum();
+        proof.unreachable_pairs += hosts.len() - sources as usize;
     }
     proof
 }

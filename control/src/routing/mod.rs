@@ -8,6 +8,7 @@ mod compass;
 mod dor;
 mod escape;
 mod graph;
+mod layered;
 mod odd_even;
 mod pfnf;
 mod shortest;
@@ -25,6 +26,7 @@ use xorfabric_proto::routes::{Choice, Choices, Role, Routes, RoutesBuilder};
 use xorfabric_proto::{HostId, Invalid, PortId, RouterId};
 
 pub(crate) use self::graph::Graph;
+pub(crate) use self::layered::Layered;
 use crate::topology::Topology;
 
 /// An algorithm, or what kind of topology it needs.
@@ -68,7 +70,8 @@ pub(crate) struct Style {
     pub(crate) lanes: usize,
     /// Whether a router takes the least loaded choice. If not, the flow's hash decides.
     pub(crate) is_adaptive: bool,
-    /// Whether its choices keep to the [`Graph`]'s links. If not, faults leave its tables as they are.
+    /// Whether its choices keep to the [`Graph`]'s links. If not, [`Layered`] takes over after a
+    /// fault, or the tables stay as they are.
     pub(crate) reroutes: bool,
     /// Whether it has tentative choices, under any faults.
     pub(crate) has_escapes: bool,
@@ -103,10 +106,9 @@ pub(crate) fn build<'a>(name: &str, graph: &'a Graph) -> Result<Box<dyn Algorith
 }
 
 /// What `auto` stands for, where each class can have so many `lanes`.
-pub(crate) fn automatic(topology: &Topology, has_faults: bool, lanes: usize) -> &'static str {
+pub(crate) fn automatic(topology: &Topology, lanes: usize) -> &'static str {
     let candidates: &[_] = match (&topology.grid, topology.groups) {
-        (Some(_), _) if has_faults => &["pfnf", "adaptive"],
-        (Some(_), _) => return "dor",
+        (Some(_), _) => &["dor"],
         (_, Some(_)) => &["adaptive"],
         _ if shortest::is_safe(topology) => return "ecmp",
         _ => &[],

@@ -42,14 +42,28 @@ fn levels(graph: &Graph) -> Vec<u16> {
 impl<'a> UpDown<'a> {
     pub(super) fn new(graph: &'a Graph) -> Self {
         let mut built = Self { graph, level: levels(graph), down: Vec::new(), any: Vec::new() };
-        let mut order: Vec<_> = graph.topology.router_ids().collect();
-        order.sort_by_key(|&router| built.rank(router));
+        let mut phases = built.hops_by_phase(1);
+        built.down = phases.remove(1);
+        built.any = phases.remove(0);
+        built
+    }
+
+    /// Returns the hops between any two routers for each phase of a path that goes up and then down
+    /// so many `times`. The first phase goes up, and a path may skip any.
+    pub(super) fn hops_by_phase(&self, times: usize) -> Vec<Vec<Vec<u16>>> {
+        let mut order: Vec<_> = self.graph.topology.router_ids().collect();
+        order.sort_by_key(|&router| self.rank(router));
         let mut hops = vec![vec![UNREACHED; order.len()]; order.len()];
         (0..order.len()).for_each(|router| hops[router][router] = 0);
-        order.iter().rev().for_each(|&router| built.extend(&mut hops, router, true));
-        built.down = hops.clone();
-        order.iter().for_each(|&router| built.extend(&mut hops, router, false));
-        Self { any: hops, ..built }
+        let mut phases = Vec::new();
+        for _ in 0..times {
+            order.iter().rev().for_each(|&router| self.extend(&mut hops, router, true));
+            phases.push(hops.clone());
+            order.iter().for_each(|&router| self.extend(&mut hops, router, false));
+            phases.push(hops.clone());
+        }
+        phases.reverse();
+        phases
     }
 
     /// Shortens the `hops` from `router` by those from its neighbours below it, or above it.

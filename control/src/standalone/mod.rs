@@ -15,6 +15,7 @@ use xorfabric_proto::{Bytes, Invalid, Lane, Rate, Time, build};
 
 use self::file::Role;
 pub use self::file::RouterFile;
+use crate::timers;
 use crate::topology::check_link;
 use crate::{buffers, congestion, plan};
 
@@ -42,7 +43,7 @@ impl RouterFile {
             self.port(index, addresses, interfaces.get(index).copied().unwrap_or(([2; 6], 1500)))
         };
         let mut ports = addresses.map(port).collect::<Result<Vec<_>, _>>()?;
-        let common = self.common(&ports)?;
+        let common = self.common(&mut ports)?;
         for port in &mut ports {
             let in_ring = Bytes::new(((self.ring + LONGEST_BURST) * common.max_frame()) as u64);
             port.table.headroom = in_ring + port.table.link.nominal_rate().bytes_in(PEER_REACTION);
@@ -120,7 +121,8 @@ impl RouterFile {
         Ok(build!(IpPort { table, mac, addresses, priority_tag, int }))
     }
 
-    fn common(&self, ports: &[IpPort]) -> Result<Common, Invalid> {
+    /// Returns what holds for all `ports`, and gives each its buffers and its marking.
+    fn common(&self, ports: &mut [IpPort]) -> Result<Common, Invalid> {
         let written = self.flow_control.clone();
         let mut flow_control = build!(settings::FlowControl {
             kind: written.kind.unwrap_or(FlowControlKind::None),
@@ -160,13 +162,16 @@ impl RouterFile {
         if flow_control.buffer.is_none() && !common.lossless.is_empty() && !is_shared {
             flow_control.xoff.get_or_insert(share);
         }
-        buffers::set_thresholds(&mut flow_control, &mut common, share)?;
+        let buffers = buffers::thresholds(&mut flow_control, &common, share)?;
+        common.is_live = true;
+        common.icmp_interval = timers::LIVE_ICMP_INTERVAL;
         common.watchdog = congestion::watchdog(written.watchdog, PEER_REACTION * 2)?;
-        common.marking = congestion::marking(
-            &mut self.ecn.clone(),
-            Bytes::new(common.max_frame() as u64),
-            common.buffer / 4,
-        )?;
+        let frame = Bytes::new(common.max_frame() as u64);
+        let marking = congestion::marking(&self.ecn, frame, buffers.buffer / 4)?;
+        for port in ports {
+            port.table.buffers = buffers;
+            port.table.marking = marking;
+        }
         Ok(common)
     }
 }

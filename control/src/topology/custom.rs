@@ -7,13 +7,13 @@ use xorfabric_proto::{HostId, Invalid, NodeId, did_you_mean};
 use super::{MAX_HOSTS, MAX_ROUTERS, Settings, Shape, ends_of, within_limit};
 
 pub(super) fn shape(settings: &mut Settings) -> Result<Shape, Invalid> {
-    listed(settings, false)
+    listed(settings, "link")
 }
 
-/// One whose links have been read from a file. There a host may have several.
+/// One whose links have been read from a file.
 pub(super) fn imported(settings: &mut Settings) -> Result<Shape, Invalid> {
     match settings.path {
-        Some(_) => listed(settings, true),
+        Some(_) => listed(settings, "path"),
         None => Err(Invalid::new(
             "topology.path",
             "this kind of topology needs it",
@@ -22,26 +22,22 @@ pub(super) fn imported(settings: &mut Settings) -> Result<Shape, Invalid> {
     }
 }
 
-fn listed(settings: &Settings, is_imported: bool) -> Result<Shape, Invalid> {
-    let (key, mut further) = (if is_imported { "path" } else { "link" }, Vec::new());
+/// Builds the shape of `settings.link`. A shape that is too large is blamed on `key`.
+fn listed(settings: &Settings, key: &str) -> Result<Shape, Invalid> {
+    let mut further = Vec::new();
     let mut shape = Shape::default();
     let (mut hosts, mut routers) = (BTreeSet::new(), BTreeSet::new());
     for (index, entry) in settings.link.iter().enumerate() {
         let ends = ends_of(index, entry, read_name)?;
-        let refuse = |cause: String| {
-            let remedy = "give each host one link, to a router";
-            Err(Invalid::new(format!("topology.link[{index}].ends"), cause, remedy))
-        };
         if ends.iter().all(|end| end.host().is_some()) {
-            return refuse(format!("{} and {} are both hosts", ends[0], ends[1]));
+            let cause = format!("{} and {} are both hosts", ends[0], ends[1]);
+            let remedy = "join each host to a router";
+            return Err(Invalid::new(format!("topology.link[{index}].ends"), cause, remedy));
         }
         for end in ends {
             if end.router().is_some() {
                 routers.insert(end.position(0));
             } else if !hosts.insert(end.position(0)) {
-                if !is_imported {
-                    return refuse(format!("{end} has a link already"));
-                }
                 further.push(index);
             }
         }

@@ -57,6 +57,7 @@ pub(super) fn link_properties(
         link.rate = *entry.rate.get_or_insert(link.rate);
         link.delay = *entry.delay.get_or_insert(link.delay);
         link.loss = *entry.loss.get_or_insert(link.loss);
+        link.return_delay = entry.return_delay;
         link.jitter = entry.jitter;
         link.loss_control = entry.loss_control;
         check_link(&prefix, link)?;
@@ -105,8 +106,10 @@ pub(crate) fn check_link(prefix: &str, link: &Link) -> Result<(), Invalid> {
     } else if link.rate < SLOWEST_LINK {
         let remedy = format!("rates are bits per second; give at least {SLOWEST_LINK}");
         ("rate", format!("{} is too slow for a link", link.rate), remedy)
-    } else if link.delay > LONGEST_DELAY {
-        ("delay", format!("{} is too long for a link", link.delay), too_long)
+    } else if let delay = link.delay.max(link.reversed().delay)
+        && delay > LONGEST_DELAY
+    {
+        ("delay", format!("{delay} is too long for a link"), too_long)
     } else if link.jitter > LONGEST_DELAY {
         ("jitter", format!("{} is too long for a link", link.jitter), too_long)
     } else {

@@ -192,7 +192,7 @@ impl Topology {
         for (ends, link) in shape.links.iter().zip(links) {
             let at = ends.map(|end| end.position(shape.routers));
             let numbers = at.map(|node| ports[node].len());
-            for (near, far) in [(0, 1), (1, 0)] {
+            for (near, far, link) in [(0, 1, link), (1, 0, link.reversed())] {
                 let key = keys.first().unwrap_or(&"link");
                 within_limit(key, numbers[near] + 1, MAX_PORTS, "ports on a router")?;
                 let peer_port = PortId::new(numbers[far]);
@@ -216,6 +216,15 @@ impl Topology {
     /// The hosts that have a name of their own.
     pub(crate) fn host_count(&self) -> usize {
         self.hosts.len() - self.further.0.len()
+    }
+
+    /// Returns the host to which each adapter belongs.
+    pub(crate) fn owners(&self) -> Vec<HostId> {
+        let mut owners: Vec<_> = (0..self.hosts.len()).map(HostId::new).collect();
+        for (&(host, _), adapter) in &self.further.0 {
+            owners[adapter.index()] = HostId::new(host.position(0));
+        }
+        owners
     }
 
     pub(crate) fn router_ids(&self) -> impl Iterator<Item = RouterId> + use<> {

@@ -8,6 +8,7 @@ use xorfabric_proto::settings::Drain;
 use xorfabric_proto::table::Common;
 use xorfabric_proto::wire::coding::{Envelope, Message, Piece};
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN, UNTAGGED_LEN};
+use xorfabric_proto::wire::order;
 use xorfabric_proto::wire::{rate, repair};
 
 use super::whole::Whole;
@@ -40,6 +41,8 @@ fn label_of(common: &Common, label: Label, packet: &[u8], in_fabric: bool) -> Op
     let start = int.map_or(0, |int| strip_int(&mut packet, int, |_| {}));
     let has_shim = in_fabric && common.rate_control.is_some();
     let start = start + if has_shim { rate::remove(&mut packet[start..]) } else { 0 };
+    let has_shim = in_fabric && common.reordering.is_some();
+    let start = start + if has_shim { order::remove(&mut packet[start..]) } else { 0 };
     let has_shim = in_fabric && common.repair.is_some();
     let start = start + if has_shim { repair::remove(&mut packet[start..]) } else { 0 };
     label(&packet[start..])

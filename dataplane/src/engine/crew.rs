@@ -31,7 +31,7 @@ pub(super) enum Order {
         failed: Vec<Exit>,
         has_routes: bool,
     },
-    /// Keeps all packets out of the fabric, or lets them in again.
+    /// Keeps all packets out of the fabric, or lets them in because the answer to a fault is in place.
     Hold(bool),
 }
 
@@ -163,9 +163,9 @@ impl Network {
                     router.install_coding(env, &ports, &failed, has_routes);
                 });
             }
-            Order::Hold(is_held) => self.with_each_node(|node, _| {
+            Order::Hold(is_held) => self.with_each_node(|node, env| {
                 if let Node::Adapter(adapter) = node {
-                    adapter.hold(is_held);
+                    adapter.hold(env.now, is_held);
                 }
             }),
         }

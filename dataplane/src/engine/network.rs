@@ -18,7 +18,7 @@ use crate::node::{Adapter, Collector, Env, HOST_PORT, IpRouter, Label, Logic, No
 use crate::pool::{Batch, Pool};
 use crate::port::Intake;
 
-/// The most address space for a thread's frames. Only what is used becomes memory.
+/// The address space for the frames of a router that stands alone. Only what is used becomes memory.
 pub(super) const POOL_BYTES: usize = 4 << 30;
 /// Frames that packets from outside may not take, for each port, so that nodes can always pause,
 /// acknowledge and receive.
@@ -120,8 +120,7 @@ impl Network {
 
         let stamping = tables.routers.iter().filter(|_| common.int.is_some());
         let collector = Collector::new(stamping.map(|router| router.ports.len()).sum());
-        let pool =
-            Pool::new(POOL_BYTES / frame_memory(common), headroom(common), common.max_frame())?;
+        let pool = Pool::growing(headroom(common), common.max_frame())?;
         let env = Env::new(pool, collector, label, labels);
         let outer_exits = exits.len() - router_exits.len();
         let links = own.iter().flat_map(|(_, ports)| *ports).map(|port| port.link);
@@ -324,7 +323,18 @@ impl Network {
     /// finite. At one instant, all frames arrive before any node decides what to send.
     #[inline]
     pub(super) fn advance(&mut self, horizon: Time) -> Option<Output> {
+        self.advance_to(|_| horizon)
+    }
+
+    /// Like [`Self::advance`], but it also stops after the instant at which the health of a link changes.
+    pub(super) fn advance_to_news(&mut self, horizon: Time) -> Option<Output> {
+        self.advance_to(|env| horizon.min(env.news_at))
+    }
+
+    #[inline(always)]
+    fn advance_to(&mut self, horizon: impl Fn(&Env) -> Time) -> Option<Output> {
         loop {
+            let horizon = horizon(&self.env);
             let (arrival, (deadline, waiting)) =
                 (self.arrivals.next_time(), self.deadlines.earliest());
             self.env.now = arrival.min(deadline).min(horizon).max(self.env.now);

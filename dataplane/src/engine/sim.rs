@@ -14,10 +14,8 @@ use super::network::{Network, Output};
 use super::steward::{Daemon, Steward};
 use super::whole::Whole;
 use super::{Capture, Census, Feed, FlowReport, History, Label, Snapshot, outlets};
-use crate::node::{FlowOrder, Note, Pick, WATCHDOG_TICKS};
-
-/// Where nodes can find faults by themselves, the steward looks this often in each interval of hellos.
-const LOOKS_PER_HELLO: u64 = 8;
+use crate::counters::DropReason;
+use crate::node::{FlowOrder, Note, Pick};
 
 /// Notes and reports are sent in batches of at least so many.
 const BATCH: usize = 1024;
@@ -28,7 +26,7 @@ pub struct Simulation {
     steward: Steward,
     /// When the steward has work.
     steward_at: Time,
-    look_every: Time,
+
     daemon: Option<Daemon>,
 }
 
@@ -46,11 +44,7 @@ impl Simulation {
         network.env.window = window;
         network.env.pool.prefer_huge_pages();
         steward.start_script(Time::ZERO);
-        let hellos = tables.common.hellos;
-        let look_every = hellos.map_or(Time::NEVER, |h| h.interval / LOOKS_PER_HELLO);
-        let tick = tables.common.watchdog.map_or(Time::NEVER, |time| time / WATCHDOG_TICKS.into());
-        let look_every = look_every.min(tick).max(Time::nanos(1));
-        Ok(Self { network, steward_at: steward.deadline(), steward, look_every, daemon: None })
+        Ok(Self { network, steward_at: steward.deadline(), steward, daemon: None })
     }
 
     /// Lets `daemon` answer faults with new tables. Without one, the first tables stay.
@@ -136,9 +130,8 @@ impl Simulation {
         mut receive: impl FnMut(Time, HostId, &[u8]) -> bool,
     ) -> Time {
         loop {
-            let mut stop = time.min(self.steward_at).min(self.network.env.now + self.look_every);
-            stop = stop.min(self.network.chronicle.due);
-            while let Some(Output { exit, mut frames }) = self.network.advance(stop) {
+            let mut stop = time.min(self.steward_at).min(self.network.chronicle.due);
+            while let Some(Output { exit, mut frames }) = self.network.advance_to_news(stop) {
                 let env = &mut self.network.env;
                 while let Some(frame) = frames.pop(&env.pool) {
                     let packet = &env.pool.bytes(&frame)[UNTAGGED_LEN..];
@@ -173,6 +166,11 @@ impl Simulation {
     /// Whether the fabric holds no frame, but for those that keep a link going.
     pub fn is_empty(&self) -> bool {
         self.network.is_empty()
+    }
+
+    /// Whether a frame was lost because the machine had no memory left for it. No result is valid after that.
+    pub fn is_out_of_memory(&self) -> bool {
+        self.network.env.counters.drops[DropReason::Pool] > 0
     }
 
     /// When the next thing happens.

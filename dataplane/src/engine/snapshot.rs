@@ -14,7 +14,7 @@ use crate::counters::Counters;
 use crate::measure::Distribution;
 use crate::node::{
     CodingStats, CodingSums, Collected, Collector, Decoder, DecoderStats, Encoder, EncoderStats,
-    Env, FlowControl, IntStats, LaneStats, Logic, Port,
+    Env, FlowControl, IntStats, LaneStats, Logic, Node, Port,
 };
 
 /// All counters of a fabric.
@@ -40,6 +40,9 @@ pub struct FabricStats {
     pub peak_queue_bytes: u64,
     /// The most that any decoder has held.
     pub peak_decoder_bytes: u64,
+    /// The most that any adapter has held to restore the order of packets.
+    #[serde(default)]
+    pub peak_reorder_bytes: u64,
     /// What coding has cost, if it is on.
     pub coding: Option<CodingStats>,
     /// Frames with a packet that routers have sent.
@@ -148,6 +151,7 @@ impl Snapshot {
             fabric.packet_hops = fabric.packet_hops.saturating_add(own.packet_hops);
             fabric.peak_queue_bytes = fabric.peak_queue_bytes.max(own.peak_queue_bytes);
             fabric.peak_decoder_bytes = fabric.peak_decoder_bytes.max(own.peak_decoder_bytes);
+            fabric.peak_reorder_bytes = fabric.peak_reorder_bytes.max(own.peak_reorder_bytes);
             fabric.elapsed_ns = fabric.elapsed_ns.max(own.elapsed_ns);
             links.extend(portion.snapshot.links);
             collectors.push(Collector::from(portion.int));
@@ -210,6 +214,10 @@ impl Snapshot {
             packet_hops: router_ports().map(|port| port.link.packets).sum(),
             peak_decoder_bytes: coders(whole)
                 .map(|(_, (_, decoder, _))| decoder.peak_bytes())
+                .max()
+                .unwrap_or(0),
+            peak_reorder_bytes: (whole.0.iter().flat_map(|network| &network.nodes))
+                .map(Node::peak_reorder_bytes)
                 .max()
                 .unwrap_or(0),
             coding: coding_sums(whole).map(|sums| sums.stats()),

@@ -10,7 +10,7 @@ use std::io;
 use xorfabric_proto::faults::{
     Condition, Conditions, Fault, Health, LinkId, Links, Report, Target, Update,
 };
-use xorfabric_proto::table::{Common, Link, PortTable, Tables};
+use xorfabric_proto::table::{Common, PortTable, Tables};
 use xorfabric_proto::{NodeId, PortId, RouterId, Time, build};
 
 use super::crew::{Crew, Order, View};
@@ -79,7 +79,7 @@ impl Steward {
     /// hands over each frame within `handover` of when its link delivers it.
     pub(super) fn new(tables: &Tables, handover: Time) -> Self {
         let ports = tables.nodes().flat_map(|(_, ports)| ports);
-        let flights = ports.map(|port| flight(&port.link, &tables.common));
+        let flights = ports.map(|port| flight(port, &tables.common));
         Self {
             common: tables.common.clone(),
             links: tables.links().collect(),
@@ -213,7 +213,7 @@ impl Steward {
 
     /// Gives both ends of `link` new tables, in the order of its ends.
     pub(super) fn retune(&mut self, crew: &mut dyn Crew, link: LinkId, tables: &[PortTable; 2]) {
-        self.longest_flight = self.longest_flight.max(flight(&tables[0].link, &self.common));
+        self.longest_flight = self.longest_flight.max(flight(&tables[0], &self.common));
         let orders = self.ends(link).zip(tables.clone());
         crew.obey(orders.map(|(end, table)| Order::Retune(end, table.into())).collect());
     }
@@ -310,8 +310,8 @@ impl Steward {
     fn end_drain(&mut self, crew: &mut dyn Crew) {
         if let Some(drain) = self.drain.take() {
             self.held += crew.now() - drain.since;
-            crew.obey(vec![Order::Hold(false)]);
         }
+        crew.obey(vec![Order::Hold(false)]);
     }
 
     /// For how long the adapters have been held so far.
@@ -384,9 +384,10 @@ fn install_coding(crew: &mut dyn Crew, update: &Update, has_routes: bool) {
 }
 
 /// The longest that a burst is on a link, with some room for rounding.
-fn flight(link: &Link, common: &Common) -> Time {
+fn flight(port: &PortTable, common: &Common) -> Time {
+    let link = &port.link;
     let frame = common.max_frame();
     link.longest_crossing(frame)
-        + link.frame_time(frame) * (common.burst(link) as u64 - 1)
+        + link.frame_time(frame) * (common.burst(port) as u64 - 1)
         + Time::nanos(2)
 }

@@ -89,6 +89,8 @@ pub enum Event {
     Grouped(u64, u8),
     /// It has come to the last adapter.
     Arrived,
+    /// That adapter has all packets before it, or has stopped waiting for them.
+    PutInOrder,
     /// Its destination has it.
     Delivered,
     /// It goes no further, unless it is restored.

@@ -95,6 +95,10 @@ impl Link {
     }
 
     #[inline]
+    pub(super) fn is_paced(&self) -> bool {
+        self.per_byte > 0
+    }
+
     pub(super) fn mtu(&self) -> usize {
         self.settings.mtu
     }

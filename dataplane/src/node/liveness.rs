@@ -10,42 +10,19 @@ use xorfabric_proto::{Time, build};
 /// A peer that is silent for this many intervals is asked. Its frames may be lost by chance.
 const ASK_AFTER: u32 = 2;
 
-/// Tells a node when an interval of hellos ends.
-pub(super) struct Ticker {
-    interval: Time,
-    next: Time,
-}
-
-impl Ticker {
-    pub(super) fn new(hellos: Option<Hellos>) -> Self {
-        Self::every(hellos.map_or(Time::NEVER, |hellos| hellos.interval))
-    }
-
-    pub(super) fn every(interval: Time) -> Self {
-        Self { interval, next: interval }
-    }
-
-    #[inline(always)]
-    pub(super) fn deadline(&self) -> Time {
-        self.next
-    }
-
-    /// Whether one has ended. If so, the next begins.
-    pub(super) fn is_due(&mut self, now: Time) -> bool {
-        let is_due = self.next <= now;
-        if is_due {
-            self.next = now + self.interval;
-        }
-        is_due
-    }
-}
-
 pub(crate) struct Liveness {
     health: Health,
     /// What the link really is. The node itself goes only by its carrier.
     condition: Condition,
     /// `None` without hellos.
     hellos: Option<Hellos>,
+    /// The length of this link's intervals, and when the present one ends.
+    interval: Time,
+    tick_at: Time,
+    /// Whether the link may lose hellos and resumes at any time.
+    loses_control: bool,
+    /// The intervals without a pause for which it is still watched after a black hole has ended.
+    aftercare: u8,
     /// The intervals that fit in the link's round trip. A slow or long link may miss that many more.
     slack: u32,
     /// Whether any frame has come in this interval, and for how many before it none has.
@@ -68,6 +45,10 @@ impl Liveness {
             health: Health::Up,
             condition: Condition::Up,
             hellos,
+            interval: Time::NEVER,
+            tick_at: Time::NEVER,
+            loses_control: false,
+            aftercare: 0,
             slack: 0,
             has_heard: false,
             misses: 0,
@@ -95,11 +76,40 @@ impl Liveness {
         self.owes_hello
     }
 
-    pub(super) fn set_round_trip(&mut self, round_trip: Time) {
-        let intervals =
-            self.hellos.and_then(|h| round_trip.as_nanos().checked_div(h.interval.as_nanos()));
+    /// Returns when the present interval ends.
+    #[inline(always)]
+    pub(super) fn tick_at(&self) -> Time {
+        self.tick_at
+    }
+
+    /// Starts or stops the intervals, by whether there is anything to find out. Call it after any change.
+    pub(super) fn schedule(&mut self, now: Time) {
+        let Some(hellos) = self.hellos else { return };
+        let is_unsettled = match self.condition {
+            Condition::Up => self.health != Health::Up || self.aftercare > 0 || self.loses_control,
+            _ => self.health != Health::Down,
+        };
+        if hellos.is_on_demand && !is_unsettled {
+            self.tick_at = Time::NEVER;
+        } else if self.tick_at == Time::NEVER {
+            // It goes on as if it had exchanged hellos since time zero.
+            self.tick_at = self.interval * (now.as_nanos() / self.interval.as_nanos() + 1);
+            self.has_heard |= self.health == Health::Up;
+        }
+    }
+
+    /// Follows a link with this `round_trip`, which `loses_control` frames or not.
+    pub(super) fn set_link(&mut self, round_trip: Time, loses_control: bool) {
+        self.loses_control = loses_control;
+        self.interval = match self.hellos {
+            Some(hellos) if hellos.is_on_demand => round_trip * Hellos::ROUND_TRIPS,
+            Some(hellos) => hellos.interval,
+            None => Time::NEVER,
+        }
+        .max(Time::nanos(1));
+        let intervals = round_trip.as_nanos() / self.interval.as_nanos();
         self.misses = if self.is_deaf() { u32::MAX } else { 0 };
-        self.slack = intervals.unwrap_or(0).min(u64::from(u32::MAX / 2)) as u32;
+        self.slack = intervals.min(u64::from(u32::MAX / 2)) as u32;
     }
 
     pub(super) fn is_deaf(&self) -> bool {
@@ -110,6 +120,9 @@ impl Liveness {
     /// hellos, it is used again only when both ends have heard each other.
     pub(super) fn set_condition(&mut self, condition: Condition, is_known: bool) {
         let before = std::mem::replace(&mut self.condition, condition);
+        if before == Condition::Blackhole {
+            self.aftercare = ASK_AFTER as u8;
+        }
         if condition == Condition::Down || is_known {
             (self.health, self.has_heard) = (Health::Down, false);
             (self.misses, self.peer_is_deaf) = (u32::MAX, self.hellos.is_some());
@@ -122,7 +135,9 @@ impl Liveness {
 
     /// Ends an interval, by which the link has `sent` so many frames of any kind. It may be busy with one,
     /// and a lane may be paused.
-    pub(super) fn tick(&mut self, sent: u64, is_busy: bool, is_paused: bool) {
+    pub(super) fn tick(&mut self, now: Time, sent: u64, is_busy: bool, is_paused: bool) {
+        self.tick_at = now + self.interval;
+        self.aftercare = self.aftercare.saturating_sub(u8::from(!is_paused));
         if self.condition == Condition::Down {
             return;
         } else if std::mem::take(&mut self.has_heard) {
@@ -205,7 +220,7 @@ mod tests {
         /// Runs for so many intervals, in which what each end sends `passes` or not.
         fn run(&mut self, intervals: usize, passes: [bool; 2]) -> [Health; 2] {
             for _ in 0..intervals {
-                self.0.iter_mut().for_each(|(end, sent)| end.tick(*sent, false, false));
+                self.0.iter_mut().for_each(|(end, sent)| end.tick(Time::ZERO, *sent, false, false));
                 for from in [0, 1, 0, 1, 0, 1] {
                     if self.0[from].0.owes_hello() {
                         let hello = self.0[from].0.take_hello();
@@ -234,7 +249,7 @@ mod tests {
     #[test]
     fn a_long_link_may_miss_its_round_trip_too() {
         let mut ends = Ends::new();
-        ends.0.iter_mut().for_each(|end| end.0.set_round_trip(Time::millis(65)));
+        ends.0.iter_mut().for_each(|end| end.0.set_link(Time::millis(65), false));
         assert_eq!(
             [ends.run(6, [false; 2]), ends.run(1, [false; 2])],
             [[Health::Up; 2], [Health::Suspected; 2]]
@@ -254,7 +269,7 @@ mod tests {
         let (mut end, _) = Ends::new().0.into_iter().next().unwrap();
         for sent in 1..100 {
             end.has_heard = true;
-            end.tick(sent, false, false);
+            end.tick(Time::ZERO, sent, false, false);
             assert!(!end.owes_hello() && end.health() == Health::Up);
         }
     }

@@ -8,6 +8,7 @@ mod ip_router;
 mod journal;
 mod link;
 mod liveness;
+mod pacer;
 mod port;
 mod responder;
 mod router;
@@ -39,7 +40,6 @@ pub(crate) use port::Port;
 pub(crate) use router::Router;
 pub use telemetry::IntStats;
 pub(crate) use telemetry::{Collected, Collector, Reporter, strip as strip_int};
-pub(crate) use watchdog::TICKS as WATCHDOG_TICKS;
 
 use crate::counters::{Counters, DropReason};
 use crate::pool::{Batch, Frame, Pool};
@@ -87,6 +87,11 @@ impl Node {
             Self::Adapter(adapter) => adapter.change_port(env, change),
             Self::IpRouter(_) => {}
         }
+    }
+
+    /// Returns the most bytes that the node has held to restore the order of packets.
+    pub(crate) fn peak_reorder_bytes(&self) -> u64 {
+        if let Self::Adapter(adapter) = self { adapter.peak_reorder_bytes() } else { 0 }
     }
 
     pub(crate) fn ports_mut(&mut self) -> &mut [Port] {

@@ -72,12 +72,14 @@ impl Port {
     pub(super) fn new(common: &Common, node: NodeId, id: PortId, table: &PortTable) -> Self {
         let place = (node.position(1 << 16) as u64) << 16 | id.index() as u64;
         let (flow, mut liveness) = (Flow::new(common, node, table), Liveness::new(common.hellos));
-        liveness.set_round_trip(table.link.longest_crossing(common.max_frame()) * 2);
+        let loses_control = table.link.loss_control && table.link.loss > 0.0;
+        liveness.set_link(table.link.round_trip(common.max_frame()), loses_control);
+        liveness.schedule(Time::ZERO);
         Self {
             link: Link::new(
                 id,
                 table.link,
-                common.burst(&table.link),
+                common.burst(table),
                 Rng::new(common.seed, "link", place),
             ),
             counts_frames: flow.counts_frames(),
@@ -283,13 +285,20 @@ impl Port {
         self.change_liveness(env, |liveness| liveness.set_condition(condition, is_known));
     }
 
+    /// Returns when [`Self::tick`] is due.
+    #[inline(always)]
+    pub(super) fn tick_at(&self) -> Time {
+        self.liveness.tick_at()
+    }
+
     /// Ends an interval of hellos.
     pub(super) fn tick(&mut self, env: &mut Env) {
         let (sent, is_busy) =
             (self.link.packets + self.link.control_frames, self.link.free_at() > env.now);
         // Credits have questions of their own.
         let is_paused = !matches!(self.flow, Flow::Credit(_)) && !self.flow.blocked().is_empty();
-        self.change_liveness(env, |liveness| liveness.tick(sent, is_busy, is_paused));
+        let now = env.now;
+        self.change_liveness(env, |liveness| liveness.tick(now, sent, is_busy, is_paused));
         if self.acquaintance.as_mut().is_some_and(|peer| peer.tick()) {
             self.liveness.speak();
         }
@@ -298,6 +307,7 @@ impl Port {
     fn change_liveness(&mut self, env: &mut Env, change: impl FnOnce(&mut Liveness)) {
         let (before, was_deaf) = (self.health(), self.liveness.is_deaf());
         change(&mut self.liveness);
+        self.liveness.schedule(env.now);
         self.takes_nothing = self.liveness.condition() != Condition::Up || self.is_closed();
         // The peer must know of a pause before it hears that it may send again.
         if was_deaf && !self.liveness.is_deaf()
@@ -320,9 +330,10 @@ impl Port {
 
     /// Follows a change to the link's rate, delay, jitter or loss.
     pub(super) fn retune(&mut self, common: &Common, table: &PortTable) {
-        self.link.retune(table.link, common.burst(&table.link));
+        self.link.retune(table.link, common.burst(table));
         self.flow.retune(table);
-        self.liveness.set_round_trip(table.link.longest_crossing(common.max_frame()) * 2);
+        let loses_control = table.link.loss_control && table.link.loss > 0.0;
+        self.liveness.set_link(table.link.round_trip(common.max_frame()), loses_control);
     }
 
     /// Takes a frame without a lane that no one else has claimed.

@@ -10,19 +10,21 @@ use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::fragment::Fragment;
 use xorfabric_proto::wire::icmp::{Problem, Reply};
 use xorfabric_proto::wire::ip::Packet;
-use xorfabric_proto::wire::{rate, repair};
+use xorfabric_proto::wire::{order, rate, repair};
 
 use super::{Env, remove_shim, telemetry};
 use crate::pool::{Carried, Frame, Queue, Receipt};
 
-/// Errors are limited as Linux limits its own: 1000 a second, in bursts of 50.
-const ERROR_INTERVAL: Time = Time::millis(1);
+/// The errors that may be sent at once, as in Linux.
 const ERROR_BURST: u64 = 50;
 
 pub(super) struct Responder {
     ttl: u8,
     int: Option<Int>,
     has_repair: bool,
+    has_order_shim: bool,
+    /// The least time between two errors, over a long run.
+    error_interval: Time,
     /// Whether the fabric has rate control, and if so whether that needs marks.
     rate_control: Option<bool>,
     /// When the errors so far would have been sent, one in each interval. Those that path MTU
@@ -36,6 +38,8 @@ impl Responder {
             ttl: common.host_ttl,
             int: common.int,
             has_repair: common.repair.is_some(),
+            has_order_shim: common.reordering.is_some(),
+            error_interval: common.icmp_interval,
             rate_control: common.rate_control.as_ref().map(|table| table.signal().needs_marks()),
             errors_until: [Time::ZERO; 2],
         }
@@ -53,6 +57,9 @@ impl Responder {
         let shim = packet.as_ref().and_then(rate::Shim::parse);
         if shim.is_some() {
             remove_shim(&mut env.pool, frame, rate::remove);
+        }
+        if self.has_order_shim {
+            remove_shim(&mut env.pool, frame, order::remove);
         }
         if self.has_repair {
             remove_shim(&mut env.pool, frame, repair::remove);
@@ -75,8 +82,8 @@ impl Responder {
         mtu: usize,
     ) -> Option<Frame> {
         let kind = usize::from(matches!(problem, Problem::TooBig(_)));
-        let until = self.errors_until[kind].max(env.now) + ERROR_INTERVAL;
-        if until > env.now + ERROR_INTERVAL * ERROR_BURST {
+        let until = self.errors_until[kind].max(env.now) + self.error_interval;
+        if until > env.now + self.error_interval * ERROR_BURST {
             return None;
         }
         self.reply(env, frame, |bytes| Reply::error(bytes, problem, source, self.ttl, mtu))

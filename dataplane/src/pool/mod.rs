@@ -1,5 +1,6 @@
 //! The memory of one thread's frames, and the handles into it.
 
+mod growth;
 mod queue;
 mod umem;
 mod view;
@@ -95,7 +96,9 @@ pub(crate) struct Pool {
     slots: Vec<Slot>,
     slot_size: usize,
     headroom: usize,
+    /// The slots that its memory has room for, and the most that it may grow to.
     capacity: usize,
+    limit: usize,
     first_free: u32,
     in_use: usize,
     /// The slots of the [`umem`], and a bit for each that is free.
@@ -118,6 +121,7 @@ impl Pool {
             slot_size,
             headroom,
             capacity,
+            limit: capacity,
             first_free: NONE,
             in_use: 0,
             shared: 0,
@@ -133,7 +137,10 @@ impl Pool {
 
     /// Asks for huge pages throughout. Each stalls its first user, so this is not for a live engine.
     pub(crate) fn prefer_huge_pages(&self) {
-        self.memory.prefer_huge_pages(usize::MAX);
+        // A short frame in a slot of several pages would otherwise make all of them resident.
+        if self.slot_size <= rustix::param::page_size() {
+            self.memory.prefer_huge_pages(usize::MAX);
+        }
     }
 
     /// Touches the first `frames` slots, so that using them causes no page fault.
@@ -142,16 +149,20 @@ impl Pool {
         self.memory
             .prefer_huge_pages((self.shared + frames) * self.slot_size / HUGE_PAGE * HUGE_PAGE);
         self.memory.bytes_mut(self.shared * self.slot_size, frames * self.slot_size).fill(0);
+        if self.capacity < self.limit {
+            // Only a mapping whose parts all have the same advice can grow.
+            self.memory.avoid_huge_pages();
+        }
     }
 
     pub(crate) fn in_use(&self) -> usize {
         self.in_use
     }
 
-    /// At least so many frames can still be had.
+    /// Returns how many more frames can be had, unless the machine's memory ends first.
     #[inline]
     pub(crate) fn available(&self) -> usize {
-        (self.capacity - self.shared).saturating_sub(self.in_use)
+        (self.limit - self.shared).saturating_sub(self.in_use)
     }
 
     /// A frame of `len` bytes with unspecified contents, where `0 < len <= max_frame`.
@@ -163,7 +174,7 @@ impl Pool {
             let index = self.first_free;
             self.first_free = std::mem::replace(&mut self.slots[index as usize], slot).next;
             index
-        } else if self.slots.len() < self.capacity {
+        } else if self.slots.len() < self.capacity || self.grow() {
             self.slots.push(slot);
             self.slots.len() as u32 - 1
         } else {

@@ -2,6 +2,7 @@
 
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 
+use super::Slot;
 use super::{CACHE_LINE, Frame, NONE, Pool, Receipt};
 
 /// Frames in first-in, first-out order. A frame must not change its length while it is queued.
@@ -73,6 +74,22 @@ impl Queue {
         let slot = pool.slots.get(self.head as usize)?;
         self.bytes -= u64::from(slot.len);
         Some(Frame(std::mem::replace(&mut self.head, slot.next)))
+    }
+
+    /// Returns the [slot](Frame::slot) of the last frame.
+    pub(crate) fn last_slot(&self) -> Option<usize> {
+        (!self.is_empty()).then_some(self.tail as usize)
+    }
+
+    /// Removes and returns the last frame, if it follows the frame in the slot `before`.
+    pub(crate) fn pop_last(&mut self, pool: &mut Pool, before: usize) -> Option<Frame> {
+        let tail = self.tail;
+        let is_linked = |slot: &&mut Slot| slot.next == tail && slot.len > 0;
+        let has_two = !self.is_empty() && self.head != tail;
+        pool.slots.get_mut(before).filter(|_| has_two).filter(is_linked)?.next = NONE;
+        self.tail = before as u32;
+        self.bytes -= u64::from(pool.slots[tail as usize].len);
+        Some(Frame(tail))
     }
 
     /// The bytes of the frame that would be popped next.

@@ -32,7 +32,7 @@ pub(crate) fn topology(
     let first =
         text.rows().find(|row| !row.is_heading()).ok_or_else(|| text.lacks("topology", FORMS))?;
     let links = match first.says(0, "router") || first.says(0, "node") {
-        true => anynet(text, usual.delay, scale, warnings)?,
+        true => anynet(text, usual.delay, scale)?,
         false => ns3(text, scale, warnings)?,
     };
     let nodes: BTreeSet<Node> = links.iter().flat_map(|link| link.0).collect();
@@ -159,14 +159,13 @@ fn ns3(
     Ok(links)
 }
 
-/// A latency counts in cycles, each of which is the topology's `delay`.
-fn anynet(
-    text: &Text,
-    delay: Time,
-    scale: Scale,
-    warnings: &mut Vec<String>,
-) -> Result<Vec<([Node; 2], Link)>, Error> {
-    let mut latencies = BTreeMap::<[Node; 2], Option<u64>>::new();
+/// Reads BookSim's anynet form. A latency counts in cycles, each of which is the topology's `delay`.
+///
+/// As in BookSim, a latency between routers holds only from the router that starts its row, and the other
+/// direction takes one cycle unless it is listed too. The latency of a node's link holds both ways.
+fn anynet(text: &Text, delay: Time, scale: Scale) -> Result<Vec<([Node; 2], Link)>, Error> {
+    // For each link, the latency from its first end and from its second.
+    let mut latencies = BTreeMap::<[Node; 2], [Option<u64>; 2]>::new();
     for row in text.rows().skip_while(Row::is_heading) {
         let node = |at: usize| match row.says(at, "node") || row.says(at, "router") {
             true => Ok((row.says(at, "node"), row.whole(at + 1, "number")?)),
@@ -183,18 +182,23 @@ fn anynet(
                 row.fields.get(at + 2).is_some_and(|field| !field.starts_with(char::is_alphabetic));
             let latency = has_latency.then(|| row.whole(at + 2, "latency")).transpose()?;
             let known = latencies.entry([head.min(other), head.max(other)]).or_default();
-            if known.zip(latency).is_some_and(|(known, latency)| known != latency) {
-                warnings.push(format!(
-                    "{}: a link has one delay, so the longer of its two latencies holds",
-                    row.place()
-                ));
+            let has_host = head.0 || other.0;
+            for direction in (0..2).filter(|&from| has_host || from == usize::from(head > other)) {
+                if let Some((earlier, later)) = known[direction].zip(latency)
+                    && earlier != later
+                {
+                    let cause = format!("this link has a latency of {earlier} already");
+                    return Err(row.refuse(cause, "give each direction of a link one latency"));
+                }
+                known[direction] = latency.or(known[direction]);
             }
-            (*known, at) = (latency.max(*known), at + 2 + usize::from(has_latency));
+            at += 2 + usize::from(has_latency);
         }
     }
-    let link = |cycles: u64| Some(scale.time(delay.as_nanos() as f64 * cycles as f64));
-    Ok(latencies
-        .into_iter()
-        .map(|(ends, cycles)| (ends, build!(Link { delay: link(cycles.unwrap_or(1)) })))
-        .collect())
+    let link = |cycles: [Option<u64>; 2]| {
+        let [there, back] =
+            cycles.map(|cycles| scale.time(delay.as_nanos() as f64 * cycles.unwrap_or(1) as f64));
+        build!(Link { delay: Some(there), return_delay: (back != there).then_some(back) })
+    };
+    Ok(latencies.into_iter().map(|(ends, cycles)| (ends, link(cycles))).collect())
 }

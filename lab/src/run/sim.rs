@@ -44,6 +44,7 @@ pub(crate) fn run(
         hosts.drain()?;
     }
 
+    hosts.check_memory()?;
     let Hosts { mut fabric, mut tally, .. } = hosts;
     fabric.close_feeds();
     let (snapshot, census) = (fabric.snapshot(), fabric.census());
@@ -101,9 +102,15 @@ impl<'a> Hosts<'a> {
         Ok(Self { case, progress, fabric, schedule, tally, tap: None })
     }
 
+    /// Fails if the simulator itself has lost a frame, since the result would blame the fabric for that.
+    fn check_memory(&self) -> Result<(), Error> {
+        if self.fabric.is_out_of_memory() { Err(Error::out_of_frames()) } else { Ok(()) }
+    }
+
     /// Ends a `step`, after this `share` of the run. It fails on Ctrl-C, and once the tap's reader has enough.
     #[inline]
     fn look(&mut self, step: usize, share: f64) -> Result<(), Error> {
+        self.check_memory()?;
         if self.tap.take_if(|(capture, reader)| !reader(capture)).is_some() {
             return Err(Error::interrupted());
         }

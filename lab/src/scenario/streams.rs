@@ -6,6 +6,7 @@ use serde::de::{self, Deserializer};
 use serde::{Deserialize, Serialize};
 use xorfabric_control::{Pattern, Plan};
 use xorfabric_proto::random::Rng;
+use xorfabric_proto::wire::ethernet;
 use xorfabric_proto::wire::reliable::HEADERS_LEN;
 use xorfabric_proto::{Bytes, Invalid, Lane, Rate, Time};
 
@@ -19,6 +20,8 @@ use crate::traffic::{Map, probe};
 const MOST_FLOWS: f64 = 20e6;
 /// Not the machine's own default, which differs from one to the next.
 const USUAL_CONGESTION: &str = "cubic";
+/// The largest share by which a gap of a constant source differs from the mean.
+const MOST_DRIFT: f64 = 0.05;
 const USUAL_SIZE: u64 = 1500;
 /// A source may offer more than its link takes, but this much more is a slip, such as 80 for 80%.
 const HIGHEST_LOAD: f64 = 10.0;
@@ -35,7 +38,7 @@ pub(crate) struct Traffic {
     /// When it starts.
     #[serde(default)]
     start: Time,
-    /// When it stops, if before the end.
+    /// When it stops, if before the end. Flows that are still running then are given up.
     stop: Option<Time>,
     /// The sources.
     #[schemars(with = "Option<super::schema::Hosts>")]
@@ -139,8 +142,12 @@ pub(crate) struct Stream {
     /// IP bits per second of each sender while it is on, if anything arrives at a rate.
     pub(crate) bps: Option<f64>,
     pub(crate) arrivals: Arrivals,
+    /// The largest share by which a gap between constant arrivals differs from the mean.
+    pub(crate) drift: f64,
     pub(crate) burst: Option<Burst>,
     pub(crate) start: Time,
+    /// When its running flows are given up, or never.
+    pub(crate) give_up: Time,
     /// No later than the scenario's duration, or for a program the end of its drain.
     pub(crate) stop: Time,
     /// Those of packets are adapters. A list of flows has none.
@@ -331,6 +338,14 @@ pub(super) fn resolve(
     Ok(streams)
 }
 
+/// Returns how far the gaps of a constant source may vary, so that its own packets never have to queue for it.
+fn drift(scenario: &Scenario, bps: f64, size: usize) -> f64 {
+    let topology = &scenario.topology;
+    let narrowest = topology.rate.min(topology.host_rate.unwrap_or(topology.rate));
+    let on_wire = bps * ethernet::wire_len(ethernet::TAGGED_LEN + size) as f64 / size as f64;
+    (1.0 - on_wire / narrowest.as_bps() as f64).abs().min(MOST_DRIFT)
+}
+
 impl Traffic {
     /// Refuses a key that has no meaning beside the others.
     fn check_keys(&self, prefix: &str) -> Result<(), Invalid> {
@@ -467,8 +482,15 @@ impl Traffic {
         if self.command.is_none() && !self.flows.as_ref().is_some_and(flows::Written::is_listed) {
             self.class.get_or_insert(0);
         }
+        // Only a `stop` that was asked for ends running flows, so none is filled in for them.
+        let give_up = self.stop.unwrap_or(Time::NEVER);
+        if self.flows.is_none() {
+            self.stop.get_or_insert(end.max(self.start + Time::nanos(1)));
+        }
         Ok(Stream {
             name: self.name.clone(),
+            drift: drift(scenario, bps.unwrap_or(0.0), size as usize),
+            give_up,
             kind,
             class: self.class,
             size: size as usize,
@@ -476,7 +498,7 @@ impl Traffic {
             arrivals: self.arrivals.unwrap_or_default(),
             burst: self.burst,
             start: self.start,
-            stop: (*self.stop.get_or_insert(end.max(self.start + Time::nanos(1)))).min(end),
+            stop: give_up.min(end),
             senders,
         })
     }

@@ -53,6 +53,8 @@ impl TopologyFile {
                 Invalid::new(key, cause, "hosts and routers are each numbered from 0, in the order of the file's numbers")
             })?;
             let link = &mut links[place];
+            // A delay in the scenario holds both ways.
+            link.return_delay.take_if(|_| entry.delay.is_some());
             (link.rate, link.delay, link.loss) =
                 (entry.rate.or(link.rate), entry.delay.or(link.delay), entry.loss.or(link.loss));
             (link.jitter, link.loss_control, link.mtu) =

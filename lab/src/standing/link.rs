@@ -56,7 +56,7 @@ pub fn link(name: &str, names: [&str; 2], action: &str, values: &[String]) -> Re
             let algorithm = &case.scenario.routing.algorithm;
             tracing::warn!(
                 "`{algorithm}` does not route around faults, so all that needs this link is lost; \
- `up` with `--set routing.algorithm=adaptive` would"
+                 `up` with `--set routing.reroute=true` would"
             );
         }
         return state.ask_engine(LINK, Some(&Change::Condition(Target::Link(link), condition)));
@@ -100,5 +100,6 @@ fn with_values(
     };
     let overrides = values.iter().map(read).collect::<Result<Vec<_>, _>>()?;
     let text = toml::to_string(&scenario).map_err(Error::failed)?;
-    Source::parse(state.scenario().display().to_string(), text.as_bytes())?.load(&overrides)
+    Source::parse(state.scenario().display().to_string(), text.as_bytes())?
+        .load_for(&overrides, true)
 }

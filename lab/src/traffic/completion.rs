@@ -78,6 +78,9 @@ pub(crate) struct FlowResult {
     pub(crate) started: usize,
     pub(crate) finished: usize,
     pub(crate) unfinished: usize,
+    /// Those of the unfinished that were given up at their `stop`.
+    #[serde(default)]
+    pub(crate) stopped: usize,
     pub(super) mean_bytes: Option<f64>,
     /// The IP bytes of the flows that started, and those that arrived, as shares of their sources' links.
     pub(crate) offered_load: Option<f64>,

@@ -41,6 +41,11 @@ pub(crate) struct Flow {
 }
 
 impl Flow {
+    /// Whether it was given up at its `stop`, in a run that could last until `end`.
+    fn was_stopped(&self, end: Time) -> bool {
+        self.completion.is_none() && self.stop <= end
+    }
+
     pub(crate) fn slowdown(&self) -> Option<f64> {
         Some((self.completion?.as_nanos() as f64 / self.ideal?.as_nanos().max(1) as f64).max(1.0))
     }
@@ -69,7 +74,8 @@ fn ideal(links: &[Link], bytes: u64, packet_len: usize, has_int: bool) -> Time {
         (first, gap) = (first + full.ceil(), gap.max(full));
         let free = before.checked_sub(1).map_or(0.0, |others| first + others as f64 * gap);
         last = free.max(last) + nanos(link, last_len + added).ceil();
-        fixed += nanos(link, HEADERS_LEN).ceil() + 2.0 * link.delay.as_nanos() as f64;
+        fixed += nanos(link, HEADERS_LEN).ceil()
+            + (link.delay + link.reversed().delay).as_nanos() as f64;
     }
     Time::nanos((last + fixed) as u64)
 }
@@ -82,7 +88,7 @@ fn arrivals(index: usize, stream: &Stream, seed: u64) -> Vec<Listed> {
         Some(Supply::Listed(all)) => {
             let moved = |flow: &Listed| Listed {
                 start: stream.start + flow.start,
-                stop: stream.start + flow.stop,
+                stop: (stream.start + flow.stop).min(stream.give_up),
                 ..*flow
             };
             return all.iter().map(moved).filter(|flow| flow.start < stream.stop).collect();
@@ -96,7 +102,7 @@ fn arrivals(index: usize, stream: &Stream, seed: u64) -> Vec<Listed> {
         port: None,
         bytes: cdf.size_at(sizes.fraction()),
         start,
-        stop: Time::NEVER,
+        stop: stream.give_up,
     };
     if stream.bps.is_some() {
         return Schedule::of([(index, stream)].into_iter(), seed)
@@ -234,6 +240,7 @@ impl<'a> Workload<'a> {
                     (outcome.finished.map(|at| at - flow.start), outcome.watched_bytes);
             }
         }
+        let end = scenario.duration + scenario.drain_timeout;
         let mut by_stream = vec![Vec::new(); streams.len()];
         self.flows.iter().for_each(|flow| by_stream[usize::from(flow.stream)].push(flow));
 
@@ -289,6 +296,7 @@ impl<'a> Workload<'a> {
                     offered_load: load(offered),
                     achieved_load: load(delivered),
                     retransmitted: packets.map(|packets| packets.retransmitted),
+                    stopped: own.iter().filter(|flow| flow.was_stopped(end)).count(),
                     ..FlowResult::of(&own, scenario.warmup, &flows.buckets)
                 }),
                 ..TrafficResult::default()

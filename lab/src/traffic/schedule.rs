@@ -19,25 +19,54 @@ struct Source<'a> {
     gap: f64,
     /// When the next packet is due, in nanoseconds of the time that the stream is on.
     clock: f64,
-    /// Where in its gap, and in its round of targets, a constant source starts. Otherwise all
-    /// would send at the same instants, to the same host.
-    phase: (f64, u64),
+    /// Where in its gap a constant source sends, from 0 to 1, and by how much that moves with each packet.
+    ///
+    /// Real senders have clocks of their own. With fixed phases, sources of equal rate would meet in
+    /// the same order for the whole run, and the seed would decide which waits or is dropped.
+    phase: f64,
+    drift: f64,
+    /// The target that a constant source starts with. Otherwise all would send to the same host at once.
+    first_target: u64,
     sequence: u64,
 }
 
 impl<'a> Source<'a> {
     fn new(seed: u64, index: usize, stream: &'a Stream, sender: &'a Sender, gap: f64) -> Self {
         let mut rng = Rng::new(seed, &stream.name, sender.host.index() as u64);
-        let phase = (rng.fraction(), rng.below(sender.target_count() as u64));
-        let mut source = Self { index, stream, sender, rng, gap, clock: 0.0, phase, sequence: 0 };
+        let mut source = Self {
+            index,
+            stream,
+            sender,
+            gap,
+            clock: 0.0,
+            phase: rng.fraction(),
+            drift: 0.0,
+            first_target: rng.below(sender.target_count() as u64),
+            sequence: 0,
+            rng,
+        };
         source.wind();
         source
+    }
+
+    /// Moves the phase on. It sweeps from one end of the gap to the other and back, at a new speed each time.
+    fn drift(&mut self) {
+        let next = self.phase + self.drift;
+        if self.drift != 0.0 && (0.0..1.0).contains(&next) {
+            self.phase = next;
+        } else {
+            let speed = self.stream.drift * (0.5 + self.rng.fraction() / 2.0);
+            self.drift = if self.phase < 0.5 { speed } else { -speed };
+        }
     }
 
     /// Sets the clock for the packet with the current sequence number.
     fn wind(&mut self) {
         self.clock = match self.stream.arrivals {
-            Arrivals::Constant => (self.sequence as f64 + self.phase.0) * self.gap,
+            Arrivals::Constant => {
+                self.drift();
+                (self.sequence as f64 + self.phase) * self.gap
+            }
             // The library's logarithm, unlike the system's, is the same on every machine.
             Arrivals::Poisson => self.clock - libm::log(1.0 - self.rng.fraction()) * self.gap,
         };
@@ -55,7 +84,7 @@ impl<'a> Source<'a> {
     fn take(&mut self, due: Time) -> Probe {
         let targets = self.sender.target_count() as u64;
         let target = match self.stream.arrivals {
-            Arrivals::Constant => (self.phase.1 + self.sequence) % targets,
+            Arrivals::Constant => (self.first_target + self.sequence) % targets,
             // Taking turns would make what each target sees smoother than Poisson.
             Arrivals::Poisson => self.rng.below(targets),
         };

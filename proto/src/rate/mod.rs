@@ -16,6 +16,7 @@ mod timely;
 
 use serde::{Deserialize, Serialize};
 
+use crate::table::PortTable;
 use crate::wire::rate::LinkReport;
 use crate::{Bytes, Invalid, Rate, Time};
 
@@ -28,12 +29,12 @@ algorithms! {
 }
 
 /// What defaults are scaled by, and sources start from. All bytes here are those on the wire.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Path {
     /// The rate of the source's link.
     pub line: Rate,
-    /// The round trip of the longest path while it is idle.
+    /// The base RTT, which is at least that of the longest path over usual links.
     pub round_trip: Time,
     /// The longest frame.
     pub frame: Bytes,
@@ -140,14 +141,14 @@ trait Algorithm: Send + 'static {
 /// One adapter's algorithm, with a state for each of its sources. Those have numbers,
 /// from 0 on in the order of their first starts.
 pub trait Sources: Send {
-    /// What it needs.
-    fn signal(&self) -> Signal;
+    /// What it needs on the path with this index.
+    fn signal(&self, path: usize) -> Signal;
 
     /// Whether each reliable flow is a source by itself.
     fn is_per_flow(&self) -> bool;
 
-    /// Starts the next `source`, or one that it has afresh.
-    fn start(&mut self, source: usize, now: Time);
+    /// Starts the next `source`, or one that it has afresh, on the path with this index.
+    fn start(&mut self, source: usize, path: usize, now: Time);
 
     /// How `source` may send `now`.
     fn limits(&mut self, source: usize, now: Time) -> Limits;
@@ -160,22 +161,33 @@ pub trait Sources: Send {
 }
 
 struct States<A: Algorithm> {
-    algorithm: A,
-    path: Path,
-    states: Vec<A::State>,
+    /// Each path, with the algorithm's parameters for it.
+    paths: Vec<(Path, A)>,
+    /// For each source, the index of its path, and its state.
+    states: Vec<(usize, A::State)>,
+}
+
+impl<A: Algorithm> States<A> {
+    fn of(&mut self, source: usize) -> (&A, &Path, &mut A::State) {
+        let (index, state) = &mut self.states[source];
+        let (path, algorithm) = &self.paths[*index];
+        (algorithm, path, state)
+    }
 }
 
 impl<A: Algorithm> Sources for States<A> {
-    fn signal(&self) -> Signal {
-        self.algorithm.signal()
+    fn signal(&self, path: usize) -> Signal {
+        let (_, algorithm) = &self.paths[path];
+        algorithm.signal()
     }
 
     fn is_per_flow(&self) -> bool {
         A::IS_PER_FLOW
     }
 
-    fn start(&mut self, source: usize, now: Time) {
-        let state = self.algorithm.start(&self.path, now);
+    fn start(&mut self, source: usize, index: usize, now: Time) {
+        let (path, algorithm) = &self.paths[index];
+        let state = (index, algorithm.start(path, now));
         match self.states.get_mut(source) {
             Some(known) => *known = state,
             None => self.states.push(state),
@@ -183,15 +195,18 @@ impl<A: Algorithm> Sources for States<A> {
     }
 
     fn limits(&mut self, source: usize, now: Time) -> Limits {
-        self.algorithm.limits(&self.path, &mut self.states[source], now)
+        let (algorithm, path, state) = self.of(source);
+        algorithm.limits(path, state, now)
     }
 
     fn sent(&mut self, source: usize, bytes: u64) {
-        self.algorithm.sent(&self.path, &mut self.states[source], bytes);
+        let (algorithm, path, state) = self.of(source);
+        algorithm.sent(path, state, bytes);
     }
 
     fn handle_answer(&mut self, source: usize, answer: &Answer) {
-        self.algorithm.handle_answer(&self.path, &mut self.states[source], answer);
+        let (algorithm, path, state) = self.of(source);
+        algorithm.handle_answer(path, state, answer);
     }
 }
 
@@ -199,25 +214,38 @@ impl<A: Algorithm> Sources for States<A> {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Table {
+    /// What these leave out follows each source's path.
     settings: RateControl,
-    /// That of the fastest host.
+    /// The path of a usual host over usual links.
     pub path: Path,
 }
 
 impl Table {
-    /// Checks `settings`, and fills in their defaults for `path`. `None` if they ask for no rate control.
-    pub fn new(settings: &mut RateControl, path: Path) -> Result<Option<Self>, Invalid> {
-        let is_on = settings.resolve(&path, path)?.is_some();
-        Ok(is_on.then(|| Self { settings: settings.clone(), path }))
+    /// Stamps are compared within nine minutes, which must hold many round trips.
+    pub const LONGEST_ROUND_TRIP: Time = Time::millis(10_000);
+
+    /// Returns the table for checked `settings`, or `None` if they ask for no rate control.
+    pub fn new(settings: &RateControl, path: Path) -> Option<Self> {
+        (settings.algorithm != "none").then(|| Self { settings: settings.clone(), path })
     }
 
     /// What the algorithm needs.
     pub fn signal(&self) -> Signal {
-        self.sources(self.path.line).map_or(Signal::Answers, |sources| sources.signal())
+        self.sources(&[self.path]).map_or(Signal::Answers, |sources| sources.signal(0))
     }
 
-    /// The algorithm for an adapter whose link has this rate. `None` if the table is not sound.
-    pub fn sources(&self, line: Rate) -> Option<Box<dyn Sources>> {
-        self.settings.clone().resolve(&self.path, Path { line, ..self.path }).ok()?
+    /// Returns a path for each of the [base RTTs](crate::table::PathTable::round_trips) of the adapter with this `port`.
+    pub fn paths_of(&self, port: &PortTable) -> Vec<Path> {
+        let path = |own: Time| Path {
+            line: port.link.nominal_rate(),
+            round_trip: self.settings.round_trip.unwrap_or(own.min(Self::LONGEST_ROUND_TRIP)),
+            frame: self.path.frame,
+        };
+        port.paths.round_trips().into_iter().map(path).collect()
+    }
+
+    /// Returns the algorithm for an adapter with these `paths`, or `None` if the table is not sound.
+    pub fn sources(&self, paths: &[Path]) -> Option<Box<dyn Sources>> {
+        self.settings.sources(paths)
     }
 }

@@ -62,17 +62,25 @@ macro_rules! algorithms {
                 tables.into_iter().filter(|table| !table.1 && table.0 != self.algorithm).map(|table| table.0)
             }
 
-            /// Checks all tables, and fills in that of the algorithm for the `fabric`. Gives its sources
-            /// for a host with this `path`.
-            fn resolve(&mut self, fabric: &Path, path: Path) -> Result<Option<Box<dyn Sources>>, Invalid> {
-                $(self.$name.clone().resolve(stringify!($name), fabric)?;)*
+            /// Checks all tables, and fills in the defaults of the algorithm's own for `path`.
+            pub fn resolve(&mut self, path: &Path) -> Result<(), Invalid> {
+                $(self.$name.clone().resolve(stringify!($name), path)?;)*
                 match &self.algorithm[..] {
-                    "none" => Ok(None),
-                    $(name @ stringify!($name) => {
-                        let algorithm = self.$name.resolve(name, fabric)?;
-                        Ok(Some(Box::new(States { algorithm, path, states: Vec::new() })))
-                    })*
+                    "none" => Ok(()),
+                    $(name @ stringify!($name) => self.$name.resolve(name, path).map(drop),)*
                     other => Err(Invalid::unknown("rate_control.algorithm", "algorithm", other, Self::NAMES)),
+                }
+            }
+
+            /// Returns the algorithm with its parameters for each of these `paths`.
+            fn sources(&self, paths: &[Path]) -> Option<Box<dyn Sources>> {
+                match &self.algorithm[..] {
+                    $(name @ stringify!($name) => {
+                        let tune = |&path| Some((path, self.$name.clone().resolve(name, &path).ok()?));
+                        let paths = paths.iter().map(tune).collect::<Option<_>>()?;
+                        Some(Box::new(States { paths, states: Vec::new() }))
+                    })*
+                    _ => None,
                 }
             }
         }

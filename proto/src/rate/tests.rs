@@ -12,10 +12,10 @@ const ROUND_TRIP: Time = Time::micros(20);
 const CAPACITY: u64 = 25_000;
 
 fn start(algorithm: &str) -> Box<dyn Sources> {
-    let mut settings = RateControl { algorithm: algorithm.into(), ..RateControl::default() };
-    let table = Table::new(&mut settings, Path::new(LINE, ROUND_TRIP, Bytes::new(1500)));
-    let mut sources = table.unwrap().unwrap().sources(LINE).unwrap();
-    sources.start(0, Time::ZERO);
+    let settings = RateControl { algorithm: algorithm.into(), ..RateControl::default() };
+    let path = Path::new(LINE, ROUND_TRIP, Bytes::new(1500));
+    let mut sources = Table::new(&settings, path).unwrap().sources(&[path]).unwrap();
+    sources.start(0, 0, Time::ZERO);
     sources
 }
 

@@ -146,6 +146,9 @@ pub struct Link {
     pub rate: Option<Rate>,
     /// In place of the topology's delay.
     pub delay: Option<Time>,
+    /// The delay from the second end to the first, where an imported file gives each direction its own.
+    #[serde(skip)]
+    pub return_delay: Option<Time>,
     /// The most that is added, uniformly at random, to a frame's delay.
     pub jitter: Time,
     /// In place of the topology's loss.
@@ -183,8 +186,14 @@ impl Default for Adapter {
 pub struct Routing {
     /// The name of the algorithm, or `auto`.
     pub algorithm: String,
-    /// What an adaptive algorithm makes each choice for.
-    pub granularity: Granularity,
+    /// Whether faults lead to new routes.
+    pub reroute: Option<bool>,
+    /// What a path is chosen for.
+    pub granularity: Option<Granularity>,
+    /// Whether the last adapter restores the order of packets that took different paths.
+    pub in_order: Option<bool>,
+    /// The most bytes that an adapter holds for that.
+    pub reorder_buffer: Option<Bytes>,
     /// The silence that ends a flowlet.
     pub flowlet_gap: Option<Time>,
     /// Whether to run tables that fail the proof.
@@ -201,7 +210,10 @@ impl Default for Routing {
     fn default() -> Self {
         Self {
             algorithm: "auto".into(),
-            granularity: Granularity::Flowlet,
+            reroute: None,
+            granularity: None,
+            in_order: None,
+            reorder_buffer: None,
             flowlet_gap: None,
             allow_deadlock: false,
             hello: None,
@@ -363,9 +375,9 @@ impl<'de> Deserialize<'de> for Segment {
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 #[non_exhaustive]
 pub struct Reliable {
-    /// The IP bytes that a flow may have unacknowledged.
+    /// The IP bytes that a flow may have unacknowledged. Without it there is no limit.
     pub window: Option<Bytes>,
-    /// For how long it waits for an acknowledgement before it goes back.
+    /// The RTO: for how long a flow waits for an ACK before it asks what has arrived.
     pub timeout: Option<Time>,
 }
 

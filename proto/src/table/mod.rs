@@ -1,10 +1,12 @@
 //! Tables: all that a node is told. The control daemon builds them, and sends them as JSON.
 
+mod paths;
 mod verify;
 
 use serde::{Deserialize, Serialize};
 
-use crate::congestion::{FinePfc, Marking, Pooling};
+pub use self::paths::{PathProfile, PathRange, PathTable};
+use crate::congestion::{Buffers, FinePfc, Marking};
 use crate::faults::{Conditions, Fault, LinkId, Links};
 use crate::random::mix;
 use crate::routes::Routes;
@@ -67,9 +69,15 @@ impl Tables {
     }
 
     /// The most by which a live engine may hand over a frame between these nodes later than their
-    /// link delivered it, on the fabric's clock.
+    /// link delivered it, on the fabric's clock. A simulation is never late.
     pub fn handover_delay(&self, a: NodeId, b: NodeId) -> Time {
-        ENGINE_STEP + if self.thread_of(a) == self.thread_of(b) { Time::ZERO } else { THREAD_LEAD }
+        if !self.common.is_live {
+            Time::ZERO
+        } else if self.thread_of(a) == self.thread_of(b) {
+            ENGINE_STEP
+        } else {
+            ENGINE_STEP + THREAD_LEAD
+        }
     }
 
     /// The number of threads.
@@ -83,6 +91,16 @@ impl Tables {
             let once = ports.iter().enumerate().filter(move |(_, port)| node < port.peer);
             once.map(move |(i, port)| ([node, port.peer].into(), [PortId::new(i), port.peer_port]))
         })
+    }
+
+    /// Returns the ports of all routers and adapters.
+    pub fn ports(&self) -> impl Iterator<Item = &PortTable> + Clone {
+        self.routers.iter().flat_map(|router| &router.ports).chain(&self.adapters)
+    }
+
+    /// Returns the ports of all routers and adapters, to be changed.
+    pub fn ports_mut(&mut self) -> impl Iterator<Item = &mut PortTable> {
+        self.routers.iter_mut().flat_map(|router| &mut router.ports).chain(&mut self.adapters)
     }
 
     /// Every node with its ports: the routers, then the adapters.
@@ -101,6 +119,8 @@ impl Tables {
 pub struct Common {
     /// The scenario's seed.
     pub seed: u64,
+    /// Whether the fabric runs on the wall clock.
+    pub is_live: bool,
     /// The number of hosts.
     pub host_count: usize,
     /// The largest IP packet that a host may send.
@@ -113,6 +133,10 @@ pub struct Common {
     pub lanes: LanePlan,
     /// How a router picks among its choices.
     pub steering: Steering,
+    /// The restoring of order at the last adapter, if it is on.
+    pub reordering: Option<Reordering>,
+    /// The least time between two ICMP errors of a router, over a long run.
+    pub icmp_interval: Time,
     /// Hellos, if they are sent.
     pub hellos: Option<Hellos>,
     /// From a node's noticing a fault until the daemon is asked about it.
@@ -121,23 +145,12 @@ pub struct Common {
     pub flow_control: FlowControlKind,
     /// The lanes that it protects.
     pub lossless: LaneSet,
-    /// The bytes of lossy lanes that may wait at an egress port.
-    pub buffer: Bytes,
-    /// The bytes from one ingress port and lane above which it is paused, or gets no more credit. With
-    /// `pooling`, that is while the other lanes are empty.
-    pub xoff: Bytes,
-    /// The bytes at or below which it resumes.
-    pub xon: Bytes,
-    /// How lossless lanes share a port's buffer, if they do.
-    pub pooling: Option<Pooling>,
-    /// F-PFC, if it is on.
-    pub fine_pfc: Option<FinePfc>,
+
     /// The frames that pauses are sent in.
     pub pause_encoding: PauseEncoding,
     /// For how long a router's lane may be blocked before its packets are dropped.
     pub watchdog: Option<Time>,
-    /// ECN marking, if it is on.
-    pub marking: Option<Marking>,
+
     /// The adapters' rate control, if it is on.
     pub rate_control: Option<rate::Table>,
     /// The most by which an adapter's clock is ahead of the fabric's.
@@ -165,16 +178,18 @@ impl Common {
     /// What `ring` may be, as a power of two.
     pub const RINGS: std::ops::RangeInclusive<usize> = 256..=65_536;
 
-    /// The frames that `link` sends at once. Only one that is neither paced nor random sends
+    /// The frames that the link of `port` sends at once. Only one that is neither paced nor random sends
     /// several, never so many that they alone fill a buffer, and not where a queue's depth starts
     /// coding or sets a rate.
-    pub fn burst(&self, link: &Link) -> usize {
+    pub fn burst(&self, port: &PortTable) -> usize {
+        let link = &port.link;
+        let Buffers { buffer, xoff, .. } = port.buffers;
         let is_plain =
             link.rate == Rate::UNLIMITED && link.loss == 0.0 && link.jitter == Time::ZERO;
-        let room = if self.lossless.is_empty() { self.buffer } else { self.xoff.min(self.buffer) };
+        let room = if self.lossless.is_empty() { buffer } else { xoff.min(buffer) };
         let fitting = (room.get() / 2 / self.max_frame() as u64).clamp(1, LONGEST_BURST as u64);
         let is_fine =
-            self.coding.is_some() || self.fine_pfc.is_some() || self.rate_control.is_some();
+            self.coding.is_some() || port.fine_pfc.is_some() || self.rate_control.is_some();
         if is_plain && !is_fine { fitting as usize } else { 1 }
     }
 
@@ -218,8 +233,16 @@ pub struct Steering {
     pub least_spare_ttl: u8,
     /// The silence that ends a flowlet.
     pub flowlet_gap: Time,
-    /// For how long a lane may be blocked before its packets are routed again.
-    pub patience: Time,
+}
+
+/// How the last adapter restores the order of packets that took different paths.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Reordering {
+    /// The most bytes of frames that one adapter holds.
+    pub buffer: Bytes,
+    /// A packet with a lower TTL might not arrive, and gets no sequence number.
+    pub least_ttl: u8,
 }
 
 /// What decides among the choices of one role.
@@ -232,10 +255,19 @@ pub enum Selection {
     Fixed,
     /// The flow's hash, among the links that work.
     Hash,
+    /// Chance, for each packet, among the links that work.
+    Spray,
     /// The least load at the start of each flowlet.
     Flowlet,
     /// The least load for each packet.
     Packet,
+}
+
+impl Selection {
+    /// Whether the packets of one flow may each take another path.
+    pub fn is_by_packet(self) -> bool {
+        matches!(self, Self::Spray | Self::Packet)
+    }
 }
 
 /// How a link that has fallen silent is found.
@@ -244,6 +276,9 @@ pub enum Selection {
 pub struct Hellos {
     /// The time between two on a link that carries nothing else.
     pub interval: Time,
+    /// Whether only the links that have something to find out send any, each at the interval of
+    /// four of its own round trips. That spares a simulation the hellos of healthy links.
+    pub is_on_demand: bool,
     /// The intervals without any frame after which a link is suspected.
     pub misses: u8,
 }
@@ -251,6 +286,9 @@ pub struct Hellos {
 impl Hellos {
     /// A link is given up after this many times `misses`. A peer that only stalls is back by then.
     pub const GIVE_UP: u32 = 5;
+
+    /// The round trips in an interval that follows its link.
+    pub const ROUND_TRIPS: u64 = 4;
 
     /// For how long a link is silent before it is given up.
     pub fn patience(self) -> Time {
@@ -302,7 +340,7 @@ pub struct Coding {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Repair {
-    /// The most delay that it may add.
+    /// The most delay that it may add to a dynamic segment.
     pub budget: Time,
     /// The packets of each segment, if that is fixed: up to [`crate::wire::repair::MAX_PACKETS`].
     pub packets: Option<usize>,
@@ -314,14 +352,35 @@ pub struct Repair {
     pub longest_packet: usize,
 }
 
+impl Repair {
+    /// A segment of a fixed size stays open for up to this many base RTTs. That is half the default
+    /// RTO, so a lost packet is repaired before its sender asks.
+    const ROUND_TRIPS: u64 = 16;
+
+    /// Returns the longest that a packet on this `path` waits for the repair of an earlier one.
+    pub fn longest_wait(&self, path: PathProfile) -> Time {
+        if self.packets.is_some() { path.round_trip * Self::ROUND_TRIPS } else { self.budget }
+    }
+}
+
 /// How adapters send flows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Reliable {
-    /// The IP bytes that a flow may have unacknowledged.
-    pub window: Bytes,
-    /// For how long it waits for an acknowledgement before it goes back.
-    pub timeout: Time,
+    /// The IP bytes that a flow may have unacknowledged, if that is limited.
+    pub window: Option<Bytes>,
+    /// The RTO, unless it follows each flow's path.
+    pub timeout: Option<Time>,
+}
+
+impl Reliable {
+    /// The base RTTs in the default RTO.
+    const ROUND_TRIPS: u64 = 32;
+
+    /// Returns the RTO of a flow whose path has this base RTT.
+    pub fn timeout_for(&self, round_trip: Time) -> Time {
+        self.timeout.unwrap_or((round_trip * Self::ROUND_TRIPS).min(Time::LONGEST))
+    }
 }
 
 /// The table of one router.
@@ -344,8 +403,16 @@ pub struct PortTable {
     pub peer: NodeId,
     /// The port at the other end.
     pub peer_port: PortId,
-    /// What the link is like, in either direction.
+    /// What the link does to the frames that leave by this port.
     pub link: Link,
+    /// The limits on what waits here. Both ends of a link have the same.
+    pub buffers: Buffers,
+    /// F-PFC, if it is on.
+    pub fine_pfc: Option<FinePfc>,
+    /// ECN marking, if it is on.
+    pub marking: Option<Marking>,
+    /// At an adapter, the paths to all hosts.
+    pub paths: PathTable,
     /// The bytes that may still arrive on a lane after it has passed `xoff`.
     pub headroom: Bytes,
     /// The rate by which the pauses that it obeys are measured, if that is not the link's.
@@ -369,6 +436,8 @@ pub struct Link {
     pub rate: Rate,
     /// The propagation delay.
     pub delay: Time,
+    /// The propagation delay of the other direction, if that differs.
+    pub return_delay: Option<Time>,
     /// The most that is added to the delay at random.
     pub jitter: Time,
     /// The share of frames that are lost.
@@ -379,8 +448,15 @@ pub struct Link {
 
 impl Default for Link {
     fn default() -> Self {
-        let (delay, jitter) = (Time::ZERO, Time::ZERO);
-        Self { mtu: 1500, rate: Rate::UNLIMITED, delay, jitter, loss: 0.0, loss_control: false }
+        Self {
+            mtu: 1500,
+            rate: Rate::UNLIMITED,
+            delay: Time::ZERO,
+            return_delay: None,
+            jitter: Time::ZERO,
+            loss: 0.0,
+            loss_control: false,
+        }
     }
 }
 
@@ -404,6 +480,27 @@ impl Link {
     /// The time that a frame of `len` bytes occupies the link, rounded down.
     pub fn frame_time(&self, len: usize) -> Time {
         self.top_rate(len).time_for(ethernet::wire_len(len))
+    }
+
+    /// Returns the other direction of the link.
+    pub fn reversed(&self) -> Self {
+        let delay = self.return_delay.unwrap_or(self.delay);
+        Self { delay, return_delay: self.return_delay.map(|_| self.delay), ..*self }
+    }
+
+    /// Returns the link at its [nominal rate](Self::nominal_rate).
+    pub fn paced(&self) -> Self {
+        Self { rate: self.nominal_rate(), ..*self }
+    }
+
+    /// Returns the most propagation delay there and back, with jitter.
+    pub fn two_way_delay(&self) -> Time {
+        self.delay + self.reversed().delay + self.jitter * 2
+    }
+
+    /// Returns the longest time in which a frame of `len` bytes crosses the link, and another comes back.
+    pub fn round_trip(&self, len: usize) -> Time {
+        self.frame_time(len) * 2 + self.two_way_delay()
     }
 
     /// The longest time from the first bit of such a frame being sent to its last bit arriving.

@@ -5,7 +5,7 @@ use crate::faults::Update;
 use crate::routes::Routes;
 use crate::settings::Drain;
 use crate::spans::PortCoding;
-use crate::wire::{coding, rate as shim, repair};
+use crate::wire::{coding, order, rate as shim, repair};
 use crate::{NodeId, RouterId, Time};
 
 impl Tables {
@@ -27,6 +27,9 @@ impl Tables {
                 ensure(mutual, node, "a link that its peer lacks")?;
                 ensure(node.router().or(port.peer.router()).is_some(), node, "no router")?;
                 ensure(port.coding.fits(ports.len()), node, "an impossible decoding path")?;
+                let fine_pfc_fits =
+                    port.fine_pfc.is_none_or(|fine| fine.round_trips > 0 && common.int.is_some());
+                ensure(fine_pfc_fits, node, "impossible settings of F-PFC")?;
             }
         }
         for (router, &(node, ports)) in self.routers.iter().zip(&nodes) {
@@ -50,11 +53,13 @@ impl Tables {
                 && settings.longest_packet.saturating_add(repair::MAX_OVERHEAD) <= common.fabric_mtu
         });
         let rates_fit = common.rate_control.as_ref().is_none_or(|table| {
-            table.sources(table.path.line).is_some()
+            self.adapters.iter().all(|port| table.sources(&table.paths_of(port)).is_some())
                 && common.host_mtu.saturating_add(shim::LEN) <= common.fabric_mtu
-        }) && (common.fine_pfc)
-            .is_none_or(|fine| fine.round_trips > 0 && common.int.is_some());
+        });
+        let order_fits = common.reordering.is_none()
+            || common.host_mtu.saturating_add(order::LEN) <= common.fabric_mtu;
         (coding_fits
+            && order_fits
             && common.lanes.is_sound()
             && rates_fit
             && repair_fits

@@ -17,6 +17,7 @@ pub mod ipv6;
 pub mod neighbor;
 pub mod offload;
 pub mod options;
+pub mod order;
 pub mod original;
 pub mod own;
 pub mod pfc;

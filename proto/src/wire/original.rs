@@ -4,6 +4,7 @@ use std::net::IpAddr;
 
 use super::int::Stack;
 use super::ip::{self, Packet};
+use super::order;
 use super::rate;
 use super::repair;
 use crate::table::{Common, Int};
@@ -27,29 +28,56 @@ pub struct Original<'a> {
 pub struct Dress {
     int: Option<Int>,
     has_rate_shim: bool,
+    has_order_shim: bool,
     has_repair_shim: bool,
 }
 
 impl Dress {
     /// That of packets between the nodes of a fabric. The default is that of packets at a host.
     pub fn of(common: &Common) -> Self {
-        let has_rate_shim = common.rate_control.is_some();
-        Self { int: common.int, has_rate_shim, has_repair_shim: common.repair.is_some() }
+        Self {
+            int: common.int,
+            has_rate_shim: common.rate_control.is_some(),
+            has_order_shim: common.reordering.is_some(),
+            has_repair_shim: common.repair.is_some(),
+        }
+    }
+}
+
+impl Dress {
+    /// Returns the protocol and the bytes that follow a packet's INT and all shims but repair's.
+    /// Returns `None` for the feedback of rate control.
+    fn peel<'a>(self, packet: &Packet<'a>) -> Option<(u8, &'a [u8])> {
+        let mut protocol = packet.protocol();
+        let mut payload = packet.payload();
+        if let Some(stack) = self.int.and_then(|int| Stack::parse(packet, int)) {
+            protocol = stack.protocol();
+            payload = payload.get(stack.added_len()..)?;
+        }
+        if self.has_rate_shim && protocol == rate::PROTOCOL {
+            protocol = rate::inner_protocol(payload)?;
+            payload = payload.get(rate::LEN..)?;
+        }
+        if self.has_order_shim && protocol == order::PROTOCOL {
+            protocol = order::inner_protocol(payload)?;
+            payload = &payload[order::LEN..];
+        }
+        Some((protocol, payload))
+    }
+
+    /// Returns where repair's shim starts in an IP packet, if the packet has one.
+    pub fn repair_shim_offset(self, bytes: &[u8]) -> Option<usize> {
+        let packet = Packet::parse(bytes).filter(|_| self.has_repair_shim)?;
+        let (protocol, payload) = self.peel(&packet)?;
+        (protocol == repair::PROTOCOL).then(|| packet.total_len() - payload.len())
     }
 }
 
 impl<'a> Original<'a> {
     /// Reads an IP packet. `None` also for the feedback and the repair packets of adapters.
-    #[inline]
     pub fn parse(bytes: &'a [u8], dress: Dress) -> Option<Self> {
         let packet = Packet::parse(bytes)?;
-        let (mut protocol, mut payload) = (packet.protocol(), packet.payload());
-        if let Some(stack) = dress.int.and_then(|int| Stack::parse(&packet, int)) {
-            (protocol, payload) = (stack.protocol(), payload.get(stack.added_len()..)?);
-        }
-        if dress.has_rate_shim && protocol == rate::PROTOCOL {
-            (protocol, payload) = (rate::inner_protocol(payload)?, payload.get(rate::LEN..)?);
-        }
+        let (mut protocol, mut payload) = dress.peel(&packet)?;
         if dress.has_repair_shim && protocol == repair::PROTOCOL {
             (protocol, payload) =
                 (repair::inner_protocol(payload)?, payload.get(repair::SHIM_LEN..)?);

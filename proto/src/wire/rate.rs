@@ -95,12 +95,6 @@ pub struct Ticket {
 }
 
 impl Ticket {
-    /// The hash of its flow, if that [is alone](Self::is_alone).
-    #[inline]
-    pub fn flow(&self) -> Option<u16> {
-        self.is_alone.then_some(self.flow_hash)
-    }
-
     #[inline]
     fn parse<'a>(packet: &Packet<'a>) -> Option<(Self, &'a Raw, &'a [u8])> {
         let (raw, rest) = Raw::ref_from_prefix(packet.payload())
@@ -225,7 +219,7 @@ impl LinkReport {
 }
 
 /// What a destination tells a source of one packet. After a header like the shim's come 4 bytes of
-/// deviation, and 16 for each link.
+/// deviation, or the number of the flow if that is alone, and 16 for each link.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Feedback {
@@ -235,6 +229,8 @@ pub struct Feedback {
     pub is_marked: bool,
     /// By how much it took longer than the quickest like it. The field saturates at 4.29 s.
     pub deviation: Time,
+    /// The number of the packet's reliable flow, if that has a rate or window to itself.
+    pub flow: Option<u32>,
 }
 
 impl Feedback {
@@ -249,13 +245,14 @@ impl Feedback {
         packet: &Packet<'a>,
     ) -> Option<(Self, impl Iterator<Item = LinkReport> + use<'a>)> {
         let (ticket, raw, rest) = Ticket::parse(packet).filter(|_| is_feedback(packet))?;
-        let (deviation, rest) = U32::read_from_prefix(rest).ok()?;
+        let (word, rest) = U32::read_from_prefix(rest).ok()?;
         let links = <[RawLink]>::ref_from_bytes(rest).ok()?.iter().filter_map(|link| {
             let (id, queue_bytes) = (link.id.get(), link.queue_bytes.get());
             Some(LinkReport { id, queue_bytes, meter: Meter::parse(&link.meter)? })
         });
-        let deviation = Time::nanos(deviation.get().into());
-        Some((Self { ticket, is_marked: raw.flags & SIGNAL != 0, deviation }, links))
+        let flow = ticket.is_alone.then_some(word.get());
+        let deviation = if ticket.is_alone { Time::ZERO } else { Time::nanos(word.get().into()) };
+        Some((Self { ticket, is_marked: raw.flags & SIGNAL != 0, deviation, flow }, links))
     }
 
     /// Fills `packet`, of [`Self::packet_len`] bytes, which goes `to` a host.
@@ -266,7 +263,7 @@ impl Feedback {
         let deviation = u32::try_from(self.deviation.as_nanos()).unwrap_or(u32::MAX);
         let (start, rest) = payload.split_at_mut(LEN + size_of::<U32>());
         start[..LEN].copy_from_slice(self.ticket.raw(flags, 0, 0).as_bytes());
-        start[LEN..].copy_from_slice(&deviation.to_be_bytes());
+        start[LEN..].copy_from_slice(&self.flow.unwrap_or(deviation).to_be_bytes());
         for (link, place) in links.iter().zip(rest.chunks_mut(size_of::<RawLink>())) {
             let (id, queue_bytes) = (link.id.into(), link.queue_bytes.into());
             let raw = RawLink { id, queue_bytes, meter: Meter::bytes(Some(link.meter)) };
@@ -299,7 +296,8 @@ mod tests {
     }
 
     fn feedback() -> (Feedback, [LinkReport; 2], Vec<u8>) {
-        let feedback = Feedback { ticket: TICKET, is_marked: true, deviation: Time::micros(3) };
+        let feedback =
+            Feedback { ticket: TICKET, is_marked: true, deviation: Time::micros(3), flow: None };
         let meter = Meter::new(Rate::bps(1 << 30), 800, 80);
         let links = [7, 9].map(|id| LinkReport { id, queue_bytes: 1500, meter });
         let mut packet = vec![0; Feedback::packet_len(2)];

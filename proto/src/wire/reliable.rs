@@ -26,6 +26,8 @@ pub enum Kind {
     Ack,
     /// The same, and a later one has come too.
     Nak,
+    /// It has no payload, and asks whether all before its sequence number has come.
+    Probe,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -73,7 +75,8 @@ impl Header {
     pub fn parse_payload(payload: &[u8]) -> Option<(Self, &[u8])> {
         let (raw, payload) = Raw::ref_from_prefix(payload).ok()?;
         let header = Self {
-            kind: *[Kind::Data, Kind::Asking, Kind::Ack, Kind::Nak].get(usize::from(raw.kind))?,
+            kind: *[Kind::Data, Kind::Asking, Kind::Ack, Kind::Nak, Kind::Probe]
+                .get(usize::from(raw.kind))?,
             pass: raw.pass,
             label: raw.label.get(),
             flow: raw.flow.get(),
@@ -88,6 +91,11 @@ impl Header {
     #[inline]
     pub fn is_data(&self) -> bool {
         matches!(self.kind, Kind::Data | Kind::Asking)
+    }
+
+    /// Whether it is an ACK or a NAK.
+    pub fn is_ack(&self) -> bool {
+        matches!(self.kind, Kind::Ack | Kind::Nak)
     }
 
     /// The word of payload with each index. It follows from the header, so a receiver can check every byte.

@@ -20,6 +20,11 @@ pub const MAX_OVERHEAD: usize = ipv4::MIN_HEADER_LEN + SHIM_LEN;
 pub const MAX_PACKETS: usize = 64;
 /// The most repair packets after one.
 pub const MAX_ROWS: usize = 15;
+/// The kinds of shim. Each takes the two high bits of its byte.
+const DATA: u8 = 0;
+const REPAIR: u8 = 1;
+const REPORT: u8 = 2;
+const CONGESTED_DATA: u8 = 3;
 /// Sequence numbers wrap here.
 pub const SEQUENCES: u16 = 1 << 12;
 
@@ -43,6 +48,8 @@ pub enum Part {
     Data {
         /// Below [`MAX_PACKETS`].
         index: u8,
+        /// Whether a router has found it a place only in a nearly full buffer.
+        met_congestion: bool,
     },
     /// A combination of them all.
     Repair {
@@ -93,11 +100,14 @@ impl Shim {
             sequence: counts % SEQUENCES,
         };
         match raw.place >> 6 {
-            0 => Some(Self::Packet(place, Part::Data { index })),
-            1 if index < place.rows && (1..=MAX_PACKETS).contains(&count.into()) => {
+            kind @ (DATA | CONGESTED_DATA) => {
+                let met_congestion = kind == CONGESTED_DATA;
+                Some(Self::Packet(place, Part::Data { index, met_congestion }))
+            }
+            REPAIR if index < place.rows && (1..=MAX_PACKETS).contains(&count.into()) => {
                 Some(Self::Packet(place, Part::Repair { row: index, count }))
             }
-            2 => Some(Self::Report(place.segment)),
+            REPORT => Some(Self::Report(place.segment)),
             _ => None,
         }
     }
@@ -113,9 +123,12 @@ impl Shim {
 
     fn raw(&self, protocol: u8) -> Raw {
         let (Place { segment, rows, sequence, .. }, place, protocol_or_count) = match *self {
-            Self::Packet(place, Part::Data { index }) => (place, index, protocol),
-            Self::Packet(place, Part::Repair { row, count }) => (place, 1 << 6 | row, count),
-            Self::Report(loss) => (Place { segment: loss, ..Place::default() }, 2 << 6, 0),
+            Self::Packet(place, Part::Data { index, met_congestion }) => {
+                let kind = if met_congestion { CONGESTED_DATA } else { DATA };
+                (place, kind << 6 | index, protocol)
+            }
+            Self::Packet(place, Part::Repair { row, count }) => (place, REPAIR << 6 | row, count),
+            Self::Report(loss) => (Place { segment: loss, ..Place::default() }, REPORT << 6, 0),
         };
         Raw {
             flow_hash: self.flow_hash().into(),
@@ -157,7 +170,16 @@ impl Shim {
 #[inline]
 pub(super) fn inner_protocol(payload: &[u8]) -> Option<u8> {
     let (raw, _) = Raw::ref_from_prefix(payload).ok()?;
-    (raw.place >> 6 == 0).then_some(raw.protocol_or_count)
+    matches!(raw.place >> 6, DATA | CONGESTED_DATA).then_some(raw.protocol_or_count)
+}
+
+/// Notes in the shim that starts `payload` that its packet has met congestion, if that is a host's packet.
+pub fn mark_congested(payload: &mut [u8]) {
+    if let Ok((raw, _)) = Raw::mut_from_prefix(payload)
+        && raw.place >> 6 == DATA
+    {
+        raw.place |= CONGESTED_DATA << 6;
+    }
 }
 
 /// Takes the shim out of a host's packet that has no padding, which then starts [`SHIM_LEN`] bytes in.
@@ -190,7 +212,7 @@ mod tests {
 
     fn with_shim(v6: bool) -> Vec<u8> {
         let mut buffer = [&[0; SHIM_LEN], &packet(v6, ip::TCP, &[], 100)[..]].concat();
-        Shim::Packet(PLACE, Part::Data { index: 9 }).insert(&mut buffer);
+        Shim::Packet(PLACE, Part::Data { index: 9, met_congestion: false }).insert(&mut buffer);
         buffer
     }
 
@@ -200,7 +222,10 @@ mod tests {
             let mut buffer = with_shim(v6);
             let parsed = Packet::parse(&buffer).unwrap();
             assert_eq!(parsed.payload()[..SHIM_LEN], [0xc1, 2, 3, 4, 9, ip::TCP, 0x56, 0x78]);
-            assert_eq!(Shim::parse(&parsed), Some(Shim::Packet(PLACE, Part::Data { index: 9 })));
+            assert_eq!(
+                Shim::parse(&parsed),
+                Some(Shim::Packet(PLACE, Part::Data { index: 9, met_congestion: false }))
+            );
             assert_eq!(
                 (remove(&mut buffer), &buffer[SHIM_LEN..]),
                 (SHIM_LEN, &packet(v6, ip::TCP, &[], 100)[..])

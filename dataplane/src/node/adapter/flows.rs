@@ -13,7 +13,8 @@ impl Adapter {
     /// Starts the transport, before any traffic. It sends these `orders`, whose times are on the fabric's clock.
     pub(crate) fn take_orders(&mut self, env: &mut Env, common: &Common, orders: Vec<FlowOrder>) {
         env.unfinished += orders.len();
-        let (sender, receiver) = (Sender::new(common, orders), Receiver::new(common, self.host));
+        let sender = Sender::new(common, &self.paths, orders);
+        let receiver = Receiver::new(common, self.host);
         (self.reliable, self.has_shims) = (Some(Box::new(Reliable { sender, receiver })), true);
     }
 
@@ -72,7 +73,7 @@ impl Adapter {
         let Some((header, _)) = packet.as_ref().and_then(Header::parse).filter(is_known) else {
             return Some(frame);
         };
-        if header.is_data() {
+        if !header.is_ack() {
             let ack = reliable.receiver.receive(env, header, &frame);
             ack.into_iter().for_each(|ack| self.send_own(env, ack));
         } else {

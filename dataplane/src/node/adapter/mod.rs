@@ -7,6 +7,7 @@
 
 mod flows;
 mod neighbor;
+mod order;
 mod queues;
 mod rate;
 mod reliable;
@@ -14,13 +15,14 @@ mod repair;
 mod shims;
 
 use xorfabric_proto::faults::Health;
-use xorfabric_proto::table::{Common, Int, PortTable};
+use xorfabric_proto::table::{Common, Int, PathTable, PortTable};
 use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAG_LEN, TAGGED_LEN, UNTAGGED_LEN};
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::wire::neighbor::Message;
 use xorfabric_proto::wire::{self, ipv4, ipv6};
 use xorfabric_proto::{HostId, Lane, LanePlan, NodeId, PortId, Time, address};
 
+use self::order::Order;
 use self::queues::{Channel, Queues};
 use self::rate::RateControl;
 pub(crate) use self::reliable::Account;
@@ -28,7 +30,7 @@ use self::reliable::Reliable;
 pub use self::reliable::{FlowOrder, FlowOutcome, FlowPackets};
 use self::repair::Repair;
 use super::link::Cargo;
-use super::liveness::Ticker;
+
 use super::{Departure, Env, Event, Logic, Port, tag_packet, telemetry};
 use crate::counters::DropReason;
 use crate::pool::{Batch, Frame, Queue};
@@ -52,13 +54,14 @@ pub(crate) struct Adapter {
     gateway_mac: Mac,
     lanes: LanePlan,
     int: Option<Int>,
+    paths: PathTable,
     pub(super) port: Port,
-    ticker: Ticker,
     queues: Queues,
+    order: Option<Box<Order>>,
     repair: Option<Box<Repair>>,
     rate_control: Option<Box<RateControl>>,
     reliable: Option<Box<Reliable>>,
-    /// Whether it has any of those three. Packets then get their INT only as they leave.
+    /// Whether it has any of those four. Packets then get their INT only as they leave.
     has_shims: bool,
     /// What the frames that are being handled have for the host.
     to_host: Queue,
@@ -76,9 +79,14 @@ impl Logic for Adapter {
     }
 
     fn poll(&mut self, env: &mut Env) {
-        if self.ticker.is_due(env.now) {
+        if self.port.tick_at() <= env.now {
             self.change_port(env, Port::tick);
             self.ask_for_host(env);
+        }
+        if let Some(order) = self.order.as_mut().filter(|order| order.deadline() <= env.now) {
+            order.poll(env);
+            self.collect_in_order(env);
+            self.send_to_host(env);
         }
         if let Some(repair) = self.repair.as_mut().filter(|repair| repair.deadline() <= env.now) {
             repair.poll(env);
@@ -101,7 +109,9 @@ impl Logic for Adapter {
         let repair = self.repair.as_ref().map_or(Time::NEVER, |repair| repair.deadline());
         let flows =
             self.reliable.as_ref().map_or(Time::NEVER, |reliable| reliable.sender.deadline());
-        self.port.deadline(self.queues.wake_at()).min(self.ticker.deadline()).min(repair).min(flows)
+        let order = self.order.as_ref().map_or(Time::NEVER, |order| order.deadline());
+        let timers = self.port.tick_at().min(order).min(repair).min(flows);
+        self.port.deadline(self.queues.wake_at()).min(timers)
     }
 
     fn ports(&self) -> &[Port] {
@@ -121,12 +131,17 @@ impl Adapter {
             lanes: common.lanes.clone(),
             int: common.int,
             port: Port::new(common, host.into(), FABRIC_PORT, table),
-            ticker: Ticker::new(common.hellos),
             queues: Queues::new(common.adapter_buffer),
-            repair: common.repair.map(|settings| Box::new(Repair::new(common, settings, host))),
+            order: (common.reordering)
+                .map(|settings| Box::new(Order::new(common, settings, host, &table.paths))),
+            repair: (common.repair)
+                .map(|settings| Box::new(Repair::new(common, settings, host, &table.paths))),
+            paths: table.paths.clone(),
             rate_control: RateControl::new(common, host, table).map(Box::new),
             reliable: None,
-            has_shims: common.repair.is_some() || common.rate_control.is_some(),
+            has_shims: common.reordering.is_some()
+                || common.repair.is_some()
+                || common.rate_control.is_some(),
             to_host: Queue::default(),
         }
     }
@@ -151,16 +166,28 @@ impl Adapter {
     /// Forgets what it has had from the hosts whose adapters `are_new`.
     pub(crate) fn forget(&mut self, env: &mut Env, are_new: impl Fn(HostId) -> bool) {
         self.rate_control.iter_mut().for_each(|rate| rate.destination.forget(&are_new));
+        if let Some(order) = &mut self.order {
+            order.forget(env, &are_new);
+            self.collect_in_order(env);
+        }
         if let Some(repair) = &mut self.repair {
             repair.forget(env, &are_new);
             self.collect_from_repair(env);
-            self.send_to_host(env);
         }
+        self.send_to_host(env);
     }
 
-    /// Keeps all packets out of the fabric, or lets them in again.
-    pub(crate) fn hold(&mut self, is_held: bool) {
+    /// Returns the most bytes that it has held to restore the order of packets.
+    pub(super) fn peak_reorder_bytes(&self) -> u64 {
+        self.order.as_ref().map_or(0, |order| order.peak_bytes)
+    }
+
+    /// Keeps all packets out of the fabric, or lets them in because the answer to a fault is in place.
+    pub(crate) fn hold(&mut self, now: Time, is_held: bool) {
         self.port.hold(is_held);
+        if let Some(order) = self.order.as_mut().filter(|_| !is_held) {
+            order.expect_loss(now);
+        }
     }
 
     #[inline(always)]
@@ -263,6 +290,7 @@ impl Adapter {
         } else if len > self.host_mtu {
             return env.discard(frame, DropReason::Mtu);
         } else if self.repair.is_some() && packet.protocol() == wire::repair::PROTOCOL
+            || self.order.is_some() && packet.protocol() == wire::order::PROTOCOL
             || self.rate_control.is_some() && packet.protocol() == wire::rate::PROTOCOL
             || self.reliable.is_some() && wire::reliable::Header::parse(&packet).is_some()
         {
@@ -313,6 +341,14 @@ impl Adapter {
             let is_watched = env.window.contains(&env.now);
             telemetry::sink(env.pool.view(&frame), &mut env.collector, is_watched, settings);
         }
+        let Some(order) = &mut self.order else { return self.deliver_in_order(env, frame, lane) };
+        order.receive(env, frame, lane);
+        self.collect_in_order(env);
+    }
+
+    /// Gives the host a packet that has no other shim left than repair's.
+    #[inline(always)]
+    fn deliver_in_order(&mut self, env: &mut Env, frame: Frame, lane: Lane) {
         let Some(repair) = &mut self.repair else { return self.hand_over(env, frame) };
         // The last router sends on lane 0 of the packet's class, where it entered too.
         repair.receive(env, frame, lane);

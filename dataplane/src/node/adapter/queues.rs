@@ -17,8 +17,8 @@ const MOST_AHEAD: u64 = 4 << 20;
 pub(super) struct Channel {
     pub(super) destination: NodeId,
     pub(super) lane: Lane,
-    /// The hash of the reliable flow that has it to itself.
-    pub(super) flow: Option<u16>,
+    /// The number of the reliable flow that has it to itself.
+    pub(super) flow: Option<u32>,
 }
 
 impl Channel {

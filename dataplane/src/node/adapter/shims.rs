@@ -1,5 +1,5 @@
 //! Where an adapter's packets meet repair and rate control: as they leave their queue, and as they come
-//! from the fabric. Repair's shim goes in first, then that of rate control, and then INT.
+//! from the fabric. Repair's shim goes in first, then the sequence number, the shim of rate control, and INT.
 
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::Packet;
@@ -46,13 +46,16 @@ impl Adapter {
             repair.protect(env, frame, lane);
             self.collect_from_repair(env);
         }
-        let mut view = env.pool.view(frame);
-        if !view.receipt().is_feedback
-            && let Some(packet) = Packet::parse(&view.bytes()[TAGGED_LEN..])
+        if !env.pool.receipt(frame).is_feedback
+            && let Some(packet) = Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..])
         {
             let shim = repair::Shim::parse(&packet).filter(|_| self.repair.is_some());
             let flow_hash = shim.map_or_else(|| packet.flow_hash(), |shim| shim.flow_hash());
             let settings = self.int.filter(|_| packet.is_whole());
+            if let Some(order) = &mut self.order {
+                order.number(env, frame, lane);
+            }
+            let mut view = env.pool.view(frame);
             if let Some((rate, channel)) =
                 self.rate_control.as_mut().zip(channel.filter(is_controlled))
             {
@@ -64,6 +67,7 @@ impl Adapter {
                 .into_iter()
                 .for_each(|settings| telemetry::encapsulate(&mut view, flow_hash, settings));
         }
+        let mut view = env.pool.view(frame);
         tag_packet(view.bytes_mut(), lane);
         self.port.address(view.bytes_mut());
         view.len()
@@ -95,6 +99,17 @@ impl Adapter {
         answer.into_iter().for_each(|answer| self.send_own(env, answer));
         remove_shim(&mut env.pool, &frame, rate::remove);
         Some(frame)
+    }
+
+    /// Sends on the packets whose order has been restored.
+    #[inline(never)]
+    pub(super) fn collect_in_order(&mut self, env: &mut Env) {
+        let Some(order) = &mut self.order else { return };
+        let mut released = std::mem::take(&mut order.released);
+        while let Some(frame) = released.pop(&env.pool) {
+            let lane = env.pool.receipt(&frame).lane;
+            self.deliver_in_order(env, frame, lane);
+        }
     }
 
     /// Sends on what repair is done with.

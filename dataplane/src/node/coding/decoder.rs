@@ -5,7 +5,7 @@
 //! any way. A line waits only for the recovery lane, which never pauses.
 
 use xorfabric_proto::spans::{PortCoding, SpanId};
-use xorfabric_proto::table::{Common, PortTable};
+use xorfabric_proto::table::PortTable;
 use xorfabric_proto::wire::coding::{Envelope, Message, Piece, Route};
 use xorfabric_proto::{Lane, LaneSet, PortId, Time};
 
@@ -74,7 +74,7 @@ pub(crate) struct Decoder {
 }
 
 impl Decoder {
-    pub(crate) fn new(common: &Common, codec: &Codec, id: PortId, port: &PortTable) -> Self {
+    pub(crate) fn new(codec: &Codec, id: PortId, port: &PortTable) -> Self {
         let inlet = |end| Inlet::new(Clone::clone(end), codec.settings.retry);
         Self {
             port: id,
@@ -85,7 +85,7 @@ impl Decoder {
             reserve: port.decoder_reserve.get(),
             burst: port
                 .decoder_allowance
-                .min(common.xoff * 3 / 4)
+                .min(port.buffers.xoff * 3 / 4)
                 .max(codec.settings.congested)
                 .get(),
             patience: patience(&port.coding),

@@ -65,7 +65,7 @@ impl Encoder {
             outruns_hosts: false,
             window: Window::with_capacity(depth),
             depth,
-            last_hop: LastHop::new(common.xoff.get()),
+            last_hop: LastHop::new(port.buffers.xoff.get()),
             deadline: Time::NEVER,
             counts: EncoderStats::default(),
             sizes: Recorder::coarse(),

@@ -52,7 +52,7 @@ impl Pair {
         let mut pair = Self {
             env: Env::for_tests(),
             encoder: Encoder::new(common, &codec, exit, &table),
-            decoder: Decoder::new(common, &codec, last.peer_port, end),
+            decoder: Decoder::new(&codec, last.peer_port, end),
             bound: end.decoder_reserve.get() + table.coding.spans[span].room.get(),
             codec,
             span,

@@ -64,12 +64,12 @@ pub(crate) struct Credit {
 
 impl Credit {
     pub(super) fn new(common: &Common, port: &PortTable) -> Self {
-        let (room, frame) = (common.xoff.get() as i64, common.max_frame() as i64);
+        let (room, frame) = (port.buffers.xoff.get() as i64, common.max_frame() as i64);
         let mut credit = Self {
             lossless: common.lossless,
             room,
             frame,
-            pooling: common.pooling,
+            pooling: port.buffers.pooling,
             storm: LaneSet::EMPTY,
             most: 0,
             charged: [0; Lane::COUNT],
@@ -304,8 +304,7 @@ impl FlowControl for Credit {
     fn retune(&mut self, port: &PortTable) {
         let (link, frame) = (&port.link, self.frame as usize);
         self.most = self.most.max(self.room as u64 + port.headroom.get());
-        let wait =
-            link.longest_crossing(frame) * 2 + link.nominal_rate().time_for(self.room as u64);
+        let wait = link.round_trip(frame) + link.nominal_rate().time_for(self.room as u64);
         self.first_wait = wait.max(self.least_wait);
     }
 }
@@ -314,6 +313,8 @@ impl FlowControl for Credit {
 mod tests {
     use xorfabric_proto::Bytes;
 
+    use xorfabric_proto::congestion::Buffers;
+
     use super::*;
 
     const LANE: Lane = Lane::new(2);
@@ -321,10 +322,11 @@ mod tests {
     /// A receiver and its sender, with room for six frames of 1000 bytes. Their counts soon wrap.
     fn pair() -> [Credit; 2] {
         let (xoff, lossless) = (Bytes::new(6000), [LANE].into_iter().collect());
-        let common = build!(Common { xoff, lossless, fabric_mtu: 982 });
+        let common = build!(Common { lossless, fabric_mtu: 982 });
+        let port = build!(PortTable { buffers: build!(Buffers { xoff }) });
         [(); 2].map(|()| {
             let (start, end) = ([u32::MAX - 2999; Lane::COUNT], [3000; Lane::COUNT]);
-            let fresh = Credit::new(&common, &PortTable::default());
+            let fresh = Credit::new(&common, &port);
             Credit { sent: start, told: start, received: start, granted: end, limit: end, ..fresh }
         })
     }

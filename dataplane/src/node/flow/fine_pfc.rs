@@ -5,14 +5,15 @@
 //! its own. It is repeated while it holds, and lapses if it is not, so a lost one stalls nothing.
 
 use xorfabric_proto::congestion;
-use xorfabric_proto::table::{Common, Int, Link, PortTable};
+use xorfabric_proto::table::{Common, Int, PortTable};
 use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAGGED_LEN, UNTAGGED_LEN};
 use xorfabric_proto::wire::int::{self, RateWord, Stack};
 use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::wire::own;
-use xorfabric_proto::{Lane, LaneSet, NodeId, Rate, Time, build};
+use xorfabric_proto::{Lane, LaneSet, NodeId, Rate, Time};
 
 use super::{Charges, Env, FlowControl, Frame, Pfc};
+use crate::node::pacer::Pacer;
 
 /// The least rate is this part of the link's.
 const FLOOR: u64 = 4096;
@@ -49,13 +50,12 @@ struct Governor {
 struct Limiter {
     rate: Rate,
     lapses: Time,
-    /// The start of the last frame, and its bytes on the wire.
-    last: (Time, u64),
+    pacer: Pacer,
 }
 
 impl Limiter {
     fn ready_at(&self) -> Time {
-        (self.last.0 + self.rate.time_for(self.last.1)).min(self.lapses)
+        self.pacer.ready_at(self.rate).min(self.lapses)
     }
 }
 
@@ -73,6 +73,8 @@ pub(crate) struct FinePfc {
     round_trip: Time,
     /// A quarter of that, and at least two frame times.
     tick: Time,
+    /// The longest that a frame waits for another on the link.
+    frame_time: Time,
     /// The earliest of the timers below.
     deadline: Time,
 
@@ -94,10 +96,10 @@ pub(crate) struct FinePfc {
 
 impl FinePfc {
     pub(super) fn new(common: &Common, node: NodeId, port: &PortTable) -> Option<Self> {
-        let free = Limiter { rate: Rate::UNLIMITED, lapses: Time::ZERO, last: (Time::ZERO, 0) };
+        let free = Limiter { rate: Rate::UNLIMITED, lapses: Time::ZERO, pacer: Pacer::default() };
         let mut fine = Self {
             pfc: Pfc::new(common, port),
-            settings: common.fine_pfc?,
+            settings: port.fine_pfc?,
             int: common.int?,
             lossless: common.lossless,
             frame: common.max_frame() as u64,
@@ -106,6 +108,7 @@ impl FinePfc {
             nominal: 0,
             round_trip: Time::ZERO,
             tick: Time::ZERO,
+            frame_time: Time::ZERO,
             deadline: Time::NEVER,
             governors: Default::default(),
             governed: LaneSet::EMPTY,
@@ -280,7 +283,9 @@ impl FlowControl for FinePfc {
     }
 
     fn sent(&mut self, now: Time, lane: Lane, len: usize) {
-        self.limiters[lane.index()].last = (now, ethernet::wire_len(len));
+        let limiter = &mut self.limiters[lane.index()];
+        let rate = if now < limiter.lapses { limiter.rate } else { Rate::UNLIMITED };
+        limiter.pacer.sent(now, rate, ethernet::wire_len(len), self.frame_time);
         self.review(now, lane);
         self.update_deadline();
     }
@@ -310,13 +315,10 @@ impl FlowControl for FinePfc {
     fn retune(&mut self, port: &PortTable) {
         self.pfc.retune(port);
         self.line = port.link.top_rate(self.frame as usize).as_bps();
-        let paced = build!(Link {
-            rate: port.link.nominal_rate(),
-            delay: port.link.delay,
-            jitter: port.link.jitter
-        });
-        (self.nominal, self.round_trip) =
-            (paced.rate.as_bps(), paced.longest_crossing(self.frame as usize) * 2);
+        let paced = port.link.paced();
+        self.nominal = paced.rate.as_bps();
+        self.round_trip = paced.round_trip(self.frame as usize);
+        self.frame_time = paced.frame_time(self.frame as usize) + Time::nanos(1);
         self.tick = (self.round_trip / 4).max(paced.frame_time(self.frame as usize) * 2);
     }
 

@@ -47,9 +47,9 @@ impl Pfc {
             lossless: common.lossless,
             link: Link::default(),
             deadline: Time::NEVER,
-            xoff: common.xoff.get(),
-            xon: common.xon.get(),
-            pooling: common.pooling,
+            xoff: port.buffers.xoff.get(),
+            xon: port.buffers.xon.get(),
+            pooling: port.buffers.pooling,
             headroom: 0,
             encoding: common.pause_encoding,
             filled_at: [0; Lane::COUNT],
@@ -266,6 +266,8 @@ impl FlowControl for Pfc {
 mod tests {
     use xorfabric_proto::{Bytes, Rate};
 
+    use xorfabric_proto::congestion::Buffers;
+
     use super::*;
 
     const LOSSLESS: Lane = Lane::new(3);
@@ -278,8 +280,12 @@ mod tests {
             (Bytes::new(1000), Bytes::new(400), [LOSSLESS].into_iter().collect());
         let link = build!(Link { rate: Rate::bps(100_000_000) });
         Pfc::new(
-            &build!(Common { xoff, xon, lossless }),
-            &build!(PortTable { link, headroom: Bytes::new(500) }),
+            &build!(Common { lossless }),
+            &build!(PortTable {
+                link,
+                buffers: build!(Buffers { xoff, xon }),
+                headroom: Bytes::new(500)
+            }),
         )
     }
 

@@ -95,6 +95,7 @@ impl Way {
 
 impl Logic for IpRouter {
     fn handle_frames(&mut self, env: &mut Env, port: PortId, frames: Batch) {
+        self.switch.wake_watchdog(env.now);
         if self.routes.fib.is_large() {
             let packets = frames.iter(&env.pool).filter_map(|frame| frame.get(UNTAGGED_LEN..));
             self.routes.fib.warm(packets.filter_map(ipv4::peek_destination));
@@ -133,7 +134,7 @@ impl IpRouter {
         let ports = table.ports.iter().enumerate().map(|(index, own)| {
             let mut port = Port::new(common, NodeId::default(), PortId::new(index), &own.table);
             port.mac = own.mac;
-            (port, if own.int.sink { usize::MAX } else { own.table.link.mtu })
+            (port, &own.table, if own.int.sink { usize::MAX } else { own.table.link.mtu })
         });
         let interface =
             |table| Interface { table, messages: Queue::default(), received: 0, taken: 0 };

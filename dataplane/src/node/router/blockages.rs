@@ -8,10 +8,11 @@ struct Watch {
     stuck: LaneSet,
     /// For each of those. It is never once its packets have been looked at, until another comes.
     due: [Time; Lane::COUNT],
+    /// For how long a lane of this port may be blocked before its packets are routed again.
+    patience: Time,
 }
 
 pub(super) struct Blockages {
-    patience: Time,
     /// One for each port, or none if no packet is ever routed again.
     ports: Vec<Watch>,
     /// No later than the first that is due.
@@ -19,9 +20,11 @@ pub(super) struct Blockages {
 }
 
 impl Blockages {
-    pub(super) fn new(ports: usize, patience: Time) -> Self {
-        let watch = Watch { stuck: LaneSet::EMPTY, due: [Time::NEVER; Lane::COUNT] };
-        Self { patience, ports: vec![watch; ports], deadline: Time::NEVER }
+    /// Takes the patience of each port.
+    pub(super) fn new(patience: impl Iterator<Item = Time>) -> Self {
+        let watch =
+            |patience| Watch { stuck: LaneSet::EMPTY, due: [Time::NEVER; Lane::COUNT], patience };
+        Self { ports: patience.map(watch).collect(), deadline: Time::NEVER }
     }
 
     #[inline(always)]
@@ -47,8 +50,8 @@ impl Blockages {
             && let Some(watch) = self.ports.get_mut(port.index())
         {
             watch.stuck.insert(lane);
-            watch.due[lane.index()] = now + self.patience;
-            self.deadline = self.deadline.min(now + self.patience);
+            watch.due[lane.index()] = now + watch.patience;
+            self.deadline = self.deadline.min(now + watch.patience);
         }
     }
 

@@ -68,7 +68,7 @@ impl Coding {
             load: LoadMeter::new(&table.link, common.max_frame()),
             errands: Queue::default(),
             reserves: [table.coding.recovery_reserve.get(), 0],
-            decoder: Decoder::new(common, &codec, port, table),
+            decoder: Decoder::new(&codec, port, table),
         };
         let ends = ports()
             .flat_map(|(port, table)| table.coding.ends.iter().map(move |end| (end.id, port)));

@@ -13,11 +13,11 @@ mod slow;
 mod steering;
 
 use xorfabric_proto::routes::Routes;
-use xorfabric_proto::table::{Common, RouterTable, Selection};
+use xorfabric_proto::table::{Common, PortTable, RouterTable, Selection};
 use xorfabric_proto::wire::coding::MAX_OVERHEAD;
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN};
 use xorfabric_proto::wire::repair::{self, Shim};
-use xorfabric_proto::wire::{own, rate};
+use xorfabric_proto::wire::{order, own, rate};
 
 use xorfabric_proto::wire::int::Stack;
 use xorfabric_proto::wire::ip::{self, Packet};
@@ -26,7 +26,6 @@ use xorfabric_proto::{Lane, NodeId, PortId, RouterId, Time, address};
 use self::blockages::Blockages;
 use self::draining::Coding;
 use self::steering::{Options, Steering};
-use super::liveness::Ticker;
 
 use super::responder::Responder;
 use super::switch::{Run, Switch};
@@ -44,8 +43,10 @@ pub(crate) struct Router {
     is_plain: bool,
     steering: Steering,
     blockages: Blockages,
-    ticker: Ticker,
-
+    /// No later than when an interval of hellos ends at any port.
+    hello_at: Time,
+    /// The bytes that the buffers of all ports hold.
+    buffer: u64,
     pub(crate) switch: Switch,
     responder: Responder,
     coding: Option<Coding>,
@@ -56,6 +57,7 @@ impl Logic for Router {
         let (mut run, mut latest, now) = (Run::NONE, None, env.now);
         let may_owe_credit = self.switch.ports[port.index()].hear(env, &mut frames);
         let mut waiting = self.waiting_lanes(port);
+        self.switch.wake_watchdog(now);
         while let Some(frame) = frames.pop_to_read(&env.pool) {
             let mut view = env.pool.view(&frame);
             let to = match Header::parse(view.bytes()) {
@@ -112,21 +114,22 @@ impl Router {
         let tables = || (0..).map(PortId::new).zip(&table.ports).take(table.ports.len());
         let packet_mtu =
             common.fabric_mtu.saturating_sub(common.coding.map_or(0, |_| MAX_OVERHEAD));
-        let port = |(port, table)| (Port::new(common, id.into(), port, table), packet_mtu);
-
-        let moves_packets =
-            common.steering.has_escapes || common.steering.selection == Selection::Packet;
+        let port = |(port, table)| (Port::new(common, id.into(), port, table), table, packet_mtu);
+        let steering = common.steering;
+        let moves_packets = steering.has_escapes || steering.selection == Selection::Packet;
+        // Moving the packets of a flowlet any sooner would let them overtake.
+        let patience =
+            |port: &PortTable| port.link.round_trip(common.max_frame()).max(steering.flowlet_gap);
+        let buffer = |port: &PortTable| port.buffers.buffer.max(port.buffers.xoff).get();
         let mut router = Self {
             id,
             common: common.clone(),
             packet_mtu,
             is_plain: false,
             steering: Steering::new(common, id),
-            blockages: Blockages::new(
-                table.ports.len() * usize::from(moves_packets),
-                common.steering.patience,
-            ),
-            ticker: Ticker::new(common.hellos),
+            blockages: Blockages::new(table.ports.iter().filter(|_| moves_packets).map(patience)),
+            hello_at: Time::NEVER,
+            buffer: table.ports.iter().map(buffer).sum(),
             routes: table.routes.clone(),
 
             switch: Switch::new(common, id.index() as u32, tables().map(port)),
@@ -134,12 +137,13 @@ impl Router {
             coding: Coding::new(common, id, table, packet_mtu),
         };
         router.update_plainness();
+        router.find_next_hello();
         router
     }
 
     #[inline(always)]
     fn timers(&self) -> Time {
-        self.ticker.deadline().min(self.blockages.deadline())
+        self.hello_at.min(self.blockages.deadline())
     }
 
     /// Makes a packet from one host to another ready for its queue, and gives its port and lane.
@@ -165,8 +169,7 @@ impl Router {
                 let to = self
                     .choose(&packet, stack, destination.into(), receipt, receipt.since)?
                     .ok()?;
-                let is_for_flow =
-                    self.is_plain || self.common.steering.selection != Selection::Packet;
+                let is_for_flow = !self.common.steering.selection.is_by_packet();
                 *latest = key.filter(|_| is_for_flow).map(|key| (key, to));
                 to
             }
@@ -208,11 +211,20 @@ impl Router {
 
     /// Whether an `excess` of length is not the host's doing. Repair protects only what fits every link.
     #[inline(never)]
-    fn shims_explain(&self, packet: &Packet, stack: Option<Stack>, excess: usize) -> bool {
+    fn shims_explain(&self, packet: &Packet, stack: Option<Stack>, mut excess: usize) -> bool {
         let mut protocol = stack.map_or(packet.protocol(), |stack| stack.protocol());
+        let mut payload = &packet.payload()[telemetry::added_len(stack)..];
         if protocol == rate::PROTOCOL && self.common.rate_control.is_some() {
-            match rate::inner_protocol(&packet.payload()[telemetry::added_len(stack)..]) {
+            match rate::inner_protocol(payload) {
                 Some(inner) if excess > rate::LEN => protocol = inner,
+                _ => return true,
+            }
+            payload = &payload[rate::LEN..];
+            excess -= rate::LEN;
+        }
+        if protocol == order::PROTOCOL && self.common.reordering.is_some() {
+            match order::inner_protocol(payload) {
+                Some(inner) if excess > order::LEN => protocol = inner,
                 _ => return true,
             }
         }

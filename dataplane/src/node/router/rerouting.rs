@@ -6,7 +6,7 @@ use xorfabric_proto::routes::Routes;
 use xorfabric_proto::table::Selection;
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::Packet;
-use xorfabric_proto::{Lane, PortId, address};
+use xorfabric_proto::{Lane, PortId, Time, address};
 
 use super::steering::Options;
 use super::{DropReason, Env, Frame, Port, Router, tag_packet};
@@ -26,14 +26,21 @@ impl Router {
     /// Ends an interval of hellos, and routes the packets of lanes again that have stayed blocked.
     #[inline(never)]
     pub(super) fn run_timers(&mut self, env: &mut Env) {
-        if self.ticker.is_due(env.now) {
+        if self.hello_at <= env.now {
             for port in (0..self.switch.ports.len()).map(PortId::new) {
-                self.change_port(env, port, Port::tick);
+                if self.switch.ports[port.index()].tick_at() <= env.now {
+                    self.change_port(env, port, Port::tick);
+                }
             }
+            self.find_next_hello();
         }
         while let Some(way) = self.blockages.pop(env.now) {
             self.route_again(env, way);
         }
+    }
+
+    pub(super) fn find_next_hello(&mut self) {
+        self.hello_at = self.switch.ports.iter().map(Port::tick_at).min().unwrap_or(Time::NEVER);
     }
 
     /// Does something to a port that may change its link's health, and acts on that.
@@ -46,6 +53,7 @@ impl Router {
         let state = &mut self.switch.ports[port.index()];
         let before = state.health();
         change(state, env);
+        self.hello_at = self.hello_at.min(state.tick_at());
         if state.health() != before {
             self.act_on_faults(env);
         }
@@ -86,7 +94,7 @@ impl Router {
     /// link would wait for long, so they give up their room, as far as the router's buffers hold them.
     pub(crate) fn drain_for_swap(&mut self, env: &mut Env) -> bool {
         let count = self.switch.ports.len();
-        let most = self.common.buffer.max(self.common.xoff).get() * count as u64;
+        let most = self.buffer;
         let ports = || (0..count).map(PortId::new);
         let is_set_aside =
             |state: &Port| state.health() != Health::Up && state.depth.level() <= most;

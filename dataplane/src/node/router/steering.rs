@@ -153,6 +153,7 @@ impl Steering {
                 Selection::Packet => {
                     self.open(options).or_else(|| self.least(options, options.working(role)))
                 }
+                Selection::Spray => self.by_chance(options.working(role)),
                 _ if self.flowlets.is_empty() => self.shifted(options, role, 0),
                 _ => self.for_flowlet(options, role),
             });
@@ -170,6 +171,8 @@ impl Steering {
             return self.open(options).or(own).or_else(|| self.least(options, escapes()));
         } else if own.is_some() {
             return own;
+        } else if self.settings.selection == Selection::Spray {
+            return self.by_chance(escapes());
         }
         let slot = self.slot(options);
         let Some(flowlet) = self.flowlets.get_mut(slot) else {
@@ -201,6 +204,11 @@ impl Steering {
                 mix(tie, (choice.port.index() << 8) as u64 | u64::from(choice.lane)),
             )
         })
+    }
+
+    fn by_chance(&mut self, mut among: impl Iterator<Item = Choice> + Clone) -> Option<Choice> {
+        self.turn += 1;
+        among.nth(reduce(mix(self.salt, self.turn), among.clone().count() as u64) as usize)
     }
 
     fn by_hash(

@@ -4,17 +4,20 @@
 //! A frame has its next Ethernet header before it is queued, while its bytes are in the cache.
 
 mod marking;
+mod overflow;
 mod watch;
 
 use xorfabric_proto::random::Rng;
-use xorfabric_proto::table::Common;
+use xorfabric_proto::table::{Common, PortTable};
 use xorfabric_proto::wire::int::Hop;
+use xorfabric_proto::wire::original::Dress;
 use xorfabric_proto::{Lane, LaneSet, PortId, Time, build};
 
 use self::marking::Marker;
+use self::overflow::Contest;
 use super::flow::FlowControl;
 use super::link::Cargo;
-use super::liveness::Ticker;
+
 use super::{Collector, Env, Event, Port, Way, telemetry, watchdog};
 use crate::counters::DropReason;
 use crate::pool::{Carried, Frame, Queue, Receipt, Stretch, View};
@@ -24,13 +27,15 @@ const MOST_UNCHARGED: usize = 256;
 
 pub(crate) struct Switch {
     pub(super) node_id: u32,
-    buffer: u64,
     lossless: LaneSet,
     lossy: LaneSet,
     uncharged: usize,
     has_meters: bool,
-    marker: Option<Marker>,
-    watchdog: Ticker,
+    /// With end-to-end repair, what lies before its shim in a packet.
+    repair_dress: Option<Dress>,
+    /// The length of the watchdog's ticks, and when the present one ends.
+    watchdog_tick: Time,
+    watchdog_at: Time,
     /// Room for the watchdog's reckoning.
     stillness: Vec<[Option<u8>; Lane::COUNT]>,
 
@@ -48,6 +53,12 @@ struct Egress {
     own_work: Time,
     /// The length beyond which INT may not grow a packet.
     int_limit: usize,
+    /// The bytes that may wait on lossy lanes.
+    buffer: u64,
+    marker: Option<Marker>,
+    contest: Contest,
+    /// Draws the winner of that.
+    rng: Rng,
 }
 
 /// The way of a packet through a switch: its ingress port and lane, and then those of its egress.
@@ -102,30 +113,38 @@ impl Run {
 }
 
 impl Switch {
-    /// Each port comes with the longest packet that it can send, INT included.
-    pub(super) fn new(
+    /// Each port comes with its table, and the longest packet that it can send, INT included.
+    pub(super) fn new<'a>(
         common: &Common,
         node_id: u32,
-        ports: impl Iterator<Item = (Port, usize)>,
+        ports: impl Iterator<Item = (Port, &'a PortTable, usize)>,
     ) -> Self {
-        let egress =
-            |int_limit| Egress { queues: Default::default(), own_work: Time::NEVER, int_limit };
-        let (ports, egress): (Vec<_>, _) = ports.map(|(port, mtu)| (port, egress(mtu))).unzip();
+        let with_egress = |(index, (port, table, int_limit)): (u64, (Port, &PortTable, usize))| {
+            // Each port draws by itself, so that what happens at one changes nothing at another.
+            let rng = |purpose| Rng::new(common.seed, purpose, u64::from(node_id) << 16 | index);
+            let egress = Egress {
+                queues: Default::default(),
+                own_work: Time::NEVER,
+                int_limit,
+                buffer: table.buffers.buffer.get(),
+                marker: table.marking.map(|marking| Marker::new(marking, rng("marking"))),
+                contest: Contest::default(),
+                rng: rng("overflow"),
+            };
+            (port, egress)
+        };
+        let (ports, egress): (Vec<_>, _) = (0..).zip(ports).map(with_egress).unzip();
         Self {
             node_id,
-            buffer: common.buffer.get(),
+
             lossless: common.lossless,
             lossy: common.lanes.data().without(common.lossless),
             uncharged: 0,
             has_meters: common.int.is_some_and(|int| int.has_meters),
-            marker: common.marking.map(|marking| {
-                Marker::new(marking, Rng::new(common.seed, "marking", node_id.into()))
-            }),
-            watchdog: Ticker::every(
-                common.watchdog.map_or(Time::NEVER, |time| {
-                    (time / watchdog::TICKS.into()).max(Time::nanos(1))
-                }),
-            ),
+            repair_dress: common.repair.map(|_| Dress::of(common)),
+            watchdog_tick: (common.watchdog)
+                .map_or(Time::NEVER, |time| (time / watchdog::TICKS.into()).max(Time::nanos(1))),
+            watchdog_at: Time::NEVER,
             stillness: Vec::new(),
             due: vec![Time::NEVER; ports.len()],
             ports,
@@ -142,7 +161,7 @@ impl Switch {
     #[inline]
     pub(super) fn deadline(&self) -> Time {
         // A minimum by value would be vectorised, and its wide loads stall on the entry that was just stored.
-        *self.due.iter().fold(&self.watchdog.deadline(), Ord::min)
+        *self.due.iter().fold(&self.watchdog_at, Ord::min)
     }
 
     /// A port that has work now, and whose link is free.
@@ -192,7 +211,7 @@ impl Switch {
     /// Whether `len` more bytes may wait on a lane. Lossy ones share their port's buffer.
     #[inline(always)]
     pub(super) fn has_room(&self, port: PortId, lane: Lane, len: usize) -> bool {
-        let fits = |bytes: u64| bytes + len as u64 <= self.buffer;
+        let fits = |bytes: u64| bytes + len as u64 <= self.egress[port.index()].buffer;
         self.lossless.contains(lane)
             || fits(self.ports[port.index()].depth.level())
             || fits(self.lossy.iter().map(|lane| self.queue(port, lane).bytes()).sum())
@@ -234,8 +253,8 @@ impl Switch {
 
     /// Charges a packet and queues it, or drops it.
     pub(super) fn accept_one(&mut self, env: &mut Env, (port, lane): (PortId, Lane), frame: Frame) {
-        if !self.has_room(port, lane, env.pool.len(&frame)) {
-            env.discard(frame, DropReason::BufferFull);
+        if !self.lossless.contains(lane) {
+            self.accept_lossy(env, port, lane, frame);
         } else if let Some(frame) = self.charge(env, frame) {
             self.enqueue(env, port, lane, frame);
         }
@@ -247,7 +266,8 @@ impl Switch {
         let at_egress = if self.lossless.contains(to.1) {
             u64::MAX
         } else {
-            self.buffer.saturating_sub(waiting)
+            // Beyond half of the buffer, each packet needs a look of its own.
+            (self.egress[to.0.index()].buffer / 2).saturating_sub(waiting)
         };
         at_egress.min(self.ports[from.0.index()].flow.quiet_room(from.1))
     }
@@ -427,7 +447,7 @@ impl Switch {
                     _ => telemetry::stamp(view.again(), int_limit, &hop, self.has_meters),
                 }
             }
-            if let Some(marker) = &mut self.marker {
+            if let Some(marker) = &mut self.egress[port.index()].marker {
                 env.counters.marked_packets +=
                     u64::from(marker.mark(view.bytes_mut(), queue.bytes()));
             }

@@ -1,7 +1,7 @@
 //! A switch's part in the [watchdog](crate::node::watchdog): its ticks, and its drops.
 
 use xorfabric_proto::wire::progress::Progress;
-use xorfabric_proto::{Lane, PortId};
+use xorfabric_proto::{Lane, PortId, Time};
 
 use super::{DropReason, Env, FlowControl, Switch};
 
@@ -9,11 +9,23 @@ impl Switch {
     /// Ends a tick, if one is over.
     #[inline]
     pub(in crate::node) fn run_watchdog(&mut self, env: &mut Env) {
-        if self.watchdog.deadline() <= env.now && self.watchdog.is_due(env.now) {
+        if self.watchdog_at <= env.now {
             self.ports.iter_mut().for_each(|port| port.tick_watchdog(env));
             self.vouch(env);
             (0..self.ports.len()).for_each(|port| self.reschedule(PortId::new(port)));
+            let is_idle = self.ports.iter().all(|port| {
+                port.depth.level() == 0
+                    && port.watch.dropping.is_empty()
+                    && port.holding().is_empty()
+            });
+            self.watchdog_at = if is_idle { Time::NEVER } else { env.now + self.watchdog_tick };
         }
+    }
+
+    /// Starts the ticks, which stop while the switch is empty. Call it when frames arrive.
+    #[inline(always)]
+    pub(in crate::node) fn wake_watchdog(&mut self, now: Time) {
+        self.watchdog_at = self.watchdog_at.min(now + self.watchdog_tick);
     }
 
     /// A backlog is as still as the liveliest queue that holds any of it.

@@ -5,11 +5,13 @@ use smallvec::SmallVec;
 use xorfabric_proto::rate::Signal;
 use xorfabric_proto::table::Common;
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
-use xorfabric_proto::wire::ip::{self, Packet};
+use xorfabric_proto::wire::ip::{self, Packet, UDP_LEN};
+use xorfabric_proto::wire::original::{Dress, Original};
 use xorfabric_proto::wire::rate::{Feedback, LinkReport, MAX_LINKS, Shim, Stamp};
+use xorfabric_proto::wire::reliable::Header;
 use xorfabric_proto::{HostId, Lane, PortId, Time, build};
 
-use super::Identity;
+use super::{Identity, Paths};
 use crate::node::{Env, tag_packet};
 use crate::pool::{Frame, Receipt};
 
@@ -29,21 +31,24 @@ struct Base {
 
 pub(in crate::node::adapter) struct Destination {
     own: Identity,
-    signal: Signal,
+    paths: Paths,
+    /// What the algorithm needs on each of those.
+    signals: Vec<Signal>,
+    dress: Dress,
     host_count: usize,
     mtu: usize,
     ttl: u8,
     /// By source, routers on the way, and class of size.
     bases: FxHashMap<(HostId, u8, u8), Base>,
     /// When each channel of each source may get its next notice.
-    notices: FxHashMap<(HostId, Lane, Option<u16>), Time>,
+    notices: FxHashMap<(HostId, Lane, Option<u32>), Time>,
 }
 
 impl Destination {
-    pub(super) fn new(common: &Common, own: Identity, signal: Signal) -> Self {
+    pub(super) fn new(common: &Common, own: Identity, paths: Paths, signals: Vec<Signal>) -> Self {
         let (host_count, mtu, ttl) = (common.host_count, common.host_mtu, common.host_ttl);
         let (bases, notices) = Default::default();
-        Self { own, signal, host_count, mtu, ttl, bases, notices }
+        Self { own, paths, signals, dress: Dress::of(common), host_count, mtu, ttl, bases, notices }
     }
 
     /// Forgets the least delays of `hosts` whose clocks may have changed.
@@ -55,7 +60,8 @@ impl Destination {
         let delay = Stamp::new(now + self.own.clock_offset).minus(shim.ticket.stamp);
         let size = (packet.total_len() * SIZES / self.mtu).min(SIZES - 1);
         let kind = (shim.ticket.host, shim.ttl.wrapping_sub(packet.ttl()), size as u8);
-        let epoch = now.as_nanos() / (self.own.round_trip * EPOCH).as_nanos().max(1);
+        let round_trip = self.paths.all[self.paths.index_of(shim.ticket.host)].round_trip;
+        let epoch = now.as_nanos() / (round_trip * EPOCH).as_nanos().max(1);
         let base = self.bases.entry(kind).or_insert(Base { epoch, least: [delay; 2] });
         if base.epoch != epoch {
             *base = Base { epoch, least: [delay, base.least[0]] };
@@ -79,13 +85,21 @@ impl Destination {
             Shim::parse(&packet).filter(|shim| shim.ticket.host.index() < self.host_count)?;
         let (source, is_marked, class) =
             (shim.ticket.host, ip::ecn(bytes) == ip::CE, packet.class());
+        // The shim has only a hash of the flow, which two flows may share.
+        let flow = match shim.ticket.is_alone {
+            true => {
+                let datagram = Original::parse(bytes, self.dress)?.payload;
+                Some(Header::parse_payload(datagram.get(UDP_LEN..)?)?.0.flow)
+            }
+            false => None,
+        };
         let mut deviation = Time::ZERO;
-        match self.signal {
+        match self.signals[self.paths.index_of(source)] {
             Signal::Notices(gap) if is_marked => {
                 if self.notices.len() == self.notices.capacity() {
                     self.notices.retain(|_, next| *next > env.now);
                 }
-                let next = self.notices.entry((source, lane, shim.ticket.flow())).or_default();
+                let next = self.notices.entry((source, lane, flow)).or_default();
                 *next = (*next <= env.now).then_some(env.now + gap)?;
             }
             _ if !shim.asks => return None,
@@ -96,10 +110,13 @@ impl Destination {
         // All feedback for one channel takes one path, and so keeps its order.
         let mut ticket = shim.ticket;
         let of_hosts = (source.index() ^ self.own.host.index().rotate_left(8)) as u16;
-        (ticket.host, ticket.flow_hash) = (self.own.host, ticket.flow().unwrap_or(of_hosts));
+        ticket.host = self.own.host;
+        if !ticket.is_alone {
+            ticket.flow_hash = of_hosts;
+        }
         let answer = env.blank_frame(TAGGED_LEN + Feedback::packet_len(links.len()))?;
         let bytes = env.pool.bytes_mut(&answer);
-        let feedback = build!(Feedback { ticket, is_marked, deviation });
+        let feedback = build!(Feedback { ticket, is_marked, deviation, flow });
         feedback.emit(source, [class, self.ttl], links, &mut bytes[TAGGED_LEN..]);
         tag_packet(bytes, lane);
         *env.pool.receipt_mut(&answer) = Receipt {

@@ -3,14 +3,16 @@
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
-use xorfabric_proto::rate::{Answer, Signal, Sources};
+use xorfabric_proto::rate::{Answer, Limits, Path, Signal, Sources};
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
 use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::wire::rate::{self, Feedback, Shim, Stamp, Ticket};
+use xorfabric_proto::wire::{int, order, repair};
 use xorfabric_proto::{Lane, Time, build};
 
-use super::{Identity, Links};
+use super::{Identity, Links, Paths};
 use crate::node::adapter::Channel;
+use crate::node::pacer::Pacer;
 use crate::pool::View;
 
 /// A window that stays full for so many round trips lets one more packet go, since all may have been lost.
@@ -19,6 +21,8 @@ const TIMEOUT: u64 = 4;
 const MOST_DOUBLINGS: u32 = 4;
 /// After so many round trips with nothing to send, a source starts afresh, as a new flow would.
 const IDLE: u64 = 64;
+/// The most bytes that an adapter adds to a host's packet.
+const MOST_ADDED: u64 = (int::SOURCE_LEN + rate::LEN + order::LEN + repair::MAX_OVERHEAD) as u64;
 
 /// Counts are of bytes on the wire.
 #[derive(Default)]
@@ -27,8 +31,11 @@ struct Flow {
     answered: u64,
     /// What had been sent when the last round ended.
     round: u64,
-    /// When the last packet left, and its bytes.
-    last: (Time, u64),
+    /// The base RTT of its path.
+    round_trip: Time,
+    /// When the last packet left.
+    sent_at: Time,
+    pacer: Pacer,
     /// What had been sent when feedback was last asked for, and when that was.
     asked: (u64, Time),
     /// Since feedback last came.
@@ -39,7 +46,10 @@ struct Flow {
 
 pub(in crate::node::adapter) struct Source {
     own: Identity,
+    paths: Paths,
     frame: u64,
+    /// The longest that a packet waits for another on the adapter's link.
+    frame_time: Time,
     algorithm: Box<dyn Sources>,
     signal: Signal,
     numbers: FxHashMap<Channel, usize>,
@@ -49,9 +59,19 @@ pub(in crate::node::adapter) struct Source {
 }
 
 impl Source {
-    pub(super) fn new(own: Identity, frame: u64, algorithm: Box<dyn Sources>) -> Self {
-        let (numbers, flows, free) = Default::default();
-        Self { own, frame, signal: algorithm.signal(), algorithm, numbers, flows, free }
+    pub(super) fn new(own: Identity, paths: Paths, algorithm: Box<dyn Sources>) -> Self {
+        let Path { line, frame, .. } = paths.all[0];
+        Self {
+            own,
+            paths,
+            frame: frame.get(),
+            frame_time: line.time_for(frame.get() + MOST_ADDED) + Time::nanos(1),
+            signal: algorithm.signal(0),
+            algorithm,
+            numbers: FxHashMap::default(),
+            flows: Vec::new(),
+            free: Vec::new(),
+        }
     }
 
     /// Whether each reliable flow is to have a channel to itself.
@@ -65,28 +85,35 @@ impl Source {
     }
 
     fn number(&mut self, now: Time, channel: Channel) -> usize {
-        let fresh = Flow { has_more: true, ..Flow::default() };
         let number = match self.numbers.entry(channel) {
             Entry::Occupied(known) => {
                 let (number, flow) = (*known.get(), &mut self.flows[*known.get()]);
                 if flow.has_more
                     || channel.flow.is_some()
-                    || now - flow.last.0 < self.own.round_trip * IDLE
+                    || now - flow.sent_at < flow.round_trip * IDLE
                 {
                     return number;
                 }
                 // What is unanswered by now has been lost or paused, and feedback for it would be stale.
-                *flow = Flow { sent: flow.sent, answered: flow.sent, round: flow.sent, ..fresh };
+                *flow = Flow {
+                    sent: flow.sent,
+                    answered: flow.sent,
+                    round: flow.sent,
+                    ..Flow::default()
+                };
                 number
             }
             Entry::Vacant(place) => {
                 let number = *place.insert(self.free.pop().unwrap_or(self.flows.len()));
                 self.flows.resize_with(self.flows.len().max(number + 1), Flow::default);
-                self.flows[number] = fresh;
+                self.flows[number] = Flow::default();
                 number
             }
         };
-        self.algorithm.start(number, now);
+        let path = channel.destination.host().map_or(0, |host| self.paths.index_of(host));
+        self.flows[number].round_trip = self.paths.all[path].round_trip;
+        self.flows[number].has_more = true;
+        self.algorithm.start(number, path, now);
         number
     }
 
@@ -96,8 +123,8 @@ impl Source {
         let (limits, flow) = (self.algorithm.limits(number, now), &mut self.flows[number]);
         flow.has_more = true;
         let is_full = flow.sent - flow.answered >= limits.window.max(1);
-        let timeout = self.own.round_trip * (TIMEOUT << flow.timeouts) * u64::from(is_full);
-        flow.last.0 + limits.rate.time_for(flow.last.1).max(timeout)
+        let timeout = flow.round_trip * (TIMEOUT << flow.timeouts) * u64::from(is_full);
+        flow.pacer.ready_at(limits.rate).max(flow.sent_at + timeout)
     }
 
     /// Gives a packet its shim as it leaves for `channel`. INT will add so many bytes, and `has_more` says
@@ -111,12 +138,16 @@ impl Source {
         has_more: bool,
     ) {
         let number = self.number(now, channel);
-        let (window, flow) = (self.algorithm.limits(number, now).window, &mut self.flows[number]);
+        let Limits { rate, window, .. } = self.algorithm.limits(number, now);
+        let flow = &mut self.flows[number];
         let bytes = ethernet::wire_len(view.len() + rate::LEN + int_len);
         if flow.sent - flow.answered >= window.max(1) {
             flow.timeouts = (flow.timeouts + 1).min(MOST_DOUBLINGS);
         }
-        (flow.sent, flow.last, flow.has_more) = (flow.sent + bytes, (now, bytes), has_more);
+        flow.sent += bytes;
+        flow.sent_at = now;
+        flow.has_more = has_more;
+        flow.pacer.sent(now, rate, bytes, self.frame_time);
         self.algorithm.sent(number, bytes);
 
         // An answer to each short packet would double the load.
@@ -124,7 +155,7 @@ impl Source {
             && (flow.sent - flow.asked.0 >= self.frame / 2
                 || flow.sent - flow.answered >= window / 2 && flow.asked.0 <= flow.answered
                 || flow.sent - flow.answered >= window
-                || now - flow.asked.1 >= self.own.round_trip);
+                || now - flow.asked.1 >= flow.round_trip);
         if asks {
             flow.asked = (flow.sent, now);
         }
@@ -151,7 +182,7 @@ impl Source {
     ) -> Option<Channel> {
         let (feedback, links) = Feedback::parse(packet)?;
         let (ticket, links) = (feedback.ticket, links.take(rate::MAX_LINKS).collect::<Links>());
-        let channel = Channel { destination: ticket.host.into(), lane, flow: ticket.flow() };
+        let channel = Channel { destination: ticket.host.into(), lane, flow: feedback.flow };
         let number = *self.numbers.get(&channel)?;
         let flow = &mut self.flows[number];
         let sequence =

@@ -149,7 +149,7 @@ impl Way {
             &mut env.pool.bytes_mut(&frame)[TAGGED_LEN..],
         );
         *env.pool.receipt_mut(&frame) = Receipt {
-            is_feedback: !header.is_data(),
+            is_feedback: header.is_ack(),
             ..Receipt::new(env.now, PortId::default(), self.lane)
         };
         Some(frame)

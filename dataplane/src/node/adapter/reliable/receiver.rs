@@ -43,8 +43,7 @@ impl Receiver {
         self.flows.iter().map(|(&id, flow)| (id, flow.watched_bytes))
     }
 
-    /// Reads a frame of data that has this `header`, and gives its acknowledgement if one is due.
-    #[inline]
+    /// Reads a frame of data or a probe that has this `header`, and returns its ACK or NAK if one is due.
     pub(in crate::node::adapter) fn receive(
         &mut self,
         env: &mut Env,
@@ -52,8 +51,23 @@ impl Receiver {
         frame: &Frame,
     ) -> Option<Frame> {
         let bytes = &env.pool.bytes(frame)[TAGGED_LEN..];
-        let (packet, account) =
-            (Packet::parse(bytes)?, Account::of(&mut env.accounts, header.label));
+        let packet = Packet::parse(bytes)?;
+        let class = packet.class();
+        let way = Way {
+            ends: [self.host, address::node_at(packet.source())?.host()?],
+            port: packet.ports()?.0,
+            class,
+            ttl: self.ttl,
+            lane: self.lanes.entry(class),
+        };
+        if header.kind == Kind::Probe {
+            let expected = self.flows.get(&header.flow).map_or(0, |flow| flow.expected);
+            let has_gap = header.sequence.wrapping_sub(expected) as i32 > 0;
+            header.kind = if has_gap { Kind::Nak } else { Kind::Ack };
+            header.sequence = expected;
+            return way.frame(env, &header, 0);
+        }
+        let account = Account::of(&mut env.accounts, header.label);
         if !header.is_intact(bytes.get(HEADERS_LEN..packet.total_len())?) {
             account.counts.corrupt += 1;
             return None;
@@ -91,14 +105,6 @@ impl Receiver {
         }
         (header.kind, header.sequence) =
             (if gap > 0 { Kind::Nak } else { Kind::Ack }, flow.expected);
-        let (source, class) = (address::node_at(packet.source())?.host()?, packet.class());
-        let way = Way {
-            ends: [self.host, source],
-            port: packet.ports()?.0,
-            class,
-            ttl: self.ttl,
-            lane: self.lanes.entry(class),
-        };
         way.frame(env, &header, 0)
     }
 }

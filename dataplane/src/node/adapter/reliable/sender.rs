@@ -1,21 +1,27 @@
-//! The source's part: starts flows, keeps them to their window, and goes back.
+//! The source's part: starts flows, keeps them to their window if they have one, and goes back.
+//!
+//! Only a NAK makes a flow go back. After an RTO it asks what has arrived, with a packet that queues
+//! behind its data. So a flow that has only been paused sends nothing twice, however long that took.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use rustc_hash::FxHashMap;
-use xorfabric_proto::table::{self, Common};
-use xorfabric_proto::wire::ip::Packet;
+use xorfabric_proto::table::{self, Common, PathTable};
 use xorfabric_proto::wire::reliable::{HEADERS_LEN, Header, Kind};
-use xorfabric_proto::{LanePlan, Time, build};
+use xorfabric_proto::{Bytes, LanePlan, Time, build};
 
 use super::{Account, Env, FlowOrder, Frame, Way, unwrap};
 use crate::node::adapter::Channel;
 
-/// Each timeout without progress doubles the next, so many times.
+/// The most times that the RTO doubles.
 const MOST_DOUBLINGS: u32 = 6;
-/// So many packets of each window ask to be acknowledged.
+/// After so many RTOs in a row, a flow sends only probes until it hears from its destination.
+const SILENT_TIMEOUTS: u32 = 4;
+/// So many packets of each window, and of each RTO, ask for an ACK.
 const ASKS_PER_WINDOW: u64 = 4;
+/// The most packets between two that ask.
+const ASK_EVERY: u64 = 32;
 
 /// A flow that has a packet to send: its number, and the channel that it would have to itself.
 pub(in crate::node::adapter) type Ready = (u32, Channel);
@@ -31,13 +37,18 @@ struct Flow {
     acknowledged: u64,
     /// The first that has never been sent.
     fresh: u64,
+    /// The packets since one last asked for an ACK, and when that was.
     unasked: u64,
+    asked_at: Time,
+    /// Whether an RTO has passed, so that the next packet must ask.
+    must_ask: bool,
     pass: u8,
     serial: u32,
     /// Whether it has its turns in the adapter's queues.
     has_turns: bool,
-    /// When it last sent or made progress, and the timeouts since it did the latter.
-    active_at: Time,
+    /// The RTO, since when it runs, and how many have passed without an ACK.
+    timeout: Time,
+    waiting_since: Time,
     timeouts: u32,
     /// The one of the timers for it that counts.
     timer: Time,
@@ -46,7 +57,51 @@ struct Flow {
 impl Flow {
     #[inline]
     fn may_send(&self) -> bool {
-        self.next < self.count.min(self.acknowledged + self.window)
+        self.next < self.count.min(self.acknowledged.saturating_add(self.window))
+            && self.timeouts < SILENT_TIMEOUTS
+    }
+
+    fn needs_turn(&self) -> bool {
+        self.may_send() || self.must_ask
+    }
+
+    /// Returns the header of its next packet, and the bytes of payload.
+    fn next_packet(&mut self, env: &mut Env) -> (Header, usize) {
+        let mut header = build!(Header {
+            kind: Kind::Probe,
+            pass: self.pass,
+            label: self.order.label,
+            flow: self.order.id,
+            sequence: self.next as u32,
+            sent: env.now,
+        });
+        let must_ask = std::mem::take(&mut self.must_ask);
+        if must_ask || self.next == self.acknowledged {
+            self.waiting_since = env.now;
+        }
+        if !self.may_send() {
+            return (header, 0);
+        }
+        let sequence = self.next;
+        self.next += 1;
+        self.unasked += 1;
+        self.serial = self.serial.wrapping_add(1);
+        let asks = must_ask
+            || !self.may_send()
+            || self.unasked >= ASK_EVERY.min(self.window.div_ceil(ASKS_PER_WINDOW))
+            || env.now >= self.asked_at + self.timeout / ASKS_PER_WINDOW;
+        if asks {
+            self.unasked = 0;
+            self.asked_at = env.now;
+        }
+        header.kind = if asks { Kind::Asking } else { Kind::Data };
+        header.serial = self.serial;
+        let counts = &mut Account::of(&mut env.accounts, header.label).counts;
+        counts.sent += 1;
+        counts.retransmitted += u64::from(sequence < self.fresh);
+        self.fresh = self.fresh.max(self.next);
+        let full = u64::from(self.order.packet_len) - HEADERS_LEN as u64;
+        (header, (self.order.bytes - sequence * full).min(full) as usize)
     }
 
     fn go_back(&mut self) {
@@ -55,19 +110,22 @@ impl Flow {
 
     /// Says that it needs turns, if it has none.
     fn wake(&mut self) -> Option<Ready> {
-        let wakes = self.may_send() && !std::mem::replace(&mut self.has_turns, true);
+        let wakes = self.needs_turn() && !std::mem::replace(&mut self.has_turns, true);
         wakes.then_some((self.order.id, self.channel))
     }
 
-    /// When it times out. One that only waits for its turn does not.
-    fn due(&self, timeout: Time) -> Time {
-        let timeout = if self.has_turns { Time::NEVER } else { timeout * (1 << self.timeouts) };
-        (self.active_at + timeout).min(self.order.stop)
+    /// Returns when its RTO ends, or it is to stop. No RTO runs while a question has yet to leave.
+    fn due(&self) -> Time {
+        if self.must_ask || self.next == self.acknowledged {
+            return self.order.stop;
+        }
+        (self.waiting_since + self.timeout * (1 << self.timeouts)).min(self.order.stop)
     }
 }
 
 pub(in crate::node::adapter) struct Sender {
     settings: table::Reliable,
+    paths: PathTable,
     lanes: LanePlan,
     ttl: u8,
     /// In the order of their starts.
@@ -81,11 +139,25 @@ pub(in crate::node::adapter) struct Sender {
 
 impl Sender {
     /// The times of `orders` are on the fabric's clock.
-    pub(in crate::node::adapter) fn new(common: &Common, mut orders: Vec<FlowOrder>) -> Self {
+    pub(in crate::node::adapter) fn new(
+        common: &Common,
+        paths: &PathTable,
+        mut orders: Vec<FlowOrder>,
+    ) -> Self {
         orders.sort_by_key(|order| order.start);
         let (flows, timers, finished, ended) = Default::default();
         let (settings, lanes, ttl) = (common.reliable, common.lanes.clone(), common.host_ttl);
-        Self { settings, lanes, ttl, orders: orders.into(), flows, timers, finished, ended }
+        Self {
+            settings,
+            paths: paths.clone(),
+            lanes,
+            ttl,
+            orders: orders.into(),
+            flows,
+            timers,
+            finished,
+            ended,
+        }
     }
 
     #[inline]
@@ -95,9 +167,9 @@ impl Sender {
     }
 
     /// Moves the timer of a flow forward, if it must. One that is too early moves itself back.
-    fn arm(timers: &mut BinaryHeap<Reverse<(Time, u32)>>, flow: &mut Flow, timeout: Time) {
-        if flow.due(timeout) < flow.timer {
-            flow.timer = flow.due(timeout);
+    fn arm(timers: &mut BinaryHeap<Reverse<(Time, u32)>>, flow: &mut Flow) {
+        if flow.due() < flow.timer {
+            flow.timer = flow.due();
             timers.push(Reverse((flow.timer, flow.order.id)));
         }
     }
@@ -114,16 +186,16 @@ impl Sender {
                 let flow = self.flows.get_mut(&id).filter(|flow| flow.timer == at)?;
                 if flow.order.stop <= env.now {
                     return self.end(env, id);
-                } else if flow.due(self.settings.timeout) <= env.now {
+                } else if flow.due() <= env.now {
                     flow.timeouts = (flow.timeouts + 1).min(MOST_DOUBLINGS);
-                    flow.go_back();
+                    flow.must_ask = true;
                 }
                 flow
             }
         };
         let ready = flow.wake();
         flow.timer = Time::NEVER;
-        Self::arm(&mut self.timers, flow, self.settings.timeout);
+        Self::arm(&mut self.timers, flow);
         ready
     }
 
@@ -135,23 +207,25 @@ impl Sender {
 
     fn start(&self, order: FlowOrder) -> Flow {
         let FlowOrder { ends, port, class, .. } = order;
-        let (lane, mut sample) = (self.lanes.entry(class), [0; HEADERS_LEN]);
-        Header::default().emit(ends, port, [class, self.ttl], &mut sample);
-        let flow = Packet::parse(&sample).map(|packet| packet.flow_hash());
+        let lane = self.lanes.entry(class);
+        let in_packets = |window: Bytes| (window.get() / u64::from(order.packet_len)).max(1);
         Flow {
             order,
             way: Way { ends, port, class, ttl: self.ttl, lane },
-            channel: Channel { destination: ends[1].into(), lane, flow },
+            channel: Channel { destination: ends[1].into(), lane, flow: Some(order.id) },
             count: order.bytes.div_ceil(u64::from(order.packet_len) - HEADERS_LEN as u64).max(1),
-            window: (self.settings.window.get() / u64::from(order.packet_len)).max(1),
+            window: self.settings.window.map_or(u64::MAX, in_packets),
             next: 0,
             acknowledged: 0,
             fresh: 0,
             unasked: 0,
+            asked_at: order.start,
+            must_ask: false,
             pass: 0,
             serial: 0,
             has_turns: false,
-            active_at: order.start,
+            timeout: self.settings.timeout_for(self.paths.to(ends[1]).round_trip),
+            waiting_since: order.start,
             timeouts: 0,
             timer: Time::NEVER,
         }
@@ -165,32 +239,12 @@ impl Sender {
         id: u32,
     ) -> (Option<Frame>, bool) {
         let Some(flow) = self.flows.get_mut(&id) else { return (None, false) };
-        let frame = flow.may_send().then(|| {
-            let (sequence, full) =
-                (flow.next, u64::from(flow.order.packet_len) - HEADERS_LEN as u64);
-            (flow.next, flow.unasked, flow.active_at) = (sequence + 1, flow.unasked + 1, env.now);
-            let asks = !flow.may_send() || flow.unasked * ASKS_PER_WINDOW >= flow.window;
-            flow.unasked *= u64::from(!asks);
-            flow.serial = flow.serial.wrapping_add(1);
-            let header = build!(Header {
-                kind: if asks { Kind::Asking } else { Kind::Data },
-                pass: flow.pass,
-                label: flow.order.label,
-                flow: id,
-                sequence: sequence as u32,
-                serial: flow.serial,
-                sent: env.now,
-            });
-            let counts = &mut Account::of(&mut env.accounts, header.label).counts;
-            counts.sent += 1;
-            counts.retransmitted += u64::from(sequence < flow.fresh);
-            flow.fresh = flow.fresh.max(flow.next);
-            flow.way.frame(env, &header, (flow.order.bytes - sequence * full).min(full) as usize)
+        let frame = flow.needs_turn().then(|| {
+            let (header, payload) = flow.next_packet(env);
+            flow.way.frame(env, &header, payload)
         });
         flow.has_turns = flow.may_send();
-        if !flow.has_turns {
-            Self::arm(&mut self.timers, flow, self.settings.timeout);
-        }
+        Self::arm(&mut self.timers, flow);
         (frame.flatten(), flow.has_turns)
     }
 
@@ -202,10 +256,12 @@ impl Sender {
         let flow = self.flows.get_mut(&ack.flow)?;
         let sequence =
             unwrap(ack.sequence, flow.acknowledged).filter(|&sequence| sequence <= flow.fresh)?;
-        if sequence > flow.acknowledged {
-            (flow.acknowledged, flow.next) = (sequence, flow.next.max(sequence));
-            (flow.active_at, flow.timeouts) = (env.now, 0);
-        }
+        flow.acknowledged = flow.acknowledged.max(sequence);
+        flow.next = flow.next.max(sequence);
+        // Any ACK shows that the path works.
+        flow.waiting_since = env.now;
+        flow.timeouts = 0;
+        flow.must_ask = false;
         if flow.acknowledged == flow.count {
             self.finished.push((ack.flow, env.now));
             return self.end(env, ack.flow);
@@ -213,7 +269,7 @@ impl Sender {
             flow.go_back();
         }
         let ready = flow.wake();
-        Self::arm(&mut self.timers, flow, self.settings.timeout);
+        Self::arm(&mut self.timers, flow);
         ready
     }
 }

@@ -26,13 +26,14 @@ fn header(bytes: &[u8]) -> Header {
 
 /// Sends 20 packets, of which the first have these `fates`. Gives the counts, and the bytes that were taken.
 fn transfer(fates: &[Fate]) -> (FlowPackets, u64) {
-    let reliable = build!(table::Reliable { window: Bytes::new(800), timeout: Time::millis(1) });
+    let reliable =
+        build!(table::Reliable { window: Some(Bytes::new(800)), timeout: Some(Time::millis(1)) });
     let common = build!(Common { reliable, lanes: LanePlan::new(&[0], 1, false).unwrap() });
     let ends = [0, 1].map(HostId::new);
     let order =
         FlowOrder { ends, bytes: 950, packet_len: 100, stop: Time::NEVER, ..FlowOrder::default() };
     let (mut sender, mut receiver) =
-        (Sender::new(&common, vec![order]), Receiver::new(&common, ends[1]));
+        (Sender::new(&common, &Default::default(), vec![order]), Receiver::new(&common, ends[1]));
     let (mut env, mut fates, mut late, mut has_turn) =
         (Env::for_tests(), fates.iter(), Vec::new(), false);
     env.unfinished = 1;
@@ -46,7 +47,8 @@ fn transfer(fates: &[Fate]) -> (FlowPackets, u64) {
         let (frame, wants_more) = sender.take_turn(&mut env, 0);
         has_turn = wants_more;
         let Some(frame) = frame else { continue };
-        let (mut bytes, fate) = (env.pool.bytes(&frame).to_vec(), fates.next().copied());
+        let mut bytes = env.pool.bytes(&frame).to_vec();
+        let fate = header(&bytes).is_data().then(|| fates.next().copied()).flatten();
         env.pool.free(frame);
         *bytes.last_mut().unwrap() ^= u8::from(fate == Some(Fate::Damaged));
         let arrivals = match fate {

@@ -19,6 +19,10 @@ const REPEAT_AFTER: u64 = 32;
 /// A longer gap is an outage, which no repair would have bridged. It is not counted.
 const LONGEST_GAP: u16 = MAX_ROWS as u16;
 
+/// A path counts as congested once this many more packets have met a nearly full buffer than have not,
+/// and until as many more have not.
+const CONGESTED_PACKETS: u8 = 16;
+
 /// At the destination: where one flow's sequence has got to. Each flow has its own, because flows take
 /// different paths, and overtake each other.
 #[derive(Clone, Copy)]
@@ -39,6 +43,9 @@ impl Sequence {
 pub(super) struct Meter {
     sent: u64,
     lost: u64,
+    /// The packets that have met a nearly full buffer, less those that have not, up to [`CONGESTED_PACKETS`].
+    congestion: u8,
+    is_congested: bool,
     reported: u16,
     /// The packets since then, and when the next report may go.
     unreported: u64,
@@ -47,11 +54,29 @@ pub(super) struct Meter {
 
 impl Default for Meter {
     fn default() -> Self {
-        Self { sent: PRIOR, lost: 0, reported: 0, unreported: 0, allowed_at: Time::ZERO }
+        Self {
+            sent: PRIOR,
+            lost: 0,
+            congestion: 0,
+            is_congested: false,
+            reported: 0,
+            unreported: 0,
+            allowed_at: Time::ZERO,
+        }
     }
 }
 
 impl Meter {
+    /// Notes whether a host's packet has met a nearly full buffer. Call it before [`Self::count`].
+    pub(super) fn note_congestion(&mut self, has_met: bool) {
+        self.congestion = match has_met {
+            true => (self.congestion + 1).min(CONGESTED_PACKETS),
+            false => self.congestion.saturating_sub(1),
+        };
+        self.is_congested =
+            self.congestion == CONGESTED_PACKETS || self.is_congested && self.congestion > 0;
+    }
+
     pub(super) fn count(&mut self, flow: &mut Sequence, number: u16) {
         let gap = number.wrapping_sub(flow.expected) % SEQUENCES;
         self.unreported += 1;
@@ -63,6 +88,10 @@ impl Meter {
         }
         let lost = if gap <= LONGEST_GAP { u64::from(gap) } else { 0 };
         *flow = Sequence::after(number);
+        if self.congestion > 0 {
+            // A full buffer may have dropped them, and repair packets would only make it drop more.
+            return;
+        }
         (self.sent, self.lost) = (self.sent + lost + 1, self.lost + lost * ONE);
         if self.sent >= MEMORY {
             (self.sent, self.lost) = (self.sent / 2, self.lost / 2);
@@ -72,7 +101,7 @@ impl Meter {
     /// The loss to report now, in 65,536ths, to a source whose last packet `was_protected` or not. The
     /// next then waits for an `interval`.
     pub(super) fn report(&mut self, now: Time, interval: Time, was_protected: bool) -> Option<u16> {
-        let is_clean = self.lost * CLEAN < self.sent * ONE;
+        let is_clean = self.is_congested || self.lost * CLEAN < self.sent * ONE;
         let loss = if is_clean {
             0
         } else {

@@ -9,10 +9,11 @@ mod sender;
 #[cfg(test)]
 mod tests;
 
-use std::collections::VecDeque;
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
 
 use xorfabric_proto::gf256::Sums;
-use xorfabric_proto::table::{self, Common};
+use xorfabric_proto::table::{self, Common, PathTable};
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::{Marks, Packet};
 use xorfabric_proto::wire::repair::{self, MAX_OVERHEAD, Shim};
@@ -52,10 +53,15 @@ pub(super) struct Repair {
 }
 
 impl Repair {
-    pub(super) fn new(common: &Common, settings: table::Repair, host: HostId) -> Self {
+    pub(super) fn new(
+        common: &Common,
+        settings: table::Repair,
+        host: HostId,
+        paths: &PathTable,
+    ) -> Self {
         Self {
-            sender: Sender::new(common, settings, host),
-            receiver: Receiver::new(common, settings, host),
+            sender: Sender::new(common, settings, host, paths),
+            receiver: Receiver::new(common, settings, host, paths),
             host_count: common.host_count,
             output: Output::default(),
         }
@@ -103,29 +109,34 @@ impl Repair {
     }
 }
 
-/// Timers that all run for the same time, each for one segment of a flow. None is cancelled: whoever
-/// takes one checks that the segment is still there.
-struct Timers<T> {
-    after: Time,
-    due: VecDeque<(Time, Flow, T)>,
+/// Timers, each for one segment of a flow. None is cancelled: whoever takes one checks that the
+/// segment is still there.
+struct Timers {
+    settings: table::Repair,
+    paths: PathTable,
+    /// The length of a timer, in quarters of the longest wait on its flow's path.
+    quarters: u64,
+    due: BinaryHeap<Reverse<(Time, Flow, u64)>>,
 }
 
-impl<T> Timers<T> {
-    fn new(after: Time) -> Self {
-        Self { after, due: VecDeque::new() }
+impl Timers {
+    fn new(settings: table::Repair, paths: &PathTable, quarters: u64) -> Self {
+        Self { settings, paths: paths.clone(), quarters, due: BinaryHeap::new() }
     }
 
-    fn start(&mut self, now: Time, flow: Flow, segment: T) {
-        self.due.push_back((now + self.after, flow, segment));
+    fn start(&mut self, now: Time, flow: Flow, segment: u64) {
+        let ((host, _), _) = flow;
+        let after = self.settings.longest_wait(self.paths.to(host)) * self.quarters / 4;
+        self.due.push(Reverse((now + after, flow, segment)));
     }
 
-    #[inline]
     fn deadline(&self) -> Time {
-        self.due.front().map_or(Time::NEVER, |first| first.0)
+        self.due.peek().map_or(Time::NEVER, |Reverse((at, ..))| *at)
     }
 
-    fn pop(&mut self, now: Time) -> Option<(Flow, T)> {
-        self.due.pop_front_if(|first| first.0 <= now).map(|(_, flow, segment)| (flow, segment))
+    fn pop(&mut self, now: Time) -> Option<(Flow, u64)> {
+        let Reverse((_, flow, segment)) = (self.deadline() <= now).then(|| self.due.pop())??;
+        Some((flow, segment))
     }
 }
 

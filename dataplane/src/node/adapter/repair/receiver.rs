@@ -8,7 +8,7 @@ use std::hash::BuildHasher;
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
 use xorfabric_proto::gf256::Sums;
-use xorfabric_proto::table::{self, Common};
+use xorfabric_proto::table::{self, Common, PathTable};
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::{self, Marks, Packet};
 use xorfabric_proto::wire::repair::{self, MAX_PACKETS, MAX_ROWS, Part, Place, SHIM_LEN, Shim};
@@ -176,17 +176,22 @@ pub(super) struct Receiver {
     sources: FxHashMap<Peer, Source>,
     sequences: FxHashMap<Flow, Sequence>,
     open: FxHashMap<Flow, Box<Segment>>,
-    holding: Timers<u64>,
-    expiring: Timers<u64>,
+    holding: Timers,
+    expiring: Timers,
     #[expect(clippy::vec_box, reason = "they move to and from `open`")]
     spare: Vec<Box<Segment>>,
 }
 
 impl Receiver {
-    pub(super) fn new(common: &Common, settings: table::Repair, host: HostId) -> Self {
+    pub(super) fn new(
+        common: &Common,
+        settings: table::Repair,
+        host: HostId,
+        paths: &PathTable,
+    ) -> Self {
         let (sources, sequences, open, spare) = Default::default();
-        let (holding, expiring) =
-            (Timers::new(settings.budget), Timers::new(settings.budget * LIFETIME));
+        let holding = Timers::new(settings, paths, 4);
+        let expiring = Timers::new(settings, paths, 4 * LIFETIME);
         Self {
             host,
             ttl: common.host_ttl,
@@ -215,6 +220,9 @@ impl Receiver {
         if self.sequences.len() == MOST_FLOWS {
             self.sequences.clear();
         }
+        if let Part::Data { met_congestion, .. } = part {
+            source.meter.note_congestion(met_congestion);
+        }
         let known = self
             .sequences
             .entry(flow)
@@ -242,7 +250,7 @@ impl Receiver {
         let was_holding = segment.as_ref().is_some_and(|segment| segment.is_holding());
         let longest = self.settings.longest_packet;
         let segment = match (part, segment) {
-            (Part::Data { index }, segment) => {
+            (Part::Data { index, .. }, segment) => {
                 let len = remove_shim(&mut env.pool, &frame, repair::remove);
                 let was_restored = || {
                     let known = source.restored.get(&(number, index.into()));

@@ -4,7 +4,7 @@ use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 use xorfabric_proto::gf256::Sums;
-use xorfabric_proto::table::{self, Common};
+use xorfabric_proto::table::{self, Common, PathTable};
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::{Marks, Packet};
 use xorfabric_proto::wire::repair::{Part, Place, SEQUENCES, SHIM_LEN, Shim};
@@ -54,15 +54,20 @@ pub(super) struct Sender {
     sequences: Sequences,
     open: FxHashMap<Flow, Segment>,
     opened: u64,
-    closing: Timers<u64>,
+    closing: Timers,
     spare: Vec<Sums>,
 }
 
 impl Sender {
-    pub(super) fn new(common: &Common, settings: table::Repair, host: HostId) -> Self {
+    pub(super) fn new(
+        common: &Common,
+        settings: table::Repair,
+        host: HostId,
+        paths: &PathTable,
+    ) -> Self {
         let (destinations, sequences, open, spare) = Default::default();
         // The rest of the budget is for the repair packets to be sent, and for jitter.
-        let closing = Timers::new(settings.budget * 3 / 4);
+        let closing = Timers::new(settings, paths, 3);
         Self {
             host,
             host_count: common.host_count,
@@ -131,7 +136,8 @@ impl Sender {
 
         let bytes = env.pool.grow_front(frame, SHIM_LEN);
         bytes.copy_within(SHIM_LEN..SHIM_LEN + TAGGED_LEN, 0);
-        Shim::Packet(place, Part::Data { index }).insert(&mut bytes[TAGGED_LEN..]);
+        Shim::Packet(place, Part::Data { index, met_congestion: false })
+            .insert(&mut bytes[TAGGED_LEN..]);
         if usize::from(index) + 1 >= most {
             self.close(env, flow, output);
         }

@@ -23,8 +23,9 @@ impl Pair {
     fn new(segment: Segment) -> Self {
         let common =
             tables(|s| (s.repair.segment, s.repair.budget) = (segment, Some(BUDGET))).common;
-        let mut ends =
-            [0, 1].map(|host| Repair::new(&common, common.repair.unwrap(), HostId::new(host)));
+        let mut ends = [0, 1].map(|host| {
+            Repair::new(&common, common.repair.unwrap(), HostId::new(host), &Default::default())
+        });
         ends[0].sender.set_loss((HostId::new(1), LANE), 3277);
         Self { env: Env::for_tests(), ends, sent: Vec::new(), delivered: Vec::new() }
     }

@@ -1,0 +1,85 @@
+//! The usual links of a topology, by which the defaults that concern the whole fabric are scaled.
+//!
+//! A default follows the link or the path that it governs. Where it also needs a scale for the fabric,
+//! it takes that from here, so that changing one link or adding a fault changes nothing elsewhere.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use xorfabric_proto::rate::Path;
+use xorfabric_proto::settings::Topology as Settings;
+use xorfabric_proto::table::{Link, PortTable, Tables};
+use xorfabric_proto::wire::ethernet::{self, MIN_FRAME, TAGGED_LEN};
+use xorfabric_proto::{Bytes, Time, build};
+
+/// The longest path of the topology without faults, as if it had only usual links.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Usual {
+    pub(crate) host_link: Link,
+    pub(crate) router_link: Link,
+    /// The routers on that path, and at least 1.
+    pub(crate) routers: usize,
+    /// The length of a frame with a host's longest packet.
+    pub(crate) frame: usize,
+}
+
+impl Usual {
+    /// The links of a generated topology are those that `settings` give all links. A topology that
+    /// is listed link by link has its commonest.
+    pub(crate) fn new(settings: &Settings, tables: &Tables, routers: usize) -> Self {
+        let mtu = settings.mtu.get() as usize;
+        let delay = settings.delay;
+        let mut router_link = build!(Link { mtu, delay, rate: settings.rate });
+        let mut host_link =
+            build!(Link { mtu, delay, rate: settings.host_rate.unwrap_or(settings.rate) });
+        if matches!(&settings.kind[..], "custom" | "file") {
+            let ports = tables.routers.iter().flat_map(|router| &router.ports);
+            host_link = commonest(tables.adapters.iter(), mtu).unwrap_or(host_link);
+            router_link = commonest(ports.filter(|port| port.peer.router().is_some()), mtu)
+                .unwrap_or(host_link);
+        }
+        Self { host_link, router_link, routers: routers.max(1), frame: mtu + TAGGED_LEN }
+    }
+
+    /// Returns the sum of `cost` over the links of the path.
+    pub(crate) fn sum(&self, cost: impl Fn(&Link) -> Time) -> Time {
+        cost(&self.host_link) * 2 + cost(&self.router_link) * (self.routers as u64 - 1)
+    }
+
+    /// Returns what `link` adds to a base RTT: a full frame one way, and the shortest frame back.
+    pub(crate) fn round_trip_of(&self, link: &Link) -> Time {
+        let link = link.paced();
+        link.frame_time(self.frame) + link.frame_time(MIN_FRAME) + link.two_way_delay()
+    }
+
+    /// Returns the base RTT of the path.
+    pub(crate) fn round_trip(&self) -> Time {
+        self.sum(|link| self.round_trip_of(link)).max(Time::nanos(1))
+    }
+
+    /// Returns the path as rate control sees it.
+    pub(crate) fn path(&self) -> Path {
+        let frame = Bytes::new(ethernet::wire_len(self.frame));
+        Path::new(self.host_link.nominal_rate(), self.round_trip(), frame)
+    }
+}
+
+/// Returns the rate and the delay that most of these ports have. A tie goes to the better link, since
+/// the worse one is more likely to be a degraded copy of it.
+fn commonest<'a>(ports: impl Iterator<Item = &'a PortTable>, mtu: usize) -> Option<Link> {
+    let mut counts = BTreeMap::new();
+    for port in ports {
+        *counts.entry((port.link.rate, Reverse(port.link.delay))).or_insert(0) += 1;
+    }
+    let ((rate, Reverse(delay)), _) = counts.into_iter().max_by_key(|&(_, count)| count)?;
+    Some(build!(Link { mtu, rate, delay }))
+}
+
+/// Returns the value that all of `values` have, or `None` if they differ.
+///
+/// Resolved settings show a default only if it is the same everywhere. They then plan the same fabric again.
+pub(crate) fn if_uniform<T: PartialEq>(values: impl IntoIterator<Item = T>) -> Option<T> {
+    let mut values = values.into_iter();
+    let first = values.next()?;
+    values.all(|value| value == first).then_some(first)
+}

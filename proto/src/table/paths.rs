@@ -1,0 +1,62 @@
+//! What an adapter knows of the paths to other hosts. The defaults of its timers follow from that.
+
+use std::ops::Range;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{HostId, Time};
+
+/// The shortest paths between two hosts, while no link has failed.
+///
+/// No time is less than that of the longest path over the topology's usual links. So the hosts of a
+/// uniform fabric all have the same settings, and an unusual link changes only the pairs that use it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PathProfile {
+    /// The base RTT of the quickest path: a full frame there, and the shortest frame back.
+    pub round_trip: Time,
+    /// The one-way delay of the slowest path while it is idle.
+    pub idle_delay: Time,
+    /// The one-way delay of the slowest path behind a full buffer at every hop.
+    pub loaded_delay: Time,
+    /// Whether any of the paths has a link that loses frames, or whose MTU is below the hosts'.
+    pub is_lossy: bool,
+}
+
+/// Consecutive hosts to which the paths are alike.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PathRange {
+    /// The numbers of the hosts.
+    pub hosts: Range<usize>,
+    /// The paths to each of them.
+    pub profile: PathProfile,
+}
+
+/// The paths from one adapter to all hosts.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct PathTable {
+    /// The profile of every host that is in no range.
+    pub usual: PathProfile,
+    /// The hosts with another profile, in the order of their numbers.
+    pub exceptions: Vec<PathRange>,
+}
+
+impl PathTable {
+    /// Returns the profile of the paths to `host`.
+    pub fn to(&self, host: HostId) -> PathProfile {
+        let at = self.exceptions.partition_point(|range| range.hosts.end <= host.index());
+        let range = self.exceptions.get(at).filter(|range| range.hosts.contains(&host.index()));
+        range.map_or(self.usual, |range| range.profile)
+    }
+
+    /// Returns the distinct base RTTs, shortest first.
+    pub fn round_trips(&self) -> Vec<Time> {
+        let exceptions = self.exceptions.iter().map(|range| range.profile.round_trip);
+        let mut all: Vec<_> = exceptions.chain([self.usual.round_trip]).collect();
+        all.sort_unstable();
+        all.dedup();
+        all
+    }
+}
