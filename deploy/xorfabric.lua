@@ -338,7 +338,7 @@ local repair, field = protocol("xorfabric_repair", "xorfabric repair")
 local P = {
   flow = field("flow", "Flow's hash", 2),
   segment = field("segment", "Segment, or the loss in 65,536ths", 2),
-  kind = field("kind", "Kind", 1, { [0] = "Data", "Repair", "Report" }, 0xc0),
+  kind = field("kind", "Kind", 1, { [0] = "Data", "Repair", "Report", "Data that met congestion" }, 0xc0),
   index = field("index", "Position or row", 1, nil, 0x3f),
   protocol = field("protocol", "Original protocol, or the packets in the segment", 1),
   rows = field("rows", "Repair packets", 2, nil, 0xf000),
@@ -351,7 +351,16 @@ dissect(repair, function(from, info, tree)
   local kind, number = bits(from:read(P.kind, P.index), 6, 2), from:read(P.protocol)
   from:read(P.rows, P.sequence)
   info.cols.info = ({ "Repair packet", "Report of loss" })[kind] or ""
-  if kind == 0 then inner(from, number, info, tree) else from:bytes(P.coded, from:left()) end
+  if kind == 0 or kind == 3 then inner(from, number, info, tree) else from:bytes(P.coded, from:left()) end
+end)
+
+local order, field = protocol("xorfabric_order", "xorfabric order")
+local order_protocol, order_sequence = field("protocol", "Original protocol", 1), field("sequence", "Sequence number", 3)
+
+dissect(order, function(from, info, tree)
+  local number = from:read(order_protocol)
+  from:read(order_sequence)
+  inner(from, number, info, tree)
 end)
 
 local rate, field = protocol("xorfabric_rate", "xorfabric rate control")
@@ -363,6 +372,7 @@ local C = {
   ecn = field("ecn", "Original ECN", 1, nil, 0x03),
   protocol = field("protocol", "Original protocol", 1),
   deviation = field("deviation", "Deviation (ns)", 4),
+  flow_number = field("flow_number", "Flow", 4),
 }
 local ticket = { field("host", "Host", 2), field("ttl", "TTL as it left", 1), field("stamp", "When it left (ns)", 5), field("sequence", "Bytes sent", 4) }
 local link = { field("link.router", "Router", 2), field("link.port", "Port", 2), field("link.queue_bytes", "Queue depth (bytes)", 4) }
@@ -373,7 +383,7 @@ dissect(rate, function(from, info, tree)
   read_all(from, ticket)
   if flags < 0x80 then return inner(from, number, info, tree) end
   info.cols.info = "Feedback"
-  from:read(C.deviation)
+  from:read(bits(flags, 5, 1) == 1 and C.flow_number or C.deviation)
   while from:left() > 0 do
     from:group("Link", 16, function(one)
       read_all(one, link)
@@ -385,7 +395,7 @@ end)
 -- Generated traffic. Its ports are other protocols' too, so all else is left to those.
 
 local flow, field = protocol("xorfabric_flow", "xorfabric reliable transport")
-local flow_kinds = { [0] = "Data", "Data that asks", "Acknowledgement", "Gap" }
+local flow_kinds = { [0] = "Data", "Data that asks", "Acknowledgement", "Gap", "Probe" }
 local flow_kind, flow_payload = field("kind", "Kind", 1, flow_kinds), field("payload", "Payload")
 local flow_header = {
   field("pass", "Times gone back", 1), field("traffic", "Traffic", 2), field("flow", "Flow", 4),
@@ -438,5 +448,6 @@ end
 follow_port(int)
 follow_port(report)
 DissectorTable.get("ethertype"):add(0x88b5, own)
+ip_protocols:add(63, order)
 ip_protocols:add(253, repair)
 ip_protocols:add(254, rate)

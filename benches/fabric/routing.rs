@@ -9,7 +9,6 @@ use crate::support::{command, runs, total};
 use crate::{ROUNDS, Target, report};
 
 const SEEDS: u64 = 3;
-const BY_PACKET: &str = "--set routing.granularity=packet";
 
 /// What is delivered of `load`, and what is offered, each in bits per second.
 fn rates(arguments: &str, load: f64) -> [f64; 2] {
@@ -43,41 +42,28 @@ fn dead_links(side: usize, seed: u64) -> String {
 }
 
 pub(crate) fn load() {
-    let mut healthy = 0.0;
-    for (pattern, for_dor, for_others) in [
-        ("uniform", 0.8, Some(0.8)),
-        ("transpose", 0.22, Some(0.5)),
-        ("tornado", 0.28, None),
-        ("bit-complement", 0.42, None),
-    ] {
-        for (algorithm, least) in
-            [("dor", Some(for_dor)), ("odd-even", for_others), ("pfnf", for_others)]
-        {
-            let arguments =
-                format!("--set traffic.all.pattern={pattern} --set routing.algorithm={algorithm}");
-            let load = highest_load(&format!("{arguments} {BY_PACKET}"));
-            report(
-                &format!("{pattern}, {algorithm}"),
-                [load],
-                2,
-                least.map_or(Target::None, Target::AtLeast),
-            );
-            if algorithm == "pfnf" {
-                report(
-                    &format!("{pattern}, pfnf by flowlet"),
-                    [highest_load(&arguments)],
-                    2,
-                    Target::None,
-                );
-                healthy = if pattern == "uniform" { load } else { healthy };
-            }
+    let of = |pattern: &str, algorithm: &str| {
+        format!("--set traffic.all.pattern={pattern} --set routing.algorithm={algorithm}")
+    };
+    for pattern in ["uniform", "transpose", "tornado", "bit-complement"] {
+        let dor = highest_load(&of(pattern, "dor"));
+        report(&format!("{pattern}, dor"), [dor], 2, Target::None);
+        let least = if pattern == "transpose" { 0.5 } else { 0.95 * dor };
+        for algorithm in ["odd-even", "pfnf", "adaptive"] {
+            let load = highest_load(&of(pattern, algorithm));
+            report(&format!("{pattern}, {algorithm}"), [load], 2, Target::AtLeast(least));
         }
+        let by_flowlet = format!("{} --set routing.granularity=flowlet", of(pattern, "pfnf"));
+        report(&format!("{pattern}, pfnf by flowlet"), [highest_load(&by_flowlet)], 2, Target::None);
     }
-    let uniform =
-        format!("--set traffic.all.pattern=uniform --set routing.algorithm=pfnf {BY_PACKET}");
-    let shares = (1..=SEEDS)
-        .map(|seed| highest_load(&format!("{uniform} {}", dead_links(8, seed))) / healthy);
-    report("uniform, pfnf with 7 of 128 links dead, against none", shares, 2, Target::AtLeast(0.6));
+    for (algorithm, target) in [("pfnf", Target::AtLeast(0.6)), ("auto", Target::None)] {
+        let uniform = of("uniform", algorithm);
+        let healthy = highest_load(&uniform);
+        let shares = (1..=SEEDS)
+            .map(|seed| highest_load(&format!("{uniform} {}", dead_links(8, seed))) / healthy);
+        let name = format!("uniform, {algorithm} with 7 of 128 links dead, against none");
+        report(&name, shares, 2, target);
+    }
 }
 
 pub(crate) fn tables() {

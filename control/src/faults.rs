@@ -52,6 +52,17 @@ fn target(key: &str, fault: &settings::Fault, topology: &Topology) -> Result<Tar
     }
 }
 
+/// Returns a warning if, during the run, a host loses one of several links. What uses that link does not move to another.
+pub(crate) fn stranded_flows(states: &[(Time, Links)], topology: &Topology) -> Option<String> {
+    let owners = topology.owners();
+    let has_several = |owner| owners.iter().filter(|&&other| other == owner).count() > 1;
+    let later = states.iter().filter(|(at, _)| *at > Time::ZERO);
+    let host = (later.flat_map(|(_, failed)| failed.difference(&states[0].1)))
+        .filter_map(|link| Some(owners[link.ends()[1].host()?.index()]))
+        .find(|&owner| has_several(owner))?;
+    Some(format!("a fault takes a link from {host}, and its flows do not move to its other links"))
+}
+
 /// Each set of failed links that `script` leads to, with when it first does. The first is that of
 /// time zero.
 pub(crate) fn states(script: &[Fault], topology: &Topology) -> Vec<(Time, Links)> {

@@ -33,6 +33,7 @@ mod timers;
 #[doc(hidden)]
 pub mod tls;
 mod topology;
+mod unused;
 mod usual;
 
 pub use apart::Stall;

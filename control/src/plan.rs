@@ -17,6 +17,7 @@ use crate::usual::Usual;
 use crate::{
     Channel, Demand, Levels, Paths, Prediction, Proof, Stall, apart, bound, buffers, congestion,
     decoding, faults, partition, paths, profiles, reliable, repair, routing, steering, timers,
+    unused,
 };
 
 /// From what every IPv4 host must accept (RFC 791) to the usual jumbo frame.
@@ -57,6 +58,7 @@ impl Plan {
     /// Checks `settings` and builds their tables. Tables that can deadlock are no error here: see
     /// [`Self::deadlock`].
     pub fn new(mut settings: Settings) -> Result<Self, Invalid> {
+        let written = settings.clone();
         let mut warnings = Vec::new();
         let topology = Topology::new(&mut settings.topology, &mut warnings)?;
         let script = faults::script(&settings.fault, &topology, &mut warnings)?;
@@ -117,6 +119,8 @@ impl Plan {
         repair::set(&mut settings, &mut tables, budget, proof.longest_path, &mut warnings)?;
         reliable::set(&mut settings, &mut tables, &usual)?;
         buffers::set_headroom(&mut tables);
+        warnings.extend(unused::warnings(&written, &tables, budget));
+        warnings.extend(faults::stranded_flows(&states, topology));
 
         let (state_count, planner, atlas) = (states.len(), Arc::new(planner), Arc::new(atlas));
         let states = states.into_iter().map(|state| state.1).collect();

@@ -33,12 +33,15 @@ pub struct Choice {
     pub role: Role,
     /// What an adaptive router multiplies its load by, such as the hops that are left.
     pub weight: u8,
+    /// The full frames that an adaptive router adds to its load, so that it takes another choice
+    /// unless that has so much more waiting.
+    pub bias: u16,
 }
 
 impl Choice {
     /// Leave by `port` on routing lane `lane`, however long that takes.
     pub fn new(port: PortId, lane: usize) -> Self {
-        Self { port, lane: lane as u8, role: Role::Committed, weight: 1 }
+        Self { port, lane: lane as u8, role: Role::Committed, weight: 1, bias: 0 }
     }
 
     /// The same way out, in another role.

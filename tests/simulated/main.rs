@@ -1,10 +1,12 @@
 //! The binary from outside, in virtual time. These tests need no root and no other program.
 
+mod adaptive;
 mod bound;
 mod broadcast;
 mod coding;
 mod combinations;
 mod commands;
+mod cost;
 mod faults;
 mod fine_pfc;
 mod fixtures;
@@ -15,12 +17,14 @@ mod imports;
 mod input;
 mod limits;
 mod links;
+mod locality;
 mod printed;
 mod rate_control;
 mod repair;
 mod report;
 mod router_file;
 mod routing;
+mod senders;
 mod sharing;
 mod spans;
 #[path = "../support/mod.rs"]
@@ -28,6 +32,7 @@ mod support;
 mod sweeps;
 mod tail;
 mod testbed;
+mod time;
 mod watchdog;
 
 use serde_json::Value;

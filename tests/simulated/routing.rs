@@ -6,7 +6,7 @@ use crate::support::{assert_drained, assert_lossless, number, runs, total, xorfa
 
 /// `torus-load`, shortened. `scripts/bench routing` runs it in full.
 const LOAD: &str = "torus-load --sim --set duration=3ms --set warmup=1ms";
-const BY_PACKET: &str = "--set routing.granularity=packet";
+
 const DRAGONFLY: &str =
     "--set topology={kind='dragonfly',routers_per_group=4,global_links=2,rate='10G',delay='100ns'}";
 const FAT_TREE: &str = "--set topology={kind='fat-tree',k=4,rate='10G',delay='100ns'}";
@@ -37,10 +37,8 @@ fn each_pattern_is_carried_up_to_its_ceiling_and_no_further() {
         ("bit-complement", "dor", 0.56, false),
         ("bit-complement", "odd-even", 0.56, false),
     ] {
-        let [run] = runs(&format!(
-            "{LOAD} {BY_PACKET} {} --set routing.algorithm={algorithm}",
-            traffic(pattern, load)
-        ));
+        let [run] =
+            runs(&format!("{LOAD} {} --set routing.algorithm={algorithm}", traffic(pattern, load)));
         assert_drained(&run);
         assert_eq!(
             carried(&run) >= 0.97,
@@ -99,7 +97,7 @@ fn flowlets_keep_their_order_and_packets_are_counted_when_they_do_not() {
         format!("--set routing.algorithm=adaptive {FAT_TREE} {}", traffic("permutation", 0.9)),
         format!("--set routing.algorithm=adaptive {DRAGONFLY} {}", traffic("shift", 0.4)),
     ] {
-        let [flowlet, packet] = runs(&format!("{LOAD} {case} {both}"));
+        let [flowlet, packet] = runs(&format!("{LOAD} {case} {both} --set routing.in_order=false"));
         assert_lossless(&flowlet);
         assert_drained(&packet);
         assert!(total(&packet, "reordered") > 0.0 && carried(&packet) > 0.97, "{case}");
@@ -113,7 +111,7 @@ fn a_flow_moves_only_after_a_silence() {
         let flow =
             "--set traffic=[{name='a',from='h0',to='h9',load=0.5,burst={on='20us',off='80us'}}]";
         let [run] = runs(&format!(
-            "{LOAD} {flow} --set routing.algorithm=pfnf --set routing.flowlet_gap={gap}"
+            "{LOAD} {flow} --set routing.algorithm=pfnf --set routing.granularity=flowlet --set routing.flowlet_gap={gap}"
         ));
         assert_lossless(&run);
         ["r1", "r8"]
@@ -128,7 +126,7 @@ fn a_flow_moves_only_after_a_silence() {
 fn a_dragonfly_takes_detours_only_under_load() {
     // All 8 hosts of a group send to the next one, and its one link to there takes 0.12 of that.
     let shift = format!(
-        "{LOAD} {BY_PACKET} {DRAGONFLY} --set routing.algorithm=adaptive --set traffic.all.pattern=shift"
+        "{LOAD} {DRAGONFLY} --set routing.algorithm=adaptive --set traffic.all.pattern=shift"
     );
     let [light, heavy] = runs(&format!("{shift} --vary traffic.all.load=0.01,0.4"));
     let hops = |run| number(run, "fabric.packet_hops") / total(run, "delivered");

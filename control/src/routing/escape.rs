@@ -14,8 +14,19 @@ use super::turns::Networks;
 use super::up_down::UpDown;
 use super::{Algorithm, Arrival, Graph, Style};
 
+/// The frames by which the queue straight ahead must be longer before a packet turns early.
+///
+/// A router sees only its own queues. Packets that turned at every shorter one would drift to the middle
+/// of their rectangles of shortest paths and crowd there, on patterns that dimension order spreads evenly.
+/// Packets that pick their first dimension by load and then keep straight stay spread, as in O1TURN (Seo et al., 2005).
+const TURN_BIAS: u16 = 16;
+/// An escape in dimension order is as short as any other choice, so it is only a little less welcome.
+const ORDERED_ESCAPE_BIAS: u16 = 2;
+/// An escape by up*/down* may be a long way round, and is taken only if all else is blocked.
+const LAST_RESORT_BIAS: u16 = u16::MAX;
+
 enum Escape<'a> {
-    DimensionOrder(Compass<'a>),
+    DimensionOrder,
     UpDown(UpDown<'a>),
 }
 
@@ -23,6 +34,8 @@ pub(super) struct Escaping<'a> {
     graph: &'a Graph<'a>,
     /// What decides among two tentative lanes. Without it there is one.
     networks: Option<Networks<'a>>,
+    /// The directions, on a torus or mesh.
+    compass: Option<Compass<'a>>,
     escape: Escape<'a>,
     escape_lanes: usize,
     is_adaptive: bool,
@@ -32,7 +45,15 @@ pub(super) struct Escaping<'a> {
 impl<'a> Escaping<'a> {
     pub(super) fn on_any_graph(graph: &'a Graph, escape_lanes: usize, is_adaptive: bool) -> Self {
         let escape = Escape::UpDown(UpDown::new(graph));
-        Self { graph, networks: None, escape, escape_lanes, is_adaptive, has_spares: false }
+        Self {
+            graph,
+            networks: None,
+            compass: None,
+            escape,
+            escape_lanes,
+            is_adaptive,
+            has_spares: false,
+        }
     }
 
     /// `None` if the topology is no torus or mesh.
@@ -40,10 +61,19 @@ impl<'a> Escaping<'a> {
         let compass = Compass::new(graph.topology)?;
         let escape_lanes = compass.lanes();
         let escape = match graph.is_whole() {
-            true => Escape::DimensionOrder(compass),
+            true => Escape::DimensionOrder,
             false => Escape::UpDown(UpDown::new(graph)),
         };
-        Some(Self { graph, networks, escape, escape_lanes, is_adaptive: true, has_spares: false })
+        let compass = Some(compass);
+        Some(Self {
+            graph,
+            networks,
+            compass,
+            escape,
+            escape_lanes,
+            is_adaptive: true,
+            has_spares: false,
+        })
     }
 
     /// Lets routers misroute around a fault before the daemon knows of it.
@@ -76,8 +106,8 @@ impl<'a> Escaping<'a> {
         let (first, last) = (self.first_escape_lane(), self.last_lane());
         match &self.escape {
             // A packet may join anywhere, so its lane follows from whether the dateline is ahead.
-            Escape::DimensionOrder(compass) => choices.extend(
-                (compass.first_legs(at, to))
+            Escape::DimensionOrder => choices.extend(
+                (self.compass.iter().flat_map(|compass| compass.first_legs(at, to)))
                     .map(|leg| Choice::new(leg.port, leg.dateline.map_or(last, |_| first))),
             ),
             Escape::UpDown(order) => {
@@ -94,6 +124,27 @@ impl<'a> Escaping<'a> {
                     choices.extend(ports.map(|port| Choice::new(port, last)));
                 }
             }
+        }
+    }
+
+    /// Returns the dimension along which `port` leads, on a torus or mesh.
+    fn dimension(&self, at: RouterId, port: PortId) -> Option<usize> {
+        self.compass.as_ref()?.heading(at, port).map(|(dimension, _)| dimension)
+    }
+
+    /// Makes a packet prefer its tentative choices, and among all of them those that go straight on.
+    fn set_biases(&self, at: RouterId, arrival: Arrival, choices: &mut Choices) {
+        let heading = self.dimension(at, arrival.port).filter(|_| !self.must_stay(arrival));
+        let is_straight = |choice: &Choice| self.dimension(at, choice.port) == heading;
+        let can_go_straight = heading.is_some()
+            && choices.iter().any(|choice| choice.role == Role::Tentative && is_straight(choice));
+        for choice in choices {
+            let turn = if can_go_straight && !is_straight(choice) { TURN_BIAS } else { 0 };
+            choice.bias = match (choice.role, &self.escape) {
+                (Role::Tentative, _) => turn,
+                (_, Escape::DimensionOrder) => turn + ORDERED_ESCAPE_BIAS,
+                (_, Escape::UpDown(_)) => LAST_RESORT_BIAS,
+            };
         }
     }
 
@@ -128,7 +179,8 @@ impl Algorithm for Escaping<'_> {
             }
             _ => 0,
         };
-        escape << 8 | if self.must_stay(arrival) { 0 } else { turn }
+        let heading = self.dimension(at, arrival.port).map_or(0, |dimension| dimension + 1);
+        escape << 16 | if self.must_stay(arrival) { 0 } else { heading << 8 | turn }
     }
 
     fn choices(&self, at: RouterId, to: RouterId, arrival: Arrival) -> Choices {
@@ -137,6 +189,7 @@ impl Algorithm for Escaping<'_> {
             self.add_shortest(at, to, arrival, &mut choices);
         }
         self.add_escapes(at, to, arrival, &mut choices);
+        self.set_biases(at, arrival, &mut choices);
         if self.has_spares && !choices.is_empty() {
             self.add_spares(at, to, &mut choices);
         }

@@ -248,8 +248,7 @@ pub(super) fn draw(case: u64) -> Drawn {
     dice.mtu = dice.one_of(&[576, 1500, 1500, 1500, 4000, 9000]);
     dice.frame_time = dice.mtu * 8_000_000_000 / rate;
     let mechanisms = mechanisms(dice);
-    // Only a timer of a second ends a fixed segment of repair that stays short. So long a wait needs rarer hellos.
-    let is_patient = mechanisms.contains("[repair]") && !mechanisms.contains("dynamic");
+
     let mut text = String::new();
 
     let (shape, algorithms) = shape(dice);
@@ -273,7 +272,7 @@ pub(super) fn draw(case: u64) -> Drawn {
     let algorithm = if dice.chance(0.03) { "shortest" } else { dice.one_of(&algorithms) };
     let granularity = dice.one_of(&["flowlet", "packet"]);
     writeln!(text, "[routing]\nalgorithm = '{algorithm}'\ngranularity = '{granularity}'").unwrap();
-    text += &dice.maybe(f64::from(is_patient), |_| "hello = '20ms'".into());
+
     let classes = if dice.chance(0.3) { vec![0, dice.between(1, 7)] } else { vec![0] };
     let (flow_control, is_lossless) = flow_control(dice, &classes);
     let (traffic, has_flows) =
@@ -284,8 +283,7 @@ pub(super) fn draw(case: u64) -> Drawn {
     // Rate control lets packets for a host that never answers go only one by one, at long intervals.
     let slowness = if has_faults && mechanisms.contains("[rate_control]") { 10 } else { 1 };
     let duration = DURATION * dice.frame_time;
-    let drain_timeout =
-        DRAIN_TIMEOUT * slowness * dice.frame_time + u64::from(is_patient) * 60_000_000_000;
+    let drain_timeout = DRAIN_TIMEOUT * slowness * dice.frame_time;
     Drawn {
         text: format!(
             "seed = {case}\nduration = '{duration}ns'\ndrain_timeout = '{drain_timeout}ns'\n{text}"

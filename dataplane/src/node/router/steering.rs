@@ -12,7 +12,7 @@ use crate::node::switch::Switch;
 
 const FLOWLETS: usize = 2048;
 /// Each load counts as this many frames more, so that a short queue does not outweigh a long way.
-const BIAS_FRAMES: usize = 4;
+const BIAS_FRAMES: u64 = 4;
 
 /// One packet's choices, and what they are like at this moment.
 #[derive(Clone, Copy)]
@@ -184,19 +184,19 @@ impl Steering {
             .inspect(|&choice| self.prolong(options, choice))
     }
 
-    /// The least loaded choice that is not blocked, and an escape only if there is no other.
+    /// Returns the least loaded choice that is not blocked. The tables say by their bias when an escape is worth taking.
     fn open(&mut self, options: &Options) -> Option<Choice> {
-        [Role::Tentative, Role::Committed].into_iter().find_map(|role| {
-            let is_open =
-                |&choice: &Choice| !options.is_blocked(choice) && Some(choice.port) != options.back;
-            self.least(options, options.working(role).filter(is_open))
-        })
+        let all = options.working(Role::Tentative).chain(options.working(Role::Committed));
+        let is_open =
+            |&choice: &Choice| !options.is_blocked(choice) && Some(choice.port) != options.back;
+        self.least(options, all.filter(is_open))
     }
 
     fn least(&mut self, options: &Options, among: impl Iterator<Item = Choice>) -> Option<Choice> {
         self.turn += 1;
-        let (bias, tie) = (self.frame * BIAS_FRAMES as u64, mix(self.salt, self.turn));
+        let tie = mix(self.salt, self.turn);
         among.min_by_key(|&choice| {
+            let bias = self.frame * (BIAS_FRAMES + u64::from(choice.bias));
             let cost = (options.load(choice, self.frame) + bias) * u64::from(choice.weight);
             (
                 options.is_blocked(choice),

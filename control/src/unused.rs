@@ -1,0 +1,72 @@
+//! Warnings for the keys of a scenario that have no effect beside its other keys.
+//!
+//! They are no error, since a sweep may vary the key that switches their mechanism on.
+
+use xorfabric_proto::Time;
+use xorfabric_proto::settings::{Drain, FlowControlKind, Segment, Settings};
+use xorfabric_proto::table::Tables;
+
+/// Returns a warning for each such key of the `written` settings, which have led to these `tables`.
+/// Coding and repair would by default have this `budget`.
+pub(crate) fn warnings(written: &Settings, tables: &Tables, budget: Time) -> Vec<String> {
+    let defaults = Settings::default();
+    let Settings { topology, routing, flow_control, coding, repair, telemetry, .. } = written;
+    let common = &tables.common;
+    let has_own_budget = |own: Option<Time>| own.is_some_and(|own| own != budget);
+    let is_coding = coding.drain != Drain::Off;
+    let is_lossless = !common.lossless.is_empty();
+    let has_router_link = (tables.routers.iter().flat_map(|router| &router.ports))
+        .any(|port| port.peer.router().is_some());
+    let has_idle_loss_control =
+        tables.ports().any(|port| port.link.loss_control && port.link.loss == 0.0);
+
+    let mut warnings = Vec::new();
+    let mut check = |key: &str, is_given: bool, has_effect: bool, need: &str| {
+        if is_given && !has_effect {
+            warnings.push(format!("{key} has no effect without {need}"));
+        }
+    };
+    check("topology.loss", topology.loss > 0.0, has_router_link, "a link between routers");
+    check("a link's loss_control", has_idle_loss_control, false, "`loss`");
+    check(
+        "routing.hello_misses",
+        routing.hello_misses != defaults.routing.hello_misses,
+        common.hellos.is_some(),
+        "hellos",
+    );
+    check(
+        "flow_control.lossless",
+        flow_control.lossless.as_ref().is_some_and(|classes| !classes.is_empty()),
+        flow_control.kind != FlowControlKind::None,
+        "flow control",
+    );
+    check("flow_control.xoff", flow_control.xoff.is_some(), is_lossless, "a lossless class");
+    check("flow_control.xon", flow_control.xon.is_some(), is_lossless, "a lossless class");
+    check("coding.group", coding.group.is_some(), is_coding, "`coding.drain`");
+    check("coding.budget", has_own_budget(coding.budget), is_coding, "`coding.drain`");
+    check(
+        "coding.protect",
+        coding.protect,
+        matches!(coding.drain, Drain::Xor | Drain::Segment),
+        "`xor` or `segment`",
+    );
+    check(
+        "repair.budget",
+        has_own_budget(repair.budget),
+        repair.segment == Segment::Dynamic,
+        "`repair.segment = \"dynamic\"`",
+    );
+    check(
+        "telemetry.udp_port",
+        telemetry.udp_port != defaults.telemetry.udp_port,
+        common.int.is_some(),
+        "INT",
+    );
+    check(
+        "telemetry.report_every",
+        telemetry.report_every != defaults.telemetry.report_every,
+        telemetry.collector.is_some(),
+        "a `collector`",
+    );
+    warnings
+}
