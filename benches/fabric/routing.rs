@@ -54,7 +54,12 @@ pub(crate) fn load() {
             report(&format!("{pattern}, {algorithm}"), [load], 2, Target::AtLeast(least));
         }
         let by_flowlet = format!("{} --set routing.granularity=flowlet", of(pattern, "pfnf"));
-        report(&format!("{pattern}, pfnf by flowlet"), [highest_load(&by_flowlet)], 2, Target::None);
+        report(
+            &format!("{pattern}, pfnf by flowlet"),
+            [highest_load(&by_flowlet)],
+            2,
+            Target::None,
+        );
     }
     for (algorithm, target) in [("pfnf", Target::AtLeast(0.6)), ("auto", Target::None)] {
         let uniform = of("uniform", algorithm);

@@ -439,7 +439,8 @@ mod tests {
             plan.unwrap().tables.common.fabric_mtu
         };
         assert_eq!(mtu(false, Drain::Off), 1500);
-        assert_eq!(mtu(true, Drain::Xor), 1500 + 24 + 5 * 16 + 57);
+        // The longest path has five routers, and a detour around a fault may have twice as many.
+        assert_eq!(mtu(true, Drain::Xor), 1500 + 24 + 10 * 16 + 57);
     }
 
     #[test]
@@ -447,6 +448,25 @@ mod tests {
         let plan = torus(|s| (s.telemetry.int, s.coding.drain) = (true, Drain::Xor)).unwrap();
         assert_eq!(plan.tables.verify(), Ok(()));
         assert_eq!(Plan::new(plan.settings).unwrap().tables, plan.tables);
+    }
+
+    #[test]
+    fn so_do_those_whose_defaults_differ_from_link_to_link() {
+        for algorithm in ["dcqcn", "hpcc"] {
+            let plan = torus(|s| {
+                s.routing.algorithm = "adaptive".into();
+                s.rate_control.algorithm = algorithm.into();
+                s.flow_control.kind = FlowControlKind::FPfc;
+                s.topology.link = vec![build!(xorfabric_proto::settings::Link {
+                    ends: vec!["r0".into(), "r1".into()],
+                    delay: Some(Time::millis(50)),
+                })];
+            });
+            let plan = plan.unwrap();
+            assert_eq!(plan.settings.reliable.timeout, None);
+            assert_eq!(plan.tables.verify(), Ok(()));
+            assert_eq!(Plan::new(plan.settings).unwrap().tables, plan.tables);
+        }
     }
 
     #[test]
@@ -473,7 +493,10 @@ mod tests {
     fn mistakes_name_their_key() {
         let key = |change: fn(&mut Settings)| torus(change).unwrap_err().key;
         assert_eq!(
-            key(|s| s.flow_control.classes = Some(vec![0, 1, 2, 3, 4])),
+            key(|s| {
+                s.routing.algorithm = "dor".into();
+                s.flow_control.classes = Some(vec![0, 1, 2, 3, 4]);
+            }),
             "flow_control.classes"
         );
         assert_eq!(key(|s| s.flow_control.classes = Some(vec![1, 1])), "flow_control.classes");

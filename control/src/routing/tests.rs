@@ -197,7 +197,7 @@ fn every_algorithm_but_shortest_is_safe_and_connected_wherever_it_applies() {
 }
 
 #[test]
-fn auto_picks_by_the_shape_the_faults_and_the_lanes_that_are_left() {
+fn auto_picks_by_the_shape_and_the_lanes_that_are_left_whatever_the_faults() {
     let picked = |shape, has_fault: bool, classes: u8| {
         let mut settings = with(shape, "auto");
         settings
@@ -206,18 +206,13 @@ fn auto_picks_by_the_shape_the_faults_and_the_lanes_that_are_left() {
         settings.flow_control.classes = Some((0..classes).collect());
         Plan::new(settings).unwrap().settings.routing.algorithm
     };
-    assert_eq!(
-        [TORUS, FAT_TREE, DRAGONFLY, RING].map(|shape| picked(shape, false, 1)),
-        ["dor", "ecmp", "adaptive", "up-down"]
-    );
-    assert_eq!(
-        [
-            picked(TORUS, true, 2),
-            picked("kind='torus', dims=[4,3,3]", true, 2),
-            picked(TORUS, true, 3)
-        ],
-        ["pfnf", "adaptive", "up-down"]
-    );
+    for has_fault in [false, true] {
+        assert_eq!(
+            [TORUS, FAT_TREE, DRAGONFLY, RING].map(|shape| picked(shape, has_fault, 1)),
+            ["dor", "ecmp", "adaptive", "up-down"]
+        );
+        assert_eq!([4, 5].map(|classes| picked(TORUS, has_fault, classes)), ["dor", "up-down"]);
+    }
 }
 
 /// An algorithm whose choices have passed through a change.

@@ -353,7 +353,7 @@ mod tests {
             ),
             ("kind='custom'".into(), "link"),
             ("kind='custom', link=[{ends=['h0','h1']}]".into(), "link[0].ends"),
-            ("kind='custom', link=[{ends=['h0','r0']}, {ends=['h0','r1']}]".into(), "link[1].ends"),
+            ("kind='custom', link=[{ends=['h0','r0']}, {ends=['r0','h0']}]".into(), "link[1].ends"),
             ("kind='custom', link=[{ends=['h0','r0']}, {ends=['h2','r0']}]".into(), "link"),
         ] {
             assert_eq!(plan(&keys).unwrap_err().key, format!("topology.{key}"), "{keys}");

@@ -156,7 +156,7 @@ fn bursts_on_links_that_are_not_paced_keep_their_order_and_fit_the_headroom() {
 
 #[test]
 fn errors_are_limited_in_rate() {
-    let mut fabric = simulation(&tables(|_| {}));
+    let mut fabric = simulation(&tables(|settings| settings.is_live = true));
     let mut errors = 0;
     for number in 0..10_000 {
         fabric.run_until(Time::micros(20) * number, |_, _, _| errors += 1);

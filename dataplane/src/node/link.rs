@@ -25,6 +25,8 @@ pub(crate) enum Cargo {
     Probe,
     /// It is for the next node only.
     Control,
+    /// The same, but a hello. Its losses are drawn apart, so that hellos do not decide which pauses are lost.
+    Hello,
 }
 
 pub(crate) struct Link {
@@ -42,6 +44,7 @@ pub(crate) struct Link {
     /// The time and the bytes of those that it sent at earlier rates.
     sent_before: (Time, u64),
     rng: Rng,
+    hello_rng: Rng,
     /// Frames with a packet.
     pub(crate) packets: u64,
     /// The sum of their lengths.
@@ -62,6 +65,7 @@ impl Link {
             last_arrival: Time::ZERO,
             wire_bytes: 0,
             sent_before: (Time::ZERO, 0),
+            hello_rng: Rng::new(rng.clone().below(u64::MAX), "hellos", 0),
             rng,
             packets: 0,
             bytes: 0,
@@ -149,14 +153,16 @@ impl Link {
         }
 
         let table::Link { delay, jitter, loss, loss_control, .. } = self.settings;
-        if loss > 0.0 && (cargo != Cargo::Control || loss_control) && self.rng.fraction() < loss {
+        let rng = if cargo == Cargo::Hello { &mut self.hello_rng } else { &mut self.rng };
+        let may_be_lost = matches!(cargo, Cargo::Packet | Cargo::Probe) || loss_control;
+        if loss > 0.0 && may_be_lost && rng.fraction() < loss {
             let packet = cargo == Cargo::Packet;
             let reason = if packet { DropReason::LinkLoss } else { DropReason::ControlLoss };
             return frames.pop(&env.pool).into_iter().for_each(|frame| env.discard(frame, reason));
         }
         let mut arrives = Time::nanos(self.busy_until.div_ceil(1 << FRACTION_BITS) as u64) + delay;
         if jitter > Time::ZERO {
-            arrives += Time::nanos(self.rng.below(jitter.as_nanos() + 1));
+            arrives += Time::nanos(rng.below(jitter.as_nanos() + 1));
         }
         // A frame waits for the one before it, if that drew more or the delay was longer then.
         arrives = arrives.max(self.last_arrival);

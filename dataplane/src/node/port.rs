@@ -405,6 +405,7 @@ impl Port {
         } else if let Some(progress) = self.watch.owed.take() {
             frame = env.link_message(self.mac, 0, |payload| progress.emit(payload));
         }
+        let cargo = if frame.is_some() { Cargo::Control } else { Cargo::Hello };
         if frame.is_none() && self.liveness.owes_hello() {
             frame = self.acquaintance.as_mut().and_then(|peer| peer.trial(env, self.mac));
         }
@@ -415,7 +416,7 @@ impl Port {
             env.counters.hello_frames += 1;
             frame = env.link_message(self.mac, 0, |payload| hello.emit(payload));
         }
-        frame.map(|frame| self.link.send_one(env, frame, Cargo::Control)).is_some()
+        frame.map(|frame| self.link.send_one(env, frame, cargo)).is_some()
     }
 
     /// How many frames `lane` may start at once, up to `most`.

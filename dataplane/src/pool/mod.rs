@@ -146,11 +146,12 @@ impl Pool {
     /// Touches the first `frames` slots, so that using them causes no page fault.
     pub(crate) fn prefault(&mut self, frames: usize) {
         let frames = frames.min(self.capacity - self.shared);
-        self.memory
-            .prefer_huge_pages((self.shared + frames) * self.slot_size / HUGE_PAGE * HUGE_PAGE);
+        // A mapping can grow only while all of it has had the same advice.
+        let may_grow = self.capacity < self.limit;
+        let touched = (self.shared + frames) * self.slot_size / HUGE_PAGE * HUGE_PAGE;
+        self.memory.prefer_huge_pages(if may_grow { usize::MAX } else { touched });
         self.memory.bytes_mut(self.shared * self.slot_size, frames * self.slot_size).fill(0);
-        if self.capacity < self.limit {
-            // Only a mapping whose parts all have the same advice can grow.
+        if may_grow {
             self.memory.avoid_huge_pages();
         }
     }

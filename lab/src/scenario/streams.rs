@@ -211,6 +211,7 @@ impl Stream {
                 self.stop
             ));
         } else if let Some(largest) = supply
+            .filter(|_| self.give_up == Time::NEVER)
             .map(Supply::largest)
             .filter(|&largest| host_rate != Rate::UNLIMITED && host_rate.time_for(largest) > end)
         {

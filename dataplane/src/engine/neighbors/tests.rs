@@ -222,7 +222,7 @@ fn links_open_within_a_few_round_trips_and_each_mismatch_keeps_one_closed() {
     };
     assert_eq!(
         views(|_| {}, narrow, 200),
-        [closed(Some(Mismatch::LongFrames(1629))), closed(None)]
+        [closed(Some(Mismatch::LongFrames(1677))), closed(None)]
     );
 }
 

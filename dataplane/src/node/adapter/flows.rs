@@ -13,7 +13,7 @@ impl Adapter {
     /// Starts the transport, before any traffic. It sends these `orders`, whose times are on the fabric's clock.
     pub(crate) fn take_orders(&mut self, env: &mut Env, common: &Common, orders: Vec<FlowOrder>) {
         env.unfinished += orders.len();
-        let sender = Sender::new(common, &self.paths, orders);
+        let sender = Sender::new(common, &self.paths, self.line, orders);
         let receiver = Receiver::new(common, self.host);
         (self.reliable, self.has_shims) = (Some(Box::new(Reliable { sender, receiver })), true);
     }

@@ -20,7 +20,7 @@ use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAG_LEN, TAGGED_LEN, UN
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::wire::neighbor::Message;
 use xorfabric_proto::wire::{self, ipv4, ipv6};
-use xorfabric_proto::{HostId, Lane, LanePlan, NodeId, PortId, Time, address};
+use xorfabric_proto::{HostId, Lane, LanePlan, NodeId, PortId, Rate, Time, address};
 
 use self::order::Order;
 use self::queues::{Channel, Queues};
@@ -55,6 +55,8 @@ pub(crate) struct Adapter {
     lanes: LanePlan,
     int: Option<Int>,
     paths: PathTable,
+    /// The rate of its link.
+    line: Rate,
     pub(super) port: Port,
     queues: Queues,
     order: Option<Box<Order>>,
@@ -137,6 +139,7 @@ impl Adapter {
             repair: (common.repair)
                 .map(|settings| Box::new(Repair::new(common, settings, host, &table.paths))),
             paths: table.paths.clone(),
+            line: table.link.nominal_rate(),
             rate_control: RateControl::new(common, host, table).map(Box::new),
             reliable: None,
             has_shims: common.reordering.is_some()

@@ -9,7 +9,7 @@ use std::collections::{BinaryHeap, VecDeque};
 use rustc_hash::FxHashMap;
 use xorfabric_proto::table::{self, Common, PathTable};
 use xorfabric_proto::wire::reliable::{HEADERS_LEN, Header, Kind};
-use xorfabric_proto::{Bytes, LanePlan, Time, build};
+use xorfabric_proto::{Bytes, LanePlan, Rate, Time, build};
 
 use super::{Account, Env, FlowOrder, Frame, Way, unwrap};
 use crate::node::adapter::Channel;
@@ -20,6 +20,10 @@ const MOST_DOUBLINGS: u32 = 6;
 const SILENT_TIMEOUTS: u32 = 4;
 /// So many packets of each window, and of each RTO, ask for an ACK.
 const ASKS_PER_WINDOW: u64 = 4;
+/// A flow that has gone back restarts with so many BDPs in flight, and so is not held back if it is alone.
+/// Without that limit, the flows of an incast would fill a lossy link with packets that arrive out of order.
+const RESTART_BDPS: u64 = 2;
+const LEAST_RESTART_PACKETS: u64 = 8;
 /// The most packets between two that ask.
 const ASK_EVERY: u64 = 32;
 
@@ -32,6 +36,9 @@ struct Flow {
     way: Way,
     channel: Channel,
     count: u64,
+    /// The most that may be unacknowledged: as the settings say, just after going back, and now.
+    largest_window: u64,
+    restart_window: u64,
     window: u64,
     next: u64,
     acknowledged: u64,
@@ -105,7 +112,9 @@ impl Flow {
     }
 
     fn go_back(&mut self) {
-        (self.next, self.pass) = (self.acknowledged, self.pass.wrapping_add(1));
+        self.next = self.acknowledged;
+        self.pass = self.pass.wrapping_add(1);
+        self.window = self.restart_window;
     }
 
     /// Says that it needs turns, if it has none.
@@ -126,6 +135,8 @@ impl Flow {
 pub(in crate::node::adapter) struct Sender {
     settings: table::Reliable,
     paths: PathTable,
+    /// The rate of the adapter's link.
+    line: Rate,
     lanes: LanePlan,
     ttl: u8,
     /// In the order of their starts.
@@ -142,6 +153,7 @@ impl Sender {
     pub(in crate::node::adapter) fn new(
         common: &Common,
         paths: &PathTable,
+        line: Rate,
         mut orders: Vec<FlowOrder>,
     ) -> Self {
         orders.sort_by_key(|order| order.start);
@@ -150,6 +162,7 @@ impl Sender {
         Self {
             settings,
             paths: paths.clone(),
+            line,
             lanes,
             ttl,
             orders: orders.into(),
@@ -209,12 +222,18 @@ impl Sender {
         let FlowOrder { ends, port, class, .. } = order;
         let lane = self.lanes.entry(class);
         let in_packets = |window: Bytes| (window.get() / u64::from(order.packet_len)).max(1);
+        let round_trip = self.paths.to(ends[1]).round_trip;
+        let window = self.settings.window.map_or(u64::MAX, in_packets);
+        let restart_window =
+            in_packets(self.line.bytes_in(round_trip) * RESTART_BDPS).max(LEAST_RESTART_PACKETS);
         Flow {
             order,
             way: Way { ends, port, class, ttl: self.ttl, lane },
             channel: Channel { destination: ends[1].into(), lane, flow: Some(order.id) },
             count: order.bytes.div_ceil(u64::from(order.packet_len) - HEADERS_LEN as u64).max(1),
-            window: self.settings.window.map_or(u64::MAX, in_packets),
+            largest_window: window,
+            restart_window: restart_window.min(window),
+            window,
             next: 0,
             acknowledged: 0,
             fresh: 0,
@@ -224,7 +243,7 @@ impl Sender {
             pass: 0,
             serial: 0,
             has_turns: false,
-            timeout: self.settings.timeout_for(self.paths.to(ends[1]).round_trip),
+            timeout: self.settings.timeout_for(round_trip),
             waiting_since: order.start,
             timeouts: 0,
             timer: Time::NEVER,
@@ -256,7 +275,9 @@ impl Sender {
         let flow = self.flows.get_mut(&ack.flow)?;
         let sequence =
             unwrap(ack.sequence, flow.acknowledged).filter(|&sequence| sequence <= flow.fresh)?;
-        flow.acknowledged = flow.acknowledged.max(sequence);
+        let newly_acknowledged = sequence.saturating_sub(flow.acknowledged);
+        flow.acknowledged += newly_acknowledged;
+        flow.window = flow.window.saturating_add(newly_acknowledged).min(flow.largest_window);
         flow.next = flow.next.max(sequence);
         // Any ACK shows that the path works.
         flow.waiting_since = env.now;

@@ -1,6 +1,7 @@
 //! A sender and a receiver, with a channel that the test controls.
 
 use proptest::prelude::*;
+use xorfabric_proto::Rate;
 use xorfabric_proto::table::{self, Common};
 use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::{Bytes, LanePlan, build};
@@ -32,8 +33,10 @@ fn transfer(fates: &[Fate]) -> (FlowPackets, u64) {
     let ends = [0, 1].map(HostId::new);
     let order =
         FlowOrder { ends, bytes: 950, packet_len: 100, stop: Time::NEVER, ..FlowOrder::default() };
-    let (mut sender, mut receiver) =
-        (Sender::new(&common, &Default::default(), vec![order]), Receiver::new(&common, ends[1]));
+    let (mut sender, mut receiver) = (
+        Sender::new(&common, &Default::default(), Rate::bps(1), vec![order]),
+        Receiver::new(&common, ends[1]),
+    );
     let (mut env, mut fates, mut late, mut has_turn) =
         (Env::for_tests(), fates.iter(), Vec::new(), false);
     env.unfinished = 1;
@@ -58,6 +61,7 @@ fn transfer(fates: &[Fate]) -> (FlowPackets, u64) {
                 Vec::new()
             }
             Some(Fate::Damaged) => vec![bytes],
+            _ if !header(&bytes).is_data() => vec![bytes],
             _ => vec![bytes; 1 + usize::from(fate == Some(Fate::Doubled))]
                 .into_iter()
                 .chain(late.drain(..))
@@ -85,7 +89,7 @@ fn it_goes_back_at_once_for_a_gap_and_after_a_timeout_for_the_last_packet() {
     assert_eq!(
         [(3, Fate::Passes), (3, Fate::Lost), (19, Fate::Lost)]
             .map(|(at, fate)| retransmitted(at, fate)),
-        [0, 2, 2]
+        [0, 2, 1]
     );
 }
 

@@ -1,7 +1,9 @@
 //! Two adapters' repair, joined by hand.
 
 use proptest::prelude::*;
+use xorfabric_proto::build;
 use xorfabric_proto::settings::Segment;
+use xorfabric_proto::table::{PathProfile, PathTable};
 use xorfabric_proto::wire::ip;
 
 use super::*;
@@ -23,9 +25,9 @@ impl Pair {
     fn new(segment: Segment) -> Self {
         let common =
             tables(|s| (s.repair.segment, s.repair.budget) = (segment, Some(BUDGET))).common;
-        let mut ends = [0, 1].map(|host| {
-            Repair::new(&common, common.repair.unwrap(), HostId::new(host), &Default::default())
-        });
+        let paths = build!(PathTable { usual: build!(PathProfile { round_trip: BUDGET * 10 }) });
+        let mut ends = [0, 1]
+            .map(|host| Repair::new(&common, common.repair.unwrap(), HostId::new(host), &paths));
         ends[0].sender.set_loss((HostId::new(1), LANE), 3277);
         Self { env: Env::for_tests(), ends, sent: Vec::new(), delivered: Vec::new() }
     }
@@ -119,6 +121,14 @@ fn a_fixed_segment_waits_for_its_last_packet() {
     assert_eq!([100; 2].map(|len| pair.send(1, len).len()), [1, 1]);
     assert!(pair.wait(BUDGET * 100).is_empty());
     assert_eq!(pair.send(1, 100).len(), 3);
+}
+
+#[test]
+fn one_that_stays_short_ends_after_twelve_round_trips() {
+    let mut pair = Pair::new(Segment::Packets(3));
+    pair.send(1, 100);
+    assert!(pair.wait(BUDGET * 119).is_empty());
+    assert!(!pair.wait(BUDGET).is_empty());
 }
 
 proptest! {
