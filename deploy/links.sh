@@ -62,6 +62,7 @@ host() {
   raise "$1"
   ip netns exec "$2" ethtool -K eth0 tx "$offload" >/dev/null
   ip netns exec "$2" sh -c "echo $ttl >/proc/sys/net/ipv4/ip_default_ttl"
+  if [ "$tcp_ecn" = true ]; then ip netns exec "$2" sh -c "echo 1 >/proc/sys/net/ipv4/tcp_ecn"; fi
   ip -n "$2" link set lo up
   ip -n "$2" link set eth0 up
   ip -n "$2" address add "$4/32" dev eth0

@@ -26,6 +26,16 @@ pub fn has_ipv6(tables: &Tables) -> bool {
     tables.common.carries_ipv6() && Path::new("/proc/sys/net/ipv6").exists()
 }
 
+/// Whether the hosts' TCP must ask for ECN, without which routers cannot mark it.
+///
+/// Under a rate control that goes by marks, the adapter already takes part in ECN for its host and slows it down. If
+/// TCP did so too, each mark would cut the rate twice.
+pub fn needs_tcp_ecn(tables: &Tables) -> bool {
+    let rate_control = tables.common.rate_control.as_ref();
+    tables.common.marking.is_some()
+        && !rate_control.is_some_and(|table| table.signal().needs_marks())
+}
+
 #[derive(Clone, Debug)]
 pub(crate) struct Interface {
     pub(crate) node: NodeId,
@@ -48,6 +58,8 @@ pub(crate) struct HostAddress {
     pub(crate) ttl: u8,
     /// Whether it leaves checksums and segmentation to its adapter.
     pub(crate) offload: bool,
+    /// Whether its TCP asks for ECN.
+    pub(crate) tcp_ecn: bool,
 }
 
 #[derive(Debug)]
@@ -103,6 +115,7 @@ pub(crate) fn draw(tables: &Tables, between_routers: bool) -> Vec<Blueprint> {
                 gateway_mac: address::mac(port.peer, port.peer_port),
                 ttl: common.host_ttl,
                 offload: common.offload,
+                tcp_ecn: needs_tcp_ecn(tables),
             });
         }
     }

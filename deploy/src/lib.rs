@@ -18,12 +18,13 @@ mod sys;
 
 use std::io;
 
-pub use blueprint::{HOST_INTERFACE, has_ipv6, has_veth, router_interface};
+pub use blueprint::{HOST_INTERFACE, has_ipv6, has_veth, needs_tcp_ecn, router_interface};
 pub use carrier::Carriers;
 pub use exec::{become_node, enter_node};
 pub use host_drops::{HostDrops, host_drops};
 pub use loan::{Interface, Loan};
 pub use namespace::Namespaces;
+pub use netlink::asks_for_tcp_ecn;
 pub use privilege::{Privilege, acquire_privilege, allow_many_descriptors, has_privilege};
 pub use sys::{TcpState, disable_udp_checksum, tcp_state};
 

@@ -26,6 +26,8 @@ const OFFLOADS: [&str; 5] = [
     "tx-tcp6-segmentation",
     "tx-udp-segmentation",
 ];
+/// Despite its name, this setting governs TCP over IPv6 too.
+const TCP_ECN: &str = "ipv4/tcp_ecn";
 const CARRIER_TIMEOUT: Duration = Duration::from_secs(10);
 
 /// Runs `work` with a netlink connection to the calling thread's namespace.
@@ -83,6 +85,13 @@ fn set(setting: &str, value: u8) -> io::Result<()> {
     }
 }
 
+/// Returns whether TCP in the calling thread's network namespace asks for ECN when it connects.
+pub fn asks_for_tcp_ecn() -> io::Result<bool> {
+    let value = std::fs::read_to_string(format!("/proc/sys/net/{TCP_ECN}"))?;
+    // 3 and 4 are the modes of Accurate ECN that ask.
+    Ok(matches!(value.trim(), "1" | "3" | "4"))
+}
+
 /// Sets up the interfaces, and brings them up.
 pub(crate) fn configure(blueprint: &Blueprint) -> io::Result<()> {
     // A router's kernel has no part in the fabric, and its IPv6 chatter would show up as drops. That
@@ -101,6 +110,9 @@ pub(crate) fn configure(blueprint: &Blueprint) -> io::Result<()> {
         ethtool::switch_off(HOST_INTERFACE, |name| is_offload(name) && !is_kept(name))
             .map_err(during("switch off a host's offloads"))?;
         set("ipv4/ip_default_ttl", host.ttl)?;
+        if host.tcp_ecn {
+            set(TCP_ECN, 1)?;
+        }
         if has_ipv6 {
             set(&format!("ipv6/conf/{HOST_INTERFACE}/hop_limit"), host.ttl)?;
             // With no link-local address a host does not search for routers, and with a short

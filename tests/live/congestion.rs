@@ -1,11 +1,16 @@
 //! F-PFC, rate control, ECN and the watchdog under stock programs.
 
+use std::fs::Permissions;
+use std::os::unix::fs::PermissionsExt;
+use std::process::Command;
+
 use crate::fabric::Fabric;
-use crate::support::{assert_lossless, finish, number, runs};
+use crate::support::{BINARY, assert_lossless, finish, number, runs};
 use crate::{BACKENDS, machine};
 
 /// Two hosts on one router, and two on the other, which one slow link joins.
 const PAIR: &str = "incast --set topology={kind='mesh',dims=[2],hosts_per_router=2,rate='10M',host_rate='40M'} --set traffic=[]";
+const MARKING: &str = "--set ecn={marking=true,min='3kB',max='6kB'}";
 
 fn counter(fabric: &Fabric, node: &str, name: &str) -> u64 {
     let output = finish(&mut fabric.on(node, &format!("nstat -asz {name}"))).with_code(0).stdout;
@@ -66,16 +71,42 @@ fn a_datagram_that_a_router_cuts_up_is_still_answered() {
 }
 
 #[test]
-fn the_kernel_sees_marks_on_the_tcp_that_asks_for_them() {
+fn with_marking_on_the_hosts_ask_for_ecn_and_their_kernels_see_every_mark() {
     let Some(_machine) = machine(&["iperf3", "nstat", "sysctl"]) else { return };
-    let fabric = Fabric::up(&format!("{PAIR} --set ecn={{marking=true,min='3kB',max='6kB'}}"));
-    finish(&mut fabric.on("h0", "sysctl -w net.ipv4.tcp_ecn=1")).with_code(0);
-    for (from, to) in [("h0", "h2"), ("h1", "h3")] {
-        fabric.iperf3(from, to, "-4 --time 1 --congestion cubic").report();
+    for processes in ["shared", "per-router"] {
+        let fabric = Fabric::up(&format!("{PAIR} {MARKING} --set engine.processes={processes}"));
+        fabric.iperf3("h0", "h2", "-4 --time 1 --congestion cubic").report();
+        fabric.iperf3("h0", "h2", "-6 --time 1 --congestion cubic").report();
+        // Only a host that takes part in ECN is marked.
+        finish(&mut fabric.on("h1", "sysctl -w net.ipv4.tcp_ecn=0")).with_code(0);
+        fabric.iperf3("h1", "h3", "-4 --time 1 --congestion cubic").report();
+        let [v4, v6] = ["IpExtInCEPkts", "Ip6InCEPkts"].map(|name| counter(&fabric, "h2", name));
+        assert!(v4 > 0 && v6 > 0, "{processes}: {v4} {v6}");
+        assert_eq!(counter(&fabric, "h3", "IpExtInCEPkts"), 0);
+        assert_eq!((v4 + v6) as f64, number(&fabric.status(), "fabric.marked_packets"));
     }
-    let [asked, unasked] = ["h2", "h3"].map(|host| counter(&fabric, host, "IpExtInCEPkts"));
-    assert!(asked > 0 && unasked == 0, "{asked} {unasked}");
-    assert_eq!(asked as f64, number(&fabric.status(), "fabric.marked_packets"));
+}
+
+#[test]
+fn a_runs_tcp_is_marked_with_or_without_root_and_the_machines_setting_stays() {
+    let Some(_machine) = machine(&["setpriv"]) else { return };
+    let own_setting = || std::fs::read_to_string("/proc/sys/net/ipv4/tcp_ecn").unwrap();
+    let before = own_setting();
+    let traffic = "traffic=[{name='t',from='h0',to='h2',transport='tcp',congestion='cubic',flows={size='300kB'}}]";
+    let run =
+        format!("run {PAIR} {MARKING} --set {traffic} --set duration=1s --set warmup=0s --json");
+    // Another user may not be able to reach the folder of the build.
+    let folder = tempfile::tempdir().unwrap();
+    std::fs::set_permissions(&folder, Permissions::from_mode(0o755)).unwrap();
+    let binary = folder.path().join("xorfabric");
+    finish(Command::new("cp").arg(BINARY).arg(&binary)).with_code(0);
+    for user in ["0", "65534"] {
+        let mut command = Command::new("setpriv");
+        command.args(["--reuid", user, "--regid", user, "--clear-groups"]).arg(&binary);
+        let result = finish(command.args(run.split_whitespace())).with_code(0).json();
+        assert!(number(&result["runs"][0], "fabric.marked_packets") > 0.0, "user {user}");
+    }
+    assert_eq!(own_setting(), before);
 }
 
 #[test]

@@ -253,6 +253,7 @@ impl Layout<'_> {
                 if common.offload { "on" } else { "off" },
                 common.carries_ipv6()
             ),
+            format!("tcp_ecn={}", xorfabric_deploy::needs_tcp_ecn(self.tables)),
         ];
         for (number, (link, _)) in (1..).zip(self.tables.links()) {
             let [near, far] = match link.ends() {

@@ -94,7 +94,19 @@ fn check(file: &HostsFile, hosts: &[&Host], case: &Case) -> Result<(), Error> {
             "if the daemon may do that, set `commands = true` in that machine's file of hosts",
         ));
     }
-    for host in hosts {
+    // The kernel's DCTCP asks for ECN by itself. These namespaces are the user's, so their settings are only read.
+    let mut tcp = case.streams.iter().filter_map(|stream| stream.flows()?.tcp.as_deref());
+    let needs_ecn =
+        xorfabric_deploy::needs_tcp_ecn(&case.plan.tables) && tcp.any(|name| name != "dctcp");
+    for &host in hosts {
+        let asks = |(): &()| xorfabric_deploy::asks_for_tcp_ecn();
+        if needs_ecn && !namespaces([host])?.run(&[(host.name, ())], asks)?[0] {
+            let error = Error::failed(format!(
+                "the scenario marks, but TCP on {} does not ask for ECN",
+                host.name
+            ));
+            return Err(error.remedy("run `sysctl net.ipv4.tcp_ecn=1` in each host's namespace"));
+        }
         let (mtu, wanted) = (mtu_of(host)?, case.plan.tables.common.host_mtu);
         if mtu != wanted {
             let error = Error::failed(format!(
