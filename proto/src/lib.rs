@@ -23,7 +23,7 @@ pub mod wire;
 pub use ids::{HostId, NodeId, PortId, RouterId};
 pub use invalid::{Invalid, did_you_mean};
 pub use lanes::{Lane, LanePlan, LaneSet};
-pub use units::{Bytes, Rate, Time};
+pub use units::{Bytes, Rate, Time, may_group_thousands};
 
 /// A struct literal for the `#[non_exhaustive]` structs of another crate: the fields that are not
 /// named keep their defaults.

@@ -121,3 +121,30 @@ fn a_mistake_names_its_own_file_and_line() {
         assert!(said.contains(words), "{said}");
     }
 }
+
+#[test]
+fn without_a_duration_every_listed_flow_starts() {
+    let files = [TOPOLOGY, ("list.txt", "2\n2 5 3 100 9000 2\n5 3 3 100 700 4.5\n")];
+    let (_folder, file) = scenario_with(&LISTED.replace("duration = '1ms'", ""), &files);
+    let [run] = runs(&format!("{file} --sim"));
+    assert_eq!(run["scenario"]["duration"], "5s");
+    assert_eq!(number(&run, "traffic.t.flows.finished"), 2.0);
+}
+
+#[test]
+fn a_distribution_that_may_count_packets_needs_its_unit() {
+    let files = [TOPOLOGY, ("sizes.txt", "505\n10 0.5\n1000 1\n")];
+    let (_folder, file) = scenario_with(LISTED, &files);
+    let check = |keys: &str| {
+        let traffic = format!(
+            "traffic=[{{name='t',from='h0',to='h1',load=0.1,flows={{cdf='sizes.txt'{keys}}}}}]"
+        );
+        xorfabric(&format!("check {file} --json --set {traffic}"))
+    };
+    assert!(check("").with_code(2).stderr.contains("flows.unit"));
+    let means = [",unit='bytes'", ",unit='packets'", ",packet_bytes=1000"]
+        .map(|keys| number(&check(keys).with_code(0).json(), "traffic.t.mean_flow_bytes"));
+    assert_eq!(means, [505.0, 505.0 * 1460.0, 505_000.0]);
+    let ignored = check(",unit='bytes',packet_bytes=1000").with_code(0).stderr;
+    assert!(ignored.contains("packet_bytes has no effect"), "{ignored}");
+}

@@ -106,3 +106,23 @@ fn what_is_no_scenario_is_refused() {
             .contains("mine.toml:2: this is not UTF-8")
     );
 }
+
+#[test]
+fn a_point_that_may_separate_thousands_is_refused_in_sizes_and_rates_only() {
+    assert_refused("size = 128", "size = 200.000", "`200000`");
+    assert_refused("size = 128", "size = \"200.000\"", "200 or 200000");
+    assert_refused("xoff = \"96kB\"", "xoff = \"96.000 B\"", "96 or 96000");
+    assert_refused("rate = \"2Mbit\"", "rate = 500.000", "thousands");
+    for set in [
+        "traffic.victim.size=200.000",
+        "traffic=[{name='a',from='h0',to='h1',flows={size=200.000}}]",
+    ] {
+        let stderr = xorfabric(&format!("check hotspot --set {set}")).with_code(2).stderr;
+        assert!(stderr.contains("thousands") && stderr.contains("--set traffic"), "{stderr}");
+    }
+    for set in
+        ["traffic.victim.size=200.0", "traffic.victim.load=1.000", "traffic.victim.rate=1.500M"]
+    {
+        xorfabric(&format!("check hotspot --set {set}")).with_code(0);
+    }
+}

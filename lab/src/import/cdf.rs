@@ -9,8 +9,16 @@ use crate::Error;
 const FORMS: &str = "each line is `size probability`, or `packets 1 probability`";
 /// The payload of NetSys's packets.
 const PACKET_BYTES: u64 = 1460;
-/// No published distribution in bytes ends below this, and those in packets do.
-const SUSPICIOUSLY_SMALL: f64 = 50_000.0;
+/// No published distribution in bytes ends below this size, and web search in packets does.
+const SMALL_MAXIMUM: f64 = 50_000.0;
+/// Every published distribution in packets starts below this size.
+const SMALL_MINIMUM: f64 = 100.0;
+/// No published distribution in bytes has a median below this size, and data mining in packets does.
+const SMALL_MEDIAN: f64 = 8.0;
+/// No published distribution in packets reaches this size, and most in bytes do.
+const LARGE_MAXIMUM: f64 = 1_000_000.0;
+/// By how much a declared mean may differ from that of the points.
+const MEAN_TOLERANCE: f64 = 0.01;
 
 /// What lies between two points.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -27,6 +35,19 @@ pub(crate) struct Cdf {
     /// Bytes, and the share of flows that have no more. The last share is 1.
     points: Vec<[f64; 2]>,
     interpolation: Interpolation,
+}
+
+/// Returns whether the sizes of these `points` can be taken to count the `usual` unit of their form. Tools keep
+/// distributions in bytes and in packets side by side: those of Homa, which start with a mean, do so in one folder.
+fn fits_unit(points: &[[f64; 2]], usual: Unit, has_mean: bool) -> bool {
+    let [largest, end] = points[points.len() - 1];
+    if usual == Unit::Packets {
+        return largest < LARGE_MAXIMUM;
+    }
+    let starts_small = points.iter().any(|&[size, _]| size > 0.0 && size < SMALL_MINIMUM);
+    let has_small_median =
+        points.iter().any(|&[size, share]| size < SMALL_MEDIAN && share >= end / 2.0);
+    !(has_small_median || largest < SMALL_MAXIMUM && (has_mean || starts_small))
 }
 
 impl Cdf {
@@ -55,6 +76,7 @@ impl Cdf {
                     format!("{FORMS}, with a point for decimals"),
                 ));
             }
+            row.check_ungrouped(0, "size")?;
             let mut bare = row.clone();
             bare.fields[columns - 1] = row.fields[columns - 1].trim_end_matches('%');
             let point = [row.number(0, "size")?, bare.number(columns - 1, "probability")?];
@@ -77,17 +99,17 @@ impl Cdf {
                 format!("the distribution ends at {end}"),
                 "end it at 1, or at 100 for percent",
             ));
-        } else if columns == 2
-            && largest < SUSPICIOUSLY_SMALL
-            && reading.unit.is_none()
-            && reading.packet_bytes.is_none()
-        {
-            warnings.push(format!(
-                "{}: its sizes are read as bytes, though they are small enough to be packets; `flows.unit` settles that",
-                text.name
-            ));
         }
         let usual = if columns == 3 { Unit::Packets } else { Unit::Bytes };
+        if reading.unit.is_none()
+            && reading.packet_bytes.is_none()
+            && !fits_unit(&points, usual, mean.is_some())
+        {
+            return Err(last.refuse(
+                format!("sizes up to {largest} could count bytes or packets"),
+                format!("set `flows.unit` to \"bytes\", or to \"packets\" for those of {PACKET_BYTES} bytes or of `flows.packet_bytes`"),
+            ));
+        }
         let unit = reading.unit_bytes(text, usual, PACKET_BYTES, warnings)?;
         if !(1.0..=LARGEST_FLOW as f64).contains(&(largest * unit)) {
             return Err(last.refuse(
@@ -99,13 +121,13 @@ impl Cdf {
         let usual = mean.map_or(Interpolation::Linear, |_| Interpolation::Steps);
         let points = points.iter().map(|[size, share]| [size * unit, share / end]).collect();
         let cdf = Self { points, interpolation: *reading.interpolation.get_or_insert(usual) };
-        if let Some(mean) =
-            mean.filter(|mean| is_usual && (cdf.mean() / unit / mean - 1.0).abs() > 0.01)
+        let steps_mean = cdf.mean() / unit;
+        if let Some(mean) = mean.filter(|_| is_usual)
+            && (steps_mean - mean).abs() > MEAN_TOLERANCE * mean
         {
-            warnings.push(format!(
-                "{}: it declares a mean of {mean}, but as steps it has {:.1}; `flows.interpolation` settles how it is read",
-                text.name,
-                cdf.mean() / unit
+            return Err(first.refuse(
+                format!("the lone number above declares a mean of {mean}, but as steps these points have {steps_mean:.1}"),
+                "correct or remove that line, or set `flows.interpolation` to \"linear\" or \"steps\"",
             ));
         }
         Ok(cdf)

@@ -48,6 +48,15 @@ impl TimeUnit {
     fn nanos(self) -> f64 {
         [1e-3, 1.0, 1e3, 1e6, 1e9][self as usize]
     }
+
+    /// Returns the field at `index`, which is the row's `what` in this unit, in nanoseconds.
+    fn read(self, row: &Row, index: usize, what: &str) -> Result<f64, Error> {
+        // Three decimals are usual in the larger units.
+        if matches!(self, Self::Ps | Self::Ns) {
+            row.check_ungrouped(index, what)?;
+        }
+        Ok(row.number(index, what)? * self.nanos())
+    }
 }
 
 /// One line.
@@ -133,8 +142,8 @@ fn guess_columns<'a>(first: &Row, rows: impl Iterator<Item = Row<'a>>) -> Result
             .get(4)
             .is_some_and(|field| field.contains('.') && !field.contains(['e', 'E']))
             && last > size;
-        as_hpcc +=
-            usize::from(port <= u16::MAX.into() && size >= 1.0 && size.fract() == 0.0 && !is_time);
+        let is_size = size >= 1.0 && size.fract() == 0.0 && !is_time || row.may_be_grouped(4);
+        as_hpcc += usize::from(port <= u16::MAX.into() && is_size);
         as_dcqcn += usize::from(last > size);
     }
     // The rows that do not fit the likelier form are then refused one by one.
@@ -175,7 +184,7 @@ fn ns3(
     }
     let usual = if columns == Columns::Dcqcn { Unit::Packets } else { Unit::Bytes };
     let unit = reading.unit_bytes(text, usual, PACKET_BYTES, warnings)?;
-    let nanos = reading.time_unit.get_or_insert(TimeUnit::S).nanos();
+    let time_unit = *reading.time_unit.get_or_insert(TimeUnit::S);
 
     let mut flows = Vec::new();
     counted((declaring.as_ref().unwrap_or(&first), count), "flows", rows, warnings, |row| {
@@ -186,7 +195,8 @@ fn ns3(
             );
         }
         let ends = hosts.find(&row, [row.whole(0, "source")?, row.whole(1, "destination")?])?;
-        let class = Some(row.whole(2, "class")?).filter(|&class| class < Lane::COUNT as u64);
+        let class =
+            Some(row.whole_in(row.fields[2], "class")?).filter(|&class| class < Lane::COUNT as u64);
         let class = class.ok_or_else(|| {
             row.refuse(format!("there is no class {}", row.fields[2]), "give 0 to 7")
         })?;
@@ -199,7 +209,7 @@ fn ns3(
             row.refuse(format!("there is no port {}", row.fields[3]), "give 0 to 65535")
         })?;
         let (at, time) = (3 + usize::from(port.is_some()), |index, what| {
-            row.number(index, what).map(|time| scale.time(time * nanos))
+            time_unit.read(&row, index, what).map(|nanos| scale.time(nanos))
         });
         let (bytes, start) = (size(&row, at, unit)?, time(at + 1, "start")?);
         let stop = if columns == Columns::Dcqcn { time(5, "stop")? } else { Time::NEVER };
@@ -222,6 +232,9 @@ fn matrix(
     reading: &mut Reading,
     warnings: &mut Vec<String>,
 ) -> Result<Vec<Listed>, Error> {
+    if reading.columns.is_some() {
+        warnings.push(format!("{}: `flows.columns` has no effect on a matrix of htsim", text.name));
+    }
     let (mut rows, mut declaring) = (text.rows().skip_while(Row::is_heading).peekable(), None);
     while let Some(row) = rows.next_if(|row| row.fields[0].starts_with(char::is_alphabetic)) {
         let count = if row.is_heading() { 0 } else { row.whole(1, "count")? };
@@ -263,7 +276,7 @@ fn matrix(
         for at in (keys..row.fields.len()).step_by(2) {
             let is_new = match &row.fields[at].to_lowercase()[..] {
                 "size" => bytes.replace(size(&row, at + 1, unit)?).is_none(),
-                "start" => start.replace(row.number(at + 1, "start")?).is_none(),
+                "start" => start.replace(at + 1).is_none(),
                 "id" => row.whole(at + 1, "id").map(|_| true)?,
                 other => {
                     return Err(row.refuse(
@@ -279,11 +292,13 @@ fn matrix(
         let (bytes, start) = bytes
             .zip(start)
             .ok_or_else(|| row.refuse("it lacks a `size` or a `start`", "give it both"))?;
-        let unit = reading.time_unit.or((start == 0.0).then_some(TimeUnit::S)).ok_or_else(|| {
-            let cause = "`start` is picoseconds in some of htsim's programs, and microseconds in others";
+        let is_zero = row.number(start, "start")? == 0.0;
+        let unit = reading.time_unit.or(is_zero.then_some(TimeUnit::S)).ok_or_else(|| {
+            let cause =
+                "`start` is picoseconds in some of htsim's programs, and microseconds in others";
             row.refuse(cause, "set `flows.time_unit` to \"ps\" or \"us\"")
         })?;
-        let start = scale.time(start * unit.nanos());
+        let start = scale.time(unit.read(&row, start, "start")?);
         flows.push(Listed { ends, class: None, port: None, bytes, start, stop: Time::NEVER });
         Ok(())
     })?;

@@ -42,17 +42,28 @@ fn words(cell: &str) -> Vec<String> {
 }
 
 impl<'a> Heading<'a> {
-    /// The last one before the first row with several numbers.
+    /// Returns the last header row before the first row with several numbers, or else a comment that names its columns.
     pub(super) fn of(text: &'a Text) -> Option<Self> {
-        let before = text.rows().take_while(|row| row.is_heading() || row.fields.len() == 1);
-        let row = before.filter(Row::is_heading).last()?;
+        let is_data = |row: &Row| !row.is_heading() && row.fields.len() > 1;
+        let row = text.rows().take_while(|row| !is_data(row)).filter(Row::is_heading).last();
+        row.map(Self::new).or_else(|| {
+            let first = text.rows().find(is_data)?;
+            let comment = Self::new(text.comment_above(&first).filter(Row::is_heading)?);
+            let is_name = |word: &String| NAMES.iter().any(|names| names.contains(&&word[..]));
+            // Prose has few such words. A distribution has only one column that could have them.
+            let unnamed = comment.cells.iter().filter(|cell| !cell.iter().any(is_name)).count();
+            (comment.cells.len() == first.fields.len() && unnamed <= 1).then_some(comment)
+        })
+    }
+
+    fn new(row: Row<'a>) -> Self {
         let marks = [',', ';', '\t'];
         // A table's index has a column, but no name.
         let cells = match row.line().trim_end().trim_end_matches(marks) {
             line if line.contains(marks) => line.split(marks).map(words).collect(),
             _ => row.fields.iter().map(|field| words(field)).collect(),
         };
-        Some(Self { row, cells })
+        Self { row, cells }
     }
 
     fn find(&self, among: &[&str]) -> Option<&String> {

@@ -1,7 +1,11 @@
 //! A table in a text file, however an editor or a spreadsheet has saved it.
 
+use std::collections::BTreeSet;
 use std::fmt::Display;
 use std::ops::Range;
+use std::sync::OnceLock;
+
+use xorfabric_proto::may_group_thousands;
 
 use crate::Error;
 
@@ -10,6 +14,9 @@ pub(crate) struct Text {
     /// What messages call it.
     pub(super) name: String,
     text: String,
+    /// The columns in which a point certainly marks decimals.
+    #[serde(skip)]
+    decimal_columns: OnceLock<BTreeSet<usize>>,
 }
 
 /// A line that is neither blank nor a comment.
@@ -36,6 +43,7 @@ impl Text {
         Self {
             name,
             text: text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"),
+            decimal_columns: OnceLock::new(),
         }
     }
 
@@ -51,6 +59,31 @@ impl Text {
             let is_content = fields.first().is_some_and(|first| !first.starts_with('%'));
             is_content.then_some(Row { text: self, span, fields })
         })
+    }
+
+    /// Returns the comment on the line above `row`, without its mark. NumPy writes a table's header so.
+    pub(super) fn comment_above(&self, row: &Row) -> Option<Row<'_>> {
+        let before = self.text[..row.span.start].trim_end();
+        let line = before.rsplit('\n').next()?.trim_start();
+        let comment = line.strip_prefix(['#', '%']).or(line.strip_prefix("//"))?;
+        let span = before.len() - comment.len()..before.len();
+        Some(Row { text: self, span, fields: fields(comment) })
+    }
+
+    /// Returns whether `column` has a number such as `9000.000` or `0.000`. Whoever wrote that gives every number
+    /// three decimals, and does not separate thousands by a point.
+    fn has_three_decimals(&self, column: usize) -> bool {
+        let is_decimal = |field: &str| {
+            field.split_once('.').is_some_and(|(_, decimals)| decimals.len() == 3)
+                && field.bytes().all(|byte| byte.is_ascii_digit() || byte == b'.')
+                && number(field).is_some()
+                && !may_group_thousands(field)
+        };
+        let find = || {
+            let fields = self.rows().flat_map(|row| row.fields.into_iter().enumerate());
+            fields.filter(|(_, field)| is_decimal(field)).map(|(index, _)| index).collect()
+        };
+        self.decimal_columns.get_or_init(find).contains(&column)
     }
 
     /// The error for a file that has nothing of what `remedy` describes.
@@ -139,7 +172,33 @@ impl Row<'_> {
 
     /// That field as a whole number.
     pub(super) fn whole(&self, index: usize, what: &str) -> Result<u64, Error> {
+        self.check_ungrouped(index, what)?;
         self.whole_in(self.field(index, what)?, what)
+    }
+
+    /// Returns whether the field at `index` is written like `200.000`, and its column does not show what that means.
+    pub(super) fn may_be_grouped(&self, index: usize) -> bool {
+        self.fields.get(index).is_some_and(|field| may_group_thousands(field))
+            && !self.text.has_three_decimals(index)
+    }
+
+    /// Refuses such a field. It is the row's `what`, which could well be a thousand times as large.
+    pub(super) fn check_ungrouped(&self, index: usize, what: &str) -> Result<(), Error> {
+        if !self.may_be_grouped(index) {
+            return Ok(());
+        }
+        let field = self.fields[index];
+        let grouped = field.replace('.', "");
+        let decimal = match field.strip_suffix(".000") {
+            Some(whole) => whole.to_owned(),
+            None => format!("{field}0"),
+        };
+        Err(self.refuse(
+            format!(
+                "the point in its {what}, `{field}`, could mark decimals or separate thousands"
+            ),
+            format!("write `{decimal}` or `{grouped}`"),
+        ))
     }
 
     /// Any `part` of the row as one.

@@ -120,6 +120,9 @@ impl Written {
                 );
             }
         }
+        if self.unit == Some(Unit::Bytes) && self.packet_bytes.is_some() {
+            warnings.push(format!("{key}.packet_bytes has no effect with `unit = \"bytes\"`"));
+        }
         let Self { unit, interpolation, columns, time_unit, .. } = *self;
         let mut reading = Reading {
             unit,

@@ -4,10 +4,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
-use xorfabric_proto::{Invalid, did_you_mean};
+use xorfabric_proto::{Invalid, Time, did_you_mean};
 
 use super::files::{Files, Input, Refusal, Shelf, Stock};
-use super::{Case, FORMAT, Override, Scenario, examples};
+use super::{Case, FORMAT, Override, Scenario, Supply, examples, grouped};
 use crate::document::{self, Document};
 use crate::{Error, cores};
 
@@ -137,15 +137,21 @@ impl Source {
         let is_top = |key: &str| {
             toml::Table::try_from(Scenario::default()).is_ok_and(|top| top.contains_key(key))
         };
-        let flagged = changed.iter().map(|(key, _)| &key[..]).collect();
-        let files = Files {
+        let files = || Files {
             shelf: &self.shelf,
             folder: &self.folder,
-            flagged,
+            flagged: changed.iter().map(|(key, _)| &key[..]).collect(),
             inputs: vec![self.input.clone()],
         };
         let load = || {
-            let case = Case::new(document::interpret(table, FORMAT, is_top)?, is_live, files)?;
+            let has_duration = table.contains_key("duration");
+            let mut scenario: Scenario = document::interpret(table, FORMAT, is_top)?;
+            grouped::check(&self.document.text, overrides)?;
+            let mut case = Case::new(scenario.clone(), is_live, files())?;
+            if !has_duration && let Some(duration) = duration_for_lists(&case) {
+                scenario.duration = duration;
+                case = Case::new(scenario, is_live, files())?;
+            }
             Ok(check(&case).map(|()| case)?)
         };
         load().map_err(|refusal| match refusal {
@@ -153,6 +159,19 @@ impl Source {
             Refusal::File(error) => error,
         })
     }
+}
+
+/// Returns the whole seconds in which every listed flow of `case` starts, if its duration leaves some out.
+fn duration_for_lists(case: &Case) -> Option<Time> {
+    const SECOND: u64 = 1_000_000_000;
+    let duration = case.scenario.duration;
+    let unstopped = case.streams.iter().filter(|stream| stream.stop >= duration);
+    let last_starts = unstopped.filter_map(|stream| match &stream.flows()?.supply {
+        Supply::Listed(all) => Some(stream.start + all.iter().map(|flow| flow.start).max()?),
+        Supply::Drawn(_) => None,
+    });
+    let last = last_starts.max().filter(|&last| last >= duration)?;
+    Some(Time::nanos((last.as_nanos() / SECOND + 1).saturating_mul(SECOND)).min(Time::LONGEST))
 }
 
 #[cfg(test)]

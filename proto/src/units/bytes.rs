@@ -70,8 +70,13 @@ impl FromStr for Bytes {
         let lower = unit.to_lowercase();
         let prefix = ["bytes", "byte", "b"].iter().find_map(|bytes| lower.strip_suffix(bytes));
         let scale: u64 = match prefix.unwrap_or(&lower) {
-            "" if number.fract() != 0.0 => return Err(format!("`{text}` is not whole bytes")),
-            "" => 1,
+            "" => {
+                super::check_ungrouped(text, unit)?;
+                if number.fract() != 0.0 {
+                    return Err(format!("`{text}` is not whole bytes"));
+                }
+                1
+            }
             "k" => 1000,
             "m" => 1_000_000,
             "g" => 1_000_000_000,

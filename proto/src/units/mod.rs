@@ -27,6 +27,29 @@ fn split_number(text: &str) -> Result<(f64, &str), String> {
     }
 }
 
+/// Returns whether the point in `number` could separate thousands as well as mark decimals, as in `200.000`.
+pub fn may_group_thousands(number: &str) -> bool {
+    number.trim_start_matches('+').split_once('.').is_some_and(|(before, after)| {
+        (1..=3).contains(&before.len())
+            && after.len() == 3
+            && !before.starts_with('0')
+            && before.bytes().chain(after.bytes()).all(|byte| byte.is_ascii_digit())
+    })
+}
+
+/// Refuses a `text` such as `200.000B`, whose `unit` has no prefix and so no use for decimals.
+fn check_ungrouped(text: &str, unit: &str) -> Result<(), String> {
+    let number = text.trim().trim_end_matches(unit).trim();
+    if may_group_thousands(number) {
+        let grouped = number.replace('.', "");
+        return Err(format!(
+            "the point in `{number}` could mark decimals or separate thousands: write {} or {grouped}",
+            &grouped[..grouped.len() - 3]
+        ));
+    }
+    Ok(())
+}
+
 /// Rounds `amount` of the base unit, refusing what would round to nothing or exceeds `most`.
 fn whole(text: &str, amount: f64, base: &str, most: (u64, &str)) -> Result<u64, String> {
     if amount > most.0 as f64 {
@@ -117,8 +140,15 @@ mod tests {
         for text in ["100Mbit", "100 mbit/s", "0.1G", "100Mbps", "100MBPS", "1e8", "100_000kb/s"] {
             assert_eq!(text.parse(), Ok(Rate::bps(100_000_000)), "{text}");
         }
-        for (text, bytes) in [("64kB", 64_000), ("64 KB", 64_000), ("1MiB", 1 << 20), ("9e3", 9000)]
-        {
+        for (text, bytes) in [
+            ("64kB", 64_000),
+            ("64 KB", 64_000),
+            ("1MiB", 1 << 20),
+            ("9e3", 9000),
+            ("200.0", 200),
+            ("9000.000", 9000),
+            ("1.500kB", 1500),
+        ] {
             assert_eq!(text.parse(), Ok(Bytes::new(bytes)), "{text}");
         }
         for text in ["10us", "10µs", "0.01 MS", "10000ns", "1e-5s"] {
@@ -128,10 +158,22 @@ mod tests {
 
     #[test]
     fn refuses_what_could_be_misread() {
-        for text in ["100MB/s", "100MBps", "100MB", "-1M", "0", "inf", "NaN", "1,5G", "1e30", ""] {
+        for text in [
+            "100MB/s",
+            "100MBps",
+            "100MB",
+            "-1M",
+            "0",
+            "inf",
+            "NaN",
+            "1,5G",
+            "1e30",
+            "",
+            "100.000bps",
+        ] {
             assert!(text.parse::<Rate>().is_err(), "{text}");
         }
-        for text in ["64kbit", "1.5", "1,500", "-1"] {
+        for text in ["64kbit", "1.5", "1,500", "-1", "200.000", "1.000 B", "2.000.000", "1 000"] {
             assert!(text.parse::<Bytes>().is_err(), "{text}");
         }
         for text in ["10", "5m", "0.1ns", "1e30s", "-1s"] {

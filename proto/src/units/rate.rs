@@ -74,7 +74,7 @@ impl FromStr for Rate {
         let bare = lower.strip_suffix("/s").or(lower.strip_suffix("ps")).unwrap_or(&lower);
         let prefix = ["bits", "bit", "b"].iter().find_map(|bits| bare.strip_suffix(bits));
         let scale = match prefix.unwrap_or(&lower) {
-            "" => 1.0,
+            "" => super::check_ungrouped(text, unit).map(|()| 1.0)?,
             "k" => 1e3,
             "m" => 1e6,
             "g" => 1e9,
