@@ -12,7 +12,7 @@ use tracing_subscriber::fmt::{FmtContext, FormatEvent, FormatFields};
 use tracing_subscriber::layer::SubscriberExt;
 use tracing_subscriber::registry::LookupSpan;
 use tracing_subscriber::util::SubscriberInitExt;
-use xorfabric_lab::Error;
+use xorfabric_lab::{Error, printable};
 
 static CHOSEN: OnceLock<Flags> = OnceLock::new();
 
@@ -62,8 +62,10 @@ where
         if *event.metadata().level() <= Level::WARN {
             write!(line, "warning: ")?;
         }
-        context.format_fields(line.by_ref(), event)?;
-        writeln!(line)
+        // A message may quote a scenario, which must not be able to forge a line.
+        let mut message = String::new();
+        context.format_fields(Writer::new(&mut message), event)?;
+        writeln!(line, "{}", printable(&message))
     }
 }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::fmt;
+use std::net::SocketAddr;
 
 use serde::Serialize;
 use xorfabric_control::{Channel, Reservations};
@@ -9,8 +10,8 @@ use xorfabric_dataplane::frame_memory;
 use xorfabric_proto::Lane;
 
 use crate::report::units;
-use crate::scenario::Stream;
-use crate::{Case, Error};
+use crate::scenario::{Kind, Stream};
+use crate::{Case, Error, collector, printable};
 
 /// The findings about one scenario.
 #[derive(Serialize)]
@@ -39,6 +40,34 @@ pub struct Check<'a> {
     /// The same for what its own hosts send at their links' rates.
     longest_host_stall_ns: Option<u64>,
     traffic: BTreeMap<&'a str, TrafficCheck>,
+    /// The programs that a live run would start, with the rights of its user.
+    commands: Vec<CommandCheck<'a>>,
+    /// Where telemetry reports would be sent.
+    collector: Option<SocketAddr>,
+}
+
+#[derive(Serialize)]
+struct CommandCheck<'a> {
+    traffic: &'a str,
+    hosts: Vec<String>,
+    /// The program and its arguments.
+    command: &'a [String],
+}
+
+impl<'a> CommandCheck<'a> {
+    fn of(stream: &'a Stream) -> Option<Self> {
+        let Kind::Command(command) = &stream.kind else { return None };
+        let hosts = stream.senders.iter().map(|sender| sender.host.to_string()).collect();
+        Some(Self { traffic: &stream.name, hosts, command })
+    }
+}
+
+impl fmt::Display for CommandCheck<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Quotes show where each word ends, whatever it holds.
+        let line = format!("{:?} on {}: {:?}", self.traffic, self.hosts.join(", "), self.command);
+        f.write_str(&printable(&line))
+    }
 }
 
 #[derive(Serialize)]
@@ -95,6 +124,8 @@ impl<'a> Check<'a> {
             longest_safe_stall_ns: plan.safe_stall().map(|stall| stall.fabric.as_nanos()),
             longest_host_stall_ns: plan.safe_stall().map(|stall| stall.hosts.as_nanos()),
             traffic: traffic.collect(),
+            commands: case.streams.iter().filter_map(CommandCheck::of).collect(),
+            collector: case.scenario.telemetry.collector,
         })
     }
 
@@ -166,8 +197,11 @@ impl fmt::Display for Check<'_> {
                 units::size(coding.decoder_room_bytes)
             )?;
         }
-        for (name, flows) in
-            self.case.streams.iter().filter_map(|stream| Some((&stream.name, stream.flows()?)))
+        for (name, flows) in self
+            .case
+            .streams
+            .iter()
+            .filter_map(|stream| Some((printable(&stream.name), stream.flows()?)))
         {
             let [mean, largest] =
                 [flows.supply.mean_bytes().round() as u64, flows.supply.largest()].map(units::size);
@@ -177,6 +211,18 @@ impl fmt::Display for Check<'_> {
                 "flows       {name}: {mean} in the mean, {largest} at most{read}{}",
                 flows.reading
             )?;
+        }
+        for command in &self.commands {
+            writeln!(f, "command     {command}")?;
+        }
+        match self.collector {
+            Some(to) if collector::is_remote(to) => writeln!(
+                f,
+                "collector   {to} gets telemetry reports; it is beyond loopback, so a run needs {}",
+                collector::FLAG
+            )?,
+            Some(to) => writeln!(f, "collector   {to} gets telemetry reports")?,
+            None => {}
         }
         match self.unreachable_pairs {
             0 => writeln!(

@@ -12,6 +12,34 @@ use xorfabric_proto::settings::Telemetry;
 
 use crate::Error;
 
+/// The flag that allows a collector beyond loopback.
+pub(crate) const FLAG: &str = "--allow-remote-collector";
+
+/// Returns whether reports to `collector` would leave loopback.
+pub(crate) fn is_remote(collector: SocketAddr) -> bool {
+    !collector.ip().to_canonical().is_loopback()
+}
+
+/// Announces the `collectors` that a command will send to, or refuses one beyond loopback without [`FLAG`]. Every
+/// command that sends reports calls this first, since a scenario may be someone else's.
+pub(crate) fn admit(
+    collectors: impl IntoIterator<Item = SocketAddr> + Clone,
+    allows_remote: bool,
+) -> Result<(), Error> {
+    if let Some(to) = collectors.clone().into_iter().find(|&to| is_remote(to) && !allows_remote) {
+        return Err(Error::bad_input(
+            format!(
+                "telemetry.collector: {to} is beyond loopback, and would be sent a report of each sampled packet"
+            ),
+            format!("add `{FLAG}` to send them there, or choose a collector on 127.0.0.1"),
+        ));
+    }
+    for to in collectors {
+        tracing::info!("telemetry reports go to the collector at {to}");
+    }
+    Ok(())
+}
+
 /// One socket for each version of IP. They are not bound, so nothing listens until a report is sent.
 static SOCKETS: OnceLock<[io::Result<UdpSocket>; 2]> = OnceLock::new();
 

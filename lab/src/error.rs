@@ -10,6 +10,8 @@ use miette::{
 use rustix::io::Errno;
 use xorfabric_proto::Invalid;
 
+use crate::printable::without_controls;
+
 /// Longer lines are not shown under a message.
 const LONGEST_EXCERPT: usize = 400;
 
@@ -48,7 +50,7 @@ pub struct Error {
 
 impl Error {
     fn new(kind: Kind, message: impl Display) -> Self {
-        Self { kind, message: message.to_string(), remedy: None, excerpt: None }
+        Self { kind, message: without_controls(&message.to_string()), remedy: None, excerpt: None }
     }
 
     pub(crate) fn failed(message: impl Display) -> Self {
@@ -100,7 +102,10 @@ impl Error {
 
     /// A shortage keeps its own.
     pub(crate) fn remedy(self, remedy: impl Display) -> Self {
-        Self { remedy: self.remedy_of_shortage().or(Some(remedy.to_string())), ..self }
+        Self {
+            remedy: self.remedy_of_shortage().or(Some(without_controls(&remedy.to_string()))),
+            ..self
+        }
     }
 
     /// Points at the bytes `span` of a file.
@@ -111,7 +116,7 @@ impl Error {
         if text.lines().skip(line.saturating_sub(1)).take(3).all(is_short)
             && span.len() <= LONGEST_EXCERPT
         {
-            self.excerpt = Some(Box::new((NamedSource::new(file, text.to_owned()), span)));
+            self.excerpt = Some(Box::new((NamedSource::new(file, without_controls(text)), span)));
         }
         self
     }

@@ -18,6 +18,7 @@ mod journey;
 mod metrics;
 mod pcap;
 mod perf;
+mod printable;
 mod report;
 mod router;
 mod routes;
@@ -35,6 +36,8 @@ pub use doctor::Doctor;
 pub use error::Error;
 pub use pcap::capture_simulated;
 pub use perf::{PerfOptions, perf};
+#[doc(hidden)]
+pub use printable::printable;
 pub use report::rebuild_report;
 pub use router::{RouterOptions, serve_router};
 pub use routes::Routes;

@@ -1,7 +1,8 @@
 //! The frames on one link, as pcapng: of a running fabric, or of a simulated run.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
+use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::path::Path;
 use std::time::SystemTime;
 
@@ -59,6 +60,64 @@ impl Encoder {
     }
 }
 
+/// Opens `path` for a capture. It may be a pipe or a terminal, but the only file that it replaces is an earlier capture.
+fn create(path: &Path) -> Result<File, Error> {
+    let is_replaceable = match path.metadata() {
+        Ok(found) if found.is_file() => found.len() == 0 || is_capture(path).unwrap_or(false),
+        Ok(found) => !found.file_type().is_block_device(),
+        Err(_) => true,
+    };
+    if !is_replaceable {
+        return Err(Error::bad_input(
+            format!("{} exists, and is not a capture as xorfabric writes it", path.display()),
+            "move it away, or give `-w` another file",
+        ));
+    }
+    File::create(path).map_err(Error::during(format!("write {}", path.display())))
+}
+
+/// Returns whether the file at `path` has only the blocks and options that an [`Encoder`] writes. Other programs write
+/// another header, and a comment on a frame is another option. The last block may be cut short, as after `kill -9`.
+fn is_capture(path: &Path) -> io::Result<bool> {
+    /// The bytes of an enhanced packet block without its frame and options.
+    const BLOCK_OVERHEAD: u64 = 32;
+    /// The bytes of the options if a block counts dropped frames.
+    const DROP_COUNT_LEN: u64 = 16;
+    const DROP_COUNT_CODE: u16 = 4;
+
+    let mut reader = BufReader::new(File::open(path)?);
+    let expected = Encoder::new()?.writer.into_inner();
+    let mut block = vec![0; expected.len()];
+    reader.read_exact(&mut block)?;
+    if block != expected {
+        return Ok(false);
+    }
+    while !reader.fill_buf()?.is_empty() {
+        block.clear();
+        reader.by_ref().take(BLOCK_OVERHEAD - 4).read_to_end(&mut block)?;
+        if !block.starts_with(&ENHANCED_PACKET_BLOCK.to_ne_bytes()) {
+            return Ok(false);
+        }
+        let &[_, block_len, _, _, _, frame_len, _] = block.as_chunks().0 else { break };
+        let padded_len = u64::from(u32::from_ne_bytes(frame_len)).next_multiple_of(4);
+        let options_len =
+            u64::from(u32::from_ne_bytes(block_len)).wrapping_sub(BLOCK_OVERHEAD + padded_len);
+        if ![0, DROP_COUNT_LEN].contains(&options_len) {
+            return Ok(false);
+        }
+        reader.seek_relative(padded_len as i64)?;
+        block.clear();
+        reader.by_ref().take(options_len + 4).read_to_end(&mut block)?;
+        if options_len > 0
+            && !block.is_empty()
+            && !block.starts_with(&DROP_COUNT_CODE.to_ne_bytes())
+        {
+            return Ok(false);
+        }
+    }
+    Ok(true)
+}
+
 /// A file or standard output. It gets only whole blocks, so it is valid whenever it ends.
 pub(crate) struct Sink {
     pub(crate) out: Box<dyn Write>,
@@ -72,9 +131,7 @@ impl Sink {
     pub(crate) fn open(file: &Path, count: Option<u64>) -> Result<Self, Error> {
         let out: Box<dyn Write> = match file == Path::new("-") {
             true => Box::new(io::stdout()),
-            false => Box::new(
-                File::create(file).map_err(Error::during(format!("write {}", file.display())))?,
-            ),
+            false => Box::new(create(file)?),
         };
         let out = Box::new(BufWriter::new(out));
         Ok(Self { out, unwritten: Vec::new(), frames: 0, limit: count.unwrap_or(u64::MAX) })
@@ -147,6 +204,9 @@ pub fn capture_simulated(
     let case = source.load_to_run(&Override::from_sets(sets)?, false)?;
     case.warn();
     case.may_run()?;
+    if case.scenario.telemetry.collector.is_some() {
+        tracing::warn!("`capture` sends no reports to telemetry.collector; `run` does");
+    }
     let port = find_port(&case.plan, place)?;
     let (mut sink, mut encoder, mut written) = (Sink::open(file, count)?, Encoder::new()?, Ok(()));
     let console = Console::new(Interrupt::catch()?);

@@ -3,7 +3,7 @@ use std::num::NonZero;
 use clap::Args;
 use xorfabric_lab::{BroadcastOptions, Error, Source, broadcast};
 
-use super::{Format, ScenarioFlags};
+use super::{CollectorFlag, Format, ScenarioFlags};
 
 /// Time a broadcast between a scenario's hosts, beside its traffic
 #[derive(Args)]
@@ -42,6 +42,8 @@ pub(crate) struct Bcast {
     /// Exit with 3 if a run was not faithful
     #[arg(long)]
     strict: bool,
+    #[command(flatten)]
+    collector: CollectorFlag,
 }
 
 impl Bcast {
@@ -52,6 +54,7 @@ impl Bcast {
         (options.root, options.hosts, options.sizes) = (self.root, self.hosts, self.sizes);
         (options.piece, options.class, options.rounds) = (self.piece, self.class, self.rounds);
         (options.tree, options.json, options.strict) = (self.tree, self.format.json, self.strict);
+        options.allow_remote_collector = self.collector.allow_remote_collector;
         broadcast(&Source::open(&self.scenario.file)?, &options)
     }
 }

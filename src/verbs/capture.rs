@@ -11,7 +11,7 @@ pub(crate) struct Capture {
     /// A node and one of its interfaces, such as r1:r2 or h0:eth0
     #[arg(value_name = "NODE:PORT")]
     place: String,
-    /// The file to write, or - for standard output
+    /// The file to write, or - for standard output. It replaces no file but an earlier capture
     #[arg(short = 'w', value_name = "FILE")]
     file: PathBuf,
     /// Stop after this many frames

@@ -135,3 +135,10 @@ struct CertificatesFlag {
     #[arg(long, value_name = "DIR")]
     certificates: Option<PathBuf>,
 }
+
+#[derive(Args)]
+struct CollectorFlag {
+    /// Send telemetry reports even if telemetry.collector is beyond loopback
+    #[arg(long)]
+    allow_remote_collector: bool,
+}

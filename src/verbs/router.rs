@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use clap::Args;
 use xorfabric_lab::{Error, RouterOptions, serve_router};
 
-use super::{CertificatesFlag, Format, Metrics};
+use super::{CertificatesFlag, CollectorFlag, Format, Metrics};
 
 /// Run one router on interfaces that exist already: alone, or in a daemon's fabric. It prints `ready` once it forwards
 ///
@@ -20,6 +20,8 @@ pub(crate) struct Router {
     metrics: Metrics,
     #[command(flatten)]
     tls: CertificatesFlag,
+    #[command(flatten)]
+    collector: CollectorFlag,
     #[arg(long, hide = true)]
     parent: Option<u32>,
 }
@@ -29,6 +31,7 @@ impl Router {
         let mut options = RouterOptions::default();
         (options.json, options.metrics) = (self.format.json, self.metrics.metrics);
         (options.certificates, options.parent) = (self.tls.certificates, self.parent);
+        options.allow_remote_collector = self.collector.allow_remote_collector;
         serve_router(&self.config, &options)
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use clap::{ArgGroup, Args};
 use xorfabric_lab::{Error, Experiment, RunOptions, Source};
 
-use super::Format;
+use super::{CollectorFlag, Format};
 
 /// Build a scenario's fabric, play its traffic, report, and remove the fabric
 #[derive(Args)]
@@ -30,7 +30,7 @@ pub(super) struct RunFlags {
     /// Write result.json, each flow, report.html and its plots to this folder. An interrupted sweep resumes from there
     #[arg(long, value_name = "DIR")]
     out: Option<PathBuf>,
-    /// Replace a result that is in that folder already
+    /// Replace a result that is in that folder already. Your own files, and those that you have edited, are never replaced
     #[arg(long, requires = "out")]
     force: bool,
     #[command(flatten)]
@@ -38,6 +38,8 @@ pub(super) struct RunFlags {
     /// Exit with 3 if a run was not faithful
     #[arg(long)]
     strict: bool,
+    #[command(flatten)]
+    collector: CollectorFlag,
     /// Simulate at most so many runs at once [default: one for each core]
     #[arg(long, value_name = "N", requires = "simulated")]
     jobs: Option<NonZero<usize>>,
@@ -64,6 +66,7 @@ impl From<RunFlags> for RunOptions {
         (options.json, options.strict) = (flags.format.json, flags.strict);
         (options.listen, options.certificates) = (flags.listen, flags.certificates);
         (options.slurm, options.task) = (flags.slurm, flags.task.zip(flags.tasks));
+        options.allow_remote_collector = flags.collector.allow_remote_collector;
         options
     }
 }

@@ -1,7 +1,7 @@
 use clap::Args;
 use xorfabric_lab::{Error, print, standing};
 
-use super::{Metrics, ScenarioFlags};
+use super::{CollectorFlag, Metrics, ScenarioFlags};
 
 /// Leave a scenario's fabric running, without its traffic (needs root)
 #[derive(Args)]
@@ -13,6 +13,8 @@ pub(crate) struct Up {
     name: String,
     #[command(flatten)]
     metrics: Metrics,
+    #[command(flatten)]
+    collector: CollectorFlag,
 }
 
 impl Up {
@@ -20,6 +22,7 @@ impl Up {
         let name = &self.name;
         let mut options = standing::UpOptions::default();
         (options.metrics, options.log_flags) = (self.metrics.metrics, crate::log::flags());
+        options.allow_remote_collector = self.collector.allow_remote_collector;
         standing::up(&self.scenario.load_for(true)?, name, &options)?;
         print(format_args!(
             "{name} is up. Try `xorfabric exec {name} h0 -- ping h1`, and end it with `xorfabric down {name}`.\n"

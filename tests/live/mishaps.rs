@@ -1,14 +1,18 @@
 //! What can go wrong on the machine: a kill, a race, a full disk, and too little of what the kernel hands out.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::path::Path;
 use std::process::{Command, Stdio};
 
 use crate::fabric::Fabric;
+use crate::netns::Netns;
 use crate::service::eventually;
 use crate::support::{BINARY, Ended, command, finish, xorfabric};
 use crate::{entries, machine};
 
 const PAIR: &str = "hotspot --set topology.kind=mesh --set topology.dims=[2] --set traffic=[]";
+const MANIFEST: &str = ".xorfabric-files.json";
 
 fn unstarted(purpose: &str) -> Fabric {
     Fabric { name: format!("test{}{purpose}", std::process::id()) }
@@ -119,7 +123,9 @@ fn a_full_disk_leaves_only_whole_files_and_the_sweep_can_be_finished() {
         assert!(stderr.contains("No space left") && stderr.contains("make room"), "{stderr}");
         let files = entries(kept.to_str().unwrap());
         assert!(
-            files.iter().all(|file| ["plots", "report.html", "result.json"].contains(&&file[..]))
+            files
+                .iter()
+                .all(|file| [MANIFEST, "plots", "report.html", "result.json"].contains(&&file[..]))
                 && files.is_empty() == (name == "none"),
             "{name}: {files:?}"
         );
@@ -184,4 +190,103 @@ fn too_few_descriptors_or_too_little_locked_memory_get_a_remedy_and_leave_nothin
     }
     let stderr = after(poor, &verbs[0]).with_code(0).stderr;
     assert!(stderr.contains("using af_packet") && stderr.contains("`ulimit -l`"), "{stderr}");
+}
+
+/// Returns the files of the result in `folder` by their names, without the hidden ones.
+fn result_files(folder: &Path) -> BTreeMap<String, Vec<u8>> {
+    let plots = entries(folder.join("plots").to_str().unwrap());
+    let mut names = entries(folder.to_str().unwrap());
+    names.retain(|name| !name.starts_with('.') && name != "plots");
+    names.extend(plots.iter().map(|name| format!("plots/{name}")));
+    names.into_iter().map(|name| (name.clone(), fs::read(folder.join(name)).unwrap())).collect()
+}
+
+#[test]
+fn a_sweep_that_is_killed_at_any_step_leaves_no_stale_file_and_can_be_finished() {
+    let Some(_machine) = machine(&["strace"]) else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let sweep = |name: &str, flags: &str| {
+        format!(
+            "run {PAIR} --sim --jobs 1 --set duration=20ms --set warmup=0s --set report={{followed=0,intervals=0}} \
+             --set traffic=[{{name='t',from='h0',to='h1',load=0.5,flows={{size=9000}}}}] {flags} --out {}",
+            folder.path().join(name).display()
+        )
+    };
+    let whole = |name: &str, flags: &str| {
+        xorfabric(&sweep(name, &format!("{flags} --force"))).with_code(0);
+        result_files(&folder.path().join(name))
+    };
+    let old = whole("old", "--vary seed=1");
+    let out = folder.path().join("out");
+    for (flags, force) in
+        [("--vary seed=1,2", ""), ("--vary seed=1,2 --set traffic.t.load=0.2", "--force")]
+    {
+        let new = whole("new", flags);
+        let mut kills = 0;
+        for call in ["rename", "unlink"] {
+            for nth in 1.. {
+                let _ = fs::remove_dir_all(&out);
+                finish(Command::new("cp").arg("-r").arg(folder.path().join("old")).arg(&out))
+                    .with_code(0);
+                let strace =
+                    format!("exec strace -o /dev/null -e inject=/^{call}:signal=KILL:when={nth}");
+                if after(&strace, &sweep("out", &format!("{flags} {force}"))).code == Some(0) {
+                    break;
+                }
+                kills += 1;
+                let mut left = result_files(&out);
+                let is_old = left.remove("result.json").unwrap() == old["result.json"];
+                let expected = if is_old { &old } else { &new };
+                for (name, bytes) in &left {
+                    assert!(expected.get(name) == Some(bytes), "{call} {nth}: {name} is stale");
+                }
+                if is_old || !left.contains_key("report.html") {
+                    let force = if is_old { force } else { "" };
+                    xorfabric(&sweep("out", &format!("{flags} {force}"))).with_code(0);
+                    assert_eq!(
+                        entries(out.to_str().unwrap()),
+                        entries(folder.path().join("new").to_str().unwrap())
+                    );
+                }
+                assert!(result_files(&out) == new, "{call} {nth}");
+            }
+        }
+        assert!(kills > 15, "{kills}");
+    }
+}
+
+#[test]
+fn no_verb_sends_beyond_loopback_without_the_flag() {
+    let Some(_machine) = machine(&["ip"]) else { return };
+    // The collector's address is this namespace's own, and no route leads out of it.
+    let network = Netns::new(false);
+    network.run("ip link set lo up; ip address add 192.0.2.1/32 dev lo; ip link add own type veth peer other");
+    let collector = network.inside(|| std::net::UdpSocket::bind("192.0.2.1:0").unwrap());
+    collector.set_nonblocking(true).unwrap();
+    let address = collector.local_addr().unwrap();
+    let folder = tempfile::tempdir().unwrap();
+    let router = folder.path().join("router.toml");
+    let file = format!(
+        "telemetry.collector = '{address}'\n[[port]]\ninterface = 'own'\naddress = '198.18.0.1/24'\n"
+    );
+    fs::write(&router, file).unwrap();
+
+    let set = format!("--set telemetry.collector={address} --set duration=310ms");
+    let run = format!("run hotspot --sim {set}");
+    let fabric = unstarted("collector");
+    for verb in [
+        run.clone(),
+        format!("run hotspot {set}"),
+        format!("demo --sim {set}"),
+        format!("bcast hotspot --sim {set}"),
+        format!("up hotspot --name {} {set}", fabric.name),
+        format!("router --config {}", router.display()),
+    ] {
+        let mut command = network.command(&format!("{BINARY} {verb}"));
+        let stderr = finish(command.current_dir(&folder)).with_code(2).stderr;
+        assert!(stderr.contains("--allow-remote-collector"), "{verb}: {stderr}");
+    }
+    assert!(collector.recv(&mut [0; 64]).is_err());
+    network.run(&format!("{BINARY} {run} --allow-remote-collector"));
+    assert!(collector.recv(&mut [0; 64]).is_ok());
 }

@@ -79,7 +79,7 @@ fn out_saves_what_json_prints_and_overwrites_only_when_told() {
     let entries = std::fs::read_dir(folder.path().join("a/b")).unwrap();
     let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name()).collect();
     names.sort();
-    assert_eq!(names, ["plots", "report.html", "result.json"]);
+    assert_eq!(names, [".xorfabric-files.json", "plots", "report.html", "result.json"]);
 }
 
 #[test]

@@ -18,6 +18,7 @@ mod input;
 mod limits;
 mod links;
 mod locality;
+mod own_files;
 mod printed;
 mod rate_control;
 mod repair;
@@ -26,6 +27,7 @@ mod router_file;
 mod routing;
 mod senders;
 mod sharing;
+mod side_effects;
 mod spans;
 #[path = "../support/mod.rs"]
 mod support;

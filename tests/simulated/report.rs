@@ -67,11 +67,13 @@ fn the_demos_report_explains_the_victim_and_has_the_pictures_of_the_readme() {
 
     // It is made from the result alone. Only its own files are replaced.
     fs::remove_file(folder.path().join("report.html")).unwrap();
-    fs::write(folder.path().join("plots/map-9.svg"), "of an earlier report").unwrap();
+    fs::write(folder.path().join("plots/map-9.svg"), "kept").unwrap();
     fs::write(folder.path().join("plots/mine.svg"), "kept").unwrap();
     xorfabric(&format!("report {}", folder.path().display())).with_code(0);
     let mut again = files(folder.path());
-    assert!(again.remove("mine.svg").is_some() && again == all);
+    assert!(
+        again.remove("mine.svg").is_some() && again.remove("map-9.svg").is_some() && again == all
+    );
 }
 
 #[test]
@@ -84,9 +86,10 @@ fn the_demo_writes_into_the_working_folder_but_over_no_other_file() {
     };
     let [first, second] = [1, 2].map(|seed| demo(seed).0);
     assert!(first.contains("<svg") && !first.contains("href=") && first != second);
-    fs::write(folder.path().join("report.html"), "mine").unwrap();
+    let edited = second.replacen("<h1>", "<h1>Mine: ", 1);
+    fs::write(folder.path().join("report.html"), &edited).unwrap();
     let (kept, log) = demo(1);
-    assert!(kept == "mine" && log.contains("--out"));
+    assert!(kept == edited && kept != second && log.contains("--out"));
 }
 
 #[test]

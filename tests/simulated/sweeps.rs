@@ -75,7 +75,7 @@ fn an_interrupted_sweep_resumes_to_the_same_result() {
     );
     assert_eq!(
         fs::read_dir(&out).unwrap().count(),
-        2 * 40 + ["result.json", "report.html", "plots"].len()
+        2 * 40 + ["result.json", "report.html", "plots", ".xorfabric-files.json"].len()
     );
     assert!(
         fs::read_to_string(out.join("result.seed=1.flows.csv"))
@@ -87,11 +87,11 @@ fn an_interrupted_sweep_resumes_to_the_same_result() {
 
     fs::remove_file(out.join("result.seed=2.fct.txt")).unwrap();
     assert!(xorfabric(&saving).with_code(0).stderr.contains("has 39 of 40 runs"));
-    assert_eq!(fs::read_dir(&out).unwrap().count(), 83);
+    assert_eq!(fs::read_dir(&out).unwrap().count(), 84);
 
     assert!(xorfabric(&saving).with_code(2).stderr.contains("has all these runs"));
     xorfabric(&format!("run {file} --sim --force --out {}", out.display())).with_code(0);
-    assert_eq!(fs::read_dir(&out).unwrap().count(), 2 + 3);
+    assert_eq!(fs::read_dir(&out).unwrap().count(), 2 + 4);
 }
 
 #[test]
@@ -116,4 +116,11 @@ fn the_table_over_seeds_keeps_sizes_of_which_no_flow_finished() {
     let said = xorfabric(&format!("run {file} --sim --vary seed=1,2 {keys}")).with_code(0).stdout;
     let row = said.lines().find(|line| line.contains("p99 slowdown, all")).expect(&said);
     assert!(row.replace(' ', "").ends_with("|2|-|-|2|"), "{row}");
+}
+
+#[test]
+fn a_repeated_seed_cannot_narrow_the_interval() {
+    let (_folder, file) = scenario(SMALL);
+    let stderr = xorfabric(&format!("run {file} --sim --vary seed=1,2,1")).with_code(2).stderr;
+    assert!(stderr.contains("two runs have the same values"), "{stderr}");
 }

@@ -55,6 +55,8 @@ pub struct BroadcastOptions {
     pub class: Option<u8>,
     /// The broadcasts that are timed for each receiver.
     pub rounds: Option<NonZero<u64>>,
+    /// Send telemetry reports even to a collector beyond loopback.
+    pub allow_remote_collector: bool,
     /// Show the trees too.
     pub tree: bool,
     /// Print the result as JSON, not as tables.
@@ -107,6 +109,8 @@ impl<'a> Stage<'a> {
             stage.lengthen(stage.case.scenario.warmup + ENDLESS)?;
         }
         stage.case.warn();
+        let collector = stage.case.scenario.telemetry.collector;
+        crate::collector::admit(collector, options.allow_remote_collector)?;
         Ok(stage)
     }
 

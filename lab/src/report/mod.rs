@@ -11,7 +11,9 @@ use comfy_table::{CellAlignment, Table, presets};
 use xorfabric_dataplane::Drops;
 
 pub use self::html::rebuild_report;
-pub(crate) use self::html::{REPORT, write_demo};
+pub(crate) use self::html::{
+    REPORT, possible_report_files, unlisted_report_files, write_demo, write_report,
+};
 pub(crate) use self::outages::outages;
 use crate::Override;
 use crate::run::{DEMO_KEYS, MECHANISMS, Mode, Results, Run};

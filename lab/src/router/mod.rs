@@ -38,6 +38,8 @@ pub struct RouterOptions {
     pub metrics: Option<String>,
     /// A folder of certificates, in place of the one that the file names.
     pub certificates: Option<PathBuf>,
+    /// Send telemetry reports even to a collector beyond loopback.
+    pub allow_remote_collector: bool,
     /// The process that has started it, and with which it is to end.
     pub parent: Option<u32>,
 }
@@ -62,6 +64,7 @@ pub fn serve_router(path: &Path, options: &RouterOptions) -> Result<(), Error> {
         return testbed::serve_member(path, document, written, options);
     }
     let (file, interfaces, table) = load(&document, written)?;
+    crate::collector::admit(file.collector().map(|(to, _)| to), options.allow_remote_collector)?;
     // From here on, a signal must not keep the interfaces from being given back.
     let events = Events::catch()?;
     let start = |backend| Running::start(&file, &interfaces, &table, backend);

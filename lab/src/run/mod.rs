@@ -13,14 +13,17 @@ mod slurm;
 mod spread;
 mod sweep;
 mod tails;
+mod tasks;
 mod timeline;
+mod unlisted;
 
 use std::num::NonZero;
 use std::path::PathBuf;
 
 pub(crate) use self::fidelity::Fidelity;
 pub(crate) use self::hosts::{Hosts, Played};
-pub(crate) use self::output::RESULT;
+use self::output::Output;
+pub(crate) use self::output::{RESULT, lock_result_folder};
 pub(crate) use self::result::{FORMAT, Measured, Mode, Resolved, Results, Run, VERSION};
 pub(crate) use self::seeds::Summary;
 use self::sweep::Sweep;
@@ -60,6 +63,8 @@ pub struct RunOptions {
     pub json: bool,
     /// Fail if a run is not faithful.
     pub strict: bool,
+    /// Send telemetry reports even to a collector beyond loopback.
+    pub allow_remote_collector: bool,
     /// The most simulated runs at once, if not one for each core.
     pub jobs: Option<NonZero<usize>>,
     /// Be the daemon of a testbed at this address, and run on that.
@@ -144,9 +149,9 @@ impl Experiment {
         }
     }
 
-    fn report(&self, sweep: &Sweep, results: &Results) -> Result<(), Error> {
-        let written = match &sweep.output {
-            Some(output) => Some(report::rebuild_report(&output.folder)?),
+    fn report(&self, output: Option<&mut Output>, results: &Results) -> Result<(), Error> {
+        let written = match output {
+            Some(output) => Some(output.write_report()?),
             // Nobody asked for this file, so the demo has not failed without it.
             None if self.is_demo => report::write_demo(results)
                 .inspect_err(|error| tracing::warn!("no report: {error}; use `--out DIR`"))
@@ -172,7 +177,9 @@ impl Experiment {
         } else if !results.runs.is_empty() {
             print(if self.is_demo { report::demo(&results.runs) } else { report::runs(&results) })?;
         }
-        if let Some(output) = sweep.output.as_ref().filter(|_| !results.runs.is_empty()) {
+        // After a failed save, the folder still has the earlier result.
+        let is_reportable = !results.runs.is_empty() && !sweep.has_unsaved_runs;
+        if let Some(output) = sweep.output.as_ref().filter(|_| is_reportable) {
             let (done, all) = (results.runs.len(), self.variants.len());
             tracing::info!(
                 "{done} of {all} runs are in {output}{}",
@@ -183,7 +190,11 @@ impl Experiment {
                 }
             );
         }
-        ended.and(if results.runs.is_empty() { Ok(()) } else { self.report(&sweep, &results) })?;
+        ended.and(if is_reportable {
+            self.report(sweep.output.as_mut(), &results)
+        } else {
+            Ok(())
+        })?;
         match results.runs.iter().filter(|run| !run.fidelity.faithful).count() {
             count @ 1.. if self.options.strict => Err(Error::unfaithful(format!(
                 "{count} of {} runs were not faithful",

@@ -1,124 +1,182 @@
 //! The folder of `--out`.
+//!
+//! Every file there describes the `result.json` beside it, whenever the process is killed. A save first removes the
+//! files that the new result would outdate, then replaces `result.json`, and only then adds the new runs' records.
 
+use std::collections::BTreeSet;
 use std::fmt;
+use std::io::{self, Write};
 use std::path::{Path, PathBuf};
-use std::{fs, io};
 
 use serde_json::Value;
 
+use super::records::{self, Format};
 use super::result::{FORMAT, VERSION, by_key};
-use super::{Results, records};
-use crate::files::{self, label_for, replace};
-use crate::report::REPORT;
+use super::{Results, unlisted};
+use crate::files::{Draft, Folder, read_regular};
+use crate::report::{self, REPORT};
 use crate::traffic::Flow;
 use crate::{Case, Error, Override};
 
 pub(crate) const RESULT: &str = "result.json";
-const RECORDS: [&str; 2] = ["flows.csv", "fct.txt"];
-/// Of the part of a file's name that says which run it is of.
-const LONGEST_LABEL: usize = 160;
 
 pub(super) struct Output {
-    pub(super) folder: PathBuf,
-    claim: Option<fs::File>,
+    folder: Folder,
+    /// The names of the records of the runs that are done. All other files in the manifest go at the next save.
+    current_records: BTreeSet<String>,
+    /// The records that the next save publishes.
+    drafts: Vec<Draft>,
 }
 
-/// A run's varied values, as its result has them.
+/// The result that a folder had when the command began.
+pub(super) struct Earlier {
+    pub(super) runs: Vec<Value>,
+    /// Whether this version wrote it. Only then can it be resumed.
+    pub(super) is_this_version: bool,
+}
+
+/// Returns a run's varied values, as its result has them.
 pub(super) fn varied_json(varied: &[Override]) -> Value {
     by_key(varied, serde_json::value::Serializer).unwrap_or_default()
 }
 
-/// The names of the [`RECORDS`] of the run with these `varied` values. They stay the same in a larger sweep.
-fn record_names(varied: &Value) -> [String; 2] {
-    let part = |(key, value): (&String, &Value)| {
-        format!("{key}={}", value.as_str().map_or_else(|| value.to_string(), String::from))
-    };
-    let whole = varied.as_object().into_iter().flatten().map(part).collect::<Vec<_>>().join(",");
-    let label = label_for(&whole, "=,._-", LONGEST_LABEL);
-    RECORDS.map(|kind| {
-        if label.is_empty() { format!("result.{kind}") } else { format!("result.{label}.{kind}") }
-    })
+/// Returns the names of the records that a run writes. A run without flows writes none.
+pub(super) fn record_names(case: &Case, varied: &[Override]) -> Vec<String> {
+    let varied = varied_json(varied);
+    Format::of(case).iter().map(|format| format.file_name(&varied)).collect()
 }
 
-fn has_flows(case: &Case) -> bool {
-    case.streams.iter().any(|stream| stream.flows().is_some())
+/// Locks the folder of a result. If it has no manifest, the files that are recognisably a result's count as ours.
+pub(crate) fn lock_result_folder(path: &Path) -> Result<Folder, Error> {
+    let mut folder = Folder::lock(path)?;
+    if !Folder::has_manifest(folder.path()) {
+        let mut names = unlisted::result_files(&folder.path().join(RESULT));
+        names.extend(report::unlisted_report_files(&folder));
+        names.iter().for_each(|name| folder.adopt(name));
+    }
+    Ok(folder)
 }
 
 impl Output {
-    pub(super) fn new(folder: &Path) -> Self {
-        Self { folder: folder.into(), claim: None }
+    /// Creates and locks the folder, so that no other command writes a result there.
+    pub(super) fn open(path: &Path) -> Result<Self, Error> {
+        let folder = lock_result_folder(path)?;
+        folder.check_replaceable([RESULT])?;
+        Ok(Self { folder, current_records: BTreeSet::new(), drafts: Vec::new() })
     }
 
-    /// The runs that are in the folder, if it has a result. Those of another version cannot be continued.
-    pub(super) fn earlier(&self) -> Option<(Vec<Value>, bool)> {
-        let file = Some(self.folder.join(RESULT)).filter(|file| file.exists())?;
-        let saved: Value = fs::read(file)
-            .ok()
-            .and_then(|bytes| serde_json::from_slice(&bytes).ok())
-            .unwrap_or_default();
-        Some((
-            saved["runs"].as_array().cloned().unwrap_or_default(),
-            saved["format"] == FORMAT && saved["version"] == VERSION,
-        ))
+    pub(super) fn path(&self) -> &Path {
+        self.folder.path()
     }
 
-    /// Whether a record of the run of this `case` and these `varied` values is gone.
-    pub(super) fn lacks_records(&self, case: &Case, varied: &Value) -> bool {
-        has_flows(case) && record_names(varied).iter().any(|name| !self.folder.join(name).exists())
+    /// Reads the result that is in the folder, if there is one.
+    pub(super) fn earlier(&self) -> Option<Earlier> {
+        let bytes = read_regular(&self.path().join(RESULT))?;
+        let saved: Value = serde_json::from_slice(&bytes).unwrap_or_default();
+        Some(Earlier {
+            runs: saved["runs"].as_array().cloned().unwrap_or_default(),
+            is_this_version: saved["format"] == FORMAT && saved["version"] == VERSION,
+        })
     }
 
-    /// Makes sure, before anything runs, that a result can go into the folder, and that no other will.
-    pub(super) fn claim(&mut self) -> Result<(), Error> {
-        if self.claim.is_none() {
-            self.claim = Some(files::claim(&self.folder)?);
+    pub(super) fn has_report(&self) -> bool {
+        self.folder.has(REPORT)
+    }
+
+    /// Returns whether the folder has files of an earlier command.
+    pub(super) fn has_written_files(&self) -> bool {
+        self.folder.written().next().is_some()
+    }
+
+    /// Keeps the records of a run that an earlier command did. Returns false, and keeps none, if one of them is gone.
+    pub(super) fn keep_records(&mut self, names: &[String]) -> bool {
+        let has_all = names.iter().all(|name| self.folder.has(name));
+        if has_all {
+            self.current_records.extend(names.iter().cloned());
         }
+        has_all
+    }
+
+    /// Returns an error if the sweep would replace or outdate a file that is the user's. It will write the records
+    /// with these `record_names`, and plots of the traffic with these `traffic_names`.
+    pub(super) fn check_replaceable(
+        &self,
+        record_names: &[String],
+        traffic_names: &BTreeSet<String>,
+    ) -> Result<(), Error> {
+        let mut names = self.obsolete();
+        names.extend(report::possible_report_files(&self.folder, traffic_names));
+        names.extend(
+            record_names.iter().filter(|name| !self.current_records.contains(*name)).cloned(),
+        );
+        self.folder.check_replaceable(names)
+    }
+
+    /// Returns the files that a new `result.json` outdates. The report comes first, since it links to the plots.
+    fn obsolete(&self) -> Vec<String> {
+        let is_obsolete = |name: &&str| *name != RESULT && !self.current_records.contains(*name);
+        let mut names: Vec<_> =
+            self.folder.written().filter(is_obsolete).map(String::from).collect();
+        names.sort_by_key(|name| name != REPORT);
+        names
+    }
+
+    /// Removes the earlier result and all its files.
+    pub(super) fn clear(&mut self) -> Result<(), Error> {
+        let mut names = self.obsolete();
+        names.push(RESULT.into());
+        self.folder.commit(&names, Vec::new())
+    }
+
+    /// Writes one record of a run, for the next save to publish.
+    pub(super) fn add_record(
+        &mut self,
+        name: &str,
+        fill: impl FnOnce(&mut dyn Write) -> io::Result<()>,
+    ) -> Result<(), Error> {
+        self.drafts.push(Draft::write(self.folder.path(), name, fill)?);
         Ok(())
     }
 
-    /// Whether it has a report that is of no result there, and so could not be made again.
-    pub(super) fn has_stray_report(&self) -> bool {
-        self.folder.join(REPORT).exists() && !self.folder.join(RESULT).exists()
-    }
-
-    /// Removes the result with these `runs`, and their records.
-    pub(super) fn clear(&self, runs: &[Value]) -> Result<(), Error> {
-        let mut names = [RESULT.to_owned()]
-            .into_iter()
-            .chain(runs.iter().flat_map(|run| record_names(&run["varied"])));
-        names.try_for_each(|name| match fs::remove_file(self.folder.join(&name)) {
-            Err(error) if error.kind() != io::ErrorKind::NotFound => {
-                Err(Error::during(format!("replace {name}"))(error))
-            }
-            _ => Ok(()),
-        })
-    }
-
-    pub(super) fn save(&self, results: &Results) -> Result<(), Error> {
-        replace(&self.folder.join(RESULT), |out| {
-            serde_json::to_writer_pretty(&mut *out, results)
-                .map_err(io::Error::from)
-                .and_then(|()| writeln!(out))
-        })
-    }
-
-    /// Saves the `flows` of one run, if its traffic has any.
-    pub(super) fn save_flows(
-        &self,
+    /// Writes the records of a run's `flows`, for the next save to publish. After an error it publishes none of them.
+    pub(super) fn add_flows(
+        &mut self,
         case: &Case,
         varied: &[Override],
         flows: &[Flow],
     ) -> Result<(), Error> {
-        if !has_flows(case) {
-            return Ok(());
-        }
-        let [csv, hpcc] = record_names(&varied_json(varied));
-        replace(&self.folder.join(csv), |out| records::csv(case, flows, out))?;
-        replace(&self.folder.join(hpcc), |out| records::hpcc(case, flows, out))
+        let draft = |format: &Format| {
+            let name = format.file_name(&varied_json(varied));
+            Draft::write(self.folder.path(), &name, |out| records::write(*format, case, flows, out))
+        };
+        let drafts = Format::of(case).iter().map(draft).collect::<Result<Vec<_>, _>>()?;
+        self.drafts.extend(drafts);
+        Ok(())
+    }
+
+    /// Replaces the folder's result with `results`.
+    pub(super) fn save(&mut self, results: &Results) -> Result<(), Error> {
+        let result = Draft::write(self.folder.path(), RESULT, |out| {
+            serde_json::to_writer_pretty(&mut *out, results)?;
+            writeln!(out)
+        })?;
+        let obsolete = self.obsolete();
+        let record_names: Vec<_> =
+            self.drafts.iter().map(|draft| draft.name().to_owned()).collect();
+        let drafts = [result].into_iter().chain(self.drafts.drain(..)).collect();
+        self.folder.commit(&obsolete, drafts)?;
+        self.current_records.extend(record_names);
+        Ok(())
+    }
+
+    /// Writes the report of the saved result, and returns its path.
+    pub(super) fn write_report(&mut self) -> Result<PathBuf, Error> {
+        report::write_report(&mut self.folder)
     }
 }
 
 impl fmt::Display for Output {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.folder.join(RESULT).display().fmt(f)
+        self.path().join(RESULT).display().fmt(f)
     }
 }

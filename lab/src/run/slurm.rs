@@ -2,23 +2,25 @@
 //! command that submitted them merges those.
 
 use std::ffi::OsString;
+use std::io;
 use std::os::unix::ffi::OsStrExt;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
-use std::{fs, io};
 
-use serde_json::Value;
-
-use super::output::Output;
+use super::output::record_names;
+use super::records::{self, Format};
 use super::sweep::Sweep;
-use super::{Experiment, Mode, Results, Run, VERSION, sim};
+use super::tasks::{self, TaskResult};
+use super::{Experiment, Mode, Run, VERSION, sim};
 use crate::console::{Console, Interrupt};
-use crate::{Error, files};
+use crate::files::{Draft, Folder};
+use crate::{Error, collector};
 
 const SCRIPT: &str = include_str!("../../../deploy/job.sh");
-/// The tasks' folder: under that of `--out`, or else the working one.
-const FOLDERS: [&str; 2] = ["slurm", "xorfabric-slurm"];
+const SCRIPT_NAME: &str = "job.sh";
+/// The tasks' folder in the working one, if there is no `--out`.
+const FOLDER_WITHOUT_OUT: &str = "xorfabric-slurm";
 /// Slurm's default `MaxArraySize` allows indices up to this.
 const ARRAY: usize = 1000;
 const LOOK_EVERY: Duration = Duration::from_millis(200);
@@ -59,8 +61,8 @@ impl Job {
     }
 }
 
-fn file_of(folder: &Path, task: usize) -> PathBuf {
-    folder.join(format!("{task}.json"))
+fn has_result(folder: &Path, task: usize) -> bool {
+    folder.join(tasks::file_name(task)).exists()
 }
 
 /// Does the run with this `number`, and leaves it in `folder`.
@@ -73,17 +75,17 @@ pub(super) fn run_task(experiment: &Experiment, number: usize, folder: &Path) ->
     })?;
     let (case, console) = (experiment.load(variant)?, Console::new(Interrupt::catch()?));
     case.may_run()?;
+    collector::admit(case.scenario.telemetry.collector, experiment.options.allow_remote_collector)?;
     let mut measured = sim::run(&case, &console.progress(&format!("task {number}")), None)?;
     let flows = std::mem::take(&mut measured.flows);
-    experiment
-        .options
-        .out
-        .iter()
-        .try_for_each(|out| Output::new(out).save_flows(&case, variant, &flows))?;
-    let runs = [Some(Run::new(&case, variant, measured))];
-    files::replace(&file_of(folder, number), |out| {
-        Ok(serde_json::to_writer(out, &Results::of(&runs))?)
-    })
+    let mut records = Vec::new();
+    for &format in Format::of(&case).iter().filter(|_| experiment.options.out.is_some()) {
+        let mut text = Vec::new();
+        records::write(format, &case, &flows, &mut text)?;
+        records.push(String::from_utf8(text).map_err(Error::failed)?);
+    }
+    let run = serde_json::to_value(Run::new(&case, variant, measured)).map_err(Error::failed)?;
+    TaskResult { version: VERSION.into(), run, records }.write(folder, number)
 }
 
 /// Does the runs that are missing. Those that are done are saved even if others fail, or on Ctrl-C.
@@ -96,40 +98,56 @@ pub(super) fn submit(sweep: &mut Sweep) -> Result<(), Error> {
             "write it as in --slurm='--partition=short'",
         )
     })?;
-    let folder = std::path::absolute(
-        options.out.as_ref().map_or(FOLDERS[1].into(), |out| out.join(FOLDERS[0])),
-    )?;
-    let _claim = files::claim(&folder)?;
-    files::replace(&folder.join("job.sh"), |out| out.write_all(&script(experiment, &folder)?))?;
+    let path = std::path::absolute(match &options.out {
+        Some(out) => out.join(tasks::SUBFOLDER),
+        None => FOLDER_WITHOUT_OUT.into(),
+    })?;
+    let mut folder = Folder::lock(&path)?;
+    tasks::adopt_results(&mut folder);
     if !options.force {
-        merge(sweep, &folder)?;
+        merge(sweep, &path)?;
     }
+    let wanted = missing(sweep);
+    let logs: Vec<_> = wanted.iter().map(|&task| log_of(task)).collect();
+    let mut obsolete: Vec<_> = wanted.iter().map(|&task| tasks::file_name(task)).collect();
+    obsolete.extend(logs.iter().cloned());
+    if options.force {
+        obsolete.extend(folder.written().filter(|&name| name != SCRIPT_NAME).map(String::from));
+    }
+    folder.check_replaceable(&obsolete)?;
+    let draft = Draft::write(&path, SCRIPT_NAME, |out| out.write_all(&script(experiment, &path)?))?;
+    folder.commit(&[], vec![draft])?;
 
-    if let Some((runs, output)) = sweep.outdated.take().zip(sweep.output.as_ref()) {
+    if let Some(output) =
+        sweep.output.as_mut().filter(|output| options.force && output.has_written_files())
+    {
         // The old result goes only if Slurm would take the job.
         let mut trial = Command::new("sbatch");
-        slurm("sbatch", trial.current_dir(&folder).args(&extra).args(["--test-only", "job.sh"]))?;
-        output.clear(&runs)?;
+        slurm("sbatch", trial.current_dir(&path).args(&extra).args(["--test-only", SCRIPT_NAME]))?;
+        output.clear()?;
     }
-    let (wanted, mut jobs) = (missing(sweep), Vec::new());
-    wanted.iter().for_each(|&task| drop(fs::remove_file(file_of(&folder, task))));
+    folder.commit(&obsolete, Vec::new())?;
+    folder.reserve(&logs)?;
+    let mut jobs = Vec::new();
     let submitted = wanted.chunk_by(|a, b| a / ARRAY == b / ARRAY).try_for_each(|tasks| {
-        sbatch(&folder, tasks, options.jobs.map(usize::from), &extra).map(|job| jobs.push(job))
+        sbatch(&path, tasks, options.jobs.map(usize::from), &extra).map(|job| jobs.push(job))
     });
-    let ended = submitted.and_then(|()| wait(&jobs, &folder, &wanted, interrupt));
+    let ended = submitted.and_then(|()| wait(&jobs, &path, &wanted, interrupt));
     for job in jobs.iter().filter(|_| ended.is_err()) {
         slurm("scancel", job.command("scancel").arg(&job.number))
             .map_or_else(|error| tracing::warn!("{error}"), drop);
     }
-    merge(sweep, &folder)?;
-    if let Some(output) = sweep.output.as_ref().filter(|_| sweep.runs.iter().any(Option::is_some)) {
-        output.save(&Results::of(&sweep.runs))?;
-    }
+    merge(sweep, &path)?;
+    sweep.save()?;
     ended?;
-    match &missing(sweep)[..] {
-        [] => Ok(clear(&folder)?),
-        failed => Err(failure(&folder, failed, sweep.runs.len())),
+    let failed = missing(sweep);
+    if failed.is_empty() {
+        return tasks::remove(folder);
     }
+    // The logs are complete now, so a later change to one is the user's.
+    logs.iter().for_each(|log| folder.adopt(log));
+    folder.commit(&[], Vec::new())?;
+    Err(failure(&path, &failed, sweep.runs.len()))
 }
 
 fn missing(sweep: &Sweep) -> Vec<usize> {
@@ -139,20 +157,27 @@ fn missing(sweep: &Sweep) -> Vec<usize> {
 /// Takes the runs that tasks have left, if they are of this very sweep and version.
 fn merge(sweep: &mut Sweep, folder: &Path) -> Result<(), Error> {
     for task in missing(sweep) {
-        let Ok(bytes) = fs::read(file_of(folder, task)) else { continue };
-        let (saved, variant) = (
-            serde_json::from_slice::<Value>(&bytes).unwrap_or_default(),
-            &sweep.experiment.variants[task],
-        );
-        let case = sweep.experiment.load(variant)?;
-        let has_records = |run: &Value| {
-            sweep.output.iter().all(|output| !output.lacks_records(&case, &run["varied"]))
+        let Some(left) = TaskResult::read(folder, task).filter(|left| left.version == VERSION)
+        else {
+            continue;
         };
-        let run =
-            Some(&saved["runs"][0]).filter(|run| saved["version"] == VERSION && has_records(run));
-        sweep.runs[task] = run
-            .and_then(|run| Run::restore(&case, variant, run))
-            .filter(|run| run.mode == Mode::Sim);
+        let variant = &sweep.experiment.variants[task];
+        let case = sweep.experiment.load(variant)?;
+        let Some(run) = Run::restore(&case, variant, &left.run).filter(|run| run.mode == Mode::Sim)
+        else {
+            continue;
+        };
+        if let Some(output) = &mut sweep.output {
+            let names = record_names(&case, variant);
+            if names.len() != left.records.len() {
+                continue;
+            }
+            for (name, text) in names.iter().zip(&left.records) {
+                output.add_record(name, |out| out.write_all(text.as_bytes()))?;
+            }
+        }
+        sweep.runs[task] = Some(run);
+        sweep.has_unsaved_runs = true;
     }
     Ok(())
 }
@@ -167,6 +192,7 @@ fn script(experiment: &Experiment, folder: &Path) -> io::Result<Vec<u8>> {
         if experiment.is_demo { "demo" } else { "run" }.into(),
         "--sim".into(),
     ];
+    words.extend(options.allow_remote_collector.then(|| collector::FLAG.into()));
     words.extend(options.set.iter().map(|set| flag("--set=", set)));
     words.extend(options.vary.iter().map(|vary| flag("--vary=", vary)));
     words.extend(
@@ -212,6 +238,11 @@ fn log_name(first: usize, index: impl std::fmt::Display) -> String {
     if first == 0 { format!("{index}.log") } else { format!("{first}+{index}.log") }
 }
 
+/// Returns the name of the log of `task`.
+fn log_of(task: usize) -> String {
+    log_name(task / ARRAY * ARRAY, task % ARRAY)
+}
+
 /// Submits `tasks` that fit one array, of which at `most` so many run at once.
 fn sbatch(
     folder: &Path,
@@ -234,14 +265,15 @@ fn sbatch(
         "--output",
         &log_name(first, "%a"),
     ]);
-    let printed = slurm("sbatch", command.args(["job.sh", &first.to_string()])).map_err(
-        |error| match error.advice() {
+    let printed =
+        slurm("sbatch", command.args([SCRIPT_NAME, &first.to_string()])).map_err(|error| {
+            match error.advice() {
             None => error.remedy(
                 "give it what this cluster asks for, as in --slurm='--partition=short --time=10'",
             ),
             Some(_) => error,
-        },
-    )?;
+        }
+        })?;
     let mut parts = printed.lines().last().unwrap_or_default().split(';').map(String::from);
     let job = Job { number: parts.next().unwrap_or_default(), cluster: parts.next() };
     tracing::info!("job {} has {} of the runs", job.number, tasks.len());
@@ -261,7 +293,7 @@ fn wait(jobs: &[Job], folder: &Path, tasks: &[usize], interrupt: Interrupt) -> R
             jobs.retain(|job| {
                 job.is_listed().map_err(|error| failure = Some(error)).unwrap_or(true)
             });
-            left.retain(|&task| !file_of(folder, task).exists());
+            left.retain(|&task| !has_result(folder, task));
             match failure {
                 Some(_) if left.is_empty() => return Ok(()),
                 Some(error) if !std::mem::replace(&mut has_warned, true) => {
@@ -282,36 +314,16 @@ fn wait(jobs: &[Job], folder: &Path, tasks: &[usize], interrupt: Interrupt) -> R
 }
 
 fn failure(folder: &Path, failed: &[usize], all: usize) -> Error {
-    let line = |&task: &usize| match file_of(folder, task).exists() {
+    let line = |&task: &usize| match has_result(folder, task) {
         true => format!(
             "\ntask {task} ran another scenario or version; a file has changed since it was submitted"
         ),
-        false => format!(
-            "\ntask {task}: see {}",
-            folder.join(log_name(task / ARRAY * ARRAY, task % ARRAY)).display()
-        ),
+        false => format!("\ntask {task}: see {}", folder.join(log_of(task)).display()),
     };
     let lines: String = failed.iter().take(SHOWN).map(line).collect();
     Error::failed(format!("{} of {all} tasks failed{lines}", failed.len())).remedy(format!(
         "the same command without `--force` submits only those; `sh {} {}` does one here",
-        folder.join("job.sh").display(),
+        folder.join(SCRIPT_NAME).display(),
         failed[0]
     ))
-}
-
-/// Removes what the tasks have left, and the folder unless it has more.
-fn clear(folder: &Path) -> io::Result<()> {
-    let is_ours = |name: &str| {
-        let stem = name.strip_suffix(".json").or(name.strip_suffix(".log"));
-        name == "job.sh"
-            || stem.is_some_and(|stem| stem.chars().all(|c| c.is_ascii_digit() || c == '+'))
-    };
-    for entry in fs::read_dir(folder)?
-        .flatten()
-        .filter(|entry| entry.file_name().to_str().is_some_and(is_ours))
-    {
-        fs::remove_file(entry.path())?;
-    }
-    let _ = fs::remove_dir(folder);
-    Ok(())
 }

@@ -6,12 +6,11 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
 use std::time::Instant;
 
-use serde_json::Value;
-
-use super::output::{Output, varied_json};
-use super::{Experiment, Mode, Results, Run, live, sim, spread};
+use super::output::{Earlier, Output, record_names, varied_json};
+use super::{Experiment, Mode, Results, Run, live, sim, spread, tasks};
 use crate::console::{Console, Interrupt};
-use crate::{Case, Error, fabric, testbed};
+use crate::traffic::Flow;
+use crate::{Case, Error, collector, fabric, testbed};
 
 /// Saving takes at most one part in so many of the time. The whole result is written anew each time.
 const SAVING_SHARE: u32 = 20;
@@ -24,38 +23,41 @@ pub(super) struct Sweep<'a> {
     pub(super) runs: Vec<Option<Run>>,
     /// The only case, if there is but one.
     only: Option<Case>,
-    /// The runs in the folder that are to be replaced.
-    pub(super) outdated: Option<Vec<Value>>,
+    /// Whether some of `runs` have yet to reach the folder.
+    pub(super) has_unsaved_runs: bool,
+}
+
+/// A run that has just ended.
+struct Finished {
+    run: Run,
+    flows: Vec<Flow>,
+    /// Its case, unless that is the sweep's only one.
+    case: Option<Case>,
 }
 
 impl<'a> Sweep<'a> {
-    /// Checks every run's scenario, so that a mistake in the last does not show only after hours. Takes over the
+    /// Checks every run's scenario and the folder, so that a mistake does not show only after hours. Takes over the
     /// runs that the folder has, if they are a part of this sweep.
     pub(super) fn new(experiment: &'a Experiment) -> Result<Self, Error> {
         let Experiment { options, variants, .. } = experiment;
-        let mut output = options.out.as_deref().map(Output::new);
+        let mode = if options.sim { Mode::Sim } else { Mode::Live };
+        let out = options.out.as_deref();
         // A new folder is made only for a scenario that is sound.
-        output.iter_mut().filter(|output| output.folder.exists()).try_for_each(Output::claim)?;
-        if let Some(output) =
-            output.as_ref().filter(|output| output.has_stray_report() && !options.force)
-        {
-            return Err(Error::bad_input(
-                format!("{} has a report already", output.folder.display()),
-                REPLACE,
-            ));
-        }
-        let earlier = output.as_ref().and_then(Output::earlier);
-        let usable = earlier
-            .iter()
-            .filter(|earlier| earlier.1 && !options.force)
-            .flat_map(|earlier| &earlier.0);
-        let (mut usable, mode) =
-            (usable.collect::<Vec<_>>(), if options.sim { Mode::Sim } else { Mode::Live });
+        let mut output = out.filter(|out| out.exists()).map(Output::open).transpose()?;
+        let earlier = output.as_ref().filter(|_| !options.force).and_then(Output::earlier);
+        let resumable = earlier.iter().filter(|earlier| earlier.is_this_version);
+        let mut resumable: Vec<_> = resumable.flat_map(|earlier| &earlier.runs).collect();
 
-        let (mut only, mut runs, mut warnings) = (None, Vec::new(), BTreeSet::new());
-        let mut incomplete = Vec::new();
+        let mut only = None;
+        let mut runs = Vec::new();
+        let mut seen = BTreeSet::new();
+        let mut recognised = 0;
+        let mut all_records = Vec::new();
+        let mut traffic_names = BTreeSet::new();
+        let mut collectors = BTreeSet::new();
+        let mut warnings = BTreeSet::new();
         for variant in variants {
-            let (case, varied) = (experiment.load(variant)?, varied_json(variant));
+            let case = experiment.load(variant)?;
             case.may_run()?;
             warnings.extend(case.warnings.iter().cloned());
             if case.streams.is_empty() {
@@ -63,56 +65,66 @@ impl<'a> Sweep<'a> {
                     "the scenario has no [[traffic]]; to run your own programs, use `up`".into(),
                 );
             }
-            let saved = usable
-                .iter()
-                .position(|saved| saved["varied"] == varied)
-                .map(|at| usable.remove(at));
-            if output.as_ref().is_some_and(|output| output.lacks_records(&case, &varied)) {
-                incomplete.push(runs.len());
+            collectors.extend(case.scenario.telemetry.collector);
+            traffic_names.extend(case.streams.iter().map(|stream| stream.name.clone()));
+
+            let varied = varied_json(variant);
+            let records = record_names(&case, variant);
+            // A simulation would repeat itself exactly, and feign a narrow confidence interval.
+            let may_repeat = !options.sim && (out.is_none() || records.is_empty());
+            if !seen.insert(varied.to_string()) && !may_repeat {
+                return Err(Error::bad_input(
+                    format!("--vary: two runs have the same values, {varied}"),
+                    "give each value once; to repeat a run, vary `seed`",
+                ));
             }
+            let position = resumable.iter().position(|saved| saved["varied"] == varied);
+            let restored = position
+                .and_then(|at| Run::restore(&case, variant, resumable.remove(at)))
+                .filter(|run| run.mode == mode);
+            recognised += usize::from(restored.is_some());
             runs.push(
-                saved
-                    .and_then(|saved| Run::restore(&case, variant, saved))
-                    .filter(|run| run.mode == mode),
+                restored.filter(|_| {
+                    output.as_mut().is_some_and(|output| output.keep_records(&records))
+                }),
             );
+            all_records.extend(records);
             only = Some(case).filter(|_| variants.len() == 1);
         }
         warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        collector::admit(collectors, options.allow_remote_collector)?;
 
-        if let Some((output, (saved, _))) =
-            output.as_ref().zip(earlier.as_ref()).filter(|_| !options.force)
-        {
-            let known = runs.iter().flatten().count();
-            incomplete.into_iter().for_each(|index| runs[index] = None);
-            let done = runs.iter().flatten().count();
-            let cause = match done {
-                _ if known == 0 || known < saved.len() => "exists, and is of another sweep",
-                _ if done == runs.len() => "exists, and has all these runs",
-                _ => "",
-            };
-            if !cause.is_empty() {
-                return Err(Error::bad_input(format!("{output} {cause}"), REPLACE));
+        if output.is_none() {
+            output = out.map(Output::open).transpose()?;
+        }
+        if let Some(output) = &output {
+            output.check_replaceable(&all_records, &traffic_names)?;
+            if !options.force {
+                check_resumable(output, earlier.as_ref(), recognised, &runs)?;
             }
-            tracing::info!("resuming: {output} has {done} of {} runs", runs.len());
         }
-        output.iter_mut().try_for_each(Output::claim)?;
-        if let Some(output) =
-            output.as_ref().filter(|output| earlier.is_none() && output.earlier().is_some())
-        {
-            return Err(Error::bad_input(
-                format!("another command has just written {output}"),
-                REPLACE,
-            ));
+        Ok(Self { experiment, output, runs, only, has_unsaved_runs: false })
+    }
+
+    /// Saves the runs that are done, if there is a folder and it lacks some of them.
+    pub(super) fn save(&mut self) -> Result<(), Error> {
+        if let Some(output) = self.output.as_mut().filter(|_| self.has_unsaved_runs) {
+            let options = &self.experiment.options;
+            if options.slurm.is_none() && (options.force || self.runs.iter().all(Option::is_some)) {
+                tasks::remove_leftovers(output.path())?;
+            }
+            output.save(&Results::of(&self.runs))?;
         }
-        let outdated = earlier.filter(|_| options.force).map(|earlier| earlier.0);
-        Ok(Self { experiment, output, runs, only, outdated })
+        self.has_unsaved_runs = false;
+        Ok(())
     }
 
     /// Does the runs that are missing. If one fails or is interrupted, those that are done are still saved. The
     /// process must not have started a thread yet.
     pub(super) fn run(&mut self) -> Result<(), Error> {
-        let (experiment, output, only) =
-            (self.experiment, self.output.as_ref(), self.only.as_ref());
+        let experiment = self.experiment;
+        let only = self.only.take();
+        let only = only.as_ref();
         let Experiment { options, variants, .. } = experiment;
         let certificates = options.certificates.as_deref();
         let door = options.listen.as_ref().map(|at| testbed::door(at, certificates)).transpose()?;
@@ -149,25 +161,22 @@ impl<'a> Sweep<'a> {
                 (measured.fidelity.faithful, measured.snapshot.fabric.packet_hops);
             tracing::debug!(run = index + 1, faithful, packet_hops = hops, "run ended");
             let flows = std::mem::take(&mut measured.flows);
-            Ok::<_, Error>((Run::new(case, variant, measured), flows, loaded))
+            Ok::<_, Error>(Finished { run: Run::new(case, variant, measured), flows, case: loaded })
         };
-        let (mut save_at, mut is_saved) = (Instant::now(), true);
-        let mut take = |index: usize, (run, flows, loaded): (Run, Vec<_>, Option<Case>)| {
+        let mut save_at = Instant::now();
+        let mut take = |index: usize, Finished { run, flows, case }| {
             for reason in run.fidelity.reasons.iter().filter(|_| options.json) {
                 tracing::warn!("not faithful: {reason}");
             }
-            let Some((output, case)) = output.zip(loaded.as_ref().or(only)) else {
-                self.runs[index] = Some(run);
-                return Ok(());
-            };
-            self.outdated.take().map_or(Ok(()), |runs| output.clear(&runs))?;
-            output.save_flows(case, &run.varied, &flows)?;
-            (self.runs[index], is_saved) = (Some(run), false);
-            if let began = Instant::now()
-                && (began >= save_at || !options.sim)
-            {
-                output.save(&Results::of(&self.runs))?;
-                (save_at, is_saved) = (began + began.elapsed() * SAVING_SHARE, true);
+            if let Some((output, case)) = self.output.as_mut().zip(case.as_ref().or(only)) {
+                output.add_flows(case, &run.varied, &flows)?;
+            }
+            self.runs[index] = Some(run);
+            self.has_unsaved_runs = true;
+            let began = Instant::now();
+            if began >= save_at || !options.sim {
+                self.save()?;
+                save_at = began + began.elapsed() * SAVING_SHARE;
             }
             Ok::<_, Error>(())
         };
@@ -197,10 +206,32 @@ impl<'a> Sweep<'a> {
                 ended
             }),
         };
-        ended.and(
-            output
-                .filter(|_| !is_saved)
-                .map_or(Ok(()), |output| output.save(&Results::of(&self.runs))),
-        )
+        ended.and(self.save())
     }
+}
+
+/// Returns an error unless the folder has no result, or an unfinished part of this sweep. Of its `earlier` runs, so
+/// many were `recognised` as this sweep's, and those with all their records are in `runs`.
+fn check_resumable(
+    output: &Output,
+    earlier: Option<&Earlier>,
+    recognised: usize,
+    runs: &[Option<Run>],
+) -> Result<(), Error> {
+    let done = runs.iter().flatten().count();
+    let cause = match earlier {
+        None if !output.has_written_files() => return Ok(()),
+        None => format!("{} has files of an earlier result", output.path().display()),
+        Some(earlier) if recognised == 0 || recognised < earlier.runs.len() => {
+            format!("{output} exists, and is of another sweep")
+        }
+        Some(_) if done == runs.len() && output.has_report() => {
+            format!("{output} exists, and has all these runs")
+        }
+        Some(_) => {
+            tracing::info!("resuming: {output} has {done} of {} runs", runs.len());
+            return Ok(());
+        }
+    };
+    Err(Error::bad_input(cause, REPLACE))
 }

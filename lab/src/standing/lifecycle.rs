@@ -24,6 +24,8 @@ const TOPOLOGY_COPY: &str = "topology.txt";
 pub struct UpOptions {
     /// A port on loopback, or an address, at which to serve Prometheus metrics.
     pub metrics: Option<String>,
+    /// Send telemetry reports even to a collector beyond loopback.
+    pub allow_remote_collector: bool,
     /// The flags by which the fabric's own processes log.
     pub log_flags: Vec<String>,
 }
@@ -32,6 +34,7 @@ pub struct UpOptions {
 pub fn up(case: &Case, name: &str, options: &UpOptions) -> Result<(), Error> {
     let metrics = options.metrics.as_deref().map(crate::metrics::address).transpose()?;
     case.may_run()?;
+    crate::collector::admit(case.scenario.telemetry.collector, options.allow_remote_collector)?;
     let interrupt = Interrupt::catch()?;
     let state = State::claim(name)?;
     let _lock = state.lock()?;

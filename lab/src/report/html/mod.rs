@@ -12,25 +12,73 @@ mod missing;
 mod page;
 mod plots;
 mod saved;
+mod unlisted;
 
-use std::fs;
-use std::io::{self, Read};
+use std::collections::BTreeSet;
+use std::io;
 use std::path::{Path, PathBuf};
 
 use self::page::Page;
 use self::saved::Saved;
+pub(crate) use self::unlisted::unlisted_report_files;
 use crate::Error;
-use crate::files::replace;
-use crate::run::{RESULT, Results};
+use crate::files::{Draft, Folder, Seal};
+use crate::run::{RESULT, Results, lock_result_folder};
 
 pub(crate) const REPORT: &str = "report.html";
 const PLOTS: &str = "plots";
-/// What the names of plots start with, so that those of an earlier report can be told from the user's own files.
-const PLOT_KINDS: [&str; 6] = ["tail-", "latency-", "sweep-", "slowdown-", "map-", "time-"];
-/// A report of the demo has this near its start.
+/// The starts of the names of plots that end in a traffic's name, and of those that end in a run's number.
+const TRAFFIC_PLOTS: [&str; 4] = ["tail-", "latency-", "sweep-", "slowdown-"];
+const RUN_PLOTS: [&str; 2] = ["map-", "time-"];
+/// The generator that a report of the demo names.
 const DEMO_MARK: &str = "xorfabric demo";
+/// The demo's report in the working folder has no manifest, so it ends in its own hash.
+const DEMO_SEAL: Seal = Seal { before: "<!-- sha256 ", after: " --></html>" };
 
-/// Writes the report of the result in `folder` there, with its plots, and gives its path.
+/// One file of a report.
+struct ReportFile {
+    /// Its path from the result's folder.
+    name: String,
+    bytes: Vec<u8>,
+}
+
+/// Returns the files of the report of `saved`. The page comes last, since it links to the others.
+fn render(saved: &Saved) -> io::Result<Vec<ReportFile>> {
+    let page = Page::new(saved, true);
+    let mut files = Vec::new();
+    for figure in page.figures {
+        let stem = format!("{PLOTS}/{}", figure.name);
+        files.push(ReportFile { name: format!("{stem}.csv"), bytes: figure.csv()? });
+        files.push(ReportFile { name: format!("{stem}.svg"), bytes: figure.svg.0.into() });
+    }
+    files.push(ReportFile { name: REPORT.into(), bytes: page.html.into() });
+    Ok(files)
+}
+
+/// Returns the names in `folder` that a report may need, before its runs are done and its plots are known.
+pub(crate) fn possible_report_files(
+    folder: &Folder,
+    traffic_names: &BTreeSet<String>,
+) -> Vec<String> {
+    let endings: Vec<_> =
+        traffic_names.iter().map(|name| format!("-{}", plots::slug(name))).collect();
+    let is_plot = |stem: &str| {
+        let starts_with = |kinds: &[&str]| kinds.iter().any(|kind| stem.starts_with(kind));
+        let has_number = stem.rsplit('-').next().is_some_and(|end| end.parse::<usize>().is_ok());
+        starts_with(&RUN_PLOTS) && has_number
+            || starts_with(&TRAFFIC_PLOTS) && endings.iter().any(|ending| stem.ends_with(ending))
+    };
+    let mut names = folder.entries(PLOTS);
+    names.retain(|name| {
+        let stem = name.strip_suffix(".svg").or(name.strip_suffix(".csv"));
+        stem.and_then(|stem| stem.rsplit('/').next()).is_some_and(is_plot)
+    });
+    // Any plot's name shows whether `plots` is a folder.
+    names.extend([REPORT.into(), format!("{PLOTS}/map-1.svg")]);
+    names
+}
+
+/// Writes the report of the result in `folder` there, with its plots, and returns its path.
 pub fn rebuild_report(folder: &Path) -> Result<PathBuf, Error> {
     let folder = if folder.ends_with(RESULT) && folder.is_file() {
         folder.parent().unwrap_or(folder)
@@ -40,40 +88,34 @@ pub fn rebuild_report(folder: &Path) -> Result<PathBuf, Error> {
     } else {
         folder
     };
-    let page = Page::new(&Saved::read(&folder.join(RESULT))?, true);
-    let plots = folder.join(PLOTS);
-    let clear_plots = || {
-        fs::create_dir_all(&plots)?;
-        for entry in fs::read_dir(&plots)? {
-            let (path, name) = entry
-                .map(|entry| (entry.path(), entry.file_name().to_string_lossy().into_owned()))?;
-            let is_plot = name.ends_with(".svg") || name.ends_with(".csv");
-            if is_plot && PLOT_KINDS.iter().any(|kind| name.starts_with(kind)) {
-                fs::remove_file(path)?;
-            }
-        }
-        io::Result::Ok(())
-    };
-    clear_plots().map_err(Error::during(format!("write the plots in {}", plots.display())))?;
-    for figure in &page.figures {
-        write(&plots.join(format!("{}.svg", figure.name)), &figure.svg.0)?;
-        replace(&plots.join(format!("{}.csv", figure.name)), |out| out.write_all(&figure.csv()?))?;
-    }
-    write(&folder.join(REPORT), &page.html)
+    // Locking would create a folder that is missing.
+    let result = folder.join(RESULT);
+    result.metadata().map_err(|error| saved::unreadable(&result, error))?;
+    write_report(&mut lock_result_folder(folder)?).map(|_| folder.join(REPORT))
 }
 
-/// Writes the report of the demo's `results` into the working folder, unless another file has its name there.
+/// Replaces the report in a locked `folder` as a whole, and returns its path.
+pub(crate) fn write_report(folder: &mut Folder) -> Result<PathBuf, Error> {
+    let files = render(&Saved::read(&folder.path().join(RESULT))?)?;
+    let old_plots = folder.written().filter(|name| Path::new(name).starts_with(PLOTS));
+    let obsolete: Vec<_> = [REPORT].into_iter().chain(old_plots).map(String::from).collect();
+    folder.check_replaceable(&obsolete)?;
+    let draft = |file: &ReportFile| {
+        Draft::write(folder.path(), &file.name, |out| out.write_all(&file.bytes))
+    };
+    let drafts = files.iter().map(draft).collect::<Result<_, _>>()?;
+    folder.commit(&obsolete, drafts)?;
+    Ok(folder.path().join(REPORT))
+}
+
+/// Writes the report of the demo's `results` into the working folder. It replaces only an unedited report of the demo.
 pub(crate) fn write_demo(results: &Results) -> Result<PathBuf, Error> {
-    let mut start = Vec::new();
-    match fs::File::open(REPORT).and_then(|file| file.take(512).read_to_end(&mut start)) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound => {}
-        Ok(_) if String::from_utf8_lossy(&start).contains(DEMO_MARK) => {}
-        _ => return Err(Error::failed(format!("{REPORT} exists, and is not the demo's"))),
+    let folder = Folder::lock(Path::new("."))?;
+    if folder.has(RESULT) || Folder::has_manifest(folder.path()) {
+        return Err(Error::failed("the working folder holds another result"));
     }
     let saved = serde_json::to_vec(results).and_then(|json| serde_json::from_slice(&json));
-    write(REPORT.as_ref(), &Page::new(&saved.map_err(Error::failed)?, false).html)
-}
-
-fn write(path: &Path, html: &str) -> Result<PathBuf, Error> {
-    replace(path, |out| out.write_all(html.as_bytes())).map(|()| path.into())
+    let html = Page::new(&saved.map_err(Error::failed)?, false).html;
+    DEMO_SEAL.write(folder.path(), REPORT, html.strip_suffix("</html>").unwrap_or(&html))?;
+    Ok(REPORT.into())
 }

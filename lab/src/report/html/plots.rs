@@ -25,7 +25,7 @@ const fn log(title: &'static str, column: &'static str, unit: Unit) -> Axis {
 const THROUGHPUT: Axis = linear("Throughput", "throughput", Unit::BitsPerSecond);
 
 /// What the names of files have for a `name` from a scenario.
-fn slug(name: &str) -> String {
+pub(super) fn slug(name: &str) -> String {
     label_for(name, "_-", 48)
 }
 

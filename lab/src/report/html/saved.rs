@@ -45,14 +45,16 @@ fn in_order<'de, D: Deserializer<'de>>(
     Map::deserialize(deserializer)?.into_iter().map(entry).collect()
 }
 
+/// Returns the error for a result `file` that cannot be read.
+pub(super) fn unreadable(file: &Path, cause: impl std::fmt::Display) -> Error {
+    let remedy =
+        format!("give a folder that `run --out` or `demo --out` has written, in format {FORMAT}");
+    Error::bad_input(format!("cannot read {}: {cause}", file.display()), remedy)
+}
+
 impl Saved {
     pub(super) fn read(file: &Path) -> Result<Self, Error> {
-        let refuse = |cause: String| {
-            let remedy = format!(
-                "give a folder that `run --out` or `demo --out` has written, in format {FORMAT}"
-            );
-            Error::bad_input(format!("cannot read {}: {cause}", file.display()), remedy)
-        };
+        let refuse = |cause: String| unreadable(file, cause);
         let reader =
             BufReader::new(std::fs::File::open(file).map_err(|error| refuse(error.to_string()))?);
         match serde_json::from_reader::<_, Self>(reader)
