@@ -106,7 +106,7 @@ impl fmt::Display for Bounds<'_> {
         let mut reasons = self
             .traffic
             .iter()
-            .filter_map(|(name, own)| Some((name, own.reason.as_ref().or(own.caveat.as_ref())?)))
+            .filter_map(|(name, own)| Some((name, own.reason.as_ref()?)))
             .peekable();
         reasons.peek().map_or(Ok(()), |_| writeln!(f))?;
         reasons.try_for_each(|(name, reason)| writeln!(f, "{name}: {reason}"))

@@ -34,26 +34,38 @@ fn predictions(arguments: &str) -> Value {
     xorfabric(&format!("bound {arguments} --json")).with_code(0).json()["traffic"].take()
 }
 
-/// One traffic's prediction and run, and the first's mean and p99 over the second's. The bounds must hold.
+/// Checks what `bound` promises for one traffic. Returns its prediction, and the run.
 #[track_caller]
-fn compare(text: &str, changes: &str, traffic: &str) -> ([Value; 2], [f64; 2]) {
+fn assert_predicted(text: &str, changes: &str, traffic: &str) -> [Value; 2] {
     let (_folder, file) = scenario(text);
     let predicted = predictions(&format!("{file} {changes}"))[traffic].take();
     let [run] = runs(&format!("{file} --sim {changes}"));
-    let queueing = |value, path| number(value, path) - number(&predicted, "fixed_ns");
     let measured = &run["traffic"][traffic]["latency_ns"];
+    let context = format!("{text}{changes}\n{predicted}\n{measured}");
+    assert!(predicted["reason"].is_null(), "{context}");
+    assert_eq!(predicted.get("caveat"), Some(&Value::Null), "{context}");
+    let queueing = |value, path| number(value, path) - number(&predicted, "fixed_ns");
     let [mean, p99, p999] = [("mean_ns", "mean"), ("p99_ns", "p99"), ("p999_ns", "p999")]
         .map(|(ours, theirs)| queueing(&predicted, ours) / queueing(measured, theirs));
-    assert!(p99 >= 1.0 && p999 >= 1.0, "tails {p99} {p999}: {text}{changes}");
-    ([predicted, run], [mean, p99])
+    assert!((0.8..=1.2).contains(&mean), "mean {mean}: {context}");
+    assert!((1.0..=5.0).contains(&p99) && p999 >= 1.0, "tails {p99} {p999}: {context}");
+    [predicted, run]
 }
 
-/// Checks how close `bound` promises to be at loads of 0.3 to 0.8.
+/// Checks that every traffic has bounds, and that a run keeps them. Returns the predictions.
 #[track_caller]
-fn assert_predicted(text: &str, changes: &str, traffic: &str) -> [Value; 2] {
-    let (results, [mean, p99]) = compare(text, changes, traffic);
-    assert!((0.8..=1.2).contains(&mean) && p99 <= 5.0, "{mean} {p99}: {text}{changes}");
-    results
+fn assert_bounded(text: &str, changes: &str) -> Value {
+    let (_folder, file) = scenario(text);
+    let predicted = predictions(&format!("{file} {changes}"));
+    let [run] = runs(&format!("{file} --sim {changes}"));
+    for (name, own) in predicted.as_object().unwrap() {
+        let measured = &run["traffic"][name]["latency_ns"];
+        let context = format!("{text}{changes}\n{name}: {own}\n{measured}");
+        assert!(own["p99_ns"].is_u64(), "{context}");
+        assert!(number(own, "p99_ns") >= number(measured, "p99"), "{context}");
+        assert!(number(own, "p999_ns") >= number(measured, "p999"), "{context}");
+    }
+    predicted
 }
 
 #[test]
@@ -71,7 +83,6 @@ fn assert_grid(share: f64) {
     for hops in [1, 2, 4, 8] {
         for load in [0.3, 0.55, 0.8] {
             let [predicted, _] = assert_predicted(&line(hops, load, share), "", "through");
-            assert!(predicted["caveat"].is_null(), "{predicted}");
             let [joint, by_hop] = ["p99_ns", "p99_by_hop_ns"].map(|key| number(&predicted, key));
             assert!(joint < by_hop, "{hops} hops at {load}: {predicted}");
         }
@@ -92,8 +103,9 @@ fn it_agrees_with_simulation_among_light_cross_traffic() {
 fn small_packets_that_take_turns_with_large_ones_keep_their_bound() {
     let text =
         format!("{}{}", line(1, 0.4, 1.0), poisson("small", 0, 4, 0.25).replace("1000\n", "150\n"));
-    let ([predicted, _], _) = compare(&text, "", "small");
-    assert!(predicted["caveat"].is_string(), "{predicted}");
+    let small = assert_bounded(&text, "")["small"].take();
+    assert!(small["mean_ns"].is_null(), "{small}");
+    assert!(small["reason"].as_str().unwrap().contains("different sizes"), "{small}");
 }
 
 #[test]
@@ -109,18 +121,78 @@ fn it_agrees_on_whole_fabrics() {
 }
 
 #[test]
-fn it_knows_what_scarce_credit_costs_or_says_that_it_is_rough() {
-    let (text, long) = (
-        line(2, 0.55, 0.5),
-        "--set flow_control.kind=credit --set topology.link=[{ends=['r1','r2'],delay='400us'}]",
-    );
-    let with = |room| format!("{long} --set flow_control.xoff={room}kB");
-    let [ample, _] = assert_predicted(&text, &with(16), "through");
-    assert!(ample["caveat"].is_null(), "{ample}");
-    for room in 9..=11 {
-        let ([scarce, _], [mean, _]) = compare(&text, &with(room), "through");
-        assert!(number(&scarce, "mean_ns") > number(&ample, "mean_ns") + 5e3);
-        assert!((0.8..=1.2).contains(&mean) || scarce["caveat"].is_string(), "{mean}: {scarce}");
+fn it_knows_what_scarce_credit_costs() {
+    let long =
+        "--set flow_control.kind=credit --set topology.link=[{ends=['r1','r2'],delay='400us'}]";
+    let mean = |room: &str| {
+        let changes = format!("{long} --set flow_control.xoff={room}");
+        let [predicted, _] = assert_predicted(&line(2, 0.55, 0.5), &changes, "through");
+        number(&predicted, "mean_ns")
+    };
+    let ample = mean("64kB");
+    assert!(mean("11kB") > ample + 5e3);
+    assert!(mean("10kB") > ample + 10e3);
+    assert_bounded(&line(2, 0.55, 0.5), &format!("{long} --set flow_control.xoff=9kB"));
+}
+
+#[test]
+fn credit_frames_count_towards_the_load() {
+    // With room for two frames, the sender reports its count after every third.
+    let tight = "--set flow_control.kind=credit --set flow_control.xoff=3kB";
+    for seed in 1..=3 {
+        assert_predicted(&line(2, 0.9, 1.0), &format!("{tight} --set seed={seed}"), "through");
+    }
+    assert_bounded(&line(2, 0.95, 1.0), tight);
+    let (_folder, file) = scenario(&line(2, 0.98, 1.0));
+    let through = predictions(&format!("{file} {tight}"))["through"].take();
+    assert!(through["p99_ns"].is_null() && through["mean_ns"].is_null(), "{through}");
+    assert!(through["reason"].as_str().unwrap().contains("what its credits allow"), "{through}");
+}
+
+#[test]
+fn the_bytes_that_int_adds_make_a_queue() {
+    for seed in 1..=3 {
+        let changes = format!("--set telemetry.int=true --set seed={seed}");
+        assert_predicted(&line(4, 0.83, 1.0), &changes, "through");
+    }
+}
+
+#[test]
+fn a_small_packet_waits_for_a_whole_quantum_of_another_class() {
+    let small = poisson("small", 1, 3, 0.02).replace("1000\n", "64\nclass = 1\n");
+    let text = format!("{}{small}", line(1, 0.85, 1.0));
+    for seed in 1..=3 {
+        assert_bounded(&text, &format!("--set duration=3s --set seed={seed}"));
+    }
+}
+
+#[test]
+fn a_bound_leaves_room_for_the_rounding_of_percentiles() {
+    for delay in ["31ms", "50ms", "77ms"] {
+        let changes = "--set duration=1s --set traffic.through.arrivals=constant";
+        assert_bounded(&line(2, 0.3, 1.0), &format!("{changes} --set topology.delay={delay}"));
+    }
+}
+
+#[test]
+fn a_bound_covers_the_bursts_of_links_with_no_rate() {
+    let text = "duration = '1ms'\n\
+        topology = { kind = 'mesh', dims = [5], rate = 'unlimited', delay = '100ns' }\n\
+        [[traffic]]\nname = 'a'\nfrom = 'h0'\nto = 'h4'\nsize = 64\nrate = '20G'\narrivals = 'poisson'";
+    for seed in 1..=3 {
+        assert_bounded(text, &format!("--set seed={seed}"));
+    }
+}
+
+#[test]
+fn a_mean_that_runs_would_not_repeat_is_left_out() {
+    let constant = "--set traffic.through.arrivals=constant --set traffic.cross0.arrivals=constant";
+    for (load, changes, words) in [(0.8, constant, "phases"), (0.97, "", "raise `duration`")] {
+        let predicted =
+            assert_bounded(&line(1, load, 0.5), &format!("{changes} --set duration=2s"));
+        let through = &predicted["through"];
+        assert!(through["mean_ns"].is_null(), "{through}");
+        assert!(through["reason"].as_str().unwrap().contains(words), "{through}");
     }
 }
 
@@ -133,9 +205,8 @@ fn it_knows_what_coding_saves() {
     for drain in ["xor", "segment"] {
         let changes = format!("--set coding.drain={drain}");
         assert_predicted(&line(2, 0.8, 0.5), &changes, "through");
-        let ([predicted, run], [mean, _]) = compare(&text, &changes, "through");
+        let [predicted, run] = assert_predicted(&text, &changes, "through");
         assert!(number(&run, "fabric.coded_packets") > 100.0);
-        assert!((0.8..=1.2).contains(&mean), "{drain}: {mean}");
         assert!(number(&predicted, "mean_ns") < plain, "{predicted}");
     }
 }
@@ -162,6 +233,7 @@ fn what_is_outside_the_model_gets_a_reason_instead_of_a_figure() {
         ("repair.segment=dynamic", "`[repair]`"),
         ("fault=[{link=['r0','r1'],at='1s'}]", "a fault with an `at`"),
         ("topology.link=[{ends=['r0','r1'],jitter='1us'}]", "r0 -> r1 has jitter"),
+        ("flow_control.xoff=8kB --set topology.delay=5ms", "whose RTT holds more"),
         ("flow_control.xoff=3kB", "even an idle path"),
         ("flow_control.xoff=4600 --set flow_control.xon=500", "often stops"),
         (

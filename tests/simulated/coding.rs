@@ -383,8 +383,8 @@ fn bound_covers_drained_links_in_a_row_or_gives_no_figure() {
         result.with_code(0).json()["traffic"]["t0"].take()
     };
     let ([run], predicted) = (runs(&format!("{file} --sim")), bound(""));
-    let [mean, p99] = ["mean", "p99"].map(|key| number(&run["traffic"]["t0"]["latency_ns"], key));
-    assert!(number(&predicted, "mean_ns") < mean * 1.5 && number(&predicted, "p99_ns") > p99);
+    assert!(number(&predicted, "p99_ns") > number(&run, "traffic.t0.latency_ns.p99"));
+    assert!(predicted["mean_ns"].is_null() && predicted["reason"].is_string(), "{predicted}");
     for tight in ["coding.budget=600us", "coding.protect=true", "flow_control.xoff=12kB"] {
         assert!(bound(&format!("--set {tight}"))["p99_ns"].is_null(), "{tight}");
     }

@@ -2,6 +2,7 @@
 
 mod adaptive;
 mod bound;
+mod bound_search;
 mod broadcast;
 mod coding;
 mod combinations;

@@ -1,206 +1,185 @@
-//! Waiting for flow control. A packet leaves only when it has both the link and a credit, so packets and
-//! credits form a synchronised queue. A pause is taken as credit that has run out.
+//! Backpressure: a queue that takes all the room of one of its inputs stops that input's link, by a pause
+//! or for want of credit. Packets for other outputs then wait too, which is head-of-line blocking.
 
 use std::collections::BTreeMap;
 
 use xorfabric_proto::Lane;
-use xorfabric_proto::settings::FlowControlKind;
-use xorfabric_proto::table::Common;
-use xorfabric_proto::wire::ethernet;
 
+use super::credit::{self, Window};
 use super::curves::Term;
-
-use super::network::{Network, Station};
+use super::network::Network;
 
 /// A buffer that overflows more often than this changes the delays of the packets that it keeps.
 const MOST_OVERFLOW: f64 = 1e-3;
-/// Links that are held up more often than this slow each other down by more than the model knows.
+/// Links that are stopped more often than this slow each other down by more than the model knows.
 const MOST_HELD: f64 = 0.1;
-/// The mean of a link whose packets wait for credit more often than this is overrated by up to twice.
-const MOST_FOR_CREDIT: f64 = 0.01;
-/// How far a hold is followed upstream.
+/// A lost pause or grant stops a link for very long. More packets than this share must not meet one.
+const MOST_STALLED: f64 = 1e-5;
+/// Where an RTT holds more than `xoff`, the backlog that follows one pause causes the next, and the link may
+/// never recover. There, a pause may meet at most this share of the packets.
+const MOST_PAUSED_ON_LONG_LINK: f64 = 1e-4;
+/// How far a stop is followed upstream.
 const ROUNDS: usize = 8;
 
-/// The credit of one lane, counted in its mean frames.
-struct Window {
-    frames: f64,
-    /// Those that are granted together.
-    grant: f64,
-    /// The time from a frame's start until its credit is back, if it does not wait.
-    round_trip: f64,
-    service: f64,
-    load: f64,
-}
-
-impl Window {
-    fn new(network: &Network, station: &Station, lane: Lane) -> Self {
-        let (common, reverse) = (&network.tables.common, &network.stations[station.reverse]);
-        let parts = || station.parts.iter().filter(|part| part.kind.queue.0 == lane);
-        let rate: f64 = parts().map(|part| part.rate).sum();
-        let len = parts().map(|part| part.rate * part.len as f64).sum::<f64>() / rate;
-        let load: f64 = parts().map(|part| part.load()).sum();
-        let behind = reverse.load.min(1.0) * reverse.longest / 2.0;
-        let answer = behind + reverse.time_for(ethernet::MIN_FRAME) + 2.0 * station.delay;
-        // Each other lane of a pool holds what is on its way, and a part that has not been granted again.
-        let held = |other: Lane| {
-            let parts = station.parts.iter().filter(|part| part.kind.queue.0 == other);
-            let on_the_way: f64 =
-                parts.map(|part| part.rate * part.len as f64 * (part.service + answer)).sum();
-            ((on_the_way * 1.2) as u64)
-                .min(station.table.buffers.buffer.get() / common.lossless.iter().count() as u64)
-        };
-        let ceiling = station
-            .table
-            .buffers
-            .pooling
-            .map_or(station.table.buffers.xoff.get(), |pooling| pooling.ceiling(lane, held));
-        let (room, part) = (
-            ceiling as f64 - common.max_frame() as f64,
-            Common::credit_part(ceiling, common.max_frame()) as f64,
-        );
-        Self {
-            frames: (room / len + 1e-9).floor() + 1.0,
-            grant: (part / len - 1e-9).ceil(),
-            round_trip: load / rate + answer,
-            service: load / rate,
-            load,
-        }
-    }
-
-    /// The time for each frame, if they follow each other as fast as credit comes back.
-    fn pace(&self) -> f64 {
-        let whole_grants = (self.frames / self.grant).floor().max(1.0) * self.grant;
-        (self.round_trip + (self.grant - 1.0) * self.service) / whole_grants
-    }
-
-    /// The frames that can wait at the far end before the sender runs out.
-    fn spare(&self) -> f64 {
-        (self.frames - (self.grant - 1.0) / 2.0 - self.round_trip / self.service).max(0.0)
-    }
-}
-
-fn has_credits(common: &Common) -> bool {
-    common.flow_control == FlowControlKind::Credit
-}
-
-fn lossless_lanes(common: &Common, station: &Station) -> impl Iterator<Item = Lane> {
-    let used: xorfabric_proto::LaneSet =
-        station.parts.iter().map(|part| part.kind.queue.0).collect();
-    used.within(common.lossless).iter()
-}
-
-/// Slows the links whose credit does not cover a round trip, and those that carry the grants.
-pub(super) fn limit_by_windows(network: &mut Network) {
-    let common = &network.tables.common;
-    for index in (0..network.stations.len()).filter(|_| has_credits(common)) {
-        let (station, mut slowdown, mut odds) = (&network.stations[index], 1.0, 1.0);
-        for window in
-            lossless_lanes(common, station).map(|lane| Window::new(network, station, lane))
-        {
-            let busy = window.load * window.pace() / window.service;
-            if busy > station.load * slowdown {
-                (slowdown, odds) =
-                    (busy / station.load, erlang_c(window.frames, busy.min(1.0)) / busy);
-            }
-        }
-        let (reverse, grant) =
-            (&network.stations[station.reverse], station.time_for(ethernet::MIN_FRAME));
-        let grants =
-            lossless_lanes(common, reverse).map(|lane| Window::new(network, reverse, lane));
-        let granting: f64 =
-            grants.map(|window| window.load / window.service / window.grant * grant).sum();
-        let station = &mut network.stations[index];
-        station.has_queue |= slowdown > 1.0;
-        if slowdown > 1.0 && odds > MOST_FOR_CREDIT {
-            station.caveat = Some(format!(
-                "its mean is rough: the credit of {} does not cover its round trip",
-                station.name()
-            ));
-        }
-        (station.slowdown, station.credit_wait_odds) =
-            (f64::max(slowdown, 1.0 / (1.0 - granting).max(0.01)), odds);
-    }
-}
-
-/// The chance that all of so many `credits` are in use, if each is for this share of the time.
-fn erlang_c(credits: f64, busy: f64) -> f64 {
-    let offered = credits * busy;
-    let lost = (1..=credits as u32)
-        .fold(1.0, |lost, count| offered * lost / (f64::from(count) + offered * lost));
-    lost / (1.0 - busy * (1.0 - lost))
-}
-
-/// One station's claim on the room of one of its inputs.
+/// What one output's queue holds of the room of one input's lane.
 struct Claim {
     input: usize,
+    lane: Lane,
     output: usize,
-    /// The output's backlog at which the input is stopped.
-    limit: f64,
-    /// The output's own backlog.
+    /// The packets in a second from that input and lane to that output.
+    rate: f64,
+    /// The bytes in a second.
+    bytes: f64,
+    /// The mean number of those packets that wait.
+    waiting: f64,
+    /// The output's whole backlog.
     backlog: Term,
-    /// The mean wait there of what comes from the input.
-    wait: f64,
+    /// The number of waiting packets at which the input is stopped.
+    limit: f64,
+    /// The least time for which a stop lasts.
+    shortest_stop: f64,
+    /// Whether the input is paused, and its RTT holds more than `xoff`.
+    is_long_link: bool,
+}
+
+impl Claim {
+    /// Returns the chance that `limit` packets wait, if the output's wait is exponential with this `scale`.
+    /// They are those that have arrived while the first of them waited, so their number is geometric.
+    fn chance(&self, scale: f64) -> f64 {
+        (1.0 + 1.0 / (scale * self.rate)).powf(-self.limit)
+    }
+}
+
+/// How one [`Claim`] stops its input.
+#[derive(Clone, Copy, Default)]
+struct Stop {
+    /// What it adds to the mean wait of the input's packets.
+    mean: f64,
+    /// A bound on what it adds to the wait of one.
+    delay: Term,
 }
 
 /// Adds what packets wait while a queue further on has taken all their link's room. Where there is no
 /// flow control, that queue would overflow instead.
 pub(super) fn add_holds(network: &mut Network) {
-    let claims: Vec<_> =
-        (0..network.stations.len()).flat_map(|index| claims(network, index)).collect();
-    // The mean time for which each claim holds its input, and all claims together hold each station.
-    let (mut holds, mut held) =
-        (vec![(0.0, Term::default()); claims.len()], vec![0.0; network.stations.len()]);
+    let claims = claims(network);
+    let mut stops = vec![Stop::default(); claims.len()];
+    // For each station, the mean wait that all claims on it add.
+    let mut held = vec![0.0; network.stations.len()];
     for _ in 0..ROUNDS {
-        for (claim, hold) in claims.iter().zip(&mut holds) {
+        for (claim, stop) in claims.iter().zip(&mut stops) {
             let scale = claim.backlog.scale + held[claim.output];
-            let beyond = (-claim.limit / scale).exp();
-            let excess = Term { mass: claim.backlog.mass.min(beyond), start: 0.0, scale };
-            *hold = ((claim.wait + held[claim.output]) * beyond, excess);
+            let chance = claim.chance(scale);
+            let mass = claim.backlog.mass.min(chance);
+            stop.mean = (claim.waiting / claim.rate + held[claim.output]) * chance;
+            stop.delay = Term { mass, start: claim.shortest_stop, scale };
         }
         held.fill(0.0);
-        claims.iter().zip(&holds).for_each(|(claim, hold)| held[claim.input] += hold.0);
+        claims.iter().zip(&stops).for_each(|(claim, stop)| held[claim.input] += stop.mean);
     }
-    for (claim, (wait, excess)) in claims.iter().zip(holds).filter(|(_, hold)| hold.1.mass > 1e-9) {
+
+    // For each station, the share of its time in which it is stopped and has packets for other outputs.
+    let mut wasted = vec![0.0; network.stations.len()];
+    for (claim, stop) in claims.iter().zip(stops).filter(|(_, stop)| stop.delay.mass > 1e-9) {
         let cause = network.stations[claim.output].name();
+        let control_loss = network.control_loss(&network.stations[claim.input]);
         let input = &mut network.stations[claim.input];
-        input.holds.push((claim.output, wait));
-        input.extras.push(excess);
-        if excess.mass > MOST_HELD {
+        let rate: f64 = input.parts.iter().map(|part| part.rate).sum();
+        let others = (1.0 - claim.rate / rate).max(0.0);
+        wasted[claim.input] += stop.delay.mass * others;
+        // The queue that a stop leaves behind delays later packets too.
+        let mass = stop.delay.mass * (1.0 + others * (input.persistence() - 1.0));
+        input.holds.push((claim.output, stop.mean));
+        input.extras.push(Term { mass: mass.min(1.0), ..stop.delay });
+        if input.trouble.is_some() {
+            continue;
+        }
+        let name = input.name();
+        let spare = 1.0 - input.utilisation();
+        if stop.delay.mass > MOST_HELD || wasted[claim.input] > spare {
             input.trouble = Some(format!(
-                "the queue of {cause} often stops {}, which needs a larger `flow_control.xoff` or `buffer`",
-                input.name()
+                "the queue of {cause} often stops {name}, which needs a larger `flow_control.xoff` or `buffer`"
             ));
+        } else if claim.is_long_link && stop.delay.mass > MOST_PAUSED_ON_LONG_LINK {
+            input.trouble = Some(format!(
+                "the queue of {cause} pauses {name}, whose RTT holds more than `flow_control.xoff`"
+            ));
+        } else if stop.delay.mass * control_loss > MOST_STALLED {
+            input.trouble =
+                Some(format!("the queue of {cause} stops {name}, which loses control frames"));
         }
     }
     find_overflows(network);
 }
 
-fn claims(network: &Network, output: usize) -> Vec<Claim> {
-    let (common, station) = (&network.tables.common, &network.stations[output]);
-    let backlog = station.backlog();
-    if station.trouble.is_some() || backlog.mass == 0.0 {
-        return Vec::new();
-    }
-    // The packets in a second from each input and lane, their bytes, and the sum of their waits.
-    let mut inputs = BTreeMap::<_, [f64; 3]>::new();
-    for part in &station.parts {
-        if let Some(input) = part.kind.input.filter(|input| common.lossless.contains(input.1)) {
-            let (sums, own) = (inputs.entry(input).or_default(), [1.0, part.len as f64, part.wait]);
-            sums.iter_mut().zip(own).for_each(|(sum, own)| *sum += part.rate * own);
+/// Returns the claims of all queues on their lossless inputs.
+fn claims(network: &Network) -> Vec<Claim> {
+    let mut claims = Vec::new();
+    for (output, station) in network.stations.iter().enumerate() {
+        let backlog = station.shaped_backlog();
+        if station.trouble.is_some() || backlog.mass == 0.0 {
+            continue;
         }
+        let margin = (1.0 - station.utilisation()) / (1.0 - credit::worst_utilisation(station));
+        let backlog = Term { scale: backlog.scale * margin, ..backlog };
+        let mut own = BTreeMap::new();
+        for part in &station.parts {
+            let is_lossless =
+                |&(_, lane): &(usize, Lane)| network.tables.common.lossless.contains(lane);
+            let Some((input, lane)) = part.kind.input.filter(is_lossless) else { continue };
+            let claim = own.entry((input, lane)).or_insert(Claim {
+                input,
+                lane,
+                output,
+                rate: 0.0,
+                bytes: 0.0,
+                waiting: 0.0,
+                backlog,
+                limit: 0.0,
+                shortest_stop: 0.0,
+                is_long_link: false,
+            });
+            claim.rate += part.rate;
+            claim.bytes += part.rate * part.len as f64;
+            claim.waiting += part.rate * part.wait;
+        }
+        claims.extend(own.into_values().filter(|claim| claim.rate > 0.0));
     }
-    let claim = |((input, lane), [rate, bytes, waits]): ((usize, Lane), [f64; 3])| {
-        let frames = match has_credits(common) {
-            true => Window::new(network, &network.stations[input], lane).spare(),
-            false => {
-                (station.table.buffers.xoff + station.table.buffers.xon).get() as f64 / 2.0 * rate
-                    / bytes
-            }
+
+    // The bytes of each input and lane that wait at all outputs together, in the mean.
+    let mut charged = BTreeMap::<_, f64>::new();
+    for claim in &claims {
+        *charged.entry((claim.input, claim.lane)).or_default() +=
+            claim.waiting * claim.bytes / claim.rate;
+    }
+    for claim in &mut claims {
+        let len = claim.bytes / claim.rate;
+        let elsewhere = charged[&(claim.input, claim.lane)] - claim.waiting * len;
+        let input = &network.stations[claim.input];
+        let room = if credit::is_on(network) {
+            Window::new(network, input, claim.lane).spare_bytes(1.0 / claim.backlog.scale)
+        } else {
+            let buffers = network.ingress(input);
+            let hysteresis = (buffers.xoff.get() - buffers.xon.get()) as f64;
+            claim.shortest_stop = pause_time(network, claim, hysteresis);
+            claim.is_long_link = network.rtt(input) > input.time_for(buffers.xoff.get() as usize);
+            buffers.xoff.get() as f64 - hysteresis / 2.0
         };
-        let limit = frames / rate * station.utilisation();
-        Claim { input, output, limit, backlog, wait: waits / rate }
-    };
-    inputs.into_iter().map(claim).collect()
+        claim.limit = (room - elsewhere).max(0.0) / len;
+    }
+    claims
+}
+
+/// Returns for how long a pause lasts: until these `bytes` of the input have left the output's queue. For
+/// one RTT the input goes on sending, and only the output's spare rate drains that queue.
+fn pause_time(network: &Network, claim: &Claim, bytes: f64) -> f64 {
+    let input = &network.stations[claim.input];
+    let busy = network.stations[claim.output].utilisation();
+    let rtt = network.rtt(input) + input.longest;
+    // When an input reaches its limit, it has been sending faster than usual.
+    let rate = (claim.rate + 1.0 / claim.backlog.scale) * claim.bytes / claim.rate;
+    let draining = bytes / rate;
+    draining + rtt.min(draining * busy / (1.0 - busy))
 }
 
 /// Marks the stations whose packets are often refused or dropped.

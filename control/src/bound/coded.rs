@@ -1,17 +1,27 @@
 //! What draining does to delay. It cuts a queue off at its threshold. In return, a group waits in the
 //! decoder for its slowest piece, which is a synchronised queue, and then goes on all at once.
 
+use xorfabric_proto::settings::Drain;
 use xorfabric_proto::spans::DecodingPath;
 use xorfabric_proto::table::Coding;
 use xorfabric_proto::wire::coding::MAX_SPAN_TURNS;
+use xorfabric_proto::{PortId, RouterId};
 
 use super::curves::Term;
-
 use super::network::{Network, Station};
 
 /// The most of a decoding path that its own traffic and recovery packets may take together. Pieces wait
 /// for gaps, so beyond this an encoder often finds it over budget.
 const MOST_PATH_LOAD: f64 = 0.75;
+/// Recovery packets get only the gaps of a decoding path. Draining is relied on only if no decoding path
+/// has more than this load of its own.
+const MOST_OWN_LOAD: f64 = 0.25;
+/// From this load on, draining shortens the tail of a link that is not overloaded.
+const LEAST_DRAINED_LOAD: f64 = 0.9;
+/// Such a link is taken to be drained down to this utilisation, which is far less than its paths can do.
+const DRAINED_UTILISATION: f64 = 0.82;
+/// The most often that a link may code if its decoded bursts start coding at the next link.
+const MOST_CASCADING: f64 = 1e-3;
 /// The share of the packets under the threshold that a group takes, in simulation.
 const GROUP_OF_THRESHOLD: f64 = 0.7;
 
@@ -78,21 +88,46 @@ pub(super) fn drain_overloads(network: &mut Network) {
             true if !used.is_empty() => (station.load + spare.sum::<f64>()).min(most),
             _ => 1.0,
         };
-        // Otherwise a drain that has fallen behind once is seen to stay behind.
-        let has_slack = !settings.protect
-            && settings.congested + station.table.link.rate.bytes_in(station.table.link.delay * 4)
-                <= station.table.buffers.xoff
-            && Decoding::new(network, station, settings)
-                .is_some_and(|decoding| decoding.most < settings.budget.as_secs());
+        let is_reliable = is_reliable(network, station, settings);
         let station = &mut network.stations[index];
-        if has_slack && speedup > station.load * 1.05 && station.slowdown < 1.1 {
+        if is_reliable && speedup > station.load * 1.05 {
             station.slowdown = 1.0 / speedup;
-            station.caveat = Some(format!(
-                "its mean is rough, and all holds only for as long as coding keeps {} from overload",
+            station.is_drained = true;
+            station.no_mean = Some(format!(
+                "no mean: {} is overloaded, and how long its queue is depends on the groups that coding finds",
                 station.name()
             ));
-        } else {
-            station.trouble = Some(", which coding cannot be relied on to drain".into());
+        }
+    }
+    release_bursts(network);
+}
+
+/// Returns whether coding can be relied on to drain the queue of `station`. Without slack in `xoff` and
+/// `budget`, or with busy decoding paths, a drain that has fallen behind once stays behind.
+fn is_reliable(network: &Network, station: &Station, settings: Coding) -> bool {
+    let rtt = station.table.link.delay + network.stations[station.reverse].table.link.delay;
+    let needed = settings.congested + station.table.link.rate.bytes_in(rtt * 2);
+    let all_paths = station.table.coding.spans.iter().flat_map(|span| &span.paths);
+    let mut exits = all_paths.flat_map(|path| &path.exits);
+    let load = |&(router, port): &(RouterId, PortId)| {
+        network.stations[network.index(router.into(), port)].load
+    };
+    !settings.protect
+        && station.slowdown < 1.1
+        && needed <= network.ingress(station).xoff
+        && exits.all(|exit| load(exit) <= MOST_OWN_LOAD)
+        && Decoding::new(network, station, settings)
+            .is_some_and(|decoding| decoding.most < settings.budget.as_secs())
+}
+
+/// Notes that a drained link does not space packets out for the next: its decoder releases them in bursts.
+fn release_bursts(network: &mut Network) {
+    let is_drained: Vec<_> = network.stations.iter().map(|station| station.is_drained).collect();
+    for station in &mut network.stations {
+        let mut inputs = station.parts.iter().filter_map(|part| part.input());
+        station.has_queue |= inputs.any(|input| is_drained[input]);
+        if let Some((_, pace)) = station.main_input.as_mut().filter(|main| is_drained[main.0]) {
+            *pace = f64::INFINITY;
         }
     }
 }
@@ -145,6 +180,13 @@ pub(super) fn add_decoding(network: &mut Network) {
     let Some(settings) = network.tables.common.coding else { return };
     // For each station, the bursts of its decoder: their share of its packets, their packets, and their most time.
     let mut bursts = vec![(0.0, 0.0, Term::default()); network.stations.len()];
+    let mut feeds_encoder = vec![false; network.stations.len()];
+    for station in &network.stations {
+        if paths(network, station).next().is_some() {
+            let inputs = station.parts.iter().filter_map(|part| part.input());
+            inputs.for_each(|input| feeds_encoder[input] = true);
+        }
+    }
     for (index, burst) in bursts.iter_mut().enumerate() {
         let station = &network.stations[index];
         let can_code = station.has_queue && station.trouble.is_none();
@@ -153,6 +195,10 @@ pub(super) fn add_decoding(network: &mut Network) {
         };
         let is_lossy = |index: usize| network.stations[index].table.link.loss > 0.0;
         let has_loss = is_lossy(index) || paths(network, station).flatten().any(is_lossy);
+        // Segments need several packets of one flow in the queue, so they may not form.
+        let is_relieved = (LEAST_DRAINED_LOAD..1.0).contains(&station.load)
+            && settings.drain != Drain::Segment
+            && is_reliable(network, station, settings);
 
         let station = &mut network.stations[index];
         let (service, load) = (station.mean(|part| part.service), station.load);
@@ -167,24 +213,42 @@ pub(super) fn add_decoding(network: &mut Network) {
                 + followers * (decoding.mean - followers * service / 2.0).max(0.0));
         let plain = station.mean(|part| part.wait);
         for part in &mut station.parts {
-            part.wait = if plain > 0.0 { part.wait * wait / plain } else { wait } + waiting / load;
+            let queueing = if plain > 0.0 { part.wait * wait / plain } else { wait };
+            part.add_coding_wait(queueing + waiting / load - part.wait);
         }
 
         let odds =
             if load >= 1.0 { 1.0 } else { station.backlog().tail((threshold - 1.0) * service) };
         station.extras.push(Term { mass: odds, start: decoding.most, scale: 0.0 });
-        station.latency += if load >= 1.0 { (threshold + 1.0) * service } else { 0.0 };
+        if is_relieved {
+            station.slowdown *= DRAINED_UTILISATION / load;
+            station.is_drained = true;
+        }
+        if station.is_drained {
+            station.latency += (threshold + 1.0) * service;
+        }
         let longest = Term {
             mass: odds,
-            start: settings.group as f64 * service + decoding.most * (load - 1.0).max(0.0),
+            start: settings.group as f64 * service
+                + if load >= 1.0 { decoding.most * load } else { 0.0 },
             scale: 0.0,
         };
         *burst = (groups * decoding.group / load, decoding.group, longest);
         if has_loss && odds > 1e-4 {
             station.trouble =
                 Some(format!("groups of {} would wait for pieces that are lost", station.name()));
+        } else if feeds_encoder[index]
+            && decoding.mean * load > threshold * service
+            && odds > MOST_CASCADING
+        {
+            station.trouble = Some(format!(
+                "the decoding paths of {} are so long that each decoded burst starts coding at the next link",
+                station.name()
+            ));
         }
     }
+
+    release_bursts(network);
 
     // The groups of a drained overload may ride on, and burst from any router of a far span.
     for _ in 0..MAX_SPAN_TURNS {
@@ -216,7 +280,7 @@ pub(super) fn add_decoding(network: &mut Network) {
             let service = station.mean(|part| part.service);
             let ahead = in_bursts * (group - 1.0) * (load * speed / whole).min(1.0) * service / 2.0;
             let added = ahead * load / station.load * station.persistence();
-            station.parts.iter_mut().for_each(|part| part.wait += added);
+            station.parts.iter_mut().for_each(|part| part.add_coding_wait(added));
             station.extras.push(longest.times(1.0 / speed));
         }
         // A recovery packet that has started is not interrupted, and they have a small share of their own.
@@ -224,7 +288,7 @@ pub(super) fn add_decoding(network: &mut Network) {
         if station.recovery_load > 0.0 {
             let frame = station.time_for(network.tables.common.max_frame());
             let added = station.recovery_load * frame / 2.0 * station.persistence();
-            station.parts.iter_mut().for_each(|part| part.wait += added);
+            station.parts.iter_mut().for_each(|part| part.add_coding_wait(added));
             station.latency += 2.0 * frame;
         }
     }

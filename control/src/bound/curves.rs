@@ -3,6 +3,10 @@
 /// The cells in which a sum is worked out. Each term is rounded up to the next.
 const CELLS: usize = 1024;
 
+/// An input brings no more than its arrival curve, nor than its link's rate and one frame, and so no more
+/// than any weighted mean of the two. These weights are tried for the arrival curve.
+pub(super) const SHAPING_WEIGHTS: [f64; 6] = [0.75, 0.5, 0.3, 0.15, 0.05, 0.0];
+
 /// A delay that is zero, or with the chance `mass` is `start` and an exponential time of mean `scale`.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Term {

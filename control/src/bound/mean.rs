@@ -17,13 +17,15 @@ const FADING_PER_HOP: f64 = 1.5;
 
 /// The mean queueing of a pair's packets on `path`.
 pub(super) fn along(path: &[Hop]) -> f64 {
-    let at = |(place, hop): (usize, &Hop)| {
-        // What a packet waits here for its own next link, it need not wait there.
-        let next = path.get(place + 1).map(|next| next.index);
-        let holds = hop.station.holds.iter().filter(|hold| Some(hold.0) != next);
-        hop.part.wait + holds.map(|hold| hold.1).sum::<f64>()
-    };
-    path.iter().enumerate().map(at).sum()
+    (0..path.len()).map(|place| path[place].part.wait + held(path, place)).sum()
+}
+
+/// Returns the mean time for which flow control stops a packet at this `place` of its `path`, for the
+/// sake of queues that it will not enter. What it waits here for its own next link, it need not wait there.
+pub(super) fn held(path: &[Hop], place: usize) -> f64 {
+    let next = path.get(place + 1).map(|next| next.index);
+    let holds = path[place].station.holds.iter().filter(|hold| Some(hold.0) != next);
+    holds.map(|hold| hold.1).sum()
 }
 
 /// Sets each part's `wait`, but at stations that only draining keeps up with.
@@ -34,17 +36,20 @@ pub(super) fn set_waits(network: &mut Network) {
             continue;
         }
         let mut waits = at_speed(all, station, false);
+        let unhindered = waits.clone();
         if station.slowdown > 1.0 {
             for (wait, slowed) in waits.iter_mut().zip(at_speed(all, station, true)) {
                 *wait += (slowed - *wait).max(0.0) * station.credit_wait_odds;
             }
         }
+        let in_fifo = waits.clone();
         take_turns(station, &mut waits);
-        network.stations[index]
-            .parts
-            .iter_mut()
-            .zip(waits)
-            .for_each(|(part, wait)| part.wait = wait);
+        let is_window_limited = station.credit_wait_odds < 1.0;
+        for (at, part) in network.stations[index].parts.iter_mut().enumerate() {
+            part.wait = waits[at];
+            part.round_robin_wait = waits[at] - in_fifo[at];
+            part.credit_wait = if is_window_limited { in_fifo[at] - unhindered[at] } else { 0.0 };
+        }
     }
 }
 
@@ -105,7 +110,7 @@ fn at_speed(all: &[Station], station: &Station, slowed: bool) -> Vec<f64> {
         .collect();
     let mut inputs = BTreeMap::<_, Vec<usize>>::new();
     for (at, part) in station.parts.iter().enumerate() {
-        part.kind.pacer.into_iter().for_each(|input| inputs.entry(input).or_default().push(at));
+        part.pacer().into_iter().for_each(|input| inputs.entry(input).or_default().push(at));
     }
     let mut deficits = source_deficits(&flows);
     for (input, places) in inputs {

@@ -3,8 +3,10 @@
 //! [`predict`] names the stages. `docs/bounds.md` has the model and what it assumes. All times here are
 //! in seconds, and all loads are shares of a link's time.
 
+mod accuracy;
 mod backpressure;
 mod coded;
+mod credit;
 mod curves;
 mod mean;
 mod mixture;
@@ -20,6 +22,7 @@ use xorfabric_proto::random::{mix, reduce};
 use xorfabric_proto::table::Tables;
 use xorfabric_proto::{HostId, NodeId, Time};
 
+use self::accuracy::Uncertainty;
 use self::mixture::Mixture;
 use self::network::{Hop, Network};
 
@@ -75,12 +78,14 @@ pub struct Prediction {
     pub highest_load: Option<f64>,
     /// What keeps it outside the model.
     pub reason: Option<String>,
-    /// Why `mean_ns` may be further off than usual.
+    /// Always `None`: a figure that would need a caveat is left out. Programs that read the JSON know this field.
     pub caveat: Option<String>,
 }
 
 /// Of more pairs than this, a sample of about so many stands for all in the tails.
 const MOST_TAILS: u64 = 1 << 14;
+/// A run rounds its percentiles up by at most this share, so the bounds leave room for that.
+const PERCENTILE_ROUNDING: f64 = 1e-3;
 
 /// A prediction for each of the `demands`, on a fabric whose links have `failed` from the start.
 pub(crate) fn predict(tables: &Tables, failed: &Links, demands: &[Demand]) -> Vec<Prediction> {
@@ -88,7 +93,7 @@ pub(crate) fn predict(tables: &Tables, failed: &Links, demands: &[Demand]) -> Ve
         return vec![Prediction { reason: Some(reason), ..Prediction::default() }; demands.len()];
     }
     let mut network = Network::new(tables, failed, demands);
-    backpressure::limit_by_windows(&mut network);
+    credit::slow_links(&mut network);
     coded::drain_overloads(&mut network);
     scope::find_overloads(&mut network);
     mean::set_waits(&mut network);
@@ -103,7 +108,9 @@ fn of_demand(network: &Network, demand: usize) -> Prediction {
     let (mut found, mut path) = (Prediction::default(), Vec::new());
     let (mut rate, mut fixed, mut waits) = (0.0, 0.0, 0.0);
     let mut tails: [Mixture; 2] = Default::default();
-    let (mut trouble, mut no_mean, mut caveat) = (None, None, None);
+    let mut trouble = None;
+    let mut no_mean = None;
+    let mut uncertainty = Uncertainty::default();
     let pairs = &network.demands[demand].pairs;
     for (number, pair) in (0..).zip(pairs) {
         if let Err(reason) = network.path(demand, pair, &mut path) {
@@ -115,15 +122,15 @@ fn of_demand(network: &Network, demand: usize) -> Prediction {
             }
             trouble = trouble.or(station.trouble.as_ref());
             no_mean = no_mean.or(station.no_mean.as_ref());
-            caveat = caveat.or(station.caveat.as_ref());
         }
-        let own_fixed: f64 = path.iter().map(|hop| hop.part.service + hop.station.delay).sum();
+        let own_fixed: f64 = path.iter().map(Hop::crossing).sum();
         let share = path.last().map_or(0.0, |hop| pair.rate * hop.survival);
         (rate, fixed) = (rate + share, fixed + share * own_fixed);
         if trouble.is_some() {
             continue;
         }
         waits += share * mean::along(&path);
+        uncertainty.add(&path, share);
         if reduce(mix(0, number), pairs.len() as u64) < MOST_TAILS {
             let own = tail::along(&path, pair.rate, network.demands[demand].is_poisson);
             for (all, own) in tails.iter_mut().zip(own) {
@@ -136,12 +143,19 @@ fn of_demand(network: &Network, demand: usize) -> Prediction {
     }
 
     let nanos = |seconds: f64| Some((seconds * 1e9).round() as u64);
-    (found.fixed_ns, found.reason) = (nanos(fixed / rate), trouble.or(no_mean).cloned());
-    if trouble.is_none() {
-        [found.p99_ns, found.p999_ns] = tail::ODDS.map(|odds| nanos(tails[0].quantile(odds)));
-        found.p99_by_hop_ns = nanos(tails[1].quantile(tail::ODDS[0]));
-        found.mean_ns = nanos((fixed + waits) / rate).filter(|_| no_mean.is_none());
-        found.caveat = caveat.filter(|_| no_mean.is_none()).cloned();
+    found.fixed_ns = nanos(fixed / rate);
+    if trouble.is_some() {
+        return Prediction { reason: trouble.cloned(), ..found };
     }
+    let bound = |tail: &Mixture, odds| nanos(tail.quantile(odds) * (1.0 + PERCENTILE_ROUNDING));
+    found.p99_ns = bound(&tails[0], tail::ODDS[0]);
+    found.p999_ns = bound(&tails[0], tail::ODDS[1]);
+    found.p99_by_hop_ns = bound(&tails[1], tail::ODDS[0]);
+
+    let time = &network.demands[demand].time;
+    let measured = (time.end - time.start).as_secs();
+    found.reason =
+        no_mean.cloned().or_else(|| uncertainty.verdict(network, measured, fixed, waits));
+    found.mean_ns = nanos((fixed + waits) / rate).filter(|_| found.reason.is_none());
     found
 }

@@ -1,15 +1,18 @@
 //! The fabric as a network of queues: each pair's path, and all that is offered to each link.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 
+use xorfabric_proto::congestion::Buffers;
 use xorfabric_proto::faults::Links;
 use xorfabric_proto::random::{mix, reduce};
 use xorfabric_proto::routes::{Choice, Role};
-use xorfabric_proto::table::{PortTable, Selection, Tables};
+use xorfabric_proto::settings::FlowControlKind;
+use xorfabric_proto::table::{Common, PortTable, Selection, Tables};
+use xorfabric_proto::wire::credit::Credits;
 use xorfabric_proto::wire::{ethernet, int};
-use xorfabric_proto::{HostId, Lane, NodeId, PortId, RouterId};
+use xorfabric_proto::{HostId, Lane, NodeId, PortId, RouterId, build};
 
-use super::curves::Term;
+use super::curves::{SHAPING_WEIGHTS, Term};
 use super::{Demand, Pair};
 
 /// Among more queues than this, the share that one is sure of is too small to bound anything.
@@ -23,13 +26,21 @@ pub(super) type Queue = (Lane, Option<HostId>);
 pub(super) struct Kind {
     /// The station that they come from and its lane, unless they start here.
     pub(super) input: Option<(usize, Lane)>,
-    /// The station that has spaced them out. It is their input, unless that is faster than both this
+    /// The link that has spaced them out. It is their input, unless that is faster than both this
     /// station and an earlier one.
-    pub(super) pacer: Option<usize>,
+    pub(super) pacer: Option<Pacer>,
     pub(super) queue: Queue,
     pub(super) demand: usize,
     /// The links that they have crossed.
     pub(super) hops: usize,
+}
+
+/// An earlier link of a path, which has spaced packets out.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) struct Pacer {
+    pub(super) station: usize,
+    /// The frames' length on that link. INT makes them longer at each router.
+    len: usize,
 }
 
 /// Packets that one station treats alike.
@@ -52,6 +63,12 @@ pub(super) struct Part {
     pub(super) share: f64,
     /// Their mean wait.
     pub(super) wait: f64,
+    /// How much of `wait` is due to round robin among queues, compared with one FIFO. It may be negative.
+    pub(super) round_robin_wait: f64,
+    /// How much of `wait` is due to a credit window that does not cover its RTT.
+    pub(super) credit_wait: f64,
+    /// How much of `wait` is due to coding. It may be negative.
+    pub(super) coding_wait: f64,
 }
 
 impl Part {
@@ -61,6 +78,17 @@ impl Part {
 
     pub(super) fn input(&self) -> Option<usize> {
         Some(self.kind.input?.0)
+    }
+
+    /// Adds these `seconds`, which coding costs or saves, to the mean wait.
+    pub(super) fn add_coding_wait(&mut self, seconds: f64) {
+        self.wait += seconds;
+        self.coding_wait += seconds;
+    }
+
+    /// Returns the station that has spaced these packets out.
+    pub(super) fn pacer(&self) -> Option<usize> {
+        Some(self.kind.pacer?.station)
     }
 }
 
@@ -89,12 +117,26 @@ pub(super) struct Station<'a> {
     /// Each with its packets in a second.
     pub(super) batches: Vec<(Batch, f64)>,
     pub(super) queue_count: usize,
+    /// The number of queues of each lane that is in use. Only an adapter has several in a lane.
+    queues_by_lane: BTreeMap<Lane, usize>,
+    /// The time for which deficit round robin lets one lane send, apart from its last frame.
+    quantum: f64,
     /// The station that has spaced out most of its load, and how many times faster that is.
     pub(super) main_input: Option<(usize, f64)>,
     /// The time that one packet of each constant pair takes.
     pub(super) constant_burst: f64,
     /// The longest service time.
     pub(super) longest: f64,
+    /// The shortest service time.
+    pub(super) shortest: f64,
+    /// Whether some packets come from a link that is markedly slower.
+    pub(super) has_slow_input: bool,
+    /// The number of pairs with constant sources.
+    pub(super) constant_pairs: f64,
+    /// What those pairs offer to it.
+    pub(super) constant_load: f64,
+    /// The time that the longest frame of flow control takes.
+    pub(super) control_frame: f64,
     /// Whether packets come by more than one way, or faster than they can leave.
     pub(super) has_queue: bool,
 
@@ -103,6 +145,8 @@ pub(super) struct Station<'a> {
     pub(super) slowdown: f64,
     /// The chance that a packet which finds others at the station also waits for credit.
     pub(super) credit_wait_odds: f64,
+    /// Whether the tail bounds rely on coding to drain its queue.
+    pub(super) is_drained: bool,
     /// What recovery packets take of it.
     pub(super) recovery_load: f64,
     /// What any packet may be delayed by beside its queue: always, and at random.
@@ -110,16 +154,15 @@ pub(super) struct Station<'a> {
     pub(super) extras: Vec<Term>,
     /// For each next station that holds this one up, the mean wait that this costs the others' packets.
     pub(super) holds: Vec<(usize, f64)>,
-    /// Why it is outside the model, why only its means are, and why they are rough.
+    /// Why it is outside the model, and why only its means are.
     pub(super) trouble: Option<String>,
     pub(super) no_mean: Option<String>,
-    pub(super) caveat: Option<String>,
 }
 
 impl Station<'_> {
     /// The time that a frame of `len` bytes takes of its link.
     pub(super) fn time_for(&self, len: usize) -> f64 {
-        ethernet::wire_len(len) as f64 * 8.0 / self.table.link.top_rate(len).as_bps() as f64
+        transmission_time(self.table, len)
     }
 
     /// The share of the time for which it has work.
@@ -127,16 +170,26 @@ impl Station<'_> {
         self.load * self.slowdown
     }
 
-    /// How many times its own service a round of all queues can take for `part`. A router's lanes get equal
-    /// bytes, but an adapter's destinations get one packet each.
+    /// Returns how many times its own service time `part` can need for each packet, while all other queues
+    /// are backlogged. Lanes get equal bytes. Within a lane, an adapter's destinations get one packet each.
     pub(super) fn round(&self, part: &Part) -> f64 {
-        let each = self.ends[0].host().map_or(1.0, |_| self.longest / part.service);
-        1.0 + (self.queue_count - 1) as f64 * each
+        let rivals = (self.queues_by_lane[&part.kind.queue.0] - 1) as f64;
+        self.queues_by_lane.len() as f64 * (1.0 + rivals * self.longest / part.service)
+    }
+
+    /// Returns the longest time from a packet of `part` reaching an empty queue until its first turn.
+    pub(super) fn first_turn(&self, part: &Part) -> f64 {
+        let lanes = self.queues_by_lane.len() as f64;
+        let rivals = (self.queues_by_lane[&part.kind.queue.0] - 1) as f64;
+        // The destination whose packet is being sent may have the next turn too.
+        let destinations = if rivals > 0.0 { (rivals + 1.0) * self.longest * lanes } else { 0.0 };
+        destinations + (lanes - 1.0) * (self.quantum + self.longest)
     }
 
     /// By how much later arrivals prolong a wait that is added here. A drained overload cuts that off.
     pub(super) fn persistence(&self) -> f64 {
-        1.0 / (1.0 - self.load.min(self.utilisation()).min(0.99))
+        let busy = if self.load < 1.0 { self.load } else { self.utilisation() };
+        1.0 / (1.0 - busy.min(0.99))
     }
 
     /// The mean of a figure over its packets.
@@ -163,13 +216,29 @@ impl Station<'_> {
 
     /// The backlog of all its random arrivals.
     pub(super) fn backlog(&self) -> Term {
+        self.weighted_backlog(1.0, 0.0).filter(|_| self.has_queue).unwrap_or_default()
+    }
+
+    /// Returns [`Self::backlog`], but shorter where all packets come over one link that is hardly faster.
+    pub(super) fn shaped_backlog(&self) -> Term {
+        let plain = self.backlog();
+        let has_one_input = self.batches.iter().all(|batch| batch.0.is_main);
+        let Some((_, pace)) = self.main_input.filter(|_| has_one_input) else { return plain };
+        let shaped = SHAPING_WEIGHTS.iter().map_while(|&weight| {
+            self.weighted_backlog(weight, (1.0 - weight) * pace * self.slowdown)
+        });
+        Term { scale: shaped.map(|term| term.scale).fold(plain.scale, f64::min), ..plain }
+    }
+
+    /// Returns the backlog if each random arrival counts with this `weight`, and a share of the link is `taken`.
+    fn weighted_backlog(&self, weight: f64, taken: f64) -> Option<Term> {
         let of = |is_periodic| {
             let batches =
                 self.batches.iter().filter(move |batch| batch.0.is_periodic == is_periodic);
-            batches.map(|(batch, rate)| (batch.service * self.slowdown, *rate))
+            batches.map(|(batch, rate)| (batch.service * self.slowdown * weight, *rate))
         };
         let periodic: f64 = of(true).map(|(service, rate)| service * rate).sum();
-        Term::backlog(of(false), 1.0 - periodic).filter(|_| self.has_queue).unwrap_or_default()
+        Term::backlog(of(false), 1.0 - taken - periodic)
     }
 
     fn sum_up(&mut self) {
@@ -177,21 +246,31 @@ impl Station<'_> {
         for part in &self.parts {
             self.load += part.load();
             self.longest = self.longest.max(part.service);
-            self.constant_burst += if part.is_constant { part.pairs * part.service } else { 0.0 };
+            self.shortest = self.shortest.min(part.service);
+            self.has_slow_input |= part.service_before > part.service * 1.2;
+            if part.is_constant {
+                self.constant_pairs += part.pairs;
+                self.constant_load += part.load();
+                self.constant_burst += part.pairs * part.service;
+            }
             self.has_queue |= part.input() != self.parts[0].input()
-                || part.input() != part.kind.pacer
+                || part.input() != part.pacer()
                 || part.service > part.service_before;
             *queues.entry(part.kind.queue).or_default() += part.load();
-            *inputs
-                .entry(part.kind.pacer.filter(|_| part.input() == part.kind.pacer))
-                .or_default() += part.load();
+            *inputs.entry(part.pacer().filter(|_| part.input() == part.pacer())).or_default() +=
+                part.load();
         }
         let is_main =
             |part: &&Part| inputs.get(&part.input()).is_some_and(|&load| load > self.load * 0.51);
-        let main = self.parts.iter().filter(|part| part.input() == part.kind.pacer).find(is_main);
-        self.main_input =
-            main.and_then(|part| Some((part.input()?, part.service / part.service_before)));
+        let main = self.parts.iter().filter(|part| part.input() == part.pacer()).find(is_main);
+        self.main_input = main.and_then(Part::input).map(|input| {
+            let parts = self.parts.iter().filter(|part| part.input() == Some(input));
+            (input, parts.map(|part| part.service / part.service_before).fold(0.0, f64::max))
+        });
         self.queue_count = queues.len();
+        for &(lane, _) in queues.keys() {
+            *self.queues_by_lane.entry(lane).or_default() += 1;
+        }
         for at in 0..self.parts.len() {
             let (batch, round) = (self.batch(&self.parts[at]), self.round(&self.parts[at]));
             let part = &mut self.parts[at];
@@ -204,6 +283,22 @@ impl Station<'_> {
     }
 }
 
+/// Returns the seconds that a frame of `len` bytes takes of the link at `port`.
+fn transmission_time(port: &PortTable, len: usize) -> f64 {
+    ethernet::wire_len(len) as f64 * 8.0 / port.link.top_rate(len).as_bps() as f64
+}
+
+/// Returns the length of a pause frame, or of a credit frame, which grows with the lossless lanes.
+fn control_frame_len(common: &Common) -> usize {
+    let lanes = common.lossless;
+    match common.flow_control {
+        FlowControlKind::Credit => {
+            ethernet::MIN_FRAME.max(ethernet::TAGGED_LEN + build!(Credits { lanes }).payload_len())
+        }
+        _ => ethernet::MIN_FRAME,
+    }
+}
+
 /// One link of a pair's path.
 #[derive(Clone, Copy)]
 pub(super) struct Hop<'a> {
@@ -212,6 +307,13 @@ pub(super) struct Hop<'a> {
     pub(super) part: &'a Part,
     /// The share of the pair's packets that come this far.
     pub(super) survival: f64,
+}
+
+impl Hop<'_> {
+    /// Returns the time that a packet takes over the idle link. It arrives at a whole nanosecond.
+    pub(super) fn crossing(&self) -> f64 {
+        (self.part.service * 1e9 - 1e-6).ceil() / 1e9 + self.station.delay
+    }
 }
 
 pub(super) struct Network<'a> {
@@ -233,6 +335,7 @@ impl<'a> Network<'a> {
         for (node, table) in
             tables.nodes().flat_map(|(node, ports)| ports.iter().map(move |port| (node, port)))
         {
+            let time_for = |len| transmission_time(table, len);
             network.stations.push(Station {
                 ends: [node, table.peer],
                 table,
@@ -243,19 +346,26 @@ impl<'a> Network<'a> {
                 load: 0.0,
                 batches: Vec::new(),
                 queue_count: 0,
+                queues_by_lane: BTreeMap::new(),
+                quantum: time_for(tables.common.max_frame()),
                 main_input: None,
                 constant_burst: 0.0,
                 longest: 0.0,
+                shortest: f64::MAX,
+                has_slow_input: false,
+                constant_pairs: 0.0,
+                constant_load: 0.0,
+                control_frame: time_for(control_frame_len(&tables.common)),
                 has_queue: false,
                 slowdown: 1.0,
                 credit_wait_odds: 0.0,
+                is_drained: false,
                 recovery_load: 0.0,
                 latency: 0.0,
                 extras: Vec::new(),
                 holds: Vec::new(),
                 trouble: None,
                 no_mean: None,
-                caveat: None,
             });
         }
         let mut steps = Vec::new();
@@ -288,6 +398,22 @@ impl<'a> Network<'a> {
         self.firsts[node.position(self.tables.routers.len())] + port.index()
     }
 
+    /// Returns the limits of the ingress port that receives what `station` sends.
+    pub(super) fn ingress(&self, station: &Station) -> Buffers {
+        self.stations[station.reverse].table.buffers
+    }
+
+    /// Returns the propagation delay of the link of `station`, there and back.
+    pub(super) fn rtt(&self, station: &Station) -> f64 {
+        station.delay + self.stations[station.reverse].delay
+    }
+
+    /// Returns the share of control frames that the link of `station` loses, in its worse direction.
+    pub(super) fn control_loss(&self, station: &Station) -> f64 {
+        let links = [station.table.link, self.stations[station.reverse].table.link];
+        links.iter().filter(|link| link.loss_control).map(|link| link.loss).fold(0.0, f64::max)
+    }
+
     /// Whether `part` has had each earlier link to itself.
     fn is_undisturbed(&self, part: &Part) -> bool {
         part.input().is_none_or(|input| {
@@ -295,16 +421,23 @@ impl<'a> Network<'a> {
         })
     }
 
+    /// Returns the length of a frame of `demand` that has passed so many `routers`.
+    fn frame_len(&self, demand: usize, routers: usize) -> usize {
+        let int = self.tables.common.int;
+        let stamps =
+            int.map(|int| int::SOURCE_LEN + routers.min(int.max_hops.into()) * int.hop_len());
+        ethernet::TAGGED_LEN + self.demands[demand].size + stamps.unwrap_or(0)
+    }
+
+    /// Returns the time between two frames that follow each other over the link of `pacer`.
+    fn spacing(&self, pacer: Pacer) -> f64 {
+        self.stations[pacer.station].time_for(pacer.len)
+    }
+
     fn offer(&mut self, index: usize, kind: Kind, rate: f64) {
-        let (demand, int) = (&self.demands[kind.demand], self.tables.common.int);
-        let len_after = |routers: usize| {
-            let stamps =
-                int.map(|int| int::SOURCE_LEN + routers.min(int.max_hops.into()) * int.hop_len());
-            ethernet::TAGGED_LEN + demand.size + stamps.unwrap_or(0)
-        };
-        let len = len_after(kind.hops);
-        // The bytes that INT adds at each hop are too few to make a queue.
-        let service_before = kind.pacer.map_or(0.0, |pacer| self.stations[pacer].time_for(len));
+        let demand = &self.demands[kind.demand];
+        let len = self.frame_len(kind.demand, kind.hops);
+        let service_before = kind.pacer.map_or(0.0, |pacer| self.spacing(pacer));
         let station = &mut self.stations[index];
         let at = *station.places.entry(kind).or_insert(station.parts.len());
         if at == station.parts.len() {
@@ -319,6 +452,9 @@ impl<'a> Network<'a> {
                 is_periodic: false,
                 share: 1.0,
                 wait: 0.0,
+                round_robin_wait: 0.0,
+                credit_wait: 0.0,
+                coding_wait: 0.0,
             });
         }
         station.parts[at].rate += rate;
@@ -356,7 +492,8 @@ impl<'a> Network<'a> {
         let mut kind =
             Kind { input: None, pacer: None, queue: (first_lane, Some(pair.to)), demand, hops: 0 };
         let (mut index, mut survival) = (self.index(pair.from.into(), PortId::new(0)), 1.0);
-        let (rate, mut slowest) = (|index: usize| self.stations[index].table.link.rate, index);
+        let rate = |index: usize| self.stations[index].table.link.rate;
+        let mut slowest = Pacer { station: index, len: self.frame_len(demand, 0) };
         while kind.hops < self.tables.common.host_ttl.into() {
             let (station, lane) = (&self.stations[index], kind.queue.0);
             if self.failed.contains(&station.ends.into()) {
@@ -371,8 +508,11 @@ impl<'a> Network<'a> {
             let Some(choice) = self.choose(router, came, pair) else { break };
             let queue = (Lane::new(first_lane.index() + usize::from(choice.lane)), None);
             let next = self.index(router.into(), choice.port);
-            slowest = if rate(index) <= rate(slowest) { index } else { slowest };
-            let pacer = Some(if rate(index) > rate(next) { slowest } else { index });
+            let input = Pacer { station: index, len: self.frame_len(demand, kind.hops) };
+            if rate(index) <= rate(slowest.station) {
+                slowest = input;
+            }
+            let pacer = Some(if rate(index) > rate(next) { slowest } else { input });
             kind = Kind { input: Some((index, lane)), pacer, queue, demand, hops: kind.hops + 1 };
             index = next;
         }

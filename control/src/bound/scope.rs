@@ -7,29 +7,22 @@ use xorfabric_proto::settings::FlowControlKind;
 use xorfabric_proto::table::{Selection, Tables};
 
 use super::coded;
-use super::network::{Kind, Network, Part, Station};
+use super::network::{Network, Station};
 
 /// The least `xoff` under which a frame may arrive while another leaves, and nothing is paused.
 const FEWEST_FRAMES: u64 = 3;
-/// Above this load, the model knows the mean wait of all lanes better than that of each.
-const MOST_FOR_TURNS: f64 = 0.5;
-/// Beyond this many links, the model overrates what long packets wait for short or slow ones.
-const MOST_FOR_SIZES: usize = 2;
+/// A link that is suspected in a larger share of its hello intervals than this shows in the tail.
+const MOST_SUSPECTED: f64 = 1e-6;
+/// Above this load, the bursts of a link with no rate show in the mean.
+const MOST_FOR_BURSTS: f64 = 0.1;
 
 /// Why no traffic on this fabric can be predicted.
 pub(super) fn of_fabric(tables: &Tables) -> Option<String> {
     let common = &tables.common;
-    let pauses = common.flow_control != FlowControlKind::Credit && !common.lossless.is_empty();
     let reason = if !matches!(common.steering.selection, Selection::Fixed | Selection::Hash) {
-        "adaptive routing has no fixed paths; `dor`, `ecmp` and `up-down` have"
+        "adaptive routing and packet spraying have no fixed paths; `dor`, `up-down` and per-flow `ecmp` have"
     } else if tables.faults.iter().any(|fault| fault.at > Time::ZERO) {
         "a fault with an `at` changes the fabric during the run"
-    } else if pauses
-        && tables
-            .ports()
-            .any(|port| port.buffers.xoff.get() < FEWEST_FRAMES * common.max_frame() as u64)
-    {
-        "`flow_control.xoff` holds so few frames that even an idle path pauses"
     } else if common.rate_control.is_some() {
         "`[rate_control]` holds packets back by its feedback"
     } else if tables.ports().any(|port| port.fine_pfc.is_some()) {
@@ -47,6 +40,11 @@ pub(super) fn of_fabric(tables: &Tables) -> Option<String> {
 /// Marks the stations that have no steady state, or none that the model knows.
 pub(super) fn find_overloads(network: &mut Network) {
     let demands = network.demands;
+    for index in 0..network.stations.len() {
+        if let Some(reason) = of_link(network, &network.stations[index]) {
+            network.stations[index].trouble = Some(reason);
+        }
+    }
     for station in network.stations.iter_mut().filter(|station| !station.parts.is_empty()) {
         let (name, time) = (station.name(), &demands[station.parts[0].kind.demand].time);
         let mut own = station.parts.iter().map(|part| &demands[part.kind.demand]);
@@ -56,47 +54,56 @@ pub(super) fn find_overloads(network: &mut Network) {
                 "no mean: what crosses {name} has bursts, turns among targets, or different starts or stops"
             ));
         }
-        let first = &station.parts[0].kind;
-        let differs =
-            |how: fn(&Kind, &Kind) -> bool| station.parts.iter().any(|part| how(&part.kind, first));
-        if station.load > MOST_FOR_TURNS
-            && differs(|a, b| a.queue.0 != b.queue.0)
-            && differs(|a, b| a.demand != b.demand)
-        {
-            station.caveat =
-                Some(format!("its mean is rough: lanes take turns at {name}, which is busy"));
+        // A link with no rate sends what waits as one burst, whose frames all arrive with the last.
+        let burst = network.tables.common.burst(station.table);
+        station.latency += (burst - 1) as f64 * station.longest;
+        if burst > 1 && station.load > MOST_FOR_BURSTS {
+            station.no_mean =
+                Some(format!("no mean: {name} has no rate, and often sends frames in bursts"));
         }
-        if station.parts.iter().any(|part| station.round(part) > station.queue_count as f64 * 1.2) {
-            station.caveat =
-                Some(format!("its mean is rough: packets of unlike sizes take turns at {name}"));
-        }
-        if station.parts.iter().any(|part| is_outpaced(station, part)) {
-            station.caveat = Some(format!(
-                "its mean may be high: it has come far, and meets packets of a very different size or pace at {name}"
-            ));
-        }
-        if station.table.link.jitter > Time::ZERO {
-            station.trouble = Some(format!("{name} has jitter"));
-        } else if station.utilisation() >= 1.0 {
+        if station.utilisation() >= 1.0 && station.trouble.is_none() {
             let when = if is_steady { "" } else { " while all its sources are on" };
             let rate = if station.load < 1.0 { "what its credits allow" } else { "its rate" };
             let percent =
                 100.0 * if station.load < 1.0 { station.utilisation() } else { station.load };
-            let overload = format!("{name} is overloaded{when}, with {percent:.0}% of {rate}");
-            station.trouble = Some(overload + &station.trouble.take().unwrap_or_default());
+            let coding = match network.tables.common.coding {
+                Some(_) if station.load >= 1.0 && !station.table.coding.spans.is_empty() => {
+                    ", which coding cannot be relied on to drain"
+                }
+                _ => "",
+            };
+            station.trouble =
+                Some(format!("{name} is overloaded{when}, with {percent:.0}% of {rate}{coding}"));
         }
     }
     spread_trouble(network);
 }
 
-/// Whether `part` has come far, and is unlike the others at a `station`. The deficits are fitted to
-/// packets that take equal times.
-fn is_outpaced(station: &Station, part: &Part) -> bool {
-    let is_unlike = |other: &Part| {
-        other.service * 2.0 < part.service
-            || other.input().is_some() && other.service_before > other.service * 1.2
+/// Returns why the link of `station` is outside the model at any load, if it carries traffic.
+fn of_link(network: &Network, station: &Station) -> Option<String> {
+    let common = &network.tables.common;
+    let is_lossless = station.parts.iter().any(|part| common.lossless.contains(part.kind.queue.0));
+    let has_credits = is_lossless && common.flow_control == FlowControlKind::Credit;
+    let has_pauses = is_lossless && !has_credits && station.ends[1].router().is_some();
+    let control_loss = network.control_loss(station);
+    let suspected = common.hellos.map_or(0.0, |hellos| control_loss.powi(hellos.misses.into()));
+
+    let what = if station.parts.is_empty() {
+        return None;
+    } else if station.table.link.jitter > Time::ZERO {
+        "has jitter"
+    } else if has_credits && network.stations[station.reverse].table.link.jitter > Time::ZERO {
+        "gets its credits back with jitter"
+    } else if has_pauses
+        && network.ingress(station).xoff.get() < FEWEST_FRAMES * common.max_frame() as u64
+    {
+        "has a `flow_control.xoff` of so few frames that even an idle path pauses"
+    } else if suspected > MOST_SUSPECTED {
+        "loses so many hellos that it will be taken for failed"
+    } else {
+        return None;
     };
-    part.kind.hops > MOST_FOR_SIZES && station.has_queue && station.parts.iter().any(is_unlike)
+    Some(format!("{} {what}", station.name()))
 }
 
 /// Trouble reaches all traffic that meets it, and all that meets that: by pauses upstream, and by the
@@ -104,7 +111,9 @@ fn is_outpaced(station: &Station, part: &Part) -> bool {
 pub(super) fn spread_trouble(network: &mut Network) {
     let mut sets = UnionFind::new(network.stations.len());
     for (index, station) in network.stations.iter().enumerate() {
-        let detours = coded::paths(network, station).filter(|_| station.load >= 1.0).flatten();
+        let detours = coded::paths(network, station)
+            .filter(|_| station.load >= 1.0 || station.is_drained)
+            .flatten();
         station
             .parts
             .iter()
@@ -128,17 +137,4 @@ pub(super) fn spread_trouble(network: &mut Network) {
     };
     spread(|station| &mut station.trouble);
     spread(|station| &mut station.no_mean);
-    spread(|station| &mut station.caveat);
-
-    let mut constants = vec![0.0; sets.len()];
-    for (station, &set) in network.stations.iter().zip(&sets) {
-        let starting =
-            station.parts.iter().filter(|part| part.is_constant && part.input().is_none());
-        constants[set] += starting.map(|part| part.pairs).sum::<f64>();
-    }
-    for (station, _) in
-        network.stations.iter_mut().zip(&sets).filter(|(_, set)| constants[**set] > 1.0)
-    {
-        station.caveat = Some("its mean is rough: how constant sources meet depends on their phases, which the seed sets".into());
-    }
 }

@@ -5,20 +5,21 @@
 //! add up. So the pair's own burst is paid once, and the latencies, being independent, are not all long
 //! at the same time.
 
-use xorfabric_proto::wire::ethernet;
-
-use super::curves::{self, Term};
+use super::curves::{self, SHAPING_WEIGHTS, Term};
 use super::mixture::{Ladder, RUNGS};
-use super::network::{Batch, Hop};
+use super::network::{Batch, Hop, Station};
 
 /// The chances that the bounds on p99 and p99.9 may leave. They are a twentieth of what those
 /// percentiles allow, so that by Markov's inequality at least 19 runs of 20 keep them, however short.
 pub(super) const ODDS: [f64; 2] = [0.01 / 20.0, 0.001 / 20.0];
 /// The parts of the spare rate that are tried for the pair itself. The others' curves get the rest.
 const SPLITS: [f64; 9] = [0.003, 0.02, 0.06, 0.15, 0.3, 0.5, 0.7, 0.9, 1.0];
-
-/// The weights that are tried for the main input's arrival curve. That of its link's rate gets the rest.
-const WEIGHTS: [f64; 7] = [1.0, 0.75, 0.5, 0.3, 0.15, 0.05, 0.0];
+/// A constant source's phase drifts, so that a gap is shorter than the mean by up to this share.
+pub(super) const DRIFT: f64 = 0.05;
+/// The most of a link's spare rate that is set aside for that drift.
+const SPARE_FOR_DRIFT: f64 = 0.1;
+/// A frame that has waited may start between two nanoseconds, and its arrival is rounded up.
+const ROUNDING: f64 = 1e-9;
 
 /// A station at which the pair can meet a queue.
 #[derive(Clone, Copy)]
@@ -28,14 +29,17 @@ struct Server<'a> {
     rate: f64,
     /// Whether the pair's queue is taken to get only the turns that it is sure of, whatever the others hold.
     is_apart: bool,
+    /// Whether the main input counts as limited by its link's rate.
+    is_shaped: bool,
 }
 
 impl<'a> Server<'a> {
     fn new(hop: Hop<'a>, rate: f64) -> Self {
-        let shared = Self { hop, rate: rate * hop.survival, is_apart: false };
+        let shared = Self { hop, rate: rate * hop.survival, is_apart: false, is_shaped: true };
         let apart = Self { is_apart: true, ..shared };
         let wait = |server: Self| {
-            server.backlog(true, 0.0).map_or(f64::MAX, |term| term.quantile(ODDS[0]))
+            let turns = if server.is_apart { server.turns().start } else { 0.0 };
+            server.backlog(true, 0.0).map_or(f64::MAX, |term| term.quantile(ODDS[0]) + turns)
         };
         let can_part = hop.station.queue_count > 1 && hop.station.batch(hop.part).queue.is_some();
         if can_part && wait(apart) < wait(shared) { apart } else { shared }
@@ -69,7 +73,7 @@ impl<'a> Server<'a> {
     /// What the other queues' turns take before the first of its own.
     fn turns(&self) -> Term {
         let station = self.hop.station;
-        let start = station.longest * station.slowdown * (station.queue_count - 1) as f64;
+        let start = station.first_turn(self.hop.part) * station.slowdown.max(1.0);
         Term { mass: station.utilisation(), start, scale: 0.0 }
     }
 
@@ -80,7 +84,9 @@ impl<'a> Server<'a> {
     /// For how long the random ones of those hold the pair up, if so much of the server is `taken`.
     fn backlog(&self, own: bool, taken: f64) -> Option<Term> {
         let periodic = self.arrivals(own).filter(|arrival| arrival.0.is_periodic);
-        let capacity = 1.0 - taken - periodic.map(|(_, service, rate)| service * rate).sum::<f64>();
+        let periodic: f64 = periodic.map(|(_, service, rate)| service * rate).sum();
+        let drift = 1.0 + drift_as_rate(self.hop.station) * DRIFT / (1.0 - DRIFT);
+        let capacity = 1.0 - taken - periodic * drift;
         let random = |weight| {
             let random = self.arrivals(own).filter(|arrival| !arrival.0.is_periodic);
             random.map(move |(batch, service, rate)| {
@@ -88,8 +94,6 @@ impl<'a> Server<'a> {
             })
         };
         let plain = Term::backlog(random(1.0), capacity)?;
-        // The main input also brings no more than its link's rate and one frame, and so no more than any
-        // weighted mean of the two curves.
         let shaped = |(pace, &weight): (f64, &f64)| {
             let scale =
                 Term::backlog(random(weight), capacity - (1.0 - weight) * pace * self.slowdown())?
@@ -97,10 +101,15 @@ impl<'a> Server<'a> {
             let frame = (1.0 - weight) * self.hop.station.longest * self.slowdown();
             Some(Term { start: frame - plain.mass.ln() * scale, scale, ..plain })
         };
-        let pace = self.hop.station.main_input.filter(|_| plain.mass > 0.0).map(|main| main.1);
+        let pace = self
+            .hop
+            .station
+            .main_input
+            .filter(|_| self.is_shaped && plain.mass > 0.0)
+            .map(|main| main.1);
         let shaped = pace
             .into_iter()
-            .flat_map(|pace| WEIGHTS[1..].iter().map(move |weight| (pace, weight)))
+            .flat_map(|pace| SHAPING_WEIGHTS.iter().map(move |weight| (pace, weight)))
             .map_while(shaped);
         let size = |term: &Term| term.start + 3.0 * term.scale;
         shaped
@@ -128,13 +137,21 @@ pub(super) fn along(path: &[Hop], rate: f64, is_poisson: bool) -> [Ladder; 2] {
     // A link that the pair has to itself and the next one also concatenate exactly: time spent before
     // the first costs only what others bring to the second meanwhile.
     if let [alone, next, ..] = &servers[..]
+        && each_hop.len() > 1
         && !alone.is_shared()
         && alone.service() <= next.service()
     {
         let others = (1.0 - next.rate * next.service()) * next.stretch();
         each_hop[0] = each_hop[0].times(others.min(1.0));
+        // The second must then see the pair's burst as it left the source, not as the first has spaced it.
+        let is_shaped = !next.hop.station.batch(next.hop.part).is_main;
+        if let Some(backlog) = (Server { is_shaped, ..*next }).backlog(true, 0.0) {
+            each_hop[1] = backlog;
+        }
     }
-    let mut bounds = RUNGS.map(|odds| curves::union_quantile(&each_hop, odds));
+    let mut bounds: Ladder = std::array::from_fn(|rung| {
+        by_hop[rung].min(curves::union_quantile(&each_hop, RUNGS[rung]))
+    });
 
     let splits = SPLITS.iter().filter_map(|&split| concatenate(&servers, rate, split, is_poisson));
     let guessed = splits.map(|terms| (curves::rough_quantile(&terms, ODDS[0]), terms));
@@ -146,15 +163,31 @@ pub(super) fn along(path: &[Hop], rate: f64, is_poisson: bool) -> [Ladder; 2] {
     [bounds, by_hop].map(|ladder| ladder.map(|bound| bound + certain))
 }
 
-/// What a packet may have to wait for at any time: a control frame, a packet of each constant pair, and
-/// a longer frame that it has caught up with.
+/// Returns the weight, from 0 to 1, with which the drift of constant sources counts as a higher rate.
+///
+/// Such a source keeps to two arrival curves: one packet and a rate that is higher by its drift, or two
+/// packets and its mean rate. So it keeps to any weighted mean of them.
+fn drift_as_rate(station: &Station) -> f64 {
+    let spare = 1.0 - station.utilisation();
+    let drift = station.constant_load * station.slowdown * DRIFT / (1.0 - DRIFT);
+    (SPARE_FOR_DRIFT * spare / drift).min(1.0)
+}
+
+/// Returns what a packet may have to wait for at any time: a control frame, the burst of each constant
+/// pair, and a longer frame that it has caught up with.
 fn certain_delay(&Hop { station, part, .. }: &Hop) -> f64 {
-    let own = if part.is_constant { part.service } else { 0.0 };
-    let constants =
-        if station.has_queue { (station.constant_burst - own) * station.slowdown } else { 0.0 };
+    let mut constants = 0.0;
+    if station.has_queue && station.constant_burst > 0.0 {
+        let own = if part.is_constant { part.service } else { 0.0 };
+        // A source's gaps are never shorter than its own link needs.
+        let is_lone_source = part.input().is_none() && station.parts.len() == 1;
+        let is_spaced = is_lone_source && part.pairs == 1.0 && station.slowdown <= 1.0;
+        let packets = if is_spaced { 1.0 } else { 2.0 - drift_as_rate(station) };
+        constants = (station.constant_burst * packets - own) * station.slowdown;
+    }
     let longer = if part.input().is_some() { station.longest - part.service } else { 0.0 };
 
-    station.time_for(ethernet::MIN_FRAME) + constants / part.share + longer + station.latency
+    station.control_frame + constants / part.share + longer + station.latency + ROUNDING
 }
 
 /// The latency of each server, and the time for the pair's own burst, if it is served at its `rate` and
