@@ -32,7 +32,7 @@ pub fn has_ipv6(tables: &Tables) -> bool {
 /// TCP did so too, each mark would cut the rate twice.
 pub fn needs_tcp_ecn(tables: &Tables) -> bool {
     let rate_control = tables.common.rate_control.as_ref();
-    tables.common.marking.is_some()
+    tables.ports().any(|port| port.marking.is_some())
         && !rate_control.is_some_and(|table| table.signal().needs_marks())
 }
 
