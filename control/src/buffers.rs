@@ -77,7 +77,7 @@ pub(crate) fn thresholds(
     common: &Common,
     enough: Bytes,
 ) -> Result<Buffers, Invalid> {
-    let frame = Bytes::new(common.max_frame() as u64);
+    let frame = Bytes::new(common.usual_frame() as u64);
     let lanes = common.lanes.data().iter().count() as u64;
     let buffer = *settings.buffer.get_or_insert(enough.max(DEFAULT_BUFFER));
     if buffer < frame {
@@ -123,7 +123,11 @@ fn pooling(
     common: &Common,
     part: Bytes,
 ) -> Result<Option<Pooling>, Invalid> {
-    let (frame, lanes) = (Bytes::new(common.max_frame() as u64), common.lossless);
+    let (frame, lanes) = (Bytes::new(common.usual_frame() as u64), common.lossless);
+    if settings.reserve == Some(Bytes::default()) {
+        let remedy = format!("give at least a frame, {frame}");
+        return Err(Invalid::new("flow_control.reserve", "it cannot be 0", remedy));
+    }
     if let Some(alpha) = settings.alpha.filter(|alpha| !ALPHAS.contains(alpha)) {
         let remedy = format!("give {} to {}", ALPHAS.start(), ALPHAS.end());
         return Err(Invalid::new("flow_control.alpha", format!("it cannot be {alpha}"), remedy));
@@ -185,9 +189,10 @@ pub(crate) fn set_headroom(tables: &mut Tables) {
     for (port, delay) in tables.routers.iter_mut().flat_map(|router| &mut router.ports).zip(delays)
     {
         let rooms = port.coding.ends.iter().fold(Bytes::default(), |sum, end| sum + end.room);
-        // With credits, all that is in flight has its room already.
+        // With credits, all that is in flight has its room already, but for the INT of a detour.
+        let detour = Bytes::new((common.detour_room * common.burst(port)) as u64);
         let (reserved, beyond) = match has_credits(common) {
-            true => (port.buffers.xoff, Bytes::default()),
+            true => (port.buffers.xoff, detour),
             false if port.peer.host().is_some() => {
                 (Bytes::default(), in_flight(common, port, delay))
             }

@@ -136,7 +136,7 @@ pub(crate) fn set(
     has_cycles: bool,
     warnings: &mut Vec<String>,
 ) -> Result<(), Invalid> {
-    let (written, frame) = (&mut settings.flow_control, tables.common.max_frame());
+    let (written, frame) = (&mut settings.flow_control, tables.common.usual_frame());
     let round_trip = tables.ports().map(|port| port.link.round_trip(frame)).max();
     let has_pool = tables.ports().any(|port| port.buffers.pooling.is_some());
     let has_storm = tables.faults.iter().any(|fault| fault.action == Condition::PauseStorm);

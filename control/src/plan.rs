@@ -404,6 +404,7 @@ fn packets(
         }
         int.max_hops = hops as u8;
         common.int = Some(int);
+        common.detour_room = hops.saturating_sub(whole) * int.hop_len();
         common.fabric_mtu += int::SOURCE_LEN + hops * int.hop_len();
     }
     if common.rate_control.is_some() {

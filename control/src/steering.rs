@@ -73,20 +73,20 @@ pub(crate) fn set(
         flowlet_gap: routing.flowlet_gap.unwrap_or_default(),
     });
 
+    let frame = Bytes::new(frame as u64);
+    if let Some(buffer) = routing.reorder_buffer.filter(|&buffer| buffer < frame) {
+        let cause = format!("{buffer} cannot hold one frame");
+        let remedy = format!("give at least {frame}, or set `in_order = false`");
+        return Err(Invalid::new("routing.reorder_buffer", cause, remedy));
+    }
     if routing.in_order != Some(true) {
         if routing.reorder_buffer.is_some() {
             warnings.push("routing.reorder_buffer has no effect where no order is restored".into());
         }
         return Ok(());
     }
-    let frame = Bytes::new(frame as u64);
     let along_path = backlog.max(crate::buffers::DEFAULT_BUFFER) * (usual.routers as u64 + 1);
     let buffer = *routing.reorder_buffer.get_or_insert(along_path * REORDER_BUFFERS);
-    if buffer < frame {
-        let cause = format!("{buffer} cannot hold one frame");
-        let remedy = format!("give at least {frame}, or set `in_order = false`");
-        return Err(Invalid::new("routing.reorder_buffer", cause, remedy));
-    }
     common.reordering = Some(build!(Reordering { buffer, least_ttl: routers as u8 + 1 }));
     Ok(())
 }

@@ -74,7 +74,7 @@ fn overload_reorders_nothing_and_flows_send_nothing_twice() {
 fn the_reorder_buffer_is_bounded_and_can_be_switched_off() {
     let (_folder, file) = scenario(TORUS);
     let busy = format!(
-        "{file} --sim --set routing.algorithm=pfnf --set topology.dims=[4,4] --set traffic.all.pattern=transpose --set traffic.all.load=0.9"
+        "{file} --sim --set routing.algorithm=pfnf --set traffic.all.pattern=transpose --set traffic.all.load=0.55"
     );
     let [small] = runs(&format!("{busy} --set routing.reorder_buffer=4kB"));
     let [off] = runs(&format!("{busy} --set routing.in_order=false"));

@@ -94,7 +94,7 @@ fn check_counts_what_would_be_built() {
     );
 
     let fat_tree = xorfabric("check incast --json --set traffic.probe.class=5").with_code(0).json();
-    assert_eq!(counts.map(|key| number(&fat_tree, key)), [16.0, 20.0, 48.0, 1.0, 1604.0, 0.0]);
+    assert_eq!(counts.map(|key| number(&fat_tree, key)), [16.0, 20.0, 48.0, 1.0, 1684.0, 0.0]);
     assert_eq!(
         (&fat_tree["priorities"], &fat_tree["algorithm"]),
         (&json!({ "0": [0], "5": [5] }), &json!("ecmp"))

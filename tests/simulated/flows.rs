@@ -98,13 +98,13 @@ fn flows_finish_in_spite_of_loss_and_faults_and_their_packets_add_up() {
             );
         }
     }
-    // Nothing arrives, so no acknowledgement is among the drops.
+    // Nothing arrives, so no ACK is among the drops. The probes are, since the link lost all that it carried.
     let [run] = runs(&format!(
         "{file} --sim --set traffic.t.to=h1 --set topology.link=[{{ends=['h0','r0'],loss=1.0}}] --set drain_timeout=5ms"
     ));
     assert_eq!(
-        [total(&run, "lost"), flows(&run, "unfinished")],
-        [number(&run, "fabric.drops.link_loss"), 1.0]
+        [total(&run, "lost"), number(&run, "fabric.drops.link_loss"), flows(&run, "unfinished")],
+        [total(&run, "sent"), number(crate::link(&run, "h0", "r0"), "packets"), 1.0]
     );
 }
 

@@ -86,7 +86,7 @@ fn the_slower_link_of_a_host_counts_against_its_flow() {
         let run =
             xorfabric(&format!("run {file} --sim --json --set fault=[{{link=['h0','{dead}']}}]"))
                 .with_code(0);
-        assert!(run.stderr.contains("a host counts once for each of its links"), "{}", run.stderr);
+        assert!(!run.stderr.contains("no route"), "{}", run.stderr);
         number(&run.json()["runs"][0], "traffic.t.flows.slowdown.max")
     };
     let [fast, slow] = ["r1", "r0"].map(slowdown);

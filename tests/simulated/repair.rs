@@ -105,8 +105,40 @@ fn it_works_beside_int_coding_credits_and_full_size_packets() {
 }
 
 #[test]
+fn repair_does_not_answer_congestion_with_more_bytes() {
+    let (_folder, file) = crate::scenario(
+        "duration = '50ms'\nwarmup = '10ms'\nflow_control.kind = 'none'\n\
+         topology = { kind = 'mesh', dims = [2], hosts_per_router = 3, rate = '10G', delay = '1us' }\n\
+         traffic = [{ name = 'a', from = ['h0', 'h1', 'h2'], to = 'h3', arrivals = 'poisson' }]",
+    );
+    for (seed, load, loss) in [(1, 0.36, 0.0), (2, 0.8, 0.0), (3, 0.4, 0.005)] {
+        let [off, with @ ..] = runs::<3>(&format!(
+            "{file} --sim --set seed={seed} --set traffic.a.load={load} --set topology.loss={loss} \
+             --vary repair.segment=off,dynamic,16"
+        ));
+        for run in with {
+            let ratio = total(&run, "throughput_bps") / total(&off, "throughput_bps");
+            assert!(ratio >= 0.97, "{load}, {}: {ratio}", run["varied"]);
+        }
+    }
+}
+
+#[test]
+fn the_timers_of_a_fixed_segment_follow_the_path() {
+    let flows = "--set traffic=[{name='f',from='h0',to='h15',load=0.3,flows={size='50kB'}}]";
+    let quick = "--set topology.rate=10G --set topology.delay=1us --set duration=30ms";
+    for run in runs::<3>(&format!(
+        "lossy-path --sim {quick} {flows} --set repair={{segment=16}} --vary seed=1,2,3"
+    )) {
+        assert!(number(&run, "fabric.repaired_packets") > 0.0);
+        // The base RTT is 20 µs.
+        assert!(number(&run, "traffic.f.flows.completion_ns.max") < 3e6, "{}", run["traffic"]);
+    }
+}
+
+#[test]
 fn packets_that_overtake_each_other_are_neither_lost_nor_repeated() {
-    let sprayed = "torus-load --sim --set duration=1ms --set warmup=0s --set routing={algorithm='pfnf',granularity='packet'} \
+    let sprayed = "torus-load --sim --set duration=1ms --set warmup=0s --set routing={algorithm='pfnf',in_order=false} \
         --set traffic.all.load=0.5 --set repair.segment=dynamic";
     let [clean, lossy] = runs(&format!("{sprayed} --vary topology.loss=0,0.01"));
     assert_eq!(

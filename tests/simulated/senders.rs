@@ -43,6 +43,21 @@ fn an_incast_without_rate_control_is_held_by_pfc_and_sends_nothing_twice() {
 }
 
 #[test]
+fn under_tail_drop_it_still_finishes() {
+    let traffic = format!(
+        "traffic = [{{ name = 'in', from = {}, to = 'h0', flows = {{ size = '1MB' }} }}]",
+        hosts(1..17)
+    );
+    let keys =
+        format!("duration = '1ms'\ndrain_timeout = '30ms'\nflow_control.kind = 'none'\n{traffic}");
+    let (_folder, file) = star(17, "100G", &keys);
+    for run in runs::<3>(&format!("{file} --sim --vary seed=1,2,3")) {
+        assert!(total(&run, "lost") > 0.0);
+        assert_eq!(run["traffic"]["in"]["flows"]["finished"], 16);
+    }
+}
+
+#[test]
 fn equal_sources_get_equal_shares_under_tail_drop() {
     for (count, load) in [(2, 0.7), (3, 0.5), (4, 0.3), (2, 1.0), (3, 2.0)] {
         let source =

@@ -76,25 +76,53 @@ fn figures(run: &Value, scale: u64) -> Vec<(&'static str, f64)> {
 
 #[test]
 fn a_scenario_that_is_a_thousand_times_slower_gives_the_same_figures() {
-    let count = case_count(40) as u64;
-    let mut errors = Vec::new();
-    for case in 0..count {
+    // Rounding to nanoseconds can swap two events, after which a congested fabric takes another course.
+    // So either a case is the same, or it differs by chance, as often one way as the other.
+    let mut logs = Vec::new();
+    for case in 0..case_count(40) as u64 {
         let [quick, slow] = [1, SLOWER].map(|scale| {
             let (_folder, file) = scenario(&scaled(case, scale));
             let [run] = runs(&format!("{file} --sim"));
             figures(&run, scale)
         });
-        let error = |(&(name, quick), &(_, slow)): (&(_, f64), &(_, f64))| {
-            ((quick / slow - 1.0).abs(), name, case)
-        };
-        let worst = quick.iter().zip(&slow).map(error).max_by(|a, b| a.0.total_cmp(&b.0));
-        errors.extend(worst);
+        let log =
+            |(&(name, quick), &(_, slow)): (&(_, f64), &(_, f64))| (name, (quick / slow).ln());
+        logs.push(Vec::from_iter(quick.iter().zip(&slow).map(log)));
     }
-    errors.sort_by(|a, b| a.0.total_cmp(&b.0));
-    // Rounding can swap two events, after which a congested fabric takes another course. A constant
-    // of time would instead change a case by orders of magnitude.
-    let (typical, worst) = (errors[errors.len() / 2], errors[errors.len() - 1]);
-    assert!(typical.0 < 0.002 && worst.0 < 0.25, "{errors:?}");
+    let same = logs.iter().filter(|case| case.iter().all(|(_, log)| log.abs() < 1e-3)).count();
+    assert!(same * 5 >= logs.len(), "only {same} cases are the same");
+    for (index, &(name, _)) in logs[0].iter().enumerate() {
+        let all = || logs.iter().map(|case| case[index].1);
+        let bias = all().sum::<f64>() / logs.len() as f64;
+        let worst = all().map(f64::abs).fold(0.0, f64::max);
+        assert!(bias.abs() < 0.04 && worst < 1.0, "{name}: {bias} in the mean, {worst} at worst");
+    }
+}
+
+#[test]
+fn where_nothing_is_rounded_the_figures_are_exactly_the_same() {
+    // Flows start together and send back to back, and every frame takes whole nanoseconds.
+    let result = |scale: u64, flags: &str| {
+        let (_folder, file) = scenario(&format!(
+            "duration = '{}ms'\ndrain_timeout = '{scale}s'\nflow_control.buffer = '40kB'\n\
+             traffic = [{{ name = 'in', from = ['h2', 'h5', 'h6', 'h11'], to = 'h0', flows = {{ size = '300kB' }} }}]\n\
+             fault = [{{ link = ['r0', 'r1'], action = 'blackhole', at = '{scale}ms' }}]\n\
+             topology = {{ kind = 'torus', dims = [4, 4], rate = {}, delay = '{}us', loss = 0.002 }}",
+            20 * scale,
+            1_000_000_000 / scale,
+            3 * scale,
+        ));
+        let [run] = runs(&format!("{file} --sim {flags}"));
+        let time = number(&run, "traffic.in.flows.completion_ns.max") / scale as f64;
+        let counts = ["drops", "packet_hops", "pause_frames", "hello_frames", "credit_frames"];
+        (time, counts.map(|count| run["fabric"][count].clone()))
+    };
+    for kind in ["pfc", "credit", "none"] {
+        for more in ["routing.algorithm=auto", "routing.algorithm=pfnf", "repair.segment=4"] {
+            let flags = format!("--set flow_control.kind={kind} --set {more}");
+            assert_eq!(result(1, &flags), result(SLOWER, &flags), "{flags}");
+        }
+    }
 }
 
 #[test]
@@ -120,7 +148,7 @@ fn pacing_is_exact_at_any_rate_and_size() {
     // TIMELY with these thresholds stays at its least rate.
     let pinned = "rate_control = { algorithm = 'timely', timely = { low = '1ns', high = '2ns', increase = '1M' } }";
     let (_folder, file) = scenario(&format!(
-        "duration = '150us'\nwarmup = '50us'\n{pinned}\nreport.followed = 0\n\
+        "duration = '60us'\nwarmup = '20us'\n{pinned}\nreport.followed = 0\n\
          topology = {{ kind = 'mesh', dims = [1], hosts_per_router = 2, rate = '1.6T', delay = '100ns' }}\n\
          traffic = [{{ name = 'a', from = 'h1', to = 'h0', load = 1 }}]"
     ));

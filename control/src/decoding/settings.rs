@@ -36,7 +36,7 @@ pub(crate) fn set(
     let limit_of = |buffers: Buffers| if is_lossy { buffers.buffer } else { buffers.xoff };
     let limit = limit_of(usual_buffers);
     // Unless it is given, only the budget limits a segment, and the room for the decoder's burst.
-    let in_room = ((limit.get() * 3 / 5) as usize / common.max_frame()).max(USUAL_GROUP);
+    let in_room = ((limit.get() * 3 / 5) as usize / common.usual_frame()).max(USUAL_GROUP);
     let in_budget = (budget.as_nanos() / frame_time.as_nanos().max(1)) as usize;
     let (usual, most) = match drain {
         Drain::Xor | Drain::Detour => (USUAL_GROUP, MAX_GROUP),
@@ -57,7 +57,7 @@ pub(crate) fn set(
     }
     settings.group = Some(group);
 
-    let with_margin = |frames| Bytes::new(((frames + DRAIN_MARGIN) * common.max_frame()) as u64);
+    let with_margin = |frames| Bytes::new(((frames + DRAIN_MARGIN) * common.usual_frame()) as u64);
     // A queue that waited for the longest segment would cost more delay than decoding does.
     let awaited = match drain {
         Drain::Segment if group > USUAL_GROUP => USUAL_GROUP + (group - USUAL_GROUP) / 3,

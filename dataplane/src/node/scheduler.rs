@@ -15,7 +15,7 @@ pub(crate) struct Scheduler {
 
 impl Scheduler {
     pub(crate) fn new(common: &Common) -> Self {
-        let full = ethernet::wire_len(common.max_frame()) as i32;
+        let full = ethernet::wire_len(common.usual_frame()) as i32;
         let mut quantum = [full; Lane::COUNT];
         if let Some(recovery) = common.lanes.recovery() {
             quantum[recovery.index()] = (full / RECOVERY_WEIGHT as i32).max(1);

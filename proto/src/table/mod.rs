@@ -129,6 +129,8 @@ pub struct Common {
     pub host_ttl: u8,
     /// The largest payload of a frame between nodes, with room for all headers that nodes add.
     pub fabric_mtu: usize,
+    /// The part of that which only INT on a detour around a fault can use.
+    pub detour_room: usize,
     /// The priorities.
     pub lanes: LanePlan,
     /// How a router picks among its choices.
@@ -213,6 +215,11 @@ impl Common {
     /// Whether the hosts' MTU is enough for IPv6.
     pub fn carries_ipv6(&self) -> bool {
         self.host_mtu >= ipv6::MIN_MTU
+    }
+
+    /// The longest frame while no link has failed. Thresholds that count in frames go by this.
+    pub fn usual_frame(&self) -> usize {
+        self.max_frame().saturating_sub(self.detour_room).max(1)
     }
 
     /// The longest frame between nodes, without its check sequence.

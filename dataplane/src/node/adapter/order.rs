@@ -89,6 +89,8 @@ pub(super) struct Order {
     timers: BinaryHeap<Reverse<(Time, Peer)>>,
     #[expect(clippy::vec_box, reason = "they move to and from `sources`")]
     spare: Vec<Box<Held>>,
+    /// When the routes last changed. Packets that waited at a failed link go on only then.
+    rerouted_at: Time,
     held_bytes: u64,
     /// The most that `held_bytes` has been.
     pub(super) peak_bytes: u64,
@@ -113,6 +115,7 @@ impl Order {
             sources: FxHashMap::default(),
             timers: BinaryHeap::new(),
             spare: Vec::new(),
+            rerouted_at: Time::ZERO,
             held_bytes: 0,
             peak_bytes: 0,
             released: Queue::default(),
@@ -240,7 +243,8 @@ impl Order {
         let longest = self.longest_wait(peer, path);
         let is_loss_likely = path.is_lossy || since < source.lossy_until;
         let usual = (path.idle_delay + source.skew) * 2;
-        Some(since + if is_loss_likely { usual.min(longest) } else { longest })
+        let brief = since.max(self.rerouted_at) + usual;
+        Some(if is_loss_likely { brief.min(since + longest) } else { since + longest })
     }
 
     fn arm(&mut self, peer: Peer, source: &Source) {
@@ -280,6 +284,7 @@ impl Order {
 
     /// Notes that the routes have changed after a fault, so any gap that opens about `now` is likely to be a loss.
     pub(super) fn expect_loss(&mut self, now: Time) {
+        self.rerouted_at = now;
         let mut sources = std::mem::take(&mut self.sources);
         for (&peer, source) in &mut sources {
             let until = now + self.paths.to(peer.0).loaded_delay;

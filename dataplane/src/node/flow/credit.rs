@@ -64,7 +64,7 @@ pub(crate) struct Credit {
 
 impl Credit {
     pub(super) fn new(common: &Common, port: &PortTable) -> Self {
-        let (room, frame) = (port.buffers.xoff.get() as i64, common.max_frame() as i64);
+        let (room, frame) = (port.buffers.xoff.get() as i64, common.usual_frame() as i64);
         let mut credit = Self {
             lossless: common.lossless,
             room,

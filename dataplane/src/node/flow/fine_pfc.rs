@@ -102,7 +102,7 @@ impl FinePfc {
             settings: port.fine_pfc?,
             int: common.int?,
             lossless: common.lossless,
-            frame: common.max_frame() as u64,
+            frame: common.usual_frame() as u64,
             ends: [node, port.peer],
             line: 0,
             nominal: 0,

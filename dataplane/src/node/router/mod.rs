@@ -55,6 +55,9 @@ pub(crate) struct Router {
 impl Logic for Router {
     fn handle_frames(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
         let (mut run, mut latest, now) = (Run::NONE, None, env.now);
+        if let Some(crowded) = self.switch.crowded_and_due(now) {
+            self.serve_early(env, crowded);
+        }
         let may_owe_credit = self.switch.ports[port.index()].hear(env, &mut frames);
         let mut waiting = self.waiting_lanes(port);
         self.switch.wake_watchdog(now);
@@ -307,6 +310,17 @@ impl Router {
     }
 
     #[inline]
+    /// Serves a crowded `port` that is due, and any other such, before this instant's arrivals.
+    #[cold]
+    fn serve_early(&mut self, env: &mut Env, port: PortId) {
+        let mut next = Some(port);
+        while let Some(port) = next {
+            self.serve(env, port);
+            self.reschedule(env.now, port);
+            next = self.switch.crowded_and_due(env.now);
+        }
+    }
+
     fn reschedule(&mut self, now: Time, port: PortId) {
         if self.blockages.is_on() {
             self.blockages.update(now, port, self.switch.ports[port.index()].stuck());

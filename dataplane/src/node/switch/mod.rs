@@ -30,6 +30,8 @@ pub(crate) struct Switch {
     lossless: LaneSet,
     lossy: LaneSet,
     uncharged: usize,
+    /// Whether any lossy lane has ever been full.
+    has_overflowed: bool,
     has_meters: bool,
     /// With end-to-end repair, what lies before its shim in a packet.
     repair_dress: Option<Dress>,
@@ -140,6 +142,7 @@ impl Switch {
             lossless: common.lossless,
             lossy: common.lanes.data().without(common.lossless),
             uncharged: 0,
+            has_overflowed: false,
             has_meters: common.int.is_some_and(|int| int.has_meters),
             repair_dress: common.repair.map(|_| Dress::of(common)),
             watchdog_tick: (common.watchdog)

@@ -38,6 +38,7 @@ impl Switch {
 
     /// Drops a packet for which there is no room, or by chance the one that has just taken the last.
     fn overflow(&mut self, env: &mut Env, port: PortId, lane: Lane, frame: Frame) {
+        self.has_overflowed = true;
         let link = &self.ports[port.index()].link;
         let egress = &mut self.egress[port.index()];
         let is_open = egress.contest.sent == link.packets
@@ -63,6 +64,22 @@ impl Switch {
             self.egress[port.index()].queues[lane.index()].push(&mut env.pool, kept);
             env.discard(dropped, DropReason::BufferFull);
         }
+    }
+
+    /// Returns a port that is due to send `now`, and whose buffer is over half full.
+    ///
+    /// Such a port must be served before the packets that arrive at the same instant. Otherwise rounding
+    /// to nanoseconds would decide which contest those join, and always for the same sender.
+    #[inline(always)]
+    pub(in crate::node) fn crowded_and_due(&self, now: Time) -> Option<PortId> {
+        let is_crowded = |port: usize| {
+            let state = &self.ports[port];
+            self.due[port] <= now
+                && state.link.is_paced()
+                && state.depth.level() > self.egress[port].buffer / 2
+        };
+        let mut ports = 0..if self.has_overflowed { self.ports.len() } else { 0 };
+        ports.find(|&port| is_crowded(port)).map(PortId::new)
     }
 
     /// Marks a packet that finds its port's buffer over half full. Its destination then does not take
