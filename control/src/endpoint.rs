@@ -1,6 +1,7 @@
 //! Where a daemon listens and its clients connect: a Unix socket of one user, or TCP with mutual TLS.
 
 use std::net::TcpListener;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::net::UnixListener;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
@@ -98,7 +99,8 @@ pub struct Listener(Socket);
 
 enum Socket {
     /// Its file is removed at the end.
-    Unix(UnixListener, PathBuf),
+    /// With its path, and the inode of its file there.
+    Unix(UnixListener, PathBuf, u64),
     Tcp(TcpListener, TlsAcceptor),
 }
 
@@ -116,7 +118,9 @@ impl Door {
     /// Starts to listen.
     pub fn open(&self) -> io::Result<Listener> {
         Ok(Listener(match &self.0 {
-            Way::Unix(path) => Socket::Unix(http::listen(path)?, path.clone()),
+            Way::Unix(path) => {
+                Socket::Unix(http::listen(path)?, path.clone(), path.symlink_metadata()?.ino())
+            }
             Way::Tcp(place, tls) => Socket::Tcp(TcpListener::bind(place)?, tls.clone()),
         }))
     }
@@ -132,7 +136,7 @@ impl Listener {
         };
         let accept = async {
             match &self.0 {
-                Socket::Unix(socket, _) => {
+                Socket::Unix(socket, ..) => {
                     socket.set_nonblocking(true)?;
                     let mut socket = tokio::net::UnixListener::from_std(socket.try_clone()?)?;
                     loop {
@@ -170,7 +174,10 @@ impl Listener {
 
 impl Drop for Listener {
     fn drop(&mut self) {
-        if let Socket::Unix(_, path) = &self.0 {
+        // Another program may have put a file of its own there since.
+        if let Socket::Unix(_, path, inode) = &self.0
+            && path.symlink_metadata().is_ok_and(|found| found.ino() == *inode)
+        {
             let _ = std::fs::remove_file(path);
         }
     }
