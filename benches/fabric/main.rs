@@ -27,6 +27,7 @@ mod simulation;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod tcp;
+mod verdicts;
 #[path = "../../tests/support/wire.rs"]
 mod wire;
 mod workloads;
@@ -35,8 +36,9 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 const ROUNDS: usize = 5;
 const BACKENDS: [&str; 2] = ["af_xdp", "af_packet"];
-const BENCHMARKS: [(&str, fn()); 22] = [
+const BENCHMARKS: [(&str, fn()); 23] = [
     ("hot-spot", hot_spot::run),
+    ("verdicts", verdicts::run),
     ("tcp", tcp::run),
     ("footprint", footprint::run),
     ("forwarding", forwarding::run),

@@ -93,6 +93,15 @@ impl Recorder {
         }
     }
 
+    /// Removes and returns all samples. The recorder keeps its memory, so it need not grow again.
+    pub(crate) fn take(&mut self) -> Self {
+        let taken = self.clone();
+        self.histogram.reset();
+        self.sum = 0;
+        self.max = 0;
+        taken
+    }
+
     /// Adds all samples of `other`.
     pub fn merge(&mut self, other: &Self) {
         // As in `record_many`, this grows to fit.

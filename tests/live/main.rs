@@ -26,6 +26,7 @@ mod standing;
 #[path = "../support/mod.rs"]
 mod support;
 mod testbed;
+mod verdicts;
 mod watching;
 #[path = "../support/wire.rs"]
 mod wire;

@@ -27,6 +27,7 @@ mod report;
 mod router_file;
 mod routing;
 mod senders;
+mod saturation;
 mod sharing;
 mod side_effects;
 mod spans;

@@ -30,7 +30,7 @@ pub use census::Census;
 pub use flows::FlowReport;
 pub use live::{
     Attachment, CROSSING_WINDOW, Call, Caller, CollectedHop, Findings, Live, LiveOptions,
-    LiveRouter, Member, MemberOptions, RouterStats, Seat, Testbed, Timing, Word, machine_instant,
+    LiveRouter, Member, MemberOptions, RouterStats, Seat, Stall, StallLog, Testbed, Timing, TimingSamples, Word, machine_instant,
     machine_time, pin_to_current_core,
 };
 pub use meters::{History, Interval, LinkMeters, Meters};

@@ -72,6 +72,9 @@ fn unreachable(root: HostId, pairs: &[[HostId; 2]], cause: &str) -> Error {
     ))
 }
 
+/// The lateness that live timeouts allow for, unless `engine.tolerance` gives another.
+const USUAL_LATENESS: Time = Time::millis(1);
+
 pub(super) struct Group {
     pub(super) layout: Layout,
     root: HostId,
@@ -94,7 +97,7 @@ impl Group {
         let mtu = wiring.routes.iter().map(|route| route.mtu).fold(usize::MAX, usize::min);
         let limits = Limits {
             buffer: case.plan.tables.common.adapter_buffer.get() as usize / mtu,
-            lateness: if is_live { scenario.engine.tolerance } else { Time::ZERO },
+            lateness: if is_live { scenario.engine.tolerance.unwrap_or(USUAL_LATENESS) } else { Time::ZERO },
             patience: scenario.drain_timeout,
         };
         let mut group = Self {

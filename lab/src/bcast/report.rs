@@ -196,10 +196,7 @@ impl<'a> Report<'a> {
             "A level shows its messages and their bytes. `naive` is the mean of {BACK_TO_BACK} broadcasts back to back, which overlap."
         )];
         if self.results.iter().any(|outcome| outcome.noisy) {
-            notes.push(
-                "* This machine's own lateness could explain a quarter or more of this figure."
-                    .into(),
-            );
+            notes.push(report::STAR_NOTE.into());
         }
         let ended = Time::nanos(self.results.iter().map(|o| o.times.ended_ns).max().unwrap_or(0));
         let case = self.context.0;

@@ -4,7 +4,7 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use xorfabric_dataplane::{
-    Capture, Census, Feed, FlowOrder, FlowReport, History, Live, Meters, Snapshot, Timing,
+    Capture, Census, Feed, FlowOrder, FlowReport, History, Live, Meters, Snapshot, Stall, Timing, TimingSamples,
 };
 use xorfabric_proto::faults::{Condition, LinkId, Target};
 use xorfabric_proto::table::PortTable;
@@ -51,6 +51,8 @@ impl Forwarding {
         meters() -> Meters, sure;
         report(every: u32) -> Feed<Vec<u8>>, sure;
         take_history() -> History, sure;
+        take_stalls() -> Vec<Stall>, sure;
+        take_timing() -> TimingSamples, sure;
     }
 
     pub(crate) fn shared(&self) -> Option<&Live> {

@@ -51,6 +51,11 @@ impl Parts {
         self.all_mut().into_iter().zip(other.all()).for_each(|(sum, part)| *sum += part);
     }
 
+    /// Returns the parts that a packet spent waiting.
+    fn waits_mut(&mut self) -> [&mut u64; 4] {
+        [&mut self.source_ns, &mut self.queueing_ns, &mut self.paused_ns, &mut self.decoding_ns]
+    }
+
     fn over(mut self, count: usize) -> Self {
         self.all_mut().into_iter().for_each(|part| *part /= count as u64);
         self
@@ -129,6 +134,32 @@ impl Split {
         }
         Some(Self { started: first.at, took: notes[end].at - first.at, hops })
     }
+
+    /// Returns the time that the packet waited in adapters, queues and decoders.
+    pub(crate) fn waited(&self) -> Time {
+        let waits = |&(_, mut hop): &(_, Parts)| hop.waits_mut().map(|wait| *wait);
+        Time::nanos(self.hops.iter().flat_map(waits).sum())
+    }
+
+    /// Returns the time that the packet was being sent or propagated.
+    pub(crate) fn on_wires(&self) -> Time {
+        Time::nanos(self.hops.iter().map(|(_, hop)| hop.wire_ns).sum())
+    }
+
+    /// Counts what the packet waited beyond `longest` as the machine's lateness, taking from each wait alike.
+    pub(crate) fn blame_machine_beyond(&mut self, longest: Time) {
+        let waited = self.waited();
+        let share = (waited - longest).as_nanos() as f64 / waited.as_nanos().max(1) as f64;
+        for (_, hop) in &mut self.hops {
+            let mut moved = 0;
+            for wait in hop.waits_mut() {
+                let part = (*wait as f64 * share) as u64;
+                *wait -= part;
+                moved += part;
+            }
+            hop.lateness_ns += moved;
+        }
+    }
 }
 
 fn longest_crossing(tables: &Tables, [from, to]: [NodeId; 2], len: usize) -> Option<u64> {
@@ -203,6 +234,7 @@ impl Tail {
             "paused" => "pauses",
             "source" => "the wait at the source",
             "wire" => "the wire",
+            "lateness" => "the machine's lateness",
             other => other,
         };
         let [latency, own, total] = [self.latency_ns, *cause_ns, *total_ns].map(units::time);

@@ -1,6 +1,6 @@
 //! The tables of flows, and the notes on them and on programs.
 
-use super::units;
+use super::{star, units};
 use crate::run::Run;
 use crate::traffic::{Ended, Times, TrafficResult};
 
@@ -29,9 +29,9 @@ fn cell<T>(value: Option<T>, show: impl Fn(T) -> String) -> String {
 pub(super) fn tables<'a>(runs: impl Iterator<Item = (String, &'a Run)>, skip: usize) -> String {
     let (mut totals, mut by_size) = (Vec::new(), Vec::new());
     for (title, run) in runs {
-        for (name, flows) in
-            run.traffic.iter().filter_map(|(name, result)| Some((name, result.flows.as_ref()?)))
-        {
+        for (name, result) in &run.traffic {
+            let Some(flows) = &result.flows else { continue };
+            let name = format!("{name}{}", result.saturation_remark());
             let row = |cells: &[String]| [&[title.clone(), name.clone()][skip..], cells].concat();
             let [offered, achieved] = [flows.offered_load, flows.achieved_load]
                 .map(|load| cell(load, |load| format!("{:.1}%", load * 100.0)));
@@ -48,20 +48,21 @@ pub(super) fn tables<'a>(runs: impl Iterator<Item = (String, &'a Run)>, skip: us
             let mut sizes: Vec<_> = flows
                 .by_size
                 .iter()
-                .map(|own| (units::size(own.up_to_bytes), own.times))
+                .map(|own| (units::size(own.up_to_bytes), own.times, &own.noisy_percentiles))
                 .filter(|own| is_used(&own.1))
                 .collect();
-            sizes.extend((sizes.len() != 1).then(|| ("all".into(), flows.times)));
+            sizes.extend((sizes.len() != 1).then(|| ("all".into(), flows.times, &flows.noisy_percentiles)));
             by_size.extend(sizes.into_iter().map(
-                |(size, Times { completion_ns: time, slowdown })| {
-                    let [low, high] = [slowdown.p50, slowdown.p99]
-                        .map(|slowdown| cell(slowdown, |slowdown| format!("{slowdown:.2}")));
+                |(size, Times { completion_ns: time, slowdown }, noisy)| {
+                    let [median, tail] = ["p50", "p99"].map(|name| star(noisy, name));
+                    let [low, high] = [(median, slowdown.p50), (tail, slowdown.p99)]
+                        .map(|(star, slowdown)| cell(slowdown, |slowdown| format!("{star}{slowdown:.2}")));
                     row(&[
                         size,
                         time.samples.to_string(),
                         time.unfinished.to_string(),
-                        cell(time.p50, units::time),
-                        cell(time.p99, units::time),
+                        cell(time.p50, |nanos| format!("{median}{}", units::time(nanos))),
+                        cell(time.p99, |nanos| format!("{tail}{}", units::time(nanos))),
                         low,
                         high,
                     ])

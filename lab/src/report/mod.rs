@@ -8,7 +8,7 @@ mod seeds;
 pub(crate) mod units;
 
 use comfy_table::{CellAlignment, Table, presets};
-use xorfabric_dataplane::Drops;
+use xorfabric_dataplane::{Distribution, Drops};
 
 pub use self::html::rebuild_report;
 pub(crate) use self::html::{
@@ -21,6 +21,8 @@ use crate::traffic::{Counts, TrafficResult};
 
 const VICTIM: &str = "victim";
 const MOST_TAILS: usize = 24;
+pub(crate) const STAR_NOTE: &str = "* This machine's own lateness could explain much of this figure.";
+const WITHOUT_MACHINE_NOTE: &str = "\"Measured\" is what hosts saw. \"Without machine\" is the time in the fabric of this run's packets that met no stall, nor the queues that one left behind.";
 
 /// A table whose first `labels` columns are words, and the rest figures.
 pub(crate) fn table(
@@ -47,14 +49,43 @@ pub(crate) fn drops(drops: &Drops) -> String {
     if reasons.is_empty() { "0".into() } else { reasons.join(", ") }
 }
 
-/// The p50, p99 and p99.9, each with a star if noise could explain it.
-fn percentiles(result: &TrafficResult) -> [String; 3] {
-    let latency = result.latency_ns.unwrap_or_default();
-    [("p50", latency.p50), ("p99", latency.p99), ("p999", latency.p999)].map(|(name, nanos)| {
-        let mark =
-            if result.noisy_percentiles.iter().any(|noisy| noisy == name) { "* " } else { "" };
-        nanos.map_or("-".into(), |nanos| format!("{mark}{}", units::time(nanos)))
-    })
+/// Returns the star that goes before a figure, if its `percentile` is among the `noisy` ones.
+fn star(noisy: &[String], percentile: &str) -> &'static str {
+    if noisy.iter().any(|name| name == percentile) { "* " } else { "" }
+}
+
+/// Returns the measured p50, p99 and p99.9, each with a star if the machine makes up a good part of it. If the table
+/// `has_live_runs`, the same three without the machine's share follow.
+fn percentiles(result: &TrafficResult, has_live_runs: bool) -> Vec<String> {
+    let cells = |latency: Option<Distribution>, noisy: &[String]| {
+        let latency = latency.unwrap_or_default();
+        [("p50", latency.p50), ("p99", latency.p99), ("p999", latency.p999)].map(|(name, nanos)| {
+            nanos.map_or("-".into(), |nanos| format!("{}{}", star(noisy, name), units::time(nanos)))
+        })
+    };
+    let mut all = cells(result.latency_ns, &result.noisy_percentiles).to_vec();
+    if has_live_runs {
+        all.extend(cells(result.latency_without_machine_ns, &[]));
+    }
+    all
+}
+
+/// Returns the headings of the columns that [`percentiles`] fills.
+fn percentile_headings(has_live_runs: bool) -> &'static [&'static str] {
+    if has_live_runs {
+        &["measured p50", "p99", "p99.9", "without machine p50", "p99", "p99.9"]
+    } else {
+        &["p50", "p99", "p99.9"]
+    }
+}
+
+/// Whether a table shows any figure of `result` with a star.
+fn has_star(result: &TrafficResult) -> bool {
+    let is_shown = |name: &String| name != "max" && name != "p95";
+    let of_flows = result.flows.iter().flat_map(|flows| {
+        flows.by_size.iter().flat_map(|own| &own.noisy_percentiles).chain(&flows.noisy_percentiles)
+    });
+    result.noisy_percentiles.iter().chain(of_flows).any(is_shown)
 }
 
 /// Values that set a run apart.
@@ -87,28 +118,20 @@ pub(crate) fn runs(results: &Results) -> String {
     let skip = usize::from(titles.iter().all(String::is_empty));
     let titled = || titles.iter().cloned().zip(runs.iter().copied());
 
-    let header = [
-        "run",
-        "traffic",
-        "offered",
-        "refused",
-        "delivered",
-        "lost",
-        "throughput",
-        "p50",
-        "p99",
-        "p99.9",
-    ];
+    let is_live = runs.iter().any(|run| run.mode == Mode::Live);
+
+    let header = ["run", "traffic", "offered", "refused", "delivered", "lost", "throughput"];
+    let header = [&header, percentile_headings(is_live)].concat();
     let rows = titled().flat_map(|(title, run)| {
         run.traffic.iter().map(move |(name, result)| {
             let counts = result.counts.map_or(["-"; 4].map(String::from), |all| {
                 [all.offered, all.refused, all.delivered, all.lost].map(|n| n.to_string())
             });
             let row = [
-                &[title.clone(), name.clone()][..],
+                &[title.clone(), format!("{name}{}", result.saturation_remark())][..],
                 &counts,
                 &[result.throughput_bps.map_or("-".into(), units::rate)],
-                &percentiles(result),
+                &percentiles(result, is_live),
             ];
             row.concat().split_off(skip)
         })
@@ -116,19 +139,20 @@ pub(crate) fn runs(results: &Results) -> String {
     let traffic = table(2 - skip, &header[skip..], rows);
 
     let header =
-        ["run", "verdict", "backend", "pause frames", "coded", "recovery", "peak queue", "drops"];
+        ["run", "verdict", "backend", "routing", "pause frames", "coded", "recovery", "peak queue", "drops"];
     let rows = titled().map(|(title, run)| {
         let (fabric, counters) = (&run.snapshot.fabric, &run.snapshot.fabric.counters);
         let counts = [counters.pause_frames, counters.coded_packets, counters.recovery_packets]
             .map(|n| n.to_string());
+        let routing = run.scenario.settings.routing.algorithm.clone();
         let row = [
-            &[title, verdict(run), run.engine.backend.clone()][..],
+            &[title, verdict(run), run.engine.backend.clone(), routing][..],
             &counts,
             &[units::size(fabric.peak_queue_bytes), drops(&counters.drops)],
         ];
         row.concat().split_off(skip)
     });
-    let fabric = table(3 - skip, &header[skip..], rows);
+    let fabric = table(4 - skip, &header[skip..], rows);
     let heading =
         |title: &str| if title.is_empty() { "outage".into() } else { format!("outage in {title}") };
     let outages: String = titled()
@@ -148,17 +172,10 @@ pub(crate) fn runs(results: &Results) -> String {
 /// A row for each mechanism: what the victim and the heavy flows get. Each combination of other
 /// varied values has a table of its own.
 pub(crate) fn demo(runs: &[&Run]) -> String {
-    const COLUMNS: [&str; 9] = [
-        "victim p50",
-        "p99",
-        "p99.9",
-        "heavy flows",
-        "pauses",
-        "drops",
-        "refused",
-        "backend",
-        "verdict",
-    ];
+    const COLUMNS: [&str; 6] = ["heavy flows", "pauses", "drops", "refused", "backend", "verdict"];
+    let is_live = runs.iter().any(|run| run.mode == Mode::Live);
+    let headings = percentile_headings(is_live);
+    let first_heading = format!("{VICTIM} {}", headings[0]);
     let mechanism = |run: &Run| {
         let values = || run.varied.iter().take(DEMO_KEYS.len()).map(|varied| &varied.text);
         MECHANISMS.iter().find(|m| values().eq(m.1)).map_or("", |m| m.0)
@@ -168,8 +185,10 @@ pub(crate) fn demo(runs: &[&Run]) -> String {
         let (victim, heavy): (Vec<_>, Vec<_>) =
             run.traffic.iter().partition(|(name, _)| name == VICTIM);
         let latency =
-            percentiles(victim.first().map_or(&TrafficResult::default(), |victim| &victim.1));
-        let heavy = units::rate(heavy.iter().filter_map(|(_, result)| result.throughput_bps).sum());
+            percentiles(victim.first().map_or(&TrafficResult::default(), |victim| &victim.1), is_live);
+        let remark = heavy.iter().map(|(_, result)| result.saturation_remark()).max();
+        let heavy = units::rate(heavy.iter().filter_map(|(_, result)| result.throughput_bps).sum())
+            + remark.unwrap_or_default();
         let counters = &run.snapshot.fabric.counters;
         let counts = [counters.pause_frames, counters.drops.total(), counters.refused]
             .map(|n| n.to_string());
@@ -188,7 +207,10 @@ pub(crate) fn demo(runs: &[&Run]) -> String {
     }
     let tables = combinations.into_iter().map(|combination| {
         let compared = runs.iter().copied().filter(|run| others(run) == combination);
-        table(1, &[&[&combination[..]][..], &COLUMNS].concat(), compared.map(row))
+        let routing = compared.clone().map(|run| &run.scenario.settings.routing.algorithm).next();
+        let corner = format!("{} routing {combination}", routing.map_or("", String::as_str));
+        let header = [&[corner.trim_end(), &first_heading], &headings[1..], &COLUMNS].concat();
+        table(1, &header, compared.map(row))
     });
     let titles: Vec<_> = runs
         .iter()
@@ -221,12 +243,12 @@ fn tails(runs: &[&Run], titles: &[String], shown: fn(&str) -> bool) -> String {
 /// What the tables have no column for. `shown` picks the traffic whose latency they show.
 fn notes(runs: &[&Run], titles: &[String], shown: fn(&str) -> bool) -> String {
     let mut notes = Vec::new();
-    let mut results = runs.iter().flat_map(|run| &run.traffic).filter(|(name, _)| shown(name));
-    if results.any(|(_, result)| result.noisy_percentiles.iter().any(|name| name != "max")) {
-        notes.push(
-            "* This machine's own lateness could explain a quarter or more of this figure."
-                .to_owned(),
-        );
+    let results = || runs.iter().flat_map(|run| &run.traffic).filter(|(name, _)| shown(name));
+    if results().any(|(_, result)| has_star(result)) {
+        notes.push(STAR_NOTE.to_owned());
+    }
+    if results().any(|(_, result)| result.latency_without_machine_ns.is_some()) {
+        notes.push(WITHOUT_MACHINE_NOTE.to_owned());
     }
     for (title, run) in titles.iter().zip(runs) {
         let prefix = if title.is_empty() { String::new() } else { format!("{title}: ") };
@@ -255,7 +277,13 @@ fn notes(runs: &[&Run], titles: &[String], shown: fn(&str) -> bool) -> String {
 
 /// What a reader of the figures of the traffic with this `name` must know. Its latency may not be `shown`.
 fn caveats(name: &str, result: &TrafficResult, shown: bool) -> Vec<String> {
-    let mut notes = Vec::from_iter(flows::caveat(name, result));
+    let mut notes = Vec::new();
+    if shown && result.saturated == Some(true) {
+        notes.push(format!(
+            "{name} is saturated: the fabric fell behind what was offered, so its times depend on `duration` and on the buffers."
+        ));
+    }
+    notes.extend(flows::caveat(name, result));
     let Some(Counts { stuck, corrupt, duplicated, reordered, .. }) = result.counts else {
         return notes;
     };

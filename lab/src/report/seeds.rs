@@ -8,6 +8,12 @@ use crate::run::Summary;
 const HEADER: [&str; 7] =
     ["runs", "traffic", "figure", "seeds", "mean", "95% interval", "unfinished"];
 
+/// Returns a star if the p99 of these `figures` was marked with any seed.
+fn star_of_p99(figures: &Value) -> &'static str {
+    let mut noisy = figures["noisy_percentiles"].as_array().into_iter().flatten();
+    if noisy.any(|name| name == "p99") { "* " } else { "" }
+}
+
 /// Empty if no seed was varied.
 pub(super) fn table(summaries: &[Summary]) -> String {
     let skip = usize::from(summaries.iter().all(|summary| summary.varied.is_empty()));
@@ -15,6 +21,8 @@ pub(super) fn table(summaries: &[Summary]) -> String {
     for summary in summaries {
         let (title, seeds) = (varied(&summary.varied), summary.seeds.len());
         for (name, result) in summary.traffic.as_object().into_iter().flatten() {
+            let remark = if result["saturated"] == true { " (saturated)" } else { "" };
+            let name = format!("{name}{remark}");
             let mut add = |figure: String,
                            interval: &Value,
                            show: fn(f64) -> String,
@@ -48,8 +56,14 @@ pub(super) fn table(summaries: &[Summary]) -> String {
             }
             if flows.is_null() {
                 add(
-                    "p99 latency".into(),
+                    format!("{}p99 latency", star_of_p99(result)),
                     &result["latency_ns"]["p99"],
+                    |nanos| units::time(nanos as u64),
+                    &Value::Null,
+                );
+                add(
+                    "p99 latency without machine".into(),
+                    &result["latency_without_machine_ns"]["p99"],
                     |nanos| units::time(nanos as u64),
                     &Value::Null,
                 );
@@ -59,7 +73,7 @@ pub(super) fn table(summaries: &[Summary]) -> String {
                     .as_u64()
                     .map_or("all".into(), |bytes| format!("up to {}", units::size(bytes)));
                 add(
-                    format!("p99 slowdown, {size}"),
+                    format!("{}p99 slowdown, {size}", star_of_p99(own)),
                     &own["slowdown"]["p99"],
                     |slowdown| format!("{slowdown:.2}"),
                     &own["slowdown"]["unfinished"],

@@ -3,17 +3,18 @@
 use std::io;
 
 use xorfabric_dataplane::{
-    Cause, Census, DropReason, FlowReport, History, Outage, Recorder, Snapshot, Timing,
+    Cause, Census, DropReason, FlowReport, History, Outage, Recorder, Snapshot, Stall, Timing,
 };
 use xorfabric_proto::{RouterId, Time};
 
-use super::fidelity::{Evidence, Fidelity};
+use super::fidelity::{self, Evidence, Fidelity, MeanPath, Noise, Stalls};
 use super::hosts::Played;
 use super::result::{Measured, Mode};
+use super::tails::Followed;
 use crate::Case;
 use crate::fabric::{EngineInUse, Forwarding};
 use crate::report::units;
-use crate::traffic::{Counts, Programs, Tally, Workload};
+use crate::traffic::{Programs, Tally, Workload, judge_saturation};
 
 /// Of the links that have failed by themselves.
 const SHOWN: usize = 3;
@@ -24,18 +25,24 @@ pub(super) struct Gathering {
     restarted: Vec<RouterId>,
     /// One for each machine with hosts.
     pub(super) played: Vec<Played>,
+    /// The packets that were followed, if any were.
+    pub(super) followed: Option<Followed>,
+    /// The engine's stalls.
+    stalls: Vec<Stall>,
 }
 
 impl Gathering {
     pub(super) fn halt(engine: &Forwarding) -> io::Result<Self> {
         let (history, restarted) = (engine.take_history()?, engine.restarted());
-        Ok(Self { history, ending: engine.halt()?, restarted, played: Vec::new() })
+        let stalls = engine.take_stalls()?;
+        let ending = engine.halt()?;
+        Ok(Self { history, ending, restarted, played: Vec::new(), followed: None, stalls })
     }
 
     pub(super) fn measure(self, case: &Case, workload: Workload, engine: EngineInUse) -> Measured {
         let (scenario, streams) = (&case.scenario, &case.streams[..]);
-        let Self { history, ending: (mut snapshot, census, report, timing), restarted, played } =
-            self;
+        let Self { history, ending, restarted, played, followed, mut stalls } = self;
+        let (mut snapshot, census, report, timing) = ending;
         let drops = &mut snapshot.fabric.counters.drops;
         let mut tally = Tally::new(
             streams,
@@ -48,12 +55,14 @@ impl Gathering {
             tally.add(own.counted);
             programs.extend(own.programs);
             lateness.merge(&own.lateness);
+            stalls.extend(own.stalls);
             drops[DropReason::KernelRing] += own.in_kernel;
             (not_offered, ended) = (not_offered + own.not_offered, ended.max(own.ended));
         }
         let mut traffic = tally.finish(&census);
         let flows = workload.finish(&report, &census, &mut traffic);
         Programs::report(case, programs, &mut traffic);
+        judge_saturation(case, &flows, &snapshot.fabric, &mut traffic);
 
         let counts = || {
             traffic
@@ -61,23 +70,40 @@ impl Gathering {
                 .zip(streams)
                 .filter_map(|(result, stream)| Some((result.counts?, stream)))
         };
-        let of_packets = |count: fn(Counts) -> u64| {
-            counts().filter(|(_, stream)| stream.is_packets()).map(|(all, _)| count(all)).sum()
-        };
+        let of_packets = counts().filter(|(_, stream)| stream.is_packets());
+        let lost: u64 = counts().map(|(all, _)| all.lost.saturating_sub(all.corrupt)).sum();
+        let drops = &snapshot.fabric.counters.drops;
+        let lost_to_faults = snapshot.links.iter().map(|link| link.lost_to_faults).sum();
+        let carried = snapshot.links.iter().map(|link| ([link.from, link.to], link.packets));
+        let path = MeanPath::in_use(&fidelity::link_settings(&case.plan.tables), carried.clone());
+        let watched = ended - scenario.warmup;
+        // Links count their frames during the warm-up too, but the engine's timing leaves it out.
+        let watched_share = watched.as_secs() / ended.as_secs().max(1e-9);
         let evidence = Evidence {
-            offered: of_packets(|all| all.offered),
+            offered: of_packets.map(|(all, _)| all.offered).sum(),
             not_offered,
-            lost: counts().map(|(all, _)| all.lost.saturating_sub(all.corrupt)).sum(),
-            delivered: of_packets(|all| all.delivered),
-            elapsed: Time::nanos(snapshot.fabric.elapsed_ns),
-            watched: ended - scenario.warmup,
-            lost_to_faults: snapshot.links.iter().map(|link| link.lost_to_faults).sum(),
+            kernel_drops: drops[DropReason::KernelRing]
+                + drops[DropReason::LinkDown].saturating_sub(lost_to_faults),
+            unexplained_losses: lost.saturating_sub(drops.total() - drops[DropReason::ControlLoss]),
             hops: case.plan.proof.longest_path,
             is_apart: case.plan.tables.common.is_apart(),
             source_lateness: lateness.distribution(),
             timing,
+            watched,
+            path: path.unwrap_or_else(|| MeanPath::typical(&case.plan)),
+            frames: watched_share * carried.map(|(_, packets)| packets as f64).sum::<f64>(),
+            peak_pps: fidelity::peak_pps(case),
         };
-        let mut fidelity = Fidelity::live(scenario, drops, &evidence);
+        let noise = Noise {
+            stalls: Stalls::new(stalls, evidence.shortest_stall()),
+            timing,
+            source_lateness: evidence.source_lateness,
+            path: evidence.path,
+            window: scenario.warmup..ended,
+        };
+        followed.unwrap_or_else(|| Followed::none(case)).judge(case, noise, &flows, &mut traffic);
+
+        let mut fidelity = Fidelity::live(scenario, &evidence);
         for outage in
             snapshot.outages.iter().filter(|outage| is_unplanned(case, outage)).take(SHOWN)
         {

@@ -6,12 +6,12 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
 
 use serde::{Deserialize, Serialize};
-use xorfabric_dataplane::Recorder;
+use xorfabric_dataplane::{Recorder, Stall, StallLog};
 use xorfabric_deploy::{Namespaces, host_drops};
 use xorfabric_proto::{NodeId, Time, address};
 
 use crate::scenario::Scenario;
-use crate::traffic::{Application, Counted, Ended, Owner, Programs, Schedule, Sockets, Tally, Tcp};
+use crate::traffic::{Application, Counted, Ended, Owner, Programs, Schedule, Sockets, Tally, Tcp, Timed};
 use crate::{Case, Error};
 
 /// Packets that are overdue when the traffic ends are still sent for this long.
@@ -41,6 +41,10 @@ pub(crate) struct Hosts<'a> {
     ended: Time,
     /// How long after they were due packets were sent.
     lateness: Recorder,
+    /// When the traffic generator was held up.
+    stalls: StallLog,
+    /// When the thread that plays TCP was held up.
+    tcp_stalls: Vec<Stall>,
     /// Packets that a host's kernel did not take.
     unsent: u64,
     /// What those kernels had dropped before the run.
@@ -55,6 +59,7 @@ pub(crate) struct Played {
     pub(super) counted: Counted,
     pub(super) programs: Vec<(usize, Ended)>,
     pub(super) lateness: Recorder,
+    pub(super) stalls: Vec<Stall>,
     /// Packets that were due, but never sent.
     pub(super) not_offered: u64,
     /// Those that the hosts' kernels have dropped.
@@ -85,6 +90,8 @@ impl<'a> Hosts<'a> {
             application,
             start: Instant::now(),
             lateness: Recorder::fine(),
+            stalls: StallLog::recording(),
+            tcp_stalls: Vec::new(),
             unsent: 0,
             dropped_before: 0,
             ended: Time::ZERO,
@@ -110,7 +117,7 @@ impl<'a> Hosts<'a> {
     ) -> Result<(), Error> {
         let [stop, has_ended] = &[false; 2].map(AtomicBool::new);
         self.start = start;
-        let starts = std::thread::scope(|scope| {
+        let mut of_tcp = std::thread::scope(|scope| {
             let tcp = std::thread::Builder::new()
                 .spawn_scoped(scope, || tcp.play(start, [stop, has_ended]))?;
             let is_tcp_idle = || has_ended.load(Ordering::Relaxed) || tcp.is_finished();
@@ -118,11 +125,11 @@ impl<'a> Hosts<'a> {
                 .play(look)
                 .and_then(|()| self.drain(look, |is_idle| is_over(is_idle && is_tcp_idle())));
             stop.store(true, Ordering::Relaxed);
-            let starts = tcp.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            played.and(starts.map_err(Error::during("play the TCP flows")))
+            let punctuality = tcp.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            played.and(punctuality.map_err(Error::during("play the TCP flows")))
         })?;
-        let measured = starts.iter().filter(|[due, _]| *due >= self.case.scenario.warmup);
-        measured.for_each(|[_, late]| self.lateness.record(late.as_nanos()));
+        self.lateness.merge(&of_tcp.lateness);
+        self.tcp_stalls = of_tcp.stalls.take();
         // An application ends the traffic before its time.
         self.ended = self.now().min(self.case.scenario.duration);
         // Halting the engine takes a while, and no packet's latency should include that.
@@ -131,7 +138,7 @@ impl<'a> Hosts<'a> {
     }
 
     /// Takes the last packets, once the engine has halted. With all else, it gives the latencies of those that were followed.
-    pub(crate) fn finish(mut self) -> Result<(Played, Vec<(u64, Time)>), Error> {
+    pub(crate) fn finish(mut self) -> Result<(Played, Vec<Timed>), Error> {
         self.receive_until(self.now() + LOOK_EVERY);
         let (ended, in_kernel) =
             (self.ended, self.kernel_drops()?.saturating_sub(self.dropped_before));
@@ -144,6 +151,7 @@ impl<'a> Hosts<'a> {
             counted: self.tally.into_counted(),
             programs: self.programs.finish(),
             lateness: self.lateness,
+            stalls: [self.stalls.take(), self.tcp_stalls].concat(),
             not_offered: self.unsent + overdue,
             in_kernel,
             ended,
@@ -215,8 +223,10 @@ impl<'a> Hosts<'a> {
             } else {
                 self.unsent += 1;
             }
+            let sent_at = self.now();
+            self.stalls.record(probe.due, sent_at);
             if probe.due >= warmup {
-                self.lateness.record((self.now() - probe.due).as_nanos());
+                self.lateness.record((sent_at - probe.due).as_nanos());
             }
         }
     }
@@ -232,7 +242,9 @@ impl<'a> Hosts<'a> {
             } else if let Some(ends) = application.poll(now, datagram) {
                 // What the kernel does not take is counted as its drop, and the application sends it again.
                 sockets.send_datagram(ends, datagram);
-                self.lateness.record((Time::from(start.elapsed()) - due).as_nanos());
+                let sent_at = Time::from(start.elapsed());
+                self.stalls.record(due, sent_at);
+                self.lateness.record((sent_at - due).as_nanos());
             }
         }
     }

@@ -62,10 +62,10 @@ pub(crate) fn run(
     drop(own_core);
 
     // A finished run is kept, so Ctrl-C is not heeded from here on.
-    let (played, followed) = hosts.finish()?;
+    let (played, timed) = hosts.finish()?;
     gathering.played.push(played);
-    let mut measured = gathering.measure(case, workload, in_use);
-    tails.into_iter().for_each(|tails| tails.finish(case, &followed, &mut measured.traffic));
+    gathering.followed = tails.map(|tails| tails.collect(case, &timed));
+    let measured = gathering.measure(case, workload, in_use);
     export.into_iter().for_each(Export::finish);
     Ok(measured)
 }

@@ -1,6 +1,6 @@
 //! `run` and `demo`: one run for each combination of varied values, live or simulated.
 
-mod fidelity;
+pub(crate) mod fidelity;
 mod gathering;
 mod hosts;
 pub(crate) mod live;

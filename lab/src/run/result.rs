@@ -110,10 +110,6 @@ fn by_name<S: Serializer>(
 impl Run {
     pub(super) fn new(case: &Case, varied: &[Override], measured: Measured) -> Self {
         let Measured { mode, engine, fidelity, mut traffic, mut snapshot, history, .. } = measured;
-        for result in &mut traffic {
-            result.noisy_percentiles =
-                fidelity.could_explain(&result.latency_ns.unwrap_or_default());
-        }
         let of_host = |(host, own): (usize, Vec<HostId>)| {
             own.into_iter().map(move |adapter| (adapter.into(), HostId::new(host).into()))
         };

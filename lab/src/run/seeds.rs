@@ -49,14 +49,16 @@ fn errors(samples: usize) -> f64 {
     libm::tan((0..60).fold([0.0, PI / 2.0], halve)[1]) * ((samples - 1) as f64).sqrt()
 }
 
-/// One value of the same shape as `all`. A figure that any lacks is null, and what is no figure is left out.
+/// One value of the same shape as `all`. A figure that any lacks is null, a flag is set if any has it set, and text
+/// is left out.
 fn merge(all: &[&Value], errors: f64) -> Option<Value> {
     match all.iter().find(|value| !value.is_null()) {
         None => Some(Value::Null),
         Some(Value::Object(fields)) => {
             let field = |(name, first): (&String, &Value)| match &name[..] {
                 LABEL => Some((name.clone(), first.clone())),
-                "noisy_percentiles" | "commands" | "latency_curve" | "worst_hop" => None,
+                "commands" | "latency_curve" | "latency_without_machine_curve" | "worst_hop" => None,
+                "noisy_percentiles" => Some((name.clone(), union(all.iter().map(|value| &value[name])))),
                 _ => Some((
                     name.clone(),
                     merge(&all.iter().map(|value| &value[name]).collect::<Vec<_>>(), errors)?,
@@ -79,8 +81,20 @@ fn merge(all: &[&Value], errors: f64) -> Option<Value> {
             let margin = errors * (variance / count).sqrt();
             Some(json!({ "mean": mean, "low": mean - margin, "high": mean + margin }))
         }
+        Some(Value::Bool(_)) => Some(all.iter().any(|value| **value == true).into()),
         _ => None,
     }
+}
+
+/// Returns the items that any of these `lists` has, each once.
+fn union<'a>(lists: impl Iterator<Item = &'a Value>) -> Value {
+    let mut items = Vec::new();
+    for item in lists.filter_map(Value::as_array).flatten() {
+        if !items.contains(item) {
+            items.push(item.clone());
+        }
+    }
+    items.into()
 }
 
 /// One for each combination of the other varied values that has several seeds.

@@ -114,6 +114,7 @@ pub(super) fn run(
         measured.traffic.iter_mut().zip(has_one_clock).filter(|(_, has_one)| !has_one)
     {
         (result.latency_ns, result.latency_curve) = (None, Vec::new());
+        result.noisy_percentiles.clear();
     }
     Ok(measured)
 }

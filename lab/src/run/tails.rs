@@ -8,8 +8,9 @@ use rustc_hash::FxHashMap;
 use xorfabric_dataplane::{Feed, Note};
 use xorfabric_proto::Time;
 
+use super::fidelity::{Noise, Passage};
 use crate::journey::{Journeys, Split, Tail};
-use crate::traffic::{Sample, TrafficResult};
+use crate::traffic::{Flow, Sample, Timed, TrafficResult};
 use crate::{Case, cores};
 
 /// A live engine's threads have all sent their notes within this time, unless they stall.
@@ -17,7 +18,6 @@ const LIVE_LAG: Time = Time::millis(100);
 
 pub(super) struct Tails {
     thread: JoinHandle<(Vec<(u64, Split)>, u64)>,
-    is_live: bool,
 }
 
 impl Tails {
@@ -47,37 +47,83 @@ impl Tails {
                 }
             }
         };
-        Ok(Self { thread: std::thread::Builder::new().name("tails".into()).spawn(work)?, is_live })
+        Ok(Self { thread: std::thread::Builder::new().name("tails".into()).spawn(work)? })
     }
 
-    /// Gives each of the `results` its tail, once the feed has ended. Hosts have measured these `latencies`, by key.
-    pub(super) fn finish(
-        self,
-        case: &Case,
-        latencies: &[(u64, Time)],
-        results: &mut [TrafficResult],
-    ) {
+    /// Returns the followed packets of each traffic, once the feed has ended. Hosts have `timed` their own packets.
+    pub(super) fn collect(self, case: &Case, timed: &[Timed]) -> Followed {
         let (splits, missed) =
             self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+        let mut followed = Followed::none(case);
         if missed > 0 {
-            return tracing::warn!(
-                "the machine was too busy to find where the tail went; lower `report.followed`"
-            );
+            tracing::warn!("the machine was too busy to follow packets; lower `report.followed`");
+            return followed;
         }
-        let latencies: FxHashMap<_, _> = latencies.iter().copied().collect();
-        let mut by_stream: Vec<_> = results.iter().map(|_| Vec::new()).collect();
+        let timed: FxHashMap<_, _> = timed.iter().map(|packet| (packet.key, *packet)).collect();
         for (key, split) in splits {
             let stream = Sample::stream_of(key);
-            // A flow's packets start and end in adapters.
-            let latency = if case.streams[stream].is_packets() {
-                latencies.get(&key).copied()
+            let measured = if case.streams[stream].is_packets() {
+                timed.get(&key).copied()
             } else {
-                Some(split.took)
+                // A flow's packets start and end in adapters.
+                Some(Timed { key, due: split.started, latency: split.took })
             };
-            by_stream[stream].extend(latency.map(|latency| (latency, split)));
+            followed.by_stream[stream].extend(measured.map(|measured| (measured, split)));
         }
-        for (result, all) in results.iter_mut().zip(by_stream) {
-            result.tail = Tail::of(all, self.is_live);
+        followed
+    }
+
+    /// Gives each of the `results` of a simulation its tail, once the feed has ended.
+    pub(super) fn finish(self, case: &Case, timed: &[Timed], results: &mut [TrafficResult]) {
+        self.collect(case, timed).give_tails(results, false);
+    }
+}
+
+/// The packets of a run that were followed to their end.
+pub(super) struct Followed {
+    by_stream: Vec<Vec<(Timed, Split)>>,
+}
+
+impl Followed {
+    /// Returns what a run of `case` has that follows no packet.
+    pub(super) fn none(case: &Case) -> Self {
+        Self { by_stream: case.streams.iter().map(|_| Vec::new()).collect() }
+    }
+
+    /// Gives the `results` of a live run the machine's share of their figures, and their tails.
+    pub(super) fn judge(
+        mut self,
+        case: &Case,
+        noise: Noise,
+        flows: &[Flow],
+        results: &mut [TrafficResult],
+    ) {
+        let passage = |(timed, split): &(Timed, Split)| Passage {
+            due: timed.due,
+            entered: split.started,
+            latency: timed.latency,
+            in_fabric: split.waited() + split.on_wires(),
+            waited: split.waited(),
+        };
+        self.by_stream.iter_mut().for_each(|all| all.sort_by_key(|(timed, _)| timed.due));
+        let passages: Vec<Vec<_>> =
+            self.by_stream.iter().map(|all| all.iter().map(passage).collect()).collect();
+        let disturbed = noise.judge(case, &passages, flows, results);
+
+        // What a disturbed packet waited beyond the longest wait of any other is the queue that a stall left behind.
+        for (all, disturbed) in self.by_stream.iter_mut().zip(disturbed) {
+            let others = all.iter().zip(&disturbed).filter(|(_, disturbed)| !**disturbed);
+            if let Some(longest) = others.map(|((_, split), _)| split.waited()).max() {
+                all.iter_mut().for_each(|(_, split)| split.blame_machine_beyond(longest));
+            }
+        }
+        self.give_tails(results, true);
+    }
+
+    fn give_tails(self, results: &mut [TrafficResult], is_live: bool) {
+        for (result, all) in results.iter_mut().zip(self.by_stream) {
+            let all = all.into_iter().map(|(timed, split)| (timed.latency, split));
+            result.tail = Tail::of(all.collect(), is_live);
         }
     }
 }

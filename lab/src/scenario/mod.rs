@@ -123,7 +123,7 @@ impl Scenario {
             return Err(Invalid::new("warmup", cause, "shorten `warmup`, or lengthen `duration`"));
         } else if self.engine.threads == 0 {
             return Err(Invalid::new("engine.threads", "it cannot be 0", "give 1 or more"));
-        } else if self.engine.tolerance == Time::ZERO {
+        } else if self.engine.tolerance == Some(Time::ZERO) {
             return Err(Invalid::new(
                 "engine.tolerance",
                 "it cannot be 0",
@@ -187,8 +187,8 @@ pub(crate) struct Engine {
     pub(crate) ring: Option<usize>,
     /// The core of each thread, or of each router's process, in turn.
     pub(crate) cpus: Vec<usize>,
-    /// The p99 lateness that a faithful run may have.
-    pub(crate) tolerance: Time,
+    /// The p99 lateness that a faithful run may have. By default, the RTT of a full frame on the paths in use.
+    pub(crate) tolerance: Option<Time>,
 }
 
 impl Default for Engine {
@@ -200,7 +200,7 @@ impl Default for Engine {
             processes: Processes::Shared,
             ring: None,
             cpus: Vec::new(),
-            tolerance: Time::millis(1),
+            tolerance: None,
         }
     }
 }

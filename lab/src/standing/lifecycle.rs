@@ -13,6 +13,7 @@ use super::process::Process;
 use super::service::READY;
 use super::state::{Manifest, State};
 use crate::console::Interrupt;
+use crate::run::fidelity;
 use crate::{Case, Error, fabric};
 
 /// A fabric keeps its own copy of a topology's file, which may be gone before it is.
@@ -99,6 +100,9 @@ fn build(
     state.record(&manifest)?;
     await_ready(state, engine, "engine")?;
     std::io::stderr().write_all(&fs::read(state.log())?)?;
+    if let Some(warning) = fidelity::beyond_the_machine(case) {
+        tracing::warn!("{warning}");
+    }
     interrupt.check()
 }
 

@@ -7,6 +7,7 @@ use xorfabric_proto::{Invalid, build, settings};
 
 use super::service::LINK;
 use super::state::State;
+use crate::run::fidelity;
 use crate::{Case, Error, Override, Source};
 
 const KEYS: [&str; 5] = ["rate", "delay", "jitter", "loss", "loss_control"];
@@ -62,7 +63,11 @@ pub fn link(name: &str, names: [&str; 2], action: &str, values: &[String]) -> Re
         return state.ask_engine(LINK, Some(&Change::Condition(Target::Link(link), condition)));
     }
 
+    let had_warning = fidelity::beyond_the_machine(&case).is_some();
     let changed = with_values(case, &state, names, values)?;
+    if let Some(warning) = fidelity::beyond_the_machine(&changed).filter(|_| !had_warning) {
+        tracing::warn!("{warning}");
+    }
     let tables = &changed.plan.tables;
     let table = |(node, ports): (_, &[PortTable])| {
         ports.iter().find(|port| LinkId::from([node, port.peer]) == link).cloned()

@@ -15,6 +15,7 @@ mod state;
 mod status;
 mod top;
 mod trace;
+mod verdict;
 
 pub use capture::capture;
 pub use exec::exec;

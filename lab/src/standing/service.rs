@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 use std::net::SocketAddr;
 use std::path::PathBuf;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError, Weak};
 use std::time::Instant;
 
 use axum::extract::{Path as Segments, State as Shared};
@@ -24,15 +24,18 @@ use super::lifecycle::await_record;
 use super::link::Change;
 use super::state::State;
 use super::trace::{self, Filter};
+use super::verdict::{Monitor, READ_EVERY};
 use crate::Error;
 use crate::collector::Export;
 use crate::fabric::{self, EngineInUse, Forwarding};
 use crate::metrics::{self, Page};
+use crate::run::Fidelity;
 
 /// The line with which a process says that it has started.
 pub(crate) const READY: &str = "ready";
 pub(crate) const COUNTERS: &str = "/v1/counters";
 pub(crate) const METERS: &str = "/v1/meters";
+pub(super) const FIDELITY: &str = "/v1/fidelity";
 pub(crate) const LINK: &str = "/v1/link";
 
 /// Fails if nobody is left to hear it, so a process whose `up` was killed ends by itself.
@@ -49,6 +52,7 @@ pub(super) struct Counters {
     pub(super) metrics: Option<SocketAddr>,
     /// The process of each router, if each has one.
     pub(super) routers: Vec<u32>,
+    pub(super) fidelity: Fidelity,
     #[serde(flatten)]
     pub(super) snapshot: Snapshot,
 }
@@ -61,6 +65,7 @@ struct Running {
     ipv6: bool,
     has_repair: bool,
     metrics: OnceLock<SocketAddr>,
+    monitor: Mutex<Monitor>,
     trace_turn: Arc<tokio::sync::Mutex<()>>,
 }
 
@@ -74,13 +79,15 @@ pub fn serve_engine(name: &str, metrics: Option<SocketAddr>) -> Result<(), Error
     let tables = daemon::fetch_tables(&state.control_socket())
         .map_err(Error::during("install the tables"))?;
     let namespaces = named::open(&state.manifest()?.namespaces)?;
-    let (scenario, daemon) =
-        (state.case()?.scenario, remote_daemon(state.control_socket(), tables.clone()));
+    let case = state.case()?;
+    let scenario = &case.scenario;
+    let daemon = remote_daemon(state.control_socket(), tables.clone());
     let (engine, in_use) = fabric::start(&tables, &namespaces, &scenario.engine, 0, Some(daemon))?;
     Export::of(&scenario.telemetry, |every| engine.report(every))?;
     let carriers = Carriers::watch(&namespaces, &tables)?;
     let (hosts, ipv6) = (tables.adapters.len(), xorfabric_deploy::has_ipv6(&tables));
     let running = Arc::new(Running {
+        monitor: Mutex::new(Monitor::start(&case, &engine)?),
         engine,
         in_use,
         namespaces,
@@ -107,6 +114,14 @@ pub fn serve_engine(name: &str, metrics: Option<SocketAddr>) -> Result<(), Error
         follow_carriers(carriers, &watched)
             .unwrap_or_else(|error| tracing::warn!("carriers are no longer watched: {error}"));
     })?;
+    drop(case);
+    let monitored = Arc::downgrade(&running);
+    std::thread::Builder::new().name("monitor".into()).spawn(move || {
+        let read = |running: Arc<Running>| running.monitor().read(&running.engine).is_ok();
+        while monitored.upgrade().is_some_and(read) {
+            std::thread::sleep(READ_EVERY);
+        }
+    })?;
     running.engine.play_faults(Instant::now())?;
 
     let api = Router::new()
@@ -118,6 +133,10 @@ pub fn serve_engine(name: &str, metrics: Option<SocketAddr>) -> Result<(), Error
         .route(
             METERS,
             get(async |running: Shared<Arc<Running>>| answer(running.engine.meters().map(Json))),
+        )
+        .route(
+            FIDELITY,
+            get(async |running: Shared<Arc<Running>>| answer(running.fidelity().map(Json))),
         )
         .route(trace::PATH, post(start_trace))
         .route(LINK, post(change_link))
@@ -172,13 +191,26 @@ async fn change_link(running: Shared<Arc<Running>>, Json(change): Json<Change>) 
             tracing::debug!(on = ?target, ?condition, "condition set");
             running.engine.set_condition(target, condition)
         }
-        Change::Tables(link, tables) => running.engine.retune(link, *tables),
+        Change::Tables(link, tables) => {
+            running.monitor().retune(link, &tables);
+            running.engine.retune(link, *tables)
+        }
     };
     answer(done.map(Json))
 }
 
 impl Running {
+    fn monitor(&self) -> MutexGuard<'_, Monitor> {
+        self.monitor.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    fn fidelity(&self) -> io::Result<Fidelity> {
+        self.monitor().verdict(&self.engine)
+    }
+
     fn counters(&self) -> io::Result<Counters> {
+        // A snapshot holds the engine up, so the verdict is taken first.
+        let fidelity = self.fidelity()?;
         let mut snapshot = self.engine.snapshot()?;
         // What a program's own UDP socket has no room for has been delivered, as far as we go.
         let in_hosts = fabric::host_drops(&self.namespaces, self.hosts)?;
@@ -189,6 +221,7 @@ impl Running {
             ipv6: self.ipv6,
             metrics: self.metrics.get().copied(),
             routers: self.engine.pids(),
+            fidelity,
             snapshot,
         })
     }

@@ -9,9 +9,11 @@ use xorfabric_proto::{NodeId, address};
 
 use super::service::{COUNTERS, Counters};
 use super::state::State;
+use super::verdict;
 use crate::Error;
 use crate::fabric::EngineInUse;
 use crate::report::{self, units};
+use crate::run::Fidelity;
 
 /// The text shows this many of the busiest links. JSON has them all.
 const SHOWN: usize = 10;
@@ -81,6 +83,7 @@ pub struct Status {
     engine: EngineInUse,
     pids: Pids,
     metrics: Option<SocketAddr>,
+    fidelity: Fidelity,
     #[serde(flatten)]
     snapshot: Snapshot,
 }
@@ -111,7 +114,7 @@ impl Status {
     pub fn read(name: &str) -> Result<Self, Error> {
         let state = State::open(name)?;
         let manifest = state.manifest()?;
-        let Counters { engine, ipv6: has_ipv6, metrics, routers, snapshot } =
+        let Counters { engine, ipv6: has_ipv6, metrics, routers, fidelity, snapshot } =
             state.ask_engine(COUNTERS, None)?;
         let own = manifest.engine.map(|process| process.id);
         let addressed = |node| {
@@ -137,6 +140,7 @@ impl Status {
             },
             engine,
             metrics,
+            fidelity,
             snapshot,
         })
     }
@@ -156,6 +160,8 @@ impl fmt::Display for Status {
         )?;
         writeln!(f, "engine    {}, process {}", engine.backend, processes.join(", "))?;
         writeln!(f, "control   {control}")?;
+        writeln!(f, "verdict   {}", verdict::headline(&self.fidelity))?;
+        self.fidelity.reasons.iter().try_for_each(|reason| writeln!(f, "          {reason}"))?;
         self.metrics.iter().try_for_each(|at| writeln!(f, "metrics   http://{at}/metrics"))?;
         if let (Some((first, from)), Some((last, to))) = (self.hosts.first(), self.hosts.last()) {
             writeln!(f, "hosts     {first} ({}) to {last} ({})", from.ipv4, to.ipv4)?;

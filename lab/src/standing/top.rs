@@ -13,10 +13,12 @@ use xorfabric_dataplane::{Counters, LinkMeters, Meters};
 use xorfabric_proto::Time;
 use xorfabric_proto::faults::Health;
 
-use super::service::METERS;
+use super::service::{FIDELITY, METERS};
 use super::state::State;
+use super::verdict;
 use crate::console::Interrupt;
 use crate::report::{self, units};
+use crate::run::Fidelity;
 use crate::{Error, print};
 
 const HEADER: [&str; 9] = [
@@ -45,7 +47,7 @@ enum Order {
 
 /// What has changed between two readings.
 struct View {
-    summary: [String; 3],
+    summary: Vec<String>,
     links: Vec<Link>,
 }
 
@@ -58,7 +60,7 @@ struct Link {
 }
 
 impl View {
-    fn between(name: &str, before: &Meters, now: &Meters) -> Self {
+    fn between(name: &str, before: &Meters, now: &Meters, fidelity: &Fidelity) -> Self {
         let nanos = now.elapsed_ns.saturating_sub(before.elapsed_ns).max(1) as f64;
         let share = |[before, now]: [u64; 2]| now.saturating_sub(before) as f64 / nanos;
         let link = |(before, &now): (&LinkMeters, &LinkMeters)| {
@@ -83,7 +85,7 @@ impl View {
             .iter()
             .filter(|link| link.health != Health::Up && link.from < link.to)
             .count();
-        let summary = [
+        let mut summary = vec![
             format!(
                 "{name}: up for {}, {} links, {failed} failed",
                 units::time(now.elapsed_ns),
@@ -104,7 +106,9 @@ impl View {
                     report::drops(&now.counters.drops)
                 ),
             },
+            format!("verdict: {}", verdict::headline(fidelity)),
         ];
+        summary.extend(fidelity.reasons.iter().map(|reason| format!("  {reason}")));
         Self { summary, links: before.links.iter().zip(&now.links).map(link).collect() }
     }
 
@@ -122,8 +126,9 @@ impl View {
     }
 
     fn draw(&self, frame: &mut Frame, skipped: usize) {
+        let height = self.summary.len() as u16 + 1;
         let [top, middle, bottom] =
-            Layout::vertical([Constraint::Length(4), Constraint::Fill(1), Constraint::Length(1)])
+            Layout::vertical([Constraint::Length(height), Constraint::Fill(1), Constraint::Length(1)])
                 .areas(frame.area());
         frame.render_widget(Text::from_iter(self.summary.iter().map(String::as_str)), top);
         let aligned = |(at, cell): (usize, String)| {
@@ -181,7 +186,7 @@ pub fn top(name: &str, interval: &str, count: Option<u64>) -> Result<(), Error> 
     let mut last: Meters = state.ask_engine(METERS, None)?;
     let mut look = || {
         let before = std::mem::replace(&mut last, state.ask_engine(METERS, None)?);
-        Ok::<_, Error>(View::between(name, &before, &last))
+        Ok::<_, Error>(View::between(name, &before, &last, &state.ask_engine(FIDELITY, None)?))
     };
     if count.is_none() && io::stdout().is_terminal() && io::stdin().is_terminal() {
         let interrupt = Interrupt::catch()?;

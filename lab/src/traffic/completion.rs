@@ -70,6 +70,9 @@ pub(crate) struct Bucket {
     pub(crate) up_to_bytes: u64,
     #[serde(flatten)]
     pub(crate) times: Times,
+    /// The percentiles of those times that the machine could explain.
+    #[serde(default)]
+    pub(crate) noisy_percentiles: Vec<String>,
 }
 
 /// Counts cover the whole run. Times leave out the flows that started in the warm-up.
@@ -89,6 +92,9 @@ pub(crate) struct FlowResult {
     pub(crate) retransmitted: Option<u64>,
     #[serde(flatten)]
     pub(crate) times: Times,
+    /// The percentiles of those times that the machine could explain.
+    #[serde(default)]
+    pub(crate) noisy_percentiles: Vec<String>,
     pub(crate) by_size: Vec<Bucket>,
 }
 
@@ -101,7 +107,7 @@ impl FlowResult {
         watched.sort_by_key(|flow| flow.bytes);
         let by_size = buckets.iter().scan(&watched[..], |rest, &up_to_bytes| {
             let own = rest.split_off(..rest.partition_point(|flow| flow.bytes <= up_to_bytes))?;
-            Some(Bucket { up_to_bytes, times: Times::of(own) })
+            Some(Bucket { up_to_bytes, times: Times::of(own), noisy_percentiles: Vec::new() })
         });
         Self {
             started: flows.len(),

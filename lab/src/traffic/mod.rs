@@ -10,6 +10,7 @@ pub(crate) mod probe;
 mod programs;
 mod resident;
 mod sample;
+mod saturation;
 mod schedule;
 mod seen;
 mod sockets;
@@ -26,10 +27,11 @@ pub(crate) use self::map::Map;
 pub(crate) use self::programs::{Ended, Programs};
 pub use self::resident::serve_resident;
 pub(crate) use self::sample::Sample;
+pub(crate) use self::saturation::judge_saturation;
 pub(crate) use self::schedule::Schedule;
 pub(crate) use self::seen::Seen;
 pub(crate) use self::sockets::{Owner, Sockets};
-pub(crate) use self::tally::{Counted, Counts, Tally, TrafficResult, fairness};
+pub(crate) use self::tally::{Counted, Counts, Tally, Timed, TrafficResult, fairness};
 pub(crate) use self::tcp::Tcp;
 
 /// The stream to which an IP packet belongs.

@@ -11,6 +11,7 @@ use xorfabric_proto::wire::ipv4::Datagram;
 use xorfabric_proto::{HostId, Time, address};
 
 use super::probe::Probe;
+use super::saturation::Backlog;
 use super::{Ended, FlowResult, Sample, Seen};
 use crate::journey::Tail;
 use crate::run::Intervals;
@@ -22,6 +23,12 @@ pub(crate) struct TrafficResult {
     #[serde(flatten, serialize_with = "or_nulls")]
     pub(crate) counts: Option<Counts>,
     pub(crate) throughput_bps: Option<f64>,
+    /// Whether the fabric fell ever further behind what was offered.
+    #[serde(default)]
+    pub(crate) saturated: Option<bool>,
+    /// What a traffic of packets is judged by for that.
+    #[serde(skip)]
+    pub(super) backlog: Backlog,
     /// Jain's index of the throughputs of its sources.
     pub(crate) fairness: Option<f64>,
     /// Those throughputs, in the order of the hosts.
@@ -31,17 +38,39 @@ pub(crate) struct TrafficResult {
     /// Latencies, each with the share of packets that took at least as long.
     #[serde(default)]
     pub(crate) latency_curve: Vec<(u64, f64)>,
+    /// In a live run, the time in the fabric of the followed packets that no stall disturbed.
+    #[serde(default)]
+    pub(crate) latency_without_machine_ns: Option<Distribution>,
+    /// Those times, each with the share of packets that took at least as long.
+    #[serde(default)]
+    pub(crate) latency_without_machine_curve: Vec<(u64, f64)>,
     #[serde(default)]
     pub(crate) tail: Option<Tail>,
     /// The IP bytes that hosts received in each interval.
     #[serde(skip)]
     pub(crate) bytes_by_interval: Vec<u64>,
-    /// The percentiles of the latency that the machine's own lateness could explain.
+    /// The percentiles of the latency of which the machine makes up a good part.
     pub(crate) noisy_percentiles: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) flows: Option<FlowResult>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) commands: Option<Vec<Ended>>,
+}
+
+impl TrafficResult {
+    /// Returns what follows the traffic's name or figures wherever they are shown. It is empty below saturation.
+    pub(crate) fn saturation_remark(&self) -> &'static str {
+        if self.saturated == Some(true) { " (saturated)" } else { "" }
+    }
+}
+
+/// What a host measured of a packet that is followed through the fabric.
+#[derive(Clone, Copy)]
+pub(crate) struct Timed {
+    /// The key of the notes on the packet.
+    pub(crate) key: u64,
+    pub(crate) due: Time,
+    pub(crate) latency: Time,
 }
 
 /// Of packets. `offered = refused + sent`, and `sent = delivered + lost + stuck`.
@@ -95,6 +124,7 @@ struct StreamTally {
     /// For each sender, its deliveries within the window. One that neither offers nor delivers then has none.
     in_window: BTreeMap<HostId, u64>,
     latency: Recorder,
+    backlog: Backlog,
     bytes_by_interval: Vec<u64>,
     /// For each sender, the sequence number after its latest, and those that were delivered.
     #[serde(skip)]
@@ -115,8 +145,8 @@ pub(crate) struct Tally {
     window: Range<Time>,
     intervals: Intervals,
     sample: Sample,
-    /// The latency of each packet of that, by its key.
-    pub(crate) followed: Vec<(u64, Time)>,
+    /// The packets of that sample which have arrived.
+    pub(crate) followed: Vec<Timed>,
 }
 
 impl Tally {
@@ -126,6 +156,7 @@ impl Tally {
             counts: Counts::default(),
             in_window: BTreeMap::new(),
             latency: Recorder::fine(),
+            backlog: Backlog::new(stream, window.start),
             bytes_by_interval: Vec::new(),
             delivered: FxHashMap::default(),
             highest: FxHashMap::default(),
@@ -165,6 +196,7 @@ impl Tally {
                 .into_iter()
                 .for_each(|(host, count)| *sum.in_window.entry(host).or_default() += count);
             sum.latency.merge(&own.latency);
+            sum.backlog.add(&own.backlog);
             add_each(&mut sum.bytes_by_interval, &own.bytes_by_interval);
         }
     }
@@ -172,6 +204,7 @@ impl Tally {
     pub(crate) fn offer(&mut self, probe: &Probe) {
         let stream = &mut self.streams[probe.stream];
         stream.counts.offered += 1;
+        stream.backlog.offer(probe.from, probe.due);
         if self.window.contains(&probe.due) {
             stream.in_window.entry(probe.from).or_default();
         }
@@ -203,7 +236,9 @@ impl Tally {
             tally.counts.duplicated += 1;
             return;
         }
+        let latency = now - probe.due;
         tally.counts.delivered += 1;
+        tally.backlog.deliver(probe.from, now, latency);
         let highest = tally.highest.entry((probe.from, to)).or_default();
         tally.counts.reordered += u64::from(probe.sequence < *highest);
         *highest = probe.sequence.max(*highest);
@@ -212,9 +247,9 @@ impl Tally {
         }
         // By when it was due, so that a packet that only arrives during the drain counts too.
         if probe.due >= self.window.start {
-            tally.latency.record((now - probe.due).as_nanos());
+            tally.latency.record(latency.as_nanos());
             let key = self.sample.key_of_probe(stream, probe.from, probe.sequence);
-            self.followed.extend(key.map(|key| (key, now - probe.due)));
+            self.followed.extend(key.map(|key| Timed { key, due: probe.due, latency }));
         }
         self.intervals.add(&mut tally.bytes_by_interval, now, tally.size as u64);
     }
@@ -230,6 +265,7 @@ impl Tally {
                 throughput_bps: Some(bps(tally.in_window.values().sum())),
                 fairness: fairness(&shares),
                 shares,
+                backlog: tally.backlog,
                 latency_ns: Some(tally.latency.distribution()),
                 latency_curve: tally.latency.curve(),
                 bytes_by_interval: tally.bytes_by_interval,

@@ -16,6 +16,7 @@ use rustix::event::epoll::{self, EventData, EventFlags};
 use rustix::event::{PollFd, PollFlags, Timespec};
 use rustix::net::SendFlags;
 use socket2::{Domain, Socket, Type};
+use xorfabric_dataplane::{Recorder, StallLog};
 use xorfabric_deploy::Namespaces;
 use xorfabric_proto::{NodeId, Time, address};
 
@@ -36,6 +37,13 @@ enum Role {
     Source(usize, u64),
     /// With that number, and the bytes that it has read.
     Destination(usize, u64),
+}
+
+/// How well the thread that plays TCP kept up.
+pub(crate) struct Punctuality {
+    /// How long after they were due the flows after the warm-up were started.
+    pub(crate) lateness: Recorder,
+    pub(crate) stalls: StallLog,
 }
 
 pub(crate) struct Tcp<'a, 'b> {
@@ -140,12 +148,12 @@ impl<'a, 'b> Tcp<'a, 'b> {
     }
 
     /// Plays all flows from `origin` on, until they have ended or it is told to `stop`. It says when those that start
-    /// here `have_ended`. The thread is left in some host. Gives when each was due, and how late it was started.
+    /// here `have_ended`. The thread is left in some host.
     pub(crate) fn play(
         mut self,
         origin: Instant,
         [stop, have_ended]: [&AtomicBool; 2],
-    ) -> io::Result<Vec<[Time; 2]>> {
+    ) -> io::Result<Punctuality> {
         let _ = rustix::thread::set_current_timer_slack(1.try_into().ok());
         let flows = self.workload.flows.iter().enumerate().filter(|(_, flow)| {
             self.workload.congestion(flow).is_some() && self.namespaces.has(flow.adapters[0])
@@ -155,7 +163,9 @@ impl<'a, 'b> Tcp<'a, 'b> {
             .collect::<Vec<_>>()
             .into_iter()
             .peekable();
-        let (now, mut lateness) = (|| Time::from(origin.elapsed()), Vec::new());
+        let now = || Time::from(origin.elapsed());
+        let mut lateness = Recorder::fine();
+        let mut stalls = StallLog::recording();
         std::thread::sleep(origin.saturating_duration_since(Instant::now()));
         while !stop.load(Ordering::Relaxed) {
             if self.open == 0 && due.peek().is_none() {
@@ -167,11 +177,17 @@ impl<'a, 'b> Tcp<'a, 'b> {
             let sleep =
                 due.peek().map_or(LONGEST_SLEEP, |next| (next.0 - now()).min(LONGEST_SLEEP));
             let timeout = Timespec { tv_sec: 0, tv_nsec: sleep.as_nanos() as _ };
+            let wake_at = now() + sleep;
             // A signal only ends the sleep early.
             let _ =
                 rustix::event::poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&timeout));
+            let woke_at = now();
+            stalls.record(wake_at, woke_at);
             while let Some((start, number)) = due.next_if(|next| next.0 <= now()) {
-                lateness.push([start, now() - start]);
+                if start >= self.workload.case.scenario.warmup {
+                    lateness.record((now() - start).as_nanos());
+                }
+                stalls.record(start, now());
                 self.connect(number)?;
             }
             let mut events = [MaybeUninit::uninit(); 16];
@@ -180,12 +196,13 @@ impl<'a, 'b> Tcp<'a, 'b> {
             {
                 self.serve({ event.data }.u64() as i32, now())?;
             }
+            stalls.record(woke_at, now());
         }
         // What is still unsent is given up, so that the fabric can empty.
         self.sockets
             .values()
             .for_each(|(socket, _)| _ = socket.set_linger(Some(std::time::Duration::ZERO)));
-        Ok(lateness)
+        Ok(Punctuality { lateness, stalls })
     }
 
     fn connect(&mut self, number: usize) -> io::Result<()> {

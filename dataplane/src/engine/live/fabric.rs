@@ -17,13 +17,13 @@ use super::poller::Poller;
 use super::stewardship::{Stewardship, Wake};
 use super::team::{Crossing, Teammate};
 use super::threads::Threads;
+use super::timing::{Stall, Timing, TimingSamples};
 use crate::engine::crew::Hands;
 use crate::engine::flows::flow_count;
 use crate::engine::network::Network;
 use crate::engine::steward::{Daemon, Steward};
 use crate::engine::whole::Whole;
 use crate::engine::{Capture, Census, Feed, FlowReport, History, Label, Meters, Snapshot, outlets};
-use crate::measure::{Distribution, Recorder};
 use crate::node::{FlowOrder, Note, Pick};
 use crate::port::Socket;
 
@@ -50,17 +50,6 @@ impl Default for LiveOptions {
         let (host_sockets, router_sockets, cores) = Default::default();
         Self { host_sockets, router_sockets, label: |_| None, labels: 0, cores, daemon: None }
     }
-}
-
-/// How well a live engine kept up, since the start of the window of [`Live::watch`].
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct Timing {
-    /// For each frame that it sent, how long after it was due; and for each frame from a host, the
-    /// longest that it can have lain unread.
-    pub lateness_ns: Distribution,
-    /// For how long the fabric's clock stood still, because the engine was too far behind.
-    pub slipped: Time,
 }
 
 /// A running engine. Dropping it stops its threads and closes its sockets.
@@ -283,14 +272,23 @@ impl Live {
         self.threads().call(|all| History::take(networks(all)))
     }
 
+    /// Removes and returns the stalls of all threads since the start that [`Self::watch`] announced.
+    pub fn take_stalls(&self) -> io::Result<Vec<Stall>> {
+        self.threads().call(|all| all.iter_mut().flat_map(|one| one.stalls.take()).collect())
+    }
+
+    /// Returns how well the engine has kept up since the last call. The first call starts the measurement.
+    /// It is for a fabric that stays up: a run gets its timing from [`Self::halt`].
+    pub fn take_timing(&self) -> io::Result<TimingSamples> {
+        self.threads().call(take_timing)
+    }
+
     /// Stops forwarding for good, and gives the final counts. The sockets stay open until the
     /// engine is dropped.
     pub fn halt(&self) -> io::Result<(Snapshot, Census, FlowReport, Timing)> {
         self.post.call(|steward, all| {
-            let slipped = all.iter_mut().map(Poller::stop).max().unwrap_or_default();
-            let mut lateness = Recorder::fine();
-            all.iter().for_each(|poller| lateness.merge(&poller.lateness));
-            let timing = Timing { lateness_ns: lateness.distribution(), slipped };
+            all.iter_mut().for_each(Poller::stop);
+            let timing = take_timing(all).timing();
             let (census, flows) = (with_whole(all, Census::of), with_whole(all, FlowReport::of));
             (snapshot(steward, all), census, flows, timing)
         })
@@ -299,6 +297,12 @@ impl Live {
 
 fn networks(all: &mut [Poller]) -> impl Iterator<Item = &mut Network> {
     all.iter_mut().map(|poller| &mut poller.network)
+}
+
+fn take_timing(all: &mut [Poller]) -> TimingSamples {
+    let mut samples = TimingSamples::default();
+    all.iter_mut().for_each(|poller| samples.add_concurrent(&poller.take_timing()));
+    samples
 }
 
 fn crew(all: &mut [Poller]) -> Hands<'_> {

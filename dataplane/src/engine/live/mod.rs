@@ -13,10 +13,12 @@ mod sleep;
 mod stewardship;
 mod team;
 mod threads;
+mod timing;
 
 pub use apart::{Call, Caller, Member, MemberOptions, Seat, Testbed, Word};
 pub use clock::{machine_instant, machine_time};
-pub use fabric::{Live, LiveOptions, Timing};
+pub use fabric::{Live, LiveOptions};
 pub use router::{Attachment, CollectedHop, Findings, LiveRouter, RouterStats};
 pub use team::CROSSING_WINDOW;
 pub use threads::pin_to_current_core;
+pub use timing::{Stall, StallLog, Timing, TimingSamples};

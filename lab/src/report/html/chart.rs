@@ -18,6 +18,52 @@ const FEW_POINTS: usize = 16;
 pub(super) struct Line {
     pub(super) label: String,
     pub(super) points: Vec<[f64; 2]>,
+    /// The x of each point whose traffic was past saturation.
+    pub(super) saturated: Vec<f64>,
+    /// The x of each point of which the machine makes up a good part.
+    pub(super) noisy: Vec<f64>,
+}
+
+impl Line {
+    /// Returns a line with no flag on any point.
+    pub(super) fn new(label: String, points: Vec<[f64; 2]>) -> Self {
+        Self { label, points, saturated: Vec::new(), noisy: Vec::new() }
+    }
+}
+
+/// A warning on single points. A chart that has any such point gets a key in its legend and a column in its CSV.
+struct Flag {
+    column: &'static str,
+    legend: &'static str,
+    /// The sign that is drawn on the point, as a path relative to it.
+    shape: &'static str,
+    /// Returns the x of each point of a line that has the flag.
+    places: fn(&Line) -> &[f64],
+}
+
+const FLAGS: [Flag; 2] = [
+    Flag {
+        column: "saturated",
+        legend: "saturated",
+        shape: "m-6 -6l12 12m0 -12l-12 12",
+        places: |line| &line.saturated,
+    },
+    Flag {
+        column: "noisy",
+        legend: "much of it is the machine's",
+        shape: "m-7 0l7 -7l7 7l-7 7z",
+        places: |line| &line.noisy,
+    },
+];
+
+impl Flag {
+    fn is_on(&self, line: &Line, [x, _]: &[f64; 2]) -> bool {
+        (self.places)(line).contains(x)
+    }
+
+    fn draw(&self, [x, y]: [f64; 2]) -> Markup {
+        html! { path d={ "M" (x) " " (y) (self.shape) } fill="none" stroke=(INK) stroke-width="1.5" {} }
+    }
 }
 
 pub(super) struct Chart {
@@ -60,8 +106,12 @@ impl Chart {
     /// `None` if it has nothing to show.
     pub(super) fn draw(self) -> Option<Figure> {
         let Self { name, title, axes, mut lines, warmup, faults } = self;
-        let row =
-            |line: &Line, point: &[f64; 2]| (vec![line.label.clone()], point.map(Some).into());
+        let is_used = |flag: &&Flag| lines.iter().any(|line| !(flag.places)(line).is_empty());
+        let flags: Vec<_> = FLAGS.iter().filter(is_used).collect();
+        let row = |line: &Line, point: &[f64; 2]| {
+            let flagged = flags.iter().map(|flag| f64::from(flag.is_on(line, point)));
+            (vec![line.label.clone()], point.iter().copied().chain(flagged).map(Some).collect())
+        };
         let rows = lines
             .iter()
             .flat_map(|line| line.points.iter().map(|point| row(line, point)))
@@ -103,6 +153,9 @@ impl Chart {
                 @for [x, y] in points.iter().filter(|_| points.len() <= FEW_POINTS) {
                     circle cx=(x) cy=(y) r="3" fill=(COLOURS[number % COLOURS.len()]) {}
                 }
+                @for flag in &flags {
+                    @for point in line.points.iter().filter(|point| flag.is_on(line, point)) { (flag.draw(place(point))) }
+                }
             }
         };
         let mut keys: Vec<_> = lines
@@ -110,6 +163,7 @@ impl Chart {
             .enumerate()
             .map(|(number, line)| (stroke(number, "M0 0H24"), line.label.clone()))
             .collect();
+        keys.extend(flags.iter().map(|flag| (flag.draw([12.0, 0.0]), flag.legend.into())));
         keys.extend((warmup > 0.0).then(|| {
             (html! { rect y="-6" width="24" height="12" fill="#f3ede0" {} }, "warm-up".into())
         }));
@@ -119,7 +173,7 @@ impl Chart {
         Some(Figure {
             name,
             svg: frame(&title, [WIDTH, bottom + 44.0], body, keys),
-            header: ["series".into()].into_iter().chain(columns).collect(),
+            header: ["series".into()].into_iter().chain(columns).chain(flags.iter().map(|flag| flag.column.into())).collect(),
             rows,
         })
     }

@@ -52,14 +52,14 @@ fn banner(runs: &[Run]) -> Markup {
     } }
 }
 
-fn traffic_cells(result: &TrafficResult) -> Vec<String> {
+fn traffic_cells(result: &TrafficResult, is_live: bool) -> Vec<String> {
     let counts = result.counts.map(|all| {
         [all.delivered, all.refused, all.lost, all.stuck].map(|count| count.to_string())
     });
     let throughput = result.throughput_bps.map_or("-".into(), units::rate);
     [
         &[throughput][..],
-        &report::percentiles(result).map(micro),
+        &Vec::from_iter(report::percentiles(result, is_live).into_iter().map(micro)),
         &counts.unwrap_or(["-"; 4].map(String::from)),
     ]
     .concat()
@@ -72,6 +72,8 @@ fn comparison(runs: &[Run]) -> Markup {
         rows <= MOST_ROWS.max(run.traffic.len())
     };
     let shown: Vec<_> = runs.iter().take_while(fits).collect();
+    let is_live = runs.iter().any(|run| run.mode == Mode::Live);
+    let latencies = report::percentile_headings(is_live);
     let results = || runs.iter().flat_map(|run| &run.traffic).map(|traffic| &traffic.1);
     let of_run = |run: &Run| {
         let prefix = if is_sweep { format!("{}: ", run.title()) } else { String::new() };
@@ -84,18 +86,24 @@ fn comparison(runs: &[Run]) -> Markup {
             thead { tr {
                 @if is_sweep { th .word { "Run" } }
                 th .word { "Verdict" }
+                th .word { "Routing" }
                 th .word { "Traffic" }
-                @for title in ["Throughput", "p50", "p99", "p99.9", "Delivered", "Refused", "Lost", "Stuck", "Pause frames", "Peak queue"] { th { (title) } }
+                th { "Throughput" }
+                @for title in latencies { th { (title) } }
+                @for title in ["Delivered", "Refused", "Lost", "Stuck", "Pause frames", "Peak queue"] { th { (title) } }
             } }
             @for run in &shown { tbody {
                 @let span = run.traffic.len().clamp(1, MOST_ROWS);
                 @for row in 0..span { tr {
                     @if row == 0 && is_sweep { th .word rowspan=(span) { (run.title()) } }
-                    @if row == 0 { td .word rowspan=(span) { (verdict(run)) } }
+                    @if row == 0 {
+                        td .word rowspan=(span) { (verdict(run)) }
+                        td .word rowspan=(span) { (text(&run.scenario["routing"]["algorithm"])) }
+                    }
                     @if let Some((name, result)) = run.traffic.get(row) {
-                        td .word { (name) }
-                        @for cell in traffic_cells(result) { td { (cell) } }
-                    } @else { td .word colspan="9" { "none" } }
+                        td .word { (name) (result.saturation_remark()) }
+                        @for cell in traffic_cells(result, is_live) { td { (cell) } }
+                    } @else { td .word colspan=(6 + latencies.len()) { "none" } }
                     @if row == 0 {
                         td rowspan=(span) { (run.fabric.counters.pause_frames) }
                         td rowspan=(span) { (units::size(run.fabric.peak_queue_bytes)) }
@@ -105,9 +113,8 @@ fn comparison(runs: &[Run]) -> Markup {
         } }
         p .note {
             "Latency is one way, of delivered packets, and includes the wait at the source. A refused packet never entered the fabric."
-            @if results().any(|result| result.noisy_percentiles.iter().any(|name| name != "max")) {
-                " * The machine’s own lateness could explain a quarter or more of this figure."
-            }
+            @if is_live { " " (report::WITHOUT_MACHINE_NOTE) }
+            @if results().any(report::has_star) { " " (report::STAR_NOTE) }
             @if shown.len() < runs.len() { " The result has " (runs.len() - shown.len()) " more runs." }
         }
         @if !caveats.is_empty() { ul .note {
@@ -203,8 +210,7 @@ impl Page {
         let first = self.figures.len();
         let sweep =
             self.show(plots::sweep(runs, name).into_iter().chain(plots::slowdowns(runs, name)));
-        let tail =
-            self.show(plots::latency(runs, name).into_iter().chain(plots::tails(runs, name)));
+        let tail = self.show(plots::latency(runs, name).into_iter().chain(plots::tails(runs, name)));
         html! { @if self.figures.len() > first { h2 { "Traffic: " (name) } (sweep) (tail) (sentences(runs, name)) } }
     }
 

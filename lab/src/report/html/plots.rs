@@ -3,6 +3,7 @@
 use std::collections::BTreeMap;
 
 use serde::Deserialize;
+use xorfabric_dataplane::Distribution;
 use xorfabric_proto::Rate;
 
 use super::axis::{Axis, Unit};
@@ -12,6 +13,8 @@ use super::figure::Figure;
 use super::missing::Missing;
 use super::saved::Run;
 use crate::files::label_for;
+use crate::run::Mode;
+use crate::run::fidelity::NOISE_SHARE;
 use crate::traffic::{Times, TrafficResult};
 
 const fn linear(title: &'static str, column: &'static str, unit: Unit) -> Axis {
@@ -47,7 +50,7 @@ fn results<'a>(
 
 /// That of a `run` in a plot of latency.
 fn label(run: &Run, result: &TrafficResult) -> String {
-    run.label() + &Missing::of(result).remark("")
+    run.label() + &Missing::of(result).remark("") + result.saturation_remark()
 }
 
 /// Where the tail of one `traffic` went in each run.
@@ -62,21 +65,29 @@ pub(super) fn tails(runs: &[Run], traffic: &str) -> Option<Figure> {
     )
 }
 
-pub(super) fn latency(runs: &[Run], traffic: &str) -> Option<Figure> {
-    let line = |(run, result): (&Run, &TrafficResult)| Line {
-        label: label(run, result),
-        points: result.latency_curve.iter().map(|&(nanos, share)| [nanos as f64, share]).collect(),
+/// The distribution of one `traffic`'s latency in each run. Live runs get a second plot, without the machine's share.
+pub(super) fn latency(runs: &[Run], traffic: &str) -> Vec<Figure> {
+    let plot = |name: &str, title: &str, curve: fn(&TrafficResult) -> &[(u64, f64)]| {
+        let line = |(run, result): (&Run, &TrafficResult)| {
+            let points = curve(result).iter().map(|&(nanos, share)| [nanos as f64, share]);
+            Line::new(label(run, result), points.collect())
+        };
+        let axes = [
+            log("One-way latency", "latency", Unit::Nanoseconds),
+            log("Packets at least as slow", "share", Unit::Share),
+        ];
+        let name = format!("latency-{}{name}", slug(traffic));
+        chart(name, format!("{title}: {traffic}"), axes, results(runs, traffic).map(line))
     };
-    let axes = [
-        log("One-way latency", "latency", Unit::Nanoseconds),
-        log("Packets at least as slow", "share", Unit::Share),
+    let is_live = runs.iter().any(|run| run.mode == Mode::Live);
+    let title = if is_live { "Measured latency, with the machine's share" } else { "Latency" };
+    let plots = [
+        plot("", title, |result| &result.latency_curve),
+        plot("-without-machine", "Latency without the machine's share", |result| {
+            &result.latency_without_machine_curve
+        }),
     ];
-    chart(
-        format!("latency-{}", slug(traffic)),
-        format!("Latency: {traffic}"),
-        axes,
-        results(runs, traffic).map(line),
-    )
+    plots.into_iter().flatten().collect()
 }
 
 pub(super) fn slowdowns(runs: &[Run], traffic: &str) -> Vec<Figure> {
@@ -86,11 +97,13 @@ pub(super) fn slowdowns(runs: &[Run], traffic: &str) -> Vec<Figure> {
             let unfinished = result.flows.as_ref().filter(|flows| flows.unfinished > 0);
             let unfinished = unfinished
                 .map(|all| format!(" ({} of {} unfinished)", all.unfinished, all.started));
+            let noisy = buckets.clone().filter(|b| b.noisy_percentiles.iter().any(|name| name == percentile));
             Line {
-                label: run.label() + &unfinished.unwrap_or_default(),
-                points: buckets
-                    .filter_map(|b| Some([b.up_to_bytes as f64, figure(&b.times)?]))
-                    .collect(),
+                noisy: noisy.map(|b| b.up_to_bytes as f64).collect(),
+                ..Line::new(
+                    run.label() + &unfinished.unwrap_or_default() + result.saturation_remark(),
+                    buckets.filter_map(|b| Some([b.up_to_bytes as f64, figure(&b.times)?])).collect(),
+                )
             }
         };
         let axes = [
@@ -117,6 +130,10 @@ struct Series {
     most_missing: Missing,
     /// The figures at each load, which is given by its bits.
     points: BTreeMap<u64, Vec<f64>>,
+    /// The loads at which any run was saturated.
+    saturated: Vec<f64>,
+    /// The loads at which the machine makes up a good part of any run's figure.
+    noisy: Vec<f64>,
 }
 
 impl Series {
@@ -128,7 +145,20 @@ impl Series {
         Line {
             label: self.label + warning + &self.most_missing.remark("up to "),
             points: self.points.into_iter().map(mean).collect(),
+            saturated: self.saturated,
+            noisy: self.noisy,
         }
+    }
+}
+
+/// Whether the machine makes up a good part of the `figure` of `result` that a sweep's plot is named after.
+fn is_noisy(figure: &str, result: &TrafficResult) -> bool {
+    let is_marked = |percentile: &str| result.noisy_percentiles.iter().any(|name| name == percentile);
+    let mean = |latency: Option<Distribution>| latency.and_then(|latency| latency.mean);
+    match (figure, mean(result.latency_ns), mean(result.latency_without_machine_ns)) {
+        ("mean", Some(measured), Some(without)) => without <= (1.0 - NOISE_SHARE) * measured,
+        ("mean", ..) => is_marked("p50"),
+        _ => is_marked(figure),
     }
 }
 
@@ -162,6 +192,12 @@ pub(super) fn sweep(runs: &[Run], traffic: &str) -> Vec<Figure> {
             all[at].most_missing = all[at].most_missing.max(Missing::of(result));
             if let Some((x, y)) = run.varied.get(key).and_then(read).zip(figure(result)) {
                 all[at].points.entry(x.to_bits()).or_default().push(y);
+                if result.saturated == Some(true) {
+                    all[at].saturated.push(x);
+                }
+                if is_noisy(name, result) {
+                    all[at].noisy.push(x);
+                }
             }
         }
         chart(
@@ -186,7 +222,7 @@ pub(super) fn over_time(number: usize, run: &Run) -> Vec<Figure> {
     let line = |label: String, values: &mut dyn Iterator<Item = f64>| {
         let point =
             |(at, value): (usize, f64)| [(at as f64 + 0.5) * timeline.interval_ns as f64, value];
-        Line { label, points: values.enumerate().map(point).collect() }
+        Line::new(label, values.enumerate().map(point).collect())
     };
     let plot = |name: &str, title: &str, y: Axis, mut lines: Vec<Line>| {
         lines.retain(|line| line.points.iter().any(|point| point[1] > 0.0));
@@ -213,10 +249,10 @@ pub(super) fn over_time(number: usize, run: &Run) -> Vec<Figure> {
         queues.insert(0, deepest);
     }
     let pauses = links().map(|(label, link)| line(label, &mut link.paused.iter().copied()));
-    let traffic = timeline
-        .traffic
-        .iter()
-        .map(|own| line(own.name.clone(), &mut own.throughput_bps.iter().copied()));
+    let traffic = timeline.traffic.iter().map(|own| {
+        let remark = run.result(&own.name).map_or("", TrafficResult::saturation_remark);
+        line(format!("{}{remark}", own.name), &mut own.throughput_bps.iter().copied())
+    });
     let plots = [
         plot("queues", "Queues", linear("Peak in each interval", "queue", Unit::Bytes), queues),
         plot(

@@ -260,14 +260,17 @@ impl Desk {
             Request::Portion => return Some(Answer::Portion(portion(poller).into())),
             Request::Meters => return Some(Answer::Meters(meters(poller).into())),
             Request::Pages => return Some(Answer::Pages(Pages::take(network))),
+            Request::Stalls => return Some(Answer::Stalls(poller.stalls.take())),
+            Request::Timing => return Some(Answer::Timing(poller.take_timing().into())),
             Request::Read(wanted) => {
                 return Some(Answer::Reading(self.sources.read(network, &wanted)));
             }
             Request::Halt => {
-                let (skipped, lateness) = (poller.stop(), poller.lateness.clone());
+                poller.stop();
+                let timing = poller.take_timing();
                 let network = &poller.network;
                 let (remains, flows) = (Remains::of(Whole(&[network])), FlowPart::of(network));
-                let ending = Ending { portion: portion(poller), remains, flows, lateness, skipped };
+                let ending = Ending { portion: portion(poller), remains, flows, timing };
                 return Some(Answer::Ending(ending.into()));
             }
         }

@@ -16,13 +16,12 @@ use super::words::{Answer, Request, Watch, Word};
 use crate::counters::Counters;
 use crate::engine::crew::{Crew, View};
 use crate::engine::flows::flow_count;
-use crate::engine::live::Timing;
+use crate::engine::live::timing::{Stall, Timing, TimingSamples};
 use crate::engine::live::clock::machine_time;
 use crate::engine::live::stewardship::{Stewardship, Wake};
 use crate::engine::snapshot::Portion;
 use crate::engine::steward::{Daemon, Steward};
 use crate::engine::{Capture, Census, Feed, FlowReport, History, Label, Meters, Snapshot};
-use crate::measure::Recorder;
 use crate::node::{FlowOrder, Note};
 
 /// A frame that one member has sent is taken to be in the next one's socket within this time.
@@ -375,6 +374,23 @@ impl Testbed {
         if is_whole { history } else { History::default() }
     }
 
+    /// Removes and returns the stalls of all members since the start that [`Self::watch`] announced.
+    pub fn take_stalls(&self) -> Vec<Stall> {
+        let stalls = |answer| if let Answer::Stalls(own) = answer { own } else { Vec::new() };
+        lock(&self.office).remote.ask_all(&Request::Stalls).flat_map(stalls).collect()
+    }
+
+    /// Returns how well the members have kept up since the last call. The first call starts the measurement.
+    pub fn take_timing(&self) -> TimingSamples {
+        let mut samples = TimingSamples::default();
+        for answer in lock(&self.office).remote.ask_all(&Request::Timing) {
+            if let Answer::Timing(own) = answer {
+                samples.add_concurrent(&own);
+            }
+        }
+        samples
+    }
+
     /// Stops all members for good, and gives the final counts. It fails if any is absent. The `label` must be theirs.
     pub fn halt(&self, label: Label) -> io::Result<(Snapshot, Census, FlowReport, Timing)> {
         let mut office = lock(&self.office);
@@ -383,11 +399,10 @@ impl Testbed {
         let is_deadlocked = office.remote.is_deadlocked();
         let (mut portions, mut remains, mut flows, mut halted) =
             (Vec::new(), Vec::new(), Vec::new(), Vec::new());
-        let (mut lateness, mut slipped) = (Recorder::fine(), Time::ZERO);
+        let mut samples = TimingSamples::default();
         for (router, answer) in office.remote.ask(|_, _| Some(Request::Halt)) {
             let Answer::Ending(ending) = answer else { continue };
-            lateness.merge(&ending.lateness);
-            slipped = slipped.max(ending.skipped);
+            samples.add_concurrent(&ending.timing);
             portions.push(ending.portion);
             remains.push(ending.remains);
             flows.push(ending.flows);
@@ -405,7 +420,7 @@ impl Testbed {
             office.snapshot(portions, is_deadlocked),
             Census::join(&self.tables.common, label, &remains),
             FlowReport::join(&flows, office.flows, labels),
-            Timing { lateness_ns: lateness.distribution(), slipped },
+            samples.timing(),
         ))
     }
 }

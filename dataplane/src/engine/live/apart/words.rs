@@ -10,9 +10,9 @@ use crate::engine::census::Remains;
 use crate::engine::crew::{Order, Place};
 use crate::engine::deadlock::{Blocked, Question};
 use crate::engine::flows::FlowPart;
+use crate::engine::live::timing::{Stall, TimingSamples};
 use crate::engine::meters::{Meters, Pages};
 use crate::engine::snapshot::Portion;
-use crate::measure::Recorder;
 use crate::node::{FlowOrder, Mismatch};
 
 /// What a testbed asks of a member, which answers each with one [`Word`].
@@ -38,6 +38,8 @@ pub(super) enum Request {
     Portion,
     Meters,
     Pages,
+    Stalls,
+    Timing,
     Read(Wanted),
     Halt,
 }
@@ -88,6 +90,8 @@ pub(super) enum Answer {
     Portion(Box<Portion>),
     Meters(Box<Meters>),
     Pages(Pages),
+    Stalls(Vec<Stall>),
+    Timing(Box<TimingSamples>),
     Reading(Reading),
     Ending(Box<Ending>),
 }
@@ -97,6 +101,5 @@ pub(super) struct Ending {
     pub(super) portion: Portion,
     pub(super) remains: Remains,
     pub(super) flows: FlowPart,
-    pub(super) lateness: Recorder,
-    pub(super) skipped: Time,
+    pub(super) timing: TimingSamples,
 }

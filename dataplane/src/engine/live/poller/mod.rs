@@ -2,6 +2,7 @@
 
 mod carrier;
 mod in_step;
+mod timekeeping;
 
 use std::io;
 use std::ops::Range;
@@ -19,6 +20,7 @@ use super::exit::{Exit, Far};
 use super::sleep::{CoreWait, Sleeper};
 use super::stewardship::Wake;
 use super::team::Teammate;
+use super::timing::StallLog;
 use crate::counters::{DropReason, Drops};
 use crate::engine::capture::Tap;
 use crate::engine::network::{Network, Output};
@@ -36,7 +38,7 @@ const LONG_STEP: Time = Time::micros(250);
 const PAUSED_CATCH_UP: Time = Time::micros(500);
 /// The engine spins for this long after any work, and when an event is nearer than this.
 const SPIN: Time = Time::micros(200);
-/// For this long after any work, and while its lateness is recorded, the engine wakes every
+/// For this long after any work, and throughout a run, the engine wakes every
 /// [`SPIN`]. It cannot see how long a frame took to wake it, so that is the most it can miss.
 const ALERT: Time = Time::millis(2);
 const LONGEST_SLEEP: Time = Time::millis(100);
@@ -50,15 +52,24 @@ pub(super) struct Poller {
     pub(super) network: Network,
     /// Those that lead outside come first, then those to other threads.
     pub(super) exits: Vec<Exit>,
-    pub(super) lateness: Recorder,
+    lateness: Recorder,
+    pub(super) stalls: StallLog,
+    /// When the traffic of a run starts, on the wall clock. It is `None` in a fabric that stays up.
+    run_start: Option<Time>,
+    /// The time spent in turns that had work, while lateness was recorded.
+    busy: Time,
+    /// When the current turn began, or the last sleep ended.
+    turned_at: Time,
     /// Whether it never sleeps.
     is_busy: bool,
     /// Whether its one node is a router that stands alone.
     stands_alone: bool,
     /// If its router is a process of its own in a fabric: the time that it has skipped while lateness was recorded.
     skipped: Option<Time>,
-    /// For such a router while lateness is recorded, since its sleeps are long.
+    /// For a thread whose sleeps are long, while lateness is recorded.
     core_wait: Option<CoreWait>,
+    /// Whether the thread is to open `core_wait` before its next sleep. No other thread can do that for it.
+    wants_core_wait: bool,
     pub(super) is_stopped: bool,
     clock: Clock,
     step: Time,
@@ -114,10 +125,15 @@ impl Poller {
             network,
             exits,
             lateness: Recorder::fine(),
+            stalls: StallLog::default(),
+            run_start: None,
+            busy: Time::ZERO,
+            turned_at: Time::ZERO,
             is_busy: false,
             stands_alone: false,
             skipped: None,
             core_wait: None,
+            wants_core_wait: false,
             is_stopped: false,
             clock,
             teammate,
@@ -168,6 +184,7 @@ impl Poller {
 
     pub(super) fn turn(&mut self) {
         let wall = self.clock.wall();
+        self.count_busy_time(wall);
         if self.stands_alone && self.network.next_event() + SPIN < self.clock.fabric(wall) {
             // After a stall, the frames that came meanwhile go before any timer that they would reset.
             self.outer_exits().for_each(|exit| self.receive_from_outside(exit, wall));
@@ -226,7 +243,8 @@ impl Poller {
             horizon = horizon.min(limit);
         }
         while let Some(Output { exit: index, frames }) = self.network.advance(horizon) {
-            if let Some(peer) = self.short_cut(index, &frames) {
+            let is_hello = !self.stands_alone && self.starts_with_hello(&frames);
+            if is_hello && let Some(peer) = self.short_cut(index) {
                 self.network.inject(Time::ZERO, peer, frames);
                 continue;
             }
@@ -236,7 +254,7 @@ impl Poller {
                 self.to_flush.push(index);
             }
             exit.unflushed += taken;
-            if self.network.env.now + slipped >= self.watched_from {
+            if self.watched_from != Time::NEVER && !is_hello {
                 self.sent_due.push((self.network.env.now + slipped, taken));
             }
             // A router that stands alone waits until these have really left. So its queues show how
@@ -254,15 +272,20 @@ impl Poller {
         (oldest, false)
     }
 
-    /// The exit at which `frames` may come in without crossing their veth, if they are a hello.
+    #[inline]
+    fn starts_with_hello(&self, frames: &Batch) -> bool {
+        let first = frames.iter(&self.network.env.pool).next();
+        first.and_then(own::link_message).and_then(Hello::parse).is_some()
+    }
+
+    /// Returns the exit at which a hello for exit `index` may come in without crossing its veth.
     ///
     /// Sending every link's hellos would keep an idle engine busy, and make a busy one late. Within one
     /// thread the engine sees whether each frame has crossed, so hellos need to only now and then, and
     /// from the first frame that has not.
     #[inline]
-    fn short_cut(&mut self, index: usize, frames: &Batch) -> Option<usize> {
+    fn short_cut(&mut self, index: usize) -> Option<usize> {
         let Far::Here(peer) = self.exits[index].far else { return None };
-        own::link_message(frames.iter(&self.network.env.pool).next()?).and_then(Hello::parse)?;
         let is_sound = self.exits[peer].expectation.is_met();
         let exit = &mut self.exits[index];
         exit.hellos = (exit.hellos + 1) % HELLOS_PER_CROSSING;
@@ -297,9 +320,11 @@ impl Poller {
         }
         if !self.sent_due.is_empty() {
             let wall = self.clock.wall();
-            for (due, frames) in self.sent_due.drain(..) {
-                self.lateness.record_many((wall - due).as_nanos(), frames as u64);
+            for at in 0..self.sent_due.len() {
+                let (due, frames) = self.sent_due[at];
+                self.record_lateness(due, wall, frames);
             }
+            self.sent_due.clear();
         }
     }
 
@@ -316,14 +341,13 @@ impl Poller {
     /// alone has no such link, and takes them before anything that is overdue.
     #[inline]
     fn receive_from_outside(&mut self, index: usize, turn_started: Time) {
-        let exit = &mut self.exits[index];
-        let (received, frames) = exit.receive(&mut self.network, index);
+        let (received, frames) = self.exits[index].receive(&mut self.network, index);
         if let Some(frames) = frames {
             self.worked_at = self.clock.wall();
-            if self.worked_at >= self.watched_from {
-                let waited = self.worked_at - exit.empty_at;
-                self.lateness.record_many(waited.as_nanos(), received as u64);
+            if self.watched_from != Time::NEVER && (received > 1 || !self.starts_with_hello(&frames)) {
+                self.record_lateness(self.exits[index].empty_at, self.worked_at, received);
             }
+            let exit = &mut self.exits[index];
             if self.stands_alone && !exit.saw_unfinished {
                 let first = frames.iter(&self.network.env.pool).next();
                 exit.saw_unfinished = first.is_some_and(offload::is_unfinished);
@@ -332,7 +356,7 @@ impl Poller {
             self.network.inject(self.clock.entry(self.worked_at, latest), index, frames);
         }
         if received < BATCH {
-            exit.empty_at = turn_started;
+            self.exits[index].empty_at = turn_started;
         }
     }
 
@@ -372,7 +396,7 @@ impl Poller {
                 self.sleep(wall, free.min(LONGEST_SLEEP));
             }
         } else if idle >= SPIN && free >= SPIN {
-            let alert = idle < ALERT || self.watched_from != Time::NEVER;
+            let alert = idle < ALERT || self.run_start.is_some();
             self.sleep(wall, (free - WAKE_EARLY).min(if alert { SPIN } else { LONGEST_SLEEP }));
         } else if self.teammate.is_some() {
             std::thread::yield_now();
@@ -390,22 +414,18 @@ impl Poller {
             return std::thread::yield_now();
         }
         self.publish_floor(Time::NEVER);
+        if std::mem::take(&mut self.wants_core_wait) {
+            self.core_wait = CoreWait::new();
+        }
+        self.count_busy_time(wall);
         self.sleeper.sleep(longest);
         let woke = self.clock.wall();
+        self.turned_at = woke;
         self.publish_floor(self.clock.fabric(woke));
         // Frames are taken to have waited for as long as we overslept, or were awake without a core.
         let roused = woke - self.core_wait.as_mut().map_or(Time::ZERO, CoreWait::take);
         let outer = &mut self.exits[..self.crossings.start];
         outer.iter_mut().for_each(|exit| exit.empty_at = roused.clamp(wall, wall + longest));
-    }
-
-    pub(super) fn watch(&mut self, start: Instant, window: &Range<Time>) {
-        let start = self.clock.wall_at(start);
-        self.watched_from = start + window.start;
-        self.core_wait = self.is_member().then(CoreWait::new).flatten();
-        let origin = self.clock.fabric(start);
-        (self.network.origin, self.network.env.window) =
-            (origin, origin + window.start..origin + window.end);
     }
 
     /// Whether it holds no frame, and waits for none.
@@ -432,8 +452,8 @@ impl Poller {
         SystemTime::now() - Duration::from(self.clock.fabric(self.clock.wall()))
     }
 
-    /// Stops for good, and gives how far the clock has slipped while lateness was recorded.
-    pub(super) fn stop(&mut self) -> Time {
+    /// Stops forwarding for good.
+    pub(super) fn stop(&mut self) {
         self.is_stopped = true;
         self.network.close_outlets();
         // What still lies in the sockets is inside the fabric too. No ring holds more batches.
@@ -445,7 +465,6 @@ impl Poller {
                     .for_each(|frames| self.network.inject(Time::ZERO, index, frames));
             }
         }
-        self.skipped.unwrap_or(self.clock.slipped() - self.slipped_before)
     }
 
     /// Closes the sockets, before the pool goes in which some of them work.

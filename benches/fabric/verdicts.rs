@@ -1,0 +1,82 @@
+//! Whether the marks of live runs can be trusted: the demo, many times over, against its simulation.
+
+use serde_json::Value;
+
+use crate::support::{command, finish, number};
+use crate::{Target, report};
+
+const DEMOS: usize = 20;
+const PERCENTILES: [&str; 3] = ["p50", "p99", "p999"];
+
+fn demo(flags: &str) -> Vec<Value> {
+    // The demo leaves its report in the working folder.
+    let folder = tempfile::tempdir().unwrap();
+    let ended = finish(command(&format!("demo --json {flags}")).current_dir(&folder));
+    ended.with_code(0).json()["runs"].as_array().unwrap().clone()
+}
+
+/// One percentile of one traffic in one live run. Its figures are multiples of the simulated one.
+struct Figure {
+    label: String,
+    is_victim: bool,
+    percentile: &'static str,
+    is_marked: bool,
+    measured: f64,
+    without_machine: Option<f64>,
+}
+
+fn figures(live: &Value, simulated: &Value) -> Vec<Figure> {
+    let mut figures = Vec::new();
+    for (name, traffic) in live["traffic"].as_object().unwrap() {
+        for percentile in PERCENTILES {
+            let truth = number(&simulated["traffic"][name]["latency_ns"], percentile);
+            let marks = traffic["noisy_percentiles"].as_array().unwrap();
+            let without = traffic["latency_without_machine_ns"][percentile].as_f64();
+            figures.push(Figure {
+                label: format!("{percentile} of {name} under {}", live["varied"]),
+                is_victim: name == "victim",
+                percentile,
+                is_marked: marks.contains(&percentile.into()),
+                measured: number(&traffic["latency_ns"], percentile) / truth,
+                without_machine: without.map(|nanos| nanos / truth),
+            });
+        }
+    }
+    figures
+}
+
+pub(crate) fn run() {
+    let simulated = demo("--sim");
+    let live: Vec<_> = (0..DEMOS).flat_map(|_| demo("")).collect();
+    let pairs = live.iter().zip(simulated.iter().cycle());
+    let all: Vec<_> = pairs.flat_map(|(live, simulated)| figures(live, simulated)).collect();
+
+    let unmarked = all.iter().filter(|figure| !figure.is_marked);
+    let worst = unmarked.max_by(|a, b| a.measured.total_cmp(&b.measured));
+    let ratio = worst.map_or(0.0, |worst| worst.measured);
+    report("Worst unmarked percentile, times the simulated one", [ratio], 2, Target::AtMost(2.0));
+    let medians = all.iter().filter(|figure| figure.percentile == "p50" && figure.is_marked);
+    report("Marked medians", [medians.clone().count() as f64], 0, Target::AtMost(0.0));
+    for percentile in PERCENTILES {
+        let own = || all.iter().filter(|one| one.is_victim && one.percentile == percentile);
+        let title = |kind| format!("Victim's {percentile} {kind}, times the simulated one");
+        report(&title("as measured"), own().map(|one| one.measured), 2, Target::None);
+        let without: Vec<_> = own().filter_map(|one| one.without_machine).collect();
+        if !without.is_empty() {
+            report(&title("without the machine"), without, 2, Target::None);
+        }
+    }
+
+    let faithful = live.iter().filter(|run| run["fidelity"]["faithful"] == true).count();
+    let lacking = all.iter().filter(|one| one.is_victim && one.without_machine.is_none()).count();
+    println!(
+        "\n{faithful} of {} runs were faithful, and all are counted. {lacking} of the victim's percentiles had no figure without the machine.",
+        live.len()
+    );
+    if let Some(worst) = worst {
+        println!("- Worst unmarked: {}", worst.label);
+    }
+    for median in medians {
+        println!("- Marked: {}, at {:.2} times the simulated one", median.label, median.measured);
+    }
+}
