@@ -18,14 +18,22 @@ fn a_fabric_that_is_too_fast_is_warned_of_and_judged_while_it_carries_traffic() 
     for processes in ["shared", "per-router"] {
         let fabric = Fabric { name: format!("verdict{}", std::process::id()) };
         let name = &fabric.name;
-        let up = format!("up {SMALL} {FAST} --set traffic=[] --set engine.processes={processes} --name {name}");
+        let up = format!(
+            "up {SMALL} {FAST} --set traffic=[] --set engine.processes={processes} --name {name}"
+        );
         let warning = xorfabric(&up).with_code(0).stderr;
-        assert!(warning.contains("faster than this machine") && warning.contains("shorter"), "{warning}");
+        assert!(
+            warning.contains("faster than this machine") && warning.contains("shorter"),
+            "{warning}"
+        );
         assert_eq!(fabric.status()["fidelity"]["faithful"], true);
 
         fabric.iperf3("h0", "h1", "--time 1").report();
         let fidelity = &fabric.status()["fidelity"];
-        assert!(fidelity["faithful"] == false && fidelity["suggested_rate"].is_string(), "{fidelity}");
+        assert!(
+            fidelity["faithful"] == false && fidelity["suggested_rate"].is_string(),
+            "{fidelity}"
+        );
         for verb in [format!("status {name}"), format!("top {name} --count 1 --interval 50ms")] {
             let text = xorfabric(&verb).with_code(0).stdout;
             assert!(text.contains("NOT FAITHFUL") && text.contains("topology.rate"), "{text}");
@@ -81,7 +89,8 @@ fn on_links_that_are_too_short_the_machine_is_marked_and_taken_out() {
 fn the_fcts_of_short_flows_on_fast_links_are_marked() {
     let Some(_machine) = machine(&[]) else { return };
     let traffic = "--set traffic=[{name='t',from='h0',to='h1',rate='1M',flows={size='2kB'}}] --set duration=1s";
-    let transports = "--vary traffic.t.transport=tcp,reliable --vary engine.processes=shared,per-router";
+    let transports =
+        "--vary traffic.t.transport=tcp,reliable --vary engine.processes=shared,per-router";
     for run in runs::<4>(&format!("{SMALL} {FAST} {traffic} {transports}")) {
         let flows = &run["traffic"]["t"]["flows"];
         assert_eq!(flows["noisy_percentiles"][0], "p50", "{}: {flows}", run["varied"]);

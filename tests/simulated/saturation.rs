@@ -45,7 +45,7 @@ fn assert_saturated(text: &str, expected: bool) {
 fn packets_are_saturated_just_above_capacity_and_not_just_below() {
     for kind in ["pfc", "credit", "none"] {
         let sections = format!("flow_control.kind = '{kind}'");
-        for (arrivals, below, above) in [("constant", 0.995, 1.03), ("poisson", 0.98, 1.07)] {
+        for (arrivals, below, above) in [("constant", 0.995, 1.03), ("poisson", 0.98, 1.04)] {
             let keys = format!("arrivals = '{arrivals}'");
             assert_saturated(&funnel(below, &keys, &sections), false);
             assert_saturated(&funnel(above, &keys, &sections), true);
@@ -62,10 +62,11 @@ fn flows_with_a_rate_are_saturated_above_capacity_only() {
 
 #[test]
 fn bursts_saturate_only_if_the_fabric_does_not_catch_up_between_them() {
+    let room = "adapter.buffer = '8MB'";
     for burst in ["{ on = '10ms', off = '30ms' }", "{ on = '1600us', off = '4800us' }"] {
-        assert_saturated(&funnel(3.6, &format!("burst = {burst}"), ""), false);
+        assert_saturated(&funnel(3.6, &format!("burst = {burst}"), room), false);
     }
-    assert_saturated(&funnel(3.6, "burst = { on = '10ms', off = '20ms' }", ""), true);
+    assert_saturated(&funnel(3.6, "burst = { on = '10ms', off = '20ms' }", room), true);
 }
 
 #[test]
@@ -96,7 +97,9 @@ fn saturation_is_found_when_it_sets_in_midway() {
 #[test]
 fn the_victim_of_a_hot_spot_is_slow_but_not_saturated() {
     let [paused, coded] = runs("hotspot --sim --vary coding.drain=off,xor");
-    let flags = |run: &Value| ["west", "east", "victim"].map(|name| run["traffic"][name]["saturated"] == true);
+    let flags = |run: &Value| {
+        ["west", "east", "victim"].map(|name| run["traffic"][name]["saturated"] == true)
+    };
     assert_eq!([flags(&paused), flags(&coded)], [[true, true, false], [false; 3]]);
 }
 
@@ -104,20 +107,36 @@ fn the_victim_of_a_hot_spot_is_slow_but_not_saturated() {
 fn tables_plots_and_their_data_say_which_runs_were_saturated() {
     let (folder, path) = scenario(&funnel(1.0, "", ""));
     let out = folder.path().join("out");
-    let sweep = format!("run {path} --sim --vary traffic.a.load=0.1,0.4 --vary seed=1,2 --out {}", out.display());
+    let sweep = format!(
+        "run {path} --sim --vary traffic.a.load=0.1,0.4 --vary seed=1,2 --out {}",
+        out.display()
+    );
     let tables = xorfabric(&sweep).with_code(0).stdout;
     let rows = |load: &str, word: &str| {
-        let is_it = |line: &&str| line.starts_with('|') && line.contains(load) && line.contains(word);
+        let is_it =
+            |line: &&str| line.starts_with('|') && line.contains(load) && line.contains(word);
         tables.lines().filter(is_it).filter(|line| line.contains("a (saturated)")).count()
     };
-    assert_eq!([rows("=0.4", "seed="), rows("=0.4", "p99 latency"), rows("=0.1", "")], [2, 1, 0], "{tables}");
+    assert_eq!(
+        [rows("=0.4", "seed="), rows("=0.4", "p99 latency"), rows("=0.1", "")],
+        [2, 1, 0],
+        "{tables}"
+    );
 
     let read = |name: &str| fs::read_to_string(out.join(name)).unwrap();
     let result: Value = serde_json::from_str(&read("result.json")).unwrap();
-    assert_eq!([0, 1].map(|at| &result["over_seeds"][at]["traffic"]["a"]["saturated"]), [false, true]);
+    assert_eq!(
+        [0, 1].map(|at| &result["over_seeds"][at]["traffic"]["a"]["saturated"]),
+        [false, true]
+    );
     let data = read("plots/sweep-p99-a.csv");
-    assert_eq!(Vec::from_iter(data.lines().filter_map(|row| row.rsplit(',').next())), ["saturated", "0", "1"]);
-    for file in ["plots/sweep-p99-a.svg", "plots/latency-a.svg", "plots/latency-a.csv", "report.html"] {
+    assert_eq!(
+        Vec::from_iter(data.lines().filter_map(|row| row.rsplit(',').next())),
+        ["saturated", "0", "1"]
+    );
+    for file in
+        ["plots/sweep-p99-a.svg", "plots/latency-a.svg", "plots/latency-a.csv", "report.html"]
+    {
         assert!(read(file).contains("saturated"), "{file}");
     }
 }

@@ -97,7 +97,11 @@ impl Group {
         let mtu = wiring.routes.iter().map(|route| route.mtu).fold(usize::MAX, usize::min);
         let limits = Limits {
             buffer: case.plan.tables.common.adapter_buffer.get() as usize / mtu,
-            lateness: if is_live { scenario.engine.tolerance.unwrap_or(USUAL_LATENESS) } else { Time::ZERO },
+            lateness: if is_live {
+                scenario.engine.tolerance.unwrap_or(USUAL_LATENESS)
+            } else {
+                Time::ZERO
+            },
             patience: scenario.drain_timeout,
         };
         let mut group = Self {

@@ -4,7 +4,8 @@ use std::io;
 use std::time::{Duration, Instant};
 
 use xorfabric_dataplane::{
-    Capture, Census, Feed, FlowOrder, FlowReport, History, Live, Meters, Snapshot, Stall, Timing, TimingSamples,
+    Capture, Census, Feed, FlowOrder, FlowReport, History, Live, Meters, Snapshot, Stall, Timing,
+    TimingSamples,
 };
 use xorfabric_proto::faults::{Condition, LinkId, Target};
 use xorfabric_proto::table::PortTable;

@@ -51,12 +51,16 @@ pub(super) fn tables<'a>(runs: impl Iterator<Item = (String, &'a Run)>, skip: us
                 .map(|own| (units::size(own.up_to_bytes), own.times, &own.noisy_percentiles))
                 .filter(|own| is_used(&own.1))
                 .collect();
-            sizes.extend((sizes.len() != 1).then(|| ("all".into(), flows.times, &flows.noisy_percentiles)));
+            sizes.extend(
+                (sizes.len() != 1).then(|| ("all".into(), flows.times, &flows.noisy_percentiles)),
+            );
             by_size.extend(sizes.into_iter().map(
                 |(size, Times { completion_ns: time, slowdown }, noisy)| {
                     let [median, tail] = ["p50", "p99"].map(|name| star(noisy, name));
-                    let [low, high] = [(median, slowdown.p50), (tail, slowdown.p99)]
-                        .map(|(star, slowdown)| cell(slowdown, |slowdown| format!("{star}{slowdown:.2}")));
+                    let [low, high] =
+                        [(median, slowdown.p50), (tail, slowdown.p99)].map(|(star, slowdown)| {
+                            cell(slowdown, |slowdown| format!("{star}{slowdown:.2}"))
+                        });
                     row(&[
                         size,
                         time.samples.to_string(),

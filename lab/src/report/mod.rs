@@ -21,7 +21,8 @@ use crate::traffic::{Counts, TrafficResult};
 
 const VICTIM: &str = "victim";
 const MOST_TAILS: usize = 24;
-pub(crate) const STAR_NOTE: &str = "* This machine's own lateness could explain much of this figure.";
+pub(crate) const STAR_NOTE: &str =
+    "* This machine's own lateness could explain much of this figure.";
 const WITHOUT_MACHINE_NOTE: &str = "\"Measured\" is what hosts saw. \"Without machine\" is the time in the fabric of this run's packets that met no stall, nor the queues that one left behind.";
 
 /// A table whose first `labels` columns are words, and the rest figures.
@@ -138,8 +139,17 @@ pub(crate) fn runs(results: &Results) -> String {
     });
     let traffic = table(2 - skip, &header[skip..], rows);
 
-    let header =
-        ["run", "verdict", "backend", "routing", "pause frames", "coded", "recovery", "peak queue", "drops"];
+    let header = [
+        "run",
+        "verdict",
+        "backend",
+        "routing",
+        "pause frames",
+        "coded",
+        "recovery",
+        "peak queue",
+        "drops",
+    ];
     let rows = titled().map(|(title, run)| {
         let (fabric, counters) = (&run.snapshot.fabric, &run.snapshot.fabric.counters);
         let counts = [counters.pause_frames, counters.coded_packets, counters.recovery_packets]
@@ -184,8 +194,10 @@ pub(crate) fn demo(runs: &[&Run]) -> String {
     let row = |run: &Run| {
         let (victim, heavy): (Vec<_>, Vec<_>) =
             run.traffic.iter().partition(|(name, _)| name == VICTIM);
-        let latency =
-            percentiles(victim.first().map_or(&TrafficResult::default(), |victim| &victim.1), is_live);
+        let latency = percentiles(
+            victim.first().map_or(&TrafficResult::default(), |victim| &victim.1),
+            is_live,
+        );
         let remark = heavy.iter().map(|(_, result)| result.saturation_remark()).max();
         let heavy = units::rate(heavy.iter().filter_map(|(_, result)| result.throughput_bps).sum())
             + remark.unwrap_or_default();

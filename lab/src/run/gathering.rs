@@ -62,7 +62,6 @@ impl Gathering {
         let mut traffic = tally.finish(&census);
         let flows = workload.finish(&report, &census, &mut traffic);
         Programs::report(case, programs, &mut traffic);
-        judge_saturation(case, &flows, &snapshot.fabric, &mut traffic);
 
         let counts = || {
             traffic
@@ -94,6 +93,7 @@ impl Gathering {
             frames: watched_share * carried.map(|(_, packets)| packets as f64).sum::<f64>(),
             peak_pps: fidelity::peak_pps(case),
         };
+        judge_saturation(case, &flows, &snapshot.fabric, evidence.share_behind(), &mut traffic);
         let noise = Noise {
             stalls: Stalls::new(stalls, evidence.shortest_stall()),
             timing,

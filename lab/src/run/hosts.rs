@@ -11,7 +11,9 @@ use xorfabric_deploy::{Namespaces, host_drops};
 use xorfabric_proto::{NodeId, Time, address};
 
 use crate::scenario::Scenario;
-use crate::traffic::{Application, Counted, Ended, Owner, Programs, Schedule, Sockets, Tally, Tcp, Timed};
+use crate::traffic::{
+    Application, Counted, Ended, Owner, Programs, Schedule, Sockets, Tally, Tcp, Timed,
+};
 use crate::{Case, Error};
 
 /// Packets that are overdue when the traffic ends are still sent for this long.

@@ -57,8 +57,12 @@ fn merge(all: &[&Value], errors: f64) -> Option<Value> {
         Some(Value::Object(fields)) => {
             let field = |(name, first): (&String, &Value)| match &name[..] {
                 LABEL => Some((name.clone(), first.clone())),
-                "commands" | "latency_curve" | "latency_without_machine_curve" | "worst_hop" => None,
-                "noisy_percentiles" => Some((name.clone(), union(all.iter().map(|value| &value[name])))),
+                "commands" | "latency_curve" | "latency_without_machine_curve" | "worst_hop" => {
+                    None
+                }
+                "noisy_percentiles" => {
+                    Some((name.clone(), union(all.iter().map(|value| &value[name]))))
+                }
                 _ => Some((
                     name.clone(),
                     merge(&all.iter().map(|value| &value[name]).collect::<Vec<_>>(), errors)?,

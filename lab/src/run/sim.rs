@@ -51,7 +51,7 @@ pub(crate) fn run(
     let followed = std::mem::take(&mut tally.followed);
     let mut traffic = tally.finish(&census);
     let flows = workload.finish(&fabric.flows(), &census, &mut traffic);
-    traffic::judge_saturation(case, &flows, &snapshot.fabric, &mut traffic);
+    traffic::judge_saturation(case, &flows, &snapshot.fabric, 0.0, &mut traffic);
     tails.into_iter().for_each(|tails| tails.finish(case, &followed, &mut traffic));
     export.into_iter().for_each(Export::finish);
     Ok(Measured {

@@ -127,9 +127,12 @@ impl View {
 
     fn draw(&self, frame: &mut Frame, skipped: usize) {
         let height = self.summary.len() as u16 + 1;
-        let [top, middle, bottom] =
-            Layout::vertical([Constraint::Length(height), Constraint::Fill(1), Constraint::Length(1)])
-                .areas(frame.area());
+        let [top, middle, bottom] = Layout::vertical([
+            Constraint::Length(height),
+            Constraint::Fill(1),
+            Constraint::Length(1),
+        ])
+        .areas(frame.area());
         frame.render_widget(Text::from_iter(self.summary.iter().map(String::as_str)), top);
         let aligned = |(at, cell): (usize, String)| {
             if at < 2 { Line::from(cell) } else { Line::from(cell).right_aligned() }

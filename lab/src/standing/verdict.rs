@@ -99,7 +99,8 @@ impl Monitor {
         let Some(path) = MeanPath::in_use(&self.links, carried.clone()) else {
             return Ok(Fidelity::idle());
         };
-        let senders = carried.clone().filter(|([from, _], packets)| from.host().is_some() && *packets > 0);
+        let senders =
+            carried.clone().filter(|([from, _], packets)| from.host().is_some() && *packets > 0);
         let dropped =
             |reason| now.counters.drops[reason].saturating_sub(before.counters.drops[reason]);
         let mut samples = TimingSamples::default();

@@ -24,11 +24,13 @@ const LEAST_SHORTFALL: f64 = 0.002;
 /// Below saturation, full buffers can drop this share of the packets by chance.
 const CHANCE_DROPS: f64 = 0.01;
 /// Below saturation, one queue stays within so many standard deviations of what arrives at random.
-const DEVIATIONS: f64 = 3.0;
+const DEVIATIONS: f64 = 2.0;
+/// The worst of many queues goes further: by so many deviations, times the logarithm of their number.
+const DEVIATIONS_OF_WORST: f64 = 0.25;
 /// Many queues that start empty each fill to so many standard deviations in the mean.
-const MEAN_DEVIATIONS: f64 = 0.75;
+const MEAN_DEVIATIONS: f64 = 0.45;
 /// Constant arrivals vary only by the choice of paths and turns. This is their deviation, as a share of Poisson's.
-const CONSTANT_DEVIATION: f64 = 0.15;
+const CONSTANT_DEVIATION: f64 = 0.2;
 /// A source's backlog of packets varies by so many with the instants at which it is sampled.
 const ROUNDING: f64 = 2.0;
 
@@ -111,11 +113,14 @@ pub(crate) struct Backlog {
 }
 
 /// What can make a backlog rise without saturation.
+#[derive(Clone, Copy)]
 struct Allowance {
     /// The deviation of the arrivals in the fabric, as a share of that of Poisson arrivals.
     randomness: f64,
     /// The share of what was offered by which bursts can beat with the sampling.
     burst_share: f64,
+    /// The share of what was offered by which a live machine fell behind.
+    machine_share: f64,
     /// What each source is granted for rounding.
     rounding: f64,
     /// The packets that the traffic lost to full buffers.
@@ -189,15 +194,23 @@ impl Backlog {
         backlog
     }
 
+    /// Returns whether the traffic was saturated, or `None` if it only fell behind by the `machine_share`.
+    fn verdict(&self, machine_share: f64, allowance: Allowance) -> Option<bool> {
+        if !self.keeps_rising(&allowance) {
+            return Some(false);
+        }
+        self.keeps_rising(&Allowance { machine_share, ..allowance }).then_some(true)
+    }
+
     /// Whether the backlog of all sources together, or of any one, rose steadily by more than the `allowance` explains.
     fn keeps_rising(&self, allowance: &Allowance) -> bool {
         // The order of a sum decides its last bits.
         let sources: Vec<_> = BTreeMap::from_iter(&self.sources).into_values().collect();
-        let rises = |group: &[&Series]| {
+        let rises = |group: &[&Series], deviations: f64| {
             let mut all = Series::default();
             group.iter().for_each(|series| all.add(series));
             let each_alone: f64 = group.iter().map(|series| series.variance.sqrt()).sum();
-            let chance = f64::max(DEVIATIONS * all.variance.sqrt(), MEAN_DEVIATIONS * each_alone);
+            let chance = f64::max(deviations * all.variance.sqrt(), MEAN_DEVIATIONS * each_alone);
             // Saturation can also set in midway, as when other traffic starts or a link fails.
             [BINS, BINS / 2].into_iter().any(|bins| {
                 let share = (bins - bins / PARTS) as f64 / BINS as f64;
@@ -207,19 +220,23 @@ impl Backlog {
                     + allowance.rounding * group.len() as f64
                     + allowance.congestion_losses.min(CHANCE_DROPS * offered)
                     + allowance.other_losses
-                    + LEAST_SHORTFALL * offered;
+                    + (LEAST_SHORTFALL + allowance.machine_share) * offered;
                 all.steady_rise(bins).is_some_and(|rise| rise > explained)
             })
         };
-        self.span.start < self.span.end && (rises(&sources) || sources.chunks(1).any(rises))
+        let of_worst = DEVIATIONS + DEVIATIONS_OF_WORST * libm::log(sources.len().max(1) as f64);
+        self.span.start < self.span.end
+            && (rises(&sources, DEVIATIONS) || sources.chunks(1).any(|one| rises(one, of_worst)))
     }
 }
 
-/// Says of each of the `results` whether its traffic was past saturation. A program's traffic gets no answer.
+/// Says of each of the `results` whether its traffic was past saturation. A program's traffic gets no answer, and
+/// neither does one that fell no further behind than a live machine did, which was by `machine_share` of the run.
 pub(crate) fn judge_saturation(
     case: &Case,
     flows: &[Flow],
     fabric: &FabricStats,
+    machine_share: f64,
     results: &mut [TrafficResult],
 ) {
     let mut by_stream = vec![Vec::new(); results.len()];
@@ -242,6 +259,7 @@ pub(crate) fn judge_saturation(
         let for_flows = Allowance {
             randomness,
             burst_share: periods.min(1.0 / BINS as f64),
+            machine_share: 0.0,
             rounding: 0.0,
             congestion_losses: 0.0,
             other_losses: 0.0,
@@ -250,20 +268,25 @@ pub(crate) fn judge_saturation(
             Kind::Command(_) => None,
             Kind::Packets => {
                 let Counts { lost, .. } = result.counts.unwrap_or_default();
-                Some(std::mem::take(&mut result.backlog).keeps_rising(&Allowance {
-                    rounding: ROUNDING,
-                    congestion_losses: lost as f64 * congestion_share,
-                    other_losses: lost as f64 * (1.0 - congestion_share),
-                    ..for_flows
-                }))
+                std::mem::take(&mut result.backlog).verdict(
+                    machine_share,
+                    Allowance {
+                        rounding: ROUNDING,
+                        congestion_losses: lost as f64 * congestion_share,
+                        other_losses: lost as f64 * (1.0 - congestion_share),
+                        ..for_flows
+                    },
+                )
             }
             // Flows that start once offer no rate to fall behind.
-            Kind::Flows(own) if stream.bps.is_none() && !matches!(own.supply, Supply::Listed(_)) => {
+            Kind::Flows(own)
+                if stream.bps.is_none() && !matches!(own.supply, Supply::Listed(_)) =>
+            {
                 Some(false)
             }
             Kind::Flows(_) => {
                 let allowance = Allowance { randomness: 1.0, ..for_flows };
-                Some(Backlog::of_flows(case, stream, &flows).keeps_rising(&allowance))
+                Backlog::of_flows(case, stream, &flows).verdict(machine_share, allowance)
             }
         };
     }

@@ -173,7 +173,11 @@ impl Chart {
         Some(Figure {
             name,
             svg: frame(&title, [WIDTH, bottom + 44.0], body, keys),
-            header: ["series".into()].into_iter().chain(columns).chain(flags.iter().map(|flag| flag.column.into())).collect(),
+            header: ["series".into()]
+                .into_iter()
+                .chain(columns)
+                .chain(flags.iter().map(|flag| flag.column.into()))
+                .collect(),
             rows,
         })
     }

@@ -210,7 +210,8 @@ impl Page {
         let first = self.figures.len();
         let sweep =
             self.show(plots::sweep(runs, name).into_iter().chain(plots::slowdowns(runs, name)));
-        let tail = self.show(plots::latency(runs, name).into_iter().chain(plots::tails(runs, name)));
+        let tail =
+            self.show(plots::latency(runs, name).into_iter().chain(plots::tails(runs, name)));
         html! { @if self.figures.len() > first { h2 { "Traffic: " (name) } (sweep) (tail) (sentences(runs, name)) } }
     }
 

@@ -97,12 +97,16 @@ pub(super) fn slowdowns(runs: &[Run], traffic: &str) -> Vec<Figure> {
             let unfinished = result.flows.as_ref().filter(|flows| flows.unfinished > 0);
             let unfinished = unfinished
                 .map(|all| format!(" ({} of {} unfinished)", all.unfinished, all.started));
-            let noisy = buckets.clone().filter(|b| b.noisy_percentiles.iter().any(|name| name == percentile));
+            let noisy = buckets
+                .clone()
+                .filter(|b| b.noisy_percentiles.iter().any(|name| name == percentile));
             Line {
                 noisy: noisy.map(|b| b.up_to_bytes as f64).collect(),
                 ..Line::new(
                     run.label() + &unfinished.unwrap_or_default() + result.saturation_remark(),
-                    buckets.filter_map(|b| Some([b.up_to_bytes as f64, figure(&b.times)?])).collect(),
+                    buckets
+                        .filter_map(|b| Some([b.up_to_bytes as f64, figure(&b.times)?]))
+                        .collect(),
                 )
             }
         };
@@ -153,7 +157,8 @@ impl Series {
 
 /// Whether the machine makes up a good part of the `figure` of `result` that a sweep's plot is named after.
 fn is_noisy(figure: &str, result: &TrafficResult) -> bool {
-    let is_marked = |percentile: &str| result.noisy_percentiles.iter().any(|name| name == percentile);
+    let is_marked =
+        |percentile: &str| result.noisy_percentiles.iter().any(|name| name == percentile);
     let mean = |latency: Option<Distribution>| latency.and_then(|latency| latency.mean);
     match (figure, mean(result.latency_ns), mean(result.latency_without_machine_ns)) {
         ("mean", Some(measured), Some(without)) => without <= (1.0 - NOISE_SHARE) * measured,

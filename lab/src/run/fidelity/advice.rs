@@ -39,7 +39,10 @@ pub(crate) fn peak_pps(case: &Case) -> f64 {
         match stream.kind {
             Kind::Packets => open_loop += sources * asked,
             // Each packet may be answered by an ACK.
-            Kind::Flows(_) => closed_loop += 2.0 * (sources * asked * FLOW_PEAK).clamp(line_rate, sources.max(1.0) * line_rate),
+            Kind::Flows(_) => {
+                let busy_links = (sources * asked * FLOW_PEAK / line_rate).min(sources).max(1.0);
+                closed_loop += 2.0 * busy_links * line_rate;
+            }
             Kind::Command(_) => closed_loop += sources * line_rate,
         }
     }
@@ -60,7 +63,7 @@ pub(crate) fn beyond_the_machine(case: &Case) -> Option<String> {
     let mut faults = Vec::new();
     if load > 1.0 {
         faults.push(format!(
-            "links of {} are faster than this machine can emulate, so TCP will not fill them",
+            "links of {} are faster than this machine can emulate, so traffic will not fill them",
             fastest.rate
         ));
     }
@@ -74,7 +77,7 @@ pub(crate) fn beyond_the_machine(case: &Case) -> Option<String> {
     (!faults.is_empty()).then(|| {
         format!(
             "this fabric will not be faithful: {}. To fit this machine, {}. `status` and `top` give the verdict",
-            faults.join(", and "),
+            faults.join("; "),
             Slower::by(divisor, &case.scenario).instruction
         )
     })
@@ -134,7 +137,11 @@ impl Advice {
         };
         let engine_load = evidence.peak_pps * path.links / capacity;
         let generator_load = 1.0 / evidence.offered_share().max(1e-9);
-        let load = if evidence.has_offered_enough() { engine_load } else { engine_load.max(generator_load) };
+        let load = if evidence.has_offered_enough() {
+            engine_load
+        } else {
+            engine_load.max(generator_load)
+        };
 
         // An overloaded engine is late by its backlog, which says nothing of the stalls that a slower fabric would meet.
         let is_overloaded = load > 1.0;
@@ -151,7 +158,9 @@ impl Advice {
         let sentence = if is_overloaded || evidence.tolerance(scenario) < SHORTEST_TOLERANCE {
             format!("to fit this machine, {instruction}; or use --sim")
         } else {
-            format!("the machine carried the load but stalled: stop other work on it, or {instruction}")
+            format!(
+                "the machine carried the load but stalled: stop other work on it, or {instruction}"
+            )
         };
         Self { rate, sentence }
     }

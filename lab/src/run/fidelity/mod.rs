@@ -61,6 +61,12 @@ impl Evidence {
         self.offered_share() >= LEAST_OFFERED
     }
 
+    /// Returns the share of the run by which the machine fell behind: in the engine's clock, and in offering packets.
+    pub(crate) fn share_behind(&self) -> f64 {
+        let slipped = self.timing.slipped.as_secs() / self.watched.as_secs().max(1e-9);
+        slipped + 1.0 - self.offered_share()
+    }
+
     /// Returns the p99 lateness that a faithful run may have.
     fn tolerance(&self, scenario: &Scenario) -> Time {
         scenario.engine.tolerance.unwrap_or(self.path.base_rtt())
@@ -84,7 +90,8 @@ impl Evidence {
         let engine = self.timing.lateness_ns;
         let p99 = engine.p99.unwrap_or(0);
         let median = engine.p50.unwrap_or(0);
-        let on_a_path = p99 + (self.hops.saturating_sub(1) as f64 * engine.mean.unwrap_or(0.0)) as u64;
+        let on_a_path =
+            p99 + (self.hops.saturating_sub(1) as f64 * engine.mean.unwrap_or(0.0)) as u64;
         // The usual lateness is added on every link, and it is where an engine that is the bottleneck keeps its backlog.
         let backlog = self.path.per_link(self.path.sending) * BACKLOG_FRAMES;
         let usual_limit = self.path.per_link(tolerance / 2).min(backlog.max(StallLog::SHORTEST));
@@ -164,7 +171,8 @@ impl Fidelity {
         let Evidence { kernel_drops, unexplained_losses, source_lateness, timing, .. } = *evidence;
         let mut reasons = Vec::new();
         if kernel_drops > 0 {
-            reasons.push(format!("the kernel dropped {kernel_drops} frames at full rings or sockets"));
+            reasons
+                .push(format!("the kernel dropped {kernel_drops} frames at full rings or sockets"));
         }
         if unexplained_losses > 0 {
             reasons.push(format!("{unexplained_losses} packets were lost for no counted reason"));
@@ -185,7 +193,8 @@ impl Fidelity {
             suggested_rate = Some(advice.rate);
             reasons.push(advice.sentence);
         }
-        let [engine, source] = [timing.lateness_ns, source_lateness].map(|all| all.mean.unwrap_or(0.0));
+        let [engine, source] =
+            [timing.lateness_ns, source_lateness].map(|all| all.mean.unwrap_or(0.0));
         Self {
             faithful: reasons.is_empty(),
             reasons,

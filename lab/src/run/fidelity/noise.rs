@@ -118,7 +118,7 @@ impl Noise {
         let is_apart = case.plan.tables.common.is_apart();
         if !is_apart && case.streams.iter().all(is_in_adapters) {
             // The engine replays a stall event by event, so only what comes from outside it can notice one.
-            self.stalls = Stalls::default();
+            self.stalls.clear();
         }
         self.stalls = self.stalls.with_late_entries(passages.iter());
         let slipped = if is_apart { Time::ZERO } else { self.timing.slipped };

@@ -90,14 +90,18 @@ mod tests {
     fn only_the_links_that_carry_packets_count() {
         let [h0, h1] = [0, 1].map(|index| NodeId::from(HostId::new(index)));
         let [r0, r1] = [0, 1].map(|index| NodeId::from(RouterId::new(index)));
-        let link = |delay| build!(Link { rate: Rate::bps(100_000_000), delay: Time::micros(delay) });
+        let link =
+            |delay| build!(Link { rate: Rate::bps(100_000_000), delay: Time::micros(delay) });
         let settings = LinkSettings::from_iter([
             ([h0, r0], link(10)),
             ([r0, h1], link(30)),
             ([r0, r1], link(50_000)),
         ]);
         let path = |far| {
-            MeanPath::in_use(&settings, [([h0, r0], 10), ([r0, h1], 10), ([r0, r1], far)].into_iter())
+            MeanPath::in_use(
+                &settings,
+                [([h0, r0], 10), ([r0, h1], 10), ([r0, r1], far)].into_iter(),
+            )
         };
         // A tagged frame of 1500 IP bytes takes 123.36 us at 100 Mbit/s.
         assert_eq!(path(0).unwrap().base_rtt(), Time::nanos(2 * (2 * 123_360 + 40_000)));

@@ -20,6 +20,8 @@ pub(super) const AMPLIFICATION: u64 = 8;
 const PACKETS_BEFORE: usize = 32;
 /// The fabric has recovered once the mean of so many packets is back at the usual wait.
 const PACKETS_AFTER: usize = 8;
+/// A traffic's wait is also usual if it is near the lowest that the traffic has for one part in so many of the run.
+const LOWEST_PART: usize = 50;
 
 /// One packet that was followed through the fabric.
 #[derive(Clone, Copy, Debug)]
@@ -37,7 +39,7 @@ pub(crate) struct Passage {
 }
 
 /// Stalls in the order of their starts. None overlaps another.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug)]
 pub(crate) struct Stalls {
     all: Vec<Stall>,
     /// The least delay that counts as a stall in this fabric.
@@ -58,6 +60,11 @@ impl Stalls {
             overlaps
         });
         Self { all, shortest }
+    }
+
+    /// Forgets all stalls.
+    pub(super) fn clear(&mut self) {
+        self.all.clear();
     }
 
     /// Adds the stalls that only packets show: the kernel can hold a frame while all our threads are on time.
@@ -125,6 +132,9 @@ impl Stalls {
     /// disturbed. A disturbance lasts from the start of a stall for the multiple `recovery` of its delay, and then until
     /// packets wait no longer than they did before it.
     pub(super) fn disturbed(&self, passages: &[Passage], recovery: u64) -> Vec<bool> {
+        // A run may begin with a stall, and so have no wait before it to compare with.
+        let lowest = lowest_wait(passages);
+        let always_usual = lowest + lowest / 4;
         let mut coming = self.all.iter().peekable();
         // The stalls from which the traffic has not yet recovered.
         let mut recent = Vec::<&Stall>::new();
@@ -140,7 +150,7 @@ impl Stalls {
                 recent.retain(|stall| passage.due < stall.end + stall.delay * LONGEST_RECOVERY);
                 let longest = recent.iter().map(|stall| stall.delay).max().unwrap_or_default();
                 let next = passages[at..].iter().take(PACKETS_AFTER).map(|next| next.waited);
-                let excess = mean(next) - mean(usual_waits.iter().copied());
+                let excess = mean(next) - mean(usual_waits.iter().copied()).max(always_usual);
                 if excess <= self.shortest / 4 || excess > longest * AMPLIFICATION {
                     recent.clear();
                 }
@@ -155,6 +165,14 @@ impl Stalls {
         }
         disturbed
     }
+}
+
+/// Returns the mean wait that a traffic has at its best times, leaving aside a few lucky packets.
+fn lowest_wait(passages: &[Passage]) -> Time {
+    let mean_wait = |block: &[Passage]| mean(block.iter().map(|passage| passage.waited));
+    let mut means: Vec<_> = passages.chunks(PACKETS_AFTER).map(mean_wait).collect();
+    means.sort();
+    means.get(means.len() / LOWEST_PART).copied().unwrap_or_default()
 }
 
 fn mean(times: impl ExactSizeIterator<Item = Time>) -> Time {
