@@ -17,8 +17,8 @@ pub use counters::{Counters, DropReason, Drops};
 pub use engine::{
     Attachment, CROSSING_WINDOW, Capture, Cause, Census, CollectedHop, Daemon, FabricStats, Feed,
     Findings, FlowReport, History, Interval, Label, LinkMeters, LinkStats, Live, LiveOptions,
-    LiveRouter, Meters, Outage, RouterStats, Simulation, Snapshot, Stall, StallLog, Timing, TimingSamples, frame_memory,
-    machine_instant, machine_time, pin_to_current_core,
+    LiveRouter, Meters, Outage, RouterStats, Simulation, Snapshot, Stall, StallLog, Timing,
+    TimingSamples, frame_memory, machine_instant, machine_time, pin_to_current_core,
 };
 #[doc(hidden)]
 pub use engine::{Call, Caller, Member, MemberOptions, Rig, Seat, Testbed, Word};

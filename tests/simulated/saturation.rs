@@ -4,8 +4,8 @@ use std::fs;
 
 use serde_json::Value;
 
-use crate::scenario;
 use crate::support::{number, runs, xorfabric};
+use crate::{scenario, scenario_with};
 
 /// Four hosts send to a fifth over one router. Each sends this share of what their common link can carry.
 fn funnel(offered: f64, keys: &str, sections: &str) -> String {
@@ -57,6 +57,18 @@ fn packets_are_saturated_just_above_capacity_and_not_just_below() {
 fn flows_with_a_rate_are_saturated_above_capacity_only() {
     for (offered, expected) in [(0.9, false), (1.3, true)] {
         assert_saturated(&funnel(offered, "flows = { size = '20kB' }", ""), expected);
+    }
+}
+
+#[test]
+fn flows_with_a_heavy_tail_of_sizes_are_told_apart_too() {
+    let sizes = "0 0\n2000 50\n20000 80\n200000 97\n1000000 100\n";
+    for (offered, expected) in [(0.7, false), (1.6, true)] {
+        let text = funnel(offered, "flows = { cdf = 'sizes.txt' }", "");
+        let (_folder, path) = scenario_with(&text, &[("sizes.txt", sizes)]);
+        for run in runs::<4>(&format!("{path} --sim --vary seed=1,2,3,4")) {
+            assert_eq!(run["traffic"]["a"]["saturated"], expected, "{offered}: {}", run["varied"]);
+        }
     }
 }
 

@@ -30,8 +30,8 @@ pub use census::Census;
 pub use flows::FlowReport;
 pub use live::{
     Attachment, CROSSING_WINDOW, Call, Caller, CollectedHop, Findings, Live, LiveOptions,
-    LiveRouter, Member, MemberOptions, RouterStats, Seat, Stall, StallLog, Testbed, Timing, TimingSamples, Word, machine_instant,
-    machine_time, pin_to_current_core,
+    LiveRouter, Member, MemberOptions, RouterStats, Seat, Stall, StallLog, Testbed, Timing,
+    TimingSamples, Word, machine_instant, machine_time, pin_to_current_core,
 };
 pub use meters::{History, Interval, LinkMeters, Meters};
 pub use network::frame_memory;

@@ -31,6 +31,8 @@ const DEVIATIONS_OF_WORST: f64 = 0.25;
 const MEAN_DEVIATIONS: f64 = 0.45;
 /// Constant arrivals vary only by the choice of paths and turns. This is their deviation, as a share of Poisson's.
 const CONSTANT_DEVIATION: f64 = 0.2;
+/// The same share for flows. Those that meet slow each other for as long as they last, well below saturation.
+const FLOW_DEVIATION: f64 = 1.25;
 /// A source's backlog of packets varies by so many with the instants at which it is sampled.
 const ROUNDING: f64 = 2.0;
 
@@ -69,8 +71,9 @@ impl Series {
         }
     }
 
-    /// Returns by how much the floor of the backlog rose over the last so many `bins`, if it rose steadily.
-    fn steady_rise(&self, bins: usize) -> Option<f64> {
+    /// Returns by how much the floor of the backlog rose over the last so many `bins`, if it rose over every
+    /// `stride` parts of that time.
+    fn steady_rise(&self, bins: usize, stride: usize) -> Option<f64> {
         let mut level = 0.0;
         let mut floors = [f64::INFINITY; PARTS];
         for (at, growth) in self.growth[BINS - bins..].iter().enumerate() {
@@ -79,8 +82,8 @@ impl Series {
             *floor = floor.min(level);
         }
         let rise = floors[PARTS - 1] - floors[0];
-        let least_step = rise / (PARTS - 1) as f64 / 4.0;
-        floors.windows(2).all(|pair| pair[1] - pair[0] > least_step).then_some(rise)
+        let least_step = rise / (PARTS - 1) as f64 * stride as f64 / 4.0;
+        floors.windows(stride + 1).all(|run| run[stride] - run[0] > least_step).then_some(rise)
     }
 }
 
@@ -117,6 +120,8 @@ pub(crate) struct Backlog {
 struct Allowance {
     /// The deviation of the arrivals in the fabric, as a share of that of Poisson arrivals.
     randomness: f64,
+    /// The backlog may stand still for fewer than so many parts in a row, and yet be rising.
+    stride: usize,
     /// The share of what was offered by which bursts can beat with the sampling.
     burst_share: f64,
     /// The share of what was offered by which a live machine fell behind.
@@ -221,7 +226,7 @@ impl Backlog {
                     + allowance.congestion_losses.min(CHANCE_DROPS * offered)
                     + allowance.other_losses
                     + (LEAST_SHORTFALL + allowance.machine_share) * offered;
-                all.steady_rise(bins).is_some_and(|rise| rise > explained)
+                all.steady_rise(bins, allowance.stride).is_some_and(|rise| rise > explained)
             })
         };
         let of_worst = DEVIATIONS + DEVIATIONS_OF_WORST * libm::log(sources.len().max(1) as f64);
@@ -256,8 +261,9 @@ pub(crate) fn judge_saturation(
     for ((stream, flows), result) in case.streams.iter().zip(by_stream).zip(results) {
         let span = stream.stop - stream.start.max(case.scenario.warmup);
         let periods = longest_period.as_secs() / span.as_secs().max(1e-9);
-        let for_flows = Allowance {
+        let usual = Allowance {
             randomness,
+            stride: 1,
             burst_share: periods.min(1.0 / BINS as f64),
             machine_share: 0.0,
             rounding: 0.0,
@@ -274,7 +280,7 @@ pub(crate) fn judge_saturation(
                         rounding: ROUNDING,
                         congestion_losses: lost as f64 * congestion_share,
                         other_losses: lost as f64 * (1.0 - congestion_share),
-                        ..for_flows
+                        ..usual
                     },
                 )
             }
@@ -285,7 +291,8 @@ pub(crate) fn judge_saturation(
                 Some(false)
             }
             Kind::Flows(_) => {
-                let allowance = Allowance { randomness: 1.0, ..for_flows };
+                // A few large flows make up most of the bytes, so the backlog rises in fits.
+                let allowance = Allowance { randomness: FLOW_DEVIATION, stride: 2, ..usual };
                 Backlog::of_flows(case, stream, &flows).verdict(machine_share, allowance)
             }
         };

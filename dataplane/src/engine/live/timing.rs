@@ -127,7 +127,10 @@ mod tests {
     #[test]
     fn overlapping_stalls_become_one_and_usual_lateness_is_no_stall() {
         let records = [[0, 99], [1000, 3000], [2500, 3100], [5000, 5100]];
-        assert_eq!(logged(StallLog::recording(), &records), [[1000, 3100, 2000], [5000, 5100, 100]]);
+        assert_eq!(
+            logged(StallLog::recording(), &records),
+            [[1000, 3100, 2000], [5000, 5100, 100]]
+        );
         assert!(logged(StallLog::default(), &records).is_empty());
     }
 

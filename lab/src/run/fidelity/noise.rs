@@ -54,6 +54,10 @@ pub(super) struct Undisturbed {
     pub(super) disturbed: Vec<bool>,
     /// The time in the fabric of the others. It is empty if they are too few to stand for the run.
     pub(super) latency: Recorder,
+    /// The part of that time which they spent on wires.
+    on_wires: Recorder,
+    /// What the machine added to each of them.
+    added: Recorder,
 }
 
 impl Undisturbed {
@@ -61,18 +65,38 @@ impl Undisturbed {
         let disturbed = stalls.disturbed(passages, recovery);
         let others = || passages.iter().zip(&disturbed).filter(|(_, disturbed)| !**disturbed);
         let mut latency = Recorder::fine();
+        let mut on_wires = Recorder::fine();
+        let mut added = Recorder::fine();
         if others().count() as f64 >= LEAST_UNDISTURBED * passages.len() as f64 {
-            others().for_each(|(passage, _)| latency.record(passage.in_fabric.as_nanos()));
+            for (passage, _) in others() {
+                latency.record(passage.in_fabric.as_nanos());
+                on_wires.record((passage.in_fabric - passage.waited).as_nanos());
+                added.record((passage.latency - passage.in_fabric).as_nanos());
+            }
         }
-        Self { disturbed, latency }
+        Self { disturbed, latency, on_wires, added }
     }
 
-    /// Returns the latency's summary, without the percentiles for which too few of the `measured` packets are left.
-    pub(super) fn distribution(&self, measured: &Distribution) -> Distribution {
+    /// Returns the latency's summary, without the percentiles for which too few of the `measured` packets are left,
+    /// and without those that consist of waits which the machine's bunching of packets on this `path` may have caused.
+    pub(super) fn distribution(&self, measured: &Distribution, path: &MeanPath) -> Distribution {
         let mut all = self.latency.distribution();
         if all.samples < measured.samples / 2 {
             all.p99 = all.p99.filter(|_| all.samples >= 100);
             all.p999 = all.p999.filter(|_| all.samples >= 1000);
+        }
+        let added = self.added.distribution().mean.unwrap_or(0.0);
+        if bunches_packets(added, path) {
+            let on_wires = self.on_wires.distribution();
+            let figures = [&mut all.p50, &mut all.p99, &mut all.p999, &mut all.max];
+            for (figure, percentile) in figures.into_iter().zip(&PERCENTILES) {
+                let wire = (percentile.of)(&on_wires).unwrap_or(0);
+                *figure = figure.filter(|&own| {
+                    let waited = own.saturating_sub(wire) as f64;
+                    waited < NOISE_SHARE * own as f64 || waited > AMPLIFICATION as f64 * added
+                });
+            }
+            all.mean = all.mean.filter(|_| all.p50.is_some());
         }
         all
     }
@@ -98,6 +122,12 @@ pub(super) fn measured_marks(
         own as f64 <= (1.0 - NOISE_SHARE) * measured as f64
     };
     PERCENTILES.iter().filter(is_noisy).map(|percentile| percentile.name.into()).collect()
+}
+
+/// Whether a machine that usually `added` so many nanoseconds on `path` is late by several frames on each link. It
+/// then sends frames in bunches, which queue where evenly spaced ones would not.
+fn bunches_packets(added: f64, path: &MeanPath) -> bool {
+    added > 2.0 * path.sending.as_nanos() as f64
 }
 
 /// Whether the adapters make and take the packets of `stream` themselves, on the fabric's clock.
@@ -138,10 +168,12 @@ impl Noise {
             if passages.is_empty() {
                 result.noisy_percentiles = self.estimated_marks(&measured, stalls);
             } else {
-                let without = undisturbed.distribution(&measured);
+                let without = undisturbed.distribution(&measured, &self.path);
                 result.noisy_percentiles = measured_marks(&measured, &without, passages, stalls);
                 result.latency_without_machine_ns = Some(without);
-                result.latency_without_machine_curve = undisturbed.latency.curve();
+                if without.p50.and(without.max).is_some() {
+                    result.latency_without_machine_curve = undisturbed.latency.curve();
+                }
             }
             disturbed.push(undisturbed.disturbed);
 
@@ -201,6 +233,10 @@ impl Noise {
             0 => self.usual_overhead(),
             count => added.sum::<f64>() / count as f64,
         };
+        let per_round_trip = match bunches_packets(one_way, &self.path) {
+            true => AMPLIFICATION as f64 * one_way,
+            false => 2.0 * one_way,
+        };
         let stalled_between = stalls.delay_of_flows();
         let is_pervasive = self.is_pervasive(stalls);
         let fct = |flow: &&Flow| {
@@ -210,7 +246,7 @@ impl Noise {
                 true => 1.0,
                 false => 2.0 + (1.0 + flow.bytes as f64 / INITIAL_WINDOW).log2(),
             };
-            let machine = Time::nanos((2.0 * round_trips * one_way) as u64)
+            let machine = Time::nanos((round_trips * per_round_trip) as u64)
                 + stalled_between(flow.start, flow.start + measured);
             // No flow is quicker than it would be alone.
             let ideal = flow.ideal.unwrap_or_default().min(measured);

@@ -334,6 +334,26 @@ fn a_queue_that_a_nearly_full_link_is_slow_to_drain_is_the_machines() {
 }
 
 #[test]
+fn on_fast_links_short_waits_may_be_the_machines_but_long_ones_are_not() {
+    let case = case("hotspot", "traffic=[{name='t',from='h0',to='h1',rate='1M'}]");
+    let median_without_machine = |waited| {
+        let passage = |number| {
+            let due = Time::millis(number);
+            let in_fabric = Time::micros(9) + waited;
+            Passage { due, entered: due, latency: in_fabric + Time::micros(20), in_fabric, waited }
+        };
+        let passages: Vec<_> = (0..1000).map(passage).collect();
+        let mut results = [TrafficResult::default()];
+        results[0].latency_ns = Some(latency(&passages));
+        let noise = Noise { path: path(10_000, Time::micros(1)), ..noise(&case, Vec::new()) };
+        noise.judge(&case, &[passages], &[], &mut results);
+        results[0].latency_without_machine_ns.unwrap().p50
+    };
+    let medians = [0, 50, 1000].map(Time::micros).map(median_without_machine);
+    assert_eq!(medians, [Some(9000), None, Some(1_009_000)]);
+}
+
+#[test]
 fn a_real_tail_is_neither_marked_nor_taken_for_the_machines() {
     for example in ["hotspot", "incast"] {
         for seed in 1..=3 {

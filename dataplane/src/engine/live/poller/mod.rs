@@ -344,7 +344,9 @@ impl Poller {
         let (received, frames) = self.exits[index].receive(&mut self.network, index);
         if let Some(frames) = frames {
             self.worked_at = self.clock.wall();
-            if self.watched_from != Time::NEVER && (received > 1 || !self.starts_with_hello(&frames)) {
+            if self.watched_from != Time::NEVER
+                && (received > 1 || !self.starts_with_hello(&frames))
+            {
                 self.record_lateness(self.exits[index].empty_at, self.worked_at, received);
             }
             let exit = &mut self.exits[index];
