@@ -124,12 +124,14 @@ impl Recorder {
         counts.dedup();
         let point = |count: u64| {
             let quantile = ((samples - count) as f64 + 0.5) / samples as f64;
-            (
-                self.histogram.value_at_quantile(quantile).min(self.max),
-                count as f64 / samples as f64,
-            )
+            (self.value_at(quantile), count as f64 / samples as f64)
         };
         counts.into_iter().filter(|_| samples > 0).map(point).collect()
+    }
+
+    /// Returns the value that the share `quantile` of the samples does not exceed, rounded up. It is 0 without samples.
+    pub fn value_at(&self, quantile: f64) -> u64 {
+        self.histogram.value_at_quantile(quantile).min(self.max)
     }
 
     /// The summary of what has been added.
@@ -138,7 +140,7 @@ impl Recorder {
         if samples == 0 {
             return Distribution::default();
         }
-        let at = |quantile| Some(self.histogram.value_at_quantile(quantile).min(self.max));
+        let at = |quantile| Some(self.value_at(quantile));
         let mean = Some(self.sum as f64 / samples as f64);
         Distribution {
             samples,

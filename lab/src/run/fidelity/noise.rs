@@ -16,6 +16,9 @@ pub(crate) const NOISE_SHARE: f64 = 0.25;
 /// The share at which a median is marked, where it was measured packet by packet. Crossing the hosts' kernels adds
 /// some tens of microseconds to every packet even on an idle machine, and a median is not at the mercy of a few packets.
 const MEDIAN_NOISE_SHARE: f64 = 0.45;
+/// A median can lie where the packets that wait begin, and then moves far with a few of them. It is therefore compared
+/// with this quantile of the undisturbed packets.
+const BELOW_MEDIAN: f64 = 0.45;
 /// With less than this share of the packets undisturbed, the stalls may have changed how the fabric behaves throughout.
 const LEAST_UNDISTURBED: f64 = 0.2;
 /// The bytes that the kernel's TCP sends in its first round trip.
@@ -103,9 +106,11 @@ impl Undisturbed {
 }
 
 /// Returns the percentiles of a `measured` latency of which the machine makes up too much, judging by the
-/// `passages` of the packets that were followed and by the latency `without` the machine's share.
-pub(super) fn measured_marks(
+/// `passages` of the packets that were followed and by the `undisturbed` ones,
+/// which give the latency `without` the machine's share.
+fn measured_marks(
     measured: &Distribution,
+    undisturbed: &Undisturbed,
     without: &Distribution,
     passages: &[Passage],
     stalls: &Stalls,
@@ -116,6 +121,7 @@ pub(super) fn measured_marks(
         let Some(measured) = (percentile.of)(measured) else { return false };
         let Some(own) = (percentile.of)(without) else { return true };
         if percentile.quantile <= 0.5 {
+            let own = undisturbed.latency.value_at(BELOW_MEDIAN);
             return own as f64 <= (1.0 - MEDIAN_NOISE_SHARE) * measured as f64;
         }
         let own = (percentile.of)(&strict).map_or(own, |strict| strict.min(own));
@@ -169,7 +175,8 @@ impl Noise {
                 result.noisy_percentiles = self.estimated_marks(&measured, stalls);
             } else {
                 let without = undisturbed.distribution(&measured, &self.path);
-                result.noisy_percentiles = measured_marks(&measured, &without, passages, stalls);
+                result.noisy_percentiles =
+                    measured_marks(&measured, &undisturbed, &without, passages, stalls);
                 result.latency_without_machine_ns = Some(without);
                 if without.p50.and(without.max).is_some() {
                     result.latency_without_machine_curve = undisturbed.latency.curve();
