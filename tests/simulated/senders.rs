@@ -3,7 +3,7 @@
 use serde_json::Value;
 
 use crate::scenario;
-use crate::support::{assert_lossless, number, runs, total};
+use crate::support::{assert_lossless, number, runs, total, xorfabric};
 
 /// One router with so many hosts, and these further keys.
 fn star(hosts: usize, rate: &str, keys: &str) -> (tempfile::TempDir, String) {
@@ -102,6 +102,44 @@ fn each_of_many_flows_between_two_hosts_has_its_own_rate() {
         let times = &run["traffic"]["many"]["flows"]["completion_ns"];
         assert_eq!(times["samples"], 600);
         assert!(number(times, "max") < 1.04 * number(times, "p50"), "{}: {times}", run["varied"]);
+    }
+}
+
+#[test]
+fn a_flow_that_the_run_cuts_off_ranks_last_and_does_not_flatter_the_tail() {
+    let (_folder, file) = crate::scenario_with(
+        "duration = '1ms'\ndrain_timeout = '1ms'\n\
+         topology = { kind = 'mesh', dims = [2], rate = '10G', delay = '1us' }\n\
+         traffic = [{ name = 'a', flows = { file = 'flows', columns = 'hpcc' } }]",
+        &[("flows", "3\n0 1 0 100 1000 0\n0 1 0 100 50000 0\n1 0 0 100 90000000 0\n")],
+    );
+    let [run] = runs(&format!("{file} --sim"));
+    let times = &run["traffic"]["a"]["flows"]["completion_ns"];
+    assert!(number(times, "p50") > 40_000.0, "{times}");
+    assert!(["p95", "p99", "max", "mean"].iter().all(|figure| times[figure].is_null()), "{times}");
+}
+
+#[test]
+fn a_key_without_effect_is_named() {
+    for (set, words) in [
+        ("routing.granularity=flowlet", "routing.granularity"),
+        ("routing.in_order=false", "routing.in_order"),
+        ("routing.flowlet_gap=1ms", "routing.flowlet_gap"),
+        ("coding.group=3", "coding.group"),
+        ("coding={drain='detour',protect=true}", "coding.protect"),
+        ("repair={segment=8,budget='1ms'}", "repair.budget"),
+        ("flow_control.kind=none", "flow_control.xoff"),
+        ("reliable.window=1MB", "[reliable]"),
+        ("rate_control.round_trip=1ms", "rate_control.round_trip"),
+        ("telemetry.report_every=5", "telemetry.report_every"),
+        ("engine.wiring=memory", "[engine]"),
+    ] {
+        let short = "run hotspot --sim --set duration=1ms --set warmup=0s";
+        let said = xorfabric(&format!("{short} --set {set}")).with_code(0).stderr;
+        assert!(
+            said.lines().any(|line| line.contains(words) && line.contains("no effect")),
+            "{said}"
+        );
     }
 }
 

@@ -100,7 +100,7 @@ fn a_scenario_that_is_a_thousand_times_slower_gives_the_same_figures() {
 }
 
 #[test]
-fn where_nothing_is_rounded_the_figures_are_exactly_the_same() {
+fn where_nothing_is_rounded_the_counts_are_exactly_the_same() {
     // Flows start together and send back to back, and every frame takes whole nanoseconds.
     let result = |scale: u64, flags: &str| {
         let (_folder, file) = scenario(&format!(
@@ -120,7 +120,11 @@ fn where_nothing_is_rounded_the_figures_are_exactly_the_same() {
     for kind in ["pfc", "credit", "none"] {
         for more in ["routing.algorithm=auto", "routing.algorithm=pfnf", "repair.segment=4"] {
             let flags = format!("--set flow_control.kind={kind} --set {more}");
-            assert_eq!(result(1, &flags), result(SLOWER, &flags), "{flags}");
+            let [(quick, counts), (slow, slow_counts)] =
+                [1, SLOWER].map(|scale| result(scale, &flags));
+            assert_eq!(counts, slow_counts, "{flags}");
+            // A drain for new tables allows 2 ns for rounding each time that it looks.
+            assert!((quick / slow - 1.0).abs() < 1e-4, "{flags}: {quick} and {slow}");
         }
     }
 }

@@ -67,6 +67,8 @@ pub(crate) struct Split {
     pub(crate) started: Time,
     pub(crate) took: Time,
     hops: SmallVec<[([NodeId; 2], Parts); 1]>,
+    /// The part of its queueing that it spent in the last adapter, behind earlier packets.
+    reordering: Time,
 }
 
 impl Split {
@@ -81,7 +83,12 @@ impl Split {
         let (mut waited, mut until, mut blocked_before) = (Parts::default(), first.at, Time::ZERO);
         // While it is on a link: the longest that this can take, and whether the link lost it.
         let (mut crossing, mut is_lost) = (None, false);
+        let mut reordering = Time::ZERO;
         for note in &notes[..=end] {
+            if let (Event::PutInOrder, Some((_, hop))) = (note.event, hops.last_mut()) {
+                reordering = note.at - std::mem::replace(&mut until, note.at);
+                hop.queueing_ns += reordering.as_nanos();
+            }
             let came = match note.event {
                 Event::Queued { held, .. } => Some(note.at - held),
                 Event::Arrived | Event::Delivered => Some(note.at),
@@ -132,7 +139,7 @@ impl Split {
                 crossing = Some(longest_crossing(tables, *ends, tables.common.max_frame())?);
             }
         }
-        Some(Self { started: first.at, took: notes[end].at - first.at, hops })
+        Some(Self { started: first.at, took: notes[end].at - first.at, hops, reordering })
     }
 
     /// Returns the time that the packet waited in adapters, queues and decoders.
@@ -180,6 +187,9 @@ pub(crate) struct Tail {
     pub(crate) latency_ns: u64,
     #[serde(flatten)]
     pub(crate) parts: Parts,
+    /// The part of the queueing that was spent in the last adapter, to restore the order.
+    #[serde(default)]
+    reordering_ns: u64,
     pub(crate) worst_hop: WorstHop,
 }
 
@@ -217,6 +227,10 @@ impl Tail {
             latency_ns: slowest.iter().map(|packet| packet.0.as_nanos()).sum::<u64>()
                 / packets as u64,
             parts: parts.over(packets),
+            reordering_ns: (slowest.iter().map(|(_, split)| split.reordering.as_nanos()))
+                .sum::<u64>()
+                .min(parts.queueing_ns)
+                / packets as u64,
             worst_hop: WorstHop { from, to, total_ns: total(&hop), cause: cause.into(), cause_ns },
         })
     }
@@ -238,12 +252,17 @@ impl Tail {
             other => other,
         };
         let [latency, own, total] = [self.latency_ns, *cause_ns, *total_ns].map(units::time);
+        let reordering = (share(self.reordering_ns) >= NOTABLE).then(|| {
+            let time = units::time(self.reordering_ns);
+            format!(" Of the queueing, {time} was at the last adapter, to restore the order.")
+        });
         let hop = (share(*total_ns) >= TELLING_HOP).then(|| {
             format!(" Worst hop: {cause} at {from} {arrow} {to} ({own} of that hop's {total}).")
         });
         format!(
-            "the slowest 1% took {latency}: {}.{}",
+            "the slowest 1% took {latency}: {}.{}{}",
             parts.collect::<Vec<_>>().join(", "),
+            reordering.unwrap_or_default(),
             hop.unwrap_or_default()
         )
     }

@@ -86,9 +86,10 @@ pub(super) fn tables<'a>(runs: impl Iterator<Item = (String, &'a Run)>, skip: us
 pub(super) fn caveat(name: &str, result: &TrafficResult) -> Option<String> {
     result.flows.as_ref().and_then(|flows| {
         let is_few = |times: &Times| (2..FEW).contains(&times.slowdown.samples);
-        match flows.unfinished {
+        match flows.unfinished - flows.stopped.min(flows.unfinished) {
+            0 if flows.stopped > 0 => Some(format!("{} flows of {name} were stopped.", flows.stopped)),
             0 => flows.by_size.iter().any(|own| is_few(&own.times)).then(|| format!("{name} has sizes with under {FEW} flows, whose p99 is their maximum.")),
-            count => Some(format!("{count} flows of {name} did not finish, so its percentiles are too low; if they have a route and no `stop`, a longer `drain_timeout` may help.")),
+            count => Some(format!("{count} flows of {name} did not finish, so the percentiles that fall among them are missing; if they have a route, a longer `drain_timeout` may help.")),
         }
     })
 }

@@ -11,10 +11,10 @@ use super::fidelity::{self, Evidence, Fidelity, MeanPath, Noise, Stalls};
 use super::hosts::Played;
 use super::result::{Measured, Mode};
 use super::tails::Followed;
-use crate::Case;
 use crate::fabric::{EngineInUse, Forwarding};
 use crate::report::units;
 use crate::traffic::{Programs, Tally, Workload, judge_saturation};
+use crate::{Case, Error};
 
 /// Of the links that have failed by themselves.
 const SHOWN: usize = 3;
@@ -39,11 +39,19 @@ impl Gathering {
         Ok(Self { history, ending, restarted, played: Vec::new(), followed: None, stalls })
     }
 
-    pub(super) fn measure(self, case: &Case, workload: Workload, engine: EngineInUse) -> Measured {
+    pub(super) fn measure(
+        self,
+        case: &Case,
+        workload: Workload,
+        engine: EngineInUse,
+    ) -> Result<Measured, Error> {
         let (scenario, streams) = (&case.scenario, &case.streams[..]);
         let Self { history, ending, restarted, played, followed, mut stalls } = self;
         let (mut snapshot, census, report, timing) = ending;
         let drops = &mut snapshot.fabric.counters.drops;
+        if drops[DropReason::Pool] > 0 {
+            return Err(Error::out_of_frames());
+        }
         let mut tally = Tally::new(
             streams,
             case.plan.tables.adapters.len(),
@@ -113,7 +121,7 @@ impl Gathering {
         for router in restarted {
             fidelity.object(format!("{router} started again, and lost its packets and counters"));
         }
-        Measured { mode: Mode::Live, engine, fidelity, traffic, flows, history, snapshot }
+        Ok(Measured { mode: Mode::Live, engine, fidelity, traffic, flows, history, snapshot })
     }
 }
 

@@ -67,7 +67,7 @@ pub(crate) fn run(
     gathering.followed = tails.map(|tails| tails.collect(case, &timed));
     let measured = gathering.measure(case, workload, in_use);
     export.into_iter().for_each(Export::finish);
-    Ok(measured)
+    measured
 }
 
 /// While it lives, the engine and the calling thread each keep to a core of their own. The scheduler

@@ -109,7 +109,7 @@ pub(super) fn run(
     }
     export.into_iter().for_each(Export::finish);
 
-    let mut measured = gathering.measure(case, workload, in_use);
+    let mut measured = gathering.measure(case, workload, in_use)?;
     for (result, _) in
         measured.traffic.iter_mut().zip(has_one_clock).filter(|(_, has_one)| !has_one)
     {

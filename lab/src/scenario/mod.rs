@@ -259,6 +259,8 @@ impl Case {
     ) -> Result<Self, Refusal> {
         scenario.check()?;
         let Engine { threads, processes, ring, .. } = scenario.engine;
+        let is_simulated = is_live == Some(false);
+        let reliable = scenario.reliable.clone();
         let is_live = is_live.unwrap_or(processes == Processes::PerRouter);
         let is_apart = is_live && processes == Processes::PerRouter;
         let (mut warnings, asks_for_int) = (Vec::new(), scenario.telemetry.int);
@@ -299,6 +301,19 @@ impl Case {
         let context =
             streams::Context { plan: &plan, numbers, files: &mut files, warnings: &mut warnings };
         let streams = streams::resolve(&mut scenario, context)?;
+        let usual_timeout = xorfabric_proto::table::Reliable::default()
+            .timeout_for(plan.tables.adapters[0].paths.usual.round_trip);
+        let has_reliable_keys = reliable.window.is_some()
+            || reliable.timeout.is_some_and(|timeout| timeout != usual_timeout);
+        if has_reliable_keys
+            && streams.iter().filter_map(Stream::flows).all(|own| own.tcp.is_some())
+        {
+            warnings
+                .push("`[reliable]` has no effect without flows that use that transport".into());
+        }
+        if is_simulated && (scenario.engine != Engine::default() || scenario.adapter.offload) {
+            warnings.push("`[engine]` and adapter.offload have no effect in a simulation".into());
+        }
         let has_list = |flows: &Flows| matches!(flows.supply, Supply::Listed(_));
         warnings.extend(scenario.scale.unused(
             topology_file.as_ref().is_some_and(|file| file.has_rates),

@@ -5,11 +5,14 @@ use xorfabric_proto::Time;
 
 use super::Flow;
 
-/// A figure of the flows that finished. Percentiles are exact: each is the least sample that so many do not exceed.
+/// A figure of some flows. Percentiles are exact: each is the least sample that so many do not exceed.
+///
+/// A flow that the run did not wait for ranks after all that finished, since leaving it out would flatter
+/// the tail. A figure that would be such a flow's is absent. Flows that were stopped have no rank.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Spread<T> {
     pub(crate) samples: usize,
-    /// Those that would have been samples. The true tail is likely to be longer for them.
+    /// Those that would have been samples.
     pub(crate) unfinished: usize,
     mean: Option<f64>,
     pub(crate) p50: Option<T>,
@@ -23,13 +26,14 @@ impl<T: Copy> Spread<T> {
     fn of(flows: &[&Flow], figure: impl Fn(&Flow) -> Option<T>, value: fn(T) -> f64) -> Self {
         let mut all: Vec<_> = flows.iter().filter_map(|flow| figure(flow)).collect();
         all.sort_by(|&a, &b| value(a).total_cmp(&value(b)));
-        let at = |permille: usize| {
-            all.get((all.len() * permille).div_ceil(1000).checked_sub(1)?).copied()
-        };
+        let is_cut_off = |flow: &&&Flow| flow.completion.is_none() && !flow.was_stopped;
+        let ranked = all.len() + flows.iter().filter(is_cut_off).count();
+        let at =
+            |permille: usize| all.get((ranked * permille).div_ceil(1000).checked_sub(1)?).copied();
         Self {
             samples: all.len(),
             unfinished: flows.len() - all.len(),
-            mean: mean(all.iter().copied().map(value)),
+            mean: mean(all.iter().copied().map(value)).filter(|_| ranked == all.len()),
             p50: at(500),
             p95: at(950),
             p99: at(990),

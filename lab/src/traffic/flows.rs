@@ -36,16 +36,13 @@ pub(crate) struct Flow {
     pub(crate) ideal: Option<Time>,
     /// From its start until its source knew that all had come.
     pub(crate) completion: Option<Time>,
+    /// Whether it was given up at its `stop`.
+    pub(super) was_stopped: bool,
     /// The IP bytes that its destination took between the warm-up and the end of the duration.
     pub(super) watched_bytes: u64,
 }
 
 impl Flow {
-    /// Whether it was given up at its `stop`, in a run that could last until `end`.
-    fn was_stopped(&self, end: Time) -> bool {
-        self.completion.is_none() && self.stop <= end
-    }
-
     pub(crate) fn slowdown(&self) -> Option<f64> {
         Some((self.completion?.as_nanos() as f64 / self.ideal?.as_nanos().max(1) as f64).max(1.0))
     }
@@ -180,6 +177,7 @@ impl<'a> Workload<'a> {
                         .map(|links| ideal(&links, bytes, stream.size, case.asks_for_int))
                         .min(),
                     completion: None,
+                    was_stopped: false,
                     watched_bytes: 0,
                 }
             }));
@@ -241,6 +239,9 @@ impl<'a> Workload<'a> {
             }
         }
         let end = scenario.duration + scenario.drain_timeout;
+        for flow in &mut self.flows {
+            flow.was_stopped = flow.completion.is_none() && flow.stop <= end;
+        }
         let mut by_stream = vec![Vec::new(); streams.len()];
         self.flows.iter().for_each(|flow| by_stream[usize::from(flow.stream)].push(flow));
 
@@ -296,7 +297,7 @@ impl<'a> Workload<'a> {
                     offered_load: load(offered),
                     achieved_load: load(delivered),
                     retransmitted: packets.map(|packets| packets.retransmitted),
-                    stopped: own.iter().filter(|flow| flow.was_stopped(end)).count(),
+                    stopped: own.iter().filter(|flow| flow.was_stopped).count(),
                     ..FlowResult::of(&own, scenario.warmup, &flows.buckets)
                 }),
                 ..TrafficResult::default()
