@@ -184,12 +184,11 @@ fn link_changes_what_a_link_is_like_and_reports_a_partition() {
 }
 
 #[test]
-fn tcp_meets_no_reordering_unless_each_packet_is_routed() {
+fn tcp_meets_no_reordering_unless_the_adapters_leave_packets_as_they_come() {
     let Some(_machine) = machine(&["iperf3", "nstat"]) else { return };
-    let out_of_order = |granularity| {
-        let fabric = Fabric::up(&format!(
-            "{TORUS} --set routing.granularity={granularity} --set adapter.buffer=8MB"
-        ));
+    let out_of_order = |routing| {
+        let fabric =
+            Fabric::up(&format!("{TORUS} --set routing.{routing} --set adapter.buffer=8MB"));
         let pairs = [("h0", "h12"), ("h1", "h13"), ("h5", "h17"), ("h2", "h11")];
         let transfers = pairs.map(|(from, to)| fabric.iperf3(from, to, "--time 1 --window 256K"));
         transfers.into_iter().for_each(|transfer| drop(transfer.report()));
@@ -200,8 +199,9 @@ fn tcp_meets_no_reordering_unless_each_packet_is_routed() {
         };
         pairs.map(count).iter().sum::<u64>()
     };
-    assert_eq!(out_of_order("flowlet"), 0);
-    assert!(out_of_order("packet") > 0);
+    assert_eq!(out_of_order("granularity=flowlet"), 0);
+    assert_eq!(out_of_order("granularity=packet"), 0);
+    assert!(out_of_order("in_order=false") > 0);
 }
 
 #[test]

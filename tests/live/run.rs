@@ -133,9 +133,11 @@ fn namespaces_of(id: &str) -> BTreeSet<PathBuf> {
 fn nothing_is_left_after_ctrl_c_or_a_kill_and_finished_runs_are_saved() {
     let Some(_machine) = machine(&[]) else { return };
     let traces = || ["/run/netns", "/run/xorfabric", "/sys/class/net", "/sys/fs/bpf"].map(entries);
-    let all = ["plots", "report.html", "result.json"].map(String::from);
+    let finished =
+        [".xorfabric-files.json", "plots", "report.html", "result.json"].map(String::from);
+    let killed = [".xorfabric-files.json", "result.json"].map(String::from);
     for (signal, code, kept) in
-        [(Signal::INT, Some(130), &all[..]), (Signal::KILL, None, &all[2..])]
+        [(Signal::INT, Some(130), &finished[..]), (Signal::KILL, None, &killed[..])]
     {
         let (before, folder) = (traces(), tempfile::tempdir().unwrap());
         let mut run = command(&format!(

@@ -48,15 +48,15 @@ fn rates_ride_on_packets_that_go_the_other_way() {
         "duration='500ms'\nflow_control.kind='f-pfc'\ntopology={kind='mesh',dims=[2],hosts_per_router=2}\n\
          traffic=[{name='in',from=['h1','h2'],to='h0',load=0.8},{name='back',from='h0',to='h3',load=0.95}]",
     );
-    let [silent, busy] = runs(&format!("{file} --sim --vary traffic.back.stop=1ns,500ms"));
-    let own = |run| number(link(run, "r0", "r1"), "control_frames");
-    assert!(
-        own(&silent) > 300.0 && own(&busy) < own(&silent) / 2.0,
-        "{} {}",
-        own(&silent),
-        own(&busy)
-    );
-    for run in [&silent, &busy] {
+    // How often the rates change differs much from seed to seed.
+    let [silent, busy]: [[_; 4]; 2] = ["1ns", "500ms"].map(|stop| {
+        runs(&format!("{file} --sim --set traffic.back.stop={stop} --vary seed=1,2,3,4"))
+    });
+    let [own_silent, own_busy] = [&silent, &busy].map(|runs| {
+        runs.iter().map(|run| number(link(run, "r0", "r1"), "control_frames")).sum::<f64>()
+    });
+    assert!(own_silent > 4.0 * 300.0 && own_busy < own_silent / 2.0, "{own_silent} {own_busy}");
+    for run in silent.iter().chain(&busy) {
         assert_lossless(run);
         assert!(
             number(link(run, "r0", "h0"), "queue_bytes.p99") < 20e3

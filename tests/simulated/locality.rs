@@ -93,6 +93,44 @@ fn auto_reroutes_every_pair_that_is_still_connected_and_keeps_their_order() {
     }
 }
 
+/// A 4×4 torus on which h0 sends to h5.
+const TORUS: &str = "duration = '3ms'\n\
+    topology = { kind = 'torus', dims = [4, 4], rate = '10G', delay = '1us' }\n\
+    traffic = [{ name = 'a', from = 'h0', to = 'h5', load = 0.5 }]";
+
+#[test]
+fn an_idle_long_link_does_not_lengthen_an_outage() {
+    let (_folder, file) = scenario(TORUS);
+    let [usual, long] = runs(&format!(
+        "{file} --sim --set fault=[{{link=['r0','r1'],at='1ms'}}] \
+         --vary topology.link=[],[{{ends=['r10','r11'],delay='1ms'}}]"
+    ));
+    assert!(number(&usual, "fabric.held_ns") > 0.0);
+    assert_eq!(usual["fabric"]["held_ns"], long["fabric"]["held_ns"]);
+    assert_eq!(usual["traffic"], long["traffic"]);
+}
+
+#[test]
+fn adaptive_routing_keeps_off_a_long_link_while_another_path_is_free() {
+    let (_folder, file) = scenario(TORUS);
+    for ends in ["['r0','r1']", "['r4','r5']"] {
+        let long = format!("--set topology.link=[{{ends={ends},delay='1ms'}}]");
+        for run in runs::<2>(&format!("{file} --sim {long} --vary routing.algorithm=adaptive,pfnf"))
+        {
+            assert!(number(&run, "traffic.a.latency_ns.max") < 10_000.0, "{ends}");
+        }
+    }
+}
+
+#[test]
+fn a_constant_source_does_not_queue_for_itself_at_a_narrow_link() {
+    let (_folder, file) = scenario(TORUS);
+    let narrow = "--set topology.link=[{ends=['h5','r5'],rate='1G'}] --set traffic.a.load=0.097";
+    let [run] = runs(&format!("{file} --sim {narrow}"));
+    let latency = |figure: &str| number(&run["traffic"]["a"]["latency_ns"], figure);
+    assert!(latency("max") < latency("mean") + 2.0);
+}
+
 #[test]
 fn a_named_dimension_order_keeps_its_paths_unless_it_is_asked_to_reroute() {
     let cut = "check hotspot --json --set fault=[{link=['r1','r2']}]";

@@ -258,7 +258,7 @@ fn plots_and_page_carry_every_warning_that_the_terminal_gives() {
     let short = format!(
         "incast --set traffic={flows} --set {cut} --set duration=50ms --set warmup=0s --set drain_timeout=1ms"
     );
-    let [slowdown, page] = read(&short, "plots/slowdown-p99-a.csv");
+    let [slowdown, page] = read(&short, "plots/slowdown-p50-a.csv");
     assert!(slowdown.contains("unfinished)") && page.contains("did not finish"), "{slowdown}");
     assert!(page.contains("| r0 - r8 | down") && page.contains("an outage starts"));
 }

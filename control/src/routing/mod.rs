@@ -5,6 +5,7 @@
 
 mod adaptive;
 mod compass;
+mod delays;
 mod dor;
 mod escape;
 mod graph;
@@ -25,6 +26,7 @@ use xorfabric_proto::faults::Links;
 use xorfabric_proto::routes::{Choice, Choices, Role, Routes, RoutesBuilder};
 use xorfabric_proto::{HostId, Invalid, PortId, RouterId};
 
+use self::delays::Delays;
 pub(crate) use self::graph::Graph;
 pub(crate) use self::layered::Layered;
 use crate::topology::Topology;
@@ -126,10 +128,18 @@ pub(crate) fn compile(algorithm: &dyn Algorithm, graph: &Graph) -> Vec<Routes> {
 
 /// The same for a fabric with so many routing `lanes`, which may be more than it needs.
 pub(crate) fn compile_for(algorithm: &dyn Algorithm, graph: &Graph, lanes: usize) -> Vec<Routes> {
-    graph.topology.router_ids().map(|at| compile_router(algorithm, graph, lanes, at)).collect()
+    let delays = algorithm.style().is_adaptive.then(|| Delays::new(graph)).flatten();
+    let of_router = |at| compile_router(algorithm, graph, delays.as_ref(), lanes, at);
+    graph.topology.router_ids().map(of_router).collect()
 }
 
-fn compile_router(algorithm: &dyn Algorithm, graph: &Graph, lanes: usize, at: RouterId) -> Routes {
+fn compile_router(
+    algorithm: &dyn Algorithm,
+    graph: &Graph,
+    delays: Option<&Delays>,
+    lanes: usize,
+    at: RouterId,
+) -> Routes {
     let (topology, style) = (graph.topology, algorithm.style());
     let (mut kinds, mut numbers, mut kind_of_arrival) = (Vec::new(), HashMap::new(), Vec::new());
     for (index, port) in topology.routers[at.index()].iter().enumerate() {
@@ -150,8 +160,11 @@ fn compile_router(algorithm: &dyn Algorithm, graph: &Graph, lanes: usize, at: Ro
     for to in topology.router_ids() {
         match to == at {
             true => routes.push([Choices::new()]),
-            false => routes
-                .push(kinds.iter().map(|&kind| settled(algorithm.choices(at, to, kind), style))),
+            false => routes.push(kinds.iter().map(|&kind| {
+                let mut choices = settled(algorithm.choices(at, to, kind), style);
+                delays.inspect(|delays| delays.add_biases(at, to, &mut choices));
+                choices
+            })),
         }
     }
     for (index, host) in topology.hosts.iter().enumerate() {

@@ -53,7 +53,7 @@ pub(super) trait Crew: View {
     /// Returns once all these `orders` have taken effect.
     fn obey(&mut self, orders: Vec<Order>);
 
-    /// Whether the routers hold nothing that a swap must wait for, and the frames with a packet that all links have
+    /// Whether the routers and links hold nothing that a swap must wait for, and the frames with a packet that all links have
     /// carried.
     fn drain(&mut self) -> (bool, u64);
 
@@ -131,6 +131,7 @@ impl Crew for Hands<'_> {
                 if let Node::Router(router) = node {
                     is_empty &= router.drain_for_swap(env);
                 }
+                is_empty &= node.ports().iter().all(|port| port.link.last_cargo_arrival <= env.now);
                 carried += node.ports().iter().map(|port| port.link.packets).sum::<u64>();
             });
         }

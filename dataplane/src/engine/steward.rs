@@ -48,6 +48,8 @@ pub(super) struct Steward {
     hello_interval: Time,
     /// No frame is on a link for longer.
     longest_flight: Time,
+    /// The same for the median link.
+    usual_flight: Time,
     handover: Time,
     has_watchdog: bool,
 
@@ -79,7 +81,8 @@ impl Steward {
     /// hands over each frame within `handover` of when its link delivers it.
     pub(super) fn new(tables: &Tables, handover: Time) -> Self {
         let ports = tables.nodes().flat_map(|(_, ports)| ports);
-        let flights = ports.map(|port| flight(port, &tables.common));
+        let mut flights: Vec<_> = ports.map(|port| flight(port, &tables.common)).collect();
+        flights.sort_unstable();
         Self {
             common: tables.common.clone(),
             links: tables.links().collect(),
@@ -87,7 +90,8 @@ impl Steward {
             hello_interval: tables.common.hellos.map_or(Time::ZERO, |hellos| hellos.interval),
             handover,
             has_watchdog: tables.common.watchdog.is_some(),
-            longest_flight: flights.max().unwrap_or_default(),
+            longest_flight: flights.last().copied().unwrap_or_default(),
+            usual_flight: flights.get(flights.len() / 2).copied().unwrap_or_default(),
             script: tables.faults.iter().copied().collect(),
             origin: Time::NEVER,
             conditions: Conditions::default(),
@@ -285,13 +289,15 @@ impl Steward {
         }
     }
 
-    /// The fabric has drained if its routers are empty, and no link has started a packet for as long
-    /// as one can be in flight.
+    /// The fabric has drained if its routers and links are empty at two looks in a row, with no packet sent between them.
     fn look_at_drain(&mut self, crew: &mut dyn Crew) {
         let now = crew.now();
         let Some(drain) = self.drain.as_mut().filter(|drain| drain.look_at <= now) else { return };
         let (is_empty, carried) = crew.drain();
-        drain.look_at = crew.now() + self.longest_flight + self.handover;
+        // While nothing moves, the looks slow down to the pace of the longest link.
+        let interval =
+            (self.usual_flight * (1 << (drain.still / 8).min(40))).min(self.longest_flight);
+        drain.look_at = crew.now() + interval + self.handover;
         drain.still = if std::mem::replace(&mut drain.carried, carried) == carried {
             drain.still + 1
         } else {

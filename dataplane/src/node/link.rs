@@ -39,6 +39,8 @@ pub(crate) struct Link {
     /// When the last frame's last bit leaves.
     busy_until: u128,
     last_arrival: Time,
+    /// When the last frame with a packet reaches the other end.
+    pub(crate) last_cargo_arrival: Time,
     /// What all its frames have taken on the wire.
     wire_bytes: u64,
     /// The time and the bytes of those that it sent at earlier rates.
@@ -63,6 +65,7 @@ impl Link {
             per_frame: 0,
             busy_until: 0,
             last_arrival: Time::ZERO,
+            last_cargo_arrival: Time::ZERO,
             wire_bytes: 0,
             sent_before: (Time::ZERO, 0),
             hello_rng: Rng::new(rng.clone().below(u64::MAX), "hellos", 0),
@@ -167,6 +170,9 @@ impl Link {
         // A frame waits for the one before it, if that drew more or the delay was longer then.
         arrives = arrives.max(self.last_arrival);
         self.last_arrival = arrives;
+        if cargo == Cargo::Packet {
+            self.last_cargo_arrival = arrives;
+        }
         env.departures.push(Departure { port: self.port, arrives, frames: frames.into_batch() });
     }
 }

@@ -10,18 +10,23 @@ use xorfabric_proto::{HostId, Invalid};
 use super::Traffic;
 use crate::traffic::Map;
 
+/// The largest share by which a gap of a constant source differs from the mean.
+const MOST_DRIFT: f64 = 0.05;
+
 /// One host's part in a stream.
 #[derive(Clone, Debug)]
 pub(crate) struct Sender {
     pub(crate) host: HostId,
     /// Sorted, and shared among senders. It may hold `host`, which is then passed over.
     targets: Arc<[HostId]>,
+    /// The largest share by which a gap between its constant arrivals differs from the mean.
+    pub(crate) drift: f64,
 }
 
 impl Sender {
     /// One that needs no targets.
     pub(super) fn alone(host: HostId) -> Self {
-        Self { host, targets: [].into() }
+        Self { host, targets: [].into(), drift: 0.0 }
     }
 
     /// The same between adapters: one of its host's, and the nearest of each target's.
@@ -29,7 +34,17 @@ impl Sender {
         let host = map.adapters_between([self.host, self.target(0)], rng)[0];
         let nearest = |index| map.nearest_adapter(host, self.target(index), rng);
         let targets: BTreeSet<_> = (0..self.target_count()).map(nearest).collect();
-        Self { host, targets: targets.into_iter().collect() }
+        Self { host, targets: targets.into_iter().collect(), drift: self.drift }
+    }
+
+    /// Lets its gaps vary as far as they can without its own packets, at `wire_bps`, queueing for each other.
+    pub(super) fn set_drift(&mut self, map: &mut Map, wire_bps: f64) {
+        let links = map.paths([self.host, self.target(0)]).next().unwrap_or_default();
+        // With several targets, only its own link carries all that it sends.
+        let shared = if self.target_count() > 1 { 1 } else { links.len() };
+        let narrowest = links.iter().take(shared).map(|link| link.rate.as_bps()).min();
+        let load = narrowest.map_or(0.0, |bps| wire_bps / bps as f64);
+        self.drift = (1.0 - load).abs().min(MOST_DRIFT);
     }
 
     fn own_position(&self) -> Option<usize> {
@@ -56,7 +71,7 @@ impl Traffic {
         count: usize,
     ) -> Result<Vec<Sender>, Invalid> {
         let all_to = |from: &[HostId], targets: Arc<[HostId]>| -> Vec<_> {
-            from.iter().map(|&host| Sender { host, targets: targets.clone() }).collect()
+            from.iter().map(|&host| Sender { host, targets: targets.clone(), drift: 0.0 }).collect()
         };
         let refuse = |key: &str, cause: &str| {
             Invalid::new(

@@ -20,8 +20,7 @@ use crate::traffic::{Map, probe};
 const MOST_FLOWS: f64 = 20e6;
 /// Not the machine's own default, which differs from one to the next.
 const USUAL_CONGESTION: &str = "cubic";
-/// The largest share by which a gap of a constant source differs from the mean.
-const MOST_DRIFT: f64 = 0.05;
+
 const USUAL_SIZE: u64 = 1500;
 /// A source may offer more than its link takes, but this much more is a slip, such as 80 for 80%.
 const HIGHEST_LOAD: f64 = 10.0;
@@ -142,8 +141,7 @@ pub(crate) struct Stream {
     /// IP bits per second of each sender while it is on, if anything arrives at a rate.
     pub(crate) bps: Option<f64>,
     pub(crate) arrivals: Arrivals,
-    /// The largest share by which a gap between constant arrivals differs from the mean.
-    pub(crate) drift: f64,
+
     pub(crate) burst: Option<Burst>,
     pub(crate) start: Time,
     /// When its running flows are given up, or never.
@@ -306,6 +304,11 @@ pub(super) fn resolve(
             .into());
         }
         let mut stream = traffic.stream(&prefix, scenario, map.host_count(), &mut context)?;
+        if let Some(bps) = stream.bps.filter(|_| stream.arrivals == Arrivals::Constant) {
+            let wire_len = ethernet::wire_len(ethernet::TAGGED_LEN + stream.size);
+            let wire_bps = bps * wire_len as f64 / stream.size as f64;
+            stream.senders.iter_mut().for_each(|sender| sender.set_drift(&mut map, wire_bps));
+        }
         if stream.is_packets() && map.has_further_adapters() {
             let rng = &mut Rng::new(scenario.seed, &name, u64::MAX - 1);
             stream.senders =
@@ -337,14 +340,6 @@ pub(super) fn resolve(
     }
     scenario.traffic = all;
     Ok(streams)
-}
-
-/// Returns how far the gaps of a constant source may vary, so that its own packets never have to queue for it.
-fn drift(scenario: &Scenario, bps: f64, size: usize) -> f64 {
-    let topology = &scenario.topology;
-    let narrowest = topology.rate.min(topology.host_rate.unwrap_or(topology.rate));
-    let on_wire = bps * ethernet::wire_len(ethernet::TAGGED_LEN + size) as f64 / size as f64;
-    (1.0 - on_wire / narrowest.as_bps() as f64).abs().min(MOST_DRIFT)
 }
 
 impl Traffic {
@@ -490,7 +485,7 @@ impl Traffic {
         }
         Ok(Stream {
             name: self.name.clone(),
-            drift: drift(scenario, bps.unwrap_or(0.0), size as usize),
+
             give_up,
             kind,
             class: self.class,

@@ -82,7 +82,7 @@ impl<'a> Map<'a> {
     }
 
     /// A path for each pair of adapters of two hosts that is nearest, whether its links work or not.
-    pub(super) fn paths(&mut self, [from, to]: [HostId; 2]) -> impl Iterator<Item = Vec<Link>> {
+    pub(crate) fn paths(&mut self, [from, to]: [HostId; 2]) -> impl Iterator<Item = Vec<Link>> {
         let pairs = pairs(&self.all_adapters[from.index()], &self.all_adapters[to.index()]);
         self.keep_nearest(pairs).into_iter().filter_map(|pair| self.links(pair))
     }

@@ -55,7 +55,7 @@ impl<'a> Source<'a> {
         if self.drift != 0.0 && (0.0..1.0).contains(&next) {
             self.phase = next;
         } else {
-            let speed = self.stream.drift * (0.5 + self.rng.fraction() / 2.0);
+            let speed = self.sender.drift * (0.5 + self.rng.fraction() / 2.0);
             self.drift = if self.phase < 0.5 { speed } else { -speed };
         }
     }

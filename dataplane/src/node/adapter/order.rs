@@ -2,8 +2,8 @@
 //!
 //! The source's adapter numbers its packets for each destination and class. The destination's adapter holds
 //! a packet until all before it have come. It cannot tell a late packet from a lost one, so it gives up a
-//! gap after a time: a long one while the path has not been seen to lose anything, and otherwise one that
-//! follows how late packets have been. A packet that comes after that is delivered out of order.
+//! gap after a time. That follows how late packets have been, with a wide margin while the path has not been
+//! seen to lose anything. A packet that comes after that is delivered out of order.
 //!
 //! All frames here have a tagged header, and neither INT nor the shim of rate control.
 
@@ -21,11 +21,13 @@ use crate::counters::DropReason;
 use crate::node::{Env, Event, remove_shim};
 use crate::pool::{Frame, Queue};
 
-/// Pauses can hold a packet for longer than full buffers alone explain. On a lossless class, a gap may
-/// stay open for this many times as long.
+/// Pauses can hold a packet for longer than full buffers alone explain. On a lossless class, a gap may stay
+/// open for twice that long, plus this many times the longest that one lately has.
 const PAUSE_FACTOR: u64 = 16;
-/// A loss makes further losses likely for this many of the longest waits.
-const LOSS_MEMORY: u64 = 16;
+/// A late packet is remembered for this many crossings behind full buffers.
+const SKEW_MEMORY: u64 = 16;
+/// A loss makes further losses likely for this many.
+const LOSS_MEMORY: u64 = 256;
 /// A sequence number that is further than this from the expected one means that an adapter has restarted.
 const WINDOW: u32 = 1 << 20;
 
@@ -164,7 +166,7 @@ impl Order {
 
     /// Takes a packet that opens a gap, falls into one or behind one, or comes after its gap was given up.
     fn receive_out_of_turn(&mut self, env: &mut Env, peer: Peer, sequence: u32, frame: Frame) {
-        let memory = self.longest_wait(peer, self.paths.to(peer.0));
+        let memory = self.paths.to(peer.0).loaded_delay * SKEW_MEMORY;
         let mut source = self.sources.remove(&peer).unwrap_or_default();
         if (WINDOW..SEQUENCES - WINDOW).contains(&ahead(sequence, source.expected)) {
             self.release_all(env, &mut source);
@@ -174,6 +176,8 @@ impl Order {
         let had_gap = source.gap_since();
         let is_taken = |held: &Held| held.frames.get(place).is_some_and(Option::is_some);
         if place >= WINDOW as usize || source.held.as_deref().is_some_and(is_taken) {
+            // It was only late, so the gap was no sign of loss.
+            source.lossy_until = Time::ZERO;
             source.note_skew(env.now, env.now - source.given_up_since, memory);
             self.released.push(&mut env.pool, frame);
         } else {
@@ -232,15 +236,18 @@ impl Order {
     }
 
     /// Returns for how long a gap stays open on a path that has not been seen to lose anything.
-    fn longest_wait(&self, (_, lane): Peer, path: PathProfile) -> Time {
-        path.loaded_delay * if self.lossless.contains(lane) { PAUSE_FACTOR } else { 1 }
+    fn longest_wait(&self, (_, lane): Peer, path: PathProfile, skew: Time) -> Time {
+        match self.lossless.contains(lane) {
+            true => path.loaded_delay * 2 + skew * PAUSE_FACTOR,
+            false => path.loaded_delay.max(skew * 2),
+        }
     }
 
     /// Returns when the first gap of `source` is given up, if it has one.
     fn deadline_of(&self, peer: Peer, source: &Source) -> Option<Time> {
         let since = source.gap_since()?;
         let path = self.paths.to(peer.0);
-        let longest = self.longest_wait(peer, path);
+        let longest = self.longest_wait(peer, path, source.skew);
         let is_loss_likely = path.is_lossy || since < source.lossy_until;
         let usual = (path.idle_delay + source.skew) * 2;
         let brief = since.max(self.rerouted_at) + usual;
@@ -273,8 +280,7 @@ impl Order {
         {
             let Some(mut source) = self.sources.remove(&peer) else { continue };
             while self.deadline_of(peer, &source).is_some_and(|at| at <= env.now) {
-                let longest = self.longest_wait(peer, self.paths.to(peer.0));
-                source.lossy_until = env.now + longest * LOSS_MEMORY;
+                source.lossy_until = env.now + self.paths.to(peer.0).loaded_delay * LOSS_MEMORY;
                 self.give_up_gap(env, &mut source);
             }
             self.arm(peer, &source);
@@ -368,7 +374,7 @@ mod tests {
     fn the_first_loss_is_waited_for_long_and_the_next_briefly() {
         let mut pair = Pair::new(6, 10);
         assert_eq!(pair.arrive(Time::ZERO, &[0, 2]), [0]);
-        assert!(pair.arrive(LOADED * PAUSE_FACTOR - Time::nanos(1), &[]).is_empty());
+        assert!(pair.arrive(LOADED * 2 - Time::nanos(1), &[]).is_empty());
         assert_eq!(pair.arrive(Time::nanos(1), &[4]), [2]);
         assert_eq!(pair.arrive(IDLE * 2, &[]), [4]);
         assert_eq!(pair.arrive(IDLE, &[3, 5]), [3, 5]);
