@@ -95,7 +95,8 @@ impl Exit {
     }
 
     /// Gives `frames` to the socket, and says how many it took. While it is full, they wait here
-    /// and all later ones in their router's queues.
+    /// and all later ones in their router's queues. Those for a host all wait here: its adapter
+    /// releases at once what it has kept to restore the order.
     #[inline]
     pub(super) fn send(&mut self, network: &mut Network, index: usize, mut frames: Batch) -> usize {
         let mut taken = 0;
@@ -106,7 +107,11 @@ impl Exit {
             };
             match outcome {
                 Ok(()) => taken += 1,
-                Err(frame) if !self.backlog.is_empty() || network.set_full(index, true) => {
+                Err(frame)
+                    if !self.backlog.is_empty()
+                        || network.set_full(index, true)
+                        || matches!(self.far, Far::Outside) && !self.is_cut =>
+                {
                     self.backlog.push(&mut network.env.pool, frame);
                 }
                 Err(frame) => {
@@ -142,6 +147,7 @@ impl Exit {
                 + self.socket.0.flush(&mut network.env.pool).total();
             if moved == 0 && wall - self.full_since > LONGEST_STALL {
                 while let Some(frame) = self.backlog.pop(&network.env.pool) {
+                    self.untaken += 1;
                     network.env.discard(frame, DropReason::LinkDown);
                 }
             }
