@@ -256,7 +256,7 @@ fn plots_and_page_carry_every_warning_that_the_terminal_gives() {
     let flows = "[{name='a',pattern='uniform',load=0.5,flows={size='100kB'}}]";
     let cut = "fault=[{link=['r0','r8'],at='10ms'}]";
     let short = format!(
-        "incast --set traffic={flows} --set {cut} --set duration=50ms --set warmup=0s --set drain_timeout=1ms"
+        "incast --set traffic={flows} --set {cut} --set duration=50ms --set warmup=0s --set drain_timeout=20ms"
     );
     let [slowdown, page] = read(&short, "plots/slowdown-p50-a.csv");
     assert!(slowdown.contains("unfinished)") && page.contains("did not finish"), "{slowdown}");
