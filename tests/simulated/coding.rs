@@ -71,7 +71,9 @@ fn xor_drains_the_hot_spot_over_the_faces_beside_it() {
 fn the_demo_shows_every_mechanism() {
     let folder = tempfile::tempdir().unwrap();
     let demo = format!("demo --sim --out {}", folder.path().display());
-    insta::assert_snapshot!(xorfabric(&demo).with_code(0).stdout);
+    let ended = xorfabric(&demo).with_code(0);
+    assert!(!ended.stderr.contains("warning"), "{}", ended.stderr);
+    insta::assert_snapshot!(ended.stdout);
 }
 
 #[test]

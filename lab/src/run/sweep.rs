@@ -1,6 +1,6 @@
 //! Doing the runs of one command: one after another live, side by side in virtual time, and none twice.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZero;
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::mpsc;
@@ -55,16 +55,17 @@ impl<'a> Sweep<'a> {
         let mut all_records = Vec::new();
         let mut traffic_names = BTreeSet::new();
         let mut collectors = BTreeSet::new();
-        let mut warnings = BTreeSet::new();
+        let mut warnings = BTreeMap::<String, usize>::new();
         for variant in variants {
             let case = experiment.load(variant)?;
             case.may_run()?;
-            warnings.extend(case.warnings.iter().cloned());
+            let mut own = BTreeSet::from_iter(case.warnings.iter().cloned());
             if case.streams.is_empty() {
-                warnings.insert(
+                own.insert(
                     "the scenario has no [[traffic]]; to run your own programs, use `up`".into(),
                 );
             }
+            own.into_iter().for_each(|warning| *warnings.entry(warning).or_default() += 1);
             collectors.extend(case.scenario.telemetry.collector);
             traffic_names.extend(case.streams.iter().map(|stream| stream.name.clone()));
 
@@ -91,7 +92,11 @@ impl<'a> Sweep<'a> {
             all_records.extend(records);
             only = Some(case).filter(|_| variants.len() == 1);
         }
-        warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        // The demo switches mechanisms off by itself, so a key needs an effect in only one of its runs.
+        warnings.retain(|warning, runs| {
+            !(experiment.is_demo && *runs < variants.len() && warning.contains("has no effect"))
+        });
+        warnings.keys().for_each(|warning| tracing::warn!("{warning}"));
         collector::admit(collectors, options.allow_remote_collector)?;
 
         if output.is_none() {
