@@ -48,7 +48,7 @@ pub(crate) fn load() {
     for pattern in ["uniform", "transpose", "tornado", "bit-complement"] {
         let dor = highest_load(&of(pattern, "dor"));
         report(&format!("{pattern}, dor"), [dor], 2, Target::None);
-        let least = if pattern == "transpose" { 0.5 } else { 0.95 * dor };
+        let least = if pattern == "transpose" { 0.5 } else { (950.0 * dor).round() / 1000.0 };
         for algorithm in ["odd-even", "pfnf", "adaptive"] {
             let load = highest_load(&of(pattern, algorithm));
             report(&format!("{pattern}, {algorithm}"), [load], 2, Target::AtLeast(least));

@@ -148,9 +148,10 @@ fn packets_that_overtake_each_other_are_neither_lost_nor_repeated() {
     assert_eq!(["stuck", "corrupt", "duplicated"].map(|harm| total(&lossy, harm)), [0.0; 3]);
     assert!(number(&lossy, "fabric.repaired_packets") > 0.0);
 
-    // Hundreds of segments overtake a packet on the long link.
+    // Hundreds of segments overtake a packet on the long link, which only a random choice takes at this load.
     let square = "--set topology={kind='mesh',dims=[2,2],rate='10G',link=[{ends=['r0','r1'],delay='2ms'}]} \
-    --set traffic=[{name='a',from='h0',to='h3',load=0.3}] --set flow_control={} --set duration=20ms";
+    --set traffic=[{name='a',from='h0',to='h3',load=0.3}] --set flow_control={} --set duration=20ms \
+    --set routing={algorithm='ecmp',granularity='packet',in_order=false}";
     let [late] = runs(&format!("{sprayed} {square} --set repair.segment=2"));
     assert!(
         number(&late, "fabric.drops.duplicate") > 256.0

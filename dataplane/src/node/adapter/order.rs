@@ -176,9 +176,11 @@ impl Order {
         let had_gap = source.gap_since();
         let is_taken = |held: &Held| held.frames.get(place).is_some_and(Option::is_some);
         if place >= WINDOW as usize || source.held.as_deref().is_some_and(is_taken) {
-            // It was only late, so the gap was no sign of loss.
-            source.lossy_until = Time::ZERO;
-            source.note_skew(env.now, env.now - source.given_up_since, memory);
+            // It was only late, so the gap was no sign of loss. But a wait through a fault says nothing of the path.
+            if source.given_up_since >= self.rerouted_at {
+                source.lossy_until = Time::ZERO;
+                source.note_skew(env.now, env.now - source.given_up_since, memory);
+            }
             self.released.push(&mut env.pool, frame);
         } else {
             if let Some(since) = had_gap.filter(|_| place == 0) {
@@ -288,7 +290,7 @@ impl Order {
         }
     }
 
-    /// Notes that the routes have changed after a fault, so any gap that opens about `now` is likely to be a loss.
+    /// Notes that a fault has just been routed around or repaired, so any gap that opens about `now` is likely to be a loss.
     pub(super) fn expect_loss(&mut self, now: Time) {
         self.rerouted_at = now;
         let mut sources = std::mem::take(&mut self.sources);
