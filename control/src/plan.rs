@@ -82,7 +82,8 @@ impl Plan {
 
         let whole = planner.routed(&Links::new())?.proof.longest_path;
         let usual = Usual::new(&settings.topology, &tables, whole);
-        let selection = steering::selection(&mut settings.routing, style, &mut warnings);
+        let is_grid = topology.grid.is_some();
+        let selection = steering::selection(&mut settings.routing, style, is_grid, &mut warnings);
         congestion::choose_rate_control(&mut settings, &mut tables, &usual, &mut warnings)?;
         packets(&settings, &proof, whole, &mut tables, &mut warnings)?;
         threads(settings.threads, &mut tables)?;

@@ -12,10 +12,11 @@ const HOPS_ASIDE: usize = 2;
 /// By default an adapter may hold this many times what the buffers along the longest path hold.
 const REORDER_BUFFERS: u64 = 8;
 
-/// Returns what decides among a router's choices, and fills in `granularity` and `in_order`.
+/// Returns what decides among a router's choices, and fills in `granularity`, `in_order` and `oldest_first`.
 pub(crate) fn selection(
     routing: &mut Routing,
     style: Style,
+    is_grid: bool,
     warnings: &mut Vec<String>,
 ) -> Selection {
     if style.is_adaptive {
@@ -37,6 +38,11 @@ pub(crate) fn selection(
         routing.in_order.get_or_insert(true);
     } else if routing.in_order.take().is_some() {
         warnings.push("routing.in_order has no effect without `granularity = \"packet\"`".into());
+    }
+    if routing.in_order == Some(true) {
+        routing.oldest_first.get_or_insert(is_grid && selection == Selection::Packet);
+    } else if routing.oldest_first.take().is_some() {
+        warnings.push("routing.oldest_first has no effect where no order is restored".into());
     }
     selection
 }
@@ -69,6 +75,7 @@ pub(crate) fn set(
     common.steering = build!(Steering {
         selection,
         has_escapes: style.has_escapes,
+        is_oldest_first: routing.oldest_first == Some(true),
         least_spare_ttl: usize::from(common.host_ttl).saturating_sub(routers + HOPS_ASIDE) as u8,
         flowlet_gap: routing.flowlet_gap.unwrap_or_default(),
     });

@@ -45,6 +45,43 @@ fn they_carry_what_dimension_order_carries_on_each_pattern() {
 }
 
 #[test]
+fn they_do_so_past_saturation_too_while_deep_buffers_are_still_filling() {
+    let (_folder, file) = scenario(TORUS);
+    let cases = [
+        ("[7,5]", "tornado", 0.45, "credit"),
+        ("[7,5]", "tornado", 0.35, "pfc"),
+        ("[5,9]", "tornado", 0.27, "pfc"),
+        ("[8,8]", "bit-complement", 0.7, "pfc"),
+    ];
+    for (seed, (dims, pattern, load, kind)) in (1..).zip(cases) {
+        let [dor, others @ ..] = runs::<4>(&format!(
+            "{file} --sim --set seed={seed} --set topology.dims={dims} --set flow_control.kind={kind} \
+             --set duration=2ms --set warmup=700us --set traffic.all.pattern={pattern} \
+             --set traffic.all.load={load} --vary routing.algorithm=dor,odd-even,pfnf,adaptive"
+        ));
+        for run in others {
+            assert_lossless(&run);
+            let ratio = total(&run, "throughput_bps") / total(&dor, "throughput_bps");
+            assert!(ratio >= 0.95, "{dims} {pattern} {kind} {}: {ratio}", run["varied"]);
+        }
+    }
+}
+
+#[test]
+fn serving_the_oldest_first_keeps_a_saturated_ring_from_collapsing() {
+    let (_folder, file) = scenario(TORUS);
+    let [fifo, oldest] = runs(&format!(
+        "{file} --sim --set topology.dims=[7] --set duration=6ms --set warmup=3ms \
+         --set routing={{algorithm='dor',granularity='packet'}} --set traffic.all.pattern=tornado \
+         --set traffic.all.load=0.6 --vary routing.oldest_first=false,true"
+    ));
+    // Each link carries three flows, and framing takes 3% of it.
+    let ceiling = 7.0 * 10e9 / 3.0 * 0.97;
+    assert!(total(&fifo, "throughput_bps") < 0.7 * ceiling);
+    assert!(total(&oldest, "throughput_bps") > 0.95 * ceiling);
+}
+
+#[test]
 fn they_carry_half_a_link_of_transpose() {
     let (_folder, file) = scenario(TORUS);
     let transpose = "--set traffic.all.pattern=transpose --set traffic.all.load=0.5";

@@ -124,6 +124,7 @@ fn a_key_without_effect_is_named() {
     for (set, words) in [
         ("routing.granularity=flowlet", "routing.granularity"),
         ("routing.in_order=false", "routing.in_order"),
+        ("routing.oldest_first=true", "routing.oldest_first"),
         ("routing.flowlet_gap=1ms", "routing.flowlet_gap"),
         ("coding.group=3", "coding.group"),
         ("coding={drain='detour',protect=true}", "coding.protect"),

@@ -158,6 +158,8 @@ pub(crate) struct Env {
     /// The packets of flows, by label.
     pub(crate) accounts: Vec<Account>,
     pub(crate) journal: Option<Box<Journal>>,
+    /// Under age-based arbitration, when the packet in each slot of the pool had the age zero.
+    pub(crate) origins: Vec<Time>,
 }
 
 impl Env {
@@ -175,6 +177,7 @@ impl Env {
             unfinished: 0,
             accounts: Vec::new(),
             journal: None,
+            origins: Vec::new(),
         }
     }
 

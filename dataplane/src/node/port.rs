@@ -431,14 +431,19 @@ impl Port {
         self.scheduler.pick(self.ready())
     }
 
+    /// Lets `lane` send in place of the lane that [`Self::next_lane`] has picked, which pays for it.
+    pub(super) fn pass_turn(&mut self, lane: Lane) {
+        self.scheduler.sender = lane;
+    }
+
     #[inline]
     pub(super) fn took_turn(&mut self, now: Time, packets: usize, len: usize) {
-        let lane = &mut self.lanes[self.scheduler.turn().index()];
+        let lane = &mut self.lanes[self.scheduler.sender.index()];
         lane.packets += packets as u64;
         lane.bytes += if packets > 0 { len as u64 } else { 0 };
         self.scheduler.charge(len);
         if self.counts_frames {
-            self.flow.sent(now, self.scheduler.turn(), len);
+            self.flow.sent(now, self.scheduler.sender, len);
         }
     }
 

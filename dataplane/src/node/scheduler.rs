@@ -11,6 +11,8 @@ pub(crate) struct Scheduler {
     quantum: [i32; Lane::COUNT],
     credit: [i32; Lane::COUNT],
     turn: Lane,
+    /// The lane that sends in this turn. Under age-based arbitration it may be another lane of the same class.
+    pub(super) sender: Lane,
 }
 
 impl Scheduler {
@@ -20,7 +22,7 @@ impl Scheduler {
         if let Some(recovery) = common.lanes.recovery() {
             quantum[recovery.index()] = (full / RECOVERY_WEIGHT as i32).max(1);
         }
-        Self { quantum, credit: [0; Lane::COUNT], turn: Lane::default() }
+        Self { quantum, credit: [0; Lane::COUNT], turn: Lane::default(), sender: Lane::default() }
     }
 
     /// The lane among `ready` that sends next. [`Self::charge`] must follow.
@@ -31,6 +33,7 @@ impl Scheduler {
         if lanes.next().is_none() {
             // A lane that has the link to itself takes nothing from the others, so it owes nothing.
             self.turn = first;
+            self.sender = first;
             self.credit[first.index()] = 0;
             return Some(first);
         }
@@ -42,13 +45,8 @@ impl Scheduler {
             self.turn = Lane::new(self.turn.index() + 1 + later as usize);
             self.credit[self.turn.index()] += self.quantum[self.turn.index()];
         }
+        self.sender = self.turn;
         Some(self.turn)
-    }
-
-    /// The lane that was picked last.
-    #[inline]
-    pub(crate) fn turn(&self) -> Lane {
-        self.turn
     }
 
     /// Charges the picked lane for a frame of `len` bytes.

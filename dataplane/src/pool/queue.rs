@@ -49,6 +49,26 @@ impl Queue {
         const MOST_PASSED: usize = 256;
         let is_feedback = |&index: &u32| pool.slots[index as usize].receipt.is_feedback;
         let before = pool.chain(self.head).take_while(is_feedback).take(MOST_PASSED).last();
+        self.insert_after(pool, before, frame);
+    }
+
+    /// Adds a frame behind all frames whose key is no greater. The queue must be sorted by `key`, which is given a frame's slot.
+    pub(crate) fn insert_by_key<K: Ord>(
+        &mut self,
+        pool: &mut Pool,
+        frame: Frame,
+        key: impl Fn(usize) -> K,
+    ) {
+        let own = key(frame.slot());
+        if self.last_slot().is_none_or(|last| key(last) <= own) {
+            return self.push(pool, frame);
+        }
+        let before = pool.chain(self.head).take_while(|&slot| key(slot as usize) <= own).last();
+        self.insert_after(pool, before, frame);
+    }
+
+    /// Adds a frame behind the one in the slot `before`, or at the front.
+    fn insert_after(&mut self, pool: &mut Pool, before: Option<u32>, frame: Frame) {
         if before.unwrap_or(NONE) == self.tail || self.is_empty() {
             return self.push(pool, frame);
         }

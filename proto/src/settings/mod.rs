@@ -194,6 +194,9 @@ pub struct Routing {
     pub in_order: Option<bool>,
     /// The most bytes that an adapter holds for that.
     pub reorder_buffer: Option<Bytes>,
+    /// Whether a link sends the packet of a class that has waited longest in routers. It needs `in_order`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub oldest_first: Option<bool>,
     /// The silence that ends a flowlet.
     pub flowlet_gap: Option<Time>,
     /// Whether to run tables that fail the proof.
@@ -214,6 +217,7 @@ impl Default for Routing {
             granularity: None,
             in_order: None,
             reorder_buffer: None,
+            oldest_first: None,
             flowlet_gap: None,
             allow_deadlock: false,
             hello: None,

@@ -238,6 +238,8 @@ pub struct Steering {
     pub has_escapes: bool,
     /// A packet with a lower TTL takes no spare choice. It has come so far that it is circling.
     pub least_spare_ttl: u8,
+    /// Whether links send the packet that has waited longest in routers, and not the one that came first.
+    pub is_oldest_first: bool,
     /// The silence that ends a flowlet.
     pub flowlet_gap: Time,
 }

@@ -45,9 +45,9 @@ impl Dress {
 }
 
 impl Dress {
-    /// Returns the protocol and the bytes that follow a packet's INT and all shims but repair's.
+    /// Returns the protocol and the bytes that follow a packet's INT and its shim of rate control.
     /// Returns `None` for the feedback of rate control.
-    fn peel<'a>(self, packet: &Packet<'a>) -> Option<(u8, &'a [u8])> {
+    fn peel_outer<'a>(self, packet: &Packet<'a>) -> Option<(u8, &'a [u8])> {
         let mut protocol = packet.protocol();
         let mut payload = packet.payload();
         if let Some(stack) = self.int.and_then(|int| Stack::parse(packet, int)) {
@@ -58,6 +58,20 @@ impl Dress {
             protocol = rate::inner_protocol(payload)?;
             payload = payload.get(rate::LEN..)?;
         }
+        Some((protocol, payload))
+    }
+
+    /// Returns where the shim with the sequence number starts in an IP packet, if the packet has one.
+    pub fn order_shim_offset(self, bytes: &[u8]) -> Option<usize> {
+        let packet =
+            Packet::parse(bytes).filter(|packet| self.has_order_shim && packet.is_whole())?;
+        let (protocol, payload) = self.peel_outer(&packet)?;
+        (protocol == order::PROTOCOL).then(|| packet.total_len() - payload.len())
+    }
+
+    /// Returns the protocol and the bytes that follow a packet's INT and all shims but repair's.
+    fn peel<'a>(self, packet: &Packet<'a>) -> Option<(u8, &'a [u8])> {
+        let (mut protocol, mut payload) = self.peel_outer(packet)?;
         if self.has_order_shim && protocol == order::PROTOCOL {
             protocol = order::inner_protocol(payload)?;
             payload = &payload[order::LEN..];

@@ -29,7 +29,7 @@ const SKEW_MEMORY: u64 = 16;
 /// A loss makes further losses likely for this many.
 const LOSS_MEMORY: u64 = 256;
 /// A sequence number that is further than this from the expected one means that an adapter has restarted.
-const WINDOW: u32 = 1 << 20;
+const WINDOW: u32 = SEQUENCES / 4;
 
 /// The other host, and the lane on which the class enters the fabric.
 type Peer = (HostId, Lane);

@@ -202,7 +202,7 @@ impl Router {
                 return;
             }
         }
-        if let Some(lane) = self.switch.ports[port.index()].next_lane()
+        if let Some(lane) = self.switch.next_lane(env, port)
             && let Some(frame) = self.dequeue_coding(env, port, lane)
         {
             let cargo = coding::cargo(env.pool.bytes(&frame));

@@ -3,10 +3,12 @@
 //!
 //! A frame has its next Ethernet header before it is queued, while its bytes are in the cache.
 
+mod arbitration;
 mod marking;
 mod overflow;
 mod watch;
 
+use self::arbitration::OldestFirst;
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::table::{Common, PortTable};
 use xorfabric_proto::wire::int::Hop;
@@ -33,6 +35,7 @@ pub(crate) struct Switch {
     /// Whether any lossy lane has ever been full.
     has_overflowed: bool,
     has_meters: bool,
+    oldest_first: Option<OldestFirst>,
     /// With end-to-end repair, what lies before its shim in a packet.
     repair_dress: Option<Dress>,
     /// The length of the watchdog's ticks, and when the present one ends.
@@ -144,6 +147,8 @@ impl Switch {
             uncharged: 0,
             has_overflowed: false,
             has_meters: common.int.is_some_and(|int| int.has_meters),
+            oldest_first: (common.steering.is_oldest_first)
+                .then(|| OldestFirst { dress: Dress::of(common), lanes: common.lanes.clone() }),
             repair_dress: common.repair.map(|_| Dress::of(common)),
             watchdog_tick: (common.watchdog)
                 .map_or(Time::NEVER, |time| (time / watchdog::TICKS.into()).max(Time::nanos(1))),
@@ -228,9 +233,14 @@ impl Switch {
             Event::queued(now, frame, (&self.ports[port.index()], lane), queue.bytes())
         });
         let is_first = queue.is_empty();
-        match env.pool.receipt(&frame).is_feedback {
-            true => queue.push_feedback(&mut env.pool, frame),
-            false => queue.push(&mut env.pool, frame),
+        match &self.oldest_first {
+            Some(oldest_first) => {
+                oldest_first.insert(queue, &mut env.pool, &mut env.origins, frame)
+            }
+            None if env.pool.receipt(&frame).is_feedback => {
+                queue.push_feedback(&mut env.pool, frame)
+            }
+            None => queue.push(&mut env.pool, frame),
         }
         if is_first {
             self.reschedule(port);
@@ -251,7 +261,8 @@ impl Switch {
         self.finish(env, run);
         self.accept_one(env, to, frame);
         // Working out the room pays only where packets do follow each other.
-        Run { turn, room: if turn == before { self.quiet_room(turn) } else { 0 }, ..Run::NONE }
+        let may_join = turn == before && self.oldest_first.is_none();
+        Run { turn, room: if may_join { self.quiet_room(turn) } else { 0 }, ..Run::NONE }
     }
 
     /// Charges a packet and queues it, or drops it.
@@ -370,7 +381,7 @@ impl Switch {
         let (mut burst, mut count) = (Queue::default(), 0);
         let most = self.ports[port.index()].link.burst;
         while count < most
-            && let Some(lane) = self.ports[port.index()].next_lane()
+            && let Some(lane) = self.next_lane(env, port)
         {
             // A lane that has no rival need not wait for its next turn.
             let has_rival = self.ports[port.index()].ready().iter().nth(1).is_some();
@@ -453,6 +464,9 @@ impl Switch {
             if let Some(marker) = &mut self.egress[port.index()].marker {
                 env.counters.marked_packets +=
                     u64::from(marker.mark(view.bytes_mut(), queue.bytes()));
+            }
+            if let Some(oldest_first) = &self.oldest_first {
+                oldest_first.add_wait(&mut view, env.now - receipt.since);
             }
             last_touch(&mut view, &mut env.collector);
             taken.extend(frame, view.len());
