@@ -3,6 +3,7 @@
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 use std::{fs, io};
 
 use futures_util::TryStreamExt;
@@ -16,6 +17,8 @@ use xorfabric_proto::wire::ethernet::Mac;
 use crate::netlink::connected;
 use crate::{during, ethtool, sys};
 
+/// A router that has just been killed holds its interfaces until the kernel has closed its sockets.
+const CLAIM_PATIENCE: Duration = Duration::from_secs(2);
 /// These merge frames beyond the MTU before a packet socket sees them.
 const MERGING: [&str; 3] = ["rx-gro", "rx-gro-hw", "rx-lro"];
 /// These take a VLAN tag away before XDP sees it.
@@ -111,13 +114,20 @@ impl Interface {
     pub fn borrow(&self, for_xdp: bool) -> io::Result<Loan> {
         // Such a name holds in one network namespace, and goes with its process.
         let name = SocketAddr::from_abstract_name(format!("xorfabric-interface-{}", self.index))?;
-        let claim = UnixListener::bind_addr(&name).map_err(|error| match error.kind() {
-            io::ErrorKind::AddrInUse => io::Error::new(
-                io::ErrorKind::ResourceBusy,
-                "another router has all its queues; end that first",
-            ),
-            _ => error,
-        })?;
+        let started = Instant::now();
+        let claim = loop {
+            match UnixListener::bind_addr(&name) {
+                Err(error) if error.kind() != io::ErrorKind::AddrInUse => return Err(error),
+                Err(_) if started.elapsed() < CLAIM_PATIENCE => {
+                    std::thread::sleep(CLAIM_PATIENCE / 200)
+                }
+                Err(_) => {
+                    let cause = "another router has all its queues; end that first";
+                    return Err(io::Error::new(io::ErrorKind::ResourceBusy, cause));
+                }
+                Ok(claim) => break claim,
+            }
+        };
         let mut loan = Loan {
             _claim: claim,
             interface: self.clone(),

@@ -3,7 +3,7 @@ use std::path::PathBuf;
 use clap::Args;
 use xorfabric_lab::{Error, Source, testbed};
 
-use super::{CertificatesFlag, ScenarioFlags};
+use super::{CertificatesFlag, CollectorFlag, ScenarioFlags};
 
 /// Run the control daemon on its own, for routers to join. It prints `ready` once it listens
 #[derive(Args)]
@@ -15,6 +15,8 @@ pub(crate) struct Control {
     listen: String,
     #[command(flatten)]
     tls: CertificatesFlag,
+    #[command(flatten)]
+    collector: CollectorFlag,
     #[arg(long, hide = true)]
     for_engine: bool,
 }
@@ -24,6 +26,7 @@ impl Control {
         let mut options = testbed::ControlOptions::default();
         (options.set, options.listen) = (self.scenario.set, self.listen);
         (options.certificates, options.is_for_engine) = (self.tls.certificates, self.for_engine);
+        options.allow_remote_collector = self.collector.allow_remote_collector;
         testbed::serve_control(&Source::open(&self.scenario.file)?, &options)
     }
 }

@@ -45,6 +45,7 @@ fn assert_refused(right: &str, wrong: &str, expected: &str) {
 fn each_mistake_has_its_line_its_cause_and_a_remedy() {
     assert_refused("absent0", "absent0", "interface `absent0`");
     assert_refused("absent1", "absent0", "listed twice");
+    assert_refused("xoff = \"90kB\"", "xoff = 90.000", "thousands");
     assert_refused("af_xdp", "afxdp", "did you mean `af_xdp`?");
     assert_refused("cpus = []", "cpus = [9999]", "cannot run on core 9999");
     assert_refused("cpus = []", "cpus = 1", "[brackets]");

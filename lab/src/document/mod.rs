@@ -1,6 +1,7 @@
 //! A TOML file of ours, and errors that point into it.
 
 mod blame;
+pub(crate) mod grouped;
 
 use std::fmt::Display;
 use std::fs::File;
@@ -78,6 +79,13 @@ pub(crate) fn interpret<T: DeserializeOwned>(
         let remedy = "use the version of xorfabric that the file was written for";
         return Err(Invalid::new("format", cause, remedy));
     }
+    deserialize(table, is_top)
+}
+
+fn deserialize<T: DeserializeOwned>(
+    table: toml::Table,
+    is_top: impl Fn(&str) -> bool,
+) -> Result<T, Invalid> {
     serde_path_to_error::deserialize(toml::Value::Table(table))
         .map_err(|error| blame::reword(&error.path().to_string(), error.inner().message(), is_top))
 }

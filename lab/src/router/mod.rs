@@ -14,7 +14,7 @@ use xorfabric_control::RouterFile;
 use xorfabric_dataplane::{Attachment, Backend, Findings, LiveRouter, Nic};
 use xorfabric_deploy::{Interface, Loan};
 use xorfabric_proto::ip_table::IpTable;
-use xorfabric_proto::{Invalid, build};
+use xorfabric_proto::{Invalid, build, may_group_thousands};
 
 pub(crate) use self::events::{Event, Events};
 use self::report::Report;
@@ -141,6 +141,10 @@ fn load(
     let is_top = |key: &str| RouterFile::TOP_KEYS.contains(&key);
     let file: RouterFile =
         document::interpret(written, RouterFile::FORMAT, is_top).map_err(blame)?;
+    // A file with the Internet's routes is read again only if it could have such a number.
+    if document.text.split([' ', '\t', '\r', '\n', '=', ',', '}', '#']).any(may_group_thousands) {
+        document::grouped::check::<RouterFile>(&document.text, |_| false).map_err(blame)?;
+    }
 
     // A mistake in the file is told first, and on any machine.
     let found = find_interfaces(file.interfaces(), &Interface::all()?);

@@ -3,7 +3,7 @@
 pub mod examples;
 mod files;
 mod flows;
-mod grouped;
+
 mod overrides;
 mod schema;
 mod senders;

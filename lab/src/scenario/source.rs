@@ -7,8 +7,8 @@ use serde::{Deserialize, Serialize};
 use xorfabric_proto::{Invalid, Time, did_you_mean};
 
 use super::files::{Files, Input, Refusal, Shelf, Stock};
-use super::{Case, FORMAT, Override, Scenario, Supply, examples, grouped};
-use crate::document::{self, Document};
+use super::{Case, FORMAT, Override, Scenario, Supply, examples};
+use crate::document::{self, Document, grouped};
 use crate::{Error, cores};
 
 /// In MiB.
@@ -146,7 +146,14 @@ impl Source {
         let load = || {
             let has_duration = table.contains_key("duration");
             let mut scenario: Scenario = document::interpret(table, FORMAT, is_top)?;
-            grouped::check(&self.document.text, overrides)?;
+            grouped::check::<Scenario>(&self.document.text, |table| {
+                let mask = |one: &Override| {
+                    Override::new("--set", &one.key, &grouped::masked_value(&one.text))
+                };
+                let masked: Vec<_> = overrides.iter().map(mask).collect();
+                Override::apply_all(&masked, table).is_ok()
+                    && overrides.iter().zip(&masked).any(|(a, b)| a.text != b.text)
+            })?;
             let mut case = Case::new(scenario.clone(), is_live, files())?;
             if !has_duration && let Some(duration) = duration_for_lists(&case) {
                 scenario.duration = duration;

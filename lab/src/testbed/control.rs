@@ -1,5 +1,6 @@
 //! `control`: the daemon on its own, and the certificates that it needs over TCP.
 
+use crate::collector::{self, Export};
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
@@ -34,6 +35,8 @@ pub struct ControlOptions {
     pub listen: String,
     /// The folder of the certificates, which TCP needs.
     pub certificates: Option<PathBuf>,
+    /// Send telemetry reports even to a collector beyond loopback.
+    pub allow_remote_collector: bool,
     /// It only plans for the engine of an `up`, and no router joins it.
     pub is_for_engine: bool,
 }
@@ -84,11 +87,13 @@ pub fn serve_control(source: &Source, options: &ControlOptions) -> Result<(), Er
         return Ok(runtime.block_on(listener.serve(api, stop))?);
     }
 
+    collector::admit(case.scenario.telemetry.collector, options.allow_remote_collector)?;
     xorfabric_deploy::allow_many_descriptors();
     let tables = Arc::new(case.plan.tables.clone());
     let hub = Hub::open_with(&door, tables, (Some(case.daemon()), false), |shared| {
         api.merge(fabric_api(shared))
     })?;
+    Export::of(&case.scenario.telemetry, |every| Ok(hub.testbed().report(every)))?;
     say_ready()?;
     let (testbed, routers) = (hub.testbed(), case.plan.tables.routers.len());
     let assemble = async {

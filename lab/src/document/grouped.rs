@@ -1,16 +1,14 @@
 //! Refuses a size or rate that TOML has read as a float, though its point may have separated thousands.
 //!
 //! TOML reads `200.000` as 200.0, and forgets the spelling. That is right for a `load`, but not for a `size`. To find out
-//! which kind of key has such a number, the scenario is read again with NaN in its place, which no quantity accepts.
+//! which kind of key has such a number, the file is read again with NaN in its place, which no quantity accepts.
 
+use serde::de::DeserializeOwned;
 use std::ops::Range;
 
 use toml::Spanned;
 use toml::de::{DeTable, DeValue};
 use xorfabric_proto::{Invalid, may_group_thousands};
-
-use super::{FORMAT, Override, Scenario};
-use crate::document;
 
 /// Adds the spans of the floats under `value` that are written like `200.000` in `text`.
 fn find(value: &Spanned<DeValue>, text: &str, spans: &mut Vec<Range<usize>>) {
@@ -39,24 +37,24 @@ fn masked<'a>(text: &str, values: impl IntoIterator<Item = &'a Spanned<DeValue<'
     masked + &text[copied..]
 }
 
-/// Checks the `text` of a scenario that is otherwise well-formed with these `overrides`.
-pub(super) fn check(text: &str, overrides: &[Override]) -> Result<(), Invalid> {
-    let mask = |change: &Override| {
-        let value = DeValue::parse(&change.text).ok();
-        Override::new("--set", &change.key, &masked(&change.text, &value))
-    };
-    let masked_overrides: Vec<_> = overrides.iter().map(mask).collect();
+/// Returns the text of one TOML value with NaN for each such float.
+pub(crate) fn masked_value(text: &str) -> String {
+    masked(text, &DeValue::parse(text).ok())
+}
+
+/// Checks the `text` of a file that is otherwise a well-formed `T`. `amend` applies the [masked](masked_value)
+/// values of the command line, and returns whether masking has changed any of them.
+pub(crate) fn check<T: DeserializeOwned>(
+    text: &str,
+    amend: impl FnOnce(&mut toml::Table) -> bool,
+) -> Result<(), Invalid> {
     let Ok(root) = DeTable::parse(text) else { return Ok(()) };
     let masked_text = masked(text, root.get_ref().values());
-    if masked_text == text && overrides.iter().zip(&masked_overrides).all(|(a, b)| a.text == b.text)
-    {
-        return Ok(());
-    }
     let Ok(mut table) = masked_text.parse() else { return Ok(()) };
-    if Override::apply_all(&masked_overrides, &mut table).is_err() {
+    if !amend(&mut table) && masked_text == text {
         return Ok(());
     }
-    document::interpret::<Scenario>(table, FORMAT, |_| false).map(drop).map_err(|invalid| {
+    super::deserialize::<T>(table, |_| false).map(drop).map_err(|invalid| {
         Invalid::new(
             invalid.key,
             "the point in this number could mark decimals or separate thousands",
