@@ -10,7 +10,7 @@ use std::hint::black_box;
 use std::mem::transmute;
 use std::time::Instant;
 
-use xorfabric_proto::gf256::Sums;
+use xorfabric_dataplane::gf256::Sums;
 use xorfabric_proto::random::Rng;
 
 use crate::{ROUNDS, Target, report};

@@ -8,10 +8,11 @@
 use std::time::Instant;
 
 use xorfabric_control::Plan;
-use xorfabric_dataplane::Simulation;
+use xorfabric_dataplane::{Mechanisms, RunSpec};
 use xorfabric_proto::settings::{Drain, Settings};
-use xorfabric_proto::wire::ipv4::Datagram;
-use xorfabric_proto::{HostId, Time, address, build};
+use xorfabric_proto::wire::udp::Datagram;
+use xorfabric_proto::{HostId, Time, address};
+use xorfabric_sim::Simulation;
 
 use crate::{ROUNDS, Target, report};
 
@@ -47,18 +48,25 @@ impl Chain {
         }
         let topology =
             toml::from_str(&format!("kind = 'custom'\nlink = [{}]", links.join(","))).unwrap();
-        let mut settings = build!(Settings { topology });
+        let mut settings = Settings { topology, ..Default::default() };
         (settings.coding.drain, settings.coding.group) = (drain, Some(4));
         (settings.telemetry.int, settings.routing.algorithm) = (true, "shortest".into());
-        let tables = Plan::new(settings).unwrap().tables;
+        let mechanisms = Mechanisms::default();
+        let tables = Plan::new(settings, &Default::default(), &mechanisms).unwrap().tables;
 
         let [source, destination] =
             [0, 1].map(|host| (address::of_host(HostId::new(host)).to_bits(), 7));
         let mut packet = vec![7; len];
-        build!(Datagram { source, destination, ttl: 64 }).emit(&mut packet);
+        Datagram { source, destination, ttl: 64, ..Default::default() }.emit(&mut packet);
         // With all headers, that is a little less than four slow links carry.
         let gap = Time::nanos((len as u64 + 150) * 22);
-        let fabric = Simulation::new(&tables, |_| None, 0, Time::ZERO..Time::NEVER).unwrap();
+        let fabric = Simulation::new(
+            &tables,
+            &mechanisms,
+            |_| None,
+            &RunSpec { duration: Time::NEVER, ..RunSpec::default() },
+        )
+        .unwrap();
         Self { fabric, packet, gap, sent: 0 }
     }
 
@@ -92,9 +100,9 @@ pub(crate) fn run() {
         }
         sums.map(|sums| sums.map(|sum| (sum - sums[0]) / (TURNS * HOPS) as f64))
     });
-    for (index, (len, chains)) in LENS.into_iter().zip(&all).enumerate() {
+    for (index, (len, chains)) in LENS.into_iter().zip(&mut all).enumerate() {
         let rounds = rounds.map(|round| round[index]);
-        for chain in &chains[2..] {
+        for chain in &mut chains[2..] {
             let counters = chain.fabric.snapshot().fabric.counters;
             let coded = counters.decoded_packets as f64 / (chain.sent as usize * HOPS) as f64;
             assert!(

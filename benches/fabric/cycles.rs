@@ -9,7 +9,7 @@ use std::net::Ipv4Addr;
 use std::time::{Duration, Instant};
 
 use xorfabric_control::RouterFile;
-use xorfabric_dataplane::Rig;
+use xorfabric_dataplane::RouterHarness;
 use xorfabric_proto::Time;
 use xorfabric_proto::table::LONGEST_BURST;
 
@@ -21,7 +21,7 @@ const MAC: [u8; 6] = [2; 6];
 const PFC: &str = "flow_control.kind = 'pfc'";
 
 struct Case {
-    rig: Rig,
+    harness: RouterHarness,
     /// All of one length, one after another.
     frames: Vec<u8>,
     len: usize,
@@ -116,15 +116,16 @@ impl Case {
              [[route]]\nto = '2001:2:9::/48'\nvia = '2001:2:1::2'\n{routes}"
         ))
         .unwrap();
-        let rig = Rig::new(&file.table(&[(MAC, 1500); 2]).unwrap()).unwrap();
-        Self { rig, frames: frames.concat(), len: frames[0].len(), batch: LONGEST_BURST }
+        let harness = RouterHarness::new(&file.table(&[(MAC, 1500); 2]).unwrap()).unwrap();
+        Self { harness, frames: frames.concat(), len: frames[0].len(), batch: LONGEST_BURST }
     }
 
     /// What it makes of its frames, addressed as they were.
     fn output(mut self) -> Vec<Vec<u8>> {
         let mut frames = Vec::new();
-        self.rig.send(0, self.frames.chunks(self.len));
-        self.rig.run_for(Time::micros(10), |_, _, frame| frames.push([&MAC, &frame[6..]].concat()));
+        self.harness.send(0, self.frames.chunks(self.len));
+        self.harness
+            .run_for(Time::micros(10), |_, _, frame| frames.push([&MAC, &frame[6..]].concat()));
         frames
     }
 
@@ -132,12 +133,12 @@ impl Case {
         let (started, mut copying, mut forwarded) = (Instant::now(), Duration::ZERO, 0);
         for batch in self.frames.chunks(self.len * self.batch).cycle().take(PACKETS / self.batch) {
             let before = (self.batch > 1).then(Instant::now);
-            self.rig.send(0, batch.chunks(self.len));
+            self.harness.send(0, batch.chunks(self.len));
             copying += before.map_or(Duration::ZERO, |before| before.elapsed());
-            self.rig.run_for(Time::micros(10), |_, port, _| forwarded += port);
+            self.harness.run_for(Time::micros(10), |_, port, _| forwarded += port);
         }
         let spent = started.elapsed() - copying;
-        assert_eq!((forwarded, self.rig.stats().counters.drops.total()), (PACKETS, 0));
+        assert_eq!((forwarded, self.harness.stats().counters.drops.total()), (PACKETS, 0));
         spent.as_secs_f64() / PACKETS as f64
     }
 }

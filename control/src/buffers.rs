@@ -6,9 +6,8 @@ use std::collections::btree_map::Entry;
 use xorfabric_proto::congestion::{Buffers, Pooling};
 use xorfabric_proto::settings::{FlowControl, FlowControlKind, Settings, Sharing};
 use xorfabric_proto::table::{Common, Link, PortTable, Tables};
-use xorfabric_proto::{Bytes, Invalid, Lane, Rate, Time, build};
+use xorfabric_proto::{Bytes, Invalid, Lane, Rate, Time};
 
-use crate::apart;
 use crate::usual::{Usual, if_uniform};
 
 pub(crate) const DEFAULT_BUFFER: Bytes = Bytes::new(256_000);
@@ -114,7 +113,7 @@ pub(crate) fn thresholds(
             format!("give {} to {}", frame * each, MOST_CREDIT * if is_dynamic { 1 } else { each });
         return Err(Invalid::new(format!("flow_control.{key}"), cause, remedy));
     }
-    Ok(build!(Buffers { buffer, xoff, xon, pooling }))
+    Ok(Buffers { buffer, xoff, xon, pooling })
 }
 
 /// How the lossless lanes would share what they have, if each brings an equal `part`. One alone has all.
@@ -148,12 +147,7 @@ fn pooling(
         ));
     }
     let pool = Bytes::new(part.get() - reserve.get()) * count;
-    Ok(Some(build!(Pooling {
-        lanes,
-        reserve,
-        pool,
-        share: (alpha / (1.0 + alpha) * 65_536.0) as u16
-    })))
+    Ok(Some(Pooling { lanes, reserve, pool, share: (alpha / (1.0 + alpha) * 65_536.0) as u16 }))
 }
 
 /// Returns the BDP of a link: the bytes that its delay there and back holds, or 0 if it is not paced.
@@ -169,7 +163,7 @@ pub(crate) fn check_jitter(settings: &Settings, tables: &Tables) -> Result<(), I
     let links = settings.topology.link.iter().enumerate();
     let pauses = !tables.common.lossless.is_empty() && !has_credits(&tables.common);
     for (index, entry) in links.filter(|_| pauses) {
-        let most = build!(Link { rate: entry.rate.unwrap_or(Rate::UNLIMITED) })
+        let most = Link::new(0, entry.rate.unwrap_or(Rate::UNLIMITED), Time::ZERO)
             .pause_time(u16::MAX / 8 * 7);
         if entry.jitter > most {
             let cause =
@@ -198,7 +192,7 @@ pub(crate) fn set_headroom(tables: &mut Tables) {
             }
             false => (
                 Bytes::default(),
-                in_flight(common, port, delay) + apart::headroom(common, &port.link),
+                in_flight(common, port, delay) + stall_headroom(common, &port.link),
             ),
         };
         port.headroom = beyond;
@@ -213,6 +207,14 @@ pub(crate) fn set_headroom(tables: &mut Tables) {
                 .max(port.buffers.buffer + port.decoder_allowance);
         }
     }
+}
+
+/// Returns what else may come over `link` if each router is a process: a full ring, and what each end replays after a stall.
+fn stall_headroom(common: &Common, link: &Link) -> Bytes {
+    common.ring.zip(common.live).map_or(Bytes::default(), |(ring, lag)| {
+        Bytes::new((ring * common.max_frame()) as u64)
+            + link.nominal_rate().bytes_in(lag.catch_up * 2)
+    })
 }
 
 /// The most that arrives on a lane from the moment it crosses `xoff`.

@@ -2,15 +2,18 @@
 
 use std::collections::BTreeSet;
 
-use xorfabric_proto::congestion::{FinePfc, Marking};
+use xorfabric_proto::congestion::{self, FinePfc, Marking, Signal};
 use xorfabric_proto::faults::Condition;
-use xorfabric_proto::rate::{self, RateControl, Signal};
-use xorfabric_proto::settings::{Ecn, FlowControlKind, PauseEncoding, Settings, Watchdog};
+use xorfabric_proto::mechanism::Chosen;
+use xorfabric_proto::planning::NodeMechanisms;
+use xorfabric_proto::settings::{
+    Ecn, FlowControlKind, PauseEncoding, RateControl, Settings, Watchdog,
+};
 use xorfabric_proto::table::Tables;
-use xorfabric_proto::{Bytes, Invalid, Rate, Time, build};
+use xorfabric_proto::{Bytes, Invalid, Rate, Time};
 
 use crate::buffers;
-use crate::usual::{Usual, if_uniform};
+use crate::usual::{Usual, if_uniform, resolve_keys};
 
 const TARGET_FRAMES: u64 = 4;
 const ROUND_TRIPS: std::ops::RangeInclusive<u32> = 2..=1000;
@@ -19,10 +22,11 @@ const USUAL_ROUND_TRIPS: u32 = 4;
 pub(crate) fn choose_rate_control(
     settings: &mut Settings,
     tables: &mut Tables,
+    nodes: &dyn NodeMechanisms,
     usual: &Usual,
     warnings: &mut Vec<String>,
 ) -> Result<(), Invalid> {
-    const LONGEST: Time = rate::Table::LONGEST_ROUND_TRIP;
+    const LONGEST: Time = congestion::RateControl::LONGEST_BASE_RTT;
     let written = &settings.rate_control;
     if let Some(time) = written.round_trip.filter(|&time| time == Time::ZERO || time > LONGEST) {
         let remedy = format!(
@@ -36,10 +40,27 @@ pub(crate) fn choose_rate_control(
         ));
     }
     let mut path = usual.path();
-    path.round_trip = written.round_trip.unwrap_or(path.round_trip.min(LONGEST));
-    written.clone().resolve(&path)?;
-    let table = rate::Table::new(written, path);
-    let signal = table.as_ref().map(rate::Table::signal);
+    path.base_rtt = written.round_trip.unwrap_or(path.base_rtt.min(LONGEST));
+    for (name, keys) in &written.keys {
+        nodes.congestion_control(name, &mut keys.clone(), &path)?;
+    }
+    let [names, _] = nodes.names();
+    let known = [vec!["none"], names].concat();
+    let name = &written.algorithm[..];
+    if !known.contains(&name) {
+        return Err(Invalid::unknown("rate_control.algorithm", "algorithm", name, &known));
+    }
+    let keys = written.keys.get(name).cloned().unwrap_or_default();
+    let signal = (name != "none")
+        .then(|| nodes.congestion_control(name, &mut keys.clone(), &path))
+        .transpose()?;
+    let algorithm = Chosen { name: name.into(), keys };
+    let table = signal.map(|signal| congestion::RateControl {
+        algorithm,
+        signal,
+        base_rtt: written.round_trip,
+        frame: path.frame,
+    });
     if signal.is_some() && tables.ports().any(|port| port.link.rate == Rate::UNLIMITED) {
         warnings.push(
             "rate control takes an unlimited link for one of 10Gbit, and HPCC sees no load on it"
@@ -65,14 +86,10 @@ pub(crate) fn choose_rate_control(
     if signal.is_none() && settings.adapter.clock_offset > Time::ZERO {
         warnings.push("adapter.clock_offset has no effect without rate control".into());
     }
-    for name in written.unused_tables() {
-        warnings.push(format!(
-            "`[rate_control.{name}]` has no effect where the algorithm is not `{name}`"
-        ));
-    }
+
     settings.telemetry.int |= settings.telemetry.collector.is_some();
     settings.telemetry.int |=
-        signal == Some(Signal::Meters) || settings.flow_control.kind == FlowControlKind::FPfc;
+        signal == Some(Signal::Int) || settings.flow_control.kind == FlowControlKind::FPfc;
     tables.common.rate_control = table;
     tables.common.clock_offset = settings.adapter.clock_offset;
     Ok(())
@@ -83,20 +100,15 @@ pub(crate) fn choose_rate_control(
 pub(crate) fn resolve_rate_control(
     written: &mut RateControl,
     tables: &mut Tables,
+    nodes: &dyn NodeMechanisms,
 ) -> Result<(), Invalid> {
-    let Some(table) = &tables.common.rate_control else { return Ok(()) };
+    let Some(table) = &mut tables.common.rate_control else { return Ok(()) };
     let paths: BTreeSet<_> = tables.adapters.iter().flat_map(|port| table.paths_of(port)).collect();
-    written.round_trip = if_uniform(paths.iter().map(|path| path.round_trip));
-    let resolve = |path| {
-        let mut resolved = written.clone();
-        resolved.resolve(path).map(|()| resolved)
-    };
-    if let Some(resolved) = if_uniform(paths.iter().map(resolve).collect::<Result<Vec<_>, _>>()?) {
-        *written = resolved;
-    }
-    let mut path = table.path;
-    path.round_trip = written.round_trip.unwrap_or(path.round_trip);
-    tables.common.rate_control = rate::Table::new(written, path);
+    written.round_trip = if_uniform(paths.iter().map(|path| path.base_rtt));
+    table.base_rtt = written.round_trip;
+    table.algorithm = resolve_keys(&mut written.keys, &written.algorithm, &paths, |keys, path| {
+        nodes.congestion_control(&written.algorithm, keys, path).map(drop)
+    })?;
     Ok(())
 }
 
@@ -184,7 +196,7 @@ pub(crate) fn set(
         for port in tables.ports_mut() {
             let default = (frame * TARGET_FRAMES).max(buffers::bdp(&port.link) / 8);
             let target = written.f_pfc.target.unwrap_or(default);
-            port.fine_pfc = Some(build!(FinePfc { target, round_trips, has_cycles }));
+            port.fine_pfc = Some(FinePfc { target, round_trips, has_cycles });
         }
         let all =
             || tables.ports().filter_map(|port| Some((port.fine_pfc?.target, port.buffers.xoff)));
@@ -231,5 +243,5 @@ pub(crate) fn marking(ecn: &Ecn, frame: Bytes, bdp: Bytes) -> Result<Option<Mark
             "give 0 to 1",
         ));
     }
-    Ok((ecn.marking == Some(true)).then(|| build!(Marking { min, max, probability })))
+    Ok((ecn.marking == Some(true)).then_some(Marking { min, max, probability }))
 }

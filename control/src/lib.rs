@@ -1,23 +1,16 @@
 //! From a scenario's settings to proven tables, and the daemon that hands them out.
 //!
-//! [`Plan::new`] names the stages. Nothing here touches a packet. Only `daemon`, `http`, `endpoint`, `channel` and `tls` do I/O. They
-//! serve xorfabric's own processes, and are hidden because they may change in any release.
+//! [`Plan::new`] names the stages. Nothing here touches a packet. The daemon is the HTTP routes of [`daemon::api`].
 
-mod apart;
 mod bound;
 mod broadcast;
 mod buffers;
-#[doc(hidden)]
-pub mod channel;
 mod congestion;
-#[doc(hidden)]
 pub mod daemon;
 mod decoding;
-#[doc(hidden)]
-pub mod endpoint;
 mod faults;
-#[doc(hidden)]
-pub mod http;
+mod mechanisms;
+mod multi_process;
 mod partition;
 mod paths;
 mod plan;
@@ -30,37 +23,40 @@ mod routing;
 mod standalone;
 mod steering;
 mod timers;
-#[doc(hidden)]
-pub mod tls;
 mod topology;
 mod unused;
 mod usual;
 
-pub use apart::Stall;
 pub use bound::{Demand, Pair, Prediction};
 pub use broadcast::{BROADCAST_ALGORITHMS, Edge, Level, Levels, Tree};
 pub use decoding::Reservations;
+pub use multi_process::Stall;
 pub use paths::{Detours, Path, Paths, Step};
 pub use plan::Plan;
 pub use proof::{Channel, Proof};
-pub use routing::routing_algorithms;
+pub use routing::{Arrival, BuildRouting, Compass, Graph, Leg, Routing, Routings, Style};
 pub use standalone::RouterFile;
 pub use topology::{Pattern, find_node, topology_kinds};
 
 #[cfg(test)]
 pub(crate) mod testing {
+    use xorfabric_proto::Invalid;
     use xorfabric_proto::settings::Settings;
-    use xorfabric_proto::{Invalid, build};
 
     use crate::Plan;
 
     /// The settings of a fabric whose `[topology]` has these keys.
     pub(crate) fn settings(topology: &str) -> Settings {
         let topology: toml::Value = format!("{{ {topology} }}").parse().unwrap();
-        build!(Settings { topology: topology.try_into().unwrap() })
+        Settings { topology: topology.try_into().unwrap(), ..Default::default() }
     }
 
     pub(crate) fn plan(topology: &str) -> Result<Plan, Invalid> {
-        Plan::new(settings(topology))
+        plan_of(settings(topology))
+    }
+
+    /// Plans a fabric with the built-in mechanisms.
+    pub(crate) fn plan_of(settings: Settings) -> Result<Plan, Invalid> {
+        Plan::new(settings, &Default::default(), &xorfabric_dataplane::Mechanisms::default())
     }
 }

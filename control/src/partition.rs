@@ -77,7 +77,6 @@ fn pass(graph: &[Vec<usize>], mut sides: Vec<bool>, size: usize) -> (isize, Vec<
 
 #[cfg(test)]
 mod tests {
-    use crate::Plan;
     use crate::testing::settings;
 
     #[test]
@@ -93,7 +92,7 @@ mod tests {
         ] {
             let mut settings = settings(topology);
             settings.threads = threads;
-            let tables = Plan::new(settings).unwrap().tables;
+            let tables = crate::testing::plan_of(settings).unwrap().tables;
             let share = |thread| tables.routers.iter().filter(|r| r.thread == thread).count();
             assert!((0..threads).all(|thread| share(thread) == tables.routers.len() / threads));
             let ends =

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet, HashMap};
 use serde::Serialize;
 use xorfabric_proto::faults::Links;
 use xorfabric_proto::routes::Role;
-use xorfabric_proto::spans::{Exit, Span};
+use xorfabric_proto::spans::{RouterPort, Span};
 use xorfabric_proto::table::Tables;
 use xorfabric_proto::{NodeId, PortId, RouterId};
 
@@ -13,7 +13,6 @@ use crate::decoding;
 
 /// The ways from one node to another.
 #[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
 pub struct Paths {
     /// How many sequences of nodes there are. Beyond 64 bits, it stays at the largest number.
     pub path_count: u64,
@@ -25,7 +24,6 @@ pub struct Paths {
 
 /// The decoding paths around one span.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Detours {
     /// The routers that a coded frame passes, from its encoder to its decoder.
     pub span: Vec<NodeId>,
@@ -35,7 +33,6 @@ pub struct Detours {
 
 /// One way from a node to another.
 #[derive(Clone, Debug, Serialize)]
-#[non_exhaustive]
 pub struct Path {
     /// Its nodes, with both ends.
     pub nodes: Vec<NodeId>,
@@ -45,7 +42,6 @@ pub struct Path {
 
 /// The routing lanes on which a packet can take one link of a path.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Step {
     /// Those that it may choose.
     pub lanes: BTreeSet<u8>,
@@ -90,8 +86,9 @@ pub(crate) fn between(
 /// Those of all spans that start with one `step` of `path`, and that its packets can ride.
 fn detours(tables: &Tables, path: &Path, step: usize) -> Vec<Detours> {
     let Some(router) = path.nodes[step].router() else { return Vec::new() };
-    let nodes = |links: &[Exit]| {
-        let peer = |(router, port): &Exit| tables.routers[router.index()].ports[port.index()].peer;
+    let nodes = |links: &[RouterPort]| {
+        let peer =
+            |(router, port): &RouterPort| tables.routers[router.index()].ports[port.index()].peer;
         [router.into()].into_iter().chain(links.iter().map(peer)).collect::<Vec<_>>()
     };
     let (Step { lanes, escape_lanes }, host) =

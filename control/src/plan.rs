@@ -2,22 +2,26 @@
 
 use std::sync::Arc;
 
+use xorfabric_proto::congestion::Signal;
 use xorfabric_proto::faults::{LinkId, Links, Report, Update};
+use xorfabric_proto::planning::NodeMechanisms;
 use xorfabric_proto::random::Rng;
-use xorfabric_proto::rate::Signal;
-use xorfabric_proto::settings::{Drain, FlowControl, FlowControlKind, Routing, Segment, Settings};
+use xorfabric_proto::settings::{
+    Drain, FlowControl, FlowControlKind, Resolved, Routing, Segment, Settings,
+};
 use xorfabric_proto::table::{Common, Int, RouterTable, Tables};
 use xorfabric_proto::wire::{self, coding, int};
-use xorfabric_proto::{Bytes, HostId, Invalid, Lane, LanePlan, NodeId, Time, build};
+use xorfabric_proto::{Bytes, HostId, Invalid, Lane, LanePlan, NodeId, Time};
 
 use crate::decoding::{Atlas, Reservations};
 use crate::planner::{Planner, Survey};
+use crate::routing::Routings;
 use crate::topology::{Pattern, Topology};
 use crate::usual::Usual;
 use crate::{
-    Channel, Demand, Levels, Paths, Prediction, Proof, Stall, apart, bound, buffers, congestion,
-    decoding, faults, partition, paths, profiles, reliable, repair, routing, steering, timers,
-    unused,
+    Channel, Demand, Levels, Paths, Prediction, Proof, Stall, bound, buffers, congestion, decoding,
+    faults, mechanisms, multi_process, partition, paths, profiles, reliable, repair, routing,
+    steering, timers, unused,
 };
 
 /// From what every IPv4 host must accept (RFC 791) to the usual jumbo frame.
@@ -32,10 +36,9 @@ const LONGEST_OFFLOADED: Bytes = Bytes::new(80_000);
 
 /// A fabric that is ready to run.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct Plan {
     /// The settings, with every default filled in.
-    pub settings: Settings,
+    pub settings: Resolved<Settings>,
     /// What each node is told.
     pub tables: Tables,
     /// What the tables do to packets, in the worst of the states that the faults reach.
@@ -57,34 +60,41 @@ pub struct Plan {
 impl Plan {
     /// Checks `settings` and builds their tables. Tables that can deadlock are no error here: see
     /// [`Self::deadlock`].
-    pub fn new(mut settings: Settings) -> Result<Self, Invalid> {
+    pub fn new(
+        mut settings: Settings,
+        routings: &Routings,
+        nodes: &dyn NodeMechanisms,
+    ) -> Result<Self, Invalid> {
         let written = settings.clone();
         let mut warnings = Vec::new();
         let topology = Topology::new(&mut settings.topology, &mut warnings)?;
         let script = faults::script(&settings.fault, &topology, &mut warnings)?;
         let levels = Levels::new(&settings.broadcast.level, &topology)?;
         let states = faults::states(&script, &topology);
-        let (planner, common) = route(&mut settings, topology, &mut warnings)?;
+        let (planner, common) = route(&mut settings, routings, topology, &mut warnings)?;
         let Survey { first, proof, cycle_from } = planner.survey(&states, &mut warnings)?;
 
         let (topology, style, failed) = (&planner.topology, planner.style, states[0].1.clone());
         let routers = topology.routers.iter().zip(first.routes.iter().cloned());
-        let mut tables = build!(Tables {
+        let mut tables = Tables {
             common,
-            routers: (routers
-                .map(|(ports, routes)| build!(RouterTable { ports: ports.clone(), routes })))
+            routers: (routers.map(|(ports, routes)| RouterTable {
+                ports: ports.clone(),
+                routes,
+                thread: 0,
+            }))
             .collect(),
             adapters: topology.hosts.clone(),
             faults: script,
             avoided: if style.reroutes { failed.clone() } else { Links::new() },
             unreachable_pairs: first.proof.unreachable_pairs,
-        });
+        };
 
         let whole = planner.routed(&Links::new())?.proof.longest_path;
         let usual = Usual::new(&settings.topology, &tables, whole);
         let is_grid = topology.grid.is_some();
         let selection = steering::selection(&mut settings.routing, style, is_grid, &mut warnings);
-        congestion::choose_rate_control(&mut settings, &mut tables, &usual, &mut warnings)?;
+        congestion::choose_rate_control(&mut settings, &mut tables, nodes, &usual, &mut warnings)?;
         packets(&settings, &proof, whole, &mut tables, &mut warnings)?;
         threads(settings.threads, &mut tables)?;
         let flow_control = &mut settings.flow_control;
@@ -92,7 +102,7 @@ impl Plan {
             buffers::set_fabric_thresholds(flow_control, &mut tables, &usual, &mut warnings)?;
         profiles::set(&mut tables, &usual, usual_buffers.buffer.max(usual_buffers.xoff));
         congestion::set_marking(&mut settings, &mut tables, &usual, &mut warnings)?;
-        congestion::resolve_rate_control(&mut settings.rate_control, &mut tables)?;
+        congestion::resolve_rate_control(&mut settings.rate_control, &mut tables, nodes)?;
         let has_cycles = style.has_escapes || proof.cycle.is_some();
         congestion::set(&mut settings, &mut tables, has_cycles, &mut warnings)?;
         buffers::check_jitter(&settings, &tables)?;
@@ -105,7 +115,7 @@ impl Plan {
             &mut warnings,
         )?;
         timers::set(&mut settings, &mut tables, &usual, &mut warnings)?;
-        apart::set(&mut settings, &mut tables)?;
+        multi_process::set(&mut settings, &mut tables)?;
         let frame_time = usual.router_link.frame_time(tables.common.host_mtu);
         // The delay that coding and repair may each add, unless that is given.
         let budget = frame_time * 16 + usual.router_link.delay * 8;
@@ -120,13 +130,15 @@ impl Plan {
         repair::set(&mut settings, &mut tables, budget, proof.longest_path, &mut warnings)?;
         reliable::set(&mut settings, &mut tables, &usual)?;
         buffers::set_headroom(&mut tables);
+        mechanisms::set_transports(&mut settings.transport, &mut tables, nodes)?;
+        mechanisms::set_queues(&mut settings, &mut tables, nodes)?;
         warnings.extend(unused::warnings(&written, &tables, budget));
         warnings.extend(faults::stranded_flows(&states, topology));
 
         let (state_count, planner, atlas) = (states.len(), Arc::new(planner), Arc::new(atlas));
         let states = states.into_iter().map(|state| state.1).collect();
         Ok(Self {
-            settings,
+            settings: Resolved::seal(settings),
             tables,
             proof,
             cycle_from,
@@ -224,7 +236,7 @@ impl Plan {
 
     /// For how long a router that is a process of its own may stop. `None` if none is, or nothing is lossless.
     pub fn safe_stall(&self) -> Option<Stall> {
-        apart::stall(&self.tables)
+        multi_process::stall(&self.tables)
     }
 
     /// The machine of each router, if they are spread evenly over so many with few links between those.
@@ -260,11 +272,12 @@ impl Plan {
 /// Settles the routing algorithm, and the lanes that follow from it.
 fn route(
     settings: &mut Settings,
+    routings: &Routings,
     topology: Topology,
     warnings: &mut Vec<String>,
 ) -> Result<(Planner, Common), Invalid> {
     let recovery = settings.coding.drain != Drain::Off;
-    let Routing { algorithm, reroute, allow_deadlock, .. } = &mut settings.routing;
+    let Routing { algorithm, reroute, .. } = &mut settings.routing;
     if algorithm == "auto" {
         let classes = settings.flow_control.classes.as_ref().map_or(1, Vec::len).max(1);
         let lanes = (Lane::COUNT - usize::from(recovery)) / classes;
@@ -279,11 +292,11 @@ fn route(
         *algorithm = fitting.into();
         reroute.get_or_insert(true);
     }
-    let mut planner = Planner::new(topology, algorithm, *reroute, *allow_deadlock)?;
-    *reroute = Some(planner.style.reroutes);
+    let mut planner = Planner::new(topology, routings, &mut settings.routing)?;
     let mut common = lanes(&mut settings.flow_control, planner.style.lanes, recovery)?;
-    (common.seed, planner.pauses) = (settings.seed, !common.lossless.is_empty());
-    common.is_live = settings.is_live;
+    planner.pauses = !common.lossless.is_empty();
+    common.seed = settings.seed;
+    common.live = settings.live;
     Ok((planner, common))
 }
 
@@ -321,12 +334,15 @@ pub(crate) fn lanes(
         lossless.clear();
     }
     let lossless = lossless.iter().flat_map(|&class| lanes.of_class(class)).collect();
-    Ok(build!(Common {
+    // The later stages of planning fill in the rest.
+    let pause_encoding = flow_control.pause_encoding;
+    Ok(Common {
         lanes,
         flow_control: flow_control.kind,
         lossless,
-        pause_encoding: flow_control.pause_encoding
-    }))
+        pause_encoding,
+        ..Common::default()
+    })
 }
 
 fn threads(threads: usize, tables: &mut Tables) -> Result<(), Invalid> {
@@ -393,8 +409,8 @@ fn packets(
     common.fabric_mtu = common.host_mtu;
     if settings.telemetry.int {
         let has_meters =
-            common.rate_control.as_ref().is_some_and(|table| table.signal() == Signal::Meters);
-        let mut int = build!(Int { udp_port: settings.telemetry.udp_port, has_meters });
+            common.rate_control.as_ref().is_some_and(|table| table.signal == Signal::Int);
+        let mut int = Int { udp_port: settings.telemetry.udp_port, has_meters, max_hops: 0 };
         // Room for detours keeps the frame size, and all that follows from it, the same with faults and without.
         let foreseen = longest.max(whole * if reroutes { INT_DETOUR_FACTOR } else { 1 });
         let hops = foreseen.clamp(1, int::MAX_STACK / int.hop_len());
@@ -431,7 +447,7 @@ mod tests {
     fn torus(change: impl FnOnce(&mut Settings)) -> Result<Plan, Invalid> {
         let mut settings = settings("kind='torus', dims=[5,5]");
         change(&mut settings);
-        Plan::new(settings)
+        crate::testing::plan_of(settings)
     }
 
     #[test]
@@ -449,7 +465,10 @@ mod tests {
     fn resolved_settings_give_the_same_tables() {
         let plan = torus(|s| (s.telemetry.int, s.coding.drain) = (true, Drain::Xor)).unwrap();
         assert_eq!(plan.tables.verify(), Ok(()));
-        assert_eq!(Plan::new(plan.settings).unwrap().tables, plan.tables);
+        assert_eq!(
+            crate::testing::plan_of(plan.settings.into_input()).unwrap().tables,
+            plan.tables
+        );
     }
 
     #[test]
@@ -459,15 +478,19 @@ mod tests {
                 s.routing.algorithm = "adaptive".into();
                 s.rate_control.algorithm = algorithm.into();
                 s.flow_control.kind = FlowControlKind::FPfc;
-                s.topology.link = vec![build!(xorfabric_proto::settings::Link {
+                s.topology.link = vec![xorfabric_proto::settings::Link {
                     ends: vec!["r0".into(), "r1".into()],
                     delay: Some(Time::millis(50)),
-                })];
+                    ..Default::default()
+                }];
             });
             let plan = plan.unwrap();
             assert_eq!(plan.settings.reliable.timeout, None);
             assert_eq!(plan.tables.verify(), Ok(()));
-            assert_eq!(Plan::new(plan.settings).unwrap().tables, plan.tables);
+            assert_eq!(
+                crate::testing::plan_of(plan.settings.into_input()).unwrap().tables,
+                plan.tables
+            );
         }
     }
 
@@ -486,7 +509,7 @@ mod tests {
         let plan = torus(|_| {}).unwrap();
         let update = |peer: &str| {
             let link = LinkId::from(["r1", peer].map(|name| name.parse().unwrap()));
-            plan.update(&build!(Report { down: [link].into() })).is_ok()
+            plan.update(&Report { down: [link].into(), ..Default::default() }).is_ok()
         };
         assert_eq!(["r2", "h1", "r3", "r99"].map(update), [true, true, false, false]);
     }

@@ -5,11 +5,12 @@ use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use petgraph::unionfind::UnionFind;
 use xorfabric_proto::faults::{Links, Report, Update};
+use xorfabric_proto::mechanism::Keys;
 use xorfabric_proto::routes::Routes;
-use xorfabric_proto::{Invalid, Time, build};
+use xorfabric_proto::{Invalid, Time};
 
 use crate::proof::{self, Proof};
-use crate::routing::{self, Algorithm, CARELESS, Graph, Layered, SAFE_ANYWHERE, Style};
+use crate::routing::{self, CARELESS, Graph, Layered, Routing, Routings, SAFE_ANYWHERE, Style};
 use crate::topology::Topology;
 
 /// Tables are kept for this many sets of links, which a swap's proof may need again.
@@ -41,7 +42,9 @@ pub(crate) struct Planner {
     pub(crate) topology: Topology,
     /// That of the algorithm, but `reroutes` is as the scenario asks.
     pub(crate) style: Style,
+    routings: Routings,
     algorithm: String,
+    keys: Keys,
     /// Whether the algorithm itself can route around a fault.
     knows_faults: bool,
     /// Whether any lane is lossless. If not, no table can deadlock.
@@ -53,18 +56,25 @@ pub(crate) struct Planner {
 impl Planner {
     pub(crate) fn new(
         topology: Topology,
-        algorithm: &str,
-        reroutes: Option<bool>,
-        allows_deadlock: bool,
+        routings: &Routings,
+        settings: &mut xorfabric_proto::settings::Routing,
     ) -> Result<Self, Invalid> {
-        let own = routing::build(algorithm, &Graph::new(&topology, &Links::new()))?.style();
+        let mut keys = settings.keys.remove(&settings.algorithm).unwrap_or_default();
+        let own = routings
+            .build(&settings.algorithm, &mut keys, &Graph::new(&topology, &Links::new()))?
+            .style();
+        if !keys.is_empty() {
+            settings.keys.insert(settings.algorithm.clone(), keys.clone());
+        }
         Ok(Self {
             topology,
-            style: Style { reroutes: reroutes.unwrap_or(own.reroutes), ..own },
-            algorithm: algorithm.into(),
+            style: Style { reroutes: *settings.reroute.get_or_insert(own.reroutes), ..own },
+            routings: routings.clone(),
+            algorithm: settings.algorithm.clone(),
+            keys,
             knows_faults: own.reroutes,
             pauses: true,
-            allows_deadlock,
+            allows_deadlock: settings.allow_deadlock,
             kept: Mutex::default(),
         })
     }
@@ -131,19 +141,19 @@ impl Planner {
         }
         let graph = Graph::new(&self.topology, failed);
         let lanes = self.style.lanes;
-        let by = |algorithm: &dyn Algorithm, is_stand_in| {
+        let by = |algorithm: &dyn Routing, is_stand_in| {
             let routes = routing::compile_for(algorithm, &graph, lanes);
             let cycle = proof::cycle(&self.topology, lanes, &[&routes]);
             let proof = Proof { cycle, ..proof::reach(&self.topology, &routes, failed) };
             Routed { routes: routes.into(), proof, is_stand_in }
         };
         let own = if self.knows_faults || graph.is_whole() {
-            by(&*routing::build(&self.algorithm, &graph)?, false)
+            by(&*self.routings.build(&self.algorithm, &mut self.keys.clone(), &graph)?, false)
         } else {
             by(&Layered::new(&graph, lanes), false)
         };
         if own.proof.cycle.is_some() && self.pauses && may_stand_in && self.style.reroutes {
-            return Ok(by(&*routing::build(SAFE_ANYWHERE, &graph)?, true));
+            return Ok(by(&*self.routings.build(SAFE_ANYWHERE, &mut Keys::new(), &graph)?, true));
         }
         Ok(own)
     }
@@ -153,7 +163,14 @@ impl Planner {
         let failed =
             if self.style.reroutes { self.dispensable(report) } else { report.down.clone() };
         let new = self.routed(&failed)?;
-        let mut update = build!(Update { unreachable_pairs: new.proof.unreachable_pairs });
+        let mut update = Update {
+            unreachable_pairs: new.proof.unreachable_pairs,
+            avoided: Default::default(),
+            routes: None,
+            needs_drain: false,
+            coding: Vec::new(),
+            failed_exits: Vec::new(),
+        };
         if !self.style.reroutes {
             return Ok((update, new));
         } else if report.installed.last() != Some(&failed) {

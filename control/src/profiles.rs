@@ -5,18 +5,19 @@
 use std::collections::VecDeque;
 
 use xorfabric_proto::table::{Link, PathProfile, PathRange, PathTable, PortTable, Tables};
-use xorfabric_proto::{Bytes, Time, build};
+use xorfabric_proto::{Bytes, Time};
 
 use crate::usual::Usual;
 
 /// Gives each adapter its [`PathTable`]. The buffers must be in place, and a usual port holds `backlog`.
 pub(crate) fn set(tables: &mut Tables, usual: &Usual, backlog: Bytes) {
     let of_usual = |link: &Link| of_link(usual, link, backlog);
-    let least = build!(PathProfile {
+    let least = PathProfile {
         round_trip: usual.round_trip(),
         idle_delay: usual.sum(|link| of_usual(link).idle_delay),
         loaded_delay: usual.sum(|link| of_usual(link).loaded_delay),
-    });
+        is_lossy: false,
+    };
     let is_uniform = tables.adapters.iter().all(|port| port.link == usual.host_link)
         && (tables.routers.iter().flat_map(|router| &router.ports))
             .all(|port| port.peer.host().is_some() || port.link == usual.router_link);
@@ -24,7 +25,7 @@ pub(crate) fn set(tables: &mut Tables, usual: &Usual, backlog: Bytes) {
     let mut exceptions = exceptions.into_iter();
     for port in &mut tables.adapters {
         let exceptions = exceptions.next().unwrap_or_default();
-        port.paths = build!(PathTable { usual: least, exceptions });
+        port.paths = PathTable { usual: least, exceptions };
     }
 }
 
@@ -33,32 +34,32 @@ fn of_link(usual: &Usual, link: &Link, backlog: Bytes) -> PathProfile {
     // Both ends of a path must have the same profile, so the slower direction stands for both.
     let crossing = |link: Link| link.paced().longest_crossing(usual.frame);
     let idle_delay = crossing(*link).max(crossing(link.reversed()));
-    build!(PathProfile {
+    PathProfile {
         round_trip: usual.round_trip_of(link),
         idle_delay,
         loaded_delay: idle_delay + link.nominal_rate().time_for(backlog.get()),
         is_lossy: link.loss > 0.0 || link.mtu < usual.host_link.mtu,
-    })
+    }
 }
 
 /// Returns the profile of one path followed by another.
 fn in_series(a: PathProfile, b: PathProfile) -> PathProfile {
-    build!(PathProfile {
+    PathProfile {
         round_trip: a.round_trip + b.round_trip,
         idle_delay: a.idle_delay + b.idle_delay,
         loaded_delay: a.loaded_delay + b.loaded_delay,
         is_lossy: a.is_lossy || b.is_lossy,
-    })
+    }
 }
 
 /// Returns the worse of each figure, but for the base RTT, which `pick` chooses.
 fn combined(a: PathProfile, b: PathProfile, pick: fn(Time, Time) -> Time) -> PathProfile {
-    build!(PathProfile {
+    PathProfile {
         round_trip: pick(a.round_trip, b.round_trip),
         idle_delay: a.idle_delay.max(b.idle_delay),
         loaded_delay: a.loaded_delay.max(b.loaded_delay),
         is_lossy: a.is_lossy || b.is_lossy,
-    })
+    }
 }
 
 /// Returns, for each adapter, the hosts to which its paths are worse than the `least` profile.
@@ -89,7 +90,7 @@ fn exceptions(tables: &Tables, usual: &Usual, least: PathProfile) -> Vec<Vec<Pat
                     last.hosts.end += 1;
                 }
                 _ if profile == least => {}
-                _ => ranges.push(build!(PathRange { hosts: host..host + 1, profile })),
+                _ => ranges.push(PathRange { hosts: host..host + 1, profile }),
             }
         }
         all.extend(std::iter::repeat_n(ranges, alike.len()));

@@ -1,8 +1,8 @@
 //! The settings of the reliable transport.
 
+use xorfabric_proto::Invalid;
 use xorfabric_proto::settings::Settings;
 use xorfabric_proto::table::{Reliable, Tables};
-use xorfabric_proto::{Invalid, build};
 
 use crate::usual::{Usual, if_uniform};
 
@@ -25,9 +25,9 @@ pub(crate) fn set(
         let remedy = format!("give at least the base RTT, {round_trip}");
         return Err(Invalid::new("reliable.timeout", cause, remedy));
     }
-    let table = build!(Reliable { window: written.window, timeout: written.timeout });
+    let table = Reliable { window: written.window, timeout: written.timeout };
     let round_trips = tables.adapters.iter().flat_map(|port| port.paths.round_trips());
     written.timeout = if_uniform(round_trips.map(|round_trip| table.timeout_for(round_trip)));
-    tables.common.reliable = build!(Reliable { window: written.window, timeout: written.timeout });
+    tables.common.reliable = Reliable { window: written.window, timeout: written.timeout };
     Ok(())
 }

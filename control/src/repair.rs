@@ -3,7 +3,7 @@
 use xorfabric_proto::settings::{Segment, Settings};
 use xorfabric_proto::table::{Repair, Tables};
 use xorfabric_proto::wire::repair::MAX_PACKETS;
-use xorfabric_proto::{Invalid, Time, build};
+use xorfabric_proto::{Invalid, Time};
 
 /// Sets them, in the settings and the tables. No path passes more than so many `routers`.
 pub(crate) fn set(
@@ -43,12 +43,12 @@ pub(crate) fn set(
     if packets.is_none() && budget * 4 < usual_budget {
         warnings.push(format!("a repair.budget of {budget} leaves segments so short that their repair packets may double the load"));
     }
-    tables.common.repair = Some(build!(Repair {
+    tables.common.repair = Some(Repair {
         budget,
         packets,
         report_every: usual_budget,
         least_ttl: routers as u8 + 1,
         longest_packet,
-    }));
+    });
     Ok(())
 }

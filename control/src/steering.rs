@@ -2,7 +2,7 @@
 
 use xorfabric_proto::settings::{Granularity, Routing};
 use xorfabric_proto::table::{Reordering, Selection, Steering, Tables};
-use xorfabric_proto::{Bytes, Invalid, build};
+use xorfabric_proto::{Bytes, Invalid};
 
 use crate::routing::Style;
 use crate::usual::Usual;
@@ -72,13 +72,13 @@ pub(crate) fn set(
                 .into(),
         );
     }
-    common.steering = build!(Steering {
+    common.steering = Steering {
         selection,
         has_escapes: style.has_escapes,
         is_oldest_first: routing.oldest_first == Some(true),
         least_spare_ttl: usize::from(common.host_ttl).saturating_sub(routers + HOPS_ASIDE) as u8,
         flowlet_gap: routing.flowlet_gap.unwrap_or_default(),
-    });
+    };
 
     let frame = Bytes::new(frame as u64);
     if let Some(buffer) = routing.reorder_buffer.filter(|&buffer| buffer < frame) {
@@ -94,6 +94,6 @@ pub(crate) fn set(
     }
     let along_path = backlog.max(crate::buffers::DEFAULT_BUFFER) * (usual.routers as u64 + 1);
     let buffer = *routing.reorder_buffer.get_or_insert(along_path * REORDER_BUFFERS);
-    common.reordering = Some(build!(Reordering { buffer, least_ttl: routers as u8 + 1 }));
+    common.reordering = Some(Reordering { buffer, least_ttl: routers as u8 + 1 });
     Ok(())
 }

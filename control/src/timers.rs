@@ -3,7 +3,7 @@
 use xorfabric_proto::faults::Condition;
 use xorfabric_proto::settings::Settings;
 use xorfabric_proto::table::{Hellos, Tables};
-use xorfabric_proto::{Invalid, Time, build};
+use xorfabric_proto::{Invalid, Time};
 
 use crate::usual::Usual;
 
@@ -26,7 +26,7 @@ pub(crate) fn set(
     let longest = round_trips.max().unwrap_or_default();
 
     let routing = &mut settings.routing;
-    if settings.is_live {
+    if settings.live.is_some() {
         routing.reaction.get_or_insert(Time::ZERO);
         routing.hello.get_or_insert(LIVE_HELLO.max(shortest));
     }
@@ -34,7 +34,7 @@ pub(crate) fn set(
     let there_and_back = usual.router_link.round_trip(frame) * usual.routers as u64;
     tables.common.reaction = *routing.reaction.get_or_insert(there_and_back);
     tables.common.icmp_interval =
-        if settings.is_live { LIVE_ICMP_INTERVAL } else { usual.round_trip() };
+        if settings.live.is_some() { LIVE_ICMP_INTERVAL } else { usual.round_trip() };
 
     let interval = routing.hello.unwrap_or(longest * Hellos::ROUND_TRIPS);
     if interval > Time::ZERO && interval < shortest {
@@ -50,12 +50,10 @@ pub(crate) fn set(
     if has_black_hole && interval == Time::ZERO {
         warnings.push("without hellos, no black hole is found or routed around".into());
     }
-    tables.common.hellos = (interval > Time::ZERO).then(|| {
-        build!(Hellos {
-            interval,
-            is_on_demand: routing.hello.is_none(),
-            misses: routing.hello_misses
-        })
+    tables.common.hellos = (interval > Time::ZERO).then(|| Hellos {
+        interval,
+        is_on_demand: routing.hello.is_none(),
+        misses: routing.hello_misses,
     });
     Ok(())
 }

@@ -26,6 +26,27 @@ pub(crate) fn warnings(written: &Settings, tables: &Tables, budget: Time) -> Vec
             warnings.push(format!("{key} has no effect without {need}"));
         }
     };
+    let sections = [
+        ("rate_control", &written.rate_control.keys, &written.rate_control.algorithm[..]),
+        ("routing", &routing.keys, &routing.algorithm),
+        ("queue", &written.queue.keys, written.queue.policy.as_deref().unwrap_or_default()),
+    ];
+    for (section, keys, chosen) in sections {
+        for (name, keys) in keys {
+            check(
+                &format!("`[{section}.{name}]`"),
+                !keys.is_empty(),
+                name == chosen,
+                &format!("choosing `{name}`"),
+            );
+        }
+    }
+    check(
+        "queue.priority",
+        !common.priority.is_empty(),
+        common.lanes.data().iter().count() > common.lanes.per_class(),
+        "a second class",
+    );
     check("topology.loss", topology.loss > 0.0, has_router_link, "a link between routers");
     check("a link's loss_control", has_idle_loss_control, false, "`loss`");
     check(

@@ -6,11 +6,12 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use xorfabric_proto::rate::Path;
-use xorfabric_proto::settings::Topology as Settings;
+use xorfabric_proto::congestion::Path;
+use xorfabric_proto::mechanism::{Chosen, Keys};
+use xorfabric_proto::settings::{MechanismKeys, Topology as Settings};
 use xorfabric_proto::table::{Link, PortTable, Tables};
 use xorfabric_proto::wire::ethernet::{self, MIN_FRAME, TAGGED_LEN};
-use xorfabric_proto::{Bytes, Time, build};
+use xorfabric_proto::{Bytes, Invalid, Time};
 
 /// The longest path of the topology without faults, as if it had only usual links.
 #[derive(Clone, Copy, Debug)]
@@ -29,9 +30,8 @@ impl Usual {
     pub(crate) fn new(settings: &Settings, tables: &Tables, routers: usize) -> Self {
         let mtu = settings.mtu.get() as usize;
         let delay = settings.delay;
-        let mut router_link = build!(Link { mtu, delay, rate: settings.rate });
-        let mut host_link =
-            build!(Link { mtu, delay, rate: settings.host_rate.unwrap_or(settings.rate) });
+        let mut router_link = Link::new(mtu, settings.rate, delay);
+        let mut host_link = Link::new(mtu, settings.host_rate.unwrap_or(settings.rate), delay);
         if matches!(&settings.kind[..], "custom" | "file") {
             let ports = tables.routers.iter().flat_map(|router| &router.ports);
             host_link = commonest(tables.adapters.iter(), mtu).unwrap_or(host_link);
@@ -72,7 +72,28 @@ fn commonest<'a>(ports: impl Iterator<Item = &'a PortTable>, mtu: usize) -> Opti
         *counts.entry((port.link.rate, Reverse(port.link.delay))).or_insert(0) += 1;
     }
     let ((rate, Reverse(delay)), _) = counts.into_iter().max_by_key(|&(_, count)| count)?;
-    Some(build!(Link { mtu, rate, delay }))
+    Some(Link::new(mtu, rate, delay))
+}
+
+/// Lets `build` make the mechanism called `name` for each of its `places`, and returns the mechanism as the tables
+/// carry it. Its keys in `section` get their defaults filled in if those are the same for all places.
+pub(crate) fn resolve_keys<P>(
+    section: &mut MechanismKeys,
+    name: &str,
+    places: impl IntoIterator<Item = P>,
+    build: impl Fn(&mut Keys, P) -> Result<(), Invalid>,
+) -> Result<Chosen, Invalid> {
+    let written = section.get(name).cloned().unwrap_or_default();
+    let resolve = |place| {
+        let mut keys = written.clone();
+        build(&mut keys, place).map(|()| keys)
+    };
+    let all = places.into_iter().map(resolve).collect::<Result<Vec<_>, _>>()?;
+    let keys = if_uniform(all).unwrap_or(written);
+    if !keys.is_empty() {
+        section.insert(name.into(), keys.clone());
+    }
+    Ok(Chosen { name: name.into(), keys })
 }
 
 /// Returns the value that all of `values` have, or `None` if they differ.

@@ -9,7 +9,6 @@ macro_rules! drop_reasons {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
         /// Why a frame went no further. Every dropped frame has exactly one.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-        #[non_exhaustive]
         pub enum DropReason {
             $($(#[$doc])* $variant,)*
         }
@@ -21,6 +20,8 @@ macro_rules! drop_reasons {
 drop_reasons! {
     /// A lossy lane's buffer was full, or a lossless lane's headroom.
     BufferFull = "buffer_full",
+    /// The queue policy dropped the packet.
+    QueuePolicy = "queue_policy",
     /// A link lost a frame that carried a packet.
     LinkLoss = "link_loss",
     /// A link had failed, or an interface did not take frames.
@@ -107,7 +108,6 @@ impl From<BTreeMap<String, u64>> for Drops {
 
 /// Events in the whole fabric.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Counters {
     /// Frames that went no further.
     pub drops: Drops,
@@ -125,7 +125,10 @@ pub struct Counters {
     pub watchdog_restores: u64,
     /// Plain packets that routers have marked as congested.
     pub marked_packets: u64,
-    /// Answers and notices of rate control that adapters have sent.
+    /// Packets that routers have cut down to their headers.
+    #[serde(default)]
+    pub trimmed_packets: u64,
+    /// The ACKs and CNPs that adapters have sent for congestion control.
     pub feedback_packets: u64,
     /// Hellos sent.
     pub hello_frames: u64,
@@ -149,7 +152,7 @@ pub struct Counters {
 
 impl Counters {
     /// Adds what another thread or process has counted. Another process may claim any number.
-    pub(crate) fn merge(&mut self, other: &Self) {
+    pub fn merge(&mut self, other: &Self) {
         self.drops
             .0
             .iter_mut()
@@ -170,6 +173,7 @@ impl Counters {
             watchdog_detections,
             watchdog_restores,
             marked_packets,
+            trimmed_packets,
             feedback_packets,
             hello_frames,
             rerouted_packets,

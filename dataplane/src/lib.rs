@@ -1,10 +1,11 @@
-//! The dataplane: nodes that are pure logic, the ports that carry their frames, and the two engines
-//! that drive them.
+//! The dataplane: nodes that are pure logic, the ports that carry their frames, and the event loop that drives them.
 //!
-//! It is told tables and knows no topology. To follow a packet, start at `node/router/mod.rs`.
+//! It is given tables and knows no topology. To follow a packet, start at `node/router/mod.rs`.
 
+pub mod congestion;
 mod counters;
 mod engine;
+pub mod gf256;
 mod measure;
 mod memory;
 mod node;
@@ -14,17 +15,12 @@ mod port;
 mod testing;
 
 pub use counters::{Counters, DropReason, Drops};
-pub use engine::{
-    Attachment, CROSSING_WINDOW, Capture, Cause, Census, CollectedHop, Daemon, FabricStats, Feed,
-    Findings, FlowReport, History, Interval, Label, LinkMeters, LinkStats, Live, LiveOptions,
-    LiveRouter, Meters, Outage, RouterStats, Simulation, Snapshot, Stall, StallLog, Timing,
-    TimingSamples, frame_memory, machine_instant, machine_time, pin_to_current_core,
-};
-#[doc(hidden)]
-pub use engine::{Call, Caller, Member, MemberOptions, Rig, Seat, Testbed, Word};
+pub use engine::*;
 pub use measure::{Distribution, Recorder, add_each};
 pub use node::{
-    CodingStats, Declined, DecoderStats, EncoderStats, Event, FlowOrder, FlowOutcome, FlowPackets,
-    IntStats, LaneStats, Mismatch, NeighborStats, Note, Pick, PortStats, Way,
+    AdapterInfo, CodingStats, Declined, DecoderStats, EgressState, EncoderStats, Event, Filter,
+    Flow, FlowCounts, FlowEvent, FlowEventKind, FlowOutcome, FlowSpec, IntStats, Label, LaneStats,
+    Mechanisms, Mismatch, NeighborStats, Nic, Note, Packet, Pick, PortInfo, PortStats, QueuePolicy,
+    QueueState, QueuedPacket, Segment, Transport, Verdict,
 };
-pub use port::{Backend, Nic, Socket};
+pub use port::{Backend, NetDevice, Socket};

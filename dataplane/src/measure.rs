@@ -8,7 +8,6 @@ use xorfabric_proto::Time;
 
 /// A summary of samples. Without any, the figures are absent rather than zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Distribution {
     /// How many there were. For a level over time, the nanoseconds for which it was watched.
     pub samples: u64,

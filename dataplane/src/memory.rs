@@ -7,10 +7,10 @@ use std::os::fd::OwnedFd;
 use std::sync::atomic::AtomicU32;
 
 use memmap2::{Advice, MmapOptions, MmapRaw, RemapOptions};
+use zerocopy::{FromBytes, IntoBytes};
 
-/// A mapping whose parts change hands between us and the kernel. Callers follow their ring's
-/// protocol, and borrow only parts that are ours at the time. Every access is checked against the
-/// bounds, so a mistake there can give wrong bytes but cannot reach other memory.
+/// A mapping whose parts change hands between us and the kernel. Every access is checked against the bounds. Only
+/// the mapping's owner knows which parts are ours, so borrowing one is unsafe.
 pub(crate) struct Shared(MmapRaw);
 
 impl Shared {
@@ -75,21 +75,57 @@ impl Shared {
         unsafe { AtomicU32::from_ptr(word) }
     }
 
+    /// Returns a copy of the value at `offset`. It is garbage if the kernel is writing there.
     #[inline]
-    pub(crate) fn bytes(&self, offset: usize, len: usize) -> &[u8] {
-        // SAFETY: they lie in the mapping, and the kernel does not write them while they are ours.
+    pub(crate) fn read<T: FromBytes>(&mut self, offset: usize) -> T {
+        let place = self.at(offset, size_of::<T>()).cast::<T>();
+        assert!(place.is_aligned());
+        // SAFETY: the place is aligned and in the mapping, no borrow of that is alive, and any bytes are a `T`.
+        unsafe { place.read_volatile() }
+    }
+
+    /// Writes `value` at `offset`.
+    #[inline]
+    pub(crate) fn write<T: IntoBytes>(&mut self, offset: usize, value: T) {
+        let place = self.at(offset, size_of::<T>()).cast::<T>();
+        assert!(place.is_aligned());
+        // SAFETY: the place is aligned and in the mapping, no borrow of that is alive, and a `T` has no padding.
+        unsafe { place.write_volatile(value) }
+    }
+
+    /// Borrows `len` bytes at `offset`.
+    ///
+    /// # Safety
+    ///
+    /// While the borrow lasts, the kernel must not have these bytes, and none of them may be used as a [`Self::word`].
+    #[inline]
+    pub(crate) unsafe fn bytes(&self, offset: usize, len: usize) -> &[u8] {
+        // SAFETY: the bytes lie in the mapping, and the caller rules out any write to them.
         unsafe { std::slice::from_raw_parts(self.at(offset, len), len) }
     }
 
+    /// Borrows `len` bytes at `offset` to change them.
+    ///
+    /// # Safety
+    ///
+    /// While the borrow lasts, the kernel must not have these bytes.
     #[inline]
-    pub(crate) fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
+    pub(crate) unsafe fn bytes_mut(&mut self, offset: usize, len: usize) -> &mut [u8] {
         // SAFETY: as in `bytes`, and `&mut self` rules out any other borrow of the mapping.
         unsafe { std::slice::from_raw_parts_mut(self.at(offset, len), len) }
     }
 
-    /// Two parts that do not overlap.
+    /// Borrows two parts that do not overlap.
+    ///
+    /// # Safety
+    ///
+    /// While the borrows last, the kernel must have neither part.
     #[inline]
-    pub(crate) fn pair(&mut self, a: Range<usize>, b: Range<usize>) -> (&mut [u8], &mut [u8]) {
+    pub(crate) unsafe fn pair(
+        &mut self,
+        a: Range<usize>,
+        b: Range<usize>,
+    ) -> (&mut [u8], &mut [u8]) {
         assert!(a.end <= b.start || b.end <= a.start);
         let [a, b] = [a, b].map(|part| {
             let start = self.at(part.start, part.len());

@@ -33,7 +33,7 @@ pub fn has_ipv6(tables: &Tables) -> bool {
 pub fn needs_tcp_ecn(tables: &Tables) -> bool {
     let rate_control = tables.common.rate_control.as_ref();
     tables.ports().any(|port| port.marking.is_some())
-        && !rate_control.is_some_and(|table| table.signal().needs_marks())
+        && !rate_control.is_some_and(|table| table.signal.needs_marks())
 }
 
 #[derive(Clone, Debug)]

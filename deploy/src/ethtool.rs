@@ -10,10 +10,10 @@ const BLOCK: usize = 32;
 
 /// The names of the features that are on and could be switched off, with their numbers.
 pub(crate) fn switchable_features(interface: &str) -> io::Result<Vec<(String, usize)>> {
-    let count = sys::ethtool(interface, Request::FeatureCount)?[4] as usize;
-    let names = sys::ethtool(interface, Request::FeatureNames(count))?;
+    let names = sys::ethtool(interface, Request::FeatureNames)?;
+    let count = names[2] as usize;
     let names: Vec<_> = names[3..].iter().flat_map(|word| word.to_ne_bytes()).collect();
-    let states = sys::ethtool(interface, Request::Features(count.div_ceil(BLOCK)))?;
+    let states = sys::ethtool(interface, Request::Features(count.div_ceil(BLOCK) as u8))?;
     let is_switchable = |&(_, number): &(_, usize)| {
         // A block has words for what is available, requested, active and never changed.
         let block = &states[2 + 4 * (number / BLOCK)..];

@@ -6,7 +6,6 @@ use std::path::Path;
 
 use rustix::mount::{self, MountFlags, MountPropagationFlags, UnmountFlags};
 use rustix::thread::{LinkNameSpaceType, UnshareFlags, move_into_link_name_space};
-
 use xorfabric_proto::NodeId;
 
 use crate::named::Name;

@@ -4,7 +4,6 @@ use std::{fs, io};
 
 /// What one host's kernel has dropped since its namespace was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct HostDrops {
     /// Frames that did not fit the veth on their way to the adapter.
     pub sending: u64,

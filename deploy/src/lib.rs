@@ -1,32 +1,47 @@
-//! Builds a fabric's network namespaces and veths by netlink, and lends a router its interfaces.
+//! Fabrics on the wall clock: their network namespaces and veths, their processes, and the RPC between those.
 //!
 //! A fabric touches nothing in the namespace that it was started in, and no route leads out of it.
 //! Namespaces are held by descriptor, so they vanish with their process unless they are given names.
 
+pub mod agents;
 mod blueprint;
 mod carrier;
+mod coordinator;
 mod ethtool;
 mod exec;
+pub mod handshake;
 mod host_drops;
-mod loan;
+mod interface;
 pub mod named;
 mod namespace;
 mod netlink;
 mod privilege;
+mod process;
+pub mod rpc;
+mod supervisor;
 #[expect(unsafe_code, reason = "the system calls that have no safe wrapper")]
 mod sys;
 
 use std::io;
+use std::sync::{Mutex, MutexGuard, PoisonError};
 
 pub use blueprint::{HOST_INTERFACE, has_ipv6, has_veth, needs_tcp_ecn, router_interface};
 pub use carrier::Carriers;
+pub use coordinator::{Coordinator, Generator};
 pub use exec::{become_node, enter_node};
 pub use host_drops::{HostDrops, host_drops};
-pub use loan::{Interface, Loan};
+pub use interface::{Interface, InterfaceGuard};
 pub use namespace::Namespaces;
 pub use netlink::asks_for_tcp_ecn;
 pub use privilege::{Privilege, acquire_privilege, allow_many_descriptors, has_privilege};
+pub use process::Process;
+pub use supervisor::Supervisor;
 pub use sys::{TcpState, disable_udp_checksum, tcp_state};
+
+/// Locks `mutex`, even if a thread has panicked with it. That panic has been printed.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
 
 /// Turns an error into one that says what was being done.
 fn during<E: Into<io::Error>>(what: impl std::fmt::Display) -> impl FnOnce(E) -> io::Error {

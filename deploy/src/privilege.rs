@@ -9,7 +9,6 @@ use crate::{during, sys};
 
 /// Where this process's privilege comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Privilege {
     /// It was started with it.
     Root,

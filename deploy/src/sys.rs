@@ -33,10 +33,10 @@ pub(crate) fn index_of(interface: &str) -> io::Result<u32> {
 pub(crate) enum Request<'a> {
     /// Gives `ethtool_sset_info`.
     FeatureCount,
-    /// Gives `ethtool_gstrings`. The number must be what [`Self::FeatureCount`] said.
-    FeatureNames(usize),
-    /// Gives `ethtool_gfeatures` with so many blocks.
-    Features(usize),
+    /// Returns `ethtool_gstrings`, with the names of all features.
+    FeatureNames,
+    /// Returns `ethtool_gfeatures`, with so many blocks.
+    Features(u8),
     /// For each block, the features that are to change and their new states.
     SetFeatures(&'a [[u32; 2]]),
     /// Gives `ethtool_channels`.
@@ -51,8 +51,12 @@ pub(crate) fn ethtool(interface: &str, request: Request) -> io::Result<Vec<u32>>
             let half = |at: usize| u32::from_ne_bytes(std::array::from_fn(|i| mask[at + i]));
             (&[GET_STRING_SET_INFO, 0, half(0), half(4)], 1)
         }
-        Request::FeatureNames(count) => (&[GET_STRINGS, FEATURE_STRINGS, count as u32], 8 * count),
-        Request::Features(blocks) => (&[GET_FEATURES, blocks as u32], 4 * blocks),
+        Request::FeatureNames => {
+            // The kernel writes all names, however many it is asked for. Their number is a constant of the kernel.
+            let count = ethtool(interface, Request::FeatureCount)?[4];
+            (&[GET_STRINGS, FEATURE_STRINGS, count], 8 * count as usize)
+        }
+        Request::Features(blocks) => (&[GET_FEATURES, blocks.into()], 4 * usize::from(blocks)),
         Request::SetFeatures(blocks) => {
             (&[&[SET_FEATURES, blocks.len() as u32], blocks.as_flattened()].concat(), 0)
         }
@@ -93,7 +97,6 @@ pub fn disable_udp_checksum(socket: &std::net::UdpSocket) -> io::Result<()> {
 
 /// What the kernel knows of the sending half of a TCP connection.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct TcpState {
     /// The segments that it has sent again.
     pub retransmits: u64,

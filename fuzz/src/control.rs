@@ -1,38 +1,42 @@
 //! The messages of the control channel, and what their receivers do with them.
 
 use std::sync::{Arc, LazyLock, Mutex, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use arbitrary::Unstructured;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use xorfabric_control::Plan;
-use xorfabric_dataplane::{Call, Member, MemberOptions, Seat, Simulation, Socket, Testbed};
+use xorfabric_dataplane::{Mechanisms, RunSpec, Socket, machine_time};
+use xorfabric_deploy::agents::{Agent, AgentOptions, Agents, Call, Inbox};
 use xorfabric_proto::faults::{Condition, Fault, LinkId, Report, Target};
-use xorfabric_proto::{PortId, RouterId, Time, build};
+use xorfabric_proto::{PortId, RouterId, Time};
+use xorfabric_sim::Simulation;
 
 use crate::edit::edited;
 use crate::samples::{PLANS, congest, flow, host, plan, router, simulation};
 
-const CALLS: [&str; 12] = [
-    "Obey",
+const CALLS: [&str; 14] = [
+    "Apply",
     "Meet",
-    "Watch",
-    "Post",
-    "KeepHistory",
+    "Start",
+    "AddFlows",
     "IsEmpty",
-    "Blocked",
-    "Portion",
+    "PausedQueues",
+    "Snapshot",
     "Meters",
-    "Pages",
+    "TimeSeries",
     "Read",
-    "Halt",
+    "Accounting",
+    "IsDecoded",
+    "Flows",
+    "Timing",
 ];
 const MOST_EVENTS: usize = 1500;
 
 static RING: LazyLock<Plan> = LazyLock::new(|| {
     plan(
-        "is_live = true\nis_apart = true\ntopology = { kind = 'torus', dims = [3] }\ncoding.drain = 'xor'\ntelemetry.int = true",
+        "live = { step = '20us', thread_lead = '100us', catch_up = '10ms' }\nis_multi_process = true\ntopology = { kind = 'torus', dims = [3] }\ncoding.drain = 'xor'\ntelemetry.int = true",
     )
 });
 
@@ -44,7 +48,7 @@ pub(crate) fn play(input: &[u8]) {
     let input = &mut Unstructured::new(input);
     let (kind, plan) = (input.int_in_range(0..=7).unwrap(), input.choose(&*PLANS).unwrap());
     let link = LinkId::from([router(1), router(4)]);
-    let report = build!(Report { down: [link].into(), installed: vec![[].into()] });
+    let report = Report { down: [link].into(), installed: vec![[].into()], ..Default::default() };
     let mut tables = plan.tables.clone();
     tables.faults.push(Fault::new(Target::Link(link), Condition::Down, Time::micros(900)));
     match kind {
@@ -86,7 +90,7 @@ pub(crate) fn drive(mut fabric: Simulation) {
             fabric.run_until(next, |_, _, _| {});
         }
     }
-    std::hint::black_box((fabric.snapshot(), fabric.census()));
+    std::hint::black_box((fabric.snapshot(), fabric.accounting()));
 }
 
 /// What is changed between a testbed and its members: the calls of one kind, or their answers.
@@ -106,66 +110,71 @@ impl Tamper {
         let is_meant = is_call == self.are_calls
             && serde_json::to_string(call)
                 .unwrap()
-                .trim_start_matches(['{', '"'])
+                .replace("Request", "")
+                .trim_start_matches(['{', '"', ':'])
                 .starts_with(self.call);
-        // A word with no answer would be waited for.
-        let is_prompt =
-            |message: &T| !serde_json::to_string(message).unwrap().ends_with("\"answer\":null}");
+        // A message with no reply would be waited for.
+        let is_prompt = |message: &T| {
+            is_call || serde_json::to_value(message).unwrap()["Status"][1].is_object()
+        };
         is_meant.then(|| edited(message, &mut Unstructured::new(&self.edits))).filter(is_prompt)
     }
 }
 
 fn testbed(tamper: Tamper) {
     let (tables, tamper) = (Arc::new(RING.tables.clone()), Arc::new(tamper));
-    let testbed = Testbed::start(
-        tables.clone(),
-        Some(Box::new(|report| RING.update(report).map_err(std::io::Error::other))),
-    )
-    .unwrap();
+    let daemon = Box::new(|report: &Report| RING.update(report).map_err(std::io::Error::other));
+    let (agents, live) = Agents::start(tables.clone(), |_| Some(0), daemon).unwrap();
     let join = |number: usize| {
-        let options = build!(MemberOptions {
-            sockets: tables.routers[number].ports.iter().map(|_| Socket::unplugged()).collect()
-        });
-        let member = Member::start(tables.clone(), RouterId::new(number), options).unwrap();
-        let (first, seat) =
-            (member.news(Duration::ZERO).unwrap(), Arc::new(OnceLock::<Mutex<Seat>>::new()));
-        let (tamper, to_seat) = (tamper.clone(), seat.clone());
+        let sockets = tables.routers[number].ports.iter().map(|_| Socket::unplugged()).collect();
+        let mechanisms = &Mechanisms::default();
+        let options = AgentOptions {
+            sockets,
+            fabric: 0,
+            mechanisms,
+            label: |_| Some(0),
+            cores: &[],
+            is_busy: false,
+        };
+        let agent = Agent::start(tables.clone(), RouterId::new(number), options, |_| {}).unwrap();
+        let (status, inbox) = (agent.status(), Arc::new(OnceLock::<Mutex<Inbox>>::new()));
+        let (tamper, own) = (tamper.clone(), Arc::downgrade(&inbox));
         let caller = move |call: &Call| {
             let copy = || serde_json::from_value(serde_json::to_value(call)?);
-            let answer = tamper.pass(call, call, true).and_then(|call| member.answer(call).ok());
-            let word = answer.map_or_else(|| member.answer(copy()?), Ok)?;
-            to_seat
-                .get()
-                .unwrap()
-                .lock()
-                .unwrap()
-                .hear(tamper.pass(&word, call, false).unwrap_or(word));
+            let tampered = tamper.pass(call, call, true).and_then(|call| agent.serve(call).ok());
+            let message = tampered.map_or_else(|| agent.serve(copy()?), Ok)?;
+            let message = tamper.pass(&message, call, false).unwrap_or(message);
+            own.upgrade().unwrap().get().unwrap().lock().unwrap().put(message);
             Ok(())
         };
         let listen =
-            |own| seat.set(Mutex::new(own)).map_err(|_| std::io::ErrorKind::AlreadyExists.into());
-        testbed.join((RouterId::new(number), first), (Box::new(caller), 0), listen).unwrap();
-        seat
+            |own| inbox.set(Mutex::new(own)).map_err(|_| std::io::ErrorKind::AlreadyExists.into());
+        agents.join(RouterId::new(number), *status, Box::new(caller), 0, listen).unwrap();
+        inbox
     };
-    let seats = [0, 1, 2].map(join);
+    let inboxes = [0, 1, 2].map(join);
 
     let (link, ports) = tables.links().find(|(link, _)| link.ends()[1] == router(1)).unwrap();
-    testbed.watch(Instant::now(), Time::ZERO..Time::millis(1), 1);
-    testbed.keep_history(Time::micros(100), 2);
-    testbed.post(&[flow(0, 1)]);
-    let taps = (testbed.capture(host(0), PortId::new(0)), testbed.report(1));
-    testbed
-        .retune(link, [0, 1].map(|end| tables.routers[end].ports[ports[end].index()].clone()))
-        .unwrap();
-    testbed.play_faults(Instant::now()).unwrap();
-    testbed.set_condition(Target::Link(link), Condition::Down).unwrap();
-    std::hint::black_box((
-        testbed.is_empty(),
-        testbed.snapshot(),
-        testbed.meters(),
-        testbed.closed_links(),
-        testbed.take_history(),
-    ));
-    let _ = testbed.halt(|_| Some(0));
-    drop((taps, testbed, seats));
+    let run = RunSpec {
+        duration: Time::millis(1),
+        labels: 1,
+        has_flows: true,
+        interval: Time::micros(100),
+        intervals: 2,
+        ..RunSpec::default()
+    };
+    live.change(|fabric| {
+        fabric.start_run(machine_time(Instant::now()), &run);
+        fabric.add_flows(vec![flow(0, 1)]);
+        fabric
+            .retune(link, &[0, 1].map(|end| tables.routers[end].ports[ports[end].index()].clone()));
+        fabric.set_condition(Target::Link(link), Condition::Down);
+    })
+    .unwrap();
+    let mut fabric = live.lock().unwrap();
+    let feeds = (fabric.capture((host(0), PortId::new(0))), fabric.report(1));
+    std::hint::black_box((fabric.is_empty(), agents.closed_links(), fabric.halt().is_ok()));
+    drop(fabric);
+    agents.disconnect_all();
+    drop((feeds, live, inboxes));
 }

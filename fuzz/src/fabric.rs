@@ -4,10 +4,10 @@
 use std::sync::LazyLock;
 
 use arbitrary::{Result, Unstructured};
-use xorfabric_dataplane::Simulation;
 use xorfabric_proto::wire::ethernet::{self, Header, UNTAGGED_LEN};
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::{NodeId, PortId, Time, address};
+use xorfabric_sim::Simulation;
 
 use crate::samples::{FRAMES, PLANS, congest, flow, forge, host, router, simulation};
 
@@ -44,7 +44,7 @@ pub(crate) fn play(input: &[u8]) {
 impl Play {
     fn new(plan: usize) -> Self {
         let mut fabric = simulation(&PLANS[plan].tables);
-        fabric.post(&[flow(1, 4)]);
+        fabric.add_flows(vec![flow(1, 4)]);
         Self { plan, sent: congest(&mut fabric), fabric, now: Time::ZERO, received: Vec::new() }
     }
 
@@ -57,7 +57,7 @@ impl Play {
     fn meddle(&mut self, input: &mut Unstructured, place: (NodeId, PortId)) -> Result<Vec<u8>> {
         self.wait(Time::micros(4 * input.int_in_range(0..=255)?));
         let frame = forge(input, &FRAMES[self.plan])?;
-        self.fabric.intrude(place, &frame);
+        self.fabric.shards.intrude(place, &frame);
         Ok(frame)
     }
 
@@ -81,7 +81,7 @@ fn from_anywhere(mut play: Play, input: &mut Unstructured) {
     };
     let _ = (0..MOST_FRAMES).all(|_| !input.is_empty() && step(input).is_ok());
     play.wait(Time::millis(30));
-    std::hint::black_box((play.fabric.snapshot(), play.fabric.census(), play.fabric.flows()));
+    std::hint::black_box(play.fabric.halt().is_ok());
 }
 
 fn from_a_host(mut play: Play, input: &mut Unstructured) {

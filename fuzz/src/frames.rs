@@ -12,10 +12,10 @@ use xorfabric_proto::wire::int::{self, Stack};
 use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::wire::neighbor::Message;
 use xorfabric_proto::wire::offload::{self, Cut, LONGEST_HEADERS, Merge, Work};
-use xorfabric_proto::wire::original::{Dress, Original};
+use xorfabric_proto::wire::original::{Encapsulation, Original};
 use xorfabric_proto::wire::pfc::Pause;
 use xorfabric_proto::wire::progress::Progress;
-use xorfabric_proto::wire::{options, own, rate, reliable, repair, report};
+use xorfabric_proto::wire::{flow, options, own, rate, repair, report};
 use zerocopy::FromBytes;
 
 use crate::samples::{FRAMES, PLANS, ip_start, mend};
@@ -100,8 +100,8 @@ fn ip_packet(packet: &Packet, bytes: &[u8]) {
         repair::Shim::parse(packet),
         rate::Shim::parse(packet),
     ));
-    black_box(rate::Feedback::parse(packet).map(|(_, links)| links.count()));
-    black_box(reliable::Header::parse(packet).map(|(header, payload)| header.is_intact(payload)));
+    black_box(rate::Feedback::parse(packet));
+    black_box(flow::Header::parse(packet).map(|(header, payload)| header.is_intact(payload)));
     Message::parse_discovery(packet).into_iter().for_each(answer);
     for remove in [rate::remove, repair::remove] {
         let mut copy = bytes.to_vec();
@@ -109,7 +109,9 @@ fn ip_packet(packet: &Packet, bytes: &[u8]) {
         assert!(Packet::parse(&copy[start..]).is_some());
     }
     for common in PLANS.iter().map(|plan| &plan.tables.common) {
-        black_box(Original::parse(bytes, Dress::of(common)).map(|original| original.ports()));
+        black_box(
+            Original::parse(bytes, Encapsulation::of(common)).map(|original| original.ports()),
+        );
         if let Some(stack) = common.int.and_then(|settings| Stack::parse(packet, settings)) {
             black_box((stack.hops().count(), stack.rate_word(), report::emit(1, 1, bytes)));
             let mut copy = bytes.to_vec();

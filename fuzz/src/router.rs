@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use arbitrary::{Result, Unstructured};
 use xorfabric_control::RouterFile;
-use xorfabric_dataplane::Rig;
+use xorfabric_dataplane::RouterHarness;
 use xorfabric_proto::Time;
 use xorfabric_proto::ip_table::IpTable;
 use xorfabric_proto::wire::ethernet::{self, Header};
@@ -64,23 +64,23 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
 
 pub(crate) fn play(input: &[u8]) {
     let input = &mut Unstructured::new(input);
-    let mut rig = Rig::new(input.choose(&*TABLES).unwrap()).unwrap();
-    while !input.is_empty() && step(&mut rig, input).is_ok() {}
-    (0..MTUS.len()).for_each(|port| rig.set_stalled(port, false));
+    let mut harness = RouterHarness::new(input.choose(&*TABLES).unwrap()).unwrap();
+    while !input.is_empty() && step(&mut harness, input).is_ok() {}
+    (0..MTUS.len()).for_each(|port| harness.set_stalled(port, false));
     // That outlasts any pause, and the questions for any neighbour.
-    rig.run_for(Time::millis(10_000), assert_sound);
-    assert_eq!(rig.frames_in_use(), 0);
-    std::hint::black_box(rig.stats());
+    harness.run_for(Time::millis(10_000), assert_sound);
+    assert_eq!(harness.frames_in_use(), 0);
+    std::hint::black_box(harness.stats());
 }
 
-fn step(rig: &mut Rig, input: &mut Unstructured) -> Result<()> {
+fn step(harness: &mut RouterHarness, input: &mut Unstructured) -> Result<()> {
     let port = input.choose_index(MTUS.len())?;
     match input.int_in_range(0..=15)? {
-        0 => rig.set_stalled(port, input.arbitrary()?),
-        1..4 => rig.run_for(Time::micros(1 << input.int_in_range(0..=21)?), assert_sound),
+        0 => harness.set_stalled(port, input.arbitrary()?),
+        1..4 => harness.run_for(Time::micros(1 << input.int_in_range(0..=21)?), assert_sound),
         _ => {
             let frame = forge(input, &SAMPLES)?;
-            rig.send(port, std::iter::repeat_n(&frame[..], *input.choose(&[1, 1, 2, 9])?));
+            harness.send(port, std::iter::repeat_n(&frame[..], *input.choose(&[1, 1, 2, 9])?));
         }
     }
     Ok(())

@@ -7,13 +7,14 @@ use std::sync::LazyLock;
 use arbitrary::{Result, Unstructured};
 use pnet_packet::{icmpv6, util};
 use xorfabric_control::Plan;
-use xorfabric_dataplane::{FlowOrder, Simulation};
+use xorfabric_dataplane::{FlowSpec, Mechanisms, RunSpec};
 use xorfabric_proto::settings::Settings;
 use xorfabric_proto::table::Tables;
 use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAGGED_LEN, UNTAGGED_LEN};
 use xorfabric_proto::wire::ip;
 use xorfabric_proto::wire::neighbor::Message;
-use xorfabric_proto::{HostId, NodeId, PortId, RouterId, Time, address, build};
+use xorfabric_proto::{HostId, NodeId, PortId, RouterId, Time, address};
+use xorfabric_sim::Simulation;
 
 const TORUS: &str = "topology = { kind = 'torus', dims = [3, 3], host_rate = '200M', link = [{ ends = ['r7', 'r8'], mtu = 1300 }] }";
 /// Between them, these have every mechanism. None loses a packet of [`congest`].
@@ -54,21 +55,16 @@ pub(crate) fn router(number: usize) -> NodeId {
 pub(crate) fn plan(keys: &str) -> Plan {
     let mut settings = toml::Table::try_from(Settings::default()).unwrap();
     settings.extend(keys.parse::<toml::Table>().unwrap());
-    Plan::new(settings.try_into().unwrap()).unwrap()
+    Plan::new(settings.try_into().unwrap(), &Default::default(), &Mechanisms::default()).unwrap()
 }
 
 pub(crate) fn simulation(tables: &Tables) -> Simulation {
-    Simulation::new(tables, |_| Some(0), 1, Time::ZERO..Time::NEVER).unwrap()
+    let run = RunSpec { duration: Time::NEVER, labels: 1, has_flows: true, ..RunSpec::default() };
+    Simulation::new(tables, &Mechanisms::default(), |_| Some(0), &run).unwrap()
 }
 
-pub(crate) fn flow(from: usize, to: usize) -> FlowOrder {
-    build!(FlowOrder {
-        ends: [from, to].map(HostId::new),
-        port: 9,
-        bytes: 3000,
-        packet_len: 500,
-        stop: Time::NEVER
-    })
+pub(crate) fn flow(from: usize, to: usize) -> FlowSpec {
+    FlowSpec::new(xorfabric_proto::FlowId(0), [from, to].map(HostId::new), 3000, 500)
 }
 
 /// Lets h0 and h2 overload the link from r1 to r4, and gives their packets.
@@ -87,9 +83,9 @@ pub(crate) fn congest(fabric: &mut Simulation) -> Vec<Vec<u8>> {
 
 fn fabric_frames(tables: &Tables) -> Vec<Vec<u8>> {
     let mut fabric = simulation(tables);
-    let ports = (0..5).map(|port| fabric.capture(router(1), PortId::new(port)).unwrap());
+    let ports = (0..5).map(|port| fabric.capture((router(1), PortId::new(port))).unwrap());
     let (mut captures, mut kinds) = (Vec::from_iter(ports), BTreeMap::new());
-    fabric.post(&[flow(1, 4)]);
+    fabric.add_flows(vec![flow(1, 4)]);
     congest(&mut fabric);
     fabric.run_until(Time::millis(30), |_, _, _| {});
     let mut keep = |_, frame: &[u8]| {

@@ -2,7 +2,7 @@
 
 use serde::Deserialize;
 use xorfabric_control::RouterFile;
-use xorfabric_dataplane::Rig;
+use xorfabric_dataplane::RouterHarness;
 use xorfabric_lab::{Bounds, Check, examples, fuzzing};
 
 use crate::router::{ROUTES, SETTINGS};
@@ -55,7 +55,7 @@ pub(crate) fn play(input: &[u8]) {
         .unwrap_or_default();
     if let Ok(file) = RouterFile::deserialize(toml::Value::Table(table.clone())) {
         let links = Vec::from_iter(file.interfaces().map(|_| ([2; 6], 1500)));
-        file.table(&links).iter().for_each(|table| drop(Rig::new(table)));
+        file.table(&links).iter().for_each(|table| drop(RouterHarness::new(table)));
     }
     if !is_large(&table) {
         load(input, b"");

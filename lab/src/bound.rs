@@ -4,13 +4,13 @@ use std::fmt;
 
 use serde::{Serialize, Serializer};
 use xorfabric_control::{Demand, Pair, Prediction};
+use xorfabric_proto::Time;
 use xorfabric_proto::wire::ip::Packet;
-use xorfabric_proto::{Time, build};
 
 use crate::Case;
-use crate::report::{self, units};
+use crate::probe::{MIN_SIZE, Probe};
 use crate::scenario::{Arrivals, Sender, Stream};
-use crate::traffic::probe::{MIN_SIZE, Probe};
+use crate::{report, units};
 
 /// All pairs of hosts of a fat-tree with k = 16, twice. Each takes its own calculation.
 const MOST_PAIRS: usize = 1 << 21;
@@ -41,7 +41,20 @@ impl<'a> Bounds<'a> {
                 .then(|| format!("{pairs} pairs of hosts are more than the limit of {MOST_PAIRS}"))
         };
         let predictions = match refusal {
-            Some(_) => vec![build!(Prediction { reason: refusal }); streams.len()],
+            Some(_) => vec![
+                Prediction {
+                    reason: refusal,
+                    fixed_ns: None,
+                    mean_ns: None,
+                    p99_ns: None,
+                    p999_ns: None,
+                    p99_by_hop_ns: None,
+                    busiest_link: None,
+                    highest_load: None,
+                    caveat: None
+                };
+                streams.len()
+            ],
             None => {
                 let demands = streams
                     .iter()
@@ -66,13 +79,13 @@ fn demand(index: usize, stream: &Stream, warmup: Time) -> Demand {
                 &mut packet,
             );
             let flow_hash = Packet::parse(&packet).map_or(0, |packet| packet.flow_hash());
-            build!(Pair { from, to, flow_hash, rate })
+            Pair { from, to, flow_hash, rate }
         };
         (0..sender.target_count()).map(|target| pair(sender.target(target))).collect::<Vec<_>>()
     };
     let is_poisson = stream.arrivals == Arrivals::Poisson;
     let takes_turns = !is_poisson && stream.senders.iter().any(|sender| sender.target_count() > 1);
-    build!(Demand {
+    Demand {
         class,
         size: stream.size,
         is_poisson,
@@ -84,7 +97,7 @@ fn demand(index: usize, stream: &Stream, warmup: Time) -> Demand {
             .filter(|_| stream.start < stream.stop)
             .flat_map(pairs_of)
             .collect(),
-    })
+    }
 }
 
 impl fmt::Display for Bounds<'_> {

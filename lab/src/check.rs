@@ -9,8 +9,8 @@ use xorfabric_control::{Channel, Reservations};
 use xorfabric_dataplane::frame_memory;
 use xorfabric_proto::Lane;
 
-use crate::report::units;
 use crate::scenario::{Kind, Stream};
+use crate::units;
 use crate::{Case, Error, collector, printable};
 
 /// The findings about one scenario.
@@ -99,7 +99,7 @@ impl<'a> Check<'a> {
                 &stream.name[..],
                 TrafficCheck {
                     sources: stream.source_count(),
-                    mean_flow_bytes: stream.flows().map(|flows| flows.supply.mean_bytes()),
+                    mean_flow_bytes: stream.flows().and_then(|flows| flows.supply.mean_bytes()),
                 },
             )
         });
@@ -176,7 +176,7 @@ impl fmt::Display for Check<'_> {
             let hellos = common
                 .hellos
                 .map_or("no hellos".into(), |hellos| format!("a hello every {}", hellos.interval));
-            let mode = if common.is_apart() { "live" } else { "simulated" };
+            let mode = if common.is_multi_process() { "live" } else { "simulated" };
             writeln!(f, "{mode:12}{hellos}; the daemon reacts in {}", common.reaction)?;
             writeln!(
                 f,
@@ -203,8 +203,11 @@ impl fmt::Display for Check<'_> {
             .iter()
             .filter_map(|stream| Some((printable(&stream.name), stream.flows()?)))
         {
-            let [mean, largest] =
-                [flows.supply.mean_bytes().round() as u64, flows.supply.largest()].map(units::size);
+            let Some(mean) = flows.supply.mean_bytes() else {
+                writeln!(f, "flows       {name}: started by its workload")?;
+                continue;
+            };
+            let [mean, largest] = [mean.round() as u64, flows.supply.largest()].map(units::size);
             let read = if flows.reading.is_empty() { "" } else { "; read with " };
             writeln!(
                 f,

@@ -35,7 +35,7 @@ pub(crate) fn to_json(value: &impl Serialize) -> Result<String, Error> {
 }
 
 /// Whether the user has asked to stop.
-#[derive(Clone)]
+#[derive(Clone, Default)]
 pub(crate) struct Interrupt(Arc<AtomicBool>);
 
 impl Interrupt {

@@ -52,10 +52,12 @@ impl Doctor {
 }
 
 fn start_fabric(backend: &str) -> Result<(), Error> {
-    let source = Source::parse("doctor".into(), TWO_ROUTERS.as_bytes())?;
+    let source = Source::parse("doctor".into(), TWO_ROUTERS.as_bytes(), &Default::default())?;
     let case = source.load(&[Override::new("doctor", "engine.backend", backend)])?;
     let (tables, settings) = (&case.plan.tables, &case.scenario.engine);
-    fabric::start(tables, &fabric::build_namespaces(tables, settings)?, settings, 0, None).map(drop)
+    let namespaces = fabric::build_namespaces(tables, settings)?;
+    fabric::start(tables.clone().into(), &case.registry, &namespaces, settings, case.daemon())
+        .map(drop)
 }
 
 impl fmt::Display for Doctor {

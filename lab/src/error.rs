@@ -5,9 +5,10 @@ use std::io::{self, IsTerminal};
 use std::ops::Range;
 
 use miette::{
-    Diagnostic, GraphicalReportHandler, GraphicalTheme, LabeledSpan, NamedSource, SourceCode,
+    GraphicalReportHandler, GraphicalTheme, LabeledSpan, MietteDiagnostic, NamedSource, Report,
 };
 use rustix::io::Errno;
+use serde::{Deserialize, Serialize};
 use xorfabric_proto::Invalid;
 
 use crate::printable::without_controls;
@@ -29,7 +30,7 @@ const SHORTAGES: [(Errno, &str); 4] = [
     (Errno::DQUOT, "make room within your quota, or write to another disk"),
 ];
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 enum Kind {
     Failed = 1,
     BadInput = 2,
@@ -40,12 +41,20 @@ enum Kind {
 }
 
 /// Why a command did not succeed.
-#[derive(Debug)]
+#[derive(Debug, Serialize, Deserialize)]
 pub struct Error {
     kind: Kind,
     message: String,
     remedy: Option<String>,
-    excerpt: Option<Box<(NamedSource<String>, Range<usize>)>>,
+    excerpt: Option<Box<Excerpt>>,
+}
+
+/// The place in a file that an error points at.
+#[derive(Debug, Serialize, Deserialize)]
+struct Excerpt {
+    file: String,
+    text: String,
+    span: Range<usize>,
 }
 
 impl Error {
@@ -116,7 +125,8 @@ impl Error {
         if text.lines().skip(line.saturating_sub(1)).take(3).all(is_short)
             && span.len() <= LONGEST_EXCERPT
         {
-            self.excerpt = Some(Box::new((NamedSource::new(file, without_controls(text)), span)));
+            self.excerpt =
+                Some(Box::new(Excerpt { file: file.into(), text: without_controls(text), span }));
         }
         self
     }
@@ -141,9 +151,20 @@ impl Error {
         let colored = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
         let theme =
             if colored { GraphicalTheme::unicode() } else { GraphicalTheme::unicode_nocolor() };
+        let diagnostic =
+            MietteDiagnostic { help: self.remedy.clone(), ..MietteDiagnostic::new(&self.message) };
+        let report = match self.excerpt.as_deref() {
+            Some(Excerpt { file, text, span }) => {
+                Report::new(diagnostic.with_label(LabeledSpan::underline(span.clone())))
+                    .with_source_code(NamedSource::new(file, text.clone()))
+            }
+            None => Report::new(diagnostic),
+        };
         let mut text = String::new();
         let handler = GraphicalReportHandler::new_themed(theme).with_wrap_lines(false);
-        handler.render_report(&mut text, self).map_or_else(|_| format!("{self}\n"), |()| text)
+        handler
+            .render_report(&mut text, report.as_ref())
+            .map_or_else(|_| format!("{self}\n"), |()| text)
     }
 }
 
@@ -154,20 +175,6 @@ impl Display for Error {
 }
 
 impl std::error::Error for Error {}
-
-impl Diagnostic for Error {
-    fn help(&self) -> Option<Box<dyn Display + '_>> {
-        Some(Box::new(self.remedy.as_ref()?))
-    }
-
-    fn source_code(&self) -> Option<&dyn SourceCode> {
-        Some(&self.excerpt.as_ref()?.0)
-    }
-
-    fn labels(&self) -> Option<Box<dyn Iterator<Item = LabeledSpan> + '_>> {
-        Some(Box::new(std::iter::once(LabeledSpan::underline(self.excerpt.as_ref()?.1.clone()))))
-    }
-}
 
 impl From<io::Error> for Error {
     fn from(error: io::Error) -> Self {

@@ -5,12 +5,14 @@ use std::hint::black_box;
 use xorfabric_proto::HostId;
 use xorfabric_proto::table::Tables;
 
-use crate::traffic::{self, application, probe::Probe};
-use crate::{Case, Error, Source, bcast};
+use crate::probe::{self, Probe};
+use crate::{Case, Error, Source};
 
 /// Loads a `scenario` that may name a `file` as `f`, and can read no other.
 pub fn load(scenario: &[u8], file: &[u8]) -> Result<Case, Error> {
-    Source::parse("fuzzed.toml".into(), scenario)?.with_only("f", file).load(&[])
+    Source::parse("fuzzed.toml".into(), scenario, &Default::default())?
+        .with_only("f", file)
+        .load(&[])
 }
 
 /// Those of a `case`.
@@ -20,6 +22,6 @@ pub fn tables(case: &Case) -> &Tables {
 
 /// Reads `bytes` as all that hosts take from the fabric: as an IP packet, and as its payload.
 pub fn read_datagram(bytes: &[u8]) {
-    black_box((traffic::stream_of(bytes), application::parse(bytes), bcast::is_ours(bytes)));
+    black_box(probe::label(bytes));
     black_box(Probe::parse(0, HostId::new(0), HostId::new(1), bytes));
 }

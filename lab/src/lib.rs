@@ -1,32 +1,43 @@
 //! Experiments: scenarios, traffic, measurement and reports, and fabrics that are left running.
 
+mod agent_file;
+mod api;
 mod bcast;
 mod bound;
 mod check;
 mod collector;
 mod console;
 mod cores;
+mod demo;
 mod doctor;
 mod document;
 mod error;
 mod fabric;
+mod fidelity;
 mod files;
 #[cfg(feature = "fuzzing")]
 pub mod fuzzing;
 mod import;
+mod joining;
 mod journey;
+mod map;
 mod metrics;
 mod pcap;
 mod perf;
+pub mod persistent;
 mod printable;
+mod probe;
+mod registry;
 mod report;
+mod results;
 mod router;
 mod routes;
 mod run;
 mod scenario;
-pub mod standing;
 pub mod testbed;
 mod traffic;
+mod units;
+mod workload;
 
 pub use bcast::{BroadcastOptions, broadcast};
 pub use bound::Bounds;
@@ -36,12 +47,12 @@ pub use doctor::Doctor;
 pub use error::Error;
 pub use pcap::capture_simulated;
 pub use perf::{PerfOptions, perf};
-#[doc(hidden)]
 pub use printable::printable;
+pub use registry::Registry;
 pub use report::rebuild_report;
 pub use router::{RouterOptions, serve_router};
 pub use routes::Routes;
 pub use run::{Experiment, RunOptions};
 pub use scenario::{Case, Override, Source, examples, scenario_schema};
-#[doc(hidden)]
 pub use traffic::serve_resident;
+pub use workload::{Context, NewFlow, Workload, WorkloadInfo};

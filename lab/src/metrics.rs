@@ -1,136 +1,139 @@
-//! The Prometheus endpoint of a fabric or a router. It only reads, and has no other route.
+//! The counters of a fabric or a router as metrics, and the Prometheus endpoint that serves them.
+//!
+//! They go through the `metrics` facade. The endpoint has a recorder of its own for each scrape, so the global one is
+//! left to a program that embeds xorfabric.
 
 use std::io;
 use std::net::{Ipv4Addr, SocketAddr, TcpListener};
 use std::sync::Arc;
+use std::time::Duration;
 
 use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
-use prometheus::proto::{Counter, Gauge, LabelPair, Metric, MetricFamily, MetricType};
-use prometheus::{TEXT_FORMAT, TextEncoder};
-use xorfabric_control::http;
-use xorfabric_dataplane::{Counters, LinkMeters, Meters, RouterStats};
+use metrics_exporter_prometheus::PrometheusBuilder;
+use xorfabric_dataplane::{Counters, LinkMeters, Meters, PortStats, RouterStats};
+use xorfabric_deploy::rpc::http;
 use xorfabric_proto::faults::Health;
 
-use crate::Error;
+use crate::{Error, Registry};
 
-/// The answer to one scrape.
-#[derive(Default)]
-pub(crate) struct Page {
-    /// The labels of all.
-    common: Vec<(&'static str, String)>,
-    families: Vec<MetricFamily>,
-}
+/// How often the global recorder gets the counters of something that stays up.
+const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 
 type Labels = Vec<(&'static str, String)>;
 
-impl Page {
-    /// A `name` that ends in `_total` is a counter's, and any other a gauge's.
-    fn add(&mut self, name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, f64)>) {
-        let is_counter = name.ends_with("_total");
-        let sample = |(labels, value): (Labels, f64)| {
-            let pair = |(name, value): (&str, String)| {
-                let mut pair = LabelPair::default();
-                pair.set_name(name.into());
-                pair.set_value(value);
-                pair
-            };
-            let (mut metric, mut counter, mut gauge) =
-                (Metric::default(), Counter::default(), Gauge::default());
-            metric.set_label(self.common.iter().cloned().chain(labels).map(pair).collect());
-            counter.set_value(value);
-            gauge.set_value(value);
-            if is_counter {
-                metric.set_counter(counter)
-            } else {
-                metric.set_gauge(gauge)
+/// One sample. The facade's counters are whole numbers, so a total of seconds is published as a gauge.
+enum Sample {
+    Count(u64),
+    Level(f64),
+}
+
+fn seconds(nanos: u64) -> Sample {
+    Sample::Level(nanos as f64 / 1e9)
+}
+
+fn publish(name: &str, help: &str, samples: impl IntoIterator<Item = (Labels, Sample)>) {
+    let name = format!("xorfabric_{name}");
+    for (index, (labels, sample)) in samples.into_iter().enumerate() {
+        match sample {
+            Sample::Count(_) if index == 0 => {
+                metrics::describe_counter!(name.clone(), help.to_owned())
             }
-            metric
-        };
-        let mut family = MetricFamily::default();
-        family.set_name(format!("xorfabric_{name}"));
-        family.set_help(help.into());
-        family.set_field_type(if is_counter { MetricType::COUNTER } else { MetricType::GAUGE });
-        family.set_metric(samples.into_iter().map(sample).collect());
-        self.families.extend((!family.get_metric().is_empty()).then_some(family));
-    }
-
-    fn add_counters(&mut self, counters: &Counters) {
-        let drops = counters
-            .drops
-            .iter()
-            .map(|(reason, count)| (vec![("reason", reason.into())], count as f64));
-        self.add("drops_total", "Frames that went no further.", drops);
-        let all = serde_json::json!(counters);
-        for (name, count) in all.as_object().into_iter().flatten() {
-            let help = format!("What results call fabric.{name}.");
-            self.add(
-                &format!("{name}_total"),
-                &help,
-                count.as_f64().map(|count| (Vec::new(), count)),
-            );
+            Sample::Level(_) if index == 0 => {
+                metrics::describe_gauge!(name.clone(), help.to_owned())
+            }
+            _ => {}
         }
-    }
-
-    pub(crate) fn of_fabric(name: &str, meters: &Meters) -> Self {
-        let mut page = Self { common: vec![("fabric", name.into())], ..Self::default() };
-        page.add_counters(&meters.counters);
-        let mut add = |name, help, figure: fn(&LinkMeters) -> Option<f64>| {
-            let labels = |link: &LinkMeters| {
-                vec![("from", link.from.to_string()), ("to", link.to.to_string())]
-            };
-            page.add(
-                name,
-                help,
-                meters.links.iter().filter_map(|link| Some((labels(link), figure(link)?))),
-            );
-        };
-        add("link_up", "Whether the sender holds that the link works.", |l| {
-            Some((l.health == Health::Up).into())
-        });
-        add("link_packets_total", "Frames with a packet.", |l| Some(l.packets as f64));
-        add("link_bytes_total", "The bytes of frames with a packet.", |l| Some(l.bytes as f64));
-        add("link_busy_seconds_total", "The time for which a paced link has sent.", |l| {
-            Some(l.busy_ns? as f64 / 1e9)
-        });
-        add("link_paused_seconds_total", "The time for which any lane was blocked.", |l| {
-            Some(l.paused_ns as f64 / 1e9)
-        });
-        add("link_queue_bytes", "What waits for the link.", |l| Some(l.queue_bytes as f64));
-        add("link_groups_total", "The groups that coding has started on the link.", |l| {
-            Some(l.groups as f64)
-        });
-        add("link_recovery_packets_total", "The packets that took it as a decoding path.", |l| {
-            Some(l.recovery_packets as f64)
-        });
-        page
-    }
-
-    /// With the name of the interface of each port.
-    pub(crate) fn of_router(interfaces: &[String], stats: &RouterStats) -> Self {
-        let mut page = Self::default();
-        page.add_counters(&stats.counters);
-        let mut add = |name, help, figure: fn(&xorfabric_dataplane::PortStats) -> f64| {
-            let ports = interfaces.iter().zip(&stats.ports);
-            page.add(
-                name,
-                help,
-                ports.map(|(name, port)| (vec![("interface", name.clone())], figure(port))),
-            );
-        };
-        add("port_received_frames_total", "Frames that have come.", |port| port.received as f64);
-        add("port_packets_total", "Frames with a packet that have left.", |port| {
-            port.packets as f64
-        });
-        add("port_bytes_total", "The bytes of those.", |port| port.bytes as f64);
-        add("port_paused_seconds_total", "The time for which any lane was paused.", |port| {
-            port.paused_ns as f64 / 1e9
-        });
-        page
+        match sample {
+            Sample::Count(count) => metrics::counter!(name.clone(), &labels).absolute(count),
+            Sample::Level(level) => metrics::gauge!(name.clone(), &labels).set(level),
+        }
     }
 }
 
-/// The address that the value of `--metrics` means. A port alone is on loopback.
+fn publish_counters(common: &Labels, counters: &Counters) {
+    let by_reason = |(reason, count): (&str, u64)| {
+        ([&common[..], &[("reason", reason.into())]].concat(), Sample::Count(count))
+    };
+    publish("drops_total", "Frames that went no further.", counters.drops.iter().map(by_reason));
+    for (name, count) in serde_json::json!(counters).as_object().into_iter().flatten() {
+        let sample = count.as_u64().map(|count| (common.clone(), Sample::Count(count)));
+        publish(&format!("{name}_total"), &format!("What results call fabric.{name}."), sample);
+    }
+}
+
+/// Publishes the `meters` of a fabric to the current recorder, each with these `common` labels.
+pub(crate) fn publish_fabric(common: Labels, meters: &Meters) {
+    publish_counters(&common, &meters.counters);
+    let of_links = |name, help, sample: fn(&LinkMeters) -> Option<Sample>| {
+        let labels = |link: &LinkMeters| {
+            [&common[..], &[("from", link.from.to_string()), ("to", link.to.to_string())]].concat()
+        };
+        publish(
+            name,
+            help,
+            meters.links.iter().filter_map(|link| Some((labels(link), sample(link)?))),
+        );
+    };
+    of_links("link_up", "Whether the sender holds that the link works.", |link| {
+        Some(Sample::Level((link.health == Health::Up).into()))
+    });
+    of_links("link_packets_total", "Frames with a packet.", |link| {
+        Some(Sample::Count(link.packets))
+    });
+    of_links("link_bytes_total", "The bytes of frames with a packet.", |link| {
+        Some(Sample::Count(link.bytes))
+    });
+    of_links("link_busy_seconds_total", "The time for which a paced link has sent.", |link| {
+        link.busy_ns.map(seconds)
+    });
+    of_links("link_paused_seconds_total", "The time for which any lane was blocked.", |link| {
+        Some(seconds(link.paused_ns))
+    });
+    of_links("link_queue_bytes", "What waits for the link.", |link| {
+        Some(Sample::Level(link.queue_bytes as f64))
+    });
+    of_links("link_groups_total", "The groups that coding has started on the link.", |link| {
+        Some(Sample::Count(link.groups))
+    });
+    of_links(
+        "link_recovery_packets_total",
+        "The packets that took it as a decoding path.",
+        |link| Some(Sample::Count(link.recovery_packets)),
+    );
+}
+
+/// Publishes the `stats` of a router whose ports have these `interfaces` to the current recorder.
+pub(crate) fn publish_router(interfaces: &[String], stats: &RouterStats) {
+    publish_counters(&Vec::new(), &stats.counters);
+    let of_ports = |name, help, sample: fn(&PortStats) -> Sample| {
+        let ports = interfaces.iter().zip(&stats.ports);
+        publish(
+            name,
+            help,
+            ports.map(|(name, port)| (vec![("interface", name.clone())], sample(port))),
+        );
+    };
+    of_ports("port_received_frames_total", "Frames that have come.", |port| {
+        Sample::Count(port.received)
+    });
+    of_ports("port_packets_total", "Frames with a packet that have left.", |port| {
+        Sample::Count(port.packets)
+    });
+    of_ports("port_bytes_total", "The bytes of those.", |port| Sample::Count(port.bytes));
+    of_ports("port_paused_seconds_total", "The time for which any lane was paused.", |port| {
+        seconds(port.paused_ns)
+    });
+}
+
+/// Returns what `publish` publishes, in Prometheus's text format. There, a total of seconds is a counter.
+fn render(publish: impl FnOnce() -> io::Result<()>) -> io::Result<String> {
+    let recorder = PrometheusBuilder::new().build_recorder();
+    metrics::with_local_recorder(&recorder, publish)?;
+    Ok(recorder.handle().render().replace("_total gauge\n", "_total counter\n"))
+}
+
+/// Returns the address that the value of `--metrics` means. A port alone is on loopback.
 pub(crate) fn address(text: &str) -> Result<SocketAddr, Error> {
     let port = text.trim_start_matches("localhost").trim_start_matches(':').parse::<u16>();
     port.map(|port| (Ipv4Addr::LOCALHOST, port).into()).or_else(|_| text.parse()).map_err(|_| {
@@ -140,30 +143,38 @@ pub(crate) fn address(text: &str) -> Result<SocketAddr, Error> {
     })
 }
 
-/// Serves what `read` gives at `/metrics`, on a thread of its own and for as long as the process lives. Gives the
-/// address, with its port filled in.
-pub(crate) fn serve(
-    address: SocketAddr,
-    read: impl Fn() -> io::Result<Page> + Send + Sync + 'static,
-) -> Result<SocketAddr, Error> {
+/// Exports what `publish` publishes, for as long as the process lives: to the global recorder if the `registry` asks
+/// for that, and at `/metrics` of an `address` if there is one. Returns that address, with its port filled in.
+pub(crate) fn export(
+    registry: &Registry,
+    address: Option<SocketAddr>,
+    publish: impl Fn() -> io::Result<()> + Send + Sync + 'static,
+) -> Result<Option<SocketAddr>, Error> {
+    let publish = Arc::new(publish);
+    if registry.publishes_metrics {
+        let publish = publish.clone();
+        std::thread::Builder::new().name("metrics".into()).spawn(move || {
+            loop {
+                // An agent has no counters while it is in no fabric.
+                let _ = publish();
+                std::thread::sleep(PUBLISH_EVERY);
+            }
+        })?;
+    }
+    let Some(address) = address else { return Ok(None) };
     let listener = TcpListener::bind(address)
         .and_then(|listener| listener.set_nonblocking(true).map(|()| listener));
     let listener = listener.map_err(|error| {
         Error::during(format!("serve metrics at {address}"))(error)
             .remedy("give `--metrics` another port, or 0 for any")
     })?;
-    let (address, read, runtime) = (listener.local_addr()?, Arc::new(read), http::runtime()?);
+    let (address, runtime) = (listener.local_addr()?, http::runtime()?);
     if !address.ip().is_loopback() {
         tracing::warn!("anyone who can reach {address} can read the metrics");
     }
-    let scrape = async move || {
-        let text = read().and_then(|page| {
-            TextEncoder::new().encode_to_string(&page.families).map_err(io::Error::other)
-        });
-        match text {
-            Ok(text) => ([(header::CONTENT_TYPE, TEXT_FORMAT)], text).into_response(),
-            Err(error) => (StatusCode::SERVICE_UNAVAILABLE, error.to_string()).into_response(),
-        }
+    let scrape = async move || match render(&*publish) {
+        Ok(text) => ([(header::CONTENT_TYPE, "text/plain; version=0.0.4")], text).into_response(),
+        Err(error) => (StatusCode::SERVICE_UNAVAILABLE, error.to_string()).into_response(),
     };
     let api = axum::Router::new().route("/metrics", axum::routing::get(scrape));
     let serving = async { axum::serve(tokio::net::TcpListener::from_std(listener)?, api).await };
@@ -172,24 +183,30 @@ pub(crate) fn serve(
             .block_on(serving)
             .unwrap_or_else(|error| tracing::warn!("metrics are no longer served: {error}"));
     })?;
-    Ok(address)
+    tracing::info!("metrics are at http://{address}/metrics");
+    Ok(Some(address))
 }
 
 #[cfg(test)]
 mod tests {
-    use xorfabric_proto::build;
-
     use super::*;
 
     #[test]
-    fn a_name_cannot_end_its_label() {
-        let stats = build!(RouterStats { ports: vec![Default::default()] });
-        let page = Page::of_router(&["a\"} 1\nb\\".into()], &stats);
-        let text = TextEncoder::new().encode_to_string(&page.families).unwrap();
+    fn a_name_cannot_end_its_label_and_seconds_are_a_counter() {
+        let stats = RouterStats {
+            ports: vec![PortStats { paused_ns: 1_500_000, ..Default::default() }],
+            ..Default::default()
+        };
+        let text = render(|| {
+            publish_router(&["a\"} 1\nb\\".into()], &stats);
+            Ok(())
+        })
+        .unwrap();
         assert!(
-            text.contains(r#"xorfabric_port_packets_total{interface="a\"} 1\nb\\"} 0"#),
+            text.contains(r#"xorfabric_port_paused_seconds_total{interface="a\"} 1\nb\\"} 0.0015"#),
             "{text}"
         );
+        assert!(text.contains("# TYPE xorfabric_port_paused_seconds_total counter\n"), "{text}");
     }
 
     #[test]

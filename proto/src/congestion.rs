@@ -2,11 +2,76 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::{Bytes, Lane, LaneSet};
+use crate::mechanism::Chosen;
+use crate::{Bytes, Lane, LaneSet, Rate, Time};
+
+/// The path of a sender, by which congestion control scales its defaults. All bytes are those on the wire.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Path {
+    /// The rate of the sender's link.
+    pub line_rate: Rate,
+    /// The base RTT, which is at least that of the longest path over the topology's usual links.
+    pub base_rtt: Time,
+    /// The length of the longest frame.
+    pub frame: Bytes,
+}
+
+impl Path {
+    /// Returns the path with these three properties.
+    pub fn new(line_rate: Rate, base_rtt: Time, frame: Bytes) -> Self {
+        Self { line_rate, base_rtt, frame }
+    }
+
+    /// Returns the bandwidth-delay product: the bytes that the sender's link carries in one base RTT.
+    pub fn bdp(&self) -> Bytes {
+        self.line_rate.bytes_in(self.base_rtt)
+    }
+}
+
+/// The feedback that a congestion control needs from receivers and routers.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub enum Signal {
+    /// Each packet gets an ACK, which gives its RTT.
+    Rtt,
+    /// Each ACK also has its packet's one-way queueing delay.
+    QueueingDelay,
+    /// Routers mark packets, and each ACK echoes its packet's ECN mark.
+    Ecn,
+    /// Packets carry INT, and each ACK has the queue and the load of every link of the path.
+    Int,
+    /// Routers mark packets, and the receiver answers marks with CNPs that are at least this far apart.
+    Cnp(Time),
+}
+
+impl Signal {
+    /// Returns whether routers must mark packets.
+    pub fn needs_marks(self) -> bool {
+        matches!(self, Self::Ecn | Self::Cnp(_))
+    }
+}
+
+/// The congestion control of the adapters.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct RateControl {
+    /// The algorithm. The keys that it lacks follow each sender's path.
+    pub algorithm: Chosen,
+    /// The feedback that the algorithm needs on a usual path.
+    pub signal: Signal,
+    /// The base RTT of all senders, unless each has that of its own path.
+    pub base_rtt: Option<Time>,
+    /// The length of the longest frame on the wire.
+    pub frame: Bytes,
+}
+
+impl RateControl {
+    /// The longest base RTT. Timestamps are compared within nine minutes, which must hold many RTTs.
+    pub const LONGEST_BASE_RTT: Time = Time::millis(10_000);
+}
 
 /// The limits on what waits at one port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Buffers {
     /// The bytes of lossy lanes that may wait to leave by the port.
     pub buffer: Bytes,
@@ -22,7 +87,6 @@ pub struct Buffers {
 /// The buffer of one ingress port, as its lossless lanes share it by dynamic thresholds (Choudhury and
 /// Hahne, 1998).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Pooling {
     /// The lanes that share it.
     pub lanes: LaneSet,
@@ -47,7 +111,6 @@ impl Pooling {
 
 /// How F-PFC sets its rates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct FinePfc {
     /// The backlog at which it holds an ingress port's lane.
     pub target: Bytes,
@@ -59,7 +122,6 @@ pub struct FinePfc {
 
 /// How packets are marked as they leave a lane, by what still waits there.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Marking {
     /// Up to this, none is.
     pub min: Bytes,

@@ -5,8 +5,9 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::condition::Condition;
 use crate::routes::Routes;
-use crate::spans::{Exit, PortCoding};
+use crate::spans::{PortCoding, RouterPort};
 use crate::{NodeId, Time};
 
 /// A link, known by its ends.
@@ -33,7 +34,6 @@ pub type Links = BTreeSet<LinkId>;
 /// What a fault hits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Target {
     /// Both directions of one link.
     Link(LinkId),
@@ -60,41 +60,6 @@ impl fmt::Display for Target {
     }
 }
 
-/// What a link really is, from the best to the worst.
-#[derive(
-    Clone,
-    Copy,
-    Debug,
-    Default,
-    PartialEq,
-    Eq,
-    PartialOrd,
-    Ord,
-    Serialize,
-    Deserialize,
-    schemars::JsonSchema,
-)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Condition {
-    /// It works.
-    Up,
-    /// It works, but a node keeps the other end from sending: see [`Conditions::storms`].
-    PauseStorm,
-    /// It loses every frame, but has its carrier.
-    Blackhole,
-    /// It has no carrier, which both ends see at once.
-    #[default]
-    Down,
-}
-
-impl Condition {
-    /// Whether it carries no frames.
-    pub fn has_failed(self) -> bool {
-        self > Self::PauseStorm
-    }
-}
-
 impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
@@ -109,7 +74,6 @@ impl fmt::Display for Condition {
 /// What a node believes of a link, from the best to the worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Health {
     /// It carries packets.
     #[default]
@@ -122,7 +86,6 @@ pub enum Health {
 
 /// One change to a fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Fault {
     /// What changes.
     pub target: Target,
@@ -173,7 +136,6 @@ impl Conditions {
 
 /// What an engine tells the daemon when the health of a link has changed.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Report {
     /// The links that either end holds to be down.
     pub down: Links,
@@ -186,7 +148,6 @@ pub struct Report {
 
 /// The daemon's answer.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Update {
     /// The links that the routes avoid.
     pub avoided: Links,
@@ -199,7 +160,7 @@ pub struct Update {
     /// For each router and each of its ports, what coding now has to go by. Empty if nothing is coded.
     pub coding: Vec<Vec<PortCoding>>,
     /// Both directions of the links that its decoding paths avoid, in order.
-    pub failed_exits: Vec<Exit>,
+    pub failed_exits: Vec<RouterPort>,
 }
 
 #[cfg(test)]

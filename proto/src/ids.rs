@@ -125,6 +125,22 @@ impl TryFrom<String> for NodeId {
     }
 }
 
+/// The number of a reliable flow, which no other flow of the run has. It has no part in choosing the flow's path.
+#[derive(
+    Clone,
+    Copy,
+    Debug,
+    Default,
+    PartialEq,
+    Eq,
+    PartialOrd,
+    Ord,
+    Hash,
+    serde::Serialize,
+    serde::Deserialize,
+)]
+pub struct FlowId(pub u32);
+
 #[cfg(test)]
 mod tests {
     use super::*;

@@ -5,7 +5,6 @@ use std::fmt::Display;
 /// A bad setting. Whoever read the file turns the key into a line.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{key}: {cause}; {remedy}")]
-#[non_exhaustive]
 pub struct Invalid {
     /// The dotted path of the setting, such as `topology.link[2].ends[0]`.
     pub key: String,
@@ -19,6 +18,12 @@ impl Invalid {
     /// An error from its three parts.
     pub fn new(key: impl Display, cause: impl Display, remedy: impl Display) -> Self {
         Self { key: key.to_string(), cause: cause.to_string(), remedy: remedy.to_string() }
+    }
+
+    /// Returns the error with its key moved into the table at the dotted path `table`.
+    #[must_use]
+    pub fn under(self, table: &str) -> Self {
+        Self { key: format!("{table}.{}", self.key).trim_end_matches('.').into(), ..self }
     }
 
     /// An error for a `word` that is not among the `known` ones.

@@ -10,7 +10,6 @@ use crate::{PortId, Time};
 
 /// All that such a router is told.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct IpTable {
     /// Its classes, buffers and INT, as in a fabric without hosts.
     pub common: Common,
@@ -31,7 +30,6 @@ pub type NextHop = (PortId, IpAddr);
 
 /// One port.
 #[derive(Clone, Debug, Default, PartialEq)]
-#[non_exhaustive]
 pub struct IpPort {
     /// Its rate, MTU and headroom. The peer means nothing.
     pub table: PortTable,
@@ -47,7 +45,6 @@ pub struct IpPort {
 
 /// What a port does about INT. A packet is stamped if either of its ports has any role.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct IntRoles {
     /// Packets that come in by it are given INT's headers.
     pub source: bool,

@@ -127,6 +127,7 @@ impl FromIterator<Lane> for LaneSet {
 /// The priorities of a fabric. A class's routing lanes are consecutive.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LanePlan {
+    classes: Vec<u8>,
     per_class: u8,
     first_of_class: [Lane; Lane::COUNT],
     routing_lane: [Option<u8>; Lane::COUNT],
@@ -145,6 +146,7 @@ impl LanePlan {
             _ => Lane::new(rank * per_class),
         };
         let mut plan = Self {
+            classes: classes.into(),
             per_class: per_class as u8,
             first_of_class: [first(0, *classes.first()?); Lane::COUNT],
             ..Self::default()
@@ -178,6 +180,11 @@ impl LanePlan {
             && self.first_of_class.iter().all(|first| is_first(first.index()))
             && self.routing_lane.iter().enumerate().all(is_in_a_class)
             && self.recovery.is_none_or(|lane| self.routing_lane(lane).is_none())
+    }
+
+    /// Returns the classes that have lanes of their own.
+    pub fn classes(&self) -> &[u8] {
+        &self.classes
     }
 
     /// The number of routing lanes of each class.

@@ -11,7 +11,6 @@ use crate::{NodeId, PortId, RouterId};
 /// What taking a choice means for a packet. The deadlock proof relies on routers keeping to this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Role {
     /// It is preferred, but a packet leaves it if the lane stays blocked.
     Tentative,
@@ -23,7 +22,6 @@ pub enum Role {
 
 /// One way out of a router.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Choice {
     /// The egress port.
     pub port: PortId,

@@ -6,30 +6,37 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::wire::coding::{MAX_PATHS, MAX_SPAN_TURNS, MAX_TURNS};
 use crate::{Bytes, HostId, PortId, Rate, RouterId, Time};
+
+/// The most decoding paths around a span.
+pub const MAX_PATHS: usize = 4;
+
+/// The most turns in a course.
+pub const MAX_TURNS: usize = 15;
+
+/// The most in that of a coded frame.
+pub const MAX_SPAN_TURNS: usize = 3;
 
 /// The most spans that start at one port.
 pub const MAX_SPANS: usize = 8;
 
 /// A router, and the port by which a way leaves it.
-pub type Exit = (RouterId, PortId);
+pub type RouterPort = (RouterId, PortId);
 
 /// The name of a span.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
-#[non_exhaustive]
 pub struct SpanId {
     /// Where it starts.
-    pub exit: Exit,
+    pub exit: RouterPort,
     /// Its place among that port's spans. The link alone is 0.
     pub number: u8,
 }
 
 impl SpanId {
     /// The span with this `number` among those that start at `exit`.
-    pub fn new(exit: Exit, number: usize) -> Self {
+    pub fn new(exit: RouterPort, number: usize) -> Self {
         Self { exit, number: number as u8 }
     }
 
@@ -42,7 +49,6 @@ impl SpanId {
 
 /// All that one port knows of coding.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct PortCoding {
     /// The spans that start with its link, by their numbers.
     pub spans: Vec<Span>,
@@ -74,12 +80,11 @@ impl PortCoding {
 
 /// A span, as its encoder knows it.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Span {
     /// The routing lane on which a far span starts.
     pub lane: u8,
     /// Its links after the first, each with its routing lane.
-    pub onward: Vec<(Exit, u8)>,
+    pub onward: Vec<(RouterPort, u8)>,
     /// The hosts whose packets have no other way than a far span, once they have taken its first link.
     pub hosts: HostSet,
     /// The ways to its decoder that take none of its links.
@@ -96,7 +101,6 @@ pub struct Span {
 
 /// A span, as its decoder knows it. Fields that [`Span`] has too are the same.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct SpanEnd {
     /// Its name.
     pub id: SpanId,
@@ -116,10 +120,9 @@ pub struct SpanEnd {
 
 /// A way from the start of a span to its end that avoids it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct DecodingPath {
     /// Its links.
-    pub exits: Vec<Exit>,
+    pub exits: Vec<RouterPort>,
     /// The bytes that may be on it, unacknowledged. Every link has reserved that much.
     pub window: Bytes,
     /// The rate of its slowest link.

@@ -1,7 +1,7 @@
 use std::num::NonZero;
 
 use clap::Args;
-use xorfabric_lab::{BroadcastOptions, Error, Source, broadcast};
+use xorfabric_lab::{BroadcastOptions, Error, Registry, Source, broadcast};
 
 use super::{CollectorFlag, Format, ScenarioFlags};
 
@@ -47,14 +47,22 @@ pub(crate) struct Bcast {
 }
 
 impl Bcast {
-    pub(super) fn run(self) -> Result<(), Error> {
-        let mut options = BroadcastOptions::default();
-        (options.sim, options.set, options.algorithms) =
-            (self.sim, self.scenario.set, self.algorithm);
-        (options.root, options.hosts, options.sizes) = (self.root, self.hosts, self.sizes);
-        (options.piece, options.class, options.rounds) = (self.piece, self.class, self.rounds);
-        (options.tree, options.json, options.strict) = (self.tree, self.format.json, self.strict);
-        options.allow_remote_collector = self.collector.allow_remote_collector;
-        broadcast(&Source::open(&self.scenario.file)?, &options)
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        let options = BroadcastOptions {
+            sim: self.sim,
+            set: self.scenario.set,
+            algorithms: self.algorithm,
+            root: self.root,
+            hosts: self.hosts,
+            sizes: self.sizes,
+            piece: self.piece,
+            class: self.class,
+            rounds: self.rounds,
+            allow_remote_collector: self.collector.allow_remote_collector,
+            tree: self.tree,
+            json: self.format.json,
+            strict: self.strict,
+        };
+        broadcast(&Source::open(&self.scenario.file, registry)?, &options)
     }
 }

@@ -1,5 +1,5 @@
 use clap::Args;
-use xorfabric_lab::{Bounds, Error};
+use xorfabric_lab::{Bounds, Error, Registry};
 
 use super::{Format, ScenarioFlags};
 
@@ -13,7 +13,7 @@ pub(crate) struct Bound {
 }
 
 impl Bound {
-    pub(super) fn run(self) -> Result<(), Error> {
-        self.format.show(&Bounds::new(&self.scenario.load()?))
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        self.format.show(&Bounds::new(&self.scenario.load(registry)?))
     }
 }

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use xorfabric_lab::{Error, Source, capture_simulated, standing};
+use xorfabric_lab::{Error, Registry, Source, capture_simulated, persistent};
 
 /// Write the frames on one link as pcapng: of a running fabric until Ctrl-C, or of a simulated run
 #[derive(Args)]
@@ -26,11 +26,17 @@ pub(crate) struct Capture {
 }
 
 impl Capture {
-    pub(super) fn run(self) -> Result<(), Error> {
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
         let Self { name, place, file, count, sim, set } = self;
         match sim {
-            true => capture_simulated(&Source::open(name.as_ref())?, &set, &place, &file, count),
-            false => standing::capture(&name, &place, &file, count),
+            true => capture_simulated(
+                &Source::open(name.as_ref(), registry)?,
+                &set,
+                &place,
+                &file,
+                count,
+            ),
+            false => persistent::capture(registry, &name, &place, &file, count),
         }
     }
 }

@@ -1,5 +1,5 @@
 use clap::Args;
-use xorfabric_lab::Error;
+use xorfabric_lab::{Error, Registry};
 
 use super::{Format, ScenarioFlags};
 
@@ -13,8 +13,8 @@ pub(crate) struct Check {
 }
 
 impl Check {
-    pub(super) fn run(self) -> Result<(), Error> {
-        let case = self.scenario.load()?;
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        let case = self.scenario.load(registry)?;
         let check = xorfabric_lab::Check::new(&case)?;
         self.format.show(&check)?;
         check.verdict()

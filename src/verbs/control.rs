@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use xorfabric_lab::{Error, Source, testbed};
+use xorfabric_lab::{Error, Registry, Source, testbed};
 
 use super::{CertificatesFlag, CollectorFlag, ScenarioFlags};
 
@@ -17,17 +17,17 @@ pub(crate) struct Control {
     tls: CertificatesFlag,
     #[command(flatten)]
     collector: CollectorFlag,
-    #[arg(long, hide = true)]
-    for_engine: bool,
 }
 
 impl Control {
-    pub(super) fn run(self) -> Result<(), Error> {
-        let mut options = testbed::ControlOptions::default();
-        (options.set, options.listen) = (self.scenario.set, self.listen);
-        (options.certificates, options.is_for_engine) = (self.tls.certificates, self.for_engine);
-        options.allow_remote_collector = self.collector.allow_remote_collector;
-        testbed::serve_control(&Source::open(&self.scenario.file)?, &options)
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        let options = testbed::ControlOptions {
+            set: self.scenario.set,
+            listen: self.listen,
+            certificates: self.tls.certificates,
+            allow_remote_collector: self.collector.allow_remote_collector,
+        };
+        testbed::serve_control(&Source::open(&self.scenario.file, registry)?, &options)
     }
 }
 
@@ -42,7 +42,7 @@ pub(crate) struct Certificates {
 }
 
 impl Certificates {
-    pub(super) fn run(self) -> Result<(), Error> {
+    pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
         testbed::make_certificates(&self.folder)
     }
 }

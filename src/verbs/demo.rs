@@ -1,5 +1,5 @@
 use clap::Args;
-use xorfabric_lab::{Error, Experiment};
+use xorfabric_lab::{Error, Experiment, Registry};
 
 use super::run::RunFlags;
 
@@ -11,7 +11,7 @@ pub(crate) struct Demo {
 }
 
 impl Demo {
-    pub(super) fn run(self) -> Result<(), Error> {
-        Experiment::demo(self.flags.into())?.run()
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        Experiment::demo(self.flags.into(), registry)?.run()
     }
 }

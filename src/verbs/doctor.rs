@@ -1,5 +1,5 @@
 use clap::Args;
-use xorfabric_lab::Error;
+use xorfabric_lab::{Error, Registry};
 
 use super::Format;
 
@@ -11,7 +11,7 @@ pub(crate) struct Doctor {
 }
 
 impl Doctor {
-    pub(super) fn run(self) -> Result<(), Error> {
+    pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
         self.format.show(&xorfabric_lab::Doctor::examine())
     }
 }

@@ -1,5 +1,5 @@
 use clap::Args;
-use xorfabric_lab::{Error, standing};
+use xorfabric_lab::{Error, Registry, persistent};
 
 /// Remove a running fabric
 #[derive(Args)]
@@ -9,7 +9,7 @@ pub(crate) struct Down {
 }
 
 impl Down {
-    pub(super) fn run(self) -> Result<(), Error> {
-        standing::down(&self.name)
+    pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
+        persistent::down(&self.name)
     }
 }

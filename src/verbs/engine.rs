@@ -1,5 +1,5 @@
 use clap::Args;
-use xorfabric_lab::{Error, standing};
+use xorfabric_lab::{Error, Registry, persistent};
 
 /// The engine of a running fabric. Only `up` starts it
 #[derive(Args)]
@@ -11,7 +11,20 @@ pub(crate) struct Engine {
 }
 
 impl Engine {
-    pub(super) fn run(self) -> Result<(), Error> {
-        standing::serve_engine(&self.name, self.metrics)
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        persistent::serve_engine(registry, &self.name, self.metrics)
+    }
+}
+
+/// The control daemon of a running fabric. Only `up` starts it
+#[derive(Args)]
+pub(crate) struct Daemon {
+    /// The fabric's name
+    name: String,
+}
+
+impl Daemon {
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        persistent::serve_daemon(registry, &self.name)
     }
 }

@@ -1,5 +1,5 @@
 use clap::Args;
-use xorfabric_lab::{Error, examples, print};
+use xorfabric_lab::{Error, Registry, examples, print};
 
 /// List the built-in scenarios, or print one to start your own from
 #[derive(Args)]
@@ -9,7 +9,7 @@ pub(crate) struct Examples {
 }
 
 impl Examples {
-    pub(super) fn run(self) -> Result<(), Error> {
+    pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
         match &self.name {
             Some(name) => print(examples::text(name)?),
             None => print(examples::list()),

@@ -1,7 +1,7 @@
 use std::ffi::OsString;
 
 use clap::Args;
-use xorfabric_lab::{Error, standing};
+use xorfabric_lab::{Error, Registry, persistent};
 
 /// Run a program on a node of a running fabric, and pass on its exit code
 #[derive(Args)]
@@ -16,7 +16,7 @@ pub(crate) struct Exec {
 }
 
 impl Exec {
-    pub(super) fn run(self) -> Result<(), Error> {
-        match standing::exec(&self.name, &self.node, &self.command[0], &self.command[1..])? {}
+    pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
+        match persistent::exec(&self.name, &self.node, &self.command[0], &self.command[1..])? {}
     }
 }

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use xorfabric_lab::{Error, testbed};
+use xorfabric_lab::{Error, Registry, testbed};
 
 use super::CertificatesFlag;
 
@@ -16,7 +16,7 @@ pub(crate) struct Hosts {
 }
 
 impl Hosts {
-    pub(super) fn run(self) -> Result<(), Error> {
-        testbed::serve_hosts(&self.config, self.tls.certificates.as_deref())
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        testbed::serve_hosts(registry, &self.config, self.tls.certificates.as_deref())
     }
 }

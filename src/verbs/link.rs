@@ -1,5 +1,5 @@
 use clap::Args;
-use xorfabric_lab::{Error, standing};
+use xorfabric_lab::{Error, Registry, persistent};
 
 /// Cut, repair or change a link of a running fabric
 #[derive(Args)]
@@ -18,7 +18,7 @@ pub(crate) struct Link {
 }
 
 impl Link {
-    pub(super) fn run(self) -> Result<(), Error> {
-        standing::link(&self.name, [&self.a, &self.b], &self.action, &self.values)
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        persistent::link(registry, &self.name, [&self.a, &self.b], &self.action, &self.values)
     }
 }

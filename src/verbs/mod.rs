@@ -31,8 +31,23 @@ mod up;
 use std::fmt::Display;
 use std::path::PathBuf;
 
-use clap::{Args, Subcommand};
-use xorfabric_lab::{Case, Error, Override, Source, print, print_json};
+use clap::{Args, Parser, Subcommand};
+use xorfabric_lab::{Case, Error, Override, Registry, Source, print, print_json};
+
+/// A lossless, network-coded fabric of software routers, live or in virtual time.
+///
+/// Start with `xorfabric demo`.
+#[derive(Parser)]
+#[command(
+    version,
+    after_help = "Exit codes: 0 done, 1 failed, 2 bad input, 3 not faithful (with --strict), 4 the tables can deadlock, 130 interrupted."
+)]
+pub(crate) struct Arguments {
+    #[command(subcommand)]
+    pub(crate) verb: Verb,
+    #[command(flatten)]
+    pub(crate) log: crate::log::Flags,
+}
 
 macro_rules! verbs {
     ($($(#[$attribute:meta])* $name:ident($type:ty),)*) => {
@@ -42,9 +57,9 @@ macro_rules! verbs {
         }
 
         impl Verb {
-            pub(crate) fn run(self) -> Result<(), Error> {
+            pub(crate) fn run(self, registry: &Registry) -> Result<(), Error> {
                 match self {
-                    $(Self::$name(verb) => verb.run(),)*
+                    $(Self::$name(verb) => verb.run(registry),)*
                 }
             }
         }
@@ -84,6 +99,8 @@ verbs! {
     #[command(hide = true)]
     Engine(engine::Engine),
     #[command(hide = true)]
+    Daemon(engine::Daemon),
+    #[command(hide = true)]
     Resident(resident::Resident),
     #[command(hide = true)]
     Rsh(mpirun::Rsh),
@@ -99,13 +116,9 @@ struct ScenarioFlags {
 }
 
 impl ScenarioFlags {
-    fn load(&self) -> Result<Case, Error> {
-        self.load_for(false)
-    }
-
-    fn load_for(&self, is_live: bool) -> Result<Case, Error> {
+    fn load(&self, registry: &Registry) -> Result<Case, Error> {
         let sets = Override::from_sets(&self.set)?;
-        Source::open(&self.file)?.load_for(&sets, is_live).inspect(Case::warn)
+        Source::open(&self.file, registry)?.load(&sets).inspect(Case::warn)
     }
 }
 

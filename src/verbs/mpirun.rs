@@ -1,7 +1,7 @@
 use std::ffi::OsString;
 
 use clap::Args;
-use xorfabric_lab::{Error, standing};
+use xorfabric_lab::{Error, Registry, persistent};
 
 /// Run an MPI program with a rank on each host of a running fabric, and pass on its exit code
 #[derive(Args)]
@@ -14,8 +14,8 @@ pub(crate) struct Mpirun {
 }
 
 impl Mpirun {
-    pub(super) fn run(self) -> Result<(), Error> {
-        match standing::mpirun(&self.name, &self.command)? {}
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        match persistent::mpirun(registry, &self.name, &self.command)? {}
     }
 }
 
@@ -31,8 +31,8 @@ pub(crate) struct Rsh {
 }
 
 impl Rsh {
-    pub(super) fn run(self) -> Result<(), Error> {
+    pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
         let arguments = ["-c".into(), self.words.join(" ".as_ref())];
-        match standing::exec(&self.fabric, &self.host, "/bin/sh".as_ref(), &arguments)? {}
+        match persistent::exec(&self.fabric, &self.host, "/bin/sh".as_ref(), &arguments)? {}
     }
 }

@@ -1,7 +1,7 @@
 use std::net::IpAddr;
 
 use clap::{ArgGroup, Args};
-use xorfabric_lab::{Error, PerfOptions};
+use xorfabric_lab::{Error, PerfOptions, Registry};
 
 /// Measure throughput and latency between two hosts, with iperf3's flags
 #[derive(Args)]
@@ -64,17 +64,24 @@ pub(crate) struct Perf {
 }
 
 impl Perf {
-    pub(super) fn run(self) -> Result<(), Error> {
-        let mut options = PerfOptions::default();
-        (options.client, options.port, options.bind) = (self.client, self.port, self.bind);
-        options.ipv6 = (self.version4 || self.version6).then_some(self.version6);
-        (options.interval, options.json, options.one_off) =
-            (self.interval, self.json, self.one_off);
-        (options.udp, options.bitrate, options.time) = (self.udp, self.bitrate, self.time);
-        (options.length, options.parallel, options.reverse) =
-            (self.length, self.parallel, self.reverse);
-        (options.dscp, options.congestion, options.round_trip) =
-            (self.dscp, self.congestion, self.round_trip);
-        xorfabric_lab::perf(&options)
+    pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
+        xorfabric_lab::perf(&PerfOptions {
+            client: self.client,
+            port: self.port,
+            bind: self.bind,
+            ipv6: (self.version4 || self.version6).then_some(self.version6),
+            interval: self.interval,
+            json: self.json,
+            one_off: self.one_off,
+            udp: self.udp,
+            bitrate: self.bitrate,
+            time: self.time,
+            length: self.length,
+            parallel: self.parallel,
+            reverse: self.reverse,
+            dscp: self.dscp,
+            congestion: self.congestion,
+            round_trip: self.round_trip,
+        })
     }
 }

@@ -1,5 +1,5 @@
 use clap::Args;
-use xorfabric_lab::{Error, standing};
+use xorfabric_lab::{Error, Registry, persistent};
 
 /// Ping every pair of hosts of a running fabric
 #[derive(Args)]
@@ -9,7 +9,7 @@ pub(crate) struct Pingall {
 }
 
 impl Pingall {
-    pub(super) fn run(self) -> Result<(), Error> {
-        standing::pingall(&self.name)
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        persistent::pingall(registry, &self.name)
     }
 }

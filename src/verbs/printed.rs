@@ -3,16 +3,16 @@
 use clap::{Args, CommandFactory};
 use clap_complete::Shell;
 use clap_mangen::Man;
-use xorfabric_lab::{Error, print, print_json, scenario_schema};
+use xorfabric_lab::{Error, Registry, print, print_json, scenario_schema};
 
-use crate::Arguments;
+use super::Arguments;
 
 /// Print the Wireshark dissector for INT and xorfabric's own frames
 #[derive(Args)]
 pub(crate) struct Dissector;
 
 impl Dissector {
-    pub(super) fn run(self) -> Result<(), Error> {
+    pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
         print(include_str!("../../deploy/xorfabric.lua"))
     }
 }
@@ -22,8 +22,8 @@ impl Dissector {
 pub(crate) struct Schema;
 
 impl Schema {
-    pub(super) fn run(self) -> Result<(), Error> {
-        print_json(&scenario_schema())
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        print_json(&scenario_schema(registry))
     }
 }
 
@@ -45,7 +45,7 @@ fn public() -> clap::Command {
 }
 
 impl Completions {
-    pub(super) fn run(self) -> Result<(), Error> {
+    pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
         let mut script = Vec::new();
         clap_complete::generate(self.shell, &mut public(), "xorfabric", &mut script);
         print(String::from_utf8_lossy(&script))
@@ -57,7 +57,7 @@ impl Completions {
 pub(crate) struct ManPage;
 
 impl ManPage {
-    pub(super) fn run(self) -> Result<(), Error> {
+    pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
         let (whole, mut page) = (Man::new(Arguments::command()), Vec::new());
         whole.render_title(&mut page)?;
         whole.render_name_section(&mut page)?;

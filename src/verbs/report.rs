@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use xorfabric_lab::{Error, print, rebuild_report};
+use xorfabric_lab::{Error, Registry, print, rebuild_report};
 
 /// Make report.html and its plots anew from a saved result
 #[derive(Args)]
@@ -12,7 +12,7 @@ pub(crate) struct Report {
 }
 
 impl Report {
-    pub(super) fn run(self) -> Result<(), Error> {
+    pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
         print(format_args!("{}\n", rebuild_report(&self.folder)?.display()))
     }
 }

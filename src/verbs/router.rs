@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use xorfabric_lab::{Error, RouterOptions, serve_router};
+use xorfabric_lab::{Error, Registry, RouterOptions, serve_router};
 
 use super::{CertificatesFlag, CollectorFlag, Format, Metrics};
 
@@ -27,11 +27,14 @@ pub(crate) struct Router {
 }
 
 impl Router {
-    pub(super) fn run(self) -> Result<(), Error> {
-        let mut options = RouterOptions::default();
-        (options.json, options.metrics) = (self.format.json, self.metrics.metrics);
-        (options.certificates, options.parent) = (self.tls.certificates, self.parent);
-        options.allow_remote_collector = self.collector.allow_remote_collector;
-        serve_router(&self.config, &options)
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        let options = RouterOptions {
+            json: self.format.json,
+            metrics: self.metrics.metrics,
+            certificates: self.tls.certificates,
+            allow_remote_collector: self.collector.allow_remote_collector,
+            parent: self.parent,
+        };
+        serve_router(registry, &self.config, &options)
     }
 }

@@ -1,5 +1,5 @@
 use clap::Args;
-use xorfabric_lab::Error;
+use xorfabric_lab::{Error, Registry};
 
 use super::{Format, ScenarioFlags};
 
@@ -22,8 +22,8 @@ pub(crate) struct Routes {
 }
 
 impl Routes {
-    pub(super) fn run(self) -> Result<(), Error> {
-        let case = self.scenario.load()?;
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        let case = self.scenario.load(registry)?;
         self.format.show(&xorfabric_lab::Routes::new(
             &case,
             &self.from,

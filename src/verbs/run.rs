@@ -2,7 +2,7 @@ use std::num::NonZero;
 use std::path::PathBuf;
 
 use clap::{ArgGroup, Args};
-use xorfabric_lab::{Error, Experiment, RunOptions, Source};
+use xorfabric_lab::{Error, Experiment, Registry, RunOptions, Source};
 
 use super::{CollectorFlag, Format};
 
@@ -60,19 +60,26 @@ pub(super) struct RunFlags {
 
 impl From<RunFlags> for RunOptions {
     fn from(flags: RunFlags) -> Self {
-        let mut options = Self::default();
-        (options.sim, options.set, options.vary) = (flags.sim, flags.set, flags.vary);
-        (options.out, options.force, options.jobs) = (flags.out, flags.force, flags.jobs);
-        (options.json, options.strict) = (flags.format.json, flags.strict);
-        (options.listen, options.certificates) = (flags.listen, flags.certificates);
-        (options.slurm, options.task) = (flags.slurm, flags.task.zip(flags.tasks));
-        options.allow_remote_collector = flags.collector.allow_remote_collector;
-        options
+        Self {
+            sim: flags.sim,
+            set: flags.set,
+            vary: flags.vary,
+            out: flags.out,
+            force: flags.force,
+            json: flags.format.json,
+            strict: flags.strict,
+            allow_remote_collector: flags.collector.allow_remote_collector,
+            jobs: flags.jobs,
+            listen: flags.listen,
+            certificates: flags.certificates,
+            slurm: flags.slurm,
+            task: flags.task.zip(flags.tasks),
+        }
     }
 }
 
 impl Run {
-    pub(super) fn run(self) -> Result<(), Error> {
-        Experiment::new(Source::open(&self.file)?, self.flags.into())?.run()
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        Experiment::new(Source::open(&self.file, registry)?, self.flags.into())?.run()
     }
 }

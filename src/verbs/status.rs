@@ -1,5 +1,5 @@
 use clap::Args;
-use xorfabric_lab::{Error, standing};
+use xorfabric_lab::{Error, Registry, persistent};
 
 use super::Format;
 
@@ -13,10 +13,10 @@ pub(crate) struct Status {
 }
 
 impl Status {
-    pub(super) fn run(self) -> Result<(), Error> {
+    pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
         match &self.name {
-            Some(name) => self.format.show(&standing::Status::read(name)?),
-            None => self.format.show(&standing::Overview::read()?),
+            Some(name) => self.format.show(&persistent::Status::read(name)?),
+            None => self.format.show(&persistent::Overview::read()?),
         }
     }
 }

@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 
 use clap::Args;
-use xorfabric_lab::{Error, Source, print, testbed};
+use xorfabric_lab::{Error, Registry, Source, print, testbed};
 
 use super::ScenarioFlags;
 
@@ -28,11 +28,15 @@ pub(crate) struct Testbed {
 }
 
 impl Testbed {
-    pub(super) fn run(self) -> Result<(), Error> {
-        let mut options = testbed::LayoutOptions::default();
-        (options.set, options.machines, options.places) =
-            (self.scenario.set, self.machine, self.place);
-        (options.control, options.name, options.out) = (self.control, self.name, self.out);
-        print(testbed::write_layout(&Source::open(&self.scenario.file)?, &options)?)
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        let options = testbed::LayoutOptions {
+            set: self.scenario.set,
+            machines: self.machine,
+            places: self.place,
+            control: self.control,
+            name: self.name,
+            out: self.out,
+        };
+        print(testbed::write_layout(&Source::open(&self.scenario.file, registry)?, &options)?)
     }
 }

@@ -1,5 +1,5 @@
 use clap::Args;
-use xorfabric_lab::{Error, standing};
+use xorfabric_lab::{Error, Registry, persistent};
 
 /// Watch the links, queues, pauses, coding and drops of a running fabric
 #[derive(Args)]
@@ -15,7 +15,7 @@ pub(crate) struct Top {
 }
 
 impl Top {
-    pub(super) fn run(self) -> Result<(), Error> {
-        standing::top(&self.name, &self.interval, self.count)
+    pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
+        persistent::top(&self.name, &self.interval, self.count)
     }
 }

@@ -1,6 +1,6 @@
 use clap::Args;
-use xorfabric_lab::Error;
-use xorfabric_lab::standing::{TraceOptions, trace};
+use xorfabric_lab::persistent::{TraceOptions, trace};
+use xorfabric_lab::{Error, Registry};
 
 use super::Format;
 
@@ -35,11 +35,17 @@ pub(crate) struct Trace {
 }
 
 impl Trace {
-    pub(super) fn run(self) -> Result<(), Error> {
-        let mut options = TraceOptions::default();
-        (options.from, options.to, options.protocol) = (self.from, self.to, self.protocol);
-        (options.port, options.class, options.count) = (self.port, self.class, self.count.into());
-        (options.timeout, options.json) = (self.timeout, self.format.json);
-        trace(&self.name, &options)
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
+        let options = TraceOptions {
+            from: self.from,
+            to: self.to,
+            protocol: self.protocol,
+            port: self.port,
+            class: self.class,
+            count: self.count.into(),
+            timeout: self.timeout,
+            json: self.format.json,
+        };
+        trace(registry, &self.name, &options)
     }
 }

@@ -1,5 +1,5 @@
 use clap::Args;
-use xorfabric_lab::{Error, print, standing};
+use xorfabric_lab::{Error, Registry, Source, persistent, print};
 
 use super::{CollectorFlag, Metrics, ScenarioFlags};
 
@@ -18,12 +18,15 @@ pub(crate) struct Up {
 }
 
 impl Up {
-    pub(super) fn run(self) -> Result<(), Error> {
+    pub(super) fn run(self, registry: &Registry) -> Result<(), Error> {
         let name = &self.name;
-        let mut options = standing::UpOptions::default();
-        (options.metrics, options.log_flags) = (self.metrics.metrics, crate::log::flags());
-        options.allow_remote_collector = self.collector.allow_remote_collector;
-        standing::up(&self.scenario.load_for(true)?, name, &options)?;
+        let options = persistent::UpOptions {
+            set: self.scenario.set,
+            metrics: self.metrics.metrics,
+            allow_remote_collector: self.collector.allow_remote_collector,
+            log_flags: crate::log::flags(),
+        };
+        persistent::up(&Source::open(&self.scenario.file, registry)?, name, &options)?;
         print(format_args!(
             "{name} is up. Try `xorfabric exec {name} h0 -- ping h1`, and end it with `xorfabric down {name}`.\n"
         ))

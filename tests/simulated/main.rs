@@ -16,6 +16,7 @@ mod flows;
 mod holes;
 mod imports;
 mod input;
+mod library;
 mod limits;
 mod links;
 mod locality;

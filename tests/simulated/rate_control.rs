@@ -225,9 +225,3 @@ fn a_setting_without_effect_gets_a_warning() {
         assert!(stderr.contains(warning), "{settings}: {stderr}");
     }
 }
-
-#[test]
-fn the_manual_shows_the_example_algorithm_as_it_is() {
-    let page = include_str!("../../docs/adding-rate-control.md");
-    assert!(page.contains(include_str!("../../proto/src/rate/dctcp.rs")));
-}

@@ -55,14 +55,14 @@ pub(super) fn set_waits(network: &mut Network) {
 
 /// Packets of one size and source, as one queue sees them.
 #[derive(Clone, Copy)]
-struct Flow {
+struct Aggregate {
     rate: f64,
     service: f64,
     /// The load of each of its pairs if they are constant, and else zero.
     constant_load: f64,
 }
 
-impl Flow {
+impl Aggregate {
     fn new(part: &Part, service: f64) -> Self {
         let constant_load = if part.is_constant { part.rate * service / part.pairs } else { 0.0 };
         Self { rate: part.rate, service, constant_load }
@@ -80,12 +80,12 @@ impl Flow {
     }
 }
 
-fn load(flows: &[Flow]) -> f64 {
-    flows.iter().map(Flow::load).sum()
+fn load(flows: &[Aggregate]) -> f64 {
+    flows.iter().map(Aggregate::load).sum()
 }
 
 /// The waits that follow from the `deficits` of all `flows` of a queue.
-fn solve(flows: &[Flow], deficits: &[f64]) -> Vec<f64> {
+fn solve(flows: &[Aggregate], deficits: &[f64]) -> Vec<f64> {
     let brought = flows
         .iter()
         .zip(deficits)
@@ -95,7 +95,7 @@ fn solve(flows: &[Flow], deficits: &[f64]) -> Vec<f64> {
 }
 
 /// The deficits of `flows` that come straight from their sources.
-fn source_deficits(flows: &[Flow]) -> Vec<f64> {
+fn source_deficits(flows: &[Aggregate]) -> Vec<f64> {
     let idle = 1.0 - load(flows);
     flows.iter().map(|flow| flow.spacing((1.0 - flow.constant_load) / idle)).collect()
 }
@@ -106,7 +106,7 @@ fn at_speed(all: &[Station], station: &Station, slowed: bool) -> Vec<f64> {
     let flows: Vec<_> = station
         .parts
         .iter()
-        .map(|part| Flow::new(part, part.service * slowdown(station)))
+        .map(|part| Aggregate::new(part, part.service * slowdown(station)))
         .collect();
     let mut inputs = BTreeMap::<_, Vec<usize>>::new();
     for (at, part) in station.parts.iter().enumerate() {
@@ -119,7 +119,7 @@ fn at_speed(all: &[Station], station: &Station, slowed: bool) -> Vec<f64> {
         let pace = slowdown(input) * (0.999 / input.load).min(1.0);
         let parts = || places.iter().map(|&at| &station.parts[at]);
         let before: Vec<_> =
-            parts().map(|part| Flow::new(part, part.service_before * pace)).collect();
+            parts().map(|part| Aggregate::new(part, part.service_before * pace)).collect();
         let here: Vec<_> = places.iter().map(|&at| flows[at]).collect();
         let hops = parts().map(|part| part.kind.hops).min().unwrap_or(1);
         let own = link_deficits([&before, &here], [input.load * pace, load(&flows)], hops);
@@ -130,7 +130,7 @@ fn at_speed(all: &[Station], station: &Station, slowed: bool) -> Vec<f64> {
 
 /// The deficits of flows that come over one link, as they were `before` and as they are `here`. That
 /// link and this have these whole `loads`, and the flows have been together for so many `hops`.
-fn link_deficits([before, here]: [&[Flow]; 2], loads: [f64; 2], hops: usize) -> Vec<f64> {
+fn link_deficits([before, here]: [&[Aggregate]; 2], loads: [f64; 2], hops: usize) -> Vec<f64> {
     // If they had this link to themselves, only its being slower or their sizes would make them wait.
     let [paid, due] = [before, here].map(|flows| solve(flows, &source_deficits(flows)));
     let alone =
@@ -148,7 +148,7 @@ fn link_deficits([before, here]: [&[Flow]; 2], loads: [f64; 2], hops: usize) -> 
         .powf(FADING_POWER + FADING_PER_HOP * (hops as f64).ln());
     let slower = memory / (1.0 + (load(here) / load(before)).min(1.0) * (memory - 1.0));
     let kept = slower / (1.0 + (memory - 1.0) * fading);
-    let deficit = |(flow, wait): (&Flow, f64)| {
+    let deficit = |(flow, wait): (&Aggregate, f64)| {
         let spacing = flow.spacing(memory) - flow.spacing(1.0) * kept;
         kept * (backlog - wait) + spacing.max(0.0)
     };
@@ -157,7 +157,7 @@ fn link_deficits([before, here]: [&[Flow]; 2], loads: [f64; 2], hops: usize) -> 
 
 /// How long the flow `at` this place waits for longer frames from its own link. A frame is sent on only
 /// when all of it has come, so a short one catches up with a long one that is near, and stays behind it.
-fn catching_up([before, here]: [&[Flow]; 2], at: usize, load_before: f64, hops: usize) -> f64 {
+fn catching_up([before, here]: [&[Aggregate]; 2], at: usize, load_before: f64, hops: usize) -> f64 {
     let lead = |other: usize| before[other].service.min(here[other].service) - before[at].service;
     let longer = || (0..here.len()).filter(|&other| lead(other) > 0.0);
     let longer_load: f64 = longer().map(|other| before[other].load()).sum();

@@ -28,7 +28,6 @@ use self::network::{Hop, Network};
 
 /// What one traffic offers.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Demand {
     /// Its class.
     pub class: u8,
@@ -46,7 +45,6 @@ pub struct Demand {
 
 /// The part of a [`Demand`] that goes from one host to another.
 #[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
 pub struct Pair {
     /// The source.
     pub from: HostId,
@@ -60,7 +58,6 @@ pub struct Pair {
 
 /// The one-way delay of a [`Demand`]'s packets. If a figure is absent, `reason` says why.
 #[derive(Clone, Debug, Default, Serialize)]
-#[non_exhaustive]
 pub struct Prediction {
     /// The mean on an empty fabric: sending and propagation. All other figures include it.
     pub fixed_ns: Option<u64>,

@@ -10,7 +10,7 @@ use xorfabric_proto::settings::FlowControlKind;
 use xorfabric_proto::table::{Common, PortTable, Selection, Tables};
 use xorfabric_proto::wire::credit::Credits;
 use xorfabric_proto::wire::{ethernet, int};
-use xorfabric_proto::{HostId, Lane, NodeId, PortId, RouterId, build};
+use xorfabric_proto::{HostId, Lane, NodeId, PortId, RouterId};
 
 use super::curves::{SHAPING_WEIGHTS, Term};
 use super::{Demand, Pair};
@@ -292,9 +292,16 @@ fn transmission_time(port: &PortTable, len: usize) -> f64 {
 fn control_frame_len(common: &Common) -> usize {
     let lanes = common.lossless;
     match common.flow_control {
-        FlowControlKind::Credit => {
-            ethernet::MIN_FRAME.max(ethernet::TAGGED_LEN + build!(Credits { lanes }).payload_len())
-        }
+        FlowControlKind::Credit => ethernet::MIN_FRAME.max(
+            ethernet::TAGGED_LEN
+                + Credits {
+                    lanes,
+                    asks: false,
+                    limit: Default::default(),
+                    sent: Default::default(),
+                }
+                .payload_len(),
+        ),
         _ => ethernet::MIN_FRAME,
     }
 }

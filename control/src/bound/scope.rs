@@ -29,6 +29,8 @@ pub(super) fn of_fabric(tables: &Tables) -> Option<String> {
         "F-PFC slows senders down as soon as a few frames wait"
     } else if tables.faults.iter().any(|fault| fault.action == Condition::PauseStorm) {
         "a pause storm blocks lanes whatever they hold"
+    } else if !common.priority.is_empty() || common.queue_policy.is_some() {
+        "the model has neither strict priorities nor a queue policy"
     } else if common.repair.is_some() {
         "`[repair]` adds packets and holds others back"
     } else {

@@ -28,17 +28,18 @@ struct Server<'a> {
     /// The pair's packets in a second.
     rate: f64,
     /// Whether the pair's queue is taken to get only the turns that it is sure of, whatever the others hold.
-    is_apart: bool,
+    is_multi_process: bool,
     /// Whether the main input counts as limited by its link's rate.
     is_shaped: bool,
 }
 
 impl<'a> Server<'a> {
     fn new(hop: Hop<'a>, rate: f64) -> Self {
-        let shared = Self { hop, rate: rate * hop.survival, is_apart: false, is_shaped: true };
-        let apart = Self { is_apart: true, ..shared };
+        let shared =
+            Self { hop, rate: rate * hop.survival, is_multi_process: false, is_shaped: true };
+        let apart = Self { is_multi_process: true, ..shared };
         let wait = |server: Self| {
-            let turns = if server.is_apart { server.turns().start } else { 0.0 };
+            let turns = if server.is_multi_process { server.turns().start } else { 0.0 };
             server.backlog(true, 0.0).map_or(f64::MAX, |term| term.quantile(ODDS[0]) + turns)
         };
         let can_part = hop.station.queue_count > 1 && hop.station.batch(hop.part).queue.is_some();
@@ -48,7 +49,7 @@ impl<'a> Server<'a> {
     /// How many times longer than on the wire each packet takes of it.
     fn slowdown(&self) -> f64 {
         self.hop.station.slowdown
-            * if self.is_apart { self.hop.station.round(self.hop.part) } else { 1.0 }
+            * if self.is_multi_process { self.hop.station.round(self.hop.part) } else { 1.0 }
     }
 
     fn service(&self) -> f64 {
@@ -57,7 +58,7 @@ impl<'a> Server<'a> {
 
     /// How many times longer than in one FIFO a backlog holds the pair up.
     fn stretch(&self) -> f64 {
-        if self.is_apart { 1.0 } else { 1.0 / self.hop.part.share }
+        if self.is_multi_process { 1.0 } else { 1.0 / self.hop.part.share }
     }
 
     /// What it serves, with or without the pair's `own`: each batch, its service time and its rate.
@@ -65,7 +66,8 @@ impl<'a> Server<'a> {
         let pairs = self.hop.station.batch(self.hop.part);
         self.hop.station.batches.iter().filter_map(move |&(batch, rate)| {
             let left = if batch == pairs && !own { rate - self.rate } else { rate };
-            let counts = left > rate * 1e-9 && (!self.is_apart || batch.queue == pairs.queue);
+            let counts =
+                left > rate * 1e-9 && (!self.is_multi_process || batch.queue == pairs.queue);
             counts.then(|| (batch, batch.service * self.slowdown(), left))
         })
     }
@@ -128,7 +130,7 @@ pub(super) fn along(path: &[Hop], rate: f64, is_poisson: bool) -> [Ladder; 2] {
         .map(|&hop| Server::new(hop, rate))
         .collect();
     let certain: f64 = path.iter().map(certain_delay).sum();
-    let turns = servers.iter().filter(|server| server.is_apart).map(Server::turns);
+    let turns = servers.iter().filter(|server| server.is_multi_process).map(Server::turns);
     let extras = path.iter().flat_map(|hop| hop.station.extras.iter().copied()).chain(turns);
 
     let each_hop = servers.iter().filter_map(|server| server.backlog(true, 0.0));

@@ -18,7 +18,6 @@ const LAST_NAME: &str = "hosts";
 
 /// One way to divide the hosts, such as by site or by rack.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Level {
     /// What the scenario calls it, or else its number.
     pub name: String,

@@ -38,7 +38,6 @@ impl Shape {
 
 /// One message of a broadcast.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Edge {
     /// The host that sends it.
     pub from: NodeId,
@@ -50,7 +49,6 @@ pub struct Edge {
 
 /// The messages of one broadcast.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Tree {
     /// The host that has the message at first.
     pub root: NodeId,

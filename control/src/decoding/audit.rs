@@ -6,14 +6,13 @@ use std::collections::BTreeMap;
 use serde::Serialize;
 use xorfabric_proto::faults::Links;
 use xorfabric_proto::routes::Routes;
-use xorfabric_proto::spans::{Exit, PortCoding, Span, SpanId};
+use xorfabric_proto::spans::{PortCoding, RouterPort, Span, SpanId};
 use xorfabric_proto::table::Tables;
 
 use super::{all_exits, exits_of, far, far_end, links, port};
 
 /// What decoding paths take, in a fabric whose reservations hold. Links count once for each direction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Reservations {
     /// The decoding paths at the start.
     pub path_count: usize,
@@ -45,10 +44,11 @@ pub(crate) fn audit(
     (routes, failed): (&[Routes], &Links),
     coding: &[Vec<PortCoding>],
 ) -> Result<Reservations, String> {
-    let at = |(router, port): Exit| &coding[router.index()][port.index()];
-    let name = |exit: Exit| format!("{} -> {}", exit.0, port(tables, exit).peer);
+    let at = |(router, port): RouterPort| &coding[router.index()][port.index()];
+    let name = |exit: RouterPort| format!("{} -> {}", exit.0, port(tables, exit).peer);
     let (failed, mut found) = (exits_of(tables, failed), Reservations::default());
-    let (mut windows, mut rooms) = (BTreeMap::<Exit, u64>::new(), BTreeMap::<Exit, u64>::new());
+    let (mut windows, mut rooms) =
+        (BTreeMap::<RouterPort, u64>::new(), BTreeMap::<RouterPort, u64>::new());
     for exit in all_exits(tables).filter(|&exit| far_end(tables, exit).is_some()) {
         for (number, span) in at(exit).spans.iter().enumerate() {
             let fault = |what: &str| format!("span {number} of {} {what}", name(exit));
@@ -93,15 +93,15 @@ pub(crate) fn audit(
 /// The router and port of the decoder of a `span` that starts at `exit`.
 fn check_span(
     tables: &Tables,
-    (routes, failed): (&[Routes], &[Exit]),
-    exit: Exit,
+    (routes, failed): (&[Routes], &[RouterPort]),
+    exit: RouterPort,
     span: &Span,
-) -> Result<Exit, &'static str> {
-    let follow = |links: &[Exit]| {
+) -> Result<RouterPort, &'static str> {
+    let follow = |links: &[RouterPort]| {
         let start = (exit.0, Default::default());
-        links
-            .iter()
-            .try_fold(start, |at: Exit, &next| far_end(tables, next).filter(|_| at.0 == next.0))
+        links.iter().try_fold(start, |at: RouterPort, &next| {
+            far_end(tables, next).filter(|_| at.0 == next.0)
+        })
     };
     let own = links(exit, span);
     let decoder = follow(&own).ok_or("has a gap")?;

@@ -7,25 +7,25 @@ use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
 use xorfabric_proto::routes::{Role, Routes};
-use xorfabric_proto::spans::{Exit, HostSet, MAX_SPANS, Span};
+use xorfabric_proto::spans::{HostSet, MAX_SPANS, RouterPort, Span};
 use xorfabric_proto::table::Tables;
 use xorfabric_proto::wire::coding::{MAX_SPAN_TURNS, PORT_LIMIT};
-use xorfabric_proto::{HostId, PortId, RouterId, Time, build};
+use xorfabric_proto::{HostId, PortId, RouterId, Time};
 
 use super::search::Search;
 use super::{far_end, links, port};
 
 /// A link, and the routing lane on it.
-type Channel = (Exit, u8);
+type LinkLane = (RouterPort, u8);
 
 /// The channels that a packet to `host` must take after this one, as far as they join routers.
 fn forced<'a>(
     tables: &'a Tables,
     routes: impl Fn(RouterId) -> &'a Routes,
-    first: Channel,
+    first: LinkLane,
     host: HostId,
-) -> impl Iterator<Item = Channel> {
-    let next = move |&(exit, lane): &Channel| {
+) -> impl Iterator<Item = LinkLane> {
+    let next = move |&(exit, lane): &LinkLane| {
         let (router, arrival) = far_end(tables, exit)?;
         let choices = routes(router).choices(host.into(), arrival, lane.into());
         let mut choices = choices.iter().filter(|choice| choice.role != Role::Spare);
@@ -40,7 +40,7 @@ fn forced<'a>(
 pub(super) fn rides(
     tables: &Tables,
     routes: &[Routes],
-    exit: Exit,
+    exit: RouterPort,
     span: &Span,
     host: HostId,
 ) -> bool {
@@ -52,7 +52,7 @@ pub(super) fn rides(
 pub(super) fn candidates(tables: &Tables, router: RouterId) -> Vec<Vec<Span>> {
     let (common, table) = (&tables.common, &tables.routers[router.index()]);
     // A far group's place in the order is lost with its coded frame, and so are all its packets.
-    let is_sure = |exit: Exit| {
+    let is_sure = |exit: RouterPort| {
         let port = port(tables, exit);
         port.link.loss == 0.0
             && port.link.mtu >= common.host_mtu
@@ -84,9 +84,17 @@ pub(super) fn candidates(tables: &Tables, router: RouterId) -> Vec<Vec<Span>> {
             }
         }
     }
-    let span = |((lane, onward), hosts): ((u8, [Option<Channel>; MAX_SPAN_TURNS]), HostSet)| {
-        build!(Span { lane, onward: onward.into_iter().flatten().collect(), hosts })
-    };
+    let span =
+        |((lane, onward), hosts): ((u8, [Option<LinkLane>; MAX_SPAN_TURNS]), HostSet)| Span {
+            lane,
+            onward: onward.into_iter().flatten().collect(),
+            hosts,
+            paths: Vec::new(),
+            room: Default::default(),
+            max_groups: 0,
+            round_trip: Time::ZERO,
+            is_cut: false,
+        };
     found.into_iter().map(|spans| spans.into_iter().map(span).collect()).collect()
 }
 
@@ -99,7 +107,7 @@ fn detour(span: &Span) -> Option<usize> {
 /// which ends sooner. The nearest decoders come first, and then those that serve the most hosts.
 pub(super) fn worthwhile(
     search: &mut Search,
-    exit: Exit,
+    exit: RouterPort,
     near: Span,
     mut candidates: Vec<Span>,
     budget: Time,

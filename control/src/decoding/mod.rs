@@ -13,9 +13,11 @@ mod tests;
 
 use xorfabric_proto::faults::Links;
 use xorfabric_proto::routes::Routes;
-use xorfabric_proto::spans::{DecodingPath, Exit, HostSet, PortCoding, Span, SpanEnd, SpanId};
+use xorfabric_proto::spans::{
+    DecodingPath, HostSet, PortCoding, RouterPort, Span, SpanEnd, SpanId,
+};
 use xorfabric_proto::table::{PortTable, RECOVERY_WEIGHT, Tables};
-use xorfabric_proto::{Bytes, PortId, RouterId, Time, build};
+use xorfabric_proto::{Bytes, PortId, RouterId, Time};
 
 pub use self::audit::Reservations;
 pub(crate) use self::audit::audit;
@@ -43,7 +45,16 @@ impl Atlas {
                 if port(tables, exit).peer.router().is_none() {
                     return Vec::new();
                 }
-                let near = build!(Span { paths: search.around(&[exit], &[], budget) });
+                let near = Span {
+                    paths: search.around(&[exit], &[], budget),
+                    lane: 0,
+                    onward: Vec::new(),
+                    hosts: Default::default(),
+                    room: Default::default(),
+                    max_groups: 0,
+                    round_trip: Time::ZERO,
+                    is_cut: false,
+                };
                 let mut spans = far::worthwhile(&mut search, exit, near, candidates, budget);
                 spans.iter_mut().for_each(|span| size(tables, exit, span, budget));
                 spans
@@ -62,9 +73,9 @@ impl Atlas {
     ) -> Vec<Vec<PortCoding>> {
         let Some(settings) = tables.common.coding else { return Vec::new() };
         let (mut search, failed) = (Search::new(tables), exits_of(tables, failed));
-        let has_failed = |exit: &Exit| failed.binary_search(exit).is_ok();
+        let has_failed = |exit: &RouterPort| failed.binary_search(exit).is_ok();
         let fastest_host = tables.adapters.iter().map(|host| host.link.rate).max();
-        let mut of_port = |exit: Exit, spans: &Vec<Span>| {
+        let mut of_port = |exit: RouterPort, spans: &Vec<Span>| {
             let mut spans = spans.clone();
             for span in &mut spans {
                 let links = links(exit, span);
@@ -81,7 +92,12 @@ impl Atlas {
                 }
             }
             let outruns_hosts = Some(port(tables, exit).link.rate) >= fastest_host;
-            build!(PortCoding { spans, outruns_hosts })
+            PortCoding {
+                spans,
+                outruns_hosts,
+                ends: Vec::new(),
+                recovery_reserve: Default::default(),
+            }
         };
         let mut all: Vec<Vec<_>> = (self.0.iter().enumerate())
             .map(|(router, ports)| {
@@ -98,7 +114,7 @@ impl Atlas {
 fn still_riding(
     tables: &Tables,
     routes: &[Routes],
-    exit: Exit,
+    exit: RouterPort,
     span: &Span,
     hosts: &HostSet,
 ) -> HostSet {
@@ -109,41 +125,42 @@ fn still_riding(
 }
 
 /// Both directions of those `links` that join routers, in order.
-pub(crate) fn exits_of(tables: &Tables, links: &Links) -> Vec<Exit> {
-    let is_listed = |&exit: &Exit| links.contains(&[exit.0.into(), port(tables, exit).peer].into());
+pub(crate) fn exits_of(tables: &Tables, links: &Links) -> Vec<RouterPort> {
+    let is_listed =
+        |&exit: &RouterPort| links.contains(&[exit.0.into(), port(tables, exit).peer].into());
     all_exits(tables).filter(is_listed).collect()
 }
 
-fn all_exits(tables: &Tables) -> impl Iterator<Item = Exit> {
+fn all_exits(tables: &Tables) -> impl Iterator<Item = RouterPort> {
     tables.routers.iter().enumerate().flat_map(|(router, table)| {
         (0..table.ports.len()).map(move |port| (RouterId::new(router), PortId::new(port)))
     })
 }
 
-fn port(tables: &Tables, (router, port): Exit) -> &PortTable {
+fn port(tables: &Tables, (router, port): RouterPort) -> &PortTable {
     &tables.routers[router.index()].ports[port.index()]
 }
 
 /// The router and port at which the link of `exit` ends, unless that is at a host.
-fn far_end(tables: &Tables, exit: Exit) -> Option<Exit> {
+fn far_end(tables: &Tables, exit: RouterPort) -> Option<RouterPort> {
     let port = port(tables, exit);
     Some((port.peer.router()?, port.peer_port))
 }
 
 /// All links of a `span` that starts at `exit`.
-pub(crate) fn links(exit: Exit, span: &Span) -> Vec<Exit> {
+pub(crate) fn links(exit: RouterPort, span: &Span) -> Vec<RouterPort> {
     [exit].into_iter().chain(span.onward.iter().map(|onward| onward.0)).collect()
 }
 
 /// The time from the first bit of a full frame being sent to its last bit arriving, over idle `links`.
-fn crossing(tables: &Tables, links: &[Exit]) -> Time {
+fn crossing(tables: &Tables, links: &[RouterPort]) -> Time {
     let links = links.iter().map(|&exit| port(tables, exit).link);
     links
         .fold(Time::ZERO, |sum, link| sum + link.frame_time(tables.common.max_frame()) + link.delay)
 }
 
 /// Sets how much may be under way on a span.
-fn size(tables: &Tables, exit: Exit, span: &mut Span, budget: Time) {
+fn size(tables: &Tables, exit: RouterPort, span: &mut Span, budget: Time) {
     let links = links(exit, span);
     let way_back =
         links.iter().fold(Time::ZERO, |sum, &exit| sum + port(tables, exit).link.reversed().delay);
@@ -185,9 +202,12 @@ fn add_ends(tables: &Tables, all: &mut [Vec<PortCoding>], budget: Time) {
     let (frame, lanes) = (tables.common.max_frame(), tables.common.lanes.data().iter().count());
 
     // A router on the way may only have stalled, for as long as its neighbours wait for it.
-    let stall =
-        tables.common.hellos.filter(|_| tables.common.is_apart()).map(|hellos| hellos.patience());
-    let longest_wait = |all: &[Vec<PortCoding>], exit: Exit| {
+    let stall = tables
+        .common
+        .hellos
+        .filter(|_| tables.common.is_multi_process())
+        .map(|hellos| hellos.patience());
+    let longest_wait = |all: &[Vec<PortCoding>], exit: RouterPort| {
         let (link, reserve) = (port(tables, exit).link, &all[exit.0.index()][exit.1.index()]);
         let handover = tables.handover_delay(exit.0.into(), port(tables, exit).peer);
         let ahead = reserve.recovery_reserve * (RECOVERY_WEIGHT * lanes as u64 + 1);
@@ -203,7 +223,7 @@ fn add_ends(tables: &Tables, all: &mut [Vec<PortCoding>], budget: Time) {
             }
             let back: Vec<_> =
                 links.iter().rev().filter_map(|&exit| far_end(tables, exit)).collect();
-            let end = build!(SpanEnd {
+            let end = SpanEnd {
                 id: SpanId::new(exit, number),
                 back: back[1..].iter().map(|entry| entry.1).collect(),
                 lanes: [span.lane, span.onward.last().map_or(span.lane, |last| last.1)],
@@ -211,7 +231,7 @@ fn add_ends(tables: &Tables, all: &mut [Vec<PortCoding>], budget: Time) {
                 max_groups: span.max_groups,
                 patience: span.paths.iter().map(|path| path.patience).max().unwrap_or_default(),
                 is_cut: span.is_cut,
-            });
+            };
             let ends = &mut all[back[0].0.index()][back[0].1.index()].ends;
             ends.insert(if number == 0 { 0 } else { ends.len() }, end);
         }

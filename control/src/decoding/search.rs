@@ -4,22 +4,22 @@
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use xorfabric_proto::spans::{DecodingPath, Exit};
+use xorfabric_proto::spans::{DecodingPath, RouterPort};
 use xorfabric_proto::table::Tables;
 use xorfabric_proto::wire::coding::{MAX_PATHS, MAX_TURNS, PORT_LIMIT};
 use xorfabric_proto::wire::ethernet;
-use xorfabric_proto::{Bytes, PortId, Rate, RouterId, Time, build};
+use xorfabric_proto::{Bytes, PortId, Rate, RouterId, Time};
 
 use super::{crossing, far_end, port};
 
-const UNREACHED: (Time, Option<Exit>) = (Time::NEVER, None);
+const UNREACHED: (Time, Option<RouterPort>) = (Time::NEVER, None);
 
 pub(super) struct Search<'a> {
     tables: &'a Tables,
     /// For each router and port, the next router and the time to it.
     links: Vec<Vec<Option<(RouterId, Time)>>>,
     /// For each router, the time to it and the last link there. Only those in `reached` have any.
-    best: Vec<(Time, Option<Exit>)>,
+    best: Vec<(Time, Option<RouterPort>)>,
     reached: Vec<RouterId>,
 }
 
@@ -38,8 +38,8 @@ impl<'a> Search<'a> {
     /// that an idle fabric crosses at most `slack` later than the span.
     pub(super) fn around(
         &mut self,
-        span: &[Exit],
-        failed: &[Exit],
+        span: &[RouterPort],
+        failed: &[RouterPort],
         slack: Time,
     ) -> Vec<DecodingPath> {
         let (tables, direct) = (self.tables, crossing(self.tables, span));
@@ -50,7 +50,7 @@ impl<'a> Search<'a> {
         };
         while paths.len() < MAX_PATHS {
             let is_open =
-                |exit: &Exit| !taken.contains(exit) && failed.binary_search(exit).is_err();
+                |exit: &RouterPort| !taken.contains(exit) && failed.binary_search(exit).is_err();
             let found = self.quickest(span[0], end, direct + slack, is_open);
             let Some(exits) = found.filter(|exits| exits.len() <= MAX_TURNS + 1) else { break };
             let rates = exits.iter().map(|&exit| port(tables, exit).link.top_rate(frame));
@@ -58,13 +58,14 @@ impl<'a> Search<'a> {
             // Enough to keep the path full until the acknowledgement of a piece that was just in time.
             let window = rate.bytes_in(budget.unwrap_or_default() + direct * 2);
             taken.extend(&exits);
-            paths.push(build!(DecodingPath {
+            paths.push(DecodingPath {
                 window: window.max(Bytes::new(2 * frame as u64)),
                 rate,
                 frame_time: rate.time_for(ethernet::wire_len(frame)),
                 extra_delay: crossing(tables, &exits) - direct,
                 exits,
-            }));
+                patience: Time::ZERO,
+            });
         }
         paths
     }
@@ -72,11 +73,11 @@ impl<'a> Search<'a> {
     /// Dijkstra's search from the router of `start`, cut off at `limit`.
     fn quickest(
         &mut self,
-        start: Exit,
+        start: RouterPort,
         end: RouterId,
         limit: Time,
-        is_open: impl Fn(&Exit) -> bool,
-    ) -> Option<Vec<Exit>> {
+        is_open: impl Fn(&RouterPort) -> bool,
+    ) -> Option<Vec<RouterPort>> {
         let Self { links, best, reached, .. } = self;
         reached.drain(..).for_each(|router| best[router.index()] = UNREACHED);
         reached.push(start.0);

@@ -5,7 +5,7 @@ use xorfabric_proto::faults::Links;
 use xorfabric_proto::settings::{self, Drain};
 use xorfabric_proto::table::{Coding, PortTable, Tables};
 use xorfabric_proto::wire::coding::{MAX_GROUP, MAX_SEGMENT};
-use xorfabric_proto::{Bytes, Invalid, Time, build};
+use xorfabric_proto::{Bytes, Invalid, Time};
 
 use super::Atlas;
 use crate::buffers;
@@ -66,8 +66,7 @@ pub(crate) fn set(
     let (threshold, congested) = (with_margin(awaited).min(limit / 2), with_margin(group) * 2);
     let group = group.min(MAX_SEGMENT - usize::from(protect));
     let retry = budget.min(usual_budget * 2);
-    common.coding =
-        Some(build!(Coding { drain, protect, group, threshold, congested, budget, retry }));
+    common.coding = Some(Coding { drain, protect, group, threshold, congested, budget, retry });
 
     let atlas = Atlas::new(tables, budget);
     let routes: Vec<_> = tables.routers.iter().map(|router| router.routes.clone()).collect();

@@ -11,7 +11,7 @@ fn coded(topology: &str, change: impl FnOnce(&mut Settings)) -> Plan {
     let mut settings = settings(topology);
     settings.coding.drain = Drain::Xor;
     change(&mut settings);
-    Plan::new(settings).unwrap()
+    crate::testing::plan_of(settings).unwrap()
 }
 
 fn coding_of(tables: &Tables) -> Vec<Vec<PortCoding>> {
@@ -21,7 +21,7 @@ fn coding_of(tables: &Tables) -> Vec<Vec<PortCoding>> {
 
 /// The routers on each path around the span that passes these `routers`, if there is such a span.
 fn around(plan: &Plan, coding: &[Vec<PortCoding>], routers: &[usize]) -> Option<Vec<Vec<usize>>> {
-    let passed = |links: &[Exit]| -> Vec<_> {
+    let passed = |links: &[RouterPort]| -> Vec<_> {
         links.iter().map(|&exit| far_end(&plan.tables, exit).unwrap().0.index()).collect()
     };
     let exits = all_exits(&plan.tables).filter(|exit| exit.0.index() == routers[0]);
@@ -84,7 +84,7 @@ fn every_link_of_every_shape_has_several_paths_whose_reservations_hold() {
 fn after_a_fault_new_paths_avoid_it_and_after_its_repair_the_first_are_back() {
     let plan = coded("kind='torus', dims=[7,7]", |s| s.routing.algorithm = "dor".into());
     let down: Links = [plan.find_link("", ["r1", "r8"]).unwrap()].into();
-    let update = plan.update(&build!(Report { down })).unwrap();
+    let update = plan.update(&Report { down, ..Default::default() }).unwrap();
     assert_eq!(plan.tables.verify_update(&update), Ok(()));
     assert!(at_start(&plan, &[2, 9]).unwrap().contains(&vec![1, 8, 9]));
     assert!(around(&plan, &update.coding, &[2, 9]).unwrap().contains(&vec![1, 0, 7, 8, 9]));

@@ -15,7 +15,6 @@ pub(crate) use self::waits::cycle;
 
 /// One direction of one link, on one routing lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct Channel {
     /// The sender.
     pub from: NodeId,
@@ -33,7 +32,6 @@ impl fmt::Display for Channel {
 
 /// What tables do to packets.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct Proof {
     /// Channels that can each wait for the next, and the last for the first.
     pub cycle: Option<Vec<Channel>>,

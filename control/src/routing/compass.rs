@@ -4,7 +4,8 @@ use xorfabric_proto::{PortId, RouterId};
 
 use crate::topology::{Grid, Topology};
 
-pub(super) struct Compass<'a> {
+/// The directions of a torus or mesh, as it is without faults.
+pub struct Compass<'a> {
     grid: &'a Grid,
     /// For each router and dimension.
     axes: Vec<Vec<Axis>>,
@@ -18,14 +19,16 @@ struct Axis {
 
 /// A shortest way along one dimension.
 #[derive(Clone, Copy)]
-pub(super) struct Leg {
-    pub(super) dimension: usize,
+#[non_exhaustive]
+pub struct Leg {
+    /// The dimension along which the leg runs.
+    pub dimension: usize,
     /// The port by which it starts.
-    pub(super) port: PortId,
+    pub port: PortId,
     /// Its hops, negative if it leads down.
-    pub(super) offset: isize,
+    pub offset: isize,
     /// The hops before it takes the link that wraps around, if it does and that needs another lane.
-    pub(super) dateline: Option<usize>,
+    pub dateline: Option<usize>,
 }
 
 impl<'a> Compass<'a> {
@@ -43,11 +46,18 @@ impl<'a> Compass<'a> {
         Some(Self { grid, axes: axes.collect() })
     }
 
-    pub(super) fn dimensions(&self) -> usize {
+    /// Returns whether the topology is a torus, and not a mesh.
+    pub fn wraps(&self) -> bool {
+        self.grid.wraps
+    }
+
+    /// Returns the number of dimensions.
+    pub fn dimensions(&self) -> usize {
         self.grid.dims.len()
     }
 
-    pub(super) fn coordinate(&self, router: RouterId, dimension: usize) -> usize {
+    /// Returns the position of `router` along `dimension`.
+    pub fn coordinate(&self, router: RouterId, dimension: usize) -> usize {
         self.axes[router.index()][dimension].coordinate
     }
 
@@ -57,19 +67,19 @@ impl<'a> Compass<'a> {
     }
 
     /// The lanes that dimension order needs.
-    pub(super) fn lanes(&self) -> usize {
+    pub fn lanes(&self) -> usize {
         1 + usize::from((0..self.dimensions()).any(|dimension| self.has_dateline(dimension)))
     }
 
     /// The dimension along which a packet came in by `port`, and whether it was going up.
-    pub(super) fn heading(&self, at: RouterId, port: PortId) -> Option<(usize, bool)> {
+    pub fn heading(&self, at: RouterId, port: PortId) -> Option<(usize, bool)> {
         self.axes[at.index()].iter().enumerate().find_map(|(dimension, axis)| {
             Some((dimension, axis.ports.iter().position(|&own| own == Some(port))? == 0))
         })
     }
 
     /// The shortest ways along one dimension: none, one, or both ways round.
-    pub(super) fn legs(
+    pub fn legs(
         &self,
         at: RouterId,
         to: RouterId,
@@ -95,7 +105,7 @@ impl<'a> Compass<'a> {
     }
 
     /// The legs of the first dimension in which two routers differ.
-    pub(super) fn first_legs(&self, at: RouterId, to: RouterId) -> impl Iterator<Item = Leg> {
+    pub fn first_legs(&self, at: RouterId, to: RouterId) -> impl Iterator<Item = Leg> {
         let differs =
             |&dimension: &usize| self.coordinate(at, dimension) != self.coordinate(to, dimension);
         self.legs(at, to, (0..self.dimensions()).find(differs).unwrap_or(0))

@@ -7,7 +7,7 @@ use xorfabric_proto::RouterId;
 use xorfabric_proto::routes::{Choice, Choices};
 
 use super::compass::{Compass, Leg};
-use super::{Algorithm, Arrival, Built, Graph, Style};
+use super::{Arrival, Built, Graph, Routing, Style};
 
 struct Dor<'a>(Compass<'a>);
 
@@ -22,7 +22,7 @@ impl Dor<'_> {
     }
 }
 
-impl Algorithm for Dor<'_> {
+impl Routing for Dor<'_> {
     fn style(&self) -> Style {
         Style { lanes: self.0.lanes(), ..Style::PLAIN }
     }

@@ -10,9 +10,9 @@ use xorfabric_proto::routes::{Choice, Choices, Role};
 use xorfabric_proto::{PortId, RouterId};
 
 use super::compass::Compass;
-use super::turns::Networks;
+use super::turns::{Model, Networks};
 use super::up_down::UpDown;
-use super::{Algorithm, Arrival, Graph, Style};
+use super::{Arrival, Graph, Routing, Style};
 
 /// The frames by which the queue straight ahead must be longer before a packet turns early.
 ///
@@ -74,6 +74,13 @@ impl<'a> Escaping<'a> {
             is_adaptive: true,
             has_spares: false,
         })
+    }
+
+    /// Returns the two networks of a turn `model` with their escape lanes, or what topology they need.
+    pub(super) fn with_turns(graph: &'a Graph, model: Model) -> Result<Self, &'static str> {
+        Networks::new(graph, model)
+            .and_then(|networks| Self::on_grid(graph, Some(networks)))
+            .ok_or("a torus or a mesh of two dimensions")
     }
 
     /// Lets routers misroute around a fault before the daemon knows of it.
@@ -161,7 +168,7 @@ impl<'a> Escaping<'a> {
     }
 }
 
-impl Algorithm for Escaping<'_> {
+impl Routing for Escaping<'_> {
     fn style(&self) -> Style {
         Style {
             lanes: self.last_lane() + 1,

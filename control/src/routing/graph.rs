@@ -6,12 +6,14 @@ use std::collections::VecDeque;
 use xorfabric_proto::faults::Links;
 use xorfabric_proto::{PortId, RouterId};
 
+use super::compass::Compass;
 use crate::topology::Topology;
 
 /// The distance to a router that cannot be reached.
 pub(crate) const UNREACHED: u16 = u16::MAX;
 
-pub(crate) struct Graph<'a> {
+/// The routers of a topology and the links between them that work.
+pub struct Graph<'a> {
     pub(crate) topology: &'a Topology,
     pub(crate) avoided: &'a Links,
     neighbors: Vec<Vec<(PortId, RouterId)>>,
@@ -28,28 +30,34 @@ impl<'a> Graph<'a> {
         Self { topology, avoided, neighbors, distances: OnceCell::new() }
     }
 
+    /// Returns all routers, in the order of their numbers.
+    pub fn routers(&self) -> impl Iterator<Item = RouterId> {
+        self.topology.router_ids()
+    }
+
+    /// Returns the directions of a torus or mesh, or `None` for any other topology.
+    pub fn compass(&self) -> Option<Compass<'a>> {
+        Compass::new(self.topology)
+    }
+
     /// Whether all links between routers are there.
-    pub(crate) fn is_whole(&self) -> bool {
+    pub fn is_whole(&self) -> bool {
         self.avoided.iter().all(|link| link.ends()[1].host().is_some())
     }
 
     /// The routers next to `router`, each with the port that leads to it.
-    pub(crate) fn neighbors(&self, router: RouterId) -> impl Iterator<Item = (PortId, RouterId)> {
+    pub fn neighbors(&self, router: RouterId) -> impl Iterator<Item = (PortId, RouterId)> {
         self.neighbors[router.index()].iter().copied()
     }
 
     /// The hops from `router` to each router.
-    pub(crate) fn distances(&self, router: RouterId) -> &[u16] {
+    pub fn distances(&self, router: RouterId) -> &[u16] {
         let all = || self.topology.router_ids().map(|from| self.search(from)).collect();
         &self.distances.get_or_init(all)[router.index()]
     }
 
     /// The neighbours of `at` that are one hop closer to `to`.
-    pub(crate) fn closer(
-        &self,
-        at: RouterId,
-        to: RouterId,
-    ) -> impl Iterator<Item = (PortId, RouterId)> {
+    pub fn closer(&self, at: RouterId, to: RouterId) -> impl Iterator<Item = (PortId, RouterId)> {
         let here = self.distances(at)[to.index()];
         self.neighbors(at).filter(move |&(_, next)| self.distances(next)[to.index()] < here)
     }

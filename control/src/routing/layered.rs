@@ -11,7 +11,7 @@ use xorfabric_proto::routes::{Choice, Choices};
 use super::compass::Compass;
 use super::graph::UNREACHED;
 use super::up_down::UpDown;
-use super::{Algorithm, Arrival, Graph, Style};
+use super::{Arrival, Graph, Routing, Style};
 
 pub(crate) struct Layered<'a> {
     graph: &'a Graph<'a>,
@@ -34,7 +34,7 @@ impl<'a> Layered<'a> {
     }
 }
 
-impl Algorithm for Layered<'_> {
+impl Routing for Layered<'_> {
     fn style(&self) -> Style {
         Style { lanes: self.hops.len() / 2, reroutes: true, ..Style::PLAIN }
     }

@@ -1,7 +1,6 @@
 //! Routing algorithms, and their compilation to tables.
 //!
-//! To add one, write a file that implements [`Algorithm`], and list it in [`ALGORITHMS`].
-//! `docs/adding-routing.md` goes through an example.
+//! Each algorithm is a file that implements [`Routing`]. A user's own is registered in the same [`Routings`].
 
 mod adaptive;
 mod compass;
@@ -21,22 +20,31 @@ mod up_down;
 mod west_first;
 
 use std::collections::HashMap;
+use std::sync::Arc;
 
 use xorfabric_proto::faults::Links;
+use xorfabric_proto::mechanism::{Catalog, Config, Keys, NoKeys, with_config};
 use xorfabric_proto::routes::{Choice, Choices, Role, Routes, RoutesBuilder};
 use xorfabric_proto::{HostId, Invalid, PortId, RouterId};
 
+pub use self::compass::{Compass, Leg};
 use self::delays::Delays;
-pub(crate) use self::graph::Graph;
+pub use self::graph::Graph;
 pub(crate) use self::layered::Layered;
 use crate::topology::Topology;
 
-/// An algorithm, or what kind of topology it needs.
-type Built<'a> = Result<Box<dyn Algorithm + 'a>, &'static str>;
-/// It is called again for each set of faults, and must give the same [`Style`] for all.
+/// A built-in algorithm, or what kind of topology it needs.
+type Built<'a> = Result<Box<dyn Routing + 'a>, &'static str>;
 type Constructor = for<'a> fn(&'a Graph<'a>) -> Built<'a>;
+/// Makes an algorithm from its keys, for one set of faults.
+pub(crate) type RoutingFactory = dyn for<'a> Fn(&mut Keys, &'a Graph<'a>) -> Result<Box<dyn Routing + 'a>, Invalid>
+    + Send
+    + Sync;
+/// Makes a user's algorithm from its keys. It is called again for each set of faults, and must give the same [`Style`] for all.
+pub type BuildRouting<C> =
+    for<'a> fn(&mut C, &'a Graph<'a>) -> Result<Box<dyn Routing + 'a>, Invalid>;
 
-const ALGORITHMS: &[(&str, Constructor)] = &[
+const ALGORITHMS: [(&str, Constructor); 8] = [
     ("dor", dor::new),
     ("ecmp", shortest::ecmp),
     ("adaptive", adaptive::new),
@@ -47,9 +55,55 @@ const ALGORITHMS: &[(&str, Constructor)] = &[
     ("west-first", west_first::new),
 ];
 
-/// The values of `routing.algorithm`.
-pub fn routing_algorithms() -> Vec<&'static str> {
-    ["auto"].into_iter().chain(ALGORITHMS.iter().map(|algorithm| algorithm.0)).collect()
+/// The routing algorithms that a scenario can choose. The default has the built-in ones.
+#[derive(Clone, Debug)]
+pub struct Routings(pub Catalog<RoutingFactory>);
+
+impl Default for Routings {
+    fn default() -> Self {
+        let mut catalog = Catalog::<RoutingFactory>::new("routing");
+        for (name, construct) in ALGORITHMS {
+            let refusal = move |need| {
+                Invalid::new("routing.algorithm", format!("`{name}` needs {need}"), "use `auto`")
+            };
+            catalog.insert::<NoKeys>(
+                name,
+                Arc::new(move |_, graph| construct(graph).map_err(refusal)),
+            );
+        }
+        Self(catalog)
+    }
+}
+
+impl Routings {
+    /// Adds the algorithm that `build` makes from the keys under `[routing.NAME]`.
+    pub fn register<C: Config>(&mut self, name: &'static str, build: BuildRouting<C>) {
+        let section = format!("routing.{name}");
+        self.0.insert::<C>(
+            name,
+            Arc::new(move |keys, graph| {
+                with_config(keys, |config| build(config, graph))
+                    .map_err(|invalid| invalid.under(&section))
+            }),
+        );
+    }
+
+    /// Returns the values of `routing.algorithm`.
+    pub fn names(&self) -> Vec<&'static str> {
+        [vec!["auto"], self.0.names()].concat()
+    }
+
+    /// Makes the algorithm called `name` for `graph`, and fills the defaults that it has used into `keys`.
+    pub(crate) fn build<'a>(
+        &self,
+        name: &str,
+        keys: &mut Keys,
+        graph: &'a Graph,
+    ) -> Result<Box<dyn Routing + 'a>, Invalid> {
+        let unknown =
+            || Invalid::unknown("routing.algorithm", "routing algorithm", name, &self.names());
+        self.0.get(name).ok_or_else(unknown)?(keys, graph)
+    }
 }
 
 /// It stands in for tables that fail the proof after a fault.
@@ -58,53 +112,50 @@ pub(crate) const SAFE_ANYWHERE: &str = "up-down";
 pub(crate) const CARELESS: &str = "shortest";
 
 /// How a packet came to a router.
-#[derive(Clone, Copy)]
-pub(crate) struct Arrival {
-    pub(crate) port: PortId,
-    /// The router before, unless it comes from a host.
-    pub(crate) from: Option<RouterId>,
-    pub(crate) lane: usize,
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Arrival {
+    /// The ingress port.
+    pub port: PortId,
+    /// The previous router, or `None` if the packet comes from a host.
+    pub from: Option<RouterId>,
+    /// The routing lane on which the packet came.
+    pub lane: usize,
 }
 
+/// What a routing algorithm needs of the routers. Start from [`Self::PLAIN`], and set what differs.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Style {
-    /// The routing lanes that each class needs. Packets enter the fabric on lane 0.
-    pub(crate) lanes: usize,
-    /// Whether a router takes the least loaded choice. If not, the flow's hash decides.
-    pub(crate) is_adaptive: bool,
-    /// Whether its choices keep to the [`Graph`]'s links. If not, [`Layered`] takes over after a
-    /// fault, or the tables stay as they are.
-    pub(crate) reroutes: bool,
-    /// Whether it has tentative choices, under any faults.
-    pub(crate) has_escapes: bool,
+#[non_exhaustive]
+pub struct Style {
+    /// The routing lanes (virtual channels) that each class needs. Packets enter the fabric on lane 0.
+    pub lanes: usize,
+    /// Whether a router takes the least loaded choice. If not, the flow's hash decides, as in ECMP.
+    pub is_adaptive: bool,
+    /// Whether the algorithm keeps to the links of its [`Graph`], and so routes around faults by itself.
+    pub reroutes: bool,
+    /// Whether any choice is tentative or spare, under any faults. If not, all count as committed.
+    pub has_escapes: bool,
 }
 
 impl Style {
     /// One lane, on which a flow keeps to the choice of its hash, whatever fails.
-    pub(crate) const PLAIN: Self =
+    pub const PLAIN: Self =
         Self { lanes: 1, is_adaptive: false, reroutes: false, has_escapes: false };
 }
 
-pub(crate) trait Algorithm {
+/// A routing algorithm. The control daemon compiles its choices to tables, and proves those free of deadlock.
+pub trait Routing {
+    /// Returns what the algorithm needs of the routers.
     fn style(&self) -> Style;
 
-    /// Arrivals with the same number get the same choices, and only one of them is asked about.
-    fn kind_of(&self, _: RouterId, arrival: Arrival) -> usize {
+    /// Returns a number that is the same for all arrivals at the router `_at` that get the same choices.
+    /// Only one of those is asked about, so large tables are built much faster.
+    fn kind_of(&self, _at: RouterId, arrival: Arrival) -> usize {
         arrival.port.index() << 8 | arrival.lane
     }
 
-    /// The ways out of `at` toward `to`, another router.
+    /// Returns the ports and lanes by which a packet may leave the router `at` toward `to`, another router.
     fn choices(&self, at: RouterId, to: RouterId, arrival: Arrival) -> Choices;
-}
-
-/// The algorithm called `name`.
-pub(crate) fn build<'a>(name: &str, graph: &'a Graph) -> Result<Box<dyn Algorithm + 'a>, Invalid> {
-    const KEY: &str = "routing.algorithm";
-    let Some((_, construct)) = ALGORITHMS.iter().find(|known| known.0 == name) else {
-        return Err(Invalid::unknown(KEY, "routing algorithm", name, &routing_algorithms()));
-    };
-    construct(graph)
-        .map_err(|need| Invalid::new(KEY, format!("`{name}` needs {need}"), "use `auto`"))
 }
 
 /// What `auto` stands for, where each class can have so many `lanes`.
@@ -117,24 +168,28 @@ pub(crate) fn automatic(topology: &Topology, lanes: usize) -> &'static str {
     };
     let none = Links::new();
     let graph = Graph::new(topology, &none);
-    let fits = |name: &&str| build(name, &graph).is_ok_and(|built| built.style().lanes <= lanes);
+    let fits = |name: &&str| {
+        Routings::default()
+            .build(name, &mut Keys::new(), &graph)
+            .is_ok_and(|built| built.style().lanes <= lanes)
+    };
     candidates.iter().copied().find(fits).unwrap_or(SAFE_ANYWHERE)
 }
 
 /// The routes of each router.
-pub(crate) fn compile(algorithm: &dyn Algorithm, graph: &Graph) -> Vec<Routes> {
+pub(crate) fn compile(algorithm: &dyn Routing, graph: &Graph) -> Vec<Routes> {
     compile_for(algorithm, graph, algorithm.style().lanes)
 }
 
 /// The same for a fabric with so many routing `lanes`, which may be more than it needs.
-pub(crate) fn compile_for(algorithm: &dyn Algorithm, graph: &Graph, lanes: usize) -> Vec<Routes> {
+pub(crate) fn compile_for(algorithm: &dyn Routing, graph: &Graph, lanes: usize) -> Vec<Routes> {
     let delays = algorithm.style().is_adaptive.then(|| Delays::new(graph)).flatten();
     let of_router = |at| compile_router(algorithm, graph, delays.as_ref(), lanes, at);
     graph.topology.router_ids().map(of_router).collect()
 }
 
 fn compile_router(
-    algorithm: &dyn Algorithm,
+    algorithm: &dyn Routing,
     graph: &Graph,
     delays: Option<&Delays>,
     lanes: usize,
@@ -162,7 +217,12 @@ fn compile_router(
             true => routes.push([Choices::new()]),
             false => routes.push(kinds.iter().map(|&kind| {
                 let mut choices = settled(algorithm.choices(at, to, kind), style);
-                delays.inspect(|delays| delays.add_biases(at, to, &mut choices));
+                let exists = |choice: &Choice| {
+    let port = topology.routers[at.index()].get(choice.port.index());
+    usize::from(choice.lane) < lanes && port.is_some_and(|port| port.peer.router().is_some())
+};
+assert!(choices.iter().all(exists), "the routing algorithm chose a lane beyond its style's, or a port of {at} that leads to no router");
+delays.inspect(|delays| delays.add_biases(at, to, &mut choices));
                 choices
             })),
         }

@@ -3,7 +3,8 @@
 //! It forbids turns from east to north or south in even columns, and from north or south to west in
 //! odd ones. The dual swaps the parities, so together they leave every packet all shortest paths.
 
-use super::turns::{self, Hop, Model};
+use super::escape::Escaping;
+use super::turns::{Hop, Model};
 use super::{Built, Graph};
 
 const EAST: usize = 1;
@@ -12,7 +13,7 @@ const NORTH_OR_SOUTH: usize = 2;
 pub(super) fn new<'a>(graph: &'a Graph) -> Built<'a> {
     let heading =
         |dimension, up| if dimension == 0 { EAST * usize::from(up) } else { NORTH_OR_SOUTH };
-    Ok(Box::new(turns::with_escapes(graph, Model { heading, allows })?))
+    Ok(Box::new(Escaping::with_turns(graph, Model { heading, allows })?))
 }
 
 /// A hop must be no forbidden turn, and must not leave only such a turn for later.

@@ -1,11 +1,12 @@
 //! Positive-first on one network and negative-first on the other (Upadhyay, Varavithya and
 //! Mohapatra, 1997), with misrouting around faults.
 
-use super::turns::{self, Hop, Model};
+use super::escape::Escaping;
+use super::turns::{Hop, Model};
 use super::{Built, Graph};
 
 pub(super) fn new<'a>(graph: &'a Graph) -> Built<'a> {
-    Ok(Box::new(turns::with_escapes(graph, Model { heading: |_, _| 0, allows })?.with_spares()))
+    Ok(Box::new(Escaping::with_turns(graph, Model { heading: |_, _| 0, allows })?.with_spares()))
 }
 
 /// A packet first makes all its hops in its network's direction.

@@ -8,7 +8,7 @@ use xorfabric_proto::faults::Links;
 use xorfabric_proto::routes::{Choice, Choices};
 
 use super::escape::Escaping;
-use super::{Algorithm, Arrival, Built, Graph, Style, compile};
+use super::{Arrival, Built, Graph, Routing, Style, compile};
 use crate::proof;
 use crate::topology::Topology;
 
@@ -26,7 +26,7 @@ pub(super) fn ecmp<'a>(graph: &'a Graph) -> Built<'a> {
 }
 
 /// Shortest paths, with an escape lane if the topology needs one while it is whole.
-pub(super) fn made_safe<'a>(graph: &'a Graph, is_adaptive: bool) -> Box<dyn Algorithm + 'a> {
+pub(super) fn made_safe<'a>(graph: &'a Graph, is_adaptive: bool) -> Box<dyn Routing + 'a> {
     match is_safe(graph.topology) {
         true => Box::new(Shortest { graph, is_adaptive }),
         false => Box::new(Escaping::on_any_graph(graph, 1, is_adaptive)),
@@ -43,7 +43,7 @@ pub(super) fn is_safe(topology: &Topology) -> bool {
     })
 }
 
-impl Algorithm for Shortest<'_> {
+impl Routing for Shortest<'_> {
     fn style(&self) -> Style {
         Style { is_adaptive: self.is_adaptive, reroutes: true, ..Style::PLAIN }
     }

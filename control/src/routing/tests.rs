@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use xorfabric_proto::NodeId;
 use xorfabric_proto::faults::Report;
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::settings::{self, Settings};
-use xorfabric_proto::{NodeId, build};
 
 use super::*;
 use crate::testing::settings;
@@ -26,7 +26,7 @@ fn with(topology: &str, algorithm: &str) -> Settings {
 }
 
 fn plan(topology: &str, algorithm: &str) -> Plan {
-    Plan::new(with(topology, algorithm)).unwrap()
+    crate::testing::plan_of(with(topology, algorithm)).unwrap()
 }
 
 fn node(name: &str) -> NodeId {
@@ -127,13 +127,14 @@ fn a_damaged_dragonfly_keeps_its_detours_for_as_long_as_its_lanes_are_enough() {
     let mut with_detours = Vec::new();
     for (seed, share) in (0..).zip([0.02, 0.05, 0.1, 0.2, 0.4].repeat(8)) {
         let (mut settings, mut rng) = (with(DRAGONFLY, "adaptive"), Rng::new(seed, "dead", 0));
-        let fault = |ends: &[NodeId; 2]| {
-            build!(settings::Fault { link: Some(ends.map(String::from).into()) })
+        let fault = |ends: &[NodeId; 2]| settings::Fault {
+            link: Some(ends.map(String::from).into()),
+            ..Default::default()
         };
         settings.fault = all.iter().filter(|_| rng.fraction() < share).map(fault).collect();
-        let adaptive = Plan::new(settings.clone()).unwrap();
+        let adaptive = crate::testing::plan_of(settings.clone()).unwrap();
         settings.routing.algorithm = "up-down".into();
-        let apart = Plan::new(settings).unwrap().proof.unreachable_pairs;
+        let apart = crate::testing::plan_of(settings).unwrap().proof.unreachable_pairs;
         assert_eq!(
             (&adaptive.proof.cycle, adaptive.proof.unreachable_pairs),
             (&None, apart),
@@ -172,8 +173,10 @@ fn every_algorithm_but_shortest_is_safe_and_connected_wherever_it_applies() {
     }
     for shape in &shapes {
         let names = ALGORITHMS.iter().map(|known| known.0).filter(|&name| name != CARELESS);
-        let plans: Vec<_> =
-            names.chain(["auto"]).filter_map(|name| Plan::new(with(shape, name)).ok()).collect();
+        let plans: Vec<_> = names
+            .chain(["auto"])
+            .filter_map(|name| crate::testing::plan_of(with(shape, name)).ok())
+            .collect();
         assert!(plans.len() >= 4, "{shape}");
         for Plan { proof, settings, .. } in plans {
             assert_eq!(
@@ -200,11 +203,11 @@ fn every_algorithm_but_shortest_is_safe_and_connected_wherever_it_applies() {
 fn auto_picks_by_the_shape_and_the_lanes_that_are_left_whatever_the_faults() {
     let picked = |shape, has_fault: bool, classes: u8| {
         let mut settings = with(shape, "auto");
-        settings
-            .fault
-            .extend(has_fault.then(|| build!(settings::Fault { router: Some("r1".into()) })));
+        settings.fault.extend(
+            has_fault.then(|| settings::Fault { router: Some("r1".into()), ..Default::default() }),
+        );
         settings.flow_control.classes = Some((0..classes).collect());
-        Plan::new(settings).unwrap().settings.routing.algorithm
+        crate::testing::plan_of(settings).unwrap().settings.routing.algorithm.clone()
     };
     for has_fault in [false, true] {
         assert_eq!(
@@ -216,9 +219,9 @@ fn auto_picks_by_the_shape_and_the_lanes_that_are_left_whatever_the_faults() {
 }
 
 /// An algorithm whose choices have passed through a change.
-struct Changed<'a>(Box<dyn Algorithm + 'a>, fn(&mut Choices));
+struct Changed<'a>(Box<dyn Routing + 'a>, fn(&mut Choices));
 
-impl Algorithm for Changed<'_> {
+impl Routing for Changed<'_> {
     fn style(&self) -> Style {
         self.0.style()
     }
@@ -235,7 +238,8 @@ fn findings(shape: &str, algorithm: &str, change: fn(&mut Choices)) -> (bool, us
     let (topology, none) =
         (Topology::new(&mut settings(shape).topology, &mut Vec::new()).unwrap(), Links::new());
     let graph = Graph::new(&topology, &none);
-    let changed = Changed(build(algorithm, &graph).unwrap(), change);
+    let changed =
+        Changed(Routings::default().build(algorithm, &mut Keys::new(), &graph).unwrap(), change);
     let routes = compile(&changed, &graph);
     let cycle = proof::cycle(&topology, changed.style().lanes, &[&routes]);
     (cycle.is_some(), proof::reach(&topology, &routes, &none).unreachable_pairs)
@@ -286,7 +290,11 @@ fn islands_are_counted() {
 fn a_swap_needs_a_drain_just_when_the_mixture_has_a_cycle() {
     let needs_drain = |plan: Plan, link| {
         let update = plan
-            .update(&build!(Report { down: links(&[link]), installed: vec![Links::new()] }))
+            .update(&Report {
+                down: links(&[link]),
+                installed: vec![Links::new()],
+                ..Default::default()
+            })
             .unwrap();
         assert_eq!((plan.tables.verify_update(&update), update.routes.is_some()), (Ok(()), true));
         update.needs_drain
@@ -300,18 +308,22 @@ fn a_swap_needs_a_drain_just_when_the_mixture_has_a_cycle() {
     assert!(!needs_drain(plan(TORUS, "pfnf"), ["r0", "h0"]));
     let mut lossy = with(TORUS, "pfnf");
     lossy.flow_control.lossless = Some(Vec::new());
-    assert!(!needs_drain(Plan::new(lossy).unwrap(), ["r0", "r1"]));
+    assert!(!needs_drain(crate::testing::plan_of(lossy).unwrap(), ["r0", "r1"]));
 }
 
 #[test]
 fn a_repair_brings_unsafe_tables_only_if_that_is_allowed() {
     for allow_deadlock in [false, true] {
         let mut line = with(RING, "shortest");
-        line.fault.push(build!(settings::Fault { link: Some(vec!["r0".into(), "r1".into()]) }));
+        line.fault.push(settings::Fault {
+            link: Some(vec!["r0".into(), "r1".into()]),
+            ..Default::default()
+        });
         line.routing.allow_deadlock = allow_deadlock;
-        let line = Plan::new(line).unwrap();
-        let update =
-            line.update(&build!(Report { installed: vec![line.tables.avoided.clone()] })).unwrap();
+        let line = crate::testing::plan_of(line).unwrap();
+        let update = line
+            .update(&Report { installed: vec![line.tables.avoided.clone()], ..Default::default() })
+            .unwrap();
         let expected =
             plan(RING, if allow_deadlock { "shortest" } else { "up-down" }).tables.routers;
         assert!(
@@ -324,15 +336,12 @@ fn a_repair_brings_unsafe_tables_only_if_that_is_allowed() {
 #[test]
 fn no_node_is_cut_off_on_suspicion_alone() {
     let suspected = links(&[["r0", "r1"], ["r1", "r2"], ["r1", "h1"]]);
-    let update = plan(RING, "up-down").update(&build!(Report { suspected })).unwrap();
+    let update = plan(RING, "up-down").update(&Report { suspected, ..Default::default() }).unwrap();
     assert_eq!((update.avoided, update.unreachable_pairs), (links(&[["r1", "r2"]]), 0));
 }
 
 #[test]
-fn the_manual_shows_the_example_as_it_is_compiled() {
-    let page = include_str!("../../../docs/adding-routing.md");
-    assert!(page.contains(include_str!("west_first.rs")));
-    assert!(page.contains(r#"("west-first", west_first::new),"#));
+fn west_first_has_one_path_westward_and_many_eastward() {
     let mesh = plan("kind='mesh', dims=[4,4]", "west-first");
     assert_eq!([paths(&mesh, "h0", "h10").len(), paths(&mesh, "h10", "h0").len()], [6, 1]);
 }

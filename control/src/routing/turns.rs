@@ -6,7 +6,6 @@
 use xorfabric_proto::{PortId, RouterId};
 
 use super::compass::{Compass, Leg};
-use super::escape::Escaping;
 use super::{Arrival, Graph};
 
 /// A hop that brings a packet closer. East and north are up.
@@ -36,17 +35,12 @@ pub(super) struct Networks<'a> {
     model: Model,
 }
 
-/// The two networks of `model` with their escape lanes.
-pub(super) fn with_escapes<'a>(
-    graph: &'a Graph,
-    model: Model,
-) -> Result<Escaping<'a>, &'static str> {
-    let compass = Compass::new(graph.topology).filter(|compass| compass.dimensions() <= 2);
-    (compass.and_then(|compass| Escaping::on_grid(graph, Some(Networks { compass, model }))))
-        .ok_or("a torus or a mesh of two dimensions")
-}
-
-impl Networks<'_> {
+impl<'a> Networks<'a> {
+    /// Returns the two networks of `model`, or `None` unless the topology is a torus or mesh of up to two dimensions.
+    pub(super) fn new(graph: &'a Graph, model: Model) -> Option<Self> {
+        let compass = graph.compass().filter(|compass| compass.dimensions() <= 2)?;
+        Some(Self { compass, model })
+    }
     /// Tells apart the arrivals that a model can.
     pub(super) fn kind_of(&self, at: RouterId, arrival: Arrival) -> usize {
         let heading = self.compass.heading(at, arrival.port);

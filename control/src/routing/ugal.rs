@@ -11,7 +11,7 @@ use xorfabric_proto::RouterId;
 use xorfabric_proto::routes::{Choice, Choices};
 
 use super::graph::UNREACHED;
-use super::{Algorithm, Arrival, Graph, Style};
+use super::{Arrival, Graph, Routing, Style};
 use crate::topology::Groups;
 
 pub(super) const LANES: usize = 3;
@@ -85,7 +85,7 @@ fn length(stage: usize) -> u8 {
     if stage % 2 == 1 { GLOBAL } else { 1 }
 }
 
-impl Algorithm for Ugal<'_> {
+impl Routing for Ugal<'_> {
     fn style(&self) -> Style {
         // Where faults leave too few stages, shortest paths with escapes take its place.
         Style { lanes: LANES, is_adaptive: true, reroutes: true, has_escapes: true }

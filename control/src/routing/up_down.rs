@@ -7,7 +7,7 @@ use xorfabric_proto::routes::{Choice, Choices};
 use xorfabric_proto::{PortId, RouterId};
 
 use super::graph::UNREACHED;
-use super::{Algorithm, Arrival, Built, Graph, Style};
+use super::{Arrival, Built, Graph, Routing, Style};
 
 pub(super) struct UpDown<'a> {
     graph: &'a Graph<'a>,
@@ -109,7 +109,7 @@ impl<'a> UpDown<'a> {
     }
 }
 
-impl Algorithm for UpDown<'_> {
+impl Routing for UpDown<'_> {
     fn style(&self) -> Style {
         Style { reroutes: true, ..Style::PLAIN }
     }

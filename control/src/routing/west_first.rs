@@ -4,17 +4,16 @@ use xorfabric_proto::RouterId;
 use xorfabric_proto::routes::{Choice, Choices};
 
 use super::compass::Compass;
-use super::{Algorithm, Arrival, Built, Graph, Style};
+use super::{Arrival, Built, Graph, Routing, Style};
 
 struct WestFirst<'a>(Compass<'a>);
 
 pub(super) fn new<'a>(graph: &'a Graph) -> Built<'a> {
-    let is_mesh = graph.topology.grid.as_ref().is_some_and(|grid| !grid.wraps);
-    let compass = Compass::new(graph.topology).filter(|c| is_mesh && c.dimensions() == 2);
+    let compass = graph.compass().filter(|compass| !compass.wraps() && compass.dimensions() == 2);
     Ok(Box::new(WestFirst(compass.ok_or("a mesh of two dimensions")?)))
 }
 
-impl Algorithm for WestFirst<'_> {
+impl Routing for WestFirst<'_> {
     fn style(&self) -> Style {
         Style { is_adaptive: true, ..Style::PLAIN }
     }

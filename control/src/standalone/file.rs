@@ -14,7 +14,6 @@ use xorfabric_proto::{Bytes, Rate, Time};
 /// A router file, as it is written.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(default, deny_unknown_fields)]
-#[non_exhaustive]
 pub struct RouterFile {
     pub(super) format: i64,
     /// The kind of socket.

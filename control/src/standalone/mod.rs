@@ -11,7 +11,7 @@ use xorfabric_proto::settings::{self, FlowControlKind, Watchdog};
 use xorfabric_proto::table::{Common, Int, LONGEST_BURST, Link, PortTable};
 use xorfabric_proto::wire::ethernet::Mac;
 use xorfabric_proto::wire::{int, ipv4, ipv6, neighbor};
-use xorfabric_proto::{Bytes, Invalid, Lane, Rate, Time, build};
+use xorfabric_proto::{Bytes, Invalid, Lane, Rate, Time};
 
 use self::file::Role;
 pub use self::file::RouterFile;
@@ -55,14 +55,14 @@ impl RouterFile {
             Some(IpAddr::V6(first)) => (first.to_bits() >> 64 ^ first.to_bits()) as u32,
             None => 0,
         };
-        Ok(build!(IpTable {
+        Ok(IpTable {
             node_id: self.telemetry.node_id.unwrap_or(usual_id),
             routes: addresses::routes(self, &ports)?,
             neighbors: addresses::neighbors(self, &ports)?,
             neighbor_timeout: self.neighbor_timeout,
             common,
             ports,
-        }))
+        })
     }
 
     fn check_top(&self) -> Result<(), Invalid> {
@@ -108,23 +108,26 @@ impl RouterFile {
             addresses.push(IpNet::new_assert(neighbor::link_local(mac).into(), 64));
         }
 
-        let link = build!(Link { mtu, rate: port.rate.unwrap_or(Rate::UNLIMITED) });
+        let link = Link::new(mtu, port.rate.unwrap_or(Rate::UNLIMITED), Time::ZERO);
         check_link(&format!("port[{index}]."), &link)?;
         let roles = port.int.as_ref().map_or(&[][..], |roles| &roles.0);
-        let int = build!(IntRoles {
+        let int = IntRoles {
             source: roles.contains(&Role::Source),
             transit: self.telemetry.int || !roles.is_empty(),
             sink: roles.contains(&Role::Sink),
-        });
+        };
         let pause_rate = port.rate.filter(|&rate| rate != Rate::UNLIMITED).or(Some(PATIENT_RATE));
-        let (table, priority_tag) = (build!(PortTable { link, pause_rate }), port.priority_tag);
-        Ok(build!(IpPort { table, mac, addresses, priority_tag, int }))
+        let table = PortTable {
+            pause_rate,
+            ..PortTable::new(Default::default(), Default::default(), link)
+        };
+        Ok(IpPort { table, mac, addresses, priority_tag: port.priority_tag, int })
     }
 
     /// Returns what holds for all `ports`, and gives each its buffers and its marking.
     fn common(&self, ports: &mut [IpPort]) -> Result<Common, Invalid> {
         let written = self.flow_control.clone();
-        let mut flow_control = build!(settings::FlowControl {
+        let mut flow_control = settings::FlowControl {
             kind: written.kind.unwrap_or(FlowControlKind::None),
             classes: written.classes.or(Some((0..Lane::COUNT as u8).collect())),
             lossless: written.lossless,
@@ -135,7 +138,9 @@ impl RouterFile {
             reserve: written.reserve,
             alpha: written.alpha,
             pause_encoding: written.pause_encoding,
-        });
+            watchdog: Default::default(),
+            f_pfc: Default::default(),
+        };
         let pauses = flow_control.lossless.is_some()
             || written.xoff.or(written.xon).or(written.reserve).is_some()
             || written.sharing.is_some()
@@ -153,8 +158,11 @@ impl RouterFile {
         let mtu = ports.iter().map(|port| port.table.link.mtu).fold(ipv6::MIN_MTU, usize::max);
         (common.host_mtu, common.fabric_mtu, common.host_ttl) = (mtu, mtu, plan::USUAL_TTL);
         let (udp_port, max_hops) = (self.telemetry.udp_port, self.telemetry.max_hops);
-        common.int =
-            ports.iter().any(|port| port.int.transit).then(|| build!(Int { udp_port, max_hops }));
+        common.int = ports.iter().any(|port| port.int.transit).then_some(Int {
+            udp_port,
+            max_hops,
+            has_meters: false,
+        });
 
         let share = Bytes::new((LONGEST_BURST * common.max_frame()) as u64 * BURSTS_PER_LANE);
         let is_shared =
@@ -163,7 +171,6 @@ impl RouterFile {
             flow_control.xoff.get_or_insert(share);
         }
         let buffers = buffers::thresholds(&mut flow_control, &common, share)?;
-        common.is_live = true;
         common.icmp_interval = timers::LIVE_ICMP_INTERVAL;
         common.watchdog = congestion::watchdog(written.watchdog, PEER_REACTION * 2)?;
         let frame = Bytes::new(common.max_frame() as u64);

@@ -6,7 +6,7 @@ use xorfabric_proto::faults::LinkId;
 use xorfabric_proto::settings::{self, Topology as Settings};
 use xorfabric_proto::table::Link;
 use xorfabric_proto::wire::{ipv4, ipv6};
-use xorfabric_proto::{Invalid, NodeId, Rate, Time, build};
+use xorfabric_proto::{Invalid, NodeId, Rate, Time};
 
 use super::{Shape, find_node, no_link};
 
@@ -20,9 +20,9 @@ pub(super) fn link_properties(
 ) -> Result<Vec<Link>, Invalid> {
     let mtu = settings.mtu.get() as usize;
     let between_routers =
-        build!(Link { mtu, rate: settings.rate, delay: settings.delay, loss: settings.loss });
+        Link { loss: settings.loss, ..Link::new(mtu, settings.rate, settings.delay) };
     let host_rate = *settings.host_rate.get_or_insert(settings.rate);
-    let to_host = build!(Link { mtu, rate: host_rate, delay: settings.delay });
+    let to_host = Link::new(mtu, host_rate, settings.delay);
     check_link("topology.", &between_routers)?;
     check_link("topology.host_", &to_host)?;
 

@@ -11,16 +11,15 @@ mod pattern;
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
-use xorfabric_proto::faults::LinkId;
-use xorfabric_proto::settings::Topology as Settings;
-use xorfabric_proto::table::PortTable;
-use xorfabric_proto::{HostId, Invalid, NodeId, PortId, RouterId, build, did_you_mean};
-
 pub(crate) use dragonfly::Groups;
 pub(crate) use grid::Grid;
 pub(crate) use links::check_link;
 use links::{ends_of, link_properties};
 pub use pattern::Pattern;
+use xorfabric_proto::faults::LinkId;
+use xorfabric_proto::settings::Topology as Settings;
+use xorfabric_proto::table::PortTable;
+use xorfabric_proto::{HostId, Invalid, NodeId, PortId, RouterId, did_you_mean};
 
 // Tables take two bytes for each pair of a router and a host, and the proof visits every pair.
 const MAX_ROUTERS: usize = 4096;
@@ -196,7 +195,7 @@ impl Topology {
                 let key = keys.first().unwrap_or(&"link");
                 within_limit(key, numbers[near] + 1, MAX_PORTS, "ports on a router")?;
                 let peer_port = PortId::new(numbers[far]);
-                ports[at[near]].push(build!(PortTable { peer: ends[far], peer_port, link }));
+                ports[at[near]].push(PortTable::new(ends[far], peer_port, link));
             }
         }
         let hosts = ports.split_off(shape.routers).into_iter().flatten().collect();

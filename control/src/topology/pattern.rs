@@ -9,7 +9,6 @@ use super::Grid;
 /// A synthetic pattern of traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Pattern {
     /// To any other host.
     Uniform,

@@ -8,17 +8,14 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::time::{Duration, SystemTime};
 
 use rtrb::{Consumer, Producer, RingBuffer};
-use xorfabric_proto::{NodeId, PortId, Time};
-
-use super::network::{End, Network};
+use xorfabric_proto::Time;
 
 const RING_BYTES: usize = 16 << 20;
 /// Each frame is preceded by its time and its length.
 const HEADER_LEN: usize = size_of::<u64>() + size_of::<u16>();
 
 /// The engine's end, for the frames that arrive at one end of the link.
-pub(super) struct Tap {
-    pub(super) end: End,
+pub struct Tap {
     ring: Producer<u8>,
     missed: Arc<AtomicU64>,
 }
@@ -34,7 +31,7 @@ pub struct Capture {
 
 impl Tap {
     /// Copies a frame. A slow reader misses frames; it never slows the engine.
-    pub(super) fn observe(&mut self, now: Time, frame: &[u8]) {
+    pub fn observe(&mut self, now: Time, frame: &[u8]) {
         let parts = [&now.as_nanos().to_ne_bytes()[..], &(frame.len() as u16).to_ne_bytes(), frame];
         let fits = self.ring.slots() >= HEADER_LEN + frame.len();
         if !(fits && parts.iter().all(|part| self.ring.write_all(part).is_ok())) {
@@ -42,47 +39,33 @@ impl Tap {
         }
     }
 
-    pub(super) fn miss(&self, frames: u64) {
+    /// Counts so many `frames` as left out.
+    pub fn miss(&self, frames: u64) {
         self.missed.fetch_add(frames, Ordering::Relaxed);
     }
 
-    pub(super) fn has_reader(&self) -> bool {
+    /// Returns whether the capture still exists.
+    pub fn has_reader(&self) -> bool {
         !self.ring.is_abandoned()
     }
 }
 
 impl Capture {
-    /// Taps the link with these `ends`, in whichever `networks` they are.
-    pub(super) fn start<'a>(
-        networks: impl Iterator<Item = &'a mut Network>,
-        ends: [(NodeId, PortId); 2],
-        epoch: SystemTime,
-    ) -> Self {
-        let mut capture = Self { rings: Vec::new(), missed: Arc::default(), epoch };
-        for network in networks {
-            for (node, port) in ends {
-                network.taps.extend(network.end(node, port).map(|end| capture.tap(end)));
-            }
-        }
-        capture
+    /// Returns a capture without taps, for a fabric whose clock read zero at `epoch`.
+    pub fn new(epoch: SystemTime) -> Self {
+        Self { rings: Vec::new(), missed: Arc::default(), epoch }
     }
 
-    /// One whose frames are copied from other processes, by the tap that comes with it.
-    pub(super) fn relayed(epoch: SystemTime) -> (Self, Tap) {
-        let mut capture = Self { rings: Vec::new(), missed: Arc::default(), epoch };
-        let tap = capture.tap(End::default());
-        (capture, tap)
-    }
-
-    /// The frames that were left out since the last call.
-    pub(super) fn take_missed(&self) -> u64 {
+    /// Returns the number of frames that were left out since the last call.
+    pub fn take_missed(&self) -> u64 {
         self.missed.swap(0, Ordering::Relaxed)
     }
 
-    fn tap(&mut self, end: End) -> Tap {
+    /// Returns one more tap, whose frames the capture merges with those of the others.
+    pub fn tap(&mut self) -> Tap {
         let (ring, consumer) = RingBuffer::new(RING_BYTES);
         self.rings.push((consumer, Vec::new()));
-        Tap { end, ring, missed: self.missed.clone() }
+        Tap { ring, missed: self.missed.clone() }
     }
 
     /// Shows `seen` the frames that have arrived since the last call, each with its time.

@@ -1,45 +1,54 @@
-//! The engines, which drive nodes.
+//! The event loop that drives nodes, and the one interface to a running fabric.
 //!
-//! Both run the same [`network::Network`] of nodes, links and pending events. [`Simulation`] jumps
-//! from one event to the next. [`Live`] lets the wall clock say how far to go, and carries frames
-//! through sockets.
+//! A [`Shard`] is a set of nodes with their links and pending events. The simulator jumps from one of its events to the
+//! next. [`Workers`] let the wall clock say how far to go, and carry frames through sockets. Either way, a [`Fabric`]
+//! sends [`Request`]s to the shards and merges their responses.
 
+mod accounting;
 mod arrivals;
 mod capture;
-mod census;
-mod crew;
 mod deadlines;
 mod deadlock;
+mod fabric;
+mod faults;
+mod feed;
 mod flows;
+mod harness;
 mod live;
+mod merge;
 mod meters;
 mod neighbors;
-mod network;
 mod outages;
-mod outlets;
-mod rig;
-mod sim;
+mod request;
+mod router_stats;
+mod series;
+mod serve;
+mod shard;
+mod shards;
 mod snapshot;
-mod steward;
+mod status;
 #[cfg(test)]
 mod tests;
-mod whole;
+mod timing;
 
-pub use capture::Capture;
-pub use census::Census;
+pub use accounting::Accounting;
+pub use capture::{Capture, Tap};
+pub use fabric::{Fabric, Final};
+pub use faults::Daemon;
+pub use feed::{Feed, Publisher};
 pub use flows::FlowReport;
+pub use harness::RouterHarness;
 pub use live::{
-    Attachment, CROSSING_WINDOW, Call, Caller, CollectedHop, Findings, Live, LiveOptions,
-    LiveRouter, Member, MemberOptions, RouterStats, Seat, Stall, StallLog, Testbed, Timing,
-    TimingSamples, Word, machine_instant, machine_time, pin_to_current_core,
+    Attachment, Bell, CROSS_THREAD_WINDOW, ENGINE_LAG, Findings, LiveFabric, LiveRouter, Sockets,
+    Wake, WorkerOptions, Workers, pin_to_current_core,
 };
-pub use meters::{History, Interval, LinkMeters, Meters};
-pub use network::frame_memory;
+pub use meters::{LinkMeters, Meters};
 pub use outages::{Cause, Outage};
-pub use outlets::Feed;
-pub use rig::Rig;
-pub use sim::Simulation;
+pub use request::{Change, Observer, Request, Response, RunSpec};
+pub use router_stats::{CollectedHop, RouterStats};
+pub use series::{Interval, TimeSeries};
+pub use shard::{Place, Shard, frame_memory};
+pub use shards::Shards;
 pub use snapshot::{FabricStats, LinkStats, Snapshot};
-pub use steward::Daemon;
-
-pub use crate::node::Label;
+pub use status::{PortStatus, Status};
+pub use timing::{Stall, StallLog, Timing, TimingSamples, machine_instant, machine_time};

@@ -14,7 +14,6 @@ const MOST_KEPT: usize = 10_000;
 /// What began an outage.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Cause {
     /// A fault took the link or router down.
     Down,
@@ -28,7 +27,6 @@ pub enum Cause {
 
 /// One failure of a link or a router. Its times count from the start of the traffic.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Outage {
     /// What failed.
     #[serde(flatten)]

@@ -3,23 +3,21 @@
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
+use xorfabric_proto::NodeId;
 use xorfabric_proto::faults::Health;
-use xorfabric_proto::{NodeId, PortId};
 
-use super::crew::View;
-use super::deadlock;
+use super::merge::Merge;
 use super::outages::Outage;
-use super::whole::Whole;
+use super::shard::Shard;
 use crate::counters::Counters;
 use crate::measure::Distribution;
 use crate::node::{
-    CodingStats, CodingSums, Collected, Collector, Decoder, DecoderStats, Encoder, EncoderStats,
-    Env, FlowControl, IntStats, LaneStats, Logic, Node, Port,
+    CodingStats, CodingSums, Collected, Collector, DecoderStats, EncoderStats, FlowControl,
+    IntStats, LaneStats, Node,
 };
 
 /// All counters of a fabric.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Snapshot {
     /// The totals.
     pub fabric: FabricStats,
@@ -31,7 +29,6 @@ pub struct Snapshot {
 
 /// The totals of a fabric.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct FabricStats {
     /// Drops, pauses and coding.
     #[serde(flatten)]
@@ -61,7 +58,6 @@ pub struct FabricStats {
 
 /// One direction of a link. A host's link is between its adapter and its router.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct LinkStats {
     /// The sender.
     pub from: NodeId,
@@ -101,65 +97,76 @@ pub struct LinkStats {
     pub decoder: Option<DecoderStats>,
 }
 
-/// What one process has of a fabric's counters.
-#[derive(Serialize, Deserialize)]
-pub(super) struct Portion {
-    pub(super) snapshot: Snapshot,
-    /// What belongs to the links of other processes: the INT that its sinks have seen, and its decoders, by the
-    /// ends of their links.
-    int: Collected,
+/// The counters of shards, with the samples from which [`Snapshot`]'s distributions are made.
+#[derive(Default, Serialize, Deserialize)]
+pub struct RawSnapshot {
+    pub(super) fabric: FabricStats,
+    links: Vec<LinkStats>,
+    /// The INT that each shard's sinks have seen, of any shard's links.
+    int: Vec<Collected>,
+    /// Each decoder, with the ends of the link that leads to it.
     decoders: Vec<([NodeId; 2], DecoderStats)>,
     coding: Option<CodingSums>,
 }
 
-/// Each port of a router that codes, with the node at its far end.
-fn coders(whole: Whole<'_>) -> impl Iterator<Item = ([NodeId; 2], (&Encoder, &Decoder, &Env))> {
-    whole.nodes().into_iter().flat_map(move |(id, node, _)| {
-        let of_port = move |(index, port): (usize, &Port)| {
-            Some(([port.peer.0, id], whole.coder((id, PortId::new(index)))?))
+impl RawSnapshot {
+    pub(super) fn of(shard: &Shard) -> Self {
+        let Shard { env, common, .. } = shard;
+        let links = shard.ports().map(|(place, port)| LinkStats {
+            from: place.0,
+            to: port.peer.0,
+            health: port.health(),
+            lost_to_faults: port.lost,
+            packets: port.link.packets,
+            bytes: port.link.bytes,
+            recovery_packets: common.lanes.recovery().map_or(0, |lane| port.packets_on(lane)),
+            control_frames: port.link.control_frames,
+            paused_ns: port.flow.paused_time(env.now).as_nanos(),
+            load: None,
+            paused_share: None,
+            queue_bytes: port.depth.distribution(env.now, &env.window),
+            lanes: port.lane_stats(),
+            int: common.int.and(place.0.router()).map(|_| IntStats::default()),
+            encoder: shard.coder(place).map(|(encoder, _)| encoder.stats()),
+            decoder: None,
+        });
+        let coders = || {
+            shard
+                .ports()
+                .filter_map(|(place, port)| Some(([port.peer.0, place.0], shard.coder(place)?)))
         };
-        node.ports().iter().enumerate().filter_map(of_port)
-    })
-}
-
-fn coding_sums(whole: Whole) -> Option<CodingSums> {
-    CodingSums::of(coders(whole).map(|(_, coder)| (coder.0, coder.1)))
-}
-
-impl Portion {
-    pub(super) fn of(whole: Whole) -> Self {
-        let decoders = coders(whole).filter(|(ends, _)| ends[0].router().is_some());
+        let router_ports =
+            || shard.ports().filter_map(|((node, _), port)| node.router().and(Some(port)));
+        let fabric = FabricStats {
+            counters: env.counters.clone(),
+            peak_queue_bytes: router_ports().map(|port| port.depth.peak()).max().unwrap_or(0),
+            packet_hops: router_ports().map(|port| port.link.packets).sum(),
+            peak_decoder_bytes: coders()
+                .map(|(_, (_, decoder))| decoder.peak_bytes())
+                .max()
+                .unwrap_or(0),
+            peak_reorder_bytes: shard.nodes.iter().map(Node::peak_reorder_bytes).max().unwrap_or(0),
+            elapsed_ns: (env.now - env.origin).as_nanos(),
+            // The rest is known only of the whole fabric.
+            ..FabricStats::default()
+        };
+        let decoders = coders().filter(|([sender, _], _)| sender.router().is_some());
         Self {
-            snapshot: Snapshot::of(whole),
-            int: whole.0.iter().flat_map(|network| network.env.collector.collected()).collect(),
-            decoders: decoders
-                .map(|(ends, (_, decoder, env))| (ends, decoder.stats(env)))
-                .collect(),
-            coding: coding_sums(whole),
+            fabric,
+            links: links.collect(),
+            int: vec![env.collector.collected()],
+            decoders: decoders.map(|(ends, (_, decoder))| (ends, decoder.stats(env))).collect(),
+            coding: CodingSums::of(coders().map(|(_, coder)| coder)),
         }
     }
-}
 
-impl Snapshot {
-    /// The sum of `portions`, but for whether they are deadlocked.
-    pub(super) fn join(portions: Vec<Portion>) -> Self {
-        let (mut fabric, mut links) = (FabricStats::default(), Vec::new());
-        let (mut collectors, mut decoders, mut coding) = (Vec::new(), BTreeMap::new(), Vec::new());
-        for portion in portions {
-            let own = portion.snapshot.fabric;
-            fabric.counters.merge(&own.counters);
-            fabric.packet_hops = fabric.packet_hops.saturating_add(own.packet_hops);
-            fabric.peak_queue_bytes = fabric.peak_queue_bytes.max(own.peak_queue_bytes);
-            fabric.peak_decoder_bytes = fabric.peak_decoder_bytes.max(own.peak_decoder_bytes);
-            fabric.peak_reorder_bytes = fabric.peak_reorder_bytes.max(own.peak_reorder_bytes);
-            fabric.elapsed_ns = fabric.elapsed_ns.max(own.elapsed_ns);
-            links.extend(portion.snapshot.links);
-            collectors.push(Collector::from(portion.int));
-            decoders.extend(portion.decoders);
-            coding.extend(portion.coding);
-        }
-        fabric.coding = coding.into_iter().reduce(CodingSums::plus).map(|sums| sums.stats());
-        links.sort_by_key(|link: &LinkStats| link.from);
+    /// Returns the snapshot, but for what the fault manager knows.
+    pub(super) fn summarise(self) -> Snapshot {
+        let Self { mut fabric, mut links, int, decoders, coding } = self;
+        let collectors: Vec<_> = int.into_iter().map(Collector::from).collect();
+        let mut decoders = BTreeMap::from_iter(decoders);
+        fabric.coding = coding.map(|sums| sums.stats());
+        links.sort_by_key(|link| link.from);
         for (port, link) in
             links.chunk_by_mut(|a, b| a.from == b.from).flat_map(|own| (0..).zip(own))
         {
@@ -167,63 +174,22 @@ impl Snapshot {
             link.int = link.int.map(|_| Collector::stats(collectors.iter(), place));
             link.decoder = decoders.remove(&[link.from, link.to]);
         }
-        Self { fabric, links, outages: Vec::new() }
+        Snapshot { fabric, links, outages: Vec::new() }
     }
+}
 
-    /// All but what the steward knows.
-    pub(super) fn of(whole: Whole) -> Self {
-        let collectors = || whole.0.iter().map(|network| &network.env.collector);
-        let (nodes, has_int) = (whole.nodes(), whole.0[0].common.int.is_some());
-        let mut links = Vec::new();
-        for &(from, node, env) in &nodes {
-            links.extend((0..).zip(node.ports()).map(|(index, port)| LinkStats {
-                from,
-                to: port.peer.0,
-                health: port.health(),
-                lost_to_faults: port.lost,
-                packets: port.link.packets,
-                bytes: port.link.bytes,
-                recovery_packets:
-                    whole.0[0].common.lanes.recovery().map_or(0, |lane| port.packets_on(lane)),
-                control_frames: port.link.control_frames,
-                paused_ns: port.flow.blocked_time(env.now).as_nanos(),
-                load: None,
-                paused_share: None,
-                queue_bytes: port.depth.distribution(env.now, &env.window),
-                lanes: port.lane_stats(),
-                int:
-                    (from.router().filter(|_| has_int)).map(|router| {
-                        Collector::stats(collectors(), (router.index() as u32, index))
-                    }),
-                encoder:
-                    whole.coder((from, PortId::new(index.into()))).map(|(own, ..)| own.stats()),
-                decoder:
-                    from.router().and(whole.coder(port.peer)).map(|(_, far, env)| far.stats(env)),
-            }));
-        }
-
-        let routers = nodes.iter().filter(|(id, ..)| id.router().is_some());
-        let router_ports = || routers.clone().flat_map(|(_, node, _)| node.ports());
-        let elapsed = whole.0.iter().map(|network| network.env.now - network.origin).max();
-        let fabric = FabricStats {
-            counters: whole.counters(),
-            unreachable_pairs: 0,
-            table_swaps: 0,
-            held_ns: 0,
-            peak_queue_bytes: router_ports().map(|port| port.depth.peak()).max().unwrap_or(0),
-            packet_hops: router_ports().map(|port| port.link.packets).sum(),
-            peak_decoder_bytes: coders(whole)
-                .map(|(_, (_, decoder, _))| decoder.peak_bytes())
-                .max()
-                .unwrap_or(0),
-            peak_reorder_bytes: (whole.0.iter().flat_map(|network| &network.nodes))
-                .map(Node::peak_reorder_bytes)
-                .max()
-                .unwrap_or(0),
-            coding: coding_sums(whole).map(|sums| sums.stats()),
-            deadlocked: deadlock::exists(whole),
-            elapsed_ns: elapsed.unwrap_or_default().as_nanos(),
-        };
-        Self { fabric, links, outages: Vec::new() }
+impl Merge for RawSnapshot {
+    fn merge(&mut self, other: Self) {
+        let (all, own) = (&mut self.fabric, other.fabric);
+        all.counters.merge(&own.counters);
+        all.packet_hops = all.packet_hops.saturating_add(own.packet_hops);
+        all.peak_queue_bytes = all.peak_queue_bytes.max(own.peak_queue_bytes);
+        all.peak_decoder_bytes = all.peak_decoder_bytes.max(own.peak_decoder_bytes);
+        all.peak_reorder_bytes = all.peak_reorder_bytes.max(own.peak_reorder_bytes);
+        all.elapsed_ns = all.elapsed_ns.max(own.elapsed_ns);
+        self.links.extend(other.links);
+        self.int.extend(other.int);
+        self.decoders.extend(other.decoders);
+        self.coding = self.coding.take().into_iter().chain(other.coding).reduce(CodingSums::plus);
     }
 }

@@ -1,256 +1,19 @@
-//! Whole fabrics in virtual time, fed with packets and frames that no traffic generator makes.
+//! A shard that is fed with frames which no router or host makes.
 
 use proptest::prelude::*;
 use xorfabric_proto::settings::Drain;
-use xorfabric_proto::table::Tables;
 use xorfabric_proto::wire::ethernet::{self, UNTAGGED_LEN};
-use xorfabric_proto::wire::ip::{self, Packet};
-use xorfabric_proto::{HostId, NodeId, PortId, Rate, RouterId, Time};
+use xorfabric_proto::{NodeId, PortId, RouterId, Time};
 
-use super::network::Network;
 use super::*;
-use crate::DropReason;
-use crate::testing::{packet, seeded, tables};
+use crate::testing::{congest, seeded, tables};
+use crate::{DropReason, Mechanisms};
 
 const LATER: Time = Time::millis(100_000);
 
-fn simulation(tables: &Tables) -> Simulation {
-    Simulation::new(tables, |_| Some(0), 1, Time::ZERO..Time::NEVER).unwrap()
-}
-
-fn send(fabric: &mut Simulation, from: usize, packet: &[u8]) {
-    fabric.send(HostId::new(from), packet.len(), |bytes| bytes.copy_from_slice(packet));
-}
-
-fn drain(fabric: &mut Simulation) -> Vec<(Time, Vec<u8>)> {
-    let mut received = Vec::new();
-    fabric.run_until(LATER, |at, _, packet| received.push((at, packet.to_vec())));
-    assert!(fabric.is_empty());
-    received
-}
-
-/// `packet` with one byte of its header changed, and its checksum mended.
-fn with_header_byte(mut packet: Vec<u8>, at: usize, byte: u8) -> Vec<u8> {
-    packet[at] = byte;
-    let checksum =
-        pnet_packet::ipv4::checksum(&pnet_packet::ipv4::Ipv4Packet::new(&packet).unwrap());
-    packet[10..12].copy_from_slice(&checksum.to_be_bytes());
-    packet
-}
-
-/// Lets h0 and h2 overload the link from r1 to r4 of a 3×3 torus, with 200 packets each.
-fn congest(mut send: impl FnMut(usize, &[u8])) {
-    for number in 0..200 {
-        [0, 2]
-            .into_iter()
-            .for_each(|from| send(from, &packet(from, 4, number, 400 + 5 * usize::from(number))));
-    }
-}
-
-#[test]
-fn a_packet_takes_the_time_of_its_links_and_changes_only_in_its_ttl() {
-    let mut fabric = simulation(&tables(|_| {}));
-    let mut sent = packet(0, 4, 1, 1500);
-    send(&mut fabric, 0, &sent);
-    (0..3).for_each(|_| ip::decrement_ttl(&mut sent));
-    // Tag and framing add 42 bytes and INT 24, and each router 16 more. A byte takes 80 ns.
-    let on_wire: u64 = (0..4).map(|routers| (1500 + 42 + 24 + 16 * routers) * 80 + 10_000).sum();
-    let received = drain(&mut fabric);
-    assert!((on_wire..=on_wire + 4).contains(&received[0].0.as_nanos()), "{:?}", received[0].0);
-    assert_eq!(
-        (received.len(), &received[0].1, fabric.snapshot().fabric.packet_hops),
-        (1, &sent, 3)
-    );
-}
-
-#[test]
-fn fragments_and_options_cross_with_int_on() {
-    let mut fabric = simulation(&tables(|_| {}));
-    let more_fragments = with_header_byte(packet(0, 4, 1, 1500), 6, 0x20);
-    let with_options = with_header_byte(packet(0, 4, 2, 1500), 0, 0x4f);
-    let sent = [more_fragments, with_options];
-    sent.iter().for_each(|packet| send(&mut fabric, 0, packet));
-    let received: Vec<_> = drain(&mut fabric).into_iter().map(|(_, packet)| packet).collect();
-    assert_eq!(received, sent.map(|packet| with_header_byte(packet, 8, 61)));
-}
-
-#[test]
-fn each_bad_packet_is_dropped_for_its_own_reason() {
-    let good = packet(0, 4, 1, 100);
-    let mut bad_checksum = good.clone();
-    bad_checksum[4] ^= 1;
-    for (bad, reason) in [
-        (with_header_byte(good.clone(), 8, 3), DropReason::Ttl),
-        (with_header_byte(good.clone(), 16, 10), DropReason::NoRoute),
-        (packet(0, 9, 1, 100), DropReason::NoRoute),
-        (with_header_byte(good.clone(), 12, 127), DropReason::Martian),
-        // That makes its source a router.
-        (with_header_byte(good.clone(), 13, 19), DropReason::Martian),
-        (packet(0, 4, 1, 1501), DropReason::Mtu),
-        (packet(0, 4, 1, 9000), DropReason::Mtu),
-        (good[..99].to_vec(), DropReason::Malformed),
-        (bad_checksum, DropReason::Malformed),
-    ] {
-        let mut fabric = simulation(&tables(|_| {}));
-        send(&mut fabric, 0, &bad);
-        // An error quotes the packet as its host sent it, without INT.
-        let errors = drain(&mut fabric);
-        assert_eq!(
-            errors.len(),
-            usize::from(matches!(reason, DropReason::Ttl | DropReason::NoRoute))
-        );
-        assert!(errors.iter().all(|(_, error)| error.len() == 128 && error.ends_with(&bad[12..])));
-        let drops = fabric.snapshot().fabric.counters.drops;
-        assert_eq!((drops[reason], drops.total()), (1, 1), "{reason:?}");
-    }
-}
-
-#[test]
-fn a_narrow_link_cuts_a_packet_or_reports_it_as_its_host_sent_it() {
-    let link = toml::from_str("ends = ['r1', 'r4']\nmtu = 1300").unwrap();
-    let mut fabric = simulation(&tables(|settings| settings.topology.link = vec![link]));
-    let (fits, long) = (packet(0, 4, 1, 1300), packet(0, 4, 2, 1301));
-    [&fits, &long, &with_header_byte(long.clone(), 6, 0)]
-        .iter()
-        .for_each(|p| send(&mut fabric, 0, p));
-    let mut received: Vec<_> = drain(&mut fabric).into_iter().map(|(_, packet)| packet).collect();
-    received.sort_by_key(Vec::len);
-    assert_eq!(received.iter().map(Vec::len).collect::<Vec<_>>(), [21, 576, 1300, 1300]);
-    let error = &received[1][20..];
-    assert_eq!(
-        (&error[..2], &error[6..8], &error[20..]),
-        (&[3, 4][..], &[5, 20][..], &long[12..548])
-    );
-    let counters = fabric.snapshot().fabric.counters;
-    assert_eq!((counters.fragmented_packets, counters.drops[DropReason::Mtu]), (1, 1));
-}
-
-#[test]
-fn bursts_on_links_that_are_not_paced_keep_their_order_and_fit_the_headroom() {
-    for (xoff, delay) in [("6kB", "0s"), ("256kB", "0s"), ("256kB", "1us")] {
-        let mut fabric = simulation(&tables(|settings| {
-            (settings.coding.drain, settings.flow_control.xoff) = (Drain::Off, xoff.parse().ok());
-            (settings.topology.rate, settings.topology.delay) =
-                (Rate::UNLIMITED, delay.parse().unwrap());
-            settings.topology.link =
-                vec![toml::from_str("ends = ['r4', 'h4']\nrate = '1G'").unwrap()];
-            settings.adapter.buffer = "20MB".parse().unwrap();
-        }));
-        for number in 0..6000 {
-            [0, 1, 2]
-                .into_iter()
-                .for_each(|from| send(&mut fabric, from, &packet(from, 4, number, 1500)));
-        }
-        let mut next = [0u16; 3];
-        for (_, packet) in drain(&mut fabric) {
-            let next = &mut next[usize::from(packet[15]) - 1];
-            assert_eq!(packet[20..22], next.to_be_bytes());
-            *next += 1;
-        }
-        assert!(
-            next == [6000; 3] && fabric.snapshot().fabric.counters.pause_frames > 0,
-            "{next:?}"
-        );
-    }
-}
-
-#[test]
-fn errors_are_limited_in_rate() {
-    let mut fabric = simulation(&tables(|settings| settings.is_live = true));
-    let mut errors = 0;
-    for number in 0..10_000 {
-        fabric.run_until(Time::micros(20) * number, |_, _, _| errors += 1);
-        send(&mut fabric, 0, &packet(0, 9, 1, 100));
-    }
-    // A burst of 50, and then one in each of the 200 ms.
-    assert!((249..=250).contains(&(errors + drain(&mut fabric).len())), "{errors}");
-}
-
-#[test]
-fn a_flood_between_hosts_and_routers_pauses_nothing() {
-    let mut fabric =
-        simulation(&tables(|settings| settings.topology.host_rate = "1G".parse().ok()));
-    let to_router = with_header_byte(packet(0, 4, 1, 1500), 17, 19);
-    let mut errors = 0;
-    for step in 0..1000 {
-        fabric.run_until(Time::micros(15) * step, |_, _, _| errors += 1);
-        send(&mut fabric, 0, &to_router);
-    }
-    errors += drain(&mut fabric).len() as u64;
-    let counters = fabric.snapshot().fabric.counters;
-    assert!(counters.pause_frames == 0 && counters.icmp_packets > 50, "{counters:?}");
-    assert!(counters.drops[DropReason::BufferFull] > 0, "{counters:?}");
-    assert_eq!(counters.drops.total() + errors, 1000 + counters.icmp_packets);
-}
-
-#[test]
-fn the_census_finds_every_packet_at_every_moment_also_inside_an_xor() {
-    for drain in [Drain::Xor, Drain::Segment] {
-        [false, true].into_iter().for_each(|protect| take_census(drain, protect));
-    }
-}
-
-fn take_census(drain: Drain, protect: bool) {
-    let fast_hosts = tables(|settings| {
-        (settings.coding.drain, settings.coding.group) = (drain, Some(4));
-        (settings.topology.host_rate, settings.coding.protect) = ("200M".parse().ok(), protect)
-    });
-    let mut fabric = simulation(&fast_hosts);
-    fabric.network.env.label =
-        |bytes| Packet::parse(bytes).filter(|packet| packet.protocol() == ip::UDP).map(|_| 0);
-    congest(|from, packet| send(&mut fabric, from, packet));
-    let mut delivered = 0;
-    for step in 0..400 {
-        fabric.run_until(Time::micros(97) * step, |_, _, _| delivered += 1);
-        assert_eq!(fabric.census().inside[0] + delivered, 400, "step {step}");
-    }
-    assert!(fabric.is_empty());
-    let coded = fabric.snapshot().fabric.counters.coded_packets;
-    assert!(coded > 20, "{coded}");
-}
-
-#[test]
-fn the_hot_path_allocates_nothing_and_gives_every_frame_back() {
-    const WARM_UP: u64 = 300;
-    // Class 0 pauses, class 1 is dropped at a full buffer, and both are coded.
-    let mut fabric = simulation(&tables(|settings| {
-        (settings.flow_control.classes, settings.flow_control.lossless) =
-            (Some(vec![0, 1]), Some(vec![0]));
-        (settings.flow_control.buffer, settings.flow_control.xoff) =
-            ("30kB".parse().ok(), "20kB".parse().ok());
-    }));
-    let mut packets = Vec::new();
-    congest(|from, packet| {
-        packets.extend([
-            (from, packet.to_vec()),
-            (from, with_header_byte(packet.to_vec(), 1, 1 << 5)),
-        ]);
-    });
-    packets.push((0, with_header_byte(packet(0, 4, 1, 100), 8, 1)));
-    let mut burst = |number: u64| {
-        packets.iter().for_each(|(from, packet)| send(&mut fabric, *from, packet));
-        fabric.run_until(Time::millis(1000) * (number + 1), |_, _, _| {});
-        assert!(fabric.is_empty());
-    };
-    // Histograms grow when they meet a new high, as they do at first. Sized for any value from the
-    // start, they would more than double the memory of a large simulation.
-    (0..WARM_UP).for_each(&mut burst);
-    let allocations = allocation_counter::measure(|| (WARM_UP..WARM_UP + 300).for_each(&mut burst));
-    assert_eq!(allocations.count_total, 0);
-
-    let counters = fabric.snapshot().fabric.counters;
-    let paths = [
-        counters.pause_frames,
-        counters.coded_packets,
-        counters.icmp_packets,
-        counters.drops[DropReason::BufferFull],
-    ];
-    assert!(paths.iter().all(|&count| count >= 300), "{counters:?}");
-}
-
 /// A congested fabric whose links between routers all pass through `meddle`, which may change each
 /// frame, and gives the exit by which it comes back in. Gives the packets that reached hosts.
-fn meddled(drain: Drain, mut meddle: impl FnMut(usize, &mut Vec<u8>) -> usize) -> (Network, usize) {
+fn meddled(drain: Drain, mut meddle: impl FnMut(usize, &mut Vec<u8>) -> usize) -> (Shard, usize) {
     let tables = tables(|settings| {
         (settings.topology.host_rate, settings.coding.drain) = ("101M".parse().ok(), drain);
         settings.flow_control.xoff = Some("20kB".parse().unwrap());
@@ -258,57 +21,58 @@ fn meddled(drain: Drain, mut meddle: impl FnMut(usize, &mut Vec<u8>) -> usize) -
     let ends: Vec<_> = (0..9)
         .flat_map(|r| (1..5).map(move |p| (NodeId::from(RouterId::new(r)), PortId::new(p))))
         .collect();
-    let peer_of = |exit: usize| {
-        let (router, port) = ends[exit - 9];
+    let peer_of = |io_port: usize| {
+        let (router, port) = ends[io_port - 9];
         let table = &tables.routers[router.position(0)].ports[port.index()];
         9 + ends.iter().position(|&end| end == (table.peer, table.peer_port)).unwrap()
     };
-    let mut network = Network::new(&tables, None, &ends, |_| None, 0).unwrap();
-    let inject = |network: &mut Network, exit, bytes: &[u8]| {
-        network.inject_one(exit, bytes.len(), |frame| frame.copy_from_slice(bytes));
+    let mut shard = Shard::new(&tables, &Mechanisms::default(), None, &ends, |_| None).unwrap();
+    let inject = |shard: &mut Shard, io_port, bytes: &[u8]| {
+        shard.inject_one(io_port, bytes.len(), |frame| frame.copy_from_slice(bytes));
     };
     congest(|from, packet| {
         let mut frame = [&[0; UNTAGGED_LEN], packet].concat();
         ethernet::emit_untagged(&mut frame, ethernet::IPV4);
-        inject(&mut network, from, &frame);
+        inject(&mut shard, from, &frame);
     });
 
     let mut delivered = 0;
-    while let Some(mut output) = network.advance(LATER) {
+    while let Some(mut output) = shard.advance(LATER) {
         // On a paced link, a burst is one frame.
-        let frame = output.frames.pop(&network.env.pool).unwrap();
-        let mut bytes = network.env.pool.bytes(&frame).to_vec();
-        network.env.pool.free(frame);
-        match output.exit {
+        let frame = output.frames.pop(&shard.env.pool).unwrap();
+        let mut bytes = shard.env.pool.bytes(&frame).to_vec();
+        shard.env.pool.free(frame);
+        match output.io_port {
             0..9 => delivered += 1,
-            exit => {
-                let entry = meddle(peer_of(exit), &mut bytes);
-                inject(&mut network, entry, &bytes);
+            io_port => {
+                let entry = meddle(peer_of(io_port), &mut bytes);
+                inject(&mut shard, entry, &bytes);
             }
         }
     }
-    (network, delivered)
+    (shard, delivered)
 }
 
 #[test]
 fn a_host_cannot_pause_its_link_or_speak_to_a_decoder() {
     let mut seen = Vec::new();
-    let (network, delivered) = meddled(Drain::Xor, |exit, frame| {
+    let (shard, delivered) = meddled(Drain::Xor, |io_port, frame| {
         seen.push(frame.clone());
-        exit
+        io_port
     });
-    let counters = &network.env.counters;
+    let counters = &shard.env.counters;
     assert!(
         delivered == 400 && counters.coded_packets > 0 && counters.pause_frames > 0,
         "{counters:?}"
     );
 
-    let mut fabric = simulation(&tables(|_| {}));
+    let tables = tables(|_| {});
+    let mut shard = Shard::new(&tables, &Mechanisms::default(), None, &[], |_| None).unwrap();
     for bytes in &seen {
-        fabric.network.inject_one(0, bytes.len(), |frame| frame.copy_from_slice(bytes));
+        shard.inject_one(0, bytes.len(), |frame| frame.copy_from_slice(bytes));
     }
-    assert!(drain(&mut fabric).is_empty());
-    let snapshot = fabric.snapshot();
+    assert!(shard.advance(LATER).is_none() && shard.is_empty());
+    let snapshot = Fabric::new(&tables, |_| None, shard).snapshot();
     assert_eq!(snapshot.fabric.counters.drops[DropReason::Unsupported], seen.len() as u64);
     assert!(
         snapshot.links.iter().all(|link| link.packets + link.control_frames + link.paused_ns == 0)
@@ -325,19 +89,19 @@ proptest! {
         segments: bool,
     ) {
         let mut harms = harms.into_iter();
-        let (network, delivered) = meddled(if segments { Drain::Segment } else { Drain::Xor }, |exit, frame| match harms.next() {
+        let (shard, delivered) = meddled(if segments { Drain::Segment } else { Drain::Xor }, |io_port, frame| match harms.next() {
             Some((0, len, _)) => {
                 frame.truncate(len);
-                exit
+                io_port
             }
             Some((1..5, at, byte)) => {
                 frame.get_mut(at).into_iter().for_each(|old| *old = byte);
-                exit
+                io_port
             }
             Some((5, _, other)) => 9 + usize::from(other) % 36,
-            _ => exit,
+            _ => io_port,
         });
- prop_assert!(delivered <= 400 && network.env.counters.drops.total() > 0);
-        prop_assert_eq!(network.next_event(), Time::NEVER);
+ prop_assert!(delivered <= 400 && shard.env.counters.drops.total() > 0);
+        prop_assert_eq!(shard.next_event(), Time::NEVER);
     }
 }

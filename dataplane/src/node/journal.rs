@@ -11,19 +11,73 @@ use xorfabric_proto::random::mix;
 use xorfabric_proto::table::Common;
 use xorfabric_proto::wire::coding::{Envelope, Message};
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN, UNTAGGED_LEN};
-use xorfabric_proto::wire::original::{Dress, Original};
+use xorfabric_proto::wire::ip;
+use xorfabric_proto::wire::original::{Encapsulation, Original};
 use xorfabric_proto::{Lane, NodeId, Time, address};
 
 use super::{Env, FlowControl, Port};
 use crate::counters::DropReason;
-use crate::pool::{Frame, Glance, Queue};
+use crate::pool::{Frame, FrameRef, Queue};
 
-/// Gives a packet that is to be followed a key that no other has.
-pub type Pick = Arc<dyn Fn(&Original) -> Option<u64> + Send + Sync>;
+/// The bytes at the start of a packet's payload that tell it from other packets.
+const TELLING_BYTES: usize = 64;
+
+/// Returns the key of a packet that is to be followed. No other packet may have that key.
+pub(crate) type KeyOf = Arc<dyn Fn(&Original) -> Option<u64> + Send + Sync>;
+
+/// Which packets are followed.
+#[derive(Clone, Serialize, Deserialize)]
+pub enum Pick {
+    /// The packets that match a filter.
+    Matching(Filter),
+    /// The packets to which a function gives a key. It cannot be sent to another process.
+    #[serde(skip)]
+    By(KeyOf),
+}
+
+/// A packet matches a filter if it has all the properties that are given.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Filter {
+    /// The source.
+    pub from: Option<NodeId>,
+    /// The destination.
+    pub to: Option<NodeId>,
+    /// The IP protocols, of which the packet must have one.
+    pub protocols: Vec<u8>,
+    /// The source or destination port.
+    pub port: Option<u16>,
+    /// The class.
+    pub class: Option<u8>,
+}
+
+impl Pick {
+    fn key(&self, packet: &Original) -> Option<u64> {
+        let filter = match self {
+            Self::Matching(filter) => filter,
+            Self::By(key_of) => return key_of(packet),
+        };
+        let [from, to] = packet.addresses.map(address::node_at);
+        // A packet with other addresses is what a host says to its own link.
+        let is_routed = from.is_some()
+            && ip::is_one_host(packet.addresses[1])
+            && !ip::is_link_local(packet.addresses[1]);
+        let matches = is_routed
+            && (filter.from.is_none() || filter.from == from)
+            && (filter.to.is_none() || filter.to == to)
+            && (filter.protocols.is_empty() || filter.protocols.contains(&packet.protocol))
+            && filter
+                .port
+                .is_none_or(|port| packet.ports().is_some_and(|ports| ports.contains(&port)))
+            && filter.class.is_none_or(|class| class == packet.class);
+        let start = packet.payload[..packet.payload.len().min(TELLING_BYTES)].chunks(8);
+        let words = start.map(|word| word.iter().fold(0, |all, &byte| all << 8 | u64::from(byte)));
+        let ends = [from, to].map(|end| end.map_or(0, |node| node.position(1 << 16) as u64 + 1));
+        matches.then(|| ends.into_iter().chain(words).fold(packet.payload.len() as u64, mix))
+    }
+}
 
 /// One thing that a node did with a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Note {
     /// The packet's, or that of the group whose coded frame it was.
     pub key: u64,
@@ -40,25 +94,22 @@ pub struct Note {
 
 /// An egress port and lane at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Way {
+pub struct EgressState {
     /// The node at the other end.
     pub to: NodeId,
     /// The lane.
     pub lane: Lane,
     /// Whether it is paused, or out of credit.
-    pub is_blocked: bool,
+    pub is_paused: bool,
     /// For how long it has been in all.
     #[serde(with = "xorfabric_proto::nanos")]
-    pub blocked_time: Time,
+    pub paused_time: Time,
 }
 
 /// What can happen to a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub enum Event {
     /// Its adapter has taken it from its host.
-    #[non_exhaustive]
     Entered {
         /// The node that it is for, if any.
         to: Option<NodeId>,
@@ -72,19 +123,18 @@ pub enum Event {
     /// Its adapter had no room for it.
     Refused,
     /// A router has chosen its way, and it waits.
-    #[non_exhaustive]
     Queued {
         /// For this.
-        way: Way,
+        way: EgressState,
         /// For how long it has been in the router already: in a decoder, or in another queue.
         held: Time,
         /// The bytes that wait before it on its lane.
         ahead: u32,
     },
     /// It has been taken out of its queue, to be routed again.
-    Withdrawn(Way),
+    Withdrawn(EgressState),
     /// It has started on a link, in a frame of so many bytes.
-    Left(Way, u16),
+    Left(EgressState, u16),
     /// It has left as part of the group with this key, and of so many packets.
     Grouped(u64, u8),
     /// It has come to the last adapter.
@@ -99,7 +149,7 @@ pub enum Event {
 
 pub(crate) struct Journal {
     pick: Pick,
-    dress: Dress,
+    encapsulation: Encapsulation,
     /// Where a packet keeps its slot from one adapter to the other: whether that in each was chosen. Routers then
     /// need not read the others.
     chosen: Option<Vec<bool>>,
@@ -108,14 +158,14 @@ pub(crate) struct Journal {
     signed: usize,
 }
 
-impl Way {
+impl EgressState {
     pub(super) fn of(now: Time, port: &Port, lane: Lane) -> Self {
-        let is_blocked = port.flow.blocked().contains(lane);
+        let is_paused = port.flow.paused().contains(lane);
         Self {
             to: port.peer.0,
             lane,
-            is_blocked,
-            blocked_time: port.flow.lane_blocked_time(now, lane),
+            is_paused,
+            paused_time: port.flow.lane_paused_time(now, lane),
         }
     }
 }
@@ -125,7 +175,13 @@ impl Journal {
     pub(crate) fn new(pick: Pick, common: &Common, cross_sockets: bool) -> Self {
         let keeps_slots = !cross_sockets && common.coding.is_none() && common.repair.is_none();
         let chosen = keeps_slots.then(Vec::new);
-        Self { pick, dress: Dress::of(common), chosen, notes: Vec::new(), signed: 0 }
+        Self {
+            pick,
+            encapsulation: Encapsulation::of(common),
+            chosen,
+            notes: Vec::new(),
+            signed: 0,
+        }
     }
 
     /// Says which node has written the latest notes, on a clock whose traffic started at `origin`.
@@ -151,8 +207,8 @@ impl Journal {
     fn key(&self, frame: &[u8]) -> Option<(u64, bool)> {
         let header = Header::parse(frame)?;
         if header.lane.is_none() {
-            let original = Original::parse(&frame[UNTAGGED_LEN..], Dress::default())?;
-            return Some(((self.pick)(&original)?, false));
+            let original = Original::parse(&frame[UNTAGGED_LEN..], Encapsulation::default())?;
+            return Some((self.pick.key(&original)?, false));
         }
         let mut payload = &frame[TAGGED_LEN..];
         while header.ether_type == ethernet::XORFABRIC
@@ -171,7 +227,7 @@ impl Journal {
                 _ => return None,
             }
         }
-        Some(((self.pick)(&Original::parse(payload, self.dress)?)?, false))
+        Some((self.pick.key(&Original::parse(payload, self.encapsulation)?)?, false))
     }
 
     fn write(&mut self, at: Time, (key, is_of_group): (u64, bool), event: Event) {
@@ -184,7 +240,7 @@ impl Journal {
     }
 
     #[inline]
-    fn note(&mut self, now: Time, frame: Glance, event: impl FnOnce(Glance) -> Event) {
+    fn note(&mut self, now: Time, frame: FrameRef, event: impl FnOnce(FrameRef) -> Event) {
         if let Some(key) = self.key(frame.bytes) {
             self.write(now, key, event(frame));
         }
@@ -194,21 +250,21 @@ impl Journal {
 /// Each costs one test while there is no journal.
 impl Env {
     #[inline(always)]
-    pub(super) fn note(&mut self, frame: &Frame, event: impl FnOnce(Glance) -> Event) {
+    pub(super) fn note(&mut self, frame: &Frame, event: impl FnOnce(FrameRef) -> Event) {
         if let Some(journal) = &mut self.journal
             && journal.may_follow(frame.slot())
         {
-            out_of_line(|| journal.note(self.now, self.pool.glance(frame), event));
+            out_of_line(|| journal.note(self.now, self.pool.frame_ref(frame), event));
         }
     }
 
     #[inline(always)]
-    pub(super) fn note_all(&mut self, frames: &Queue, mut event: impl FnMut(Glance) -> Event) {
+    pub(super) fn note_all(&mut self, frames: &Queue, mut event: impl FnMut(FrameRef) -> Event) {
         if let Some(journal) = &mut self.journal
             && frames.slots(&self.pool).any(|slot| journal.may_follow(slot))
         {
             out_of_line(|| {
-                for (slot, frame) in frames.slots(&self.pool).zip(frames.glances(&self.pool)) {
+                for (slot, frame) in frames.slots(&self.pool).zip(frames.frame_refs(&self.pool)) {
                     if journal.may_follow(slot) {
                         journal.note(self.now, frame, &mut event);
                     }
@@ -219,10 +275,10 @@ impl Env {
 
     /// Like [`Self::note`], at the source of a packet, whose slot may have held another.
     #[inline(always)]
-    pub(super) fn note_new(&mut self, frame: &Frame, event: impl FnOnce(Glance) -> Event) {
+    pub(super) fn note_new(&mut self, frame: &Frame, event: impl FnOnce(FrameRef) -> Event) {
         if let Some(journal) = &mut self.journal {
             out_of_line(|| {
-                let (slot, frame) = (frame.slot(), self.pool.glance(frame));
+                let (slot, frame) = (frame.slot(), self.pool.frame_ref(frame));
                 let key = journal.key(frame.bytes);
                 if let Some(chosen) = &mut journal.chosen {
                     chosen.resize(chosen.len().max(slot + 1), false);
@@ -268,8 +324,8 @@ fn out_of_line(work: impl FnOnce()) {
 
 impl Event {
     /// For an untagged `frame` from a host.
-    pub(super) fn entered(frame: Glance) -> Self {
-        let original = Original::parse(&frame.bytes[UNTAGGED_LEN..], Dress::default());
+    pub(super) fn entered(frame: FrameRef) -> Self {
+        let original = Original::parse(&frame.bytes[UNTAGGED_LEN..], Encapsulation::default());
         let (protocol, ports) =
             original.map_or((0, None), |packet| (packet.protocol, packet.ports()));
         let to = original.and_then(|packet| address::node_at(packet.addresses[1]));
@@ -279,15 +335,15 @@ impl Event {
     /// For a `frame` that joins so many bytes `ahead`.
     pub(super) fn queued(
         now: Time,
-        frame: Glance,
+        frame: FrameRef,
         (port, lane): (&Port, Lane),
         ahead: u64,
     ) -> Self {
-        let (way, held) = (Way::of(now, port, lane), now - frame.receipt.since);
+        let (way, held) = (EgressState::of(now, port, lane), now - frame.metadata.since);
         Self::Queued { way, held, ahead: ahead.try_into().unwrap_or(u32::MAX) }
     }
 
-    pub(super) fn left(now: Time, frame: Glance, (port, lane): (&Port, Lane)) -> Self {
-        Self::Left(Way::of(now, port, lane), frame.bytes.len() as u16)
+    pub(super) fn left(now: Time, frame: FrameRef, (port, lane): (&Port, Lane)) -> Self {
+        Self::Left(EgressState::of(now, port, lane), frame.bytes.len() as u16)
     }
 }

@@ -18,7 +18,7 @@ const FRACTION_BITS: u32 = 32;
 
 /// What a frame is to a link.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Cargo {
+pub(crate) enum FrameKind {
     /// It carries a packet, plain or coded.
     Packet,
     /// It tests a decoding path or a span, and so is lost as a packet would be.
@@ -40,7 +40,7 @@ pub(crate) struct Link {
     busy_until: u128,
     last_arrival: Time,
     /// When the last frame with a packet reaches the other end.
-    pub(crate) last_cargo_arrival: Time,
+    pub(crate) last_packet_arrival: Time,
     /// What all its frames have taken on the wire.
     wire_bytes: u64,
     /// The time and the bytes of those that it sent at earlier rates.
@@ -65,7 +65,7 @@ impl Link {
             per_frame: 0,
             busy_until: 0,
             last_arrival: Time::ZERO,
-            last_cargo_arrival: Time::ZERO,
+            last_packet_arrival: Time::ZERO,
             wire_bytes: 0,
             sent_before: (Time::ZERO, 0),
             hello_rng: Rng::new(rng.clone().below(u64::MAX), "hellos", 0),
@@ -133,7 +133,7 @@ impl Link {
 
     /// Starts one frame. The link must be free.
     #[inline]
-    pub(super) fn send_one(&mut self, env: &mut Env, frame: Frame, cargo: Cargo) {
+    pub(super) fn send_one(&mut self, env: &mut Env, frame: Frame, cargo: FrameKind) {
         let mut frames = Queue::default();
         frames.push(&mut env.pool, frame);
         self.send(env, frames, 1, cargo);
@@ -141,14 +141,20 @@ impl Link {
 
     /// Starts a burst of `count` frames, which arrive with the last. The link must be free.
     #[inline]
-    pub(super) fn send(&mut self, env: &mut Env, mut frames: Queue, count: usize, cargo: Cargo) {
+    pub(super) fn send(
+        &mut self,
+        env: &mut Env,
+        mut frames: Queue,
+        count: usize,
+        cargo: FrameKind,
+    ) {
         let (len, count) = (frames.bytes(), count as u64);
         let start = self.busy_until.max(u128::from(env.now.as_nanos()) << FRACTION_BITS);
         let wire_len = ethernet::wire_len(len as usize);
         self.wire_bytes += wire_len;
         let bytes = u128::from(wire_len) * u128::from(self.per_byte);
         self.busy_until = start + bytes + u128::from(self.per_frame * count);
-        if cargo == Cargo::Packet {
+        if cargo == FrameKind::Packet {
             self.packets += count;
             self.bytes += len;
         } else {
@@ -156,10 +162,10 @@ impl Link {
         }
 
         let table::Link { delay, jitter, loss, loss_control, .. } = self.settings;
-        let rng = if cargo == Cargo::Hello { &mut self.hello_rng } else { &mut self.rng };
-        let may_be_lost = matches!(cargo, Cargo::Packet | Cargo::Probe) || loss_control;
+        let rng = if cargo == FrameKind::Hello { &mut self.hello_rng } else { &mut self.rng };
+        let may_be_lost = matches!(cargo, FrameKind::Packet | FrameKind::Probe) || loss_control;
         if loss > 0.0 && may_be_lost && rng.fraction() < loss {
-            let packet = cargo == Cargo::Packet;
+            let packet = cargo == FrameKind::Packet;
             let reason = if packet { DropReason::LinkLoss } else { DropReason::ControlLoss };
             return frames.pop(&env.pool).into_iter().for_each(|frame| env.discard(frame, reason));
         }
@@ -170,8 +176,8 @@ impl Link {
         // A frame waits for the one before it, if that drew more or the delay was longer then.
         arrives = arrives.max(self.last_arrival);
         self.last_arrival = arrives;
-        if cargo == Cargo::Packet {
-            self.last_cargo_arrival = arrives;
+        if cargo == FrameKind::Packet {
+            self.last_packet_arrival = arrives;
         }
         env.departures.push(Departure { port: self.port, arrives, frames: frames.into_batch() });
     }
@@ -179,12 +185,11 @@ impl Link {
 
 #[cfg(test)]
 mod tests {
-    use xorfabric_proto::build;
 
     use super::*;
 
     /// When each of 1000 frames of 60 bytes arrives, if they are sent back to back.
-    fn arrivals(settings: table::Link, cargo: Cargo) -> Vec<u64> {
+    fn arrivals(settings: table::Link, cargo: FrameKind) -> Vec<u64> {
         let mut env = Env::for_tests();
         let mut link = Link::new(PortId::new(0), settings, 1, Rng::new(1, "link", 0));
         for _ in 0..1000 {
@@ -197,16 +202,22 @@ mod tests {
 
     #[test]
     fn frames_of_under_two_nanoseconds_keep_the_exact_rate() {
-        let settings =
-            build!(table::Link { rate: Rate::bps(400_000_000_000), delay: Time::nanos(5) });
-        assert_eq!(arrivals(settings, Cargo::Packet)[999], 1680 + 5);
+        let settings = table::Link {
+            rate: Rate::bps(400_000_000_000),
+            delay: Time::nanos(5),
+            ..Default::default()
+        };
+        assert_eq!(arrivals(settings, FrameKind::Packet)[999], 1680 + 5);
     }
 
     #[test]
     fn jitter_is_bounded_and_never_reorders() {
-        let settings =
-            build!(table::Link { rate: Rate::bps(1_000_000_000), jitter: Time::micros(2) });
-        let arrivals = arrivals(settings, Cargo::Packet);
+        let settings = table::Link {
+            rate: Rate::bps(1_000_000_000),
+            jitter: Time::micros(2),
+            ..Default::default()
+        };
+        let arrivals = arrivals(settings, FrameKind::Packet);
         let added: Vec<_> = (1..).zip(&arrivals).map(|(n, at)| at - n * 672).collect();
         assert!(arrivals.is_sorted());
         assert!(added.iter().all(|&t| t <= 2000) && added.iter().any(|&t| t > 1900));
@@ -215,10 +226,10 @@ mod tests {
     #[test]
     fn loss_spares_control_frames_unless_told_otherwise() {
         let arrive = |loss_control, cargo| {
-            arrivals(build!(table::Link { loss: 0.3, loss_control }), cargo).len()
+            arrivals(table::Link { loss: 0.3, loss_control, ..Default::default() }, cargo).len()
         };
-        assert!((650..750).contains(&arrive(false, Cargo::Packet)));
-        assert!((650..750).contains(&arrive(true, Cargo::Control)));
-        assert_eq!(arrive(false, Cargo::Control), 1000);
+        assert!((650..750).contains(&arrive(false, FrameKind::Packet)));
+        assert!((650..750).contains(&arrive(true, FrameKind::Control)));
+        assert_eq!(arrive(false, FrameKind::Control), 1000);
     }
 }

@@ -2,10 +2,10 @@
 //!
 //! Intervals are counted on the fabric's clock, and a late engine ends only one for all that it has missed.
 
+use xorfabric_proto::Time;
 use xorfabric_proto::faults::{Condition, Health};
 use xorfabric_proto::table::Hellos;
 use xorfabric_proto::wire::hello::Hello;
-use xorfabric_proto::{Time, build};
 
 /// A peer that is silent for this many intervals is asked. Its frames may be lost by chance.
 const ASK_AFTER: u32 = 2;
@@ -155,7 +155,7 @@ impl Liveness {
         self.judge();
     }
 
-    pub(super) fn handle_hello(&mut self, hello: Hello) {
+    pub(super) fn on_hello(&mut self, hello: Hello) {
         if self.hellos.is_some() {
             self.peer_is_deaf = hello.is_deaf;
             self.owes_hello |= hello.asks;
@@ -183,7 +183,12 @@ impl Liveness {
     /// The hello that is owed.
     pub(super) fn take_hello(&mut self) -> Hello {
         (self.owes_hello, self.sent) = (false, self.sent + 1);
-        build!(Hello { asks: std::mem::take(&mut self.has_question), is_deaf: self.is_deaf() })
+        Hello {
+            asks: std::mem::take(&mut self.has_question),
+            is_deaf: self.is_deaf(),
+            paused: Default::default(),
+            identity: None,
+        }
     }
 
     fn hear(&mut self) {
@@ -213,7 +218,14 @@ mod tests {
     impl Ends {
         fn new() -> Self {
             Self([(); 2].map(|()| {
-                (Liveness::new(Some(build!(Hellos { interval: Time::millis(20), misses: 4 }))), 0)
+                (
+                    Liveness::new(Some(Hellos {
+                        interval: Time::millis(20),
+                        misses: 4,
+                        ..Default::default()
+                    })),
+                    0,
+                )
             }))
         }
 
@@ -226,7 +238,7 @@ mod tests {
                         let hello = self.0[from].0.take_hello();
                         self.0[from].1 += 1;
                         self.0[1 - from].0.has_heard |= passes[from];
-                        passes[from].then(|| self.0[1 - from].0.handle_hello(hello));
+                        passes[from].then(|| self.0[1 - from].0.on_hello(hello));
                     }
                 }
                 assert!(self.0.iter().all(|end| !end.0.owes_hello()), "hellos answer each other");

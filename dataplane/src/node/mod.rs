@@ -1,13 +1,14 @@
 //! Routers and adapters: logic with no sockets and no clock.
 
-mod acquaintance;
 mod adapter;
+mod adjacency;
 mod coding;
-mod flow;
+mod flow_control;
 mod ip_router;
 mod journal;
 mod link;
 mod liveness;
+mod mechanisms;
 mod pacer;
 mod port;
 mod responder;
@@ -15,31 +16,36 @@ mod router;
 mod scheduler;
 mod switch;
 mod telemetry;
+mod transport;
 mod watchdog;
 
 use std::ops::Range;
 
+pub(crate) use adapter::{Adapter, HOST_PORT};
+pub use adjacency::Mismatch;
+pub use coding::{CodingStats, Declined, DecoderStats, EncoderStats};
+pub(crate) use coding::{CodingSums, Decoder, Encoder, segment_packets};
 use enum_dispatch::enum_dispatch;
+pub(crate) use flow_control::{Charges, FlowControl};
+pub(crate) use ip_router::IpRouter;
+pub use ip_router::{NeighborStats, PortStats};
+pub(crate) use journal::Journal;
+pub use journal::{EgressState, Event, Filter, Note, Pick};
+pub use mechanisms::Mechanisms;
+pub use port::LaneStats;
+pub(crate) use port::Port;
+pub(crate) use router::Router;
+pub use switch::{PortInfo, QueuePolicy, QueueState, QueuedPacket, Verdict};
+pub use telemetry::IntStats;
+pub(crate) use telemetry::{Collected, Collector, Reporter, strip as strip_int};
+pub use transport::{
+    AdapterInfo, Flow, FlowCounts, FlowEvent, FlowEventKind, FlowOutcome, FlowSpec, Nic, Packet,
+    Segment, Transport,
+};
 use xorfabric_proto::table::{Common, PortTable};
 use xorfabric_proto::wire::ethernet::{self, Mac, UNTAGGED_LEN};
 use xorfabric_proto::wire::{ip, own};
 use xorfabric_proto::{Lane, PortId, Time};
-
-pub use acquaintance::Mismatch;
-pub(crate) use adapter::{Account, Adapter, HOST_PORT};
-pub use adapter::{FlowOrder, FlowOutcome, FlowPackets};
-pub use coding::{CodingStats, Declined, DecoderStats, EncoderStats};
-pub(crate) use coding::{CodingSums, Decoder, Encoder, segment_packets};
-pub(crate) use flow::{Charges, FlowControl};
-pub(crate) use ip_router::IpRouter;
-pub use ip_router::{NeighborStats, PortStats};
-pub(crate) use journal::Journal;
-pub use journal::{Event, Note, Pick, Way};
-pub use port::LaneStats;
-pub(crate) use port::Port;
-pub(crate) use router::Router;
-pub use telemetry::IntStats;
-pub(crate) use telemetry::{Collected, Collector, Reporter, strip as strip_int};
 
 use crate::counters::{Counters, DropReason};
 use crate::pool::{Batch, Frame, Pool};
@@ -55,7 +61,7 @@ pub type Label = fn(&[u8]) -> Option<usize>;
 #[enum_dispatch]
 pub(crate) trait Logic {
     /// Takes frames that have arrived in full. They may hold any bytes.
-    fn handle_frames(&mut self, env: &mut Env, port: PortId, frames: Batch);
+    fn on_frames(&mut self, env: &mut Env, port: PortId, frames: Batch);
 
     /// Does all that is due, which moves the deadline past the present.
     fn poll(&mut self, env: &mut Env);
@@ -142,6 +148,8 @@ pub(crate) struct Departure {
 /// What an engine lends its nodes.
 pub(crate) struct Env {
     pub(crate) now: Time,
+    /// When the traffic started.
+    pub(crate) origin: Time,
     pub(crate) pool: Pool,
     pub(crate) departures: Vec<Departure>,
     pub(crate) counters: Counters,
@@ -152,18 +160,23 @@ pub(crate) struct Env {
     /// Refused packets, by label.
     pub(crate) refused: Vec<u64>,
     /// When the health of a link first changed, since the engine last looked.
-    pub(crate) news_at: Time,
+    pub(crate) link_changed_at: Time,
     /// Work that no frame stands for: flows, and segments whose repair packets have yet to be made.
     pub(crate) unfinished: usize,
-    /// The packets of flows, by label.
-    pub(crate) accounts: Vec<Account>,
+    /// The counts of the flows' packets, by label.
+    pub(crate) flow_counts: Vec<FlowCounts>,
+    /// The labels of the traffics whose workloads react to flows, and the events that those have yet to be sent.
+    pub(crate) workload_labels: Vec<u16>,
+    pub(crate) flow_events: Vec<FlowEvent>,
+    /// When the first news or flow event arose that the engine has yet to pass on. A simulation stops there.
+    pub(crate) interrupt_at: Time,
     pub(crate) journal: Option<Box<Journal>>,
     /// Under age-based arbitration, when the packet in each slot of the pool had the age zero.
     pub(crate) origins: Vec<Time>,
 }
 
 impl Env {
-    pub(crate) fn new(pool: Pool, collector: Collector, label: Label, labels: usize) -> Self {
+    pub(crate) fn new(pool: Pool, collector: Collector, label: Label) -> Self {
         Self {
             now: Time::ZERO,
             pool,
@@ -172,13 +185,30 @@ impl Env {
             window: Time::ZERO..Time::NEVER,
             collector,
             label,
-            refused: vec![0; labels],
-            news_at: Time::NEVER,
+            refused: Vec::new(),
+            origin: Time::ZERO,
+            link_changed_at: Time::NEVER,
             unfinished: 0,
-            accounts: Vec::new(),
+            flow_counts: Vec::new(),
+            workload_labels: Vec::new(),
+            flow_events: Vec::new(),
+            interrupt_at: Time::NEVER,
             journal: None,
             origins: Vec::new(),
         }
+    }
+
+    /// Returns when a link state first changed since the last call, if one did.
+    pub(crate) fn take_link_change(&mut self) -> Option<Time> {
+        self.interrupt_at = if self.flow_events.is_empty() { Time::NEVER } else { self.now };
+        Some(std::mem::replace(&mut self.link_changed_at, Time::NEVER))
+            .filter(|&at| at != Time::NEVER)
+    }
+
+    /// Notes that the health of a link has just changed.
+    fn note_link_change(&mut self) {
+        self.link_changed_at = self.link_changed_at.min(self.now);
+        self.interrupt_at = self.interrupt_at.min(self.now);
     }
 
     #[cold]
@@ -215,6 +245,6 @@ impl Env {
 
     #[cfg(test)]
     pub(crate) fn for_tests() -> Self {
-        Self::new(Pool::new(4096, 128, 1700).unwrap(), Collector::default(), |_| None, 0)
+        Self::new(Pool::new(4096, 128, 1700).unwrap(), Collector::default(), |_| None)
     }
 }

@@ -6,15 +6,15 @@ use xorfabric_proto::faults::{Condition, Health};
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::table::{Common, PortTable};
 use xorfabric_proto::wire::ethernet::{self, Header, Mac};
-use xorfabric_proto::wire::hello::{Card, Hello};
+use xorfabric_proto::wire::hello::{Hello, RouterIdentity};
 use xorfabric_proto::wire::own;
 use xorfabric_proto::wire::pfc::Pause;
 use xorfabric_proto::wire::progress::Progress;
 use xorfabric_proto::{Lane, LaneSet, NodeId, PortId, Time, address};
 
-use super::acquaintance::{Acquaintance, Mismatch};
-use super::flow::{Flow, FlowControl};
-use super::link::{Cargo, Link};
+use super::adjacency::{Adjacency, Mismatch};
+use super::flow_control::{AnyFlowControl, FlowControl};
+use super::link::{FrameKind, Link};
 use super::liveness::Liveness;
 use super::scheduler::Scheduler;
 use super::watchdog::Watch;
@@ -25,7 +25,6 @@ use crate::pool::{Batch, Frame, Queue};
 
 /// The counts of one priority at a port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct LaneStats {
     /// Its 802.1Q priority.
     pub priority: u8,
@@ -41,7 +40,7 @@ pub struct LaneStats {
 
 pub(crate) struct Port {
     pub(crate) link: Link,
-    pub(crate) flow: Flow,
+    pub(crate) flow: AnyFlowControl,
     /// The bytes of all frames that wait for this link.
     pub(crate) depth: Gauge,
     pub(crate) peer: (NodeId, PortId),
@@ -54,12 +53,12 @@ pub(crate) struct Port {
     counts_frames: bool,
     liveness: Liveness,
     /// If the peer is another process.
-    acquaintance: Option<Box<Acquaintance>>,
+    adjacency: Option<Box<Adjacency>>,
     /// Whether the link has failed, or is closed.
     takes_nothing: bool,
     /// Packets that were lost on the link, or for want of it, because it had failed.
     pub(crate) lost: u64,
-    scheduler: Scheduler,
+    pub(super) scheduler: Scheduler,
     lanes: [LaneStats; Lane::COUNT],
     pub(super) watch: Watch,
     /// Whether it blocks its peer for no reason, and the lanes on which it then does.
@@ -71,7 +70,8 @@ pub(crate) struct Port {
 impl Port {
     pub(super) fn new(common: &Common, node: NodeId, id: PortId, table: &PortTable) -> Self {
         let place = (node.position(1 << 16) as u64) << 16 | id.index() as u64;
-        let (flow, mut liveness) = (Flow::new(common, node, table), Liveness::new(common.hellos));
+        let (flow, mut liveness) =
+            (AnyFlowControl::new(common, node, table), Liveness::new(common.hellos));
         let loses_control = table.link.loss_control && table.link.loss > 0.0;
         liveness.set_link(table.link.round_trip(common.max_frame()), loses_control);
         liveness.schedule(Time::ZERO);
@@ -90,10 +90,10 @@ impl Port {
             open: LaneSet::ALL,
             is_held: false,
             liveness,
-            acquaintance: None,
+            adjacency: None,
             takes_nothing: false,
             lost: 0,
-            scheduler: Scheduler::new(common),
+            scheduler: Scheduler::new(common, &common.priority, |_| 1),
             lanes: Default::default(),
             watch: Watch::default(),
             storm: (false, common.lanes.data()),
@@ -126,24 +126,24 @@ impl Port {
     /// The lanes that have frames and may send them.
     #[inline]
     pub(super) fn ready(&self) -> LaneSet {
-        self.backlog.within(self.open).without(self.flow.withheld())
+        self.backlog.within(self.open).without(self.flow.rate_limited())
     }
 
     /// Whether `lane` could send, if it had a frame.
     pub(super) fn is_open(&self, lane: Lane) -> bool {
-        self.open.without(self.flow.stalled()).contains(lane)
+        self.open.without(self.flow.nearly_paused()).contains(lane)
     }
 
     /// The lanes that have frames, and that flow control holds back.
     #[inline]
     pub(super) fn stuck(&self) -> LaneSet {
-        self.backlog.within(self.open).within(self.flow.stalled())
+        self.backlog.within(self.open).within(self.flow.nearly_paused())
     }
 
     /// When this port next has something to do, if its node adds work for it at `other_work`.
     #[inline]
     pub(super) fn deadline(&self, other_work: Time) -> Time {
-        let is_idle = self.ready().is_empty() && !self.owes_message() && !self.has_doomed();
+        let is_idle = self.ready().is_empty() && !self.owes_message() && !self.is_dropping();
         let work = if is_idle { self.flow.deadline().min(other_work) } else { Time::ZERO };
         work.max(self.link.free_at())
     }
@@ -155,14 +155,14 @@ impl Port {
 
     /// Whether frames wait on a lane that the watchdog has given up.
     #[inline]
-    pub(super) fn has_doomed(&self) -> bool {
+    pub(super) fn is_dropping(&self) -> bool {
         !self.backlog.within(self.watch.dropping).is_empty()
     }
 
     /// Ends a tick of the watchdog.
     pub(super) fn tick_watchdog(&mut self, env: &mut Env) {
-        self.watch.review(env, self.flow.blocked());
-        let stuck = self.backlog.within(self.open).within(self.flow.blocked());
+        self.watch.review(env, self.flow.paused());
+        let stuck = self.backlog.within(self.open).within(self.flow.paused());
         for lane in self.storm.1.iter() {
             self.watch.tick(env, lane, self.lanes[lane.index()].packets, stuck.contains(lane));
         }
@@ -229,17 +229,17 @@ impl Port {
     }
 
     /// Closes the link until its peer, a router, is known. `own` has this router's name, fabric and life.
-    pub(crate) fn introduce(&mut self, env: &mut Env, common: &Common, own: Card) {
+    pub(crate) fn introduce(&mut self, env: &mut Env, common: &Common, own: RouterIdentity) {
         if let Some(peer) = self.peer.0.router() {
-            self.acquaintance = Some(Box::new(Acquaintance::new(common, own, peer)));
+            self.adjacency = Some(Box::new(Adjacency::new(common, own, peer)));
             self.doubt(env);
         }
     }
 
     /// Lets it open that link.
     pub(crate) fn invite(&mut self) {
-        if let Some(acquaintance) = &mut self.acquaintance {
-            acquaintance.is_invited = true;
+        if let Some(adjacency) = &mut self.adjacency {
+            adjacency.is_invited = true;
             self.liveness.speak();
         }
     }
@@ -250,11 +250,11 @@ impl Port {
     }
 
     pub(crate) fn mismatch(&self) -> Option<Mismatch> {
-        self.acquaintance.as_ref()?.mismatch
+        self.adjacency.as_ref()?.mismatch
     }
 
     pub(crate) fn is_closed(&self) -> bool {
-        self.acquaintance.as_ref().is_some_and(|peer| !peer.is_open())
+        self.adjacency.as_ref().is_some_and(|peer| !peer.is_open())
     }
 
     /// Drops a frame because the link has failed.
@@ -262,7 +262,9 @@ impl Port {
     pub(super) fn lose(&mut self, env: &mut Env, frame: Frame) {
         let bytes = env.pool.bytes(&frame);
         let is_packet = Header::parse(bytes).is_some_and(|header| match header.ether_type {
-            ethernet::XORFABRIC => header.lane.is_some() && coding::cargo(bytes) == Cargo::Packet,
+            ethernet::XORFABRIC => {
+                header.lane.is_some() && coding::cargo(bytes) == FrameKind::Packet
+            }
             _ => !own::is_for_next_node(bytes),
         });
         self.lost += u64::from(is_packet);
@@ -296,10 +298,11 @@ impl Port {
         let (sent, is_busy) =
             (self.link.packets + self.link.control_frames, self.link.free_at() > env.now);
         // Credits have questions of their own.
-        let is_paused = !matches!(self.flow, Flow::Credit(_)) && !self.flow.blocked().is_empty();
+        let is_paused =
+            !matches!(self.flow, AnyFlowControl::Credit(_)) && !self.flow.paused().is_empty();
         let now = env.now;
         self.change_liveness(env, |liveness| liveness.tick(now, sent, is_busy, is_paused));
-        if self.acquaintance.as_mut().is_some_and(|peer| peer.tick()) {
+        if self.adjacency.as_mut().is_some_and(|peer| peer.tick()) {
             self.liveness.speak();
         }
     }
@@ -316,7 +319,7 @@ impl Port {
             self.flow.restart();
         }
         if self.health() != before {
-            env.news_at = env.news_at.min(env.now);
+            env.note_link_change();
             self.hold(self.is_held);
         }
     }
@@ -337,11 +340,11 @@ impl Port {
     }
 
     /// Takes a frame without a lane that no one else has claimed.
-    pub(super) fn handle_control(&mut self, env: &mut Env, frame: Frame) {
+    pub(super) fn on_control(&mut self, env: &mut Env, frame: Frame) {
         let bytes = env.pool.bytes(&frame);
         if let Some(hello) = own::link_message(bytes).and_then(Hello::parse) {
-            self.handle_hello(env, hello);
-        } else if !self.acquaintance.as_mut().is_some_and(|peer| peer.absorbs(bytes))
+            self.on_hello(env, hello);
+        } else if !self.adjacency.as_mut().is_some_and(|peer| peer.absorbs(bytes))
             && !self.obey(env.now, bytes)
             && Pause::of_frame(bytes).is_none()
         {
@@ -350,11 +353,11 @@ impl Port {
         env.pool.free(frame);
     }
 
-    fn handle_hello(&mut self, env: &mut Env, hello: Hello) {
-        if let Some(peer) = &mut self.acquaintance {
-            let (before, is_new) = (peer.mismatch, peer.handle_card(hello.card));
+    fn on_hello(&mut self, env: &mut Env, hello: Hello) {
+        if let Some(peer) = &mut self.adjacency {
+            let (before, is_new) = (peer.mismatch, peer.on_identity(hello.identity));
             if peer.mismatch != before {
-                env.news_at = env.news_at.min(env.now);
+                env.note_link_change();
             }
             if is_new {
                 self.flow.forget_peer(env.now);
@@ -368,18 +371,18 @@ impl Port {
         }
         if !self.is_closed() {
             self.flow.confirm_pauses(env.now, hello.paused);
-            self.change_liveness(env, |liveness| liveness.handle_hello(hello));
+            self.change_liveness(env, |liveness| liveness.on_hello(hello));
         }
     }
 
     /// Reads a frame of this port's flow control or of the peer's watchdog. False if it is neither.
     pub(super) fn obey(&mut self, now: Time, frame: &[u8]) -> bool {
         if let Some(progress) = own::link_message(frame).and_then(Progress::parse) {
-            self.watch.handle_progress(progress);
+            self.watch.on_progress(progress);
             return true;
         }
         self.count_pause(frame, |lane| &mut lane.pauses_received);
-        self.flow.handle_control(now, frame)
+        self.flow.on_control(now, frame)
     }
 
     fn count_pause(&mut self, frame: &[u8], count: fn(&mut LaneStats) -> &mut u64) {
@@ -405,14 +408,14 @@ impl Port {
         } else if let Some(progress) = self.watch.owed.take() {
             frame = env.link_message(self.mac, 0, |payload| progress.emit(payload));
         }
-        let cargo = if frame.is_some() { Cargo::Control } else { Cargo::Hello };
+        let cargo = if frame.is_some() { FrameKind::Control } else { FrameKind::Hello };
         if frame.is_none() && self.liveness.owes_hello() {
-            frame = self.acquaintance.as_mut().and_then(|peer| peer.trial(env, self.mac));
+            frame = self.adjacency.as_mut().and_then(|peer| peer.trial(env, self.mac));
         }
         if frame.is_none() && self.liveness.owes_hello() {
             let mut hello = self.liveness.take_hello();
             hello.paused = self.flow.pauses();
-            hello.card = self.acquaintance.as_mut().map(|peer| peer.card());
+            hello.identity = self.adjacency.as_mut().map(|peer| peer.identity());
             env.counters.hello_frames += 1;
             frame = env.link_message(self.mac, 0, |payload| hello.emit(payload));
         }
@@ -465,11 +468,11 @@ impl Port {
 
     /// Addresses one frame and starts it. The link must be free.
     #[inline]
-    pub(super) fn send(&mut self, env: &mut Env, frame: Frame, cargo: Cargo) {
+    pub(super) fn send(&mut self, env: &mut Env, frame: Frame, cargo: FrameKind) {
         self.address(env.pool.bytes_mut(&frame));
-        if cargo != Cargo::Control {
+        if cargo != FrameKind::Control {
             self.flow.sign(env.now, env.pool.bytes_mut(&frame));
-            self.took_turn(env.now, (cargo == Cargo::Packet).into(), env.pool.len(&frame));
+            self.took_turn(env.now, (cargo == FrameKind::Packet).into(), env.pool.len(&frame));
         }
         self.link.send_one(env, frame, cargo);
     }

@@ -13,7 +13,7 @@ use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::wire::{order, rate, repair};
 
 use super::{Env, remove_shim, telemetry};
-use crate::pool::{Carried, Frame, Queue, Receipt};
+use crate::pool::{Frame, IntStack, Metadata, Queue};
 
 /// The errors that may be sent at once, as in Linux.
 const ERROR_BURST: u64 = 50;
@@ -40,16 +40,18 @@ impl Responder {
             has_repair: common.repair.is_some(),
             has_order_shim: common.reordering.is_some(),
             error_interval: common.icmp_interval,
-            rate_control: common.rate_control.as_ref().map(|table| table.signal().needs_marks()),
+            rate_control: common.rate_control.as_ref().map(|table| table.signal.needs_marks()),
             errors_until: [Time::ZERO; 2],
         }
     }
 
     /// Takes away a packet's INT and its shims, so that it is what its host sent. Gives that of rate control.
     pub(super) fn restore(&self, env: &mut Env, frame: &Frame) -> Option<rate::Shim> {
-        match (std::mem::take(&mut env.pool.receipt_mut(frame).int), self.int) {
-            (Carried::Ours, Some(int)) => telemetry::remove(&mut env.pool.view(frame), int, |_| {}),
-            (Carried::Foreign, _) => telemetry::remove_foreign(&mut env.pool.view(frame), |_| {}),
+        match (std::mem::take(&mut env.pool.metadata_mut(frame).int), self.int) {
+            (IntStack::Ours, Some(int)) => {
+                telemetry::remove(&mut env.pool.view(frame), int, |_| {})
+            }
+            (IntStack::Foreign, _) => telemetry::remove_foreign(&mut env.pool.view(frame), |_| {}),
             _ => {}
         }
         let packet =
@@ -101,8 +103,8 @@ impl Responder {
         let reply = derive(env, frame, len, |request, packet| {
             answer(request).into_iter().for_each(|reply| reply.emit(packet));
         })?;
-        let receipt = env.pool.receipt_mut(&reply);
-        (receipt.since, receipt.is_own) = (env.now, true);
+        let metadata = env.pool.metadata_mut(&reply);
+        (metadata.since, metadata.is_own) = (env.now, true);
         env.counters.icmp_packets += 1;
         Some(reply)
     }
@@ -142,6 +144,6 @@ fn derive(
     let made = env.blank_frame(TAGGED_LEN + len)?;
     let (bytes, original) = env.pool.pair(&made, frame);
     write(&original[TAGGED_LEN..], &mut bytes[TAGGED_LEN..]);
-    *env.pool.receipt_mut(&made) = Receipt { charge: 0, ..env.pool.receipt(frame) };
+    *env.pool.metadata_mut(&made) = Metadata { charge: 0, ..env.pool.metadata(frame) };
     Some(made)
 }

@@ -1,4 +1,4 @@
-//! Deficit round robin among the lanes of a link.
+//! Strict priority, and then deficit round robin, among the lanes of a link.
 //!
 //! A lane is charged after it has sent, and may run into debt, because the length of a coded frame
 //! is not known before its group is chosen.
@@ -8,6 +8,8 @@ use xorfabric_proto::wire::ethernet;
 use xorfabric_proto::{Lane, LaneSet};
 
 pub(crate) struct Scheduler {
+    /// The lanes of each class that has strict priority, highest first.
+    priority: Vec<LaneSet>,
     quantum: [i32; Lane::COUNT],
     credit: [i32; Lane::COUNT],
     turn: Lane,
@@ -16,18 +18,35 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    pub(crate) fn new(common: &Common) -> Self {
+    /// Returns a scheduler that serves the classes of `priority` first, and gives each other class the share of its `weight`.
+    pub(crate) fn new(common: &Common, priority: &[u8], weight: impl Fn(u8) -> u32) -> Self {
         let full = ethernet::wire_len(common.usual_frame()) as i32;
         let mut quantum = [full; Lane::COUNT];
+        for &class in common.lanes.classes() {
+            for lane in common.lanes.of_class(class) {
+                quantum[lane.index()] = full * weight(class).clamp(1, 1000) as i32;
+            }
+        }
+        let priority =
+            priority.iter().map(|&class| common.lanes.of_class(class).collect()).collect();
         if let Some(recovery) = common.lanes.recovery() {
             quantum[recovery.index()] = (full / RECOVERY_WEIGHT as i32).max(1);
         }
-        Self { quantum, credit: [0; Lane::COUNT], turn: Lane::default(), sender: Lane::default() }
+        Self {
+            priority,
+            quantum,
+            credit: [0; Lane::COUNT],
+            turn: Lane::default(),
+            sender: Lane::default(),
+        }
     }
 
     /// The lane among `ready` that sends next. [`Self::charge`] must follow.
     #[inline]
     pub(crate) fn pick(&mut self, ready: LaneSet) -> Option<Lane> {
+        let urgent =
+            self.priority.iter().map(|&lanes| ready.within(lanes)).find(|lanes| !lanes.is_empty());
+        let ready = urgent.unwrap_or(ready);
         let mut lanes = ready.iter();
         let first = lanes.next()?;
         if lanes.next().is_none() {
@@ -61,14 +80,30 @@ impl Scheduler {
 
 #[cfg(test)]
 mod tests {
-    use xorfabric_proto::{LanePlan, build};
+    use xorfabric_proto::LanePlan;
 
     use super::*;
 
     /// The wire bytes that each lane sends when all of `lens` are always ready.
     fn shares(lens: &[(usize, usize)]) -> Vec<f64> {
+        shares_with(lens, &[], |_| 1)
+    }
+
+    #[test]
+    fn priority_comes_first_and_weights_share_the_rest() {
+        let all = [(0, 1518), (1, 1518), (2, 1518)];
+        assert_eq!(shares_with(&all, &[2, 1], |_| 1)[..2], [0.0, 0.0]);
+        let sent = shares_with(&all[..2], &[2], |class| 1 + 2 * u32::from(class));
+        assert!((sent[1] / sent[0] - 3.0).abs() < 0.001, "{sent:?}");
+    }
+
+    fn shares_with(lens: &[(usize, usize)], priority: &[u8], weight: fn(u8) -> u32) -> Vec<f64> {
         let lanes = LanePlan::new(&[0, 1, 2], 1, true).unwrap();
-        let mut scheduler = Scheduler::new(&build!(Common { fabric_mtu: 1500, lanes }));
+        let mut scheduler = Scheduler::new(
+            &Common { fabric_mtu: 1500, lanes, ..Default::default() },
+            priority,
+            weight,
+        );
         let ready = lens.iter().map(|&(lane, _)| Lane::new(lane)).collect();
         let mut sent = vec![0.0; lens.len()];
         for _ in 0..100_000 {

@@ -127,8 +127,7 @@ pub(super) fn sink(mut view: View, collector: &mut Collector, is_watched: bool, 
 }
 
 /// What packets that left by one port told their sinks.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct IntStats {
     /// From a packet's arrival at the router to the start of its departure.
     pub hop_latency_ns: Distribution,

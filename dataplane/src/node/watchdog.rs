@@ -45,18 +45,18 @@ impl Watch {
             self.dropping.insert(lane);
         } else if *still == TICKS + TICKS / 2 {
             // The engine looks for a deadlock before dropping breaks it.
-            env.news_at = env.news_at.min(env.now);
+            env.link_changed_at = env.link_changed_at.min(env.now);
         }
     }
 
-    /// Restores the lanes that are no longer `blocked`.
-    pub(super) fn review(&mut self, env: &mut Env, blocked: LaneSet) {
+    /// Restores the lanes that are no longer `paused`.
+    pub(super) fn review(&mut self, env: &mut Env, paused: LaneSet) {
         let was_dropping = !self.dropping.is_empty();
-        self.dropping = self.dropping.within(blocked);
+        self.dropping = self.dropping.within(paused);
         env.counters.watchdog_restores += u64::from(was_dropping && self.dropping.is_empty());
     }
 
-    pub(super) fn handle_progress(&mut self, progress: Progress) {
+    pub(super) fn on_progress(&mut self, progress: Progress) {
         for lane in progress.lanes.iter().map(Lane::index) {
             self.still[lane] = self.still[lane].min(progress.ticks[lane]);
             self.vouched[lane] = VOUCHED_TICKS;

@@ -1,5 +1,11 @@
 //! The memory of one thread's frames, and the handles into it.
 
+//!
+//! The kernel may have some slots of a pool. Borrowing a frame's bytes is sound because of two invariants, which every
+//! function here keeps whatever it is passed: a slot that is lent has the length 0, and a frame lies within its slot.
+
+#![expect(unsafe_code, reason = "part of the memory is shared with the kernel")]
+
 mod growth;
 mod queue;
 mod umem;
@@ -9,7 +15,7 @@ use std::io;
 
 use xorfabric_proto::{Lane, PortId, Time};
 
-pub(crate) use self::queue::{Batch, Queue, Stretch};
+pub(crate) use self::queue::{Batch, Queue, Sublist};
 pub(crate) use self::umem::Share;
 pub(crate) use self::view::View;
 use crate::memory::Shared;
@@ -33,7 +39,7 @@ impl Frame {
 
 /// What a node remembers about a frame while it holds it.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Receipt {
+pub(crate) struct Metadata {
     /// When it arrived.
     pub(crate) since: Time,
     /// The ingress port and lane to which it is charged.
@@ -41,7 +47,7 @@ pub(crate) struct Receipt {
     pub(crate) lane: Lane,
     /// The bytes that were charged. The frame's length may change in the meantime.
     pub(crate) charge: u16,
-    pub(crate) int: Carried,
+    pub(crate) int: IntStack,
     /// Whether this router has made the packet.
     pub(crate) is_own: bool,
     /// Whether it is feedback of rate control, which goes before other packets.
@@ -50,21 +56,21 @@ pub(crate) struct Receipt {
 
 /// The INT headers of a packet that have been checked.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Carried {
+pub(crate) enum IntStack {
     #[default]
     None,
     Ours,
     Foreign,
 }
 
-impl Carried {
+impl IntStack {
     #[inline(always)]
     pub(crate) fn ours_if(has_stack: bool) -> Self {
         if has_stack { Self::Ours } else { Self::None }
     }
 }
 
-impl Receipt {
+impl Metadata {
     /// For a frame that arrives now, and has not been charged yet.
     #[inline]
     pub(crate) fn new(now: Time, port: PortId, lane: Lane) -> Self {
@@ -74,9 +80,9 @@ impl Receipt {
 
 /// A frame, for one who only looks.
 #[derive(Clone, Copy)]
-pub(crate) struct Glance<'a> {
+pub(crate) struct FrameRef<'a> {
     pub(crate) bytes: &'a [u8],
-    pub(crate) receipt: Receipt,
+    pub(crate) metadata: Metadata,
 }
 
 #[derive(Clone, Copy, Default)]
@@ -86,7 +92,7 @@ struct Slot {
     start: u16,
     /// Zero while the slot is free, or lent to the kernel.
     len: u16,
-    receipt: Receipt,
+    metadata: Metadata,
 }
 
 /// Slots of equal size. Their memory is only reserved until first used, and the slot freed last is
@@ -150,7 +156,9 @@ impl Pool {
         let may_grow = self.capacity < self.limit;
         let touched = (self.shared + frames) * self.slot_size / HUGE_PAGE * HUGE_PAGE;
         self.memory.prefer_huge_pages(if may_grow { usize::MAX } else { touched });
-        self.memory.bytes_mut(self.shared * self.slot_size, frames * self.slot_size).fill(0);
+        // SAFETY: these slots lie after all that are ever lent.
+        unsafe { self.memory.bytes_mut(self.shared * self.slot_size, frames * self.slot_size) }
+            .fill(0);
         if may_grow {
             self.memory.avoid_huge_pages();
         }
@@ -169,6 +177,7 @@ impl Pool {
     /// A frame of `len` bytes with unspecified contents, where `0 < len <= max_frame`.
     #[inline]
     pub(crate) fn alloc(&mut self, len: usize) -> Option<Frame> {
+        // A new frame lies after all slots that are ever lent, so even one that is too long could not reach those.
         debug_assert!(len > 0 && self.headroom + len <= self.slot_size);
         let slot = Slot { start: self.headroom as u16, len: len as u16, ..Slot::default() };
         let index = if self.first_free != NONE {
@@ -197,10 +206,13 @@ impl Pool {
     pub(crate) fn free(&mut self, frame: Frame) {
         self.in_use -= 1;
         let slot = &mut self.slots[frame.0 as usize];
-        (slot.next, slot.len) = (self.first_free, 0);
-        match (frame.0 as usize) < self.shared {
-            true => self.mark_free(frame.0),
-            false => self.first_free = frame.0,
+        slot.next = self.first_free;
+        let len = std::mem::take(&mut slot.len);
+        if frame.0 as usize >= self.shared {
+            self.first_free = frame.0;
+        } else {
+            assert!(len > 0, "the slot is lent");
+            self.mark_free(frame.0);
         }
     }
 
@@ -218,33 +230,36 @@ impl Pool {
 
     #[inline]
     pub(crate) fn bytes(&self, frame: &Frame) -> &[u8] {
-        self.memory.bytes(self.range(frame.0).start, self.len(frame))
+        // SAFETY: by the invariants, the bytes are none, or in a slot that is not lent.
+        unsafe { self.memory.bytes(self.range(frame.0).start, self.len(frame)) }
     }
 
     #[inline]
     pub(crate) fn bytes_mut(&mut self, frame: &Frame) -> &mut [u8] {
-        self.memory.bytes_mut(self.range(frame.0).start, self.len(frame))
+        // SAFETY: as in `bytes`.
+        unsafe { self.memory.bytes_mut(self.range(frame.0).start, self.len(frame)) }
     }
 
     #[inline]
-    pub(crate) fn glance(&self, frame: &Frame) -> Glance<'_> {
-        Glance { bytes: self.bytes(frame), receipt: self.receipt(frame) }
+    pub(crate) fn frame_ref(&self, frame: &Frame) -> FrameRef<'_> {
+        FrameRef { bytes: self.bytes(frame), metadata: self.metadata(frame) }
     }
 
     /// The bytes of two frames at once.
     #[inline]
     pub(crate) fn pair(&mut self, a: &Frame, b: &Frame) -> (&mut [u8], &mut [u8]) {
-        self.memory.pair(self.range(a.0), self.range(b.0))
+        // SAFETY: as in `bytes`.
+        unsafe { self.memory.pair(self.range(a.0), self.range(b.0)) }
     }
 
     #[inline]
-    pub(crate) fn receipt(&self, frame: &Frame) -> Receipt {
-        self.slots[frame.0 as usize].receipt
+    pub(crate) fn metadata(&self, frame: &Frame) -> Metadata {
+        self.slots[frame.0 as usize].metadata
     }
 
     #[inline]
-    pub(crate) fn receipt_mut(&mut self, frame: &Frame) -> &mut Receipt {
-        &mut self.slots[frame.0 as usize].receipt
+    pub(crate) fn metadata_mut(&mut self, frame: &Frame) -> &mut Metadata {
+        &mut self.slots[frame.0 as usize].metadata
     }
 
     /// As [`View::grow_front`], and gives the whole frame.

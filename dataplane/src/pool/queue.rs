@@ -3,7 +3,7 @@
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 
 use super::Slot;
-use super::{CACHE_LINE, Frame, NONE, Pool, Receipt};
+use super::{CACHE_LINE, Frame, Metadata, NONE, Pool};
 
 /// Frames in first-in, first-out order. A frame must not change its length while it is queued.
 #[derive(Debug)]
@@ -47,7 +47,7 @@ impl Queue {
     /// Adds feedback behind only the feedback at the front, or so much of it as is worth the search.
     pub(crate) fn push_feedback(&mut self, pool: &mut Pool, frame: Frame) {
         const MOST_PASSED: usize = 256;
-        let is_feedback = |&index: &u32| pool.slots[index as usize].receipt.is_feedback;
+        let is_feedback = |&index: &u32| pool.slots[index as usize].metadata.is_feedback;
         let before = pool.chain(self.head).take_while(is_feedback).take(MOST_PASSED).last();
         self.insert_after(pool, before, frame);
     }
@@ -140,16 +140,16 @@ impl Queue {
     pub(crate) fn frames<'a>(
         &self,
         pool: &'a Pool,
-    ) -> impl Iterator<Item = (&'a [u8], Receipt)> + use<'a> {
+    ) -> impl Iterator<Item = (&'a [u8], Metadata)> + use<'a> {
         pool.chain(self.head)
-            .map(|index| (pool.bytes(&Frame(index)), pool.slots[index as usize].receipt))
+            .map(|index| (pool.bytes(&Frame(index)), pool.slots[index as usize].metadata))
     }
 
-    pub(crate) fn glances<'a>(
+    pub(crate) fn frame_refs<'a>(
         &self,
         pool: &'a Pool,
-    ) -> impl Iterator<Item = super::Glance<'a>> + use<'a> {
-        pool.chain(self.head).map(|index| pool.glance(&Frame(index)))
+    ) -> impl Iterator<Item = super::FrameRef<'a>> + use<'a> {
+        pool.chain(self.head).map(|index| pool.frame_ref(&Frame(index)))
     }
 
     /// The [slot](Frame::slot) of each frame.
@@ -202,9 +202,9 @@ impl Batch {
 }
 
 /// Frames that were popped one after another from one list, and so are linked already.
-pub(crate) struct Stretch(Queue);
+pub(crate) struct Sublist(Queue);
 
-impl Stretch {
+impl Sublist {
     pub(crate) const EMPTY: Self = Self(Queue { head: NONE, tail: NONE, bytes: 0 });
 
     /// The sum of the frames' lengths.

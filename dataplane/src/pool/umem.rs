@@ -72,7 +72,8 @@ impl Pool {
             return Err(frame);
         }
         let offset = self.range(frame.0).start;
-        self.slots[frame.0 as usize].len = 0;
+        let len = std::mem::take(&mut self.slots[frame.0 as usize].len);
+        assert!(len > 0, "the slot is lent already");
         self.in_use -= 1;
         Ok(offset as u64)
     }
@@ -86,8 +87,12 @@ impl Pool {
     }
 
     /// The frame of `len` bytes that the kernel has put at `offset`, in a slot that it was lent.
+    ///
+    /// # Safety
+    ///
+    /// The kernel must have handed those bytes over, within one slot, and the slot must not have been taken back since.
     #[inline]
-    pub(crate) fn take_filled(&mut self, offset: u64, len: usize) -> Frame {
+    pub(crate) unsafe fn take_filled(&mut self, offset: u64, len: usize) -> Frame {
         let (index, start) = self.locate(offset);
         let slot = &mut self.slots[..self.shared][index as usize];
         debug_assert!(len > 0 && slot.len == 0 && start + len <= self.slot_size);
@@ -98,8 +103,12 @@ impl Pool {
     }
 
     /// Takes back the lent slot that holds `offset`.
+    ///
+    /// # Safety
+    ///
+    /// The kernel must be done with that slot.
     #[inline]
-    pub(crate) fn take_back(&mut self, offset: u64) {
+    pub(crate) unsafe fn take_back(&mut self, offset: u64) {
         self.mark_free(self.locate(offset).0);
     }
 
@@ -109,17 +118,28 @@ impl Pool {
     }
 
     /// Copies `frame` to `offset`, in a slot that is lent but not yet the kernel's, and frees it.
-    pub(crate) fn move_out(&mut self, frame: Frame, offset: u64) {
+    ///
+    /// # Safety
+    ///
+    /// The frame must fit that slot, and the kernel must not have been told of the slot.
+    pub(crate) unsafe fn move_out(&mut self, frame: Frame, offset: u64) {
         let from = self.range(frame.0);
-        let (to, from) = self.memory.pair(offset as usize..offset as usize + from.len(), from);
+        // SAFETY: the caller vouches for the slot, and the invariants for the frame.
+        let (to, from) =
+            unsafe { self.memory.pair(offset as usize..offset as usize + from.len(), from) };
         to.copy_from_slice(from);
         self.free(frame);
     }
 
     /// Copies the `len` bytes that the kernel has put at `offset` into `frame`, from `at` on.
-    pub(crate) fn copy_filled(&mut self, offset: u64, len: usize, frame: &Frame, at: usize) {
+    ///
+    /// # Safety
+    ///
+    /// The kernel must have handed those bytes over, and they must fit the frame.
+    pub(crate) unsafe fn copy_filled(&mut self, offset: u64, len: usize, frame: &Frame, at: usize) {
         let (start, offset) = (self.range(frame.0).start + at, offset as usize);
-        let (to, from) = self.memory.pair(start..start + len, offset..offset + len);
+        // SAFETY: the caller vouches for the kernel's bytes, and the invariants for the frame.
+        let (to, from) = unsafe { self.memory.pair(start..start + len, offset..offset + len) };
         to.copy_from_slice(from);
     }
 }
@@ -141,7 +161,8 @@ mod tests {
         let (mut pool, [_, mut share]) = pool();
         let mut lend = |pool: &mut Pool| pool.lend(&mut share).map(|offset| offset / SLOT);
         assert!((64..100).all(|slot| lend(&mut pool) == Some(slot)));
-        [70, 66].into_iter().for_each(|slot| pool.take_back(slot * SLOT + SLOT - 1));
+        // SAFETY: no socket has this pool.
+        [70, 66].into_iter().for_each(|slot| unsafe { pool.take_back(slot * SLOT + SLOT - 1) });
         assert!(std::iter::from_fn(|| lend(&mut pool)).eq((100..192).chain([66, 70])));
     }
 
@@ -151,12 +172,15 @@ mod tests {
         let lent: Vec<_> = std::iter::from_fn(|| pool.lend(&mut share)).collect();
         let ordinary = pool.copy_in(b"abc").unwrap();
         let ordinary = pool.lend_frame(ordinary).unwrap_err();
-        pool.move_out(ordinary, lent[1] + 256);
-        let filled = pool.take_filled(lent[1] + 256, 3);
-        assert_eq!((pool.bytes(&filled), pool.in_use()), (&b"abc"[..], 1));
-        let sent = pool.lend_frame(filled).unwrap();
-        pool.take_back(sent);
-        let dropped = pool.take_filled(lent[2] + 256, 60);
+        // SAFETY: no socket has this pool.
+        let dropped = unsafe {
+            pool.move_out(ordinary, lent[1] + 256);
+            let filled = pool.take_filled(lent[1] + 256, 3);
+            assert_eq!((pool.bytes(&filled), pool.in_use()), (&b"abc"[..], 1));
+            let sent = pool.lend_frame(filled).unwrap();
+            pool.take_back(sent);
+            pool.take_filled(lent[2] + 256, 60)
+        };
         pool.free(dropped);
         assert_eq!((pool.in_use(), pool.all_in_use().count()), (0, 0));
         assert!(std::iter::from_fn(|| pool.lend(&mut share)).eq([SLOT, 2 * SLOT]));

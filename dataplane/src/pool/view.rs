@@ -1,6 +1,6 @@
 //! One frame with its slot, found once for all that is done to it.
 
-use super::{Frame, Pool, Receipt, Slot};
+use super::{Frame, Metadata, Pool, Slot};
 use crate::memory::Shared;
 
 pub(crate) struct View<'a> {
@@ -27,25 +27,32 @@ impl View<'_> {
 
     #[inline(always)]
     pub(crate) fn bytes(&self) -> &[u8] {
-        self.memory.bytes(self.base + usize::from(self.slot.start), self.len())
+        // SAFETY: by the pool's invariants, the bytes are none, or in a slot that is not lent.
+        unsafe { self.memory.bytes(self.base + usize::from(self.slot.start), self.len()) }
     }
 
     #[inline(always)]
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
-        self.memory.bytes_mut(self.base + usize::from(self.slot.start), self.slot.len.into())
+        // SAFETY: as in `bytes`.
+        unsafe {
+            self.memory.bytes_mut(self.base + usize::from(self.slot.start), self.slot.len.into())
+        }
     }
 
     #[inline(always)]
-    pub(crate) fn receipt(&mut self) -> &mut Receipt {
-        &mut self.slot.receipt
+    pub(crate) fn metadata(&mut self) -> &mut Metadata {
+        &mut self.slot.metadata
     }
 
     /// Adds `bytes` of unspecified contents at the front. The result must not be longer than the
     /// pool's `headroom + max_frame`.
     #[inline(always)]
     pub(crate) fn grow_front(&mut self, bytes: usize) {
+        assert!(self.slot.len > 0, "the slot is free or lent");
         if usize::from(self.slot.start) < bytes {
-            move_to_end(self.slot, self.memory.bytes_mut(self.base, self.size));
+            // SAFETY: the slot holds a frame, and so is not lent.
+            move_to_end(self.slot, unsafe { self.memory.bytes_mut(self.base, self.size) });
+            assert!(usize::from(self.slot.start) >= bytes, "the frame outgrows its slot");
         }
         self.slot.start -= bytes as u16;
         self.slot.len += bytes as u16;
@@ -54,7 +61,8 @@ impl View<'_> {
     /// Keeps only the `len` bytes that follow the first `skip`.
     #[inline(always)]
     pub(crate) fn trim(&mut self, skip: usize, len: usize) {
-        debug_assert!(len > 0 && skip + len <= self.len());
+        assert!(len <= self.len() && skip <= self.len() - len);
+        debug_assert!(len > 0);
         self.slot.start += skip as u16;
         self.slot.len = len as u16;
     }

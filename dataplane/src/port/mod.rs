@@ -31,7 +31,6 @@ pub(crate) const BATCH: usize = LONGEST_BURST;
 
 /// The kinds of socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Backend {
     /// AF_XDP, behind our own XDP program. It needs root.
     AfXdp,
@@ -65,8 +64,7 @@ impl Backend {
 
 /// An interface that exists already, in the calling thread's network namespace.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct Nic {
+pub struct NetDevice {
     /// Its name.
     pub name: String,
     /// Whether it is a veth. That has no zero copy, and for long frames its own XDP code is slower than

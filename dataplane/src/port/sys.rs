@@ -2,9 +2,10 @@
 #![expect(unsafe_code, reason = "they have no safe wrapper")]
 
 use std::io::{self, IoSlice};
+use std::marker::PhantomData;
 use std::os::fd::{AsRawFd, OwnedFd};
 
-use libc::{c_int, socklen_t};
+use libc::{SOL_PACKET, SOL_SOCKET, c_int, socklen_t};
 use rustix::io::Errno;
 use smallvec::SmallVec;
 
@@ -14,14 +15,45 @@ fn outcome(result: c_int) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
 
-pub(super) fn set_option<T>(
-    socket: &OwnedFd,
+/// A socket option whose value is a `T`. Only this module makes them, and none holds a pointer that the kernel would follow.
+pub(super) struct SocketOption<T> {
     level: c_int,
     name: c_int,
+    value: PhantomData<T>,
+}
+
+const fn option<T>(level: c_int, name: c_int) -> SocketOption<T> {
+    SocketOption { level, name, value: PhantomData }
+}
+
+pub(super) const RCVBUF: SocketOption<c_int> = option(SOL_SOCKET, libc::SO_RCVBUF);
+pub(super) const RCVBUFFORCE: SocketOption<c_int> = option(SOL_SOCKET, libc::SO_RCVBUFFORCE);
+pub(super) const PREFER_BUSY_POLL: SocketOption<c_int> =
+    option(SOL_SOCKET, libc::SO_PREFER_BUSY_POLL);
+pub(super) const BUSY_POLL: SocketOption<c_int> = option(SOL_SOCKET, libc::SO_BUSY_POLL);
+pub(super) const BUSY_POLL_BUDGET: SocketOption<c_int> =
+    option(SOL_SOCKET, libc::SO_BUSY_POLL_BUDGET);
+pub(super) const PACKET_VERSION: SocketOption<c_int> = option(SOL_PACKET, libc::PACKET_VERSION);
+pub(super) const PACKET_IGNORE_OUTGOING: SocketOption<c_int> =
+    option(SOL_PACKET, libc::PACKET_IGNORE_OUTGOING);
+pub(super) const PACKET_VNET_HDR: SocketOption<c_int> = option(SOL_PACKET, libc::PACKET_VNET_HDR);
+pub(super) const PACKET_COPY_THRESH: SocketOption<c_int> =
+    option(SOL_PACKET, libc::PACKET_COPY_THRESH);
+pub(super) const PACKET_RX_RING: SocketOption<libc::tpacket_req> =
+    option(SOL_PACKET, libc::PACKET_RX_RING);
+pub(super) const PACKET_ADD_MEMBERSHIP: SocketOption<libc::packet_mreq> =
+    option(SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP);
+/// The frames that one kick sends, on Linux 6.17 and later.
+pub(super) const XDP_MAX_TX_SKB_BUDGET: SocketOption<u32> = option(libc::SOL_XDP, 9);
+
+pub(super) fn set_option<T>(
+    socket: &OwnedFd,
+    option: SocketOption<T>,
     value: &T,
 ) -> io::Result<()> {
+    let SocketOption { level, name, .. } = option;
     let (value, len) = (std::ptr::from_ref(value).cast(), size_of::<T>() as socklen_t);
-    // SAFETY: the kernel only reads `value`, and no more of it than its size.
+    // SAFETY: for these options the kernel only reads `value`, and no more of it than its size.
     outcome(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, len) }).map(drop)
 }
 

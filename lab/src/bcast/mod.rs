@@ -1,12 +1,8 @@
 //! `bcast`: timing broadcasts, live or simulated. Each algorithm and size has a fabric of its own, so that all meet
 //! the same traffic and faults.
 
-mod channel;
-mod group;
-mod host;
-mod message;
-mod outbox;
-mod packet;
+mod flows;
+mod options;
 mod report;
 mod route;
 #[cfg(test)]
@@ -18,11 +14,13 @@ use std::num::NonZero;
 use xorfabric_control::{BROADCAST_ALGORITHMS, Tree};
 use xorfabric_proto::{Bytes, Invalid, Time};
 
-use self::group::Wiring;
+pub use self::options::BroadcastOptions;
 use self::report::{Outcome, Report};
+use self::route::Group;
 use self::timing::{Task, Timing};
 use crate::console::{Console, Interrupt, Progress};
 use crate::run::{live, sim};
+use crate::scenario::{Flows, Kind, Sender, Stream, Supply};
 use crate::traffic::Application;
 use crate::{Case, Error, Override, Source, fabric, print, print_json};
 
@@ -33,55 +31,23 @@ const MOST_ROUNDS: u64 = 10_000;
 /// For how long the traffic goes on, unless it has flows that must be drawn beforehand.
 const ENDLESS: Time = Time::millis(100_000_000);
 
-/// The flags of `bcast`.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct BroadcastOptions {
-    /// Run in virtual time.
-    pub sim: bool,
-    /// `KEY=VALUE` for the scenario.
-    pub set: Vec<String>,
-    /// The names of the algorithms, or `all`.
-    pub algorithms: Vec<String>,
-    /// The root, if not the first of the hosts.
-    pub root: Option<String>,
-    /// A list such as `h0,h4-h7`, if not all hosts take part.
-    pub hosts: Option<String>,
-    /// The sizes of the messages, such as `256kB`.
-    pub sizes: Vec<String>,
-    /// The size of the pieces in which a message is passed on, if not whole.
-    pub piece: Option<String>,
-    /// The class of all packets, if not 0.
-    pub class: Option<u8>,
-    /// The broadcasts that are timed for each receiver.
-    pub rounds: Option<NonZero<u64>>,
-    /// Send telemetry reports even to a collector beyond loopback.
-    pub allow_remote_collector: bool,
-    /// Show the trees too.
-    pub tree: bool,
-    /// Print the result as JSON, not as tables.
-    pub json: bool,
-    /// Fail if a run is not faithful.
-    pub strict: bool,
-}
-
 /// Times each algorithm at each size, and prints the result. If one fails or is interrupted, those that are done are
 /// still printed. The process must not have started a thread yet.
 pub fn broadcast(source: &Source, options: &BroadcastOptions) -> Result<(), Error> {
     let mut stage = Stage::new(source, options)?;
     let trees = trees(&stage.case, options)?;
     let tasks = tasks(&stage.case, options, trees.first().map_or(0, |tree| tree.1.edges.len()))?;
-    let wirings = trees.iter().map(|(_, tree)| Wiring::new(&stage.case, tree));
-    let wirings = wirings.collect::<Result<Vec<_>, _>>()?;
+    let groups = trees.iter().map(|(_, tree)| Group::new(&stage.case, tree));
+    let groups = groups.collect::<Result<Vec<_>, _>>()?;
     if !options.sim {
         fabric::acquire_privilege()?;
     }
 
     let (console, mut outcomes) = (Console::new(Interrupt::catch()?), Vec::new());
     let ended = tasks.iter().try_for_each(|&task| {
-        trees.iter().zip(&wirings).try_for_each(|(&(algorithm, _), wiring)| {
+        trees.iter().zip(&groups).try_for_each(|(&(algorithm, _), group)| {
             let progress = console.progress(&format!("{algorithm}, {}", Bytes::new(task.size)));
-            outcomes.push(stage.measure(algorithm, wiring, task, &progress)?);
+            outcomes.push(stage.measure(algorithm, group, task, &progress)?);
             Ok::<_, Error>(())
         })
     });
@@ -108,6 +74,7 @@ impl<'a> Stage<'a> {
         if stage.case.streams.iter().all(|stream| stream.flows().and(stream.bps).is_none()) {
             stage.lengthen(stage.case.scenario.warmup + ENDLESS)?;
         }
+        stage.case.warnings.retain(|warning| !warning.starts_with("`[reliable]`"));
         stage.case.warn();
         let collector = stage.case.scenario.telemetry.collector;
         crate::collector::admit(collector, options.allow_remote_collector)?;
@@ -124,20 +91,45 @@ impl<'a> Stage<'a> {
     fn measure(
         &mut self,
         algorithm: &'static str,
-        wiring: &Wiring,
+        group: &Group,
         task: Task,
         progress: &Progress,
     ) -> Result<Outcome, Error> {
         loop {
-            let (case, mut timing) = (&self.case, Timing::new(&self.case, wiring, task));
+            self.case.streams.push(stream_of(&self.case, group, task));
+            let mut timing = Timing::new(&self.case, group, task);
             let run = if self.is_live { live::run } else { sim::run };
-            let measured = run(case, progress, Some(&mut timing))?;
-            if timing.is_done() {
-                return Ok(Outcome::new(case, algorithm, task, timing.finish()?, measured));
-            }
+            let measured = run(&self.case, progress, Some(&mut timing));
+            let own =
+                measured.as_ref().ok().and_then(|measured| measured.traffic.last()?.flows.as_ref());
+            let resent_packets = own.and_then(|flows| flows.retransmitted).unwrap_or(0);
             let factor = (1.25 / timing.progress()).clamp(2.0, 32.0).ceil() as u64;
-            self.lengthen(case.scenario.duration * factor)?;
+            let times = timing.is_done().then(|| timing.finish(resent_packets));
+            self.case.streams.pop();
+            match (measured?, times) {
+                (measured, Some(times)) => {
+                    return Ok(Outcome::new(&self.case, algorithm, task, times?, measured));
+                }
+                _ => self.lengthen(self.case.scenario.duration * factor)?,
+            }
         }
+    }
+}
+
+/// Returns the traffic under which the flows of a broadcast are counted.
+fn stream_of(case: &Case, group: &Group, task: Task) -> Stream {
+    Stream {
+        name: "bcast".into(),
+        kind: Kind::Flows(Flows::of(Supply::Workload(None))),
+        class: Some(task.class),
+        size: group.mtu(),
+        bps: None,
+        arrivals: Default::default(),
+        burst: None,
+        start: case.scenario.warmup,
+        give_up: Time::NEVER,
+        stop: case.scenario.duration,
+        senders: vec![Sender::alone(group.root)],
     }
 }
 
@@ -214,10 +206,4 @@ fn tasks(case: &Case, options: &BroadcastOptions, receivers: usize) -> Result<Ve
         Ok(Task { size, piece, class: options.class.unwrap_or(0), rounds, is_live: !options.sim })
     };
     options.sizes.iter().map(task).collect()
-}
-
-/// Whether a `datagram` is one of a broadcast.
-#[cfg(feature = "fuzzing")]
-pub(crate) fn is_ours(datagram: &[u8]) -> bool {
-    packet::Header::parse(datagram).is_some()
 }

@@ -8,13 +8,14 @@ use xorfabric_control::{Edge, Tree};
 use xorfabric_dataplane::Counters;
 use xorfabric_proto::{Bytes, NodeId, Time};
 
-use super::BroadcastOptions;
+use super::options::BroadcastOptions;
 use super::timing::{BACK_TO_BACK, Task, Times};
 use crate::fabric::EngineInUse;
-use crate::report::{self, units};
-use crate::run::{FORMAT, Fidelity, Measured, Mode, Resolved, VERSION};
+use crate::fidelity::Fidelity;
+use crate::results::{FORMAT, Measured, Mode, ScenarioRecord, VERSION};
 use crate::traffic::Counts;
 use crate::{Case, Error};
+use crate::{report, units};
 
 /// A measured time that is further from the true one than this share is remarked on.
 const NOTABLE_ERROR: f64 = 0.1;
@@ -62,13 +63,6 @@ impl Outcome {
         (error.abs() > NOTABLE_ERROR).then_some(error)
     }
 
-    /// The broadcasts' own packets that their adapters had no room for.
-    fn refused(&self) -> u64 {
-        self.fabric
-            .refused
-            .saturating_sub(self.traffic.values().flatten().map(|all| all.refused).sum())
-    }
-
     fn title(&self) -> String {
         format!("{}, {}", self.algorithm, Bytes::new(self.size))
     }
@@ -94,7 +88,7 @@ pub(super) struct Report<'a> {
     results: &'a [Outcome],
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     trees: BTreeMap<&'a str, &'a [Edge]>,
-    scenario: Resolved,
+    scenario: ScenarioRecord,
     #[serde(skip)]
     context: (&'a Case, &'a BroadcastOptions),
     #[serde(skip)]
@@ -127,7 +121,7 @@ impl<'a> Report<'a> {
             class: options.class.unwrap_or(0),
             results,
             trees: shown.map(|(name, tree)| (*name, &tree.edges[..])).collect(),
-            scenario: Resolved::of(case),
+            scenario: ScenarioRecord::of(case),
             context: (case, options),
             algorithms: trees.iter().map(|tree| tree.0).collect(),
         }
@@ -227,12 +221,7 @@ impl<'a> Report<'a> {
                     error * 100.0
                 ));
             }
-            if *resent_packets > 0 && outcome.refused() > 0 {
-                notes.push(format!(
-                    "{title}: {resent_packets} packets were sent again, after adapters that other traffic had filled refused {}. The times include that; a `--class` of its own has its own queues.",
-                    outcome.refused()
-                ));
-            } else if *resent_packets > 0 {
+            if *resent_packets > 0 {
                 notes.push(format!("{title}: {resent_packets} packets were sent again."));
             }
             if !outcome.fidelity.faithful {

@@ -4,17 +4,18 @@
 //! of those, RTTᵢ and Eᵢ, the result is the largest Eᵢ − RTTᵢ/2. All hosts here share a clock, so the true time is
 //! known as well.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use xorfabric_control::Levels;
+use xorfabric_dataplane::{FlowEvent, FlowEventKind};
 use xorfabric_proto::{HostId, NodeId, Time};
 
-use super::group::{Group, Wiring};
-use super::host::News;
-use super::packet::Content;
+use super::flows::{Content, Flows, Running};
+use super::route::Group;
 use crate::traffic::Application;
-use crate::{Case, Error};
+use crate::workload::{Context, Workload};
+use crate::{Case, Error, units};
 
 /// The broadcasts that the naive figure is taken from.
 pub(super) const BACK_TO_BACK: u64 = 10;
@@ -75,23 +76,18 @@ struct Sums {
 pub(super) struct Timing<'a> {
     task: Task,
     levels: &'a Levels,
-    root: HostId,
-    depth: usize,
-    group: Group,
+    flows: Flows<'a>,
     receivers: Vec<HostId>,
     rounds: u64,
     /// The steps that have started. The last of them is under way.
     steps: u64,
     started_at: Time,
-    /// Its messages and answers that have yet to come.
-    awaited: usize,
-    /// Whether a host has waited so long in it that the root has called the roll again.
-    is_in_doubt: bool,
     /// When it was answered, and when the latest message came.
     answered_at: Option<Time>,
     arrived_at: Time,
-    /// When anything was last heard, or else when the first step is due.
-    heard_at: Time,
+    /// The bytes that each host has of each message that it lacks a piece of.
+    partial: BTreeMap<(HostId, u64), u64>,
+    damaged: BTreeSet<HostId>,
     /// The messages that the root has sent.
     messages: u64,
     sums: BTreeMap<HostId, Sums>,
@@ -99,32 +95,30 @@ pub(super) struct Timing<'a> {
     back_to_back: Time,
     /// The messages that came and their bytes, for each level.
     by_level: Vec<[u64; 2]>,
-    failure: Option<Error>,
+    /// The hosts between which a flow was given up. From the first on, the root only finds out whom it can still reach.
+    silent: Vec<[HostId; 2]>,
 }
 
 impl<'a> Timing<'a> {
-    pub(super) fn new(case: &'a Case, wiring: &Wiring, task: Task) -> Self {
+    pub(super) fn new(case: &'a Case, group: &'a Group, task: Task) -> Self {
         Self {
             task,
             levels: &case.plan.levels,
-            root: wiring.root,
-            depth: wiring.depth(),
-            group: Group::new(case, wiring, task.size, task.piece, task.is_live),
-            receivers: wiring.receivers().into_iter().collect(),
+            flows: Flows::new(group, case.scenario.drain_timeout),
+            receivers: group.depths.keys().copied().collect(),
             rounds: task.rounds.unwrap_or(USUAL_ROUNDS),
             steps: 0,
             started_at: Time::ZERO,
-            awaited: 0,
-            is_in_doubt: false,
             answered_at: None,
             arrived_at: Time::ZERO,
-            heard_at: case.scenario.warmup,
+            partial: BTreeMap::new(),
+            damaged: BTreeSet::new(),
             messages: 0,
             sums: BTreeMap::new(),
             true_sum: Time::ZERO,
             back_to_back: Time::ZERO,
             by_level: vec![[0; 2]; case.plan.levels.all().len()],
-            failure: None,
+            silent: Vec::new(),
         }
     }
 
@@ -145,28 +139,65 @@ impl<'a> Timing<'a> {
         })
     }
 
-    fn start_step(&mut self, now: Time) {
-        (self.steps, self.started_at, self.answered_at) = (self.steps + 1, now, None);
-        let (pinged, messages, answerer) = match self.step() {
-            None => return,
-            Some(Step::RollCall) => (self.receivers.clone(), 0, None),
-            Some(Step::Rehearsal) => (Vec::new(), 1, None),
-            Some(Step::Ping(receiver)) => (vec![receiver], 0, None),
-            Some(Step::Broadcast(receiver)) => (Vec::new(), 1, Some(receiver)),
-            Some(Step::BackToBack) => (Vec::new(), BACK_TO_BACK, None),
-        };
-        let data = Content { step: self.steps as u32, answerer, ..Content::default() };
-        let numbers = self.messages..self.messages + messages;
-        self.messages = numbers.end;
-        let answers = pinged.len() + usize::from(answerer.is_some());
-        (self.awaited, self.is_in_doubt) =
-            (answers + messages as usize * self.receivers.len(), false);
-        self.group.ping(now, data.step, &pinged);
-        self.group.with(self.root, |root, layout| {
-            for piece in numbers.flat_map(|number| layout.pieces(number)) {
-                root.pass_on(now, piece, data);
+    fn start_step(&mut self, context: &mut Context) {
+        self.steps += 1;
+        self.started_at = context.now();
+        self.answered_at = None;
+        let root = self.flows.group.root;
+        match self.step() {
+            None => {}
+            Some(Step::RollCall) => self.call_all(context, Content::Ping),
+            Some(Step::Ping(receiver)) => self.flows.send(context, [root, receiver], Content::Ping),
+            Some(Step::Rehearsal | Step::Broadcast(_)) => self.broadcast(context),
+            Some(Step::BackToBack) => (0..BACK_TO_BACK).for_each(|_| self.broadcast(context)),
+        }
+    }
+
+    fn call_all(&mut self, context: &mut Context, content: Content) {
+        for &receiver in &self.receivers {
+            self.flows.send(context, [self.flows.group.root, receiver], content);
+        }
+    }
+
+    /// Lets the root send its next message.
+    fn broadcast(&mut self, context: &mut Context) {
+        let size = self.task.size;
+        let piece = self.task.piece.unwrap_or(size).max(1);
+        for start in (0..size.max(1)).step_by(piece as usize) {
+            let content = Content::Piece { message: self.messages, bytes: piece.min(size - start) };
+            self.flows.pass_on(context, self.flows.group.root, content);
+        }
+        self.messages += 1;
+    }
+
+    /// Lets the receiver of a `flow` act on it. The flow has arrived `at` this time.
+    fn on_arrival(&mut self, context: &mut Context, flow: Running, at: Time) {
+        let [_, host] = flow.hosts;
+        let to_root = [host, self.flows.group.root];
+        match flow.content {
+            Content::Ping => self.flows.send(context, to_root, Content::Answer),
+            Content::Answer => self.answered_at = Some(at),
+            Content::Probe => {}
+            Content::Piece { message, bytes } => {
+                let arrived = self.partial.entry((host, message)).or_default();
+                *arrived += bytes;
+                if *arrived == self.task.size {
+                    self.partial.remove(&(host, message));
+                    self.arrived_at = self.arrived_at.max(at);
+                    self.sums.entry(host).or_default().messages += 1;
+                    if let Some([messages, bytes]) =
+                        self.by_level.get_mut(self.levels.between(flow.hosts))
+                    {
+                        *messages += 1;
+                        *bytes += self.task.size;
+                    }
+                    if matches!(self.step(), Some(Step::Broadcast(answerer)) if answerer == host) {
+                        self.flows.send(context, to_root, Content::Answer);
+                    }
+                }
+                self.flows.pass_on(context, host, flow.content);
             }
-        });
+        }
     }
 
     fn end_step(&mut self) {
@@ -187,98 +218,80 @@ impl<'a> Timing<'a> {
         }
     }
 
-    /// What was found, once it is done.
-    pub(super) fn finish(self) -> Result<Times, Error> {
-        if let Some(error) = self.failure {
-            return Err(error);
+    /// Returns what was found, once the measurement is done. Its flows have sent so many packets again.
+    pub(super) fn finish(mut self, resent_packets: u64) -> Result<Times, Error> {
+        self.silent.sort();
+        if let Some(&hosts) = self.silent.first() {
+            let cause = format!(
+                "after {}, nothing gets",
+                units::time(self.flows.patience(hosts).as_nanos())
+            );
+            let remedy = "look for a fault or a deadlock; if the fabric is only congested, raise `drain_timeout`";
+            return Err(self.flows.group.unreachable(&self.silent, &cause).remedy(remedy));
         }
         let one_way = |sums: &Sums| (sums.answers - sums.round_trips / 2) / self.rounds;
         let (measured, last) =
             self.sums.iter().map(|(&host, sums)| (one_way(sums), host)).max().unwrap_or_default();
-        let damaged: Vec<NodeId> =
-            self.group.hosts().filter(|host| host.is_damaged).map(|host| host.id.into()).collect();
+        let damaged: Vec<NodeId> = self.damaged.iter().map(|&host| host.into()).collect();
         let is_ok = |&(&host, sums): &(&HostId, &Sums)| {
             sums.messages == self.messages && !damaged.contains(&host.into())
         };
         let for_each_message =
             |kind: usize| self.by_level.iter().map(|sums| sums[kind] / self.messages).collect();
-        let channels = self.group.hosts().flat_map(|host| host.outbox.channels());
         Ok(Times {
             measured_ns: measured.as_nanos(),
             true_ns: (self.true_sum / (self.rounds * self.receivers.len() as u64)).as_nanos(),
             naive_ns: (self.back_to_back / BACK_TO_BACK).as_nanos(),
             last_receiver: last.into(),
             rounds: self.rounds,
-            depth: self.depth,
+            depth: self.flows.group.depths.values().copied().max().unwrap_or(0),
             receivers_ok: self.sums.iter().filter(is_ok).count(),
             damaged,
             messages_by_level: for_each_message(0),
             bytes_by_level: for_each_message(1),
-            resent_packets: channels.map(|channel| channel.resent).sum(),
+            resent_packets,
             ended_ns: self.started_at.as_nanos(),
         })
     }
 }
 
-impl Application for Timing<'_> {
-    fn adapters(&self) -> Vec<HostId> {
-        self.group.adapters()
+impl Workload for Timing<'_> {
+    fn start(&mut self, context: &mut Context) {
+        self.start_step(context);
     }
 
-    fn class(&self) -> u8 {
-        self.task.class
-    }
-
-    fn deadline(&self) -> Time {
-        match self.group.deadline() {
-            _ if self.is_done() => Time::NEVER,
-            Time::NEVER => self.heard_at,
-            deadline => deadline,
-        }
-    }
-
-    fn handle_datagram(&mut self, now: Time, ends: [HostId; 2], payload: &[u8]) {
-        self.heard_at = self.heard_at.max(now);
-        match self.group.handle_datagram(now, ends, payload) {
-            Some((_, News::Answer(step))) if step == self.steps as u32 => {
-                self.answered_at.get_or_insert(now);
+    fn on_flow_event(&mut self, context: &mut Context, event: FlowEvent) {
+        let Some(&flow) = self.flows.running.get(&event.flow) else { return };
+        match event.kind {
+            FlowEventKind::Corrupted => _ = self.damaged.insert(flow.hosts[1]),
+            FlowEventKind::Completed => self.flows.count_end(event.flow),
+            FlowEventKind::Received => {
+                self.flows.count_end(event.flow);
+                self.on_arrival(context, flow, event.at);
             }
-            Some((hosts, News::Message(size))) => {
-                self.arrived_at = now;
-                self.sums.entry(hosts[1]).or_default().messages += 1;
-                if let Some([messages, bytes]) = self.by_level.get_mut(self.levels.between(hosts)) {
-                    (*messages, *bytes) = (*messages + 1, *bytes + size);
+            FlowEventKind::Abandoned => {
+                self.flows.running.remove(&event.flow);
+                if self.silent.is_empty() {
+                    // The sender may itself be the host that is cut off, and others may be too.
+                    self.flows.running.clear();
+                    self.call_all(context, Content::Probe);
                 }
+                self.silent.push(flow.hosts);
             }
-            _ => return,
         }
-        // The last packets are acknowledged only now, or that would hold up the answer.
-        self.awaited = self.awaited.saturating_sub(1);
-        if self.awaited == 0 {
-            self.group.acknowledge(now);
-        }
-    }
-
-    fn poll(&mut self, now: Time, payload: &mut Vec<u8>) -> Option<[HostId; 2]> {
-        if self.group.deadline() == Time::NEVER {
+        if self.flows.running.is_empty() && self.silent.is_empty() {
             self.end_step();
-            self.start_step(now);
+            self.start_step(context);
         }
-        let (ends, impatience) = self.group.poll(now, payload)?;
-        if impatience >= 1.0 {
-            self.failure = Some(self.group.blame(now));
-        } else if impatience >= 0.25 && !std::mem::replace(&mut self.is_in_doubt, true) {
-            // The host that waits may itself be the one that is cut off, and others may be too.
-            self.group.ping(now, 0, &self.receivers);
-        }
-        Some(ends)
     }
+}
 
+impl Application for Timing<'_> {
     fn progress(&self) -> f64 {
         self.messages.saturating_sub(1) as f64 / (self.step_count() / 2 + BACK_TO_BACK) as f64
     }
 
     fn is_done(&self) -> bool {
-        self.failure.is_some() || self.steps > self.step_count()
+        !self.silent.is_empty() && self.flows.running.is_empty() || self.steps > self.step_count()
     }
 }

@@ -9,7 +9,7 @@ use xorfabric_proto::Invalid;
 use crate::Error;
 
 /// Puts one of serde's messages in a user's words.
-pub(super) fn reword(key: &str, message: &str, is_top: impl Fn(&str) -> bool) -> Invalid {
+pub(crate) fn reword(key: &str, message: &str, is_top: impl Fn(&str) -> bool) -> Invalid {
     let (cause, expected) = message.rsplit_once(", expected ").unwrap_or((message, ""));
     let quoted = |prefix| cause.strip_prefix(prefix).and_then(|rest: &str| rest.strip_suffix('`'));
     let known: Vec<_> = expected.split('`').skip(1).step_by(2).collect();

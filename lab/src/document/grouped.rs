@@ -3,7 +3,6 @@
 //! TOML reads `200.000` as 200.0, and forgets the spelling. That is right for a `load`, but not for a `size`. To find out
 //! which kind of key has such a number, the file is read again with NaN in its place, which no quantity accepts.
 
-use serde::de::DeserializeOwned;
 use std::ops::Range;
 
 use toml::Spanned;
@@ -42,10 +41,11 @@ pub(crate) fn masked_value(text: &str) -> String {
     masked(text, &DeValue::parse(text).ok())
 }
 
-/// Checks the `text` of a file that is otherwise a well-formed `T`. `amend` applies the [masked](masked_value)
+/// Checks the `text` of a file that `read` has accepted. `amend` applies the [masked](masked_value)
 /// values of the command line, and returns whether masking has changed any of them.
-pub(crate) fn check<T: DeserializeOwned>(
+pub(crate) fn check<T>(
     text: &str,
+    read: impl FnOnce(toml::Table) -> Result<T, Invalid>,
     amend: impl FnOnce(&mut toml::Table) -> bool,
 ) -> Result<(), Invalid> {
     let Ok(root) = DeTable::parse(text) else { return Ok(()) };
@@ -54,7 +54,7 @@ pub(crate) fn check<T: DeserializeOwned>(
     if !amend(&mut table) && masked_text == text {
         return Ok(());
     }
-    super::deserialize::<T>(table, |_| false).map(drop).map_err(|invalid| {
+    read(table).map(drop).map_err(|invalid| {
         Invalid::new(
             invalid.key,
             "the point in this number could mark decimals or separate thousands",

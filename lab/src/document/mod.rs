@@ -11,6 +11,7 @@ use std::path::Path;
 use serde::de::DeserializeOwned;
 use xorfabric_proto::Invalid;
 
+pub(crate) use self::blame::reword;
 use crate::Error;
 
 /// The bytes of the file at `path`, unless it has more than so many `mebibytes`.
@@ -66,26 +67,21 @@ impl Document {
     }
 }
 
+/// Refuses a `table` of another `format`. That has other keys, and complaints about those would mislead.
+pub(crate) fn check_format(table: &toml::Table, format: i64) -> Result<(), Invalid> {
+    let written = table.get("format").and_then(toml::Value::as_integer);
+    let Some(other) = written.filter(|&written| written != format) else { return Ok(()) };
+    let cause = format!("this version reads format {format}, not {other}");
+    Err(Invalid::new("format", cause, "use the version of xorfabric that the file was written for"))
+}
+
 /// Reads a `table` of this `format`. `is_top` knows the keys that stand before any section.
 pub(crate) fn interpret<T: DeserializeOwned>(
     table: toml::Table,
     format: i64,
     is_top: impl Fn(&str) -> bool,
 ) -> Result<T, Invalid> {
-    // Another format has other keys, and complaints about those would mislead.
-    let written = table.get("format").and_then(toml::Value::as_integer);
-    if let Some(other) = written.filter(|&written| written != format) {
-        let cause = format!("this version reads format {format}, not {other}");
-        let remedy = "use the version of xorfabric that the file was written for";
-        return Err(Invalid::new("format", cause, remedy));
-    }
-    deserialize(table, is_top)
-}
-
-fn deserialize<T: DeserializeOwned>(
-    table: toml::Table,
-    is_top: impl Fn(&str) -> bool,
-) -> Result<T, Invalid> {
+    check_format(&table, format)?;
     serde_path_to_error::deserialize(toml::Value::Table(table))
         .map_err(|error| blame::reword(&error.path().to_string(), error.inner().message(), is_top))
 }

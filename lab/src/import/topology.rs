@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use xorfabric_proto::settings::{self, Link};
-use xorfabric_proto::{Rate, Time, build};
+use xorfabric_proto::{Rate, Time};
 
 use super::text::{Row, counted};
 use super::{Scale, Text};
@@ -148,7 +148,19 @@ fn ns3(
             row.refuse(format!("`{}` cannot be its error rate", fields[4]), "give 0 to 1")
         })?;
         let (rate, delay) = (Some(scale.rate(rate)), Some(scale.time(delay.as_nanos() as f64)));
-        links.push((ends, build!(Link { rate, delay, loss: (loss > 0.0).then_some(loss) })));
+        links.push((
+            ends,
+            Link {
+                rate,
+                delay,
+                loss: (loss > 0.0).then_some(loss),
+                ends: Vec::new(),
+                mtu: None,
+                return_delay: None,
+                jitter: Time::ZERO,
+                loss_control: false,
+            },
+        ));
         Ok(())
     })?;
     let linked: BTreeSet<_> = joined.into_iter().flatten().collect();
@@ -198,7 +210,16 @@ fn anynet(text: &Text, delay: Time, scale: Scale) -> Result<Vec<([Node; 2], Link
     let link = |cycles: [Option<u64>; 2]| {
         let [there, back] =
             cycles.map(|cycles| scale.time(delay.as_nanos() as f64 * cycles.unwrap_or(1) as f64));
-        build!(Link { delay: Some(there), return_delay: (back != there).then_some(back) })
+        Link {
+            delay: Some(there),
+            return_delay: (back != there).then_some(back),
+            ends: Vec::new(),
+            mtu: None,
+            rate: None,
+            jitter: Time::ZERO,
+            loss: None,
+            loss_control: false,
+        }
     };
     Ok(latencies.into_iter().map(|(ends, cycles)| (ends, link(cycles))).collect())
 }

@@ -3,14 +3,14 @@
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
-use xorfabric_dataplane::{Event, Note, Way};
+use xorfabric_dataplane::{EgressState, Event, Note};
 use xorfabric_proto::wire::ip;
 use xorfabric_proto::{NodeId, Time};
 
-use crate::report::units;
+use crate::units;
 
 #[derive(Debug, Serialize, Deserialize)]
-pub(crate) struct Story {
+pub(crate) struct Trace {
     from: NodeId,
     to: Option<NodeId>,
     protocol: String,
@@ -37,7 +37,7 @@ fn time(time: Time) -> String {
     units::time(time.as_nanos())
 }
 
-impl Story {
+impl Trace {
     /// `None` unless the `notes` start where the packet did.
     pub(crate) fn of(notes: &[Note]) -> Option<Self> {
         let first = notes.first()?;
@@ -52,7 +52,7 @@ impl Story {
         let mut story =
             Self { from: first.node, to, protocol, ports, bytes: len, outcome, steps: Vec::new() };
         // Where and since when it waits.
-        let (mut waiting, mut is_withdrawn) = ((first.at, None::<Way>), false);
+        let (mut waiting, mut is_withdrawn) = ((first.at, None::<EgressState>), false);
         for note in notes {
             let it = if note.is_of_group { "its coded frame: " } else { "" };
             let (event, way, text) = match note.event {
@@ -72,7 +72,7 @@ impl Story {
                     };
                     let (ahead, paused) = (
                         units::size(ahead.into()),
-                        if way.is_blocked { ", which is paused" } else { "" },
+                        if way.is_paused { ", which is paused" } else { "" },
                     );
                     (
                         event,
@@ -86,7 +86,7 @@ impl Story {
                 }
                 Event::Left(way, _) => {
                     let paused =
-                        waiting.1.map_or(Time::ZERO, |old| way.blocked_time - old.blocked_time);
+                        waiting.1.map_or(Time::ZERO, |old| way.paused_time - old.paused_time);
                     let wait = match (note.at - waiting.0, paused) {
                         (Time::ZERO, _) => "at once".into(),
                         (wait, Time::ZERO) => format!("after {}", time(wait)),
@@ -130,7 +130,7 @@ impl Story {
     }
 }
 
-impl fmt::Display for Story {
+impl fmt::Display for Trace {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Self { from, protocol, bytes, outcome, .. } = self;
         let to = self.to.map_or("no node".into(), String::from);

@@ -9,7 +9,7 @@ use xorfabric_proto::table::Tables;
 use xorfabric_proto::wire::coding::FOLLOWER_LEN;
 use xorfabric_proto::{NodeId, Time};
 
-use crate::report::units;
+use crate::units;
 
 /// A part that is less than this share of the whole is not worth a word.
 const NOTABLE: f64 = 0.005;
@@ -80,7 +80,7 @@ impl Split {
 
         let mut hops = SmallVec::<[([NodeId; 2], Parts); 1]>::new();
         // What the packet has waited at its node, and since when it has been accounted for.
-        let (mut waited, mut until, mut blocked_before) = (Parts::default(), first.at, Time::ZERO);
+        let (mut waited, mut until, mut paused_before) = (Parts::default(), first.at, Time::ZERO);
         // While it is on a link: the longest that this can take, and whether the link lost it.
         let (mut crossing, mut is_lost) = (None, false);
         let mut reordering = Time::ZERO;
@@ -110,13 +110,13 @@ impl Split {
                 until = note.at;
             }
             match note.event {
-                Event::Queued { way, .. } => blocked_before = way.blocked_time,
+                Event::Queued { way, .. } => paused_before = way.paused_time,
                 Event::Withdrawn(way) | Event::Left(way, _) => {
                     let wait = (note.at - std::mem::replace(&mut until, note.at)).as_nanos();
                     if note.node.host().is_some() {
                         waited.source_ns += wait;
                     } else {
-                        let paused = (way.blocked_time - blocked_before).as_nanos().min(wait);
+                        let paused = (way.paused_time - paused_before).as_nanos().min(wait);
                         waited.add(Parts {
                             paused_ns: paused,
                             queueing_ns: wait - paused,

@@ -7,8 +7,8 @@ use socket2::{Domain, SockRef, Socket, Type};
 use xorfabric_proto::Time;
 
 use super::PerfOptions;
+use super::protocol::Session;
 use super::protocol::{self, Message, PATIENCE, Test};
-use super::session::Session;
 use crate::Error;
 use crate::console::Interrupt;
 
@@ -27,7 +27,7 @@ pub(super) fn run(
         Error::during(format!("start a test with {host}"))(error)
             .remedy("the other end must be an idle `xorfabric perf -s`; iperf3's will not do")
     })?;
-    session.play(options, interval, interrupt, || {})
+    session.run(options, interval, interrupt, || {})
 }
 
 fn connect(host: &str, options: &PerfOptions) -> io::Result<TcpStream> {

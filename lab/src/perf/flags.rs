@@ -12,7 +12,6 @@ const USUAL_UDP_BPS: u64 = 1 << 20;
 
 /// The flags of `perf`.
 #[derive(Clone, Debug)]
-#[non_exhaustive]
 pub struct PerfOptions {
     /// The server to test against. Without one, this is the server.
     pub client: Option<String>,

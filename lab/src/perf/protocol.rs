@@ -184,3 +184,12 @@ pub(super) fn now() -> Time {
     let now = clock_gettime(ClockId::Monotonic);
     Time::nanos(now.tv_sec as u64 * 1_000_000_000 + now.tv_nsec as u64)
 }
+
+pub(super) struct Session {
+    pub(super) test: Test,
+    pub(super) control: TcpStream,
+    pub(super) sockets: Vec<Socket>,
+    pub(super) is_client: bool,
+    pub(super) is_sender: bool,
+    pub(super) is_one_way: bool,
+}

@@ -10,9 +10,9 @@ use xorfabric_deploy::TcpState;
 use xorfabric_proto::Time;
 
 use super::PerfOptions;
+use super::protocol::Session;
 use super::protocol::Totals;
-use super::session::Session;
-use crate::report::units;
+use crate::units;
 use crate::{Error, print, print_json};
 
 const COLUMNS: &str = "[ ID] Interval           Transfer     Bitrate";

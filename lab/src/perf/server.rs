@@ -10,8 +10,8 @@ use socket2::{Domain, Socket, Type};
 use xorfabric_proto::Time;
 
 use super::PerfOptions;
+use super::protocol::Session;
 use super::protocol::{self, Message, PATIENCE};
-use super::session::Session;
 use crate::console::Interrupt;
 use crate::{Error, print};
 
@@ -76,7 +76,7 @@ pub(super) fn serve(
         let played = open(&listener, &control, hello)
             .inspect_err(|error| _ = Message::Refused(error.to_string()).send(&control))
             .map_err(Error::during("start a test"))
-            .and_then(|session| session.play(options, interval, interrupt, turn_away))
+            .and_then(|session| session.run(options, interval, interrupt, turn_away))
             .inspect_err(|error| super::report_failure(options, error));
         if options.one_off {
             return played;

@@ -1,18 +1,18 @@
 //! A test at either end, from its start until both know all counts.
 
 use std::io;
-use std::net::{Shutdown, TcpStream};
+use std::net::Shutdown;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{Builder, ScopedJoinHandle};
 
-use socket2::Socket;
 use xorfabric_dataplane::Recorder;
 use xorfabric_deploy::tcp_state;
 use xorfabric_proto::Time;
 
 use super::PerfOptions;
-use super::protocol::{Message, Test, Totals, now};
+use super::protocol::Session;
+use super::protocol::{Message, Totals, now};
 use super::report::Report;
 use super::stream::{LOOK_EVERY, Stream};
 use crate::Error;
@@ -23,15 +23,6 @@ const UDP_SILENCE: Time = Time::millis(1000);
 const TCP_SILENCE: Time = Time::millis(5000);
 /// An end that has said nothing this long after the test is given up.
 const LONGEST_DRAIN: Time = Time::millis(120_000);
-
-pub(super) struct Session {
-    pub(super) test: Test,
-    pub(super) control: TcpStream,
-    pub(super) sockets: Vec<Socket>,
-    pub(super) is_client: bool,
-    pub(super) is_sender: bool,
-    pub(super) is_one_way: bool,
-}
 
 /// The main thread's part.
 struct Watch<'a, F> {
@@ -48,7 +39,7 @@ struct Watch<'a, F> {
 
 impl Session {
     /// Plays it, and prints its report. `meanwhile` is called now and then.
-    pub(super) fn play(
+    pub(super) fn run(
         self,
         options: &PerfOptions,
         interval: Time,
@@ -68,7 +59,7 @@ impl Session {
         let totals = std::thread::scope(|scope| {
             let (session, report, stop_sending, stop_reading) =
                 (&self, &mut report, &stop_sending, &stop_reading);
-            let play = || {
+            let run = || {
                 Builder::new().spawn_scoped(scope, move || {
                     while post.send(Message::receive(&session.control)).is_ok() {}
                 })?;
@@ -103,7 +94,7 @@ impl Session {
                     watch.receive(workers, stop_reading)
                 }
             };
-            let totals = play();
+            let totals = run();
             [stop_sending, stop_reading]
                 .iter()
                 .for_each(|stop| stop.store(true, Ordering::Relaxed));

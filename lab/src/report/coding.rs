@@ -1,7 +1,7 @@
 //! What coding cost in each run that codes, and why there was no more of it.
 
-use super::units;
-use crate::run::Run;
+use crate::results::Run;
+use crate::units;
 
 const HEADER: [&str; 7] =
     ["run", "declined for", "mean group", "largest", "far decoded", "extra byte-hops", "added p99"];

@@ -1,8 +1,9 @@
 //! The tables of flows, and the notes on them and on programs.
 
-use super::{star, units};
-use crate::run::Run;
+use super::star;
+use crate::results::Run;
 use crate::traffic::{Ended, Times, TrafficResult};
+use crate::units;
 
 const TOTALS: [&str; 7] =
     ["run", "traffic", "flows", "unfinished", "offered load", "achieved load", "sent again"];

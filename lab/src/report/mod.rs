@@ -5,19 +5,20 @@ mod flows;
 mod html;
 mod outages;
 mod seeds;
-pub(crate) mod units;
 
 use comfy_table::{CellAlignment, Table, presets};
 use xorfabric_dataplane::{Distribution, Drops};
 
 pub use self::html::rebuild_report;
 pub(crate) use self::html::{
-    REPORT, possible_report_files, unlisted_report_files, write_demo, write_report,
+    REPORT, lock_result_folder, possible_report_files, write_demo, write_report,
 };
 pub(crate) use self::outages::outages;
 use crate::Override;
-use crate::run::{DEMO_KEYS, MECHANISMS, Mode, Results, Run};
+use crate::demo::{DEMO_KEYS, MECHANISMS};
+use crate::results::{Mode, Results, Run};
 use crate::traffic::{Counts, TrafficResult};
+use crate::units;
 
 const VICTIM: &str = "victim";
 const MOST_TAILS: usize = 24;

@@ -5,7 +5,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use xorfabric_dataplane::{Cause, FabricStats, LinkStats, Outage};
 use xorfabric_proto::faults::Health;
 
-use super::{table, units};
+use super::table;
+use crate::units;
 
 /// A table of so many of the latest. JSON has them all.
 const SHOWN: usize = 20;

@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 
-use super::{units, varied};
-use crate::run::Summary;
+use super::varied;
+use crate::results::Summary;
+use crate::units;
 
 const HEADER: [&str; 7] =
     ["runs", "traffic", "figure", "seeds", "mean", "95% interval", "unfinished"];

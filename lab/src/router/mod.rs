@@ -1,52 +1,41 @@
 //! `router`: one router on interfaces that exist already.
 
+mod agent;
 mod events;
+mod process;
 mod report;
 
 use std::cell::RefCell;
 use std::io::{self, Write};
 use std::mem::replace;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 use xorfabric_control::RouterFile;
-use xorfabric_dataplane::{Attachment, Backend, Findings, LiveRouter, Nic};
-use xorfabric_deploy::{Interface, Loan};
+use xorfabric_dataplane::{Attachment, Backend, Findings, LiveRouter, NetDevice};
+use xorfabric_deploy::{Interface, InterfaceGuard};
 use xorfabric_proto::ip_table::IpTable;
-use xorfabric_proto::{Invalid, build, may_group_thousands};
+use xorfabric_proto::may_group_thousands;
 
 pub(crate) use self::events::{Event, Events};
+pub use self::process::RouterOptions;
+pub(crate) use self::process::say_ready;
+use self::process::{MOST_QUEUES, check_present, find_interfaces, tell_shortcomings, unusable};
 use self::report::Report;
 use crate::collector::Export;
 use crate::document::{self, Document};
-use crate::metrics::{self, Page};
-use crate::{Error, console, cores, fabric, testbed};
+use crate::{Error, Registry, console, cores, fabric, metrics};
 
 /// In MiB. It is enough for the Internet's routes.
 const LARGEST_FILE: u64 = 128;
-/// One thread reads them all, and each costs the kernel memory for every frame of the UMEM.
-const MOST_QUEUES: usize = 32;
-
-/// The flags of `router`.
-#[derive(Clone, Debug, Default)]
-#[non_exhaustive]
-pub struct RouterOptions {
-    /// Print the counters as JSON.
-    pub json: bool,
-    /// A port on loopback, or an address, at which to serve Prometheus metrics.
-    pub metrics: Option<String>,
-    /// A folder of certificates, in place of the one that the file names.
-    pub certificates: Option<PathBuf>,
-    /// Send telemetry reports even to a collector beyond loopback.
-    pub allow_remote_collector: bool,
-    /// The process that has started it, and with which it is to end.
-    pub parent: Option<u32>,
-}
-
 /// Forwards as the file at `path` says, until a signal asks it to end, and then prints the
 /// counters. SIGUSR1 shows them on standard error.
-pub fn serve_router(path: &Path, options: &RouterOptions) -> Result<(), Error> {
+pub fn serve_router(
+    registry: &Registry,
+    path: &Path,
+    options: &RouterOptions,
+) -> Result<(), Error> {
     let (json, metrics) =
         (options.json, options.metrics.as_deref().map(metrics::address).transpose()?);
     if let Some(parent) = options.parent {
@@ -61,7 +50,7 @@ pub fn serve_router(path: &Path, options: &RouterOptions) -> Result<(), Error> {
     })?;
     let (document, written) = Document::parse(name, &bytes, "port")?;
     if written.contains_key("name") || written.contains_key("control") {
-        return testbed::serve_member(path, document, written, options);
+        return agent::serve_agent(registry, path, document, written, options);
     }
     let (file, interfaces, table) = load(&document, written)?;
     crate::collector::admit(file.collector().map(|(to, _)| to), options.allow_remote_collector)?;
@@ -75,17 +64,13 @@ pub fn serve_router(path: &Path, options: &RouterOptions) -> Result<(), Error> {
     if let Some((to, every)) = file.collector() {
         Export::start(to, running.router.report(every)?)?;
     }
-    if let Some(address) = metrics {
-        let (names, router) =
-            (Vec::from_iter(file.interfaces().map(String::from)), Arc::downgrade(&running.router));
-        let page = move || {
-            Ok(Page::of_router(
-                &names,
-                &router.upgrade().ok_or(io::ErrorKind::NotConnected)?.stats()?,
-            ))
-        };
-        tracing::info!("metrics are at http://{}/metrics", metrics::serve(address, page)?);
-    }
+    let names = Vec::from_iter(file.interfaces().map(String::from));
+    let router = Arc::downgrade(&running.router);
+    metrics::export(registry, metrics, move || {
+        let stats = router.upgrade().ok_or(io::ErrorKind::NotConnected)?.stats()?;
+        metrics::publish_router(&names, &stats);
+        Ok(())
+    })?;
 
     say_ready(json);
     let render = || {
@@ -103,47 +88,17 @@ pub fn serve_router(path: &Path, options: &RouterOptions) -> Result<(), Error> {
     console::print(render()?).and(outcome)
 }
 
-/// With nobody to read it, the router is still of use.
-pub(crate) fn say_ready(is_json: bool) {
-    let _ = if is_json { writeln!(io::stderr(), "ready") } else { writeln!(io::stdout(), "ready") };
-}
-
-pub(crate) fn tell_shortcomings(backend: Backend) {
-    backend.shortcomings().iter().for_each(|lack| tracing::info!("{lack}"));
-}
-
-pub(crate) fn unusable(backend: Backend) -> impl FnOnce(io::Error) -> Error {
-    move |error| {
-        let failed = Error::failed(format!("cannot use {backend}: {error}"));
-        match error.kind() {
-            io::ErrorKind::PermissionDenied => failed.remedy("run this with `sudo`"),
-            io::ErrorKind::ResourceBusy => failed,
-            _ => failed.remedy("`xorfabric doctor` says what this machine can do"),
-        }
-    }
-}
-
-/// Fails if any of the `interfaces` has gone.
-pub(crate) fn check_present<'a>(
-    interfaces: impl IntoIterator<Item = &'a Interface>,
-) -> Result<(), Error> {
-    interfaces.into_iter().find(|interface| !interface.exists()).map_or(Ok(()), |gone| {
-        let error = Error::failed(format!("{}: the interface has gone", gone.name));
-        Err(error.remedy("start the router again once it is back"))
-    })
-}
-
 fn load(
     document: &Document,
     written: toml::Table,
 ) -> Result<(RouterFile, Vec<Interface>, IpTable), Error> {
     let blame = |invalid| document.blame(&invalid, &[] as &[(String, &str)]);
     let is_top = |key: &str| RouterFile::TOP_KEYS.contains(&key);
-    let file: RouterFile =
-        document::interpret(written, RouterFile::FORMAT, is_top).map_err(blame)?;
+    let read = |table| document::interpret::<RouterFile>(table, RouterFile::FORMAT, is_top);
+    let file = read(written).map_err(blame)?;
     // A file with the Internet's routes is read again only if it could have such a number.
     if document.text.split([' ', '\t', '\r', '\n', '=', ',', '}', '#']).any(may_group_thousands) {
-        document::grouped::check::<RouterFile>(&document.text, |_| false).map_err(blame)?;
+        document::grouped::check(&document.text, read, |_| false).map_err(blame)?;
     }
 
     // A mistake in the file is told first, and on any machine.
@@ -155,34 +110,10 @@ fn load(
     Ok((file, interfaces, table))
 }
 
-/// Those of a file's ports, by their `names`.
-pub(crate) fn find_interfaces<'a>(
-    names: impl Iterator<Item = &'a str>,
-    all: &[Interface],
-) -> Result<Vec<Interface>, Invalid> {
-    let usable: Vec<_> = all.iter().filter(|one| one.mac.is_some()).map(|one| &one.name).collect();
-    let find = |(index, name): (usize, &str)| {
-        let key = format!("port[{index}].interface");
-        match all.iter().find(|one| one.name == name) {
-            Some(found) if found.mac.is_some() => Ok(found.clone()),
-            Some(_) => {
-                let cause = format!("{name} is no Ethernet interface");
-                Err(Invalid::new(key, cause, "give a NIC, a veth or a tap"))
-            }
-            None if usable.is_empty() => {
-                let cause = format!("there is no interface `{name}`");
-                Err(Invalid::new(key, cause, "make it first, or start the router in its namespace"))
-            }
-            None => Err(Invalid::unknown(key, "interface", name, &usable)),
-        }
-    };
-    names.enumerate().map(find).collect()
-}
-
 struct Running {
     // The sockets close before their interfaces are given back.
     router: Arc<LiveRouter>,
-    loans: RefCell<Vec<Loan>>,
+    guards: RefCell<Vec<InterfaceGuard>>,
 }
 
 impl Running {
@@ -205,21 +136,21 @@ impl Running {
             (interface.borrow(is_xdp))
                 .map_err(|error| io::Error::new(error.kind(), format!("{name}: {error}")))
         };
-        let loans = interfaces.iter().map(borrow).collect::<Result<_, _>>()?;
+        let guards = interfaces.iter().map(borrow).collect::<Result<_, _>>()?;
         let nic = |one: &Interface| {
             let (ring, busy_poll) = (file.ring, file.busy_poll);
-            build!(Nic {
+            NetDevice {
                 name: one.name.clone(),
                 is_veth: one.is_veth,
                 queues: one.queues,
                 ring,
-                busy_poll
-            })
+                busy_poll,
+            }
         };
         let nics: Vec<_> = interfaces.iter().map(nic).collect();
         Ok(Self {
             router: Arc::new(LiveRouter::start(table, backend, &nics, &file.cpus)?),
-            loans: RefCell::new(loans),
+            guards: RefCell::new(guards),
         })
     }
 
@@ -263,7 +194,7 @@ impl Running {
                 if found.polls_driver
                     && !replace(&mut known.polls_driver, true)
                     && let Err(error) =
-                        self.loans.borrow_mut()[port].defer_interrupts(Path::new("/sys"))
+                        self.guards.borrow_mut()[port].defer_interrupts(Path::new("/sys"))
                 {
                     tracing::warn!("{name}: its interrupts stay on while it is polled: {error}");
                 }

@@ -9,7 +9,7 @@ use xorfabric_dataplane::{
 };
 use xorfabric_deploy::Interface;
 
-use crate::report::{self, units};
+use crate::{report, units};
 
 /// The version of the JSON.
 const FORMAT: u32 = 1;

@@ -2,52 +2,57 @@
 
 use std::io;
 
-use xorfabric_dataplane::{
-    Cause, Census, DropReason, FlowReport, History, Outage, Recorder, Snapshot, Stall, Timing,
-};
+use xorfabric_dataplane::{Cause, DropReason, Final, Outage};
 use xorfabric_proto::{RouterId, Time};
 
-use super::fidelity::{self, Evidence, Fidelity, MeanPath, Noise, Stalls};
-use super::hosts::Played;
-use super::result::{Measured, Mode};
 use super::tails::Followed;
-use crate::fabric::{EngineInUse, Forwarding};
-use crate::report::units;
-use crate::traffic::{Programs, Tally, Workload, judge_saturation};
+use crate::fabric::{Deployment, EngineInUse};
+use crate::fidelity::{self, Evidence, Fidelity, MeanPath, Noise, Stalls};
+use crate::results::{Measured, Mode};
+use crate::traffic::HostReport;
+use crate::traffic::{FlowList, FlowRecord, Lateness, Programs, Tally, judge_saturation};
+use crate::units;
 use crate::{Case, Error};
 
 /// Of the links that have failed by themselves.
 const SHOWN: usize = 3;
 
 pub(super) struct Gathering {
-    history: History,
-    ending: (Snapshot, Census, FlowReport, Timing),
+    results: Final,
+    /// The flows that workloads have started, and how late those reacted.
+    started: Vec<FlowRecord>,
+    of_workloads: Lateness,
     restarted: Vec<RouterId>,
     /// One for each machine with hosts.
-    pub(super) played: Vec<Played>,
+    pub(super) reports: Vec<HostReport>,
     /// The packets that were followed, if any were.
     pub(super) followed: Option<Followed>,
-    /// The engine's stalls.
-    stalls: Vec<Stall>,
 }
 
 impl Gathering {
-    pub(super) fn halt(engine: &Forwarding) -> io::Result<Self> {
-        let (history, restarted) = (engine.take_history()?, engine.restarted());
-        let stalls = engine.take_stalls()?;
-        let ending = engine.halt()?;
-        Ok(Self { history, ending, restarted, played: Vec::new(), followed: None, stalls })
+    pub(super) fn halt(
+        deployment: &Deployment,
+        started: Vec<FlowRecord>,
+        of_workloads: Lateness,
+    ) -> io::Result<Self> {
+        let results = deployment.fabric.lock()?.halt()?;
+        let restarted =
+            deployment.agents.as_ref().map(|agents| agents.restarted()).unwrap_or_default();
+        Ok(Self { results, started, of_workloads, restarted, reports: Vec::new(), followed: None })
     }
 
     pub(super) fn measure(
         self,
-        case: &Case,
-        workload: Workload,
+        flow_list: FlowList,
         engine: EngineInUse,
     ) -> Result<Measured, Error> {
+        let case = flow_list.case;
         let (scenario, streams) = (&case.scenario, &case.streams[..]);
-        let Self { history, ending, restarted, played, followed, mut stalls } = self;
-        let (mut snapshot, census, report, timing) = ending;
+        let Self { results, started, mut of_workloads, restarted, reports, followed } = self;
+        let Final { mut snapshot, meters, accounting, flows: report, series, timing: samples } =
+            results;
+        let timing = samples.timing();
+        let mut stalls = [samples.stalls, of_workloads.stalls.take()].concat();
         let drops = &mut snapshot.fabric.counters.drops;
         if drops[DropReason::Pool] > 0 {
             return Err(Error::out_of_frames());
@@ -57,9 +62,10 @@ impl Gathering {
             case.plan.tables.adapters.len(),
             scenario.warmup..scenario.duration,
         );
-        let (mut programs, mut lateness) = (Vec::new(), Recorder::fine());
+        let mut programs = Vec::new();
+        let mut lateness = of_workloads.lateness;
         let (mut not_offered, mut ended) = (0, Time::ZERO);
-        for own in played {
+        for own in reports {
             tally.add(own.counted);
             programs.extend(own.programs);
             lateness.merge(&own.lateness);
@@ -67,8 +73,8 @@ impl Gathering {
             drops[DropReason::KernelRing] += own.in_kernel;
             (not_offered, ended) = (not_offered + own.not_offered, ended.max(own.ended));
         }
-        let mut traffic = tally.finish(&census);
-        let flows = workload.finish(&report, &census, &mut traffic);
+        let mut traffic = tally.finish(&accounting);
+        let flows = flow_list.finish(started, &report, &accounting, &mut traffic);
         Programs::report(case, programs, &mut traffic);
 
         let counts = || {
@@ -91,9 +97,12 @@ impl Gathering {
             not_offered,
             kernel_drops: drops[DropReason::KernelRing]
                 + drops[DropReason::LinkDown].saturating_sub(lost_to_faults),
-            unexplained_losses: lost.saturating_sub(drops.total() - drops[DropReason::ControlLoss]),
+            unexplained_losses: lost.saturating_sub(
+                drops.total() - drops[DropReason::ControlLoss]
+                    + snapshot.fabric.counters.trimmed_packets,
+            ),
             hops: case.plan.proof.longest_path,
-            is_apart: case.plan.tables.common.is_apart(),
+            is_multi_process: case.plan.tables.common.is_multi_process(),
             source_lateness: lateness.distribution(),
             timing,
             watched,
@@ -121,7 +130,16 @@ impl Gathering {
         for router in restarted {
             fidelity.object(format!("{router} started again, and lost its packets and counters"));
         }
-        Ok(Measured { mode: Mode::Live, engine, fidelity, traffic, flows, history, snapshot })
+        Ok(Measured {
+            mode: Mode::Live,
+            engine,
+            fidelity,
+            traffic,
+            flows,
+            series,
+            snapshot,
+            meters,
+        })
     }
 }
 

@@ -1,21 +1,21 @@
 //! One run with real packets, in namespaces of its own.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
-use xorfabric_control::daemon;
-use xorfabric_dataplane::{Live, pin_to_current_core};
+use xorfabric_dataplane::{LiveFabric, pin_to_current_core};
 use xorfabric_deploy::HOST_INTERFACE;
 
-use super::Intervals;
 use super::gathering::Gathering;
-use super::hosts::Hosts;
-use super::result::Measured;
 use super::tails::Tails;
 use crate::collector::Export;
 use crate::console::Progress;
+use crate::results::Measured;
 use crate::scenario::Engine;
-use crate::traffic::{Application, Sample, Tally, Tcp, Workload};
+use crate::traffic::Hosts;
+use crate::traffic::Intervals;
+use crate::traffic::{Application, Driver, FlowList, Sample, Shared, Tally, Tcp};
 use crate::{Case, Error, fabric};
 
 /// Time for the threads that built the fabric to be gone before the traffic starts.
@@ -28,44 +28,59 @@ pub(crate) fn run(
 ) -> Result<Measured, Error> {
     let (scenario, streams) = (&case.scenario, &case.streams[..]);
     progress.stage("building")?;
-    let tables = daemon::fetch_tables_from_own(case.plan.clone())
-        .map_err(Error::during("install the tables"))?;
+    let tables = Arc::new(case.plan.tables.clone());
     let namespaces = fabric::build_namespaces(&tables, &scenario.engine)?;
-    let (engine, in_use) = progress.suspend(|| {
-        fabric::start(&tables, &namespaces, &scenario.engine, streams.len(), Some(case.daemon()))
+    let deployment = progress.suspend(|| {
+        fabric::start(tables.clone(), &case.registry, &namespaces, &scenario.engine, case.daemon())
     })?;
-    let mut workload = Workload::new(case);
-    let orders = workload.orders();
-    let intervals = if application.is_some() { Intervals::NONE } else { Intervals::of(case) };
-    // Notes from other processes would cost the machine more than the packets do.
-    let follows = engine.shared().filter(|_| application.is_none());
-    let sample = follows.map(|_| Sample::new(case, &workload)).unwrap_or_default();
-    let tcp = Tcp::open(&mut workload, &namespaces)?;
-    let tally = Tally::new(streams, tables.adapters.len(), scenario.warmup..scenario.duration);
-    let (tally, interface_of) =
-        (tally.observing(intervals, sample.clone()), |_| HOST_INTERFACE.into());
-    let application = application.map(|application| application as _);
-    let mut hosts = Hosts::open(case, (&namespaces, &interface_of), tally, application)?;
-    let start = engine.announce(case, SETTLE, orders, intervals)?;
+    let engine = &deployment.fabric;
+    let is_one_process = deployment.agents.is_none();
+    let has_application = application.is_some();
 
+    let mut flow_list = FlowList::new(case);
+    let mut driver = Driver::new(&flow_list, application.map(|own| own as _))?;
+    let intervals = if has_application { Intervals::NONE } else { Intervals::of(case) };
+    let (run, specs) = (flow_list.run_spec(intervals), flow_list.specs());
+    // Notes from other processes would cost the machine more than the packets do.
+    let sample = if is_one_process && !has_application {
+        Sample::new(case, &flow_list)
+    } else {
+        Sample::default()
+    };
+    let tcp = Tcp::open(&mut flow_list, &namespaces)?;
+    let tally = Tally::new(streams, tables.adapters.len(), scenario.warmup..scenario.duration)
+        .observing(intervals, sample.clone());
+    let shared = Shared::default();
+    let interface_of = |_| HOST_INTERFACE.into();
+    let mut hosts = Hosts::open(
+        case,
+        (&namespaces, &interface_of),
+        tally,
+        has_application.then_some(&shared.is_done),
+    )?;
+
+    let start = deployment.start_run(SETTLE, &run, specs)?;
     progress.stage("sending")?;
-    let own_core = engine.shared().and_then(|engine| OwnCore::beside(engine, &scenario.engine));
-    // Their threads keep to the hosts' core too.
-    let follow = |engine: &Live| Tails::start(case, engine.follow(sample.pick())?, true);
-    let tails = follows.filter(|_| !sample.is_empty()).map(follow).transpose()?;
-    let export = Export::of(&scenario.telemetry, |every| engine.report(every))?;
-    hosts.perform((tcp, start), &|share| progress.advance(share), |is_idle| {
-        progress.stage("draining")?;
-        Ok(is_idle && engine.is_empty()?)
+    let own_core = is_one_process.then(|| OwnCore::beside(engine, &scenario.engine)).flatten();
+    // The threads that start from here on keep to the hosts' core too.
+    let follow = || Tails::start(case, engine.lock()?.follow(&sample.pick()), true);
+    let tails = (!sample.is_empty()).then(follow).transpose()?;
+    let export = Export::of(&scenario.telemetry, |every| Ok(engine.lock()?.report(every)))?;
+    let look = |share| progress.advance(if has_application { shared.progress() } else { share });
+    let of_workloads = driver.run_beside(engine, start, &shared, || {
+        hosts.run((tcp, start), &look, |is_idle| {
+            progress.stage("draining")?;
+            Ok(is_idle && engine.lock()?.is_empty())
+        })
     })?;
-    let mut gathering = Gathering::halt(&engine)?;
+    let mut gathering = Gathering::halt(&deployment, driver.into_flows(), of_workloads)?;
     drop(own_core);
 
     // A finished run is kept, so Ctrl-C is not heeded from here on.
-    let (played, timed) = hosts.finish()?;
-    gathering.played.push(played);
+    let (report, timed) = hosts.finish()?;
+    gathering.reports.push(report);
     gathering.followed = tails.map(|tails| tails.collect(case, &timed));
-    let measured = gathering.measure(case, workload, in_use);
+    let measured = gathering.measure(flow_list, deployment.in_use.clone());
     export.into_iter().for_each(Export::finish);
     measured
 }
@@ -79,12 +94,12 @@ struct OwnCore {
 
 impl OwnCore {
     /// `None` if the engine leaves no core free. The run's verdict then shows whether that mattered.
-    fn beside(engine: &Live, settings: &Engine) -> Option<Self> {
+    fn beside(engine: &LiveFabric, settings: &Engine) -> Option<Self> {
         let allowed = sched_getaffinity(None).ok().filter(|cores| cores.count() > 1)?;
         let (restore, mut others) = (Self { allowed }, allowed);
         settings.cpus.iter().take(settings.threads).for_each(|&core| others.unset(core));
         if settings.cpus.is_empty() && settings.threads == 1 {
-            others.unset(engine.pin().ok()?);
+            others.unset(engine.lock().ok()?.pin()?);
         }
         sched_setaffinity(None, &others).ok()?;
         pin_to_current_core().ok().map(|_| restore)

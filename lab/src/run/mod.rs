@@ -1,53 +1,28 @@
 //! `run` and `demo`: one run for each combination of varied values, live or simulated.
 
-pub(crate) mod fidelity;
 mod gathering;
-mod hosts;
 pub(crate) mod live;
 mod output;
-mod records;
-mod result;
-mod seeds;
 pub(crate) mod sim;
 mod slurm;
 mod spread;
 mod sweep;
 mod tails;
 mod tasks;
-mod timeline;
-mod unlisted;
 
 use std::num::NonZero;
 use std::path::PathBuf;
 
-pub(crate) use self::fidelity::Fidelity;
-pub(crate) use self::hosts::{Hosts, Played};
 use self::output::Output;
-pub(crate) use self::output::{RESULT, lock_result_folder};
-pub(crate) use self::result::{FORMAT, Measured, Mode, Resolved, Results, Run, VERSION};
-pub(crate) use self::seeds::Summary;
 use self::sweep::Sweep;
-pub(crate) use self::timeline::{Intervals, Timeline};
+use crate::console::Interrupt;
+use crate::demo::{DEMO_KEYS, MECHANISMS};
+use crate::registry::Registry;
+use crate::results::Results;
 use crate::{Case, Error, Override, Source, print, print_json, report};
-
-/// What the demo sets.
-pub(crate) const DEMO_KEYS: [&str; 3] =
-    ["flow_control.kind", "coding.drain", "rate_control.algorithm"];
-/// What it compares: a title, and a value for each of those.
-pub(crate) const MECHANISMS: [(&str, [&str; 3]); 8] = [
-    ("tail drop", ["none", "off", "none"]),
-    ("PFC", ["pfc", "off", "none"]),
-    ("PFC, detours", ["pfc", "detour", "none"]),
-    ("PFC, XOR", ["pfc", "xor", "none"]),
-    ("PFC, segments", ["pfc", "segment", "none"]),
-    ("F-PFC", ["f-pfc", "off", "none"]),
-    ("PFC, CMDPD", ["pfc", "off", "cmdpd"]),
-    ("PFC, DCQCN", ["pfc", "off", "dcqcn"]),
-];
 
 /// The flags of `run` and `demo`.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct RunOptions {
     /// Run in virtual time.
     pub sim: bool,
@@ -94,7 +69,7 @@ impl Experiment {
     }
 
     /// The built-in hot spot under each mechanism.
-    pub fn demo(options: RunOptions) -> Result<Self, Error> {
+    pub fn demo(options: RunOptions, registry: &Registry) -> Result<Self, Error> {
         let variant = |(_, values): (_, [&str; 3])| {
             DEMO_KEYS
                 .iter()
@@ -104,7 +79,7 @@ impl Experiment {
         };
         let demo = Self::crossed_with(
             MECHANISMS.map(variant).into(),
-            Source::built_in("hotspot")?,
+            Source::built_in("hotspot", registry)?,
             options,
         )?;
         if let Some(set) = demo.sets.iter().find(|set| DEMO_KEYS.contains(&&set.key[..])) {
@@ -162,6 +137,15 @@ impl Experiment {
         Ok(())
     }
 
+    /// Does all runs, and returns their results as `result.json` has them. It prints nothing, and catches no signal.
+    pub fn results(&self) -> Result<serde_json::Value, Error> {
+        let mut sweep = Sweep::new(self)?;
+        sweep.run(|| Ok(Interrupt::default()))?;
+        let results = Results::of(&sweep.runs);
+        self.report(sweep.output.as_mut(), &results)?;
+        serde_json::to_value(results).map_err(Error::failed)
+    }
+
     /// Does all runs, and prints their results. If one fails or is interrupted, those that are done are
     /// still saved and printed. The process must not have started a thread yet.
     pub fn run(&self) -> Result<(), Error> {
@@ -169,8 +153,11 @@ impl Experiment {
             return slurm::run_task(self, *number, folder);
         }
         let mut sweep = Sweep::new(self)?;
-        let ended =
-            if self.options.slurm.is_some() { slurm::submit(&mut sweep) } else { sweep.run() };
+        let ended = if self.options.slurm.is_some() {
+            slurm::submit(&mut sweep)
+        } else {
+            sweep.run(Interrupt::catch)
+        };
         let results = Results::of(&sweep.runs);
         if self.options.json && (ended.is_ok() || !results.runs.is_empty()) {
             print_json(&results)?;

@@ -10,15 +10,13 @@ use std::path::{Path, PathBuf};
 
 use serde_json::Value;
 
-use super::records::{self, Format};
-use super::result::{FORMAT, VERSION, by_key};
-use super::{Results, unlisted};
 use crate::files::{Draft, Folder, read_regular};
 use crate::report::{self, REPORT};
-use crate::traffic::Flow;
+use crate::results::records::{self, Format};
+use crate::results::{FORMAT, VERSION, by_key};
+use crate::results::{RESULT, Results};
+use crate::traffic::FlowRecord;
 use crate::{Case, Error, Override};
-
-pub(crate) const RESULT: &str = "result.json";
 
 pub(super) struct Output {
     folder: Folder,
@@ -46,21 +44,10 @@ pub(super) fn record_names(case: &Case, varied: &[Override]) -> Vec<String> {
     Format::of(case).iter().map(|format| format.file_name(&varied)).collect()
 }
 
-/// Locks the folder of a result. If it has no manifest, the files that are recognisably a result's count as ours.
-pub(crate) fn lock_result_folder(path: &Path) -> Result<Folder, Error> {
-    let mut folder = Folder::lock(path)?;
-    if !Folder::has_manifest(folder.path()) {
-        let mut names = unlisted::result_files(&folder.path().join(RESULT));
-        names.extend(report::unlisted_report_files(&folder));
-        names.iter().for_each(|name| folder.adopt(name));
-    }
-    Ok(folder)
-}
-
 impl Output {
     /// Creates and locks the folder, so that no other command writes a result there.
     pub(super) fn open(path: &Path) -> Result<Self, Error> {
-        let folder = lock_result_folder(path)?;
+        let folder = report::lock_result_folder(path)?;
         folder.check_replaceable([RESULT])?;
         Ok(Self { folder, current_records: BTreeSet::new(), drafts: Vec::new() })
     }
@@ -143,7 +130,7 @@ impl Output {
         &mut self,
         case: &Case,
         varied: &[Override],
-        flows: &[Flow],
+        flows: &[FlowRecord],
     ) -> Result<(), Error> {
         let draft = |format: &Format| {
             let name = format.file_name(&varied_json(varied));

@@ -1,26 +1,29 @@
 //! One run in virtual time.
 
-use xorfabric_dataplane::{Capture, Simulation};
-use xorfabric_proto::wire::ip::UDP_LEN;
-use xorfabric_proto::wire::ipv4::{Datagram, Packet};
-use xorfabric_proto::{HostId, NodeId, PortId, Time};
+use std::sync::mpsc::Receiver;
 
-use super::Intervals;
-use super::fidelity::Fidelity;
-use super::result::{Measured, Mode};
+use xorfabric_dataplane::{Capture, Final, FlowEvent, Place};
+use xorfabric_proto::wire::ip::UDP_LEN;
+use xorfabric_proto::wire::ipv4::Packet;
+use xorfabric_proto::{HostId, Time};
+use xorfabric_sim::Simulation;
+
 use super::tails::Tails;
 use crate::collector::Export;
 use crate::console::Progress;
 use crate::fabric::EngineInUse;
-use crate::traffic::{self, Application, Sample, Schedule, Tally, Workload, application, probe};
-use crate::{Case, Error};
+use crate::fidelity::Fidelity;
+use crate::results::{Measured, Mode};
+use crate::traffic::{self, Application, Driver, FlowList, Intervals, Sample, Schedule, Tally};
+use crate::{Case, Error, probe};
 
 /// Progress is shown, and Ctrl-C noticed, after this many steps.
 const STEPS_PER_LOOK: usize = 4096;
-/// Flows need no steps of ours, so they are looked at whenever the fastest host could have sent so many bytes.
+
+/// Flows need no steps of the hosts, so progress is also shown whenever the fastest host could have sent so many bytes.
 const BYTES_PER_LOOK: u64 = 100_000;
 
-/// Takes what has been captured, and says whether it wants more.
+/// Takes what has been captured, and returns whether it wants more.
 type Reader<'a> = &'a mut dyn FnMut(&mut Capture) -> bool;
 
 pub(crate) fn run(
@@ -28,29 +31,29 @@ pub(crate) fn run(
     progress: &Progress,
     application: Option<&mut dyn Application>,
 ) -> Result<Measured, Error> {
-    let workload = Workload::new(case);
-    let mut hosts = Hosts::new(case, progress, &workload)?;
+    let flow_list = FlowList::new(case);
+    let is_observed = application.is_none();
+    let intervals = if is_observed { Intervals::of(case) } else { Intervals::NONE };
+    let mut hosts = Hosts::new(progress, &flow_list, application.map(|own| own as _), intervals)?;
     let export = Export::of(&case.scenario.telemetry, |every| Ok(hosts.fabric.report(every)))?;
     let mut tails = None;
-    if let Some(application) = application {
-        hosts.play_beside(application)?;
-    } else {
-        let (intervals, sample) = (Intervals::of(case), Sample::new(case, &workload));
-        hosts.fabric.keep_history(intervals.length, intervals.count);
+    if is_observed {
+        let sample = Sample::new(case, &flow_list);
         let follow = || Tails::start(case, hosts.fabric.follow(&sample.pick()), false);
         tails = (!sample.is_empty()).then(follow).transpose()?;
         hosts.tally = hosts.tally.observing(intervals, sample);
-        hosts.play(!workload.flows.is_empty())?;
+    }
+    hosts.generate(!flow_list.flows.is_empty() || !hosts.driver.is_empty())?;
+    if is_observed {
         hosts.drain()?;
     }
-
     hosts.check_memory()?;
-    let Hosts { mut fabric, mut tally, .. } = hosts;
-    fabric.close_feeds();
-    let (snapshot, census) = (fabric.snapshot(), fabric.census());
+
+    let Hosts { mut fabric, mut tally, driver, .. } = hosts;
+    let Final { snapshot, meters, accounting, flows, series, .. } = fabric.halt()?;
     let followed = std::mem::take(&mut tally.followed);
-    let mut traffic = tally.finish(&census);
-    let flows = workload.finish(&fabric.flows(), &census, &mut traffic);
+    let mut traffic = tally.finish(&accounting);
+    let flows = flow_list.finish(driver.into_flows(), &flows, &accounting, &mut traffic);
     traffic::judge_saturation(case, &flows, &snapshot.fabric, 0.0, &mut traffic);
     tails.into_iter().for_each(|tails| tails.finish(case, &followed, &mut traffic));
     export.into_iter().for_each(Export::finish);
@@ -60,22 +63,23 @@ pub(crate) fn run(
         fidelity: Fidelity::simulated(),
         traffic,
         flows,
-        history: fabric.take_history(),
+        series,
         snapshot,
+        meters,
     })
 }
 
-/// Plays a run only for the frames on the link at one port, for as long as their `reader` wants more.
+/// Does a run only for the frames on the link at `place`, for as long as their `reader` wants more.
 pub(crate) fn capture(
     case: &Case,
     progress: &Progress,
-    (node, port): (NodeId, PortId),
+    place: Place,
     reader: Reader,
 ) -> Result<(), Error> {
-    let mut hosts = Hosts::new(case, progress, &Workload::new(case))?;
-    hosts.tap = hosts.fabric.capture(node, port).map(|capture| (capture, reader as _));
-    let played = hosts.play(true).and_then(|()| hosts.drain()).and_then(|()| hosts.look(0, 1.0));
-    played.or_else(|error| if hosts.tap.is_some() { Err(error) } else { Ok(()) })
+    let mut hosts = Hosts::new(progress, &FlowList::new(case), None, Intervals::NONE)?;
+    hosts.tap = Some((hosts.fabric.capture(place)?, reader as _));
+    let ended = hosts.generate(true).and_then(|()| hosts.drain()).and_then(|()| hosts.look(0, 1.0));
+    ended.or_else(|error| if hosts.tap.is_some() { Err(error) } else { Ok(()) })
 }
 
 struct Hosts<'a> {
@@ -83,24 +87,45 @@ struct Hosts<'a> {
     progress: &'a Progress,
     fabric: Simulation,
     schedule: Schedule<'a>,
+    driver: Driver<'a>,
+    events: Receiver<FlowEvent>,
     tally: Tally,
     tap: Option<(Capture, Reader<'a>)>,
 }
 
 impl<'a> Hosts<'a> {
-    fn new(case: &'a Case, progress: &'a Progress, workload: &Workload) -> Result<Self, Error> {
-        let (scenario, tables, streams) = (&case.scenario, &case.plan.tables, &case.streams[..]);
-        let window = scenario.warmup..scenario.duration;
-        let mut fabric = Simulation::new(tables, traffic::stream_of, streams.len(), window.clone())
-            .map_err(Error::during("reserve memory for the simulation"))?
-            .with_daemon(case.daemon());
-        fabric.post(&workload.orders());
+    fn new(
+        progress: &'a Progress,
+        flow_list: &FlowList<'a>,
+        application: Option<&'a mut dyn Application>,
+        intervals: Intervals,
+    ) -> Result<Self, Error> {
+        let case = flow_list.case;
+        let (scenario, tables) = (&case.scenario, &case.plan.tables);
+        let mut fabric = Simulation::new(
+            tables,
+            &case.registry.nodes,
+            probe::label,
+            &flow_list.run_spec(intervals),
+        )
+        .map_err(Error::during("reserve memory for the simulation"))?
+        .with_daemon(case.daemon());
+        fabric.add_flows(flow_list.specs());
         progress.stage("sending")?;
-        let (schedule, tally) = (
-            Schedule::new(streams, scenario.seed),
-            Tally::new(streams, tables.adapters.len(), window),
-        );
-        Ok(Self { case, progress, fabric, schedule, tally, tap: None })
+        Ok(Self {
+            case,
+            progress,
+            events: fabric.flow_events(),
+            fabric,
+            schedule: Schedule::new(&case.streams, scenario.seed),
+            driver: Driver::new(flow_list, application)?,
+            tally: Tally::new(
+                &case.streams,
+                tables.adapters.len(),
+                scenario.warmup..scenario.duration,
+            ),
+            tap: None,
+        })
     }
 
     /// Fails if the simulator itself has lost a frame, since the result would blame the fabric for that.
@@ -115,76 +140,49 @@ impl<'a> Hosts<'a> {
         if self.tap.take_if(|(capture, reader)| !reader(capture)).is_some() {
             return Err(Error::interrupted());
         }
-        if step.is_multiple_of(STEPS_PER_LOOK) { self.progress.advance(share) } else { Ok(()) }
-    }
-
-    /// Sends each packet when it is due, until the scenario's duration is over. If the fabric `is_busy` by itself,
-    /// it is looked at in between too.
-    fn play(&mut self, is_busy: bool) -> Result<(), Error> {
-        let (links, duration) = (&self.case.plan.tables.adapters, self.case.scenario.duration);
-        let fastest = links.iter().map(|port| port.link.nominal_rate()).max().filter(|_| is_busy);
-        let slice = fastest.map_or(Time::NEVER, |rate| rate.time_for(BYTES_PER_LOOK));
-        for step in 0.. {
-            let time = self.schedule.next_due().min(duration);
-            while slice != Time::NEVER
-                && let look_at = self.fabric.next_event() + slice
-                && look_at < time
-            {
-                self.run_until(look_at);
-                self.look(0, look_at.as_secs() / duration.as_secs())?;
-            }
-            self.run_until(time);
-            if !self.send_next() {
-                break;
-            }
-            self.look(step, time.as_secs() / duration.as_secs())?;
+        if !step.is_multiple_of(STEPS_PER_LOOK) {
+            return Ok(());
         }
-        Ok(())
+        self.progress.advance(self.driver.application().map_or(share, Application::progress))
     }
 
-    /// The same, but only until an `application` is done.
-    fn play_beside(&mut self, application: &mut dyn Application) -> Result<(), Error> {
-        let (duration, mut datagram) = (self.case.scenario.duration, Vec::new());
-        let header = [application.class(), self.case.plan.tables.common.host_ttl];
+    /// Sends each packet when it is due and runs the workloads, until the scenario's duration is over or the
+    /// application is done. If the fabric `is_busy` by itself, progress is shown in between too.
+    fn generate(&mut self, is_busy: bool) -> Result<(), Error> {
+        let duration = self.case.scenario.duration;
+        let links = self.case.plan.tables.adapters.iter();
+        let fastest = links.map(|port| port.link.nominal_rate()).max().filter(|_| is_busy);
+        let slice = fastest.map(|rate| rate.time_for(BYTES_PER_LOOK));
         for step in 0.. {
-            let time = self.schedule.next_due().min(application.deadline()).min(duration);
-            let now = self.fabric.run_until_reply(time, |now, to, packet| {
-                let Some((from, payload)) = application::parse(packet) else {
-                    receive(&mut self.tally, now, to, packet);
-                    return false;
-                };
-                application.handle_datagram(now, [from, to], payload);
-                true
-            });
-            if self.schedule.next_due() <= now {
-                self.send_next();
-            }
-            while application.deadline() <= now {
-                if let Some(ends) = application.poll(now, &mut datagram) {
-                    self.fabric.send(ends[0], Datagram::LEN + datagram.len(), |packet| {
-                        application::emit(ends, header, &datagram, packet)
-                    });
+            let look_at = slice.map_or(Time::NEVER, |slice| self.fabric.next_event() + slice);
+            let now = self.run_until(
+                self.schedule.next_due().min(self.driver.deadline).min(duration).min(look_at),
+            );
+            if !self.driver.is_empty() {
+                let specs = self.driver.step(now, self.events.try_iter())?;
+                if !specs.is_empty() {
+                    self.fabric.add_flows(specs);
                 }
             }
-            if application.is_done() || now >= duration {
+            if self.schedule.next_due() <= now {
+                self.send_next();
+            } else if now >= duration || self.driver.application().is_some_and(Application::is_done)
+            {
                 break;
             }
-            self.look(step, application.progress())?;
+            self.look(if now == look_at { 0 } else { step }, now.as_secs() / duration.as_secs())?;
         }
         Ok(())
     }
 
-    /// Runs until the fabric is empty, or the time for that is over.
+    /// Runs until the fabric is empty, or `drain_timeout` is over.
     fn drain(&mut self) -> Result<(), Error> {
         self.progress.stage("draining")?;
         let deadline = self.case.scenario.duration + self.case.scenario.drain_timeout;
         for step in 0.. {
-            let next = self.fabric.next_event().min(deadline);
-            if self.fabric.is_empty() {
-                break;
-            }
-            self.run_until(next);
-            if next == deadline {
+            if self.fabric.is_empty()
+                || self.run_until(self.fabric.next_event().min(deadline)) == deadline
+            {
                 break;
             }
             self.look(step, 1.0)?;
@@ -192,25 +190,23 @@ impl<'a> Hosts<'a> {
         Ok(())
     }
 
-    fn run_until(&mut self, time: Time) {
-        self.fabric
-            .run_until(time, |now, host, packet| receive(&mut self.tally, now, host, packet));
+    fn run_until(&mut self, time: Time) -> Time {
+        self.fabric.run_until(time, |now, host, packet| receive(&mut self.tally, now, host, packet))
     }
 
-    /// Sends the next packet of the schedule now, if it has one.
-    fn send_next(&mut self) -> bool {
-        let Some(probe) = self.schedule.next() else { return false };
-        let (stream, ttl) =
-            (&self.case.streams[probe.stream], self.case.plan.tables.common.host_ttl);
+    /// Sends the next packet of the schedule now.
+    fn send_next(&mut self) {
+        let Some(probe) = self.schedule.next() else { return };
+        let stream = &self.case.streams[probe.stream];
+        let ttl = self.case.plan.tables.common.host_ttl;
         self.fabric.send(probe.from, stream.size, |packet| {
             probe.emit_packet(stream.class.unwrap_or(0), ttl, packet)
         });
         self.tally.offer(&probe);
-        true
     }
 }
 
-/// Plays the kernel of a host that receives.
+/// Stands in for the kernel of a host that receives.
 fn receive(tally: &mut Tally, now: Time, host: HostId, bytes: &[u8]) {
     if let Some((stream, packet)) = probe::stream_of(bytes).zip(Packet::parse(bytes)) {
         let payload = packet.payload().get(UDP_LEN..).unwrap_or_default();

@@ -9,12 +9,13 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use super::output::record_names;
-use super::records::{self, Format};
 use super::sweep::Sweep;
 use super::tasks::{self, TaskResult};
-use super::{Experiment, Mode, Run, VERSION, sim};
+use super::{Experiment, sim};
 use crate::console::{Console, Interrupt};
 use crate::files::{Draft, Folder};
+use crate::results::records::{self, Format};
+use crate::results::{Mode, Run, VERSION};
 use crate::{Error, collector};
 
 const SCRIPT: &str = include_str!("../../../deploy/job.sh");

@@ -4,21 +4,23 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use xorfabric_control::endpoint::Door;
+use xorfabric_deploy::Coordinator;
+use xorfabric_deploy::agents::Agents;
+use xorfabric_deploy::rpc::endpoint::Endpoint;
 use xorfabric_proto::settings::Backend;
 use xorfabric_proto::{HostId, Time};
 
-use super::Intervals;
 use super::gathering::Gathering;
-use super::hosts::LOOK_EVERY;
-use super::result::Measured;
 use crate::collector::Export;
 use crate::console::Progress;
-use crate::fabric::{EngineInUse, Forwarding};
-use crate::scenario::{Kind, Parcel};
-use crate::testbed::{Hub, Players};
-use crate::traffic::Workload;
-use crate::{Case, Error};
+use crate::fabric::{Deployment, EngineInUse};
+use crate::results::Measured;
+use crate::scenario::{Bundle, Kind};
+use crate::testbed::Generators;
+use crate::traffic::Intervals;
+use crate::traffic::LOOK_EVERY;
+use crate::traffic::{Driver, FlowList, Shared};
+use crate::{Case, Error, probe};
 
 /// Time for all machines to hear of the start.
 const NOTICE: Duration = Duration::from_millis(300);
@@ -28,7 +30,7 @@ const ASK_EVERY: Duration = Duration::from_millis(50);
 const CALL_EVERY: Time = Time::millis(5000);
 
 /// For each stream: the hosts that a process must play, and the adapters that send and receive for it themselves.
-fn ends(case: &Case, workload: &Workload) -> Vec<[BTreeSet<HostId>; 2]> {
+fn ends(case: &Case, flow_list: &FlowList) -> Vec<[BTreeSet<HostId>; 2]> {
     let mut all = vec![[BTreeSet::new(), BTreeSet::new()]; case.streams.len()];
     for (stream, [played, _]) in case.streams.iter().zip(&mut all) {
         for sender in stream.senders.iter().filter(|_| stream.flows().is_none()) {
@@ -37,7 +39,12 @@ fn ends(case: &Case, workload: &Workload) -> Vec<[BTreeSet<HostId>; 2]> {
             played.extend((0..targets).map(|index| sender.target(index)).chain([sender.host]));
         }
     }
-    for flow in &workload.flows {
+    for (_, [_, adapters]) in
+        case.streams.iter().zip(&mut all).filter(|(stream, _)| stream.has_workload())
+    {
+        adapters.extend((0..case.plan.tables.adapters.len()).map(HostId::new));
+    }
+    for flow in &flow_list.flows {
         let stream = usize::from(flow.stream);
         let is_tcp = case.streams[stream].flows().is_some_and(|flows| flows.tcp.is_some());
         all[stream][usize::from(!is_tcp)].extend(flow.adapters);
@@ -47,19 +54,20 @@ fn ends(case: &Case, workload: &Workload) -> Vec<[BTreeSet<HostId>; 2]> {
 
 pub(super) fn run(
     case: &Case,
-    parcel: &Parcel,
-    door: &Door,
+    bundle: &Bundle,
+    endpoint: &Endpoint,
     progress: &Progress,
 ) -> Result<Measured, Error> {
     let (scenario, tables) = (&case.scenario, &case.plan.tables);
     progress.stage("waiting")?;
-    let hub = Hub::open(door, Arc::new(tables.clone()), Some(case.daemon()))?;
-    let mut workload = Workload::new(case);
-    let ends = ends(case, &workload);
+    let (agents, fabric) = Agents::start(Arc::new(tables.clone()), probe::label, case.daemon())?;
+    let coordinator = Coordinator::open(endpoint, agents, None)?;
+    let mut flow_list = FlowList::new(case);
+    let ends = ends(case, &flow_list);
     let needed = ends.iter().flat_map(|[played, _]| played).copied().collect();
-    hub.await_all(&needed, &|| progress.advance(0.0))?;
+    coordinator.await_all(&needed, || progress.advance(0.0))?;
 
-    let (asked, used) = (scenario.engine.backend, hub.backends());
+    let (asked, used) = (scenario.engine.backend, coordinator.backends());
     if asked != Backend::Auto && serde_json::json!(asked) != used {
         let error = Error::failed(format!(
             "the routers use {used}, which is not the scenario's `engine.backend`"
@@ -70,46 +78,58 @@ pub(super) fn run(
     }
 
     progress.stage("building")?;
-    let mut players = Players::prepare(hub.take_players(), parcel)?;
-    let clock_of_adapter = |&host: &HostId| hub.clock_of(tables.thread_of(host.into()));
+    let mut generators = Generators::prepare(coordinator.take_generators(), bundle)?;
+    let clock_of_adapter = |&host: &HostId| coordinator.clock_of(tables.thread_of(host.into()));
     let has_one_clock = |[played, adapters]: &[BTreeSet<HostId>; 2]| {
-        let clocks = played.iter().map(|&host| players.clock_of(host));
+        let clocks = played.iter().map(|&host| generators.clock_of(host));
         clocks.chain(adapters.iter().map(clock_of_adapter)).collect::<BTreeSet<_>>().len() <= 1
     };
     let has_one_clock: Vec<_> = ends.iter().map(has_one_clock).collect();
-    let in_use =
-        EngineInUse { backend: used, wiring: "testbed".into(), clocks: Some(hub.clock_count()) };
-    let engine = Forwarding::Apart(None, hub);
-    let start = engine.announce(case, NOTICE, workload.orders(), Intervals::of(case))?;
-    players.start(start)?;
+    let in_use = EngineInUse {
+        backend: used,
+        wiring: "testbed".into(),
+        clocks: Some(coordinator.clock_count()),
+    };
+    let deployment = Deployment::of_agents(fabric, coordinator, None, in_use);
+    let engine = &deployment.fabric;
+    let mut driver = Driver::new(&flow_list, None)?;
+    let start = deployment.start_run(
+        NOTICE,
+        &flow_list.run_spec(Intervals::of(case)),
+        flow_list.specs(),
+    )?;
+    generators.start(start)?;
 
     progress.stage("sending")?;
-    let export = Export::of(&scenario.telemetry, |every| engine.report(every))?;
+    let export = Export::of(&scenario.telemetry, |every| Ok(engine.lock()?.report(every)))?;
     let now = || Time::from(start.elapsed());
     let mut call_at = CALL_EVERY;
-    while now() < scenario.duration {
-        if now() >= call_at {
-            players.are_idle()?;
-            call_at += CALL_EVERY;
+    let of_workloads = driver.run_beside(engine, start, &Shared::default(), || {
+        while now() < scenario.duration {
+            if now() >= call_at {
+                generators.are_idle()?;
+                call_at += CALL_EVERY;
+            }
+            progress.advance(now().as_secs() / scenario.duration.as_secs())?;
+            std::thread::sleep(LOOK_EVERY.into());
         }
-        progress.advance(now().as_secs() / scenario.duration.as_secs())?;
-        std::thread::sleep(LOOK_EVERY.into());
-    }
+        Ok(())
+    })?;
     progress.stage("draining")?;
     while now() < scenario.duration + scenario.drain_timeout
-        && !(players.are_idle()? && engine.is_empty()?)
+        && !(generators.are_idle()? && engine.lock()?.is_empty())
     {
         progress.advance(1.0)?;
         std::thread::sleep(ASK_EVERY);
     }
-    let mut gathering = Gathering::halt(&engine)?;
-    for (played, tcp) in players.finish()? {
-        gathering.played.push(played);
-        workload.add(tcp);
+    let mut gathering = Gathering::halt(&deployment, driver.into_flows(), of_workloads)?;
+    for (report, tcp) in generators.finish()? {
+        gathering.reports.push(report);
+        flow_list.add(tcp);
     }
     export.into_iter().for_each(Export::finish);
 
-    let mut measured = gathering.measure(case, workload, in_use)?;
+    let mut measured = gathering.measure(flow_list, deployment.in_use.clone())?;
     for (result, _) in
         measured.traffic.iter_mut().zip(has_one_clock).filter(|(_, has_one)| !has_one)
     {

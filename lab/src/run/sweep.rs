@@ -7,10 +7,11 @@ use std::sync::mpsc;
 use std::time::Instant;
 
 use super::output::{Earlier, Output, record_names, varied_json};
-use super::{Experiment, Mode, Results, Run, live, sim, spread, tasks};
+use super::{Experiment, live, sim, spread, tasks};
 use crate::console::{Console, Interrupt};
-use crate::traffic::Flow;
-use crate::{Case, Error, collector, fabric, testbed};
+use crate::results::{Mode, Results, Run};
+use crate::traffic::FlowRecord;
+use crate::{Case, Error, collector, fabric, metrics, testbed};
 
 /// Saving takes at most one part in so many of the time. The whole result is written anew each time.
 const SAVING_SHARE: u32 = 20;
@@ -30,7 +31,7 @@ pub(super) struct Sweep<'a> {
 /// A run that has just ended.
 struct Finished {
     run: Run,
-    flows: Vec<Flow>,
+    flows: Vec<FlowRecord>,
     /// Its case, unless that is the sweep's only one.
     case: Option<Case>,
 }
@@ -126,14 +127,15 @@ impl<'a> Sweep<'a> {
 
     /// Does the runs that are missing. If one fails or is interrupted, those that are done are still saved. The
     /// process must not have started a thread yet.
-    pub(super) fn run(&mut self) -> Result<(), Error> {
+    pub(super) fn run(&mut self, interrupt: fn() -> Result<Interrupt, Error>) -> Result<(), Error> {
         let experiment = self.experiment;
         let only = self.only.take();
         let only = only.as_ref();
         let Experiment { options, variants, .. } = experiment;
         let certificates = options.certificates.as_deref();
-        let door = options.listen.as_ref().map(|at| testbed::door(at, certificates)).transpose()?;
-        if door.is_some() {
+        let endpoint =
+            options.listen.as_ref().map(|at| testbed::endpoint(at, certificates)).transpose()?;
+        if endpoint.is_some() {
             xorfabric_deploy::allow_many_descriptors();
         } else if !options.sim {
             fabric::acquire_privilege()?;
@@ -142,7 +144,7 @@ impl<'a> Sweep<'a> {
             (0..variants.len()).filter(|&index| self.runs[index].is_none()).collect();
         let cores =
             options.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
-        let (console, next) = (Console::new(Interrupt::catch()?), AtomicUsize::new(0));
+        let (console, next) = (Console::new(interrupt()?), AtomicUsize::new(0));
 
         let run_one = |index: usize| {
             let variant = &variants[index];
@@ -153,11 +155,11 @@ impl<'a> Sweep<'a> {
                 variant.iter().map(|varied| format!(" {}={}", varied.key, varied.text)).collect();
             let progress =
                 console.progress(&format!("run {} of {}{values}", index + 1, variants.len()));
-            let mut measured = match &door {
-                Some(door) => {
-                    let parcel =
-                        experiment.source.parcel(&[&experiment.sets[..], variant].concat());
-                    spread::run(case, &parcel, door, &progress)
+            let mut measured = match &endpoint {
+                Some(endpoint) => {
+                    let bundle =
+                        experiment.source.bundle(&[&experiment.sets[..], variant].concat());
+                    spread::run(case, &bundle, endpoint, &progress)
                 }
                 None if options.sim => sim::run(case, &progress, None),
                 None => live::run(case, &progress, None),
@@ -165,6 +167,13 @@ impl<'a> Sweep<'a> {
             let (faithful, hops) =
                 (measured.fidelity.faithful, measured.snapshot.fabric.packet_hops);
             tracing::debug!(run = index + 1, faithful, packet_hops = hops, "run ended");
+            if case.registry.publishes_metrics {
+                let labels = vec![
+                    ("fabric", experiment.source.document.name.clone()),
+                    ("run", (index + 1).to_string()),
+                ];
+                metrics::publish_fabric(labels, &measured.meters);
+            }
             let flows = std::mem::take(&mut measured.flows);
             Ok::<_, Error>(Finished { run: Run::new(case, variant, measured), flows, case: loaded })
         };

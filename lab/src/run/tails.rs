@@ -8,9 +8,9 @@ use rustc_hash::FxHashMap;
 use xorfabric_dataplane::{Feed, Note};
 use xorfabric_proto::Time;
 
-use super::fidelity::{Noise, Passage};
+use crate::fidelity::{Noise, Passage};
 use crate::journey::{Journeys, Split, Tail};
-use crate::traffic::{Flow, Sample, Timed, TrafficResult};
+use crate::traffic::{FlowRecord, Sample, Timed, TrafficResult};
 use crate::{Case, cores};
 
 /// A live engine's threads have all sent their notes within this time, unless they stall.
@@ -95,7 +95,7 @@ impl Followed {
         mut self,
         case: &Case,
         noise: Noise,
-        flows: &[Flow],
+        flows: &[FlowRecord],
         results: &mut [TrafficResult],
     ) {
         let passage = |(timed, split): &(Timed, Split)| Passage {

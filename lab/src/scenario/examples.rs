@@ -59,7 +59,7 @@ mod tests {
         let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples")).unwrap();
         assert_eq!(files.count(), EXAMPLES.len());
         for name in names() {
-            let case = Source::built_in(name).unwrap().load(&[]).unwrap();
+            let case = Source::built_in(name, &Default::default()).unwrap().load(&[]).unwrap();
             assert!(case.warnings.is_empty() && case.may_run().is_ok(), "{name}");
         }
     }

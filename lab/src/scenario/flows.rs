@@ -1,13 +1,15 @@
 //! A traffic's `flows`: as they are written, and as the sizes or the list that they stand for.
 
 use serde::{Deserialize, Serialize};
-use xorfabric_proto::wire::reliable::HEADERS_LEN;
+use xorfabric_proto::mechanism::Chosen;
+use xorfabric_proto::wire::flow::HEADERS_LEN;
 use xorfabric_proto::{Bytes, Invalid};
 
 use super::files::{Files, Refusal};
 use crate::import::{
     self, Cdf, Columns, Hosts, Interpolation, LARGEST_FLOW, Listed, Reading, Scale, TimeUnit, Unit,
 };
+use crate::workload::WorkloadInfo;
 
 const MOST_BUCKETS: usize = 1000;
 /// The sizes over which the part of a flow's last packet that stays empty is averaged.
@@ -35,11 +37,9 @@ pub(super) struct Written {
     buckets: Option<Vec<Bytes>>,
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Transport {
-    Reliable,
-    Tcp,
+/// Returns the powers of ten from 1,000 on that divide flows of up to the `largest` size.
+pub(crate) fn decades(largest: u64) -> Vec<u64> {
+    (3..).map(|power| 10u64.pow(power)).take_while(|&edge| edge / 10 < largest.max(1000)).collect()
 }
 
 /// Where flows come from.
@@ -47,6 +47,8 @@ pub(crate) enum Transport {
 pub(crate) enum Supply {
     Drawn(Cdf),
     Listed(Vec<Listed>),
+    /// A registered workload starts them while the run goes on, or without one, the run's application does.
+    Workload(Option<Box<(Chosen, WorkloadInfo)>>),
 }
 
 #[derive(Debug)]
@@ -54,19 +56,30 @@ pub(crate) struct Flows {
     pub(crate) supply: Supply,
     /// The kernel's congestion control, if they are TCP.
     pub(crate) tcp: Option<String>,
+    /// Otherwise, the number of their transport in the tables.
+    pub(crate) transport: u8,
     /// The largest size of each class by which they are reported, rising. The last holds all that are left.
     pub(crate) buckets: Vec<u64>,
     /// What was settled about their file, for people.
     pub(crate) reading: String,
 }
 
+impl Flows {
+    /// Returns flows from `supply` that go-back-N sends.
+    pub(crate) fn of(supply: Supply) -> Self {
+        Self { supply, tcp: None, transport: 0, buckets: Vec::new(), reading: String::new() }
+    }
+}
+
 impl Supply {
-    pub(crate) fn mean_bytes(&self) -> f64 {
+    /// Returns the mean payload of a flow, if that is known before the run.
+    pub(crate) fn mean_bytes(&self) -> Option<f64> {
         match self {
-            Self::Drawn(cdf) => cdf.mean(),
+            Self::Drawn(cdf) => Some(cdf.mean()),
             Self::Listed(all) => {
-                all.iter().map(|flow| flow.bytes as f64).sum::<f64>() / all.len() as f64
+                Some(all.iter().map(|flow| flow.bytes as f64).sum::<f64>() / all.len() as f64)
             }
+            Self::Workload(_) => None,
         }
     }
 
@@ -83,14 +96,17 @@ impl Supply {
             Self::Listed(all) => {
                 all.iter().map(|flow| unused(flow.bytes)).sum::<f64>() / all.len() as f64
             }
+            Self::Workload(_) => 0.0,
         };
-        self.mean_bytes() + (self.mean_bytes() + unused) / payload as f64 * HEADERS_LEN as f64
+        let mean = self.mean_bytes().unwrap_or(0.0);
+        mean + (mean + unused) / payload as f64 * HEADERS_LEN as f64
     }
 
     pub(crate) fn largest(&self) -> u64 {
         match self {
             Self::Drawn(cdf) => cdf.size_at(1f64.next_down()),
             Self::Listed(all) => all.iter().map(|flow| flow.bytes).max().unwrap_or(0),
+            Self::Workload(_) => 0,
         }
     }
 }
@@ -163,11 +179,9 @@ impl Written {
             (reading.interpolation, reading.columns, reading.time_unit);
 
         let largest = supply.largest();
-        let decades =
-            (3..).map(|power| 10u64.pow(power)).take_while(|&edge| edge / 10 < largest.max(1000));
         let mut buckets: Vec<_> = self
             .buckets
-            .get_or_insert_with(|| decades.map(Bytes::new).collect())
+            .get_or_insert_with(|| decades(largest).into_iter().map(Bytes::new).collect())
             .iter()
             .map(|edge| edge.get())
             .collect();
@@ -181,6 +195,6 @@ impl Written {
             return refuse(".buckets", "these cannot divide flows by size".into(), &remedy);
         }
         buckets.extend(Some(largest).filter(|largest| buckets.last() < Some(largest)));
-        Ok(Flows { supply, tcp: None, buckets, reading: reading.to_string() })
+        Ok(Flows { buckets, reading: reading.to_string(), ..Flows::of(supply) })
     }
 }

@@ -7,8 +7,8 @@ use xorfabric_control::{Plan, find_node};
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::{HostId, Invalid};
 
-use super::Traffic;
-use crate::traffic::Map;
+use super::traffic::Traffic;
+use crate::map::Map;
 
 /// The largest share by which a gap of a constant source differs from the mean.
 const MOST_DRIFT: f64 = 0.05;
@@ -25,7 +25,7 @@ pub(crate) struct Sender {
 
 impl Sender {
     /// One that needs no targets.
-    pub(super) fn alone(host: HostId) -> Self {
+    pub(crate) fn alone(host: HostId) -> Self {
         Self { host, targets: [].into(), drift: 0.0 }
     }
 

@@ -6,9 +6,14 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::{Invalid, Time, did_you_mean};
 
+use super::case::Case;
 use super::files::{Files, Input, Refusal, Shelf, Stock};
-use super::{Case, FORMAT, Override, Scenario, Supply, examples};
+use super::flows::Supply;
+use super::overrides::Override;
+use super::settings::Scenario;
+use super::{examples, keys};
 use crate::document::{self, Document, grouped};
+use crate::registry::Registry;
 use crate::{Error, cores};
 
 /// In MiB.
@@ -24,11 +29,12 @@ pub struct Source {
     folder: PathBuf,
     table: toml::Table,
     shelf: Shelf,
+    pub(crate) registry: Registry,
 }
 
 /// All that another machine needs to load the same case.
 #[derive(Clone, Serialize, Deserialize)]
-pub(crate) struct Parcel {
+pub(crate) struct Bundle {
     name: String,
     text: String,
     files: Stock,
@@ -36,10 +42,12 @@ pub(crate) struct Parcel {
     overrides: Vec<[String; 2]>,
 }
 
-impl Parcel {
-    pub(crate) fn load(self) -> Result<Case, Error> {
-        let source =
-            Source { shelf: self.files.into(), ..Source::parse(self.name, self.text.as_bytes())? };
+impl Bundle {
+    pub(crate) fn load(self, registry: &Registry) -> Result<Case, Error> {
+        let source = Source {
+            shelf: self.files.into(),
+            ..Source::parse(self.name, self.text.as_bytes(), registry)?
+        };
         let overrides = self.overrides.iter().map(|[key, text]| Override::new("--set", key, text));
         source.load(&overrides.collect::<Vec<_>>())
     }
@@ -47,8 +55,8 @@ impl Parcel {
 
 impl Source {
     /// For a case that has been loaded with these `overrides`.
-    pub(crate) fn parcel(&self, overrides: &[Override]) -> Parcel {
-        Parcel {
+    pub(crate) fn bundle(&self, overrides: &[Override]) -> Bundle {
+        Bundle {
             name: self.document.name.clone(),
             text: self.document.text.clone(),
             files: self.shelf.stock(),
@@ -67,10 +75,10 @@ impl Source {
     }
 
     /// Reads the file at `path`, or if there is none, the built-in scenario of that name.
-    pub fn open(path: &Path) -> Result<Self, Error> {
+    pub fn open(path: &Path, registry: &Registry) -> Result<Self, Error> {
         let name = path.display().to_string();
         if examples::names().any(|known| known == name) && (!path.exists() || path.is_dir()) {
-            return Self::built_in(&name);
+            return Self::built_in(&name, registry);
         }
         let bytes = document::read(path, LARGEST_FILE).map_err(|error| {
             let missing = error.kind() == io::ErrorKind::NotFound;
@@ -79,16 +87,18 @@ impl Source {
                 format!("{guess}give a scenario file, or a name from `xorfabric examples`");
             Error::bad_input(format!("cannot read {name}: {error}"), remedy)
         })?;
-        Ok(Self { argument: path.into(), ..Self::parse(name, &bytes)? })
+        Ok(Self { argument: path.into(), ..Self::parse(name, &bytes, registry)? })
     }
 
     /// The built-in scenario `name`.
-    pub(crate) fn built_in(name: &str) -> Result<Self, Error> {
-        let source = Self::parse(format!("{name}.toml"), examples::text(name)?.as_bytes())?;
+    pub(crate) fn built_in(name: &str, registry: &Registry) -> Result<Self, Error> {
+        let source =
+            Self::parse(format!("{name}.toml"), examples::text(name)?.as_bytes(), registry)?;
         Ok(Self { argument: name.into(), ..source })
     }
 
-    pub(crate) fn parse(name: String, bytes: &[u8]) -> Result<Self, Error> {
+    /// Reads a scenario from its `bytes`. Messages call it `name`, and its paths start in the folder of that.
+    pub fn parse(name: String, bytes: &[u8], registry: &Registry) -> Result<Self, Error> {
         let (input, folder) = (
             Input::new(name.as_ref(), bytes),
             Path::new(&name).parent().map(Path::to_owned).unwrap_or_default(),
@@ -101,7 +111,14 @@ impl Source {
             folder,
             table,
             shelf: Shelf::default(),
+            registry: registry.clone(),
         })
+    }
+
+    /// Returns the scenario as it is written, without planning its fabric.
+    pub(crate) fn read(&self) -> Result<Scenario, Error> {
+        keys::read(self.table.clone(), &self.registry)
+            .map_err(|invalid| self.document.blame(&invalid, &[] as &[(String, &str)]))
     }
 
     /// Applies `overrides` in order, checks the result and plans its fabric. A file that it names is read only
@@ -134,9 +151,7 @@ impl Source {
     ) -> Result<Case, Error> {
         let mut table = self.table.clone();
         let changed = Override::apply_all(overrides, &mut table)?;
-        let is_top = |key: &str| {
-            toml::Table::try_from(Scenario::default()).is_ok_and(|top| top.contains_key(key))
-        };
+        let read = |table| keys::read(table, &self.registry);
         let files = || Files {
             shelf: &self.shelf,
             folder: &self.folder,
@@ -145,8 +160,8 @@ impl Source {
         };
         let load = || {
             let has_duration = table.contains_key("duration");
-            let mut scenario: Scenario = document::interpret(table, FORMAT, is_top)?;
-            grouped::check::<Scenario>(&self.document.text, |table| {
+            let mut scenario = read(table)?;
+            grouped::check(&self.document.text, read, |table| {
                 let mask = |one: &Override| {
                     Override::new("--set", &one.key, &grouped::masked_value(&one.text))
                 };
@@ -154,10 +169,10 @@ impl Source {
                 Override::apply_all(&masked, table).is_ok()
                     && overrides.iter().zip(&masked).any(|(a, b)| a.text != b.text)
             })?;
-            let mut case = Case::new(scenario.clone(), is_live, files())?;
+            let mut case = Case::new(scenario.clone(), is_live, files(), &self.registry)?;
             if !has_duration && let Some(duration) = duration_for_lists(&case) {
                 scenario.duration = duration;
-                case = Case::new(scenario, is_live, files())?;
+                case = Case::new(scenario, is_live, files(), &self.registry)?;
             }
             Ok(check(&case).map(|()| case)?)
         };
@@ -175,7 +190,7 @@ fn duration_for_lists(case: &Case) -> Option<Time> {
     let unstopped = case.streams.iter().filter(|stream| stream.stop >= duration);
     let last_starts = unstopped.filter_map(|stream| match &stream.flows()?.supply {
         Supply::Listed(all) => Some(stream.start + all.iter().map(|flow| flow.start).max()?),
-        Supply::Drawn(_) => None,
+        Supply::Drawn(_) | Supply::Workload(_) => None,
     });
     let last = last_starts.max().filter(|&last| last >= duration)?;
     Some(Time::nanos((last.as_nanos() / SECOND + 1).saturating_mul(SECOND)).min(Time::LONGEST))
@@ -188,9 +203,13 @@ mod tests {
     #[test]
     fn a_resolved_scenario_reads_back_as_itself() {
         for name in examples::names() {
-            let scenario = Source::built_in(name).unwrap().load(&[]).unwrap().scenario;
+            let scenario =
+                Source::built_in(name, &Default::default()).unwrap().load(&[]).unwrap().scenario;
             let text = toml::to_string(&scenario).unwrap();
-            let again = Source::parse("again".into(), text.as_bytes()).unwrap().load(&[]).unwrap();
+            let again = Source::parse("again".into(), text.as_bytes(), &Registry::default())
+                .unwrap()
+                .load(&[])
+                .unwrap();
             assert_eq!(again.scenario, scenario);
         }
     }
@@ -198,7 +217,7 @@ mod tests {
     #[test]
     fn a_file_saved_on_windows_reads_the_same() {
         let text = format!("\u{feff}{}", examples::text("hotspot").unwrap().replace('\n', "\r\n"));
-        let saved = Source::parse("saved".into(), text.as_bytes()).unwrap();
-        assert_eq!(saved.table, Source::built_in("hotspot").unwrap().table);
+        let saved = Source::parse("saved".into(), text.as_bytes(), &Registry::default()).unwrap();
+        assert_eq!(saved.table, Source::built_in("hotspot", &Default::default()).unwrap().table);
     }
 }

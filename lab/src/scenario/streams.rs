@@ -1,233 +1,34 @@
-//! `[[traffic]]`: as it is written, and as the streams of packets, flows or programs that it stands for.
+//! Checking each `[[traffic]]`, and making the stream that it stands for.
 
 use std::collections::BTreeSet;
 
-use serde::de::{self, Deserializer};
-use serde::{Deserialize, Serialize};
-use xorfabric_control::{Pattern, Plan};
+use xorfabric_control::Plan;
+use xorfabric_proto::mechanism::Chosen;
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::wire::ethernet;
-use xorfabric_proto::wire::reliable::HEADERS_LEN;
-use xorfabric_proto::{Bytes, Invalid, Lane, Rate, Time};
+use xorfabric_proto::wire::flow::HEADERS_LEN;
+use xorfabric_proto::{Bytes, HostId, Invalid, Lane, Rate, Time};
 
 use super::files::{Files, Refusal};
-use super::flows::{self, Flows, Supply, Transport};
-use super::{Scenario, Sender, senders};
+use super::flows::{self, Flows, Supply};
+use super::senders::{self, Sender};
+use super::settings::Scenario;
+use super::stream::{Kind, Stream};
+use super::traffic::{Arrivals, Program, Traffic};
 use crate::import::Hosts;
-use crate::traffic::{Map, probe};
+use crate::map::Map;
+use crate::probe;
+use crate::registry::Registry;
+use crate::workload::WorkloadInfo;
 
 /// Each has a record until the run ends.
-const MOST_FLOWS: f64 = 20e6;
+pub(crate) const MOST_FLOWS: f64 = 20e6;
 /// Not the machine's own default, which differs from one to the next.
 const USUAL_CONGESTION: &str = "cubic";
 
 const USUAL_SIZE: u64 = 1500;
 /// A source may offer more than its link takes, but this much more is a slip, such as 80 for 80%.
 const HIGHEST_LOAD: f64 = 10.0;
-
-/// One `[[traffic]]`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(deny_unknown_fields, expecting = "a table")]
-pub(crate) struct Traffic {
-    /// What results call it.
-    pub(crate) name: String,
-    /// 0 to 7.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    class: Option<u8>,
-    /// When it starts.
-    #[serde(default)]
-    start: Time,
-    /// When it stops, if before the end. Flows that are still running then are given up.
-    stop: Option<Time>,
-    /// The sources.
-    #[schemars(with = "Option<super::schema::Hosts>")]
-    #[serde(default, deserialize_with = "one_or_more", skip_serializing_if = "Option::is_none")]
-    pub(super) from: Option<Vec<String>>,
-    /// The destinations, over which each source spreads evenly.
-    #[schemars(with = "Option<super::schema::Hosts>")]
-    #[serde(default, deserialize_with = "one_or_more", skip_serializing_if = "Option::is_none")]
-    pub(super) to: Option<Vec<String>>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub(super) pattern: Option<Pattern>,
-    /// The IP bits per second of each source.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    rate: Option<Rate>,
-    /// Or that as a share of `topology.host_rate`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    load: Option<f64>,
-    /// The IP bytes of a packet.
-    #[serde(serialize_with = "size_as_number", skip_serializing_if = "Option::is_none")]
-    size: Option<Bytes>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    arrivals: Option<Arrivals>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    burst: Option<Burst>,
-    /// Flows in place of packets.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    flows: Option<flows::Written>,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    transport: Option<Transport>,
-    /// The kernel's congestion control, under TCP.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    congestion: Option<String>,
-    /// A program to run on each source, live only.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    command: Option<Program>,
-}
-
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(
-    untagged,
-    expecting = "this is no command, expected a line for the shell, or a list of a program and its arguments"
-)]
-enum Program {
-    Line(String),
-    Words(Vec<String>),
-}
-
-#[derive(
-    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema,
-)]
-#[serde(rename_all = "kebab-case")]
-pub(crate) enum Arrivals {
-    #[default]
-    Constant,
-    Poisson,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(deny_unknown_fields, expecting = "a table such as { on = \"5ms\", off = \"20ms\" }")]
-pub(crate) struct Burst {
-    pub(crate) on: Time,
-    pub(crate) off: Time,
-}
-
-fn one_or_more<'de, D: Deserializer<'de>>(
-    deserializer: D,
-) -> Result<Option<Vec<String>>, D::Error> {
-    let value = toml::Value::deserialize(deserializer)?;
-    let items = value.as_array().map_or(std::slice::from_ref(&value), |items| items);
-    let names: Option<_> = items.iter().map(|item| item.as_str().map(String::from)).collect();
-    let refusal =
-        || format!("`{value}` names no hosts, expected a host such as \"h0\", or a list of them");
-    names.map(Some).ok_or_else(|| de::Error::custom(refusal()))
-}
-
-fn size_as_number<S: serde::Serializer>(
-    size: &Option<Bytes>,
-    serializer: S,
-) -> Result<S::Ok, S::Error> {
-    size.map(Bytes::get).serialize(serializer)
-}
-
-/// What a traffic is made of.
-#[derive(Debug)]
-pub(crate) enum Kind {
-    Packets,
-    Flows(Flows),
-    /// A program and its arguments.
-    Command(Vec<String>),
-}
-
-/// A traffic that has passed its checks.
-#[derive(Debug)]
-pub(crate) struct Stream {
-    pub(crate) name: String,
-    pub(crate) kind: Kind,
-    /// `None` where each flow has its own.
-    pub(crate) class: Option<u8>,
-    /// IP bytes of each full packet.
-    pub(crate) size: usize,
-    /// IP bits per second of each sender while it is on, if anything arrives at a rate.
-    pub(crate) bps: Option<f64>,
-    pub(crate) arrivals: Arrivals,
-
-    pub(crate) burst: Option<Burst>,
-    pub(crate) start: Time,
-    /// When its running flows are given up, or never.
-    pub(crate) give_up: Time,
-    /// No later than the scenario's duration, or for a program the end of its drain.
-    pub(crate) stop: Time,
-    /// Those of packets are adapters. A list of flows has none.
-    pub(crate) senders: Vec<Sender>,
-}
-
-impl Stream {
-    pub(crate) fn is_packets(&self) -> bool {
-        matches!(self.kind, Kind::Packets)
-    }
-
-    pub(crate) fn flows(&self) -> Option<&Flows> {
-        if let Kind::Flows(flows) = &self.kind { Some(flows) } else { None }
-    }
-
-    /// The mean nanoseconds between one sender's packets or flows.
-    pub(crate) fn gap(&self) -> Option<f64> {
-        let bytes =
-            self.flows().map_or(self.size as f64, |flows| flows.supply.mean_ip_bytes(self.size));
-        self.bps.map(|bps| bytes * 8e9 / bps)
-    }
-
-    /// The hosts that send.
-    pub(crate) fn source_count(&self) -> usize {
-        match self.flows().map(|flows| &flows.supply) {
-            Some(Supply::Listed(all)) => {
-                all.iter().map(|flow| flow.ends[0]).collect::<BTreeSet<_>>().len()
-            }
-            _ => self.senders.len(),
-        }
-    }
-
-    /// At most so many flows are to be expected.
-    fn flow_count(&self) -> f64 {
-        match (self.flows().map(|flows| &flows.supply), self.gap()) {
-            (None, _) => 0.0,
-            (Some(Supply::Listed(all)), _) => all.len() as f64,
-            (_, gap) => {
-                self.senders.len() as f64
-                    * gap.map_or(1.0, |gap| (self.stop - self.start).as_nanos() as f64 / gap)
-            }
-        }
-    }
-
-    /// Why it may not do what was meant.
-    fn doubt(&self, scenario: &Scenario) -> Option<String> {
-        let (span, end) = (self.stop - self.start, scenario.duration + scenario.drain_timeout);
-        let (supply, host_rate) =
-            (self.flows().map(|flows| &flows.supply), scenario.topology.host_rate?);
-        if self.source_count() == 0 {
-            return Some("sends nothing: no host has a living partner but itself".into());
-        } else if span == Time::ZERO {
-            return Some("sends nothing: it starts after the duration".into());
-        } else if let Some(Supply::Listed(all)) = supply
-            && let late @ 1.. = all.iter().filter(|flow| flow.start >= span).count()
-        {
-            let last = self.start + all.iter().map(|flow| flow.start).max()?;
-            return Some(format!(
-                "leaves out {late} of its {} flows: they start up to {last}, and it stops at {}; raise `duration`",
-                all.len(),
-                self.stop
-            ));
-        } else if let Some(largest) = supply
-            .filter(|_| self.give_up == Time::NEVER)
-            .map(Supply::largest)
-            .filter(|&largest| host_rate != Rate::UNLIMITED && host_rate.time_for(largest) > end)
-        {
-            return Some(format!(
-                "has flows of up to {}, which cannot finish: they send until `drain_timeout` is over",
-                Bytes::new(largest)
-            ));
-        }
-        let rate = Rate::bps(self.bps? as u64);
-        let senders = if self.is_packets() { 1 } else { self.senders.len() };
-        (self.gap()? > span.as_nanos() as f64 * senders as f64).then(|| {
-            format!(
-                "may send nothing: {rate} per second is too slow for one {}",
-                if self.is_packets() { "packet" } else { "flow" }
-            )
-        })
-    }
-}
 
 /// The default classes: 0, and those that the traffic or its lists name. The hosts are not known yet, but for
 /// their `numbers` in a file.
@@ -267,6 +68,7 @@ pub(super) fn classes(
 /// What a traffic is checked against.
 pub(super) struct Context<'a, 'b> {
     pub(super) plan: &'a Plan,
+    pub(super) registry: &'a Registry,
     /// The hosts' numbers in the topology's file.
     pub(super) numbers: Option<&'a [u64]>,
     pub(super) files: &'a mut Files<'b>,
@@ -345,13 +147,25 @@ pub(super) fn resolve(
 impl Traffic {
     /// Refuses a key that has no meaning beside the others.
     fn check_keys(&self, prefix: &str) -> Result<(), Invalid> {
-        let (is_command, is_tcp) = (self.command.is_some(), self.transport == Some(Transport::Tcp));
+        let (is_command, is_tcp) =
+            (self.command.is_some(), self.transport.as_deref() == Some("tcp"));
         let is_listed = self.flows.as_ref().is_some_and(flows::Written::is_listed);
+        let by_workload = self.workload.as_ref().map(|_| "a `workload`");
         let says_all =
             (is_command.then_some("a `command`")).or(is_listed.then_some("a list of flows"));
         let is_once = self.flows.is_some() && self.rate.is_none() && self.load.is_none();
-        let no_arrivals = says_all.or(is_once.then_some("flows without a `rate` or `load`"));
+        let no_rate = says_all.or(by_workload);
+        let no_arrivals = no_rate.or(is_once.then_some("flows without a `rate` or `load`"));
+        let has_flows = self.flows.is_some() || self.workload.is_some();
         let keys = [
+            (
+                "workload",
+                self.workload.is_some(),
+                says_all
+                    .filter(|_| is_command)
+                    .or(self.flows.as_ref().map(|_| "traffic with `flows`"))
+                    .or(is_tcp.then_some("TCP")),
+            ),
             ("flows", self.flows.is_some(), says_all.filter(|_| is_command)),
             ("class", self.class.is_some(), says_all.filter(|_| is_command)),
             (
@@ -361,15 +175,15 @@ impl Traffic {
             ),
             ("from", self.from.is_some(), says_all.filter(|_| is_listed)),
             ("to", self.to.is_some(), says_all),
-            ("pattern", self.pattern.is_some(), says_all),
-            ("rate", self.rate.is_some(), says_all),
-            ("load", self.load.is_some(), says_all),
+            ("pattern", self.pattern.is_some(), no_rate),
+            ("rate", self.rate.is_some(), no_rate),
+            ("load", self.load.is_some(), no_rate),
             ("arrivals", self.arrivals.is_some(), no_arrivals),
             ("burst", self.burst.is_some(), no_arrivals),
             (
                 "transport",
                 self.transport.is_some(),
-                self.flows.is_none().then_some("traffic without `flows`"),
+                (!has_flows).then_some("traffic without `flows`"),
             ),
             (
                 "congestion",
@@ -402,12 +216,13 @@ impl Traffic {
         };
         self.check_keys(prefix)?;
         let (plan, mtu) = (context.plan, scenario.topology.mtu.get());
-        let is_tcp = self.transport == Some(Transport::Tcp);
+        let is_tcp = self.transport.as_deref() == Some("tcp");
         let size = match is_tcp || self.command.is_some() {
             true => mtu,
             false => self.size.get_or_insert(Bytes::new(USUAL_SIZE.min(mtu))).get(),
         };
-        let least = if self.flows.is_some() { HEADERS_LEN + 1 } else { probe::MIN_SIZE };
+        let has_flows = self.flows.is_some() || self.workload.is_some();
+        let least = if has_flows { HEADERS_LEN + 1 } else { probe::MIN_SIZE };
         if !(least as u64..=mtu).contains(&size) {
             let remedy = format!("give {least} to {mtu} IP bytes, or change `topology.mtu`");
             return refuse("size", &format!("a packet cannot have {size} bytes"), &remedy);
@@ -421,7 +236,9 @@ impl Traffic {
             return refuse("burst.on", "it cannot be 0", "give a time such as \"5ms\"");
         }
 
-        let kind = match (&self.command, &mut self.flows) {
+        let workload =
+            self.resolve_workload(prefix, scenario.seed, host_count, context.registry)?;
+        let mut kind = match (&self.command, &mut self.flows) {
             (Some(Program::Line(line)), _) if !line.trim().is_empty() => {
                 Kind::Command(["/bin/sh", "-c", line].map(String::from).into())
             }
@@ -437,13 +254,21 @@ impl Traffic {
                     context.files,
                     context.warnings,
                 )?;
-                self.transport.get_or_insert(Transport::Reliable);
                 let tcp =
                     is_tcp.then(|| self.congestion.get_or_insert(USUAL_CONGESTION.into()).clone());
                 Kind::Flows(Flows { tcp, ..flows })
             }
+            (None, None) if workload.is_some() => {
+                Kind::Flows(Flows::of(Supply::Workload(workload.map(Box::new))))
+            }
             (None, None) => Kind::Packets,
         };
+        if let Kind::Flows(flows) = &mut kind {
+            let name = self.transport.get_or_insert("reliable".into());
+            let registered =
+                plan.tables.common.transports.iter().position(|chosen| chosen.name == *name);
+            flows.transport = registered.map_or(0, |position| position as u8 + 1);
+        }
         let (senders, end) = match (&kind, &self.from) {
             (Kind::Command(_), None) => {
                 return refuse(
@@ -461,6 +286,10 @@ impl Traffic {
             }
             (Kind::Flows(Flows { supply: Supply::Listed(_), .. }), _) => {
                 (Vec::new(), scenario.duration)
+            }
+            (Kind::Flows(Flows { supply: Supply::Workload(Some(workload)), .. }), _) => {
+                let (_, info) = &**workload;
+                (info.sources.iter().copied().map(Sender::alone).collect(), scenario.duration)
             }
             _ => (self.senders(prefix, plan, host_count)?, scenario.duration),
         };
@@ -480,7 +309,7 @@ impl Traffic {
         }
         // Only a `stop` that was asked for ends running flows, so none is filled in for them.
         let give_up = self.stop.unwrap_or(Time::NEVER);
-        if self.flows.is_none() {
+        if !has_flows {
             self.stop.get_or_insert(end.max(self.start + Time::nanos(1)));
         }
         Ok(Stream {
@@ -497,6 +326,38 @@ impl Traffic {
             stop: give_up.min(end),
             senders,
         })
+    }
+
+    /// Builds the traffic's workload once, if it has one. That checks the workload's keys, and fills in their defaults.
+    fn resolve_workload(
+        &mut self,
+        prefix: &str,
+        seed: u64,
+        host_count: usize,
+        registry: &Registry,
+    ) -> Result<Option<(Chosen, WorkloadInfo)>, Invalid> {
+        let Some(written) = &mut self.workload else { return Ok(None) };
+        let hosts = |key: &str, names: &Option<Vec<String>>| match names {
+            Some(names) => senders::hosts(&format!("{prefix}.{key}"), names, host_count),
+            None => Ok((0..host_count).map(HostId::new).collect()),
+        };
+        let seed = Rng::new(seed, &self.name, u64::MAX - 4).below(u64::MAX);
+        let info = WorkloadInfo {
+            sources: hosts("from", &self.from)?,
+            destinations: hosts("to", &self.to)?,
+            seed,
+        };
+        let mut keys = written.clone();
+        let name = keys
+            .remove("kind")
+            .and_then(|kind| kind.as_str().map(String::from))
+            .unwrap_or_default();
+        if let Some(build) = registry.workloads.get(&name) {
+            build(&mut keys, &info)
+                .map_err(|invalid| invalid.under(&format!("{prefix}.workload")))?;
+        }
+        written.extend(keys.clone());
+        Ok(Some((Chosen { name, keys }, info)))
     }
 
     fn bps(&self, prefix: &str, plan: &Plan) -> Result<f64, Invalid> {

@@ -8,14 +8,15 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 
 use serde::Serialize;
-use xorfabric_control::endpoint::Address;
-use xorfabric_control::{Plan, tls};
+use xorfabric_control::Plan;
 use xorfabric_deploy::HOST_INTERFACE;
+use xorfabric_deploy::rpc::endpoint::Address;
+use xorfabric_deploy::rpc::tls;
 use xorfabric_proto::table::Tables;
 use xorfabric_proto::wire::ip;
 use xorfabric_proto::{NodeId, PortId, RouterId, address};
 
-use super::file::{FORMAT, Host, HostsFile, MemberFile, Port};
+use crate::agent_file::{AgentFile, FORMAT, Host, HostsFile, Port};
 use crate::{Case, Error, Override, Source, report};
 
 const USUAL_PORT: u16 = 7700;
@@ -26,7 +27,6 @@ const TUNNEL_OVERHEAD: [usize; 2] = [20 + 8 + 8 + 18, 40 + 8 + 8 + 18];
 
 /// The flags of `testbed`.
 #[derive(Clone, Debug, Default)]
-#[non_exhaustive]
 pub struct LayoutOptions {
     /// `KEY=VALUE`, each.
     pub set: Vec<String>,
@@ -224,9 +224,9 @@ impl Layout<'_> {
         Ok(())
     }
 
-    fn router_file(&self, router: RouterId) -> MemberFile {
+    fn router_file(&self, router: RouterId) -> AgentFile {
         let peers = self.tables.routers[router.index()].ports.iter().map(|port| port.peer);
-        MemberFile {
+        AgentFile {
             format: FORMAT,
             name: router.into(),
             control: self.control.clone(),

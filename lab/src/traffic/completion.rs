@@ -3,7 +3,7 @@
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::Time;
 
-use super::Flow;
+use super::FlowRecord;
 
 /// A figure of some flows. Percentiles are exact: each is the least sample that so many do not exceed.
 ///
@@ -23,10 +23,14 @@ pub(crate) struct Spread<T> {
 }
 
 impl<T: Copy> Spread<T> {
-    fn of(flows: &[&Flow], figure: impl Fn(&Flow) -> Option<T>, value: fn(T) -> f64) -> Self {
+    fn of(
+        flows: &[&FlowRecord],
+        figure: impl Fn(&FlowRecord) -> Option<T>,
+        value: fn(T) -> f64,
+    ) -> Self {
         let mut all: Vec<_> = flows.iter().filter_map(|flow| figure(flow)).collect();
         all.sort_by(|&a, &b| value(a).total_cmp(&value(b)));
-        let is_cut_off = |flow: &&&Flow| flow.completion.is_none() && !flow.was_stopped;
+        let is_cut_off = |flow: &&&FlowRecord| flow.completion.is_none() && !flow.was_stopped;
         let ranked = all.len() + flows.iter().filter(is_cut_off).count();
         let at =
             |permille: usize| all.get((ranked * permille).div_ceil(1000).checked_sub(1)?).copied();
@@ -56,14 +60,14 @@ pub(crate) struct Times {
 }
 
 impl Times {
-    fn of(flows: &[&Flow]) -> Self {
+    fn of(flows: &[&FlowRecord]) -> Self {
         Self {
             completion_ns: Spread::of(
                 flows,
                 |flow| flow.completion.map(Time::as_nanos),
                 |nanos| nanos as f64,
             ),
-            slowdown: Spread::of(flows, Flow::slowdown, |slowdown| slowdown),
+            slowdown: Spread::of(flows, FlowRecord::slowdown, |slowdown| slowdown),
         }
     }
 }
@@ -104,7 +108,7 @@ pub(crate) struct FlowResult {
 
 impl FlowResult {
     /// All that follows from the flows alone. The `buckets` hold all sizes.
-    pub(super) fn of(flows: &[&Flow], warmup: Time, buckets: &[u64]) -> Self {
+    pub(super) fn of(flows: &[&FlowRecord], warmup: Time, buckets: &[u64]) -> Self {
         let finished = flows.iter().filter(|flow| flow.completion.is_some()).count();
         let mut watched: Vec<_> =
             flows.iter().copied().filter(|flow| flow.start >= warmup).collect();

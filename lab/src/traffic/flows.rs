@@ -1,26 +1,32 @@
 //! The flows of a run: which start when, how long each would take alone, and what became of it.
 
 use std::collections::BTreeMap;
+use std::iter::Cycle;
+use std::ops::Range;
 
 use serde::{Deserialize, Serialize};
-use xorfabric_dataplane::{Census, FlowOrder, FlowReport, add_each};
+use xorfabric_dataplane::{Accounting, FlowReport, FlowSpec, RunSpec, add_each};
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::table::Link;
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
+use xorfabric_proto::wire::flow::HEADERS_LEN;
 use xorfabric_proto::wire::int;
-use xorfabric_proto::wire::reliable::HEADERS_LEN;
-use xorfabric_proto::{HostId, Rate, Time, build};
+use xorfabric_proto::{FlowId, HostId, Rate, Time};
 
-use super::{Counts, FlowResult, Map, Schedule, TrafficResult, fairness};
-use crate::Case;
-use crate::import::Listed;
-use crate::scenario::{Stream, Supply};
+use super::completion::FlowResult;
+use super::intervals::Intervals;
+use super::open_loop::OpenLoop;
+use super::tally::{Counts, TrafficResult, fairness};
+use crate::import::LARGEST_FLOW;
+use crate::map::Map;
+use crate::scenario::{Case, Stream, Supply, decades};
+use crate::workload::{Context, NewFlow, Workload};
 
 /// A host's flows take these source ports in turn.
-const PORTS: std::ops::Range<u32> = 10_000..60_000;
+const PORTS: Range<u16> = 10_000..60_000;
 
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Flow {
+pub(crate) struct FlowRecord {
     pub(crate) stream: u16,
     /// Its hosts, and the adapter of each that it uses.
     pub(crate) ends: [HostId; 2],
@@ -42,7 +48,20 @@ pub(crate) struct Flow {
     pub(super) watched_bytes: u64,
 }
 
-impl Flow {
+impl FlowRecord {
+    /// Returns what the sender's adapter is told of the flow, which has this `id` in a run of `case`.
+    pub(super) fn spec(&self, id: FlowId, case: &Case) -> FlowSpec {
+        let stream = &case.streams[usize::from(self.stream)];
+        FlowSpec {
+            label: self.stream,
+            transport: stream.flows().map_or(0, |flows| flows.transport),
+            entropy: self.port,
+            class: self.class,
+            start: self.start,
+            stop: self.stop,
+            ..FlowSpec::new(id, self.adapters, self.bytes, stream.size as u16)
+        }
+    }
     pub(crate) fn slowdown(&self) -> Option<f64> {
         Some((self.completion?.as_nanos() as f64 / self.ideal?.as_nanos().max(1) as f64).max(1.0))
     }
@@ -77,50 +96,84 @@ fn ideal(links: &[Link], bytes: u64, packet_len: usize, has_int: bool) -> Time {
     Time::nanos((last + fixed) as u64)
 }
 
-/// The flows of the stream with this `index`, with times counted from the start of the traffic.
-fn arrivals(index: usize, stream: &Stream, seed: u64) -> Vec<Listed> {
-    let cdf = match stream.flows().map(|flows| &flows.supply) {
-        None => return Vec::new(),
-        Some(Supply::Drawn(cdf)) => cdf,
-        Some(Supply::Listed(all)) => {
-            let moved = |flow: &Listed| Listed {
-                start: stream.start + flow.start,
-                stop: (stream.start + flow.stop).min(stream.give_up),
-                ..*flow
-            };
-            return all.iter().map(moved).filter(|flow| flow.start < stream.stop).collect();
-        }
-    };
-    let [mut sizes, mut targets] =
-        [2, 3].map(|purpose| Rng::new(seed, &stream.name, u64::MAX - purpose));
-    let mut draw = |ends, start| Listed {
-        ends,
-        class: None,
-        port: None,
-        bytes: cdf.size_at(sizes.fraction()),
-        start,
-        stop: stream.give_up,
-    };
-    if stream.bps.is_some() {
-        return Schedule::of([(index, stream)].into_iter(), seed)
-            .map(|due| draw([due.from, due.to], due.due))
-            .collect();
-    }
-    let senders = stream.senders.iter().filter(|_| stream.start < stream.stop);
-    senders
-        .map(|sender| {
-            draw(
-                [sender.host, sender.target(targets.below(sender.target_count() as u64) as usize)],
-                stream.start,
-            )
-        })
-        .collect()
+/// Gives the flows that workloads start their adapters, their source ports and their FCTs alone.
+pub(super) struct FlowBuilder<'a> {
+    case: &'a Case,
+    map: Map<'a>,
+    /// For each stream, what chooses among a host's adapters.
+    rngs: Vec<Rng>,
+    ports: Vec<Cycle<Range<u16>>>,
 }
 
-/// All flows of a run, in the order of their starts. It depends on the scenario alone.
-pub(crate) struct Workload<'a> {
-    pub(super) case: &'a Case,
-    pub(crate) flows: Vec<Flow>,
+impl<'a> FlowBuilder<'a> {
+    pub(super) fn new(case: &'a Case) -> Self {
+        let map = Map::new(&case.plan);
+        let rngs = case
+            .streams
+            .iter()
+            .map(|stream| Rng::new(case.scenario.seed, &stream.name, u64::MAX - 1));
+        Self { case, rngs: rngs.collect(), ports: vec![PORTS.cycle(); map.host_count()], map }
+    }
+
+    /// Returns why `new` cannot be sent, as the end of a sentence, if it cannot.
+    pub(super) fn refusal(&self, new: &NewFlow) -> Option<String> {
+        let NewFlow { source, destination, bytes, .. } = *new;
+        if source == destination || source.max(destination).index() >= self.map.host_count() {
+            Some(format!("from {source} to {destination}, which are not two hosts of the fabric"))
+        } else if !(1..=LARGEST_FLOW).contains(&bytes) {
+            Some(format!("of {bytes} bytes, not of 1 to {LARGEST_FLOW}"))
+        } else {
+            new.rate.filter(|rate| rate.as_bps() == 0).map(|_| "with a rate of 0".into())
+        }
+    }
+
+    /// Returns the flow that the workload of a `stream` has asked for, sent by this `adapter` if one is given.
+    pub(super) fn build(
+        &mut self,
+        stream: u16,
+        new: &NewFlow,
+        adapter: Option<HostId>,
+    ) -> FlowRecord {
+        let own = &self.case.streams[usize::from(stream)];
+        let ends = [new.source, new.destination];
+        let rng = &mut self.rngs[usize::from(stream)];
+        let adapters = match (new.path, adapter) {
+            (Some((adapters, _)), _) => adapters,
+            (_, Some(adapter)) => {
+                [adapter, self.map.nearest_adapter(adapter, new.destination, rng)]
+            }
+            _ => self.map.adapters_between(ends, rng),
+        };
+        let ideals = self
+            .map
+            .paths(ends)
+            .map(|links| ideal(&links, new.bytes, own.size, self.case.asks_for_int));
+        FlowRecord {
+            ideal: ideals.min(),
+            stream,
+            ends,
+            adapters,
+            class: own.class.or(new.class).unwrap_or(0),
+            port: new.path.map_or_else(|| self.next_port(new.source), |(_, entropy)| entropy),
+            listed_port: new.listed_port,
+            bytes: new.bytes,
+            start: new.start,
+            stop: new.stop.min(own.give_up),
+            completion: None,
+            was_stopped: false,
+            watched_bytes: 0,
+        }
+    }
+
+    fn next_port(&mut self, host: HostId) -> u16 {
+        self.ports[host.index()].next().unwrap_or_default()
+    }
+}
+
+/// The open-loop flows of a run, in the order of their starts. They depend on the scenario alone.
+pub(crate) struct FlowList<'a> {
+    pub(crate) case: &'a Case,
+    pub(crate) flows: Vec<FlowRecord>,
     /// For each stream, the IP bytes that its TCP has received in each interval.
     pub(super) tcp_bytes: Vec<Vec<u64>>,
 }
@@ -133,7 +186,7 @@ pub(crate) struct TcpPart {
     bytes: Vec<Vec<u64>>,
 }
 
-impl<'a> Workload<'a> {
+impl<'a> FlowList<'a> {
     pub(crate) fn tcp_part(&self) -> TcpPart {
         let known = self
             .flows
@@ -156,88 +209,77 @@ impl<'a> Workload<'a> {
     }
 
     pub(crate) fn new(case: &'a Case) -> Self {
-        let (mut map, mut flows, seed) = (Map::new(&case.plan), Vec::new(), case.scenario.seed);
+        let mut builder = FlowBuilder::new(case);
+        let mut flows = Vec::new();
         for (index, stream) in case.streams.iter().enumerate() {
-            let mut rng = Rng::new(seed, &stream.name, u64::MAX - 1);
-            flows.extend(arrivals(index, stream, seed).into_iter().map(|listed| {
-                let Listed { ends, class, port, bytes, start, stop } = listed;
-                let adapters = map.adapters_between(ends, &mut rng);
-                Flow {
-                    stream: index as u16,
-                    ends,
-                    adapters,
-                    class: stream.class.or(class).unwrap_or(0),
-                    port: 0,
-                    listed_port: port,
-                    bytes,
-                    start,
-                    stop,
-                    ideal: map
-                        .paths(ends)
-                        .map(|links| ideal(&links, bytes, stream.size, case.asks_for_int))
-                        .min(),
-                    completion: None,
-                    was_stopped: false,
-                    watched_bytes: 0,
-                }
-            }));
+            // The flows get their numbers once they are sorted. An open-loop workload has no use for those.
+            let add = &mut |new| {
+                flows.push(builder.build(index as u16, &new, None));
+                FlowId(0)
+            };
+            OpenLoop { index, stream, seed: case.scenario.seed }.start(&mut Context {
+                now: stream.start,
+                stop: stream.stop,
+                add,
+            });
         }
         flows.sort_by_key(|flow| flow.start);
-        let mut ports = vec![PORTS.cycle(); map.host_count()];
-        for flow in &mut flows {
-            flow.port = ports[flow.ends[0].index()].next().unwrap_or_default() as u16;
-        }
+        builder.ports.fill(PORTS.cycle());
+        flows.iter_mut().for_each(|flow| flow.port = builder.next_port(flow.ends[0]));
         Self { case, flows, tcp_bytes: vec![Vec::new(); case.streams.len()] }
     }
 
-    pub(super) fn stream(&self, flow: &Flow) -> &'a Stream {
+    pub(super) fn stream(&self, flow: &FlowRecord) -> &'a Stream {
         &self.case.streams[usize::from(flow.stream)]
     }
 
     /// The kernel's congestion control for a flow, if it is TCP.
-    pub(super) fn congestion(&self, flow: &Flow) -> Option<&'a str> {
+    pub(super) fn congestion(&self, flow: &FlowRecord) -> Option<&'a str> {
         self.stream(flow).flows()?.tcp.as_deref()
     }
 
-    /// Those that the adapters send.
-    pub(crate) fn orders(&self) -> Vec<FlowOrder> {
-        let order = |(id, flow): (u32, &Flow)| {
-            let Flow { port, class, bytes, start, stop, .. } = *flow;
-            let packet_len = self.stream(flow).size as u16;
-            build!(FlowOrder {
-                id,
-                label: flow.stream,
-                ends: flow.adapters,
-                port,
-                class,
-                bytes,
-                packet_len,
-                start,
-                stop
-            })
-        };
-        (0..)
-            .zip(&self.flows)
-            .filter(|(_, flow)| self.congestion(flow).is_none())
-            .map(order)
-            .collect()
+    /// Returns the flows that adapters send, which are all but those over TCP.
+    pub(crate) fn specs(&self) -> Vec<FlowSpec> {
+        let reliable = (0..).zip(&self.flows).filter(|(_, flow)| self.congestion(flow).is_none());
+        reliable.map(|(id, flow)| flow.spec(FlowId(id), self.case)).collect()
     }
 
-    /// Takes the adapters' `report`, and replaces the `results` of all streams of flows.
+    /// Returns what the fabric is to measure of the run, in these `intervals`.
+    pub(crate) fn run_spec(&self, intervals: Intervals) -> RunSpec {
+        let Case { scenario, streams, .. } = self.case;
+        let with_workload = (0..).zip(streams).filter(|(_, stream)| stream.has_workload());
+        let workload_labels: Vec<_> = with_workload.map(|(label, _)| label).collect();
+        RunSpec {
+            warmup: scenario.warmup,
+            duration: scenario.duration,
+            labels: streams.len(),
+            has_flows: !workload_labels.is_empty()
+                || self.flows.iter().any(|flow| self.congestion(flow).is_none()),
+            workload_labels,
+            interval: intervals.length,
+            intervals: intervals.count,
+        }
+    }
+
+    /// Takes the flows that workloads have `started` since, and the adapters' `report`. Replaces the `results` of all
+    /// streams of flows, and returns all flows in the order of their starts.
     pub(crate) fn finish(
         mut self,
+        started: Vec<FlowRecord>,
         report: &FlowReport,
-        census: &Census,
+        accounting: &Accounting,
         results: &mut [TrafficResult],
-    ) -> Vec<Flow> {
+    ) -> Vec<FlowRecord> {
+        self.flows.extend(started);
         let (scenario, streams) = (&self.case.scenario, &self.case.streams);
         let is_reliable = |stream: &Stream| stream.flows().is_some_and(|flows| flows.tcp.is_none());
-        for (flow, outcome) in self.flows.iter_mut().zip(&report.outcomes) {
-            if is_reliable(&streams[usize::from(flow.stream)]) {
-                (flow.completion, flow.watched_bytes) =
-                    (outcome.finished.map(|at| at - flow.start), outcome.watched_bytes);
+        for (id, outcome) in &report.outcomes {
+            if let Some(flow) = self.flows.get_mut(id.0 as usize) {
+                flow.completion = flow.completion.or(outcome.finished.map(|at| at - flow.start));
+                flow.watched_bytes = flow.watched_bytes.saturating_add(outcome.watched_bytes);
             }
         }
+        self.flows.sort_by_key(|flow| flow.start);
         let end = scenario.duration + scenario.drain_timeout;
         for flow in &mut self.flows {
             flow.was_stopped = flow.completion.is_none() && flow.stop <= end;
@@ -271,7 +313,15 @@ impl<'a> Workload<'a> {
                 host_rate
                     .map(|rate| bps(bytes) / rate.as_bps() as f64 / stream.source_count() as f64)
             };
-            let packets = report.packets.get(index).filter(|_| is_reliable(stream));
+            let packets =
+                is_reliable(stream).then(|| report.counts.get(index).cloned().unwrap_or_default());
+            let packets = packets.as_ref();
+            let buckets = match flows.supply {
+                Supply::Workload(_) => {
+                    decades(own.iter().map(|flow| flow.bytes).max().unwrap_or(0))
+                }
+                _ => flows.buckets.clone(),
+            };
             let counts = packets.map(|packets| {
                 let (delivered, corrupt, duplicated, reordered) =
                     (packets.delivered, packets.corrupt, packets.duplicated, packets.reordered);
@@ -283,22 +333,22 @@ impl<'a> Workload<'a> {
                     reordered,
                     ..Counts::default()
                 }
-                .settled(census, index)
+                .settled(accounting, index)
             });
             results[index] = TrafficResult {
                 counts,
                 throughput_bps: Some(bps(delivered)),
                 fairness: fairness(&shares),
                 shares,
-                latency_ns: packets.map(|packets| packets.latency_ns),
-                latency_curve: report.curves.get(index).cloned().unwrap_or_default(),
+                latency_ns: packets.map(|packets| packets.latency.distribution()),
+                latency_curve: packets.map(|packets| packets.latency.curve()).unwrap_or_default(),
                 bytes_by_interval: std::mem::take(&mut self.tcp_bytes[index]),
                 flows: Some(FlowResult {
                     offered_load: load(offered),
                     achieved_load: load(delivered),
                     retransmitted: packets.map(|packets| packets.retransmitted),
                     stopped: own.iter().filter(|flow| flow.was_stopped).count(),
-                    ..FlowResult::of(&own, scenario.warmup, &flows.buckets)
+                    ..FlowResult::of(&own, scenario.warmup, &buckets)
                 }),
                 ..TrafficResult::default()
             };

@@ -14,7 +14,7 @@ use xorfabric_deploy::Namespaces;
 use xorfabric_proto::{NodeId, Time};
 
 use super::TrafficResult;
-use super::resident::{Errand, Status};
+use super::resident::{Launch, Status};
 use crate::scenario::Kind;
 use crate::{Case, fabric};
 
@@ -73,7 +73,7 @@ impl Program {
     fn prepare(
         stream: usize,
         span: [Time; 2],
-        errand: &Errand,
+        launch: &Launch,
         namespaces: &Namespaces,
     ) -> io::Result<Self> {
         let (mut ours, theirs) = UnixStream::pair()?;
@@ -84,9 +84,9 @@ impl Program {
             .stdout(Stdio::piped())
             .stderr(Stdio::piped())
             .process_group(0);
-        let mut resident = namespaces.spawn_first(errand.host, command)?;
+        let mut resident = namespaces.spawn_first(launch.host, command)?;
         let outputs = [keep(resident.stdout.take())?, keep(resident.stderr.take())?];
-        let asked = writeln!(ours, "{}", serde_json::to_string(errand)?);
+        let asked = writeln!(ours, "{}", serde_json::to_string(launch)?);
         let mut channel = BufReader::new(ours);
         if !matches!(asked.and_then(|()| channel.read_line(&mut String::new())), Ok(1..)) {
             let [_, errors] = outputs;
@@ -95,7 +95,7 @@ impl Program {
         }
         Ok(Self {
             stream,
-            host: errand.host,
+            host: launch.host,
             span,
             stage: Stage::Waiting,
             resident,
@@ -131,7 +131,7 @@ impl Programs {
         {
             let Kind::Command(words) = &stream.kind else { continue };
             for sender in stream.senders.iter().filter(|sender| namespaces.has(sender.host)) {
-                let errand = Errand {
+                let launch = Launch {
                     host: sender.host.into(),
                     etc: fabric::etc_files(&case.plan.tables).into(),
                     words: words.clone(),
@@ -139,7 +139,7 @@ impl Programs {
                 all.push(Program::prepare(
                     index,
                     [stream.start, stream.stop],
-                    &errand,
+                    &launch,
                     namespaces,
                 )?);
             }

@@ -20,7 +20,7 @@ const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The first line that it reads. It answers with an empty one when it is ready, and starts the program at the next.
 #[derive(Serialize, Deserialize)]
-pub(super) struct Errand {
+pub(super) struct Launch {
     pub(super) host: NodeId,
     pub(super) etc: Vec<(String, String)>,
     pub(super) words: Vec<String>,
@@ -36,16 +36,16 @@ pub fn serve_resident() -> Result<(), Error> {
     }
     let mut channel = UnixStream::from(io::stdin().as_fd().try_clone_to_owned()?);
     let mut lines = BufReader::new(channel.try_clone()?).lines().map_while(Result::ok);
-    let errand: Errand =
+    let launch: Launch =
         serde_json::from_str(&lines.next().unwrap_or_default()).map_err(Error::failed)?;
     // What is mounted outlives its folder.
     let etc = tempfile::tempdir()?;
-    errand.etc.iter().try_for_each(|(name, text)| std::fs::write(etc.path().join(name), text))?;
-    xorfabric_deploy::become_node(errand.host, etc.path())?;
+    launch.etc.iter().try_for_each(|(name, text)| std::fs::write(etc.path().join(name), text))?;
+    xorfabric_deploy::become_node(launch.host, etc.path())?;
     etc.close()?;
     writeln!(channel)?;
 
-    let Some(((program, arguments), _)) = errand.words.split_first().zip(lines.next()) else {
+    let Some(((program, arguments), _)) = launch.words.split_first().zip(lines.next()) else {
         return Ok(());
     };
     let mut path: Vec<_> =

@@ -4,13 +4,13 @@ use std::sync::Arc;
 
 use xorfabric_dataplane::Pick;
 use xorfabric_proto::random::mix;
+use xorfabric_proto::wire::flow::{self, Header};
 use xorfabric_proto::wire::ip::{self, UDP_LEN};
 use xorfabric_proto::wire::original::Original;
-use xorfabric_proto::wire::reliable::{self, Header};
 use xorfabric_proto::{HostId, Rate, address};
 
-use super::{Workload, probe};
-use crate::Case;
+use super::flows::FlowList;
+use crate::{Case, probe};
 
 /// Many traffics together get no more packets followed than so many would, but each gets some.
 const FULL_SHARES: u64 = 5;
@@ -24,14 +24,14 @@ pub(crate) struct Sample {
 }
 
 impl Sample {
-    pub(crate) fn new(case: &Case, workload: &Workload) -> Self {
+    pub(crate) fn new(case: &Case, flow_list: &FlowList) -> Self {
         let (scenario, streams) = (&case.scenario, &case.streams);
         let asked = scenario.report.followed;
         let wanted = (asked.saturating_mul(FULL_SHARES) / streams.len().max(1) as u64)
             .max(LEAST_FOLLOWED)
             .min(asked);
         let mut flow_bytes = vec![0.0; streams.len()];
-        workload
+        flow_list
             .flows
             .iter()
             .for_each(|flow| flow_bytes[usize::from(flow.stream)] += flow.bytes as f64);
@@ -54,6 +54,10 @@ impl Sample {
                     sources * bps / 8.0
                         * on
                         * (stream.stop - stream.start.max(scenario.warmup)).as_secs()
+                }
+                // A workload's flows are not known yet, so its sources are taken to send at full rate.
+                _ if stream.has_workload() => {
+                    sources * fastest.as_bps() as f64 / 8.0 * (stream.stop - stream.start).as_secs()
                 }
                 _ => flow_bytes.min(sources * fastest.as_bps() as f64 / 8.0 * end.as_secs()),
             };
@@ -85,16 +89,16 @@ impl Sample {
 
     pub(crate) fn pick(&self) -> Pick {
         let sample = self.clone();
-        Arc::new(move |packet: &Original| {
+        Pick::By(Arc::new(move |packet: &Original| {
             let ports = packet.ports().filter(|_| packet.protocol == ip::UDP)?;
             let payload = packet.payload.get(UDP_LEN..)?;
-            if ports[1] == reliable::PORT {
-                let (header, _) =
-                    Header::parse_payload(payload).filter(|parsed| parsed.0.is_data())?;
-                return sample.key(header.label.into(), header.flow.into(), header.serial.into());
+            if ports[1] == flow::PORT {
+                let (header, _) = Header::parse_udp_payload(payload)
+                    .filter(|(header, _)| header.kind.is_data())?;
+                return sample.key(header.label.into(), header.flow.0.into(), header.serial.into());
             }
             let from = address::node_at(packet.addresses[0])?.host()?;
             sample.key_of_probe(probe::stream_at(ports)?, from, probe::sequence_of(payload)?)
-        })
+        }))
     }
 }

@@ -6,7 +6,7 @@ use std::collections::BinaryHeap;
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::{HostId, Time};
 
-use super::probe::Probe;
+use crate::probe::Probe;
 use crate::scenario::{Arrivals, Burst, Sender, Stream};
 
 /// One sender of one stream.

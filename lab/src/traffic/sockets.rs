@@ -10,11 +10,10 @@ use rustc_hash::FxHashMap;
 use rustix::event::{PollFd, PollFlags, Timespec, epoll};
 use rustix::net::sockopt;
 use xorfabric_deploy::Namespaces;
-use xorfabric_proto::wire::ipv4::Datagram;
+use xorfabric_proto::wire::udp::Datagram;
 use xorfabric_proto::{HostId, NodeId, Time};
 
-use super::application::{self, Application};
-use super::probe::{self, Probe};
+use crate::probe::{self, Probe};
 use crate::scenario::Stream;
 
 /// Holds half a second of full-size packets at 100 Mbit/s. Memory is used only as it fills.
@@ -25,17 +24,9 @@ const READ_BATCH: usize = 64;
 /// One stream's socket on one host.
 type Place = (usize, HostId);
 
-/// Whom a socket receives for.
-#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(crate) enum Owner {
-    Application,
-    Stream(usize),
-}
-
 pub(crate) struct Sockets {
     senders: FxHashMap<Place, UdpSocket>,
-    /// In order. An application sends by these too.
-    receivers: Vec<((Owner, HostId), UdpSocket)>,
+    receivers: Vec<(Place, UdpSocket)>,
     sizes: Vec<usize>,
     epoll: OwnedFd,
     buffer: Vec<u8>,
@@ -50,22 +41,16 @@ fn bind(address: SocketAddrV4, class: u8) -> io::Result<UdpSocket> {
 }
 
 impl Sockets {
-    pub(crate) fn open(
-        streams: &[Stream],
-        application: Option<&dyn Application>,
-        namespaces: &Namespaces,
-    ) -> io::Result<Self> {
+    pub(crate) fn open(streams: &[Stream], namespaces: &Namespaces) -> io::Result<Self> {
         let (mut sending, mut receiving) = (Vec::new(), BTreeSet::new());
         for (index, stream) in streams.iter().enumerate().filter(|(_, stream)| stream.is_packets())
         {
             for sender in &stream.senders {
                 sending.push((NodeId::from(sender.host), (index, sender.host)));
                 let targets = (0..sender.target_count()).map(|target| sender.target(target));
-                receiving.extend(targets.map(|host| (Owner::Stream(index), host)));
+                receiving.extend(targets.map(|host| (index, host)));
             }
         }
-        let (adapters, class) = application.map(|a| (a.adapters(), a.class())).unwrap_or_default();
-        receiving.extend(adapters.into_iter().map(|host| (Owner::Application, host)));
         sending.retain(|(node, _)| namespaces.has(*node));
         receiving.retain(|(_, host)| namespaces.has(*host));
         let receiving: Vec<_> = receiving.into_iter().map(|p| (NodeId::from(p.1), p)).collect();
@@ -74,15 +59,12 @@ impl Sockets {
             let class = streams[stream].class.unwrap_or(0);
             Ok(((stream, host), bind(probe::source(stream, host), class)?))
         })?;
-        let receivers = namespaces.run(&receiving, |&(owner, host)| {
-            let socket = match owner {
-                Owner::Application => bind(application::socket_of(host), class),
-                Owner::Stream(stream) => bind(probe::destination(stream, host), 0),
-            }?;
+        let receivers = namespaces.run(&receiving, |&(stream, host)| {
+            let socket = bind(probe::destination(stream, host), 0)?;
             // Only the machine's own root may go past `net.core.rmem_max`.
             sockopt::set_socket_recv_buffer_size_force(&socket, RECEIVE_BUFFER)
                 .or_else(|_| sockopt::set_socket_recv_buffer_size(&socket, RECEIVE_BUFFER))?;
-            Ok(((owner, host), socket))
+            Ok(((stream, host), socket))
         })?;
 
         let epoll = epoll::create(epoll::CreateFlags::CLOEXEC)?;
@@ -111,28 +93,21 @@ impl Sockets {
         socket.send_to(payload, probe::destination(probe.stream, probe.to)).is_ok()
     }
 
-    /// The same for an application's datagram between two adapters.
-    pub(crate) fn send_datagram(&self, [from, to]: [HostId; 2], payload: &[u8]) -> bool {
-        let at =
-            self.receivers.binary_search_by_key(&(Owner::Application, from), |socket| socket.0);
-        at.is_ok_and(|at| self.receivers[at].1.send_to(payload, application::socket_of(to)).is_ok())
-    }
-
     /// Shows `take` what has arrived: for whom, the source, the receiver and the payload. Gives
     /// the number of packets.
     pub(crate) fn receive(
         &mut self,
-        mut take: impl FnMut(Owner, Ipv4Addr, HostId, &[u8]),
+        mut take: impl FnMut(usize, Ipv4Addr, HostId, &[u8]),
     ) -> usize {
         let mut events = [MaybeUninit::uninit(); 64];
         let ready = epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()));
         let mut count = 0;
         for event in ready.map_or(&[][..], |(ready, _)| ready) {
-            let ((owner, host), socket) = &self.receivers[{ event.data }.u64() as usize];
+            let ((stream, host), socket) = &self.receivers[{ event.data }.u64() as usize];
             for _ in 0..READ_BATCH {
                 let Ok((len, source)) = socket.recv_from(&mut self.buffer) else { break };
                 if let IpAddr::V4(source) = source.ip() {
-                    take(*owner, source, *host, &self.buffer[..len]);
+                    take(*stream, source, *host, &self.buffer[..len]);
                 }
                 count += 1;
             }

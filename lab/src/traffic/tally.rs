@@ -6,16 +6,16 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize, Serializer};
-use xorfabric_dataplane::{Census, Distribution, Recorder, add_each};
-use xorfabric_proto::wire::ipv4::Datagram;
+use xorfabric_dataplane::{Accounting, Distribution, Recorder, add_each};
+use xorfabric_proto::wire::udp::Datagram;
 use xorfabric_proto::{HostId, Time, address};
 
-use super::probe::Probe;
-use super::saturation::Backlog;
+use super::backlog::Backlog;
 use super::{Ended, FlowResult, Sample, Seen};
 use crate::journey::Tail;
-use crate::run::Intervals;
+use crate::probe::Probe;
 use crate::scenario::Stream;
+use crate::traffic::Intervals;
 
 /// The result of one traffic. What the kernel's TCP or a program hides is absent.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
@@ -92,8 +92,8 @@ pub(crate) struct Counts {
 
 impl Counts {
     /// Works out the rest, given what the fabric refused and still holds of this `stream`.
-    pub(super) fn settled(self, census: &Census, stream: usize) -> Self {
-        let (refused, stuck) = (census.refused[stream], census.inside[stream]);
+    pub(super) fn settled(self, accounting: &Accounting, stream: usize) -> Self {
+        let (refused, stuck) = (accounting.refused[stream], accounting.in_flight[stream]);
         let sent = self.offered.saturating_sub(refused);
         Self { refused, sent, stuck, lost: sent.saturating_sub(self.delivered + stuck), ..self }
     }
@@ -255,13 +255,13 @@ impl Tally {
     }
 
     /// The result of each stream, given what the fabric refused and still holds.
-    pub(crate) fn finish(self, census: &Census) -> Vec<TrafficResult> {
+    pub(crate) fn finish(self, accounting: &Accounting) -> Vec<TrafficResult> {
         let seconds = (self.window.end - self.window.start).as_secs();
         let result = |(index, tally): (usize, StreamTally)| {
             let bps = |packets: u64| (packets * tally.size as u64 * 8) as f64 / seconds;
             let shares: Vec<_> = tally.in_window.values().copied().map(bps).collect();
             TrafficResult {
-                counts: Some(tally.counts.settled(census, index)),
+                counts: Some(tally.counts.settled(accounting, index)),
                 throughput_bps: Some(bps(tally.in_window.values().sum())),
                 fairness: fairness(&shares),
                 shares,
@@ -278,7 +278,6 @@ impl Tally {
 
 #[cfg(test)]
 mod tests {
-    use xorfabric_proto::build;
 
     use super::*;
     use crate::scenario::testing::streams;
@@ -298,7 +297,10 @@ mod tests {
             payload[40] ^= u8::from(sequence == 5);
             tally.receive(Time::millis(at), 0, address::of_host(from), to, &payload);
         }
-        let result = tally.finish(&build!(Census { refused: vec![1], inside: vec![1] })).remove(0);
+        let mut accounting = Accounting::default();
+        accounting.refused.push(1);
+        accounting.in_flight.push(1);
+        let result = tally.finish(&accounting).remove(0);
         let (found, latency) = (result.counts.unwrap(), result.latency_ns.unwrap());
         assert_eq!(
             (found.offered, found.sent, found.delivered, found.lost, found.stuck),

@@ -21,9 +21,9 @@ use xorfabric_deploy::Namespaces;
 use xorfabric_proto::{NodeId, Time, address};
 
 use super::flows::ip_bytes;
-use super::{Flow, Workload};
+use super::{FlowList, FlowRecord};
 use crate::Error;
-use crate::run::Intervals;
+use crate::traffic::Intervals;
 
 /// Each class has a listener of its own, so that its answers go in that class.
 const FIRST_PORT: u16 = 9000;
@@ -40,14 +40,14 @@ enum Role {
 }
 
 /// How well the thread that plays TCP kept up.
-pub(crate) struct Punctuality {
+pub(crate) struct Lateness {
     /// How long after they were due the flows after the warm-up were started.
     pub(crate) lateness: Recorder,
     pub(crate) stalls: StallLog,
 }
 
 pub(crate) struct Tcp<'a, 'b> {
-    workload: &'a mut Workload<'b>,
+    flow_list: &'a mut FlowList<'b>,
     namespaces: &'a Namespaces,
     epoll: OwnedFd,
     /// By descriptor.
@@ -62,7 +62,7 @@ pub(crate) struct Tcp<'a, 'b> {
     intervals: Intervals,
 }
 
-fn listener_of(flow: &Flow) -> SocketAddr {
+fn listener_of(flow: &FlowRecord) -> SocketAddr {
     (address::of_host(flow.adapters[1]), FIRST_PORT + u16::from(flow.class)).into()
 }
 
@@ -78,11 +78,11 @@ fn socket(class: u8, congestion: Option<&str>) -> io::Result<Socket> {
 impl<'a, 'b> Tcp<'a, 'b> {
     /// Opens the listeners, and tries each congestion control.
     pub(crate) fn open(
-        workload: &'a mut Workload<'b>,
+        flow_list: &'a mut FlowList<'b>,
         namespaces: &'a Namespaces,
     ) -> Result<Self, Error> {
         let all =
-            || workload.flows.iter().filter_map(|flow| Some((flow, workload.congestion(flow)?)));
+            || flow_list.flows.iter().filter_map(|flow| Some((flow, flow_list.congestion(flow)?)));
         for name in all().map(|(_, name)| name).collect::<BTreeSet<_>>() {
             namespaces
                 .run(&Vec::from_iter(namespaces.nodes().last().map(|host| (host, ()))), |()| {
@@ -114,19 +114,19 @@ impl<'a, 'b> Tcp<'a, 'b> {
         });
         let epoll =
             epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::during("watch sockets"))?;
-        let is_guest = |(_, flow): &(_, &Flow)| {
-            workload.congestion(flow).is_some()
+        let is_guest = |(_, flow): &(_, &FlowRecord)| {
+            flow_list.congestion(flow).is_some()
                 && flow.adapters.map(|end| namespaces.has(end)) == [false, true]
         };
-        let ends = |flow: &Flow| {
+        let ends = |flow: &FlowRecord| {
             [(address::of_host(flow.adapters[0]), flow.port).into(), listener_of(flow)]
         };
-        let guests = workload.flows.iter().enumerate().filter(is_guest);
+        let guests = flow_list.flows.iter().enumerate().filter(is_guest);
         let connecting: BTreeSet<_> = guests.map(|(number, flow)| (ends(flow), number)).collect();
         let mut tcp = Self {
             has_guests: !connecting.is_empty(),
-            intervals: Intervals::of(workload.case),
-            workload,
+            intervals: Intervals::of(flow_list.case),
+            flow_list,
             namespaces,
             epoll,
             sockets: FxHashMap::default(),
@@ -149,14 +149,14 @@ impl<'a, 'b> Tcp<'a, 'b> {
 
     /// Plays all flows from `origin` on, until they have ended or it is told to `stop`. It says when those that start
     /// here `have_ended`. The thread is left in some host.
-    pub(crate) fn play(
+    pub(crate) fn generate(
         mut self,
         origin: Instant,
         [stop, have_ended]: [&AtomicBool; 2],
-    ) -> io::Result<Punctuality> {
+    ) -> io::Result<Lateness> {
         let _ = rustix::thread::set_current_timer_slack(1.try_into().ok());
-        let flows = self.workload.flows.iter().enumerate().filter(|(_, flow)| {
-            self.workload.congestion(flow).is_some() && self.namespaces.has(flow.adapters[0])
+        let flows = self.flow_list.flows.iter().enumerate().filter(|(_, flow)| {
+            self.flow_list.congestion(flow).is_some() && self.namespaces.has(flow.adapters[0])
         });
         let mut due = flows
             .map(|(number, flow)| (flow.start, number))
@@ -184,7 +184,7 @@ impl<'a, 'b> Tcp<'a, 'b> {
             let woke_at = now();
             stalls.record(wake_at, woke_at);
             while let Some((start, number)) = due.next_if(|next| next.0 <= now()) {
-                if start >= self.workload.case.scenario.warmup {
+                if start >= self.flow_list.case.scenario.warmup {
                     lateness.record((now() - start).as_nanos());
                 }
                 stalls.record(start, now());
@@ -202,14 +202,14 @@ impl<'a, 'b> Tcp<'a, 'b> {
         self.sockets
             .values()
             .for_each(|(socket, _)| _ = socket.set_linger(Some(std::time::Duration::ZERO)));
-        Ok(Punctuality { lateness, stalls })
+        Ok(Lateness { lateness, stalls })
     }
 
     fn connect(&mut self, number: usize) -> io::Result<()> {
-        let flow = self.workload.flows[number];
+        let flow = self.flow_list.flows[number];
         self.namespaces.enter(flow.adapters[0].into())?;
         let (socket, own) = (
-            socket(flow.class, self.workload.congestion(&flow))?,
+            socket(flow.class, self.flow_list.congestion(&flow))?,
             address::of_host(flow.adapters[0]),
         );
         // Its own port gives it the same path in every run.
@@ -232,7 +232,7 @@ impl<'a, 'b> Tcp<'a, 'b> {
     /// Does one step for a socket that is ready. A connection that fails leaves its flow unfinished.
     fn serve(&mut self, descriptor: i32, now: Time) -> io::Result<()> {
         let Some((socket, role)) = self.sockets.get_mut(&descriptor) else { return Ok(()) };
-        let (case, flows) = (self.workload.case, &mut self.workload.flows);
+        let (case, flows) = (self.flow_list.case, &mut self.flow_list.flows);
         let has_ended = match role {
             Role::Listener => {
                 let (accepted, from) = match socket.accept() {
@@ -286,7 +286,7 @@ impl<'a, 'b> Tcp<'a, 'b> {
                 let (flow, bytes) =
                     (&mut flows[*number], ip_bytes(*taken, mtu) - ip_bytes(before, mtu));
                 self.intervals.add(
-                    &mut self.workload.tcp_bytes[usize::from(flow.stream)],
+                    &mut self.flow_list.tcp_bytes[usize::from(flow.stream)],
                     now,
                     bytes,
                 );

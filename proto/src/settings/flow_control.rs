@@ -7,7 +7,6 @@ use crate::{Bytes, Time};
 /// What a router does when its buffers fill.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct FlowControl {
     /// The mechanism.
     pub kind: FlowControlKind,
@@ -45,7 +44,6 @@ pub struct FlowControl {
     Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema,
 )]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum FlowControlKind {
     /// Priority flow control, IEEE 802.1Qbb.
     #[default]
@@ -61,7 +59,6 @@ pub enum FlowControlKind {
 /// How the lossless lanes of a port share its buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Sharing {
     /// Each lane has a small reserve, and draws on a pool beyond that.
     Dynamic,
@@ -74,7 +71,6 @@ pub enum Sharing {
     Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema,
 )]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum PauseEncoding {
     /// MAC control frames.
     #[default]
@@ -86,7 +82,6 @@ pub enum PauseEncoding {
 /// The settings of F-PFC.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct FinePfc {
     /// The backlog at which it holds an ingress port's lane.
     pub target: Option<Bytes>,
@@ -106,7 +101,6 @@ impl FinePfc {
 )]
 #[serde(try_from = "Word", into = "String")]
 #[schemars(with = "String")]
-#[non_exhaustive]
 pub enum Watchdog {
     /// A lane may be blocked for ever.
     #[default]

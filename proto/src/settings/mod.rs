@@ -4,6 +4,7 @@
 
 mod flow_control;
 
+use std::collections::BTreeMap;
 use std::net::SocketAddr;
 use std::num::NonZero;
 
@@ -12,23 +13,51 @@ use serde::{Deserialize, Serialize};
 pub use self::flow_control::{
     FinePfc, FlowControl, FlowControlKind, PauseEncoding, Sharing, Watchdog,
 };
-use crate::faults::Condition;
-pub use crate::rate::RateControl;
+use crate::condition::Condition;
+use crate::mechanism::Keys;
 use crate::{Bytes, Rate, Time};
+
+/// The keys of the registered mechanisms of one section, by name. The reader of a scenario fills these in.
+pub type MechanismKeys = BTreeMap<String, Keys>;
+
+/// Settings that have passed their checks, and have every default filled in that holds for the whole fabric.
+/// Unlike the input that they were made from, they cannot be changed.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+#[serde(transparent)]
+pub struct Resolved<T>(T);
+
+impl<T> Resolved<T> {
+    /// Seals `settings`. Only the code that has resolved them calls this.
+    pub fn seal(settings: T) -> Self {
+        Self(settings)
+    }
+
+    /// Returns the settings as input, which resolves to the same settings again.
+    pub fn into_input(self) -> T {
+        self.0
+    }
+}
+
+impl<T> std::ops::Deref for Resolved<T> {
+    type Target = T;
+
+    fn deref(&self) -> &T {
+        &self.0
+    }
+}
 
 /// Everything that the control daemon needs to plan a fabric.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Settings {
     /// Seeds the choice among equal paths, and the links' jitter and loss.
     pub seed: u64,
     /// The threads among which the routers are split. Zero counts as one.
     pub threads: usize,
-    /// Whether the fabric runs on the wall clock, which some defaults depend on.
-    pub is_live: bool,
+    /// The lag of the engine, if the fabric runs on the wall clock. Some defaults depend on that.
+    pub live: Option<EngineLag>,
     /// Whether each router is a process of its own.
     #[serde(default)]
-    pub is_apart: bool,
+    pub is_multi_process: bool,
     /// The frames that may then wait in the kernel for each port.
     #[serde(default)]
     pub ring: Option<usize>,
@@ -50,6 +79,12 @@ pub struct Settings {
     pub repair: Repair,
     /// `[reliable]`
     pub reliable: Reliable,
+    /// `[transport]`, with a table for each registered transport that a traffic uses.
+    #[serde(skip_deserializing)]
+    pub transport: MechanismKeys,
+    /// `[queue]`
+    #[serde(default)]
+    pub queue: Queue,
     /// `[telemetry]`
     pub telemetry: Telemetry,
     /// `[broadcast]`
@@ -62,7 +97,6 @@ pub struct Settings {
 /// The shape of the fabric, and what its links are like.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct Topology {
     /// The name of the shape.
     pub kind: String,
@@ -138,7 +172,6 @@ pub(crate) fn as_number<S: serde::Serializer>(
 /// One `[[topology.link]]`. Its values hold in both directions.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct Link {
     /// The names of the two nodes.
     pub ends: Vec<String>,
@@ -163,7 +196,6 @@ pub struct Link {
 /// The hosts' adapters.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct Adapter {
     /// IP bytes that may wait for each destination and class.
     pub buffer: Bytes,
@@ -182,7 +214,6 @@ impl Default for Adapter {
 /// How paths are chosen.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct Routing {
     /// The name of the algorithm, or `auto`.
     pub algorithm: String,
@@ -207,6 +238,10 @@ pub struct Routing {
     pub hello_misses: u8,
     /// From a node's noticing a fault until the daemon acts on it.
     pub reaction: Option<Time>,
+    /// The keys of registered algorithms.
+    #[serde(flatten, skip_deserializing)]
+    #[schemars(skip)]
+    pub keys: MechanismKeys,
 }
 
 impl Default for Routing {
@@ -223,6 +258,7 @@ impl Default for Routing {
             hello: None,
             hello_misses: 4,
             reaction: None,
+            keys: MechanismKeys::new(),
         }
     }
 }
@@ -230,7 +266,6 @@ impl Default for Routing {
 /// What an adaptive choice is made for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Granularity {
     /// The packets of a flow up to its next silence, which so keep their order.
     Flowlet,
@@ -241,7 +276,6 @@ pub enum Granularity {
 /// One `[[fault]]`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct Fault {
     /// The names of the ends of the link that it hits.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -258,7 +292,6 @@ pub struct Fault {
 /// How routers mark packets as congested (RFC 3168).
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct Ecn {
     /// Whether they do.
     pub marking: Option<bool>,
@@ -273,10 +306,45 @@ pub struct Ecn {
     pub probability: Option<f64>,
 }
 
+/// The adapters' congestion control.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct RateControl {
+    /// The name of the algorithm, or `none`.
+    pub algorithm: String,
+    /// The base RTT by which the algorithm's defaults are scaled.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub round_trip: Option<Time>,
+    /// The keys of the algorithms.
+    #[serde(flatten, skip_deserializing)]
+    #[schemars(skip)]
+    pub keys: MechanismKeys,
+}
+
+impl Default for RateControl {
+    fn default() -> Self {
+        Self { algorithm: "none".into(), round_trip: None, keys: MechanismKeys::new() }
+    }
+}
+
+/// How links serve their queues.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(default, deny_unknown_fields, expecting = "a table")]
+pub struct Queue {
+    /// The classes that have strict priority, highest first. The others share what is left.
+    pub priority: Vec<u8>,
+    /// The name of a registered queue policy for all router ports.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub policy: Option<String>,
+    /// The keys of the policies.
+    #[serde(flatten, skip_deserializing)]
+    #[schemars(skip)]
+    pub keys: MechanismKeys,
+}
+
 /// How congested queues are drained.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct Coding {
     /// The mechanism.
     pub drain: Drain,
@@ -293,7 +361,6 @@ pub struct Coding {
     Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema,
 )]
 #[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
 pub enum Drain {
     /// At the rate of its link only.
     #[default]
@@ -309,7 +376,6 @@ pub enum Drain {
 /// End-to-end repair of lost packets.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct Repair {
     /// What ends a segment.
     pub segment: Segment,
@@ -319,7 +385,6 @@ pub struct Repair {
 
 /// What ends a segment of repair. It is written `off`, `dynamic`, or as a number.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Segment {
     /// There is no repair.
     #[default]
@@ -377,7 +442,6 @@ impl<'de> Deserialize<'de> for Segment {
 /// The reliable transport of flows.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct Reliable {
     /// The IP bytes that a flow may have unacknowledged. Without it there is no limit.
     pub window: Option<Bytes>,
@@ -388,7 +452,6 @@ pub struct Reliable {
 /// In-band network telemetry.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct Telemetry {
     /// Whether packets carry INT.
     pub int: bool,
@@ -410,7 +473,6 @@ impl Default for Telemetry {
 /// What broadcast trees are told of the topology.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct Broadcast {
     /// The levels, slowest first. With none, they are found from the links.
     pub level: Vec<Level>,
@@ -419,7 +481,6 @@ pub struct Broadcast {
 /// One `[[broadcast.level]]`.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
-#[non_exhaustive]
 pub struct Level {
     /// What results call it.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -433,7 +494,6 @@ pub struct Level {
     Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema,
 )]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Backend {
     /// AF_XDP, or AF_PACKET if that is not available.
     #[default]
@@ -442,4 +502,15 @@ pub enum Backend {
     AfXdp,
     /// AF_PACKET.
     AfPacket,
+}
+
+/// How far a live engine may let its nodes fall out of step. Planning adds headroom for that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct EngineLag {
+    /// The most by which the engine advances before it reads the frames between its nodes.
+    pub step: Time,
+    /// The most by which the clock of one thread may run ahead of another's.
+    pub thread_lead: Time,
+    /// The most time that the engine replays after a stall.
+    pub catch_up: Time,
 }

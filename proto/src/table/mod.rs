@@ -6,23 +6,16 @@ mod verify;
 use serde::{Deserialize, Serialize};
 
 pub use self::paths::{PathProfile, PathRange, PathTable};
-use crate::congestion::{Buffers, FinePfc, Marking};
+use crate::congestion::{Buffers, FinePfc, Marking, Path, RateControl};
 use crate::faults::{Conditions, Fault, LinkId, Links};
+use crate::mechanism::Chosen;
 use crate::random::mix;
 use crate::routes::Routes;
-use crate::settings::{Drain, FlowControlKind, PauseEncoding};
+use crate::settings::{Drain, EngineLag, FlowControlKind, PauseEncoding};
 use crate::spans::PortCoding;
+pub use crate::wire::int::Int;
 use crate::wire::{ethernet, int, ipv6, pfc};
-use crate::{Bytes, HostId, LanePlan, LaneSet, NodeId, PortId, Rate, RouterId, Time, rate};
-
-/// The most by which a live engine advances before it reads the frames between its nodes.
-pub const ENGINE_STEP: Time = Time::micros(20);
-
-/// The most by which the fabric's clock of one thread may run ahead of another's.
-pub const THREAD_LEAD: Time = Time::micros(100);
-
-/// The most time that a live engine replays after a stall. At 100 Mbit/s, its frames fit a default socket buffer.
-pub const LONGEST_CATCH_UP: Time = Time::millis(10);
+use crate::{Bytes, HostId, LanePlan, LaneSet, NodeId, PortId, Rate, RouterId, Time};
 
 /// The most frames that a link sends at once, and that are read from a socket at once.
 pub const LONGEST_BURST: usize = 64;
@@ -36,7 +29,6 @@ pub const RECOVERY_WEIGHT: u64 = 32;
 
 /// The tables of a whole fabric.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Tables {
     /// What holds for every node.
     pub common: Common,
@@ -71,12 +63,10 @@ impl Tables {
     /// The most by which a live engine may hand over a frame between these nodes later than their
     /// link delivered it, on the fabric's clock. A simulation is never late.
     pub fn handover_delay(&self, a: NodeId, b: NodeId) -> Time {
-        if !self.common.is_live {
-            Time::ZERO
-        } else if self.thread_of(a) == self.thread_of(b) {
-            ENGINE_STEP
-        } else {
-            ENGINE_STEP + THREAD_LEAD
+        match self.common.live {
+            None => Time::ZERO,
+            Some(lag) if self.thread_of(a) == self.thread_of(b) => lag.step,
+            Some(lag) => lag.step + lag.thread_lead,
         }
     }
 
@@ -115,12 +105,11 @@ impl Tables {
 
 /// What holds for every node of a fabric.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Common {
     /// The scenario's seed.
     pub seed: u64,
-    /// Whether the fabric runs on the wall clock.
-    pub is_live: bool,
+    /// The lag of the engine, if the fabric runs on the wall clock.
+    pub live: Option<EngineLag>,
     /// The number of hosts.
     pub host_count: usize,
     /// The largest IP packet that a host may send.
@@ -133,6 +122,12 @@ pub struct Common {
     pub detour_room: usize,
     /// The priorities.
     pub lanes: LanePlan,
+    /// The classes that links serve with strict priority, highest first. The others share what is left.
+    pub priority: Vec<u8>,
+    /// The queue policy of each router port, if the scenario has chosen one.
+    pub queue_policy: Option<Chosen>,
+    /// The transports besides go-back-N, which has the number 0. These have the numbers from 1 on.
+    pub transports: Vec<Chosen>,
     /// How a router picks among its choices.
     pub steering: Steering,
     /// The restoring of order at the last adapter, if it is on.
@@ -154,7 +149,7 @@ pub struct Common {
     pub watchdog: Option<Time>,
 
     /// The adapters' rate control, if it is on.
-    pub rate_control: Option<rate::Table>,
+    pub rate_control: Option<RateControl>,
     /// The most by which an adapter's clock is ahead of the fabric's.
     pub clock_offset: Time,
     /// IP bytes that an adapter queues for each destination and class.
@@ -208,7 +203,7 @@ impl Common {
     }
 
     /// Whether each router is a process of its own.
-    pub fn is_apart(&self) -> bool {
+    pub fn is_multi_process(&self) -> bool {
         self.ring.is_some()
     }
 
@@ -230,7 +225,6 @@ impl Common {
 
 /// How a router picks among its choices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Steering {
     /// By what.
     pub selection: Selection,
@@ -246,7 +240,6 @@ pub struct Steering {
 
 /// How the last adapter restores the order of packets that took different paths.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Reordering {
     /// The most bytes of frames that one adapter holds.
     pub buffer: Bytes,
@@ -257,7 +250,6 @@ pub struct Reordering {
 /// What decides among the choices of one role.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-#[non_exhaustive]
 pub enum Selection {
     /// The flow's hash, even if that link has failed.
     #[default]
@@ -281,7 +273,6 @@ impl Selection {
 
 /// How a link that has fallen silent is found.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Hellos {
     /// The time between two on a link that carries nothing else.
     pub interval: Time,
@@ -305,18 +296,6 @@ impl Hellos {
     }
 }
 
-/// How packets carry INT.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Int {
-    /// The UDP destination port that marks it.
-    pub udp_port: u16,
-    /// The most routers that may add their words.
-    pub max_hops: u8,
-    /// Whether each adds its link's [meter](int::Meter) too.
-    pub has_meters: bool,
-}
-
 impl Int {
     /// The bytes that each router adds.
     #[inline(always)]
@@ -327,7 +306,6 @@ impl Int {
 
 /// When and how routers drain a queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Coding {
     /// How the pieces of a group are made.
     pub drain: Drain,
@@ -347,7 +325,6 @@ pub struct Coding {
 
 /// How adapters repair lost packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Repair {
     /// The most delay that it may add to a dynamic segment.
     pub budget: Time,
@@ -374,7 +351,6 @@ impl Repair {
 
 /// How adapters send flows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Reliable {
     /// The IP bytes that a flow may have unacknowledged, if that is limited.
     pub window: Option<Bytes>,
@@ -394,7 +370,6 @@ impl Reliable {
 
 /// The table of one router.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct RouterTable {
     /// Its ports.
     pub ports: Vec<PortTable>,
@@ -406,7 +381,6 @@ pub struct RouterTable {
 
 /// One port, and the link behind it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct PortTable {
     /// The node at the other end.
     pub peer: NodeId,
@@ -435,9 +409,15 @@ pub struct PortTable {
     pub decoder_reserve: Bytes,
 }
 
+impl PortTable {
+    /// Returns the port of a `link` to `peer`, before planning has given it buffers and mechanisms.
+    pub fn new(peer: NodeId, peer_port: PortId, link: Link) -> Self {
+        Self { peer, peer_port, link, ..Self::default() }
+    }
+}
+
 /// What a link does to frames.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Link {
     /// The longest packet, not counting what INT and coding add within a fabric.
     pub mtu: usize,
@@ -457,19 +437,23 @@ pub struct Link {
 
 impl Default for Link {
     fn default() -> Self {
+        Self::new(1500, Rate::UNLIMITED, Time::ZERO)
+    }
+}
+
+impl Link {
+    /// Returns a link with no jitter and no loss, and with the same delay in both directions.
+    pub fn new(mtu: usize, rate: Rate, delay: Time) -> Self {
         Self {
-            mtu: 1500,
-            rate: Rate::UNLIMITED,
-            delay: Time::ZERO,
+            mtu,
+            rate,
+            delay,
             return_delay: None,
             jitter: Time::ZERO,
             loss: 0.0,
             loss_control: false,
         }
     }
-}
-
-impl Link {
     /// The rate that a stream of `max_frame` frames reaches: finite even if the link is not paced.
     pub fn top_rate(&self, max_frame: usize) -> Rate {
         let unpaced = ethernet::wire_len(max_frame) * 8_000_000_000 / UNPACED_FRAME_GAP.as_nanos();
@@ -515,5 +499,16 @@ impl Link {
     /// The longest time from the first bit of such a frame being sent to its last bit arriving.
     pub fn longest_crossing(&self, len: usize) -> Time {
         self.frame_time(len) + self.delay + self.jitter
+    }
+}
+
+impl RateControl {
+    /// Returns a path for each of the [base RTTs](crate::table::PathTable::round_trips) of the adapter with this `port`.
+    pub fn paths_of(&self, port: &PortTable) -> Vec<Path> {
+        let path = |own: Time| {
+            let base_rtt = self.base_rtt.unwrap_or(own.min(Self::LONGEST_BASE_RTT));
+            Path::new(port.link.nominal_rate(), base_rtt, self.frame)
+        };
+        port.paths.round_trips().into_iter().map(path).collect()
     }
 }

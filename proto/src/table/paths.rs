@@ -11,7 +11,6 @@ use crate::{HostId, Time};
 /// No time is less than that of the longest path over the topology's usual links. So the hosts of a
 /// uniform fabric all have the same settings, and an unusual link changes only the pairs that use it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct PathProfile {
     /// The base RTT of the quickest path: a full frame there, and the shortest frame back.
     pub round_trip: Time,
@@ -25,7 +24,6 @@ pub struct PathProfile {
 
 /// Consecutive hosts to which the paths are alike.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct PathRange {
     /// The numbers of the hosts.
     pub hosts: Range<usize>,
@@ -35,7 +33,6 @@ pub struct PathRange {
 
 /// The paths from one adapter to all hosts.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct PathTable {
     /// The profile of every host that is in no range.
     pub usual: PathProfile,

@@ -52,10 +52,8 @@ impl Tables {
             settings.packets.is_none_or(|count| count <= repair::MAX_PACKETS)
                 && settings.longest_packet.saturating_add(repair::MAX_OVERHEAD) <= common.fabric_mtu
         });
-        let rates_fit = common.rate_control.as_ref().is_none_or(|table| {
-            self.adapters.iter().all(|port| table.sources(&table.paths_of(port)).is_some())
-                && common.host_mtu.saturating_add(shim::LEN) <= common.fabric_mtu
-        });
+        let rates_fit = common.rate_control.is_none()
+            || common.host_mtu.saturating_add(shim::LEN) <= common.fabric_mtu;
         let order_fits = common.reordering.is_none()
             || common.host_mtu.saturating_add(order::LEN) <= common.fabric_mtu;
         (coding_fits

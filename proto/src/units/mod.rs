@@ -8,10 +8,9 @@ use std::fmt;
 use std::marker::PhantomData;
 use std::str::FromStr;
 
-use serde::de;
-
 pub use bytes::Bytes;
 pub use rate::Rate;
+use serde::de;
 pub use time::Time;
 
 /// Splits `1.5 Gbit` into 1.5 and `Gbit`.
@@ -131,9 +130,10 @@ serde_as_text!(Time, "a time with its unit (ns, us, ms, s, min) such as \"10us\"
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+
     use super::*;
     use crate::wire::testing::seeded;
-    use proptest::prelude::*;
 
     #[test]
     fn reads_what_people_write() {

@@ -10,18 +10,13 @@ use super::int::{HOP_LEN, Hop};
 use super::own::{ACK, CODED, FOLLOWER, MARKER, PREFIX_LEN, PROBE, RECOVERY, SETTLE, VERSION};
 use crate::settings::Drain;
 use crate::spans::SpanId;
+pub use crate::spans::{MAX_PATHS, MAX_SPAN_TURNS, MAX_TURNS};
 use crate::{Lane, LaneSet, PortId, RouterId};
 
 /// The most packets in a segment.
 pub const MAX_SEGMENT: usize = 32;
 /// The most packets in any other group.
 pub const MAX_GROUP: usize = 8;
-/// The most decoding paths around a span.
-pub const MAX_PATHS: usize = 4;
-/// The most turns in a course.
-pub const MAX_TURNS: usize = 15;
-/// The most in that of a coded frame.
-pub const MAX_SPAN_TURNS: usize = 3;
 /// A turn can name the ports below this one.
 pub const PORT_LIMIT: usize = 1 << 13;
 /// The most that messages add to the packet they carry, beyond the INT of the routers that it rides past.
@@ -94,7 +89,6 @@ struct RawAck {
 
 /// How a message leaves one router on its way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Turn {
     /// The port, below [`PORT_LIMIT`].
     pub port: PortId,
@@ -112,7 +106,6 @@ impl Turn {
 
 /// The place of one frame in its group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Piece {
     /// Where the group was made, and where it is decoded.
     pub span: SpanId,
@@ -138,7 +131,6 @@ pub struct Piece {
 
 /// What a frame on a decoding path learns and tells of it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Route {
     /// The path's number among its span's, below [`MAX_PATHS`].
     pub path: u8,
@@ -150,7 +142,6 @@ pub struct Route {
 
 /// What a decoder has seen of one span. Each says all that is known, so a lost one does no harm.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Ack {
     /// For each path, the `sequence` and `spare_kbps` of the newest frame on it.
     pub paths: [(u32, u32); MAX_PATHS],
@@ -164,7 +155,6 @@ pub struct Ack {
 
 /// One message.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Message {
     /// The piece of a group that takes the span.
     Coded(Piece),
@@ -189,7 +179,6 @@ pub enum Message {
 
 /// A message that has been read, and how far it has come.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Envelope {
     /// The message.
     pub message: Message,
@@ -203,9 +192,12 @@ impl Envelope {
     /// Reads a frame's payload. The packet that the message carries is then known to be there.
     #[inline]
     pub fn parse(payload: &[u8]) -> Option<Self> {
-        let (&[VERSION, kind, course], rest) = payload.split_first_chunk()? else { return None };
-        let (turns, body) = <[U16]>::ref_from_prefix_with_elems(rest, (course >> 4).into()).ok()?;
-        let next = turns.get(usize::from(course & 15)..)?.first().map(|turn| {
+        let (&[VERSION, kind, source_route], rest) = payload.split_first_chunk()? else {
+            return None;
+        };
+        let (turns, body) =
+            <[U16]>::ref_from_prefix_with_elems(rest, (source_route >> 4).into()).ok()?;
+        let next = turns.get(usize::from(source_route & 15)..)?.first().map(|turn| {
             let turn = usize::from(turn.get());
             Turn::new(PortId::new(turn % PORT_LIMIT), Lane::new(turn / PORT_LIMIT))
         });
@@ -331,23 +323,23 @@ impl Message {
         }
     }
 
-    /// Writes the header at the start of `payload`, with a `course` of up to [`MAX_TURNS`].
+    /// Writes the header at the start of `payload`, with a `source_route` of up to [`MAX_TURNS`].
     #[inline]
-    pub fn emit(&self, course: &[Turn], payload: &mut [u8]) {
-        let (start, body) = payload.split_at_mut(body_start(course.len()));
+    pub fn emit(&self, source_route: &[Turn], payload: &mut [u8]) {
+        let (start, body) = payload.split_at_mut(body_start(source_route.len()));
         let (prefix, turns) = start.split_at_mut(body_start(0));
-        for (place, turn) in turns.as_chunks_mut().0.iter_mut().zip(course) {
+        for (place, turn) in turns.as_chunks_mut().0.iter_mut().zip(source_route) {
             *place = ((turn.lane.index() * PORT_LIMIT + turn.port.index()) as u16).to_be_bytes();
         }
         let mut put = |kind: u8, first: &[u8], second: &[u8]| {
-            prefix.copy_from_slice(&[VERSION, kind, (course.len() as u8) << 4]);
+            prefix.copy_from_slice(&[VERSION, kind, (source_route.len() as u8) << 4]);
             body[..first.len()].copy_from_slice(first);
             body[first.len()..][..second.len()].copy_from_slice(second);
         };
         match *self {
             Self::Coded(piece) => {
                 put(CODED, piece.raw().as_bytes(), &[]);
-                body[size_of::<RawPiece>()..][..self.stamps_len(course.len())].fill(0);
+                body[size_of::<RawPiece>()..][..self.stamps_len(source_route.len())].fill(0);
             }
             Self::Recovery(route, piece) => {
                 put(RECOVERY, route.raw().as_bytes(), piece.raw().as_bytes());
@@ -457,8 +449,8 @@ impl Route {
     /// they are.
     #[inline]
     pub fn limit_spare(payload: &mut [u8], kbps: u32) {
-        if let [VERSION, RECOVERY | PROBE, course, ..] = *payload
-            && let Some(body) = payload.get_mut(body_start((course >> 4).into())..)
+        if let [VERSION, RECOVERY | PROBE, source_route, ..] = *payload
+            && let Some(body) = payload.get_mut(body_start((source_route >> 4).into())..)
             && let Ok((raw, _)) = RawRoute::mut_from_prefix(body)
         {
             raw.spare_kbps = raw.spare_kbps.get().min(kbps).into();
@@ -479,7 +471,7 @@ mod tests {
     use super::*;
     use crate::wire::testing::{damaged, seeded};
 
-    fn course() -> [Turn; 2] {
+    fn source_route() -> [Turn; 2] {
         [Turn::new(PortId::new(5), Lane::new(1)), Turn::new(PortId::new(0x1234), Lane::new(0))]
     }
 
@@ -513,7 +505,7 @@ mod tests {
 
     fn bytes(message: &Message) -> Vec<u8> {
         let mut payload = vec![0; message.header_len(2) + message.packet_len().unwrap_or(0)];
-        message.emit(&course(), &mut payload);
+        message.emit(&source_route(), &mut payload);
         payload
     }
 
@@ -521,7 +513,7 @@ mod tests {
     fn every_message_survives_the_wire_and_no_prefix_of_it_does() {
         for message in examples() {
             let mut payload = bytes(&message);
-            for next in course().map(Some).into_iter().chain([None]) {
+            for next in source_route().map(Some).into_iter().chain([None]) {
                 assert_eq!(Envelope::parse(&payload), Some(Envelope { message, turns: 2, next }));
                 assert!((0..payload.len()).all(|len| Envelope::parse(&payload[..len]).is_none()));
                 Envelope::take_turn(&mut payload);
@@ -533,10 +525,10 @@ mod tests {
 
     #[test]
     fn a_recovery_packet_has_the_documented_layout() {
-        let course = [1, 2, 0x20, 0x20, 5, 0x12, 0x34];
+        let source_route = [1, 2, 0x20, 0x20, 5, 0x12, 0x34];
         let route = [3, 0, 0, 0, 77, 0, 1, 0x86, 0xa0];
         let piece = [0, 2, 0, 3, 6, 1, 1, 2, 3, 4, 0b1_1110, 4, 2, 0, 5];
-        assert_eq!(bytes(&examples()[1]), [&course[..], &route, &piece, &[0; 5]].concat());
+        assert_eq!(bytes(&examples()[1]), [&source_route[..], &route, &piece, &[0; 5]].concat());
     }
 
     #[test]

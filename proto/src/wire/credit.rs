@@ -14,7 +14,6 @@ type RawCounts = [U32; 2];
 
 /// What one end of a link says of both directions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Credits {
     /// Whether the sender wants such a frame back at once.
     pub asks: bool,

@@ -55,7 +55,6 @@ pub fn vlan(frame: &[u8]) -> u16 {
 
 /// What follows the addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Header {
     /// The tag's priority, if there is a tag.
     pub lane: Option<Lane>,
@@ -100,10 +99,14 @@ pub fn emit_tagged(frame: &mut [u8], lane: Lane, ether_type: u16) {
     frame[ADDRESSES_LEN..TAGGED_LEN].copy_from_slice(&[0x81, 0x00, tag, 0, a, b]);
 }
 
+/// The address of every pause frame.
+pub const PAUSE_DESTINATION: Mac = [0x01, 0x80, 0xc2, 0x00, 0x00, 0x01];
+
 #[cfg(test)]
 mod tests {
-    use super::*;
     use pnet_packet::vlan::VlanPacket;
+
+    use super::*;
 
     #[test]
     fn another_parser_reads_our_tag() {

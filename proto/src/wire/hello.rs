@@ -14,7 +14,6 @@ const ACCEPTS: u8 = 8;
 
 /// One hello. After the prefix it has a byte of flags, one of lanes, and then perhaps a card.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Hello {
     /// Whether the sender wants one back at once.
     pub asks: bool,
@@ -23,19 +22,18 @@ pub struct Hello {
     /// The lanes that the sender has paused. Any other resumes, in case that has been lost.
     pub paused: LaneSet,
     /// Who the sender is, if it is a process of its own.
-    pub card: Option<Card>,
+    pub identity: Option<RouterIdentity>,
 }
 
 /// What a router says of itself to a neighbour.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Card {
+pub struct RouterIdentity {
     /// Its name.
     pub router: RouterId,
     /// A hash of the fabric's tables.
     pub fabric: u64,
     /// A number that it draws each time it starts. It is never 0.
-    pub life: u64,
+    pub incarnation: u64,
     /// The life of the receiver that it has last heard from, or 0.
     pub knows: u64,
     /// Whether it has found nothing wrong with that one, and all trials have come.
@@ -44,10 +42,10 @@ pub struct Card {
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
-struct RawCard {
+struct RawIdentity {
     router: U16,
     fabric: U64,
-    life: U64,
+    incarnation: U64,
     knows: U64,
 }
 
@@ -55,19 +53,20 @@ impl Hello {
     /// Reads a frame's payload.
     pub fn parse(payload: &[u8]) -> Option<Self> {
         let (&[flags, paused], rest) = own::body(own::HELLO, payload)?.split_first_chunk()?;
-        let card = |(raw, _): (RawCard, _)| Card {
+        let identity = |(raw, _): (RawIdentity, _)| RouterIdentity {
             router: RouterId::new(raw.router.get().into()),
             fabric: raw.fabric.get(),
-            life: raw.life.get(),
+            incarnation: raw.incarnation.get(),
             knows: raw.knows.get(),
             accepts: flags & ACCEPTS != 0,
         };
-        let card = (flags & HAS_CARD != 0).then(|| RawCard::read_from_prefix(rest).map(card));
+        let identity =
+            (flags & HAS_CARD != 0).then(|| RawIdentity::read_from_prefix(rest).map(identity));
         Some(Self {
             asks: flags & ASKS != 0,
             is_deaf: flags & DEAF != 0,
             paused: LaneSet::from_bits(paused),
-            card: card.transpose().ok()?,
+            identity: identity.transpose().ok()?,
         })
     }
 
@@ -76,11 +75,13 @@ impl Hello {
         own::emit_prefix(own::HELLO, payload);
         payload[PREFIX_LEN] = (ASKS * u8::from(self.asks)) | (DEAF * u8::from(self.is_deaf));
         payload[PREFIX_LEN + 1] = self.paused.bits();
-        if let Some(Card { router, fabric, life, knows, accepts }) = self.card {
+        if let Some(RouterIdentity { router, fabric, incarnation, knows, accepts }) = self.identity
+        {
             payload[PREFIX_LEN] |= HAS_CARD | (ACCEPTS * u8::from(accepts));
-            let [fabric, life, knows] = [fabric, life, knows].map(U64::new);
-            let raw = RawCard { router: U16::new(router.index() as u16), fabric, life, knows };
-            payload[PREFIX_LEN + 2..][..size_of::<RawCard>()].copy_from_slice(raw.as_bytes());
+            let [fabric, incarnation, knows] = [fabric, incarnation, knows].map(U64::new);
+            let raw =
+                RawIdentity { router: U16::new(router.index() as u16), fabric, incarnation, knows };
+            payload[PREFIX_LEN + 2..][..size_of::<RawIdentity>()].copy_from_slice(raw.as_bytes());
         }
     }
 }
@@ -103,7 +104,7 @@ mod tests {
     fn reads_what_it_wrote_and_nothing_else() {
         for (asks, is_deaf, flags) in [(false, false, 0), (true, false, 1), (true, true, 3)] {
             let (hello, mut payload) =
-                (Hello { asks, is_deaf, paused: LaneSet::from_bits(9), card: None }, [0; 4]);
+                (Hello { asks, is_deaf, paused: LaneSet::from_bits(9), identity: None }, [0; 4]);
             hello.emit(&mut payload);
             assert_eq!((payload, Hello::parse(&payload)), ([1, 7, flags, 9], Some(hello)));
         }
@@ -116,8 +117,15 @@ mod tests {
 
     #[test]
     fn a_card_is_read_only_in_full() {
-        let card = Card { router: RouterId::new(258), fabric: 3, life: 4, knows: 5, accepts: true };
-        let (hello, mut payload) = (Hello { card: Some(card), ..Hello::default() }, [0; 30]);
+        let identity = RouterIdentity {
+            router: RouterId::new(258),
+            fabric: 3,
+            incarnation: 4,
+            knows: 5,
+            accepts: true,
+        };
+        let (hello, mut payload) =
+            (Hello { identity: Some(identity), ..Hello::default() }, [0; 30]);
         hello.emit(&mut payload);
         assert_eq!(payload[..6], [1, 7, 12, 0, 1, 2]);
         assert_eq!([payload[13], payload[21], payload[29]], [3, 4, 5]);

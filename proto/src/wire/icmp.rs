@@ -14,7 +14,6 @@ const LONGEST_V4_ERROR: usize = 576;
 
 /// Why a packet was not delivered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Problem {
     /// Its TTL ran out.
     TimeExceeded,

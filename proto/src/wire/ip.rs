@@ -16,7 +16,6 @@ pub const TCP: u8 = 6;
 
 /// A packet whose header has passed its checks.
 #[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
 pub enum Packet<'a> {
     /// Version 4.
     V4(ipv4::Packet<'a>),
@@ -216,7 +215,7 @@ pub fn decrement_ttl(packet: &mut [u8]) {
 /// The ECN field (RFC 3168) of a packet that does not take part.
 pub const NOT_ECT: u8 = 0;
 /// That of one that does.
-pub(crate) const ECT: u8 = 2;
+pub const ECT: u8 = 2;
 /// That of one that has met congestion.
 pub const CE: u8 = 3;
 

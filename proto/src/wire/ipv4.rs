@@ -3,7 +3,6 @@
 use std::net::Ipv4Addr;
 
 use super::checksum;
-use super::ip::{self, Header, UDP, UDP_LEN};
 
 /// The length of a header without options.
 pub(crate) const MIN_HEADER_LEN: usize = 20;
@@ -124,33 +123,6 @@ pub fn peek_destination(packet: &[u8]) -> Option<Ipv4Addr> {
     packet.get(16..)?.first_chunk().map(|&octets| Ipv4Addr::from(octets))
 }
 
-/// The headers of a UDP datagram with DF set and no UDP checksum.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Datagram {
-    /// The source address and port.
-    pub source: (u32, u16),
-    /// The destination address and port.
-    pub destination: (u32, u16),
-    /// The top three bits of the DSCP.
-    pub class: u8,
-    /// The time to live.
-    pub ttl: u8,
-}
-
-impl Datagram {
-    /// The length of both headers.
-    pub const LEN: usize = MIN_HEADER_LEN + UDP_LEN;
-
-    /// Writes the headers of a datagram that fills `packet`.
-    pub fn emit(&self, packet: &mut [u8]) {
-        let addresses =
-            [self.source.0, self.destination.0].map(|bits| Ipv4Addr::from_bits(bits).into());
-        let header = Header { addresses, protocol: UDP, class: self.class, ttl: self.ttl };
-        ip::emit_udp(header.emit(packet), self.source.1, self.destination.1);
-    }
-}
-
 /// Takes one from the TTL of a parsed packet, which must not be zero.
 #[inline(always)]
 pub(super) fn decrement_ttl(packet: &mut [u8]) {
@@ -195,10 +167,12 @@ pub(super) fn set_word(bytes: &mut [u8], at: usize, value: u16) {
 
 #[cfg(test)]
 pub(crate) mod tests {
-    use super::*;
-    use crate::wire::testing::{damaged, seeded};
     use pnet_packet::ipv4::{self as theirs, Ipv4Packet};
     use proptest::prelude::*;
+
+    use super::*;
+    use crate::wire::testing::{damaged, seeded};
+    use crate::wire::udp::Datagram;
 
     pub(crate) fn datagram(source: u32, port: u16, len: usize) -> Vec<u8> {
         let mut packet: Vec<u8> = (0..len).map(|i| i as u8).collect();

@@ -7,6 +7,7 @@ mod checksum;
 pub mod coding;
 pub mod credit;
 pub mod ethernet;
+pub mod flow;
 pub mod fragment;
 pub mod hello;
 pub mod icmp;
@@ -23,9 +24,9 @@ pub mod own;
 pub mod pfc;
 pub mod progress;
 pub mod rate;
-pub mod reliable;
 pub mod repair;
 pub mod report;
+pub mod udp;
 
 #[cfg(test)]
 pub(crate) mod testing {

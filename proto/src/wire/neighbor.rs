@@ -29,7 +29,6 @@ const SOLICITED_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0
 
 /// A question for an address's MAC, or an answer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Message {
     /// Whether it asks.
     pub is_question: bool,

@@ -19,8 +19,7 @@ const NONSTANDARD_TIME: u32 = 1 << 31;
 
 /// Why a packet's options keep it from being forwarded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Objection {
+pub enum OptionError {
     /// The byte at this offset is impossible.
     Malformed(u8),
     /// It chooses its own route, which RFC 7126 section 4.3 advises against allowing.
@@ -28,18 +27,18 @@ pub enum Objection {
 }
 
 /// The place of the first option from `at` on, or the offset of a length that does not fit.
-fn next_option(header: &[u8], at: usize) -> Result<Option<Range<usize>>, Objection> {
+fn next_option(header: &[u8], at: usize) -> Result<Option<Range<usize>>, OptionError> {
     let start = (at..header.len()).find(|&at| header[at] != NO_OPERATION);
     let Some(start) = start.filter(|&at| header[at] != END) else { return Ok(None) };
     match header.get(start + 1).map(|&len| start + usize::from(len)) {
         Some(end) if (start + 2..=header.len()).contains(&end) => Ok(Some(start..end)),
-        _ => Err(Objection::Malformed((start + 1).min(header.len() - 1) as u8)),
+        _ => Err(OptionError::Malformed((start + 1).min(header.len() - 1) as u8)),
     }
 }
 
 /// Checks the options of a parsed packet that a router forwards, and adds the router's `address`
 /// and the time in `millis` where they ask for it. After an objection the packet is unchanged.
-pub fn process(packet: &mut [u8], address: Ipv4Addr, millis: u32) -> Result<(), Objection> {
+pub fn process(packet: &mut [u8], address: Ipv4Addr, millis: u32) -> Result<(), OptionError> {
     let original = &packet[..ip::header_len(packet)];
     let mut copy = [0; 60];
     let header = &mut copy[..original.len()];
@@ -49,14 +48,14 @@ pub fn process(packet: &mut [u8], address: Ipv4Addr, millis: u32) -> Result<(), 
     while let Some(place) = next_option(header, at)? {
         let option = &mut header[place.clone()];
         let outcome = match option[0] {
-            LOOSE_SOURCE_ROUTE | STRICT_SOURCE_ROUTE => return Err(Objection::SourceRoute),
+            LOOSE_SOURCE_ROUTE | STRICT_SOURCE_ROUTE => return Err(OptionError::SourceRoute),
             RECORD_ROUTE => room(option, 3, 4).map(|room| {
                 room.into_iter().for_each(|at| record(option, at, &[address.octets()]));
             }),
             TIMESTAMP => timestamp(option, address, millis),
             _ => Ok(()),
         };
-        outcome.map_err(|offset| Objection::Malformed(place.start as u8 + offset))?;
+        outcome.map_err(|offset| OptionError::Malformed(place.start as u8 + offset))?;
         at = place.end;
     }
     ipv4::seal(header);
@@ -65,7 +64,7 @@ pub fn process(packet: &mut [u8], address: Ipv4Addr, millis: u32) -> Result<(), 
 }
 
 /// What [`process`] would object to in a parsed packet of either version.
-pub fn check(packet: &[u8]) -> Result<(), Objection> {
+pub fn check(packet: &[u8]) -> Result<(), OptionError> {
     let (len, mut copy) = (ip::header_len(packet), [0; 60]);
     copy[..len].copy_from_slice(&packet[..len]);
     if packet[0] >> 4 == 4 { process(&mut copy, Ipv4Addr::UNSPECIFIED, 0) } else { Ok(()) }
@@ -136,7 +135,7 @@ pub(super) mod tests {
         packet
     }
 
-    fn processed(options: &[u8]) -> Result<Vec<u8>, Objection> {
+    fn processed(options: &[u8]) -> Result<Vec<u8>, OptionError> {
         let mut packet = with_options(options, 80);
         let outcome = process(&mut packet, Ipv4Addr::new(9, 8, 7, 6), 5);
         assert!(ipv4::Packet::parse(&packet).is_some());
@@ -162,11 +161,11 @@ pub(super) mod tests {
     #[test]
     fn an_objection_points_at_its_cause() {
         for (options, objection) in [
-            ([1, 131, 3, 4], Objection::SourceRoute),
-            ([148, 5, 0, 0], Objection::Malformed(21)),
-            ([1, 1, 1, 148], Objection::Malformed(23)),
-            ([7, 4, 4, 0], Objection::Malformed(22)),
-            ([68, 4, 5, 0xf0], Objection::Malformed(23)),
+            ([1, 131, 3, 4], OptionError::SourceRoute),
+            ([148, 5, 0, 0], OptionError::Malformed(21)),
+            ([1, 1, 1, 148], OptionError::Malformed(23)),
+            ([7, 4, 4, 0], OptionError::Malformed(22)),
+            ([68, 4, 5, 0xf0], OptionError::Malformed(23)),
         ] {
             assert_eq!(processed(&options), Err(objection));
         }

@@ -11,7 +11,6 @@ use crate::table::{Common, Int};
 
 /// What of a packet stays the same all the way.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Original<'a> {
     /// Its source and destination.
     pub addresses: [IpAddr; 2],
@@ -25,14 +24,14 @@ pub struct Original<'a> {
 
 /// What may have been put into a packet.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Dress {
+pub struct Encapsulation {
     int: Option<Int>,
     has_rate_shim: bool,
     has_order_shim: bool,
     has_repair_shim: bool,
 }
 
-impl Dress {
+impl Encapsulation {
     /// That of packets between the nodes of a fabric. The default is that of packets at a host.
     pub fn of(common: &Common) -> Self {
         Self {
@@ -44,7 +43,7 @@ impl Dress {
     }
 }
 
-impl Dress {
+impl Encapsulation {
     /// Returns the protocol and the bytes that follow a packet's INT and its shim of rate control.
     /// Returns `None` for the feedback of rate control.
     fn peel_outer<'a>(self, packet: &Packet<'a>) -> Option<(u8, &'a [u8])> {
@@ -89,10 +88,10 @@ impl Dress {
 
 impl<'a> Original<'a> {
     /// Reads an IP packet. `None` also for the feedback and the repair packets of adapters.
-    pub fn parse(bytes: &'a [u8], dress: Dress) -> Option<Self> {
+    pub fn parse(bytes: &'a [u8], encapsulation: Encapsulation) -> Option<Self> {
         let packet = Packet::parse(bytes)?;
-        let (mut protocol, mut payload) = dress.peel(&packet)?;
-        if dress.has_repair_shim && protocol == repair::PROTOCOL {
+        let (mut protocol, mut payload) = encapsulation.peel(&packet)?;
+        if encapsulation.has_repair_shim && protocol == repair::PROTOCOL {
             (protocol, payload) =
                 (repair::inner_protocol(payload)?, payload.get(repair::SHIM_LEN..)?);
         }

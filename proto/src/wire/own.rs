@@ -1,7 +1,6 @@
 //! What all messages under our own EtherType start with: a version, and one of these kinds.
 
 use super::ethernet::{self, Header, Mac, TAGGED_LEN, UNTAGGED_LEN};
-use super::pfc;
 
 /// Where all that is for the next node only is sent: a local group address. Unlike the reserved one of a pause, it
 /// passes the bridges that join virtual machines.
@@ -48,5 +47,5 @@ pub fn link_message(frame: &[u8]) -> Option<&[u8]> {
 /// Whether a frame of any kind is for the next node only, and so holds no host's packet.
 #[inline]
 pub fn is_for_next_node(frame: &[u8]) -> bool {
-    matches!(frame.first_chunk(), Some(&(NEXT_NODE | pfc::DESTINATION)))
+    matches!(frame.first_chunk(), Some(&(NEXT_NODE | ethernet::PAUSE_DESTINATION)))
 }

@@ -8,8 +8,6 @@ use super::own;
 use crate::settings::PauseEncoding;
 use crate::{Lane, LaneSet};
 
-/// The address of every pause frame.
-pub const DESTINATION: Mac = [0x01, 0x80, 0xc2, 0x00, 0x00, 0x01];
 /// The unit of a pause: 512 bit times.
 pub(crate) const QUANTUM_BYTES: u64 = 64;
 const OPCODE: u16 = 0x0101;
@@ -24,7 +22,6 @@ struct Raw {
 
 /// A request to pause or resume some lanes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Pause {
     /// The lanes that the frame speaks of.
     pub lanes: LaneSet,
@@ -47,7 +44,7 @@ impl Pause {
     pub fn of_frame(frame: &[u8]) -> Option<Self> {
         let header = Header::parse(frame).filter(|header| header.lane.is_none())?;
         match header.ether_type {
-            ethernet::MAC_CONTROL if frame.starts_with(&DESTINATION) => {
+            ethernet::MAC_CONTROL if frame.starts_with(&ethernet::PAUSE_DESTINATION) => {
                 Self::parse(&frame[UNTAGGED_LEN..])
             }
             ethernet::XORFABRIC if frame.starts_with(&own::NEXT_NODE) => {
@@ -71,7 +68,9 @@ impl Pause {
         };
         frame.fill(0);
         let (destination, ether_type, start) = match encoding {
-            PauseEncoding::Ieee => (DESTINATION, ethernet::MAC_CONTROL, UNTAGGED_LEN),
+            PauseEncoding::Ieee => {
+                (ethernet::PAUSE_DESTINATION, ethernet::MAC_CONTROL, UNTAGGED_LEN)
+            }
             PauseEncoding::Private => {
                 own::emit_prefix(own::PAUSE, &mut frame[UNTAGGED_LEN..]);
                 (own::NEXT_NODE, ethernet::XORFABRIC, UNTAGGED_LEN + own::PREFIX_LEN)

@@ -5,7 +5,6 @@ use crate::{Lane, LaneSet};
 
 /// One such message. After the prefix it has a byte of lanes, and one for each of the eight.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Progress {
     /// The lanes that are blocked for a real backlog.
     pub lanes: LaneSet,

@@ -5,6 +5,7 @@
 //! IP | INT | this shim | repair's shim | the original payload
 //! ```
 
+use smallvec::SmallVec;
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -23,7 +24,7 @@ pub const MAX_LINKS: usize = 32;
 const IS_FEEDBACK: u8 = 0x80;
 /// In a shim it asks for feedback, and in feedback it tells of a mark.
 const SIGNAL: u8 = 0x40;
-const IS_ALONE: u8 = 0x20;
+
 const ECN: u8 = 3;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -80,12 +81,10 @@ impl Stamp {
 
 /// What a shim says of its packet, and feedback repeats.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Ticket {
     /// The hash by which routers choose.
     pub flow_hash: u16,
-    /// Whether that flow has a rate or window to itself.
-    pub is_alone: bool,
+
     /// The host whose adapter wrote it.
     pub host: HostId,
     /// When the packet left its source.
@@ -103,7 +102,7 @@ impl Ticket {
         let [a, b, c, d, e] = raw.stamp;
         let ticket = Self {
             flow_hash: raw.flow_hash.get(),
-            is_alone: raw.flags & IS_ALONE != 0,
+
             host: HostId::new(raw.host.get().into()),
             stamp: Stamp(u64::from_be_bytes([0, 0, 0, a, b, c, d, e])),
             sequence: raw.sequence.get(),
@@ -115,7 +114,7 @@ impl Ticket {
     fn raw(&self, flags: u8, protocol: u8, ttl: u8) -> Raw {
         let [_, _, _, stamp @ ..] = self.stamp.0.to_be_bytes();
         let (flow_hash, host) = (self.flow_hash.into(), (self.host.index() as u16).into());
-        let flags = flags | (IS_ALONE * u8::from(self.is_alone));
+
         Raw { flow_hash, flags, protocol, host, ttl, stamp, sequence: self.sequence.into() }
     }
 }
@@ -141,7 +140,6 @@ pub fn inner_protocol(payload: &[u8]) -> Option<u8> {
 
 /// The shim on a host's packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Shim {
     /// Which packet it is.
     pub ticket: Ticket,
@@ -199,7 +197,6 @@ pub fn remove(packet: &mut [u8]) -> usize {
 
 /// What INT said of one link that a packet left by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct LinkReport {
     /// Its router and port.
     pub id: u32,
@@ -218,57 +215,84 @@ impl LinkReport {
     }
 }
 
-/// What a destination tells a source of one packet. After a header like the shim's come 4 bytes of
-/// deviation, or the number of the flow if that is alone, and 16 for each link.
+/// What a receiver has measured of one packet. It follows the header of the shim's feedback, or of a flow's ACK:
+/// 4 bytes of queueing delay, and 16 for each link.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Measurement {
+    /// By how much the packet took longer than the quickest like it. The field saturates at 4.29 s.
+    pub queueing_delay: Time,
+    /// What INT said of the packet's links.
+    pub links: SmallVec<[LinkReport; MAX_LINKS]>,
+}
+
+impl Measurement {
+    /// Returns the bytes that a measurement of so many `links` takes.
+    pub fn len_with(links: usize) -> usize {
+        size_of::<U32>() + links * size_of::<RawLink>()
+    }
+
+    /// Reads the measurement that fills `bytes`.
+    #[inline]
+    pub fn parse(bytes: &[u8]) -> Option<Self> {
+        let (delay, rest) = U32::read_from_prefix(bytes).ok()?;
+        let links = <[RawLink]>::ref_from_bytes(rest).ok()?.iter().filter_map(|link| {
+            let meter = Meter::parse(&link.meter)?;
+            Some(LinkReport { id: link.id.get(), queue_bytes: link.queue_bytes.get(), meter })
+        });
+        Some(Self {
+            queueing_delay: Time::nanos(delay.get().into()),
+            links: links.take(MAX_LINKS).collect(),
+        })
+    }
+
+    /// Fills `bytes` with the queueing delay and as many links as fit.
+    pub fn emit(&self, bytes: &mut [u8]) {
+        let delay = u32::try_from(self.queueing_delay.as_nanos()).unwrap_or(u32::MAX);
+        let (start, rest) = bytes.split_at_mut(size_of::<U32>());
+        start.copy_from_slice(&delay.to_be_bytes());
+        for (link, place) in self.links.iter().zip(rest.chunks_mut(size_of::<RawLink>())) {
+            let meter = Meter::bytes(Some(link.meter));
+            let raw = RawLink { id: link.id.into(), queue_bytes: link.queue_bytes.into(), meter };
+            place.copy_from_slice(raw.as_bytes());
+        }
+    }
+}
+
+/// The ACK or CNP for a packet with the shim. Its header is like the shim's, and a [`Measurement`] follows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Feedback {
-    /// That of the packet, but with the destination as its host. Unless its flow is alone, it has a hash of its own.
+    /// The packet's ticket, but with the receiver as its host, and with a hash of both hosts.
     pub ticket: Ticket,
-    /// Whether the packet was marked as congested.
+    /// Whether the packet had an ECN mark.
     pub is_marked: bool,
-    /// By how much it took longer than the quickest like it. The field saturates at 4.29 s.
-    pub deviation: Time,
-    /// The number of the packet's reliable flow, if that has a rate or window to itself.
-    pub flow: Option<u32>,
 }
 
 impl Feedback {
-    /// The length of its packet with so many `links`.
+    /// Returns the length of a feedback packet with so many `links`.
     pub fn packet_len(links: usize) -> usize {
-        ipv4::MIN_HEADER_LEN + LEN + size_of::<U32>() + links * size_of::<RawLink>()
+        ipv4::MIN_HEADER_LEN + LEN + Measurement::len_with(links)
     }
 
-    /// Reads it, and its links.
+    /// Reads a feedback packet.
     #[inline]
-    pub fn parse<'a>(
-        packet: &Packet<'a>,
-    ) -> Option<(Self, impl Iterator<Item = LinkReport> + use<'a>)> {
+    pub fn parse(packet: &Packet) -> Option<(Self, Measurement)> {
         let (ticket, raw, rest) = Ticket::parse(packet).filter(|_| is_feedback(packet))?;
-        let (word, rest) = U32::read_from_prefix(rest).ok()?;
-        let links = <[RawLink]>::ref_from_bytes(rest).ok()?.iter().filter_map(|link| {
-            let (id, queue_bytes) = (link.id.get(), link.queue_bytes.get());
-            Some(LinkReport { id, queue_bytes, meter: Meter::parse(&link.meter)? })
-        });
-        let flow = ticket.is_alone.then_some(word.get());
-        let deviation = if ticket.is_alone { Time::ZERO } else { Time::nanos(word.get().into()) };
-        Some((Self { ticket, is_marked: raw.flags & SIGNAL != 0, deviation, flow }, links))
+        Some((Self { ticket, is_marked: raw.flags & SIGNAL != 0 }, Measurement::parse(rest)?))
     }
 
     /// Fills `packet`, of [`Self::packet_len`] bytes, which goes `to` a host.
-    pub fn emit(&self, to: HostId, [class, ttl]: [u8; 2], links: &[LinkReport], packet: &mut [u8]) {
+    pub fn emit(
+        &self,
+        to: HostId,
+        [class, ttl]: [u8; 2],
+        measurement: &Measurement,
+        packet: &mut [u8],
+    ) {
         let addresses = [self.ticket.host, to].map(|host| address::of_host(host).into());
         let payload = Header { addresses, protocol: PROTOCOL, class, ttl }.emit(packet);
         let flags = IS_FEEDBACK | (SIGNAL * u8::from(self.is_marked));
-        let deviation = u32::try_from(self.deviation.as_nanos()).unwrap_or(u32::MAX);
-        let (start, rest) = payload.split_at_mut(LEN + size_of::<U32>());
-        start[..LEN].copy_from_slice(self.ticket.raw(flags, 0, 0).as_bytes());
-        start[LEN..].copy_from_slice(&self.flow.unwrap_or(deviation).to_be_bytes());
-        for (link, place) in links.iter().zip(rest.chunks_mut(size_of::<RawLink>())) {
-            let (id, queue_bytes) = (link.id.into(), link.queue_bytes.into());
-            let raw = RawLink { id, queue_bytes, meter: Meter::bytes(Some(link.meter)) };
-            place.copy_from_slice(raw.as_bytes());
-        }
+        payload[..LEN].copy_from_slice(self.ticket.raw(flags, 0, 0).as_bytes());
+        measurement.emit(&mut payload[LEN..]);
     }
 }
 
@@ -282,7 +306,7 @@ mod tests {
 
     const TICKET: Ticket = Ticket {
         flow_hash: 0xc102,
-        is_alone: false,
+
         host: HostId::new(0x0304),
         stamp: Stamp(0x05_0607_0809),
         sequence: 0x0a0b_0c0d,
@@ -295,14 +319,15 @@ mod tests {
         buffer
     }
 
-    fn feedback() -> (Feedback, [LinkReport; 2], Vec<u8>) {
-        let feedback =
-            Feedback { ticket: TICKET, is_marked: true, deviation: Time::micros(3), flow: None };
+    fn feedback() -> (Feedback, Measurement, Vec<u8>) {
+        let feedback = Feedback { ticket: TICKET, is_marked: true };
         let meter = Meter::new(Rate::bps(1 << 30), 800, 80);
-        let links = [7, 9].map(|id| LinkReport { id, queue_bytes: 1500, meter });
+        let links =
+            [7, 9].map(|id| LinkReport { id, queue_bytes: 1500, meter }).into_iter().collect();
+        let measurement = Measurement { queueing_delay: Time::micros(3), links };
         let mut packet = vec![0; Feedback::packet_len(2)];
-        feedback.emit(HostId::new(1), [3, 64], &links, &mut packet);
-        (feedback, links, packet)
+        feedback.emit(HostId::new(1), [3, 64], &measurement, &mut packet);
+        (feedback, measurement, packet)
     }
 
     #[test]
@@ -325,10 +350,12 @@ mod tests {
 
     #[test]
     fn feedback_is_read_as_it_was_written_and_is_no_shim() {
-        let (feedback, links, mut bytes) = feedback();
+        let (feedback, measurement, mut bytes) = feedback();
         let packet = Packet::parse(&bytes).unwrap();
-        let (read, read_links) = Feedback::parse(&packet).unwrap();
-        assert!(read == feedback && read_links.eq(links) && Shim::parse(&packet).is_none());
+        assert_eq!(
+            (Feedback::parse(&packet), Shim::parse(&packet)),
+            (Some((feedback, measurement)), None)
+        );
         assert_eq!((packet.class(), remove(&mut bytes)), (3, 0));
     }
 
@@ -351,7 +378,7 @@ mod tests {
                 prop_assert!(Packet::parse(&shimmed[LEN..]).is_some());
             }
             let links = Packet::parse(&feedback).as_ref().and_then(Feedback::parse);
-            prop_assert!(links.map_or(0, |(_, links)| links.count()) <= 2);
+            prop_assert!(links.map_or(0, |(_, read)| read.links.len()) <= 2);
         }
     }
 }

@@ -42,7 +42,6 @@ struct Raw {
 
 /// What a packet is to its segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Part {
     /// A host's packet, with this place among them.
     Data {
@@ -62,7 +61,6 @@ pub enum Part {
 
 /// Where a packet belongs.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Place {
     /// The hash of its flow, by which routers choose.
     pub flow_hash: u16,
@@ -77,7 +75,6 @@ pub struct Place {
 
 /// One shim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-#[non_exhaustive]
 pub enum Shim {
     /// On a packet of a segment.
     Packet(Place, Part),

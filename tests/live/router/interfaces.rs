@@ -56,9 +56,9 @@ fn interrupts_are_deferred_only_for_the_loan_and_only_through_the_right_sysfs() 
     let shell = Process(start_until(command.arg("echo mounted; exec sleep 60"), "mounted"));
     bed.router.inside(|| {
         let found = Interface::all().unwrap().into_iter().find(|one| one.name == "in0");
-        let mut loan = found.unwrap().borrow(true).unwrap();
-        assert!(loan.defer_interrupts(Path::new("/sys")).is_err());
-        loan.defer_interrupts(Path::new(&format!("/proc/{}/root/sys", shell.0.id()))).unwrap();
+        let mut guard = found.unwrap().borrow(true).unwrap();
+        assert!(guard.defer_interrupts(Path::new("/sys")).is_err());
+        guard.defer_interrupts(Path::new(&format!("/proc/{}/root/sys", shell.0.id()))).unwrap();
         assert!(settings(&bed).contains(DEFERRED));
     });
     assert_eq!(settings(&bed), before);

@@ -3,7 +3,6 @@
 use std::fmt::Write;
 
 use xorfabric_control::Plan;
-use xorfabric_proto::build;
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::settings::Settings;
 
@@ -113,7 +112,12 @@ fn any_graph(dice: &mut Dice) -> Vec<[String; 2]> {
 }
 
 fn links_of(shape: &str) -> Vec<[String; 2]> {
-    let plan = Plan::new(build!(Settings { topology: toml::from_str(shape).unwrap() })).unwrap();
+    let plan = Plan::new(
+        Settings { topology: toml::from_str(shape).unwrap(), ..Default::default() },
+        &Default::default(),
+        &xorfabric_dataplane::Mechanisms::default(),
+    )
+    .unwrap();
     plan.tables.links().map(|(link, _)| link.ends().map(|end| end.to_string())).collect()
 }
 

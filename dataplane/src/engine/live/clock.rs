@@ -6,33 +6,21 @@
 //!
 //! Routers that are processes of their own cannot slip together. Their clocks are the machine's, and they skip the rest.
 
+use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
-use std::sync::{Arc, OnceLock};
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
-use rustix::time::{ClockId, clock_gettime};
 use xorfabric_proto::Time;
-use xorfabric_proto::table::LONGEST_CATCH_UP;
+use xorfabric_proto::settings::EngineLag;
 
-/// What the machine's monotonic clock read at `instant`. All its processes agree on that.
-pub fn machine_time(instant: Instant) -> Time {
-    instant.saturating_duration_since(machine_start()).into()
-}
+use crate::engine::timing::machine_start;
 
-/// The opposite.
-pub fn machine_instant(time: Time) -> Instant {
-    machine_start() + Duration::from(time)
-}
-
-fn machine_start() -> Instant {
-    static START: OnceLock<Instant> = OnceLock::new();
-    // An interruption between the two readings makes the start seem earlier than it was.
-    let guess = |_| {
-        let now = Instant::now();
-        now.checked_sub(clock_gettime(ClockId::Monotonic).try_into().ok()?)
-    };
-    *START.get_or_init(|| (0..16).filter_map(guess).max().unwrap_or_else(Instant::now))
-}
+/// By how much the live engine can be late. A live fabric's headroom and timers are planned for it.
+pub const ENGINE_LAG: EngineLag = EngineLag {
+    step: Time::micros(20),
+    thread_lead: Time::micros(100),
+    catch_up: Time::millis(10),
+};
 
 /// Its clones, one for each thread, slip together.
 #[derive(Clone)]
@@ -49,7 +37,7 @@ impl Clock {
             started: Instant::now(),
             slipped: Arc::default(),
             last_entry: Time::ZERO,
-            longest_catch_up: LONGEST_CATCH_UP,
+            longest_catch_up: ENGINE_LAG.catch_up,
         }
     }
 

@@ -1,24 +1,23 @@
-//! The live engine: threads that poll sockets and keep their nodes up with the wall clock.
+//! The live engine: threads that poll sockets and keep their shards up with the wall clock.
 //!
-//! [`Live`], [`LiveRouter`] and [`Member`] are the handles that other threads hold. The loop is in [`threads`], and one turn of it in [`poller`].
+//! Other threads hold [`Workers`] or a [`LiveRouter`]. The loop is in [`threads`], and one turn of it in [`poller`].
 
-mod apart;
+mod bell;
 mod clock;
-mod exit;
 mod expectation;
 mod fabric;
+mod io_port;
+mod lockstep;
 mod poller;
 mod router;
 mod sleep;
-mod stewardship;
-mod team;
 mod threads;
-mod timing;
+mod workers;
 
-pub use apart::{Call, Caller, Member, MemberOptions, Seat, Testbed, Word};
-pub use clock::{machine_instant, machine_time};
-pub use fabric::{Live, LiveOptions};
-pub use router::{Attachment, CollectedHop, Findings, LiveRouter, RouterStats};
-pub use team::CROSSING_WINDOW;
-pub use threads::pin_to_current_core;
-pub use timing::{Stall, StallLog, Timing, TimingSamples};
+pub use bell::{Bell, Wake};
+pub use clock::ENGINE_LAG;
+pub use fabric::LiveFabric;
+pub use lockstep::CROSS_THREAD_WINDOW;
+pub use router::{Attachment, Findings, LiveRouter};
+pub use sleep::pin_to_current_core;
+pub use workers::{Sockets, WorkerOptions, Workers};

@@ -7,6 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
 use rustix::event::{PollFd, PollFlags, Timespec, epoll};
+use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use smallvec::SmallVec;
 use xorfabric_proto::Time;
 
@@ -87,6 +88,19 @@ impl CoreWait {
         let total = Self::read(&self.file).unwrap_or(self.total);
         total - std::mem::replace(&mut self.total, total)
     }
+}
+
+/// Keeps the calling thread on the core where it is, and gives its number.
+pub fn pin_to_current_core() -> io::Result<usize> {
+    let core = sched_getcpu();
+    pin_to(&[core]).map(|()| core)
+}
+
+/// Keeps the calling thread on these cores.
+pub(super) fn pin_to(cores: &[usize]) -> io::Result<()> {
+    let mut set = CpuSet::new();
+    cores.iter().filter(|&&core| core < CpuSet::MAX_CPU).for_each(|&core| set.set(core));
+    Ok(sched_setaffinity(None, &set)?)
 }
 
 #[cfg(test)]

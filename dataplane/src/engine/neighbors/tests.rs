@@ -1,18 +1,15 @@
-//! Routers that each have a network to themselves, in virtual time. The test carries their frames.
+//! Routers that each have a shard to themselves, in virtual time. The test carries their frames.
 
 use std::collections::{BTreeSet, VecDeque};
 
 use xorfabric_proto::faults::Health;
 use xorfabric_proto::settings::{Drain, FlowControlKind, PauseEncoding, Segment, Settings};
-use xorfabric_proto::table::LONGEST_CATCH_UP;
 use xorfabric_proto::wire::ethernet::{self, UNTAGGED_LEN};
-use xorfabric_proto::wire::pfc;
-use xorfabric_proto::{NodeId, Time, build};
+use xorfabric_proto::{NodeId, Time};
 
 use super::*;
 use crate::counters::{Counters, DropReason};
-use crate::engine::network::Output;
-use crate::engine::whole::Whole;
+use crate::engine::shard::Output;
 use crate::node::Mismatch;
 use crate::testing::{packet, tables};
 
@@ -20,8 +17,8 @@ const STEP: Time = Time::micros(50);
 const LEN: usize = 1400;
 
 struct Process {
-    network: Network,
-    roster: Roster,
+    shard: Shard,
+    known_routers: KnownRouters,
     /// The node at each exit.
     peers: Vec<NodeId>,
     /// What waits in its sockets, each with its exit.
@@ -31,9 +28,9 @@ struct Process {
 
 /// A 3×3 torus, whose router `i` has host `i`.
 struct Apart {
-    tables: Tables,
+    tables: Arc<Tables>,
     processes: Vec<Process>,
-    lives: Vec<u64>,
+    incarnations: Vec<u64>,
     now: Time,
     /// Whether a frame gets from one router to another, and who it then seems to be from.
     cable: fn([usize; 2], &[u8]) -> Option<usize>,
@@ -44,14 +41,15 @@ struct Apart {
 impl Apart {
     fn new(change: impl FnOnce(&mut Settings)) -> Self {
         let tables = tables(|settings| {
-            (settings.is_live, settings.is_apart) = (true, true);
+            settings.live = Some(crate::ENGINE_LAG);
+            settings.is_multi_process = true;
             change(settings);
         });
-        let (processes, delivered, lives) = (Vec::new(), BTreeSet::new(), (1..=9).collect());
+        let (processes, delivered, incarnations) = (Vec::new(), BTreeSet::new(), (1..=9).collect());
         let mut apart = Self {
-            tables,
+            tables: tables.into(),
             processes,
-            lives,
+            incarnations,
             now: Time::ZERO,
             cable: |ends, _| Some(ends[0]),
             sent: 0,
@@ -68,28 +66,34 @@ impl Apart {
             || ports.iter().enumerate().filter(|(_, port)| port.peer.router().is_some());
         let places: Vec<_> =
             to_routers().map(|(port, _)| (router.into(), PortId::new(port))).collect();
-        let mut network = Network::new(&self.tables, Some(index), &places, |_| None, 0).unwrap();
-        network.env.now = self.now;
-        let roster = Roster::new(
-            &mut network,
+        let mut shard =
+            Shard::new(&self.tables, &Default::default(), Some(index), &places, |_| None).unwrap();
+        shard.env.now = self.now;
+        let known_routers = KnownRouters::new(
+            &mut shard,
             &self.tables,
-            build!(Card { router, fabric, life: self.lives[index] }),
+            RouterIdentity {
+                router,
+                fabric,
+                incarnation: self.incarnations[index],
+                ..Default::default()
+            },
         );
         let peers = [HostId::new(index).into()]
             .into_iter()
             .chain(to_routers().map(|(_, port)| port.peer))
             .collect();
-        Process { network, roster, peers, rings: VecDeque::new(), is_stopped: false }
+        Process { shard, known_routers, peers, rings: VecDeque::new(), is_stopped: false }
     }
 
     fn introduce(&mut self) {
         self.processes
             .iter_mut()
-            .for_each(|one| one.roster.meet(&mut one.network, &self.tables, &self.lives));
+            .for_each(|one| one.known_routers.meet(&mut one.shard, &self.incarnations));
     }
 
     fn restart(&mut self, router: usize, fabric: u64) {
-        self.lives[router] += 100;
+        self.incarnations[router] += 100;
         self.processes[router] = self.process(router, fabric);
         self.introduce();
     }
@@ -109,22 +113,22 @@ impl Apart {
     }
 
     fn turn(&mut self, router: usize) {
-        let (Process { network, peers, rings, is_stopped: false, .. }, now) =
+        let (Process { shard, peers, rings, is_stopped: false, .. }, now) =
             (&mut self.processes[router], self.now)
         else {
             return;
         };
-        network.env.now = network.env.now.max(now - LONGEST_CATCH_UP);
-        for (exit, frame) in rings.drain(..) {
-            let mut intake = network.intake(exit);
+        shard.env.now = shard.env.now.max(now - crate::ENGINE_LAG.catch_up);
+        for (io_port, frame) in rings.drain(..) {
+            let mut intake = shard.intake(io_port);
             intake.copy(&frame);
-            intake.finish().into_iter().for_each(|frames| network.inject(now, exit, frames));
+            intake.finish().into_iter().for_each(|frames| shard.inject(now, io_port, frames));
         }
         let mut leaving = Vec::new();
-        while let Some(Output { exit, mut frames }) = network.advance(now) {
-            while let Some(frame) = frames.pop(&network.env.pool) {
-                leaving.push((peers[exit], network.env.pool.bytes(&frame).to_vec()));
-                network.env.pool.free(frame);
+        while let Some(Output { io_port, mut frames }) = shard.advance(now) {
+            while let Some(frame) = frames.pop(&shard.env.pool) {
+                leaving.push((peers[io_port], shard.env.pool.bytes(&frame).to_vec()));
+                shard.env.pool.free(frame);
             }
         }
         for (peer, frame) in leaving {
@@ -133,11 +137,13 @@ impl Apart {
                     let (far, ring) = (&mut self.processes[to], self.tables.common.ring.unwrap());
                     let from = (self.cable)([router, to], &frame)
                         .map(|from| NodeId::from(RouterId::new(from)));
-                    let Some(exit) = far.peers.iter().position(|&peer| Some(peer) == from) else {
+                    let Some(io_port) = far.peers.iter().position(|&peer| Some(peer) == from)
+                    else {
                         continue;
                     };
-                    far.rings.push_back((exit, frame));
-                    let waiting = || far.rings.iter().filter(|waiting| waiting.0 == exit).count();
+                    far.rings.push_back((io_port, frame));
+                    let waiting =
+                        || far.rings.iter().filter(|waiting| waiting.0 == io_port).count();
                     assert!(
                         far.rings.len() <= ring || waiting() <= ring,
                         "a ring of r{to} overflows"
@@ -159,7 +165,7 @@ impl Apart {
 
     fn counters(&self) -> Counters {
         let mut counters = Counters::default();
-        self.processes.iter().for_each(|one| counters.merge(&one.network.env.counters));
+        self.processes.iter().for_each(|one| counters.merge(&one.shard.env.counters));
         counters
     }
 
@@ -174,7 +180,8 @@ impl Apart {
             .iter()
             .position(|port| port.peer == RouterId::new(peer).into());
         let place = (RouterId::new(router).into(), PortId::new(port.unwrap()));
-        Whole(&[&self.processes[router].network])
+        self.processes[router]
+            .shard
             .port(place)
             .map(|port| (port.health(), port.mismatch()))
             .unwrap()
@@ -207,7 +214,7 @@ fn links_open_within_a_few_round_trips_and_each_mismatch_keeps_one_closed() {
 
     let bridged = |apart: &mut Apart| {
         apart.cable = |ends, frame| {
-            (ends != [1, 0] || !frame.starts_with(&pfc::DESTINATION)).then_some(ends[0])
+            (ends != [1, 0] || !frame.starts_with(&ethernet::PAUSE_DESTINATION)).then_some(ends[0])
         };
     };
     assert_eq!(views(|_| {}, bridged, 200), [closed(Some(Mismatch::Pauses)), closed(None)]);
@@ -236,12 +243,12 @@ fn a_stall_within_the_safe_one_loses_nothing() {
         (Pfc, Drain::Xor),
         (Credit, Drain::Segment),
     ] {
-        for stalled in [1, 3, 4] {
+        for nearly_paused in [1, 3, 4] {
             let mut apart = Apart::new(|s| (s.flow_control.kind, s.coding.drain) = (kind, drain));
             apart.run(60, true);
-            apart.processes[stalled].is_stopped = true;
+            apart.processes[nearly_paused].is_stopped = true;
             apart.run(360, true);
-            apart.processes[stalled].is_stopped = false;
+            apart.processes[nearly_paused].is_stopped = false;
             apart.run(20, true);
             apart.run(400, false);
             let drops = apart.counters().drops;
@@ -249,7 +256,7 @@ fn a_stall_within_the_safe_one_loses_nothing() {
             assert_eq!(
                 (apart.missing(), lost),
                 (0, 0),
-                "{kind:?}, {drain:?}, r{stalled}: {drops:?}"
+                "{kind:?}, {drain:?}, r{nearly_paused}: {drops:?}"
             );
         }
     }
@@ -267,7 +274,7 @@ fn after_any_router_has_started_again_all_goes_on_as_before() {
                 s.topology.host_rate = "400Mbit".parse().ok();
             });
             apart.run(50, true);
-            let refused = apart.processes[restarted].network.env.counters.refused;
+            let refused = apart.processes[restarted].shard.env.counters.refused;
             apart.restart(restarted, 1);
             apart.run(30, true);
             apart.run(300, false);
@@ -287,7 +294,7 @@ fn after_any_router_has_started_again_all_goes_on_as_before() {
                 drain != Drain::Off,
                 "{context}"
             );
-            assert!(apart.processes.iter().all(|one| one.network.is_empty()), "{context}");
+            assert!(apart.processes.iter().all(|one| one.shard.is_empty()), "{context}");
         }
     }
 }

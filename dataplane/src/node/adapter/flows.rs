@@ -1,86 +1,286 @@
-//! Where an adapter's queues meet the [reliable transport](super::reliable).
+//! Where an adapter's queues and its congestion control meet its [transports](crate::node::transport).
 
-use xorfabric_proto::table::Common;
-use xorfabric_proto::wire::ethernet::TAGGED_LEN;
-use xorfabric_proto::wire::ip::Packet;
-use xorfabric_proto::wire::reliable::Header;
-use xorfabric_proto::{Lane, Time};
+use smallvec::SmallVec;
+use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
+use xorfabric_proto::wire::flow::{Header, Kind};
+use xorfabric_proto::wire::rate::{Measurement, Stamp};
+use xorfabric_proto::wire::{int, ip, order};
+use xorfabric_proto::{FlowId, HostId, Lane, Time, address};
 
-use super::reliable::{FlowOrder, FlowOutcome, Receiver, Reliable, Sender};
-use super::{Adapter, Channel, Env, Frame};
+use super::rate::{Arrival, Sample};
+use super::{Adapter, DropReason, Env, Frame, QueueKey};
+use crate::node::transport::{
+    Action, AnyTransport, Echo, Flow, FlowOutcome, FlowSpec, FlowTable, Nic, Packet, Transport,
+    with_transport,
+};
+
+/// The reliable flows of an adapter.
+pub(super) struct Flows {
+    table: FlowTable,
+    transports: Vec<AnyTransport>,
+    /// When the table or a transport next has work.
+    pub(super) deadline: Time,
+}
+
+impl Flows {
+    pub(super) fn new(table: FlowTable, transports: Vec<AnyTransport>) -> Self {
+        Self { table, transports, deadline: Time::NEVER }
+    }
+}
+
+/// Calls a method of the transport with the number `$number`, with the adapter as its first argument.
+macro_rules! call {
+    ($flows:expr, $env:expr, $number:expr, $method:ident($($argument:expr),*)) => {{
+        let Flows { table, transports, .. } = &mut *$flows;
+        let nic = &mut Nic { env: $env, table };
+        with_transport!(&mut transports[usize::from($number)], |own| own.$method(nic $(, $argument)*))
+    }};
+}
 
 impl Adapter {
-    /// Starts the transport, before any traffic. It sends these `orders`, whose times are on the fabric's clock.
-    pub(crate) fn take_orders(&mut self, env: &mut Env, common: &Common, orders: Vec<FlowOrder>) {
-        env.unfinished += orders.len();
-        let sender = Sender::new(common, &self.paths, self.line, orders);
-        let receiver = Receiver::new(common, self.host);
-        (self.reliable, self.has_shims) = (Some(Box::new(Reliable { sender, receiver })), true);
+    /// Lets the adapter send and receive flows. Call it before any traffic.
+    pub(crate) fn enable_flows(&mut self) {
+        self.has_flows = true;
+        self.has_shims = true;
     }
 
-    /// What it knows of flows, as their source or their destination, for traffic that started at `origin`.
-    pub(crate) fn outcomes(&self, origin: Time) -> impl Iterator<Item = (u32, FlowOutcome)> {
-        self.reliable.iter().flat_map(move |reliable| {
-            let sent =
-                reliable.sender.finished.iter().map(move |&(id, at)| (id, Some(at - origin), 0));
-            let taken = reliable.receiver.watched().map(|(id, bytes)| (id, None, bytes));
-            let outcome =
-                |(id, finished, watched_bytes)| (id, FlowOutcome { finished, watched_bytes });
-            sent.chain(taken).map(outcome)
-        })
+    pub(crate) fn add_flow(&mut self, env: &mut Env, spec: FlowSpec) {
+        self.flows.table.add(env, spec);
+        self.flows.deadline = self.flows.deadline.min(self.flows.table.deadline());
     }
 
-    #[inline]
+    /// Returns what the adapter knows of flows, as their sender or their receiver.
+    pub(crate) fn outcomes(&self) -> impl Iterator<Item = (FlowId, FlowOutcome)> {
+        self.flows.table.outcomes()
+    }
+
+    /// Returns the channel of a flow: its own, unless congestion control keeps one state for each destination.
+    fn channel_of(&self, spec: &FlowSpec) -> QueueKey {
+        let is_alone = self.rate_control.as_ref().is_none_or(|rate| rate.limiter.is_per_flow);
+        QueueKey {
+            destination: spec.destination.into(),
+            lane: self.lanes.entry(spec.class),
+            flow: is_alone.then_some(spec.id),
+        }
+    }
+
+    /// Starts the flows that are due, and runs the timers of the table and the transports.
+    #[inline(never)]
     pub(super) fn run_flow_timers(&mut self, env: &mut Env) {
-        while let Some(reliable) =
-            self.reliable.as_mut().filter(|reliable| reliable.sender.deadline() <= env.now)
-        {
-            let ready = reliable.sender.poll(env);
-            self.follow_sender(ready);
+        while self.flows.table.deadline() <= env.now {
+            self.flows.table.poll(env.now);
+            self.act(env, None);
         }
+        for number in 0..self.flows.transports.len() {
+            if with_transport!(&self.flows.transports[number], |own| own.timer()) <= env.now {
+                call!(self.flows, env, number, on_timer());
+                let timer = with_transport!(&self.flows.transports[number], |own| own.timer());
+                assert!(timer > env.now, "a transport's `on_timer` has left its timer in the past");
+            }
+        }
+        self.act(env, None);
     }
 
-    /// Acts on what the sender has just done.
-    fn follow_sender(&mut self, ready: Option<(u32, Channel)>) {
-        let ended = self.reliable.as_mut().and_then(|reliable| reliable.sender.ended.take());
-        if let Some((rate, channel)) = self.rate_control.as_mut().zip(ended) {
-            rate.source.forget(channel);
-        }
-        if let Some((id, mut channel)) = ready {
-            channel.flow.take_if(|_| {
-                self.rate_control.as_ref().is_some_and(|rate| !rate.source.is_per_flow())
-            });
-            self.queues.enrol(channel, id);
-            self.port.set_backlog(channel.lane, !self.queues.is_empty(channel.lane));
-        }
-    }
-
-    /// The packet of the flow whose turn it is on `lane`, if it still has one.
+    /// Does what a transport or the table has asked for. If that was in answer to an ACK, congestion control gets
+    /// the ACK's `sample` with the bytes that the transport has found acknowledged.
     #[inline]
-    pub(super) fn make_packet(&mut self, env: &mut Env, lane: Lane, id: u32) -> Option<Frame> {
-        let (frame, has_more) = self.reliable.as_mut()?.sender.take_turn(env, id);
-        self.queues.end_turn(lane, has_more);
+    fn act(&mut self, env: &mut Env, mut sample: Option<(QueueKey, &Sample)>) {
+        while let Some(action) = self.flows.table.actions.pop_front() {
+            match action {
+                Action::Start(FlowSpec {
+                    id, transport, destination, bytes, packet_len, ..
+                }) => {
+                    let flow = Flow { id, destination, bytes, packet_len: packet_len.into() };
+                    call!(self.flows, env, transport, start_flow(&flow));
+                }
+                Action::Turn(spec) => {
+                    let channel = self.channel_of(&spec);
+                    self.queues.enrol(channel, spec.id);
+                    self.port.set_backlog(channel.lane, !self.queues.is_empty(channel.lane));
+                }
+                Action::Acked(spec, bytes) => {
+                    let channel = self.channel_of(&spec);
+                    let sample =
+                        sample.take_if(|(own, _)| *own == channel).map(|(_, sample)| sample);
+                    self.tell_limiter(channel, |limiter| {
+                        limiter.on_acked(env.now, channel, bytes, sample)
+                    });
+                }
+                Action::Lost(spec, bytes) => {
+                    let channel = self.channel_of(&spec);
+                    self.tell_limiter(channel, |limiter| limiter.on_lost(env.now, channel, bytes));
+                }
+                Action::Reply(frame) => self.send_own(env, frame),
+                Action::End(id, kind) => {
+                    let Some(flow) = self.flows.table.end(env, id, kind) else { continue };
+                    with_transport!(
+                        &mut self.flows.transports[usize::from(flow.spec.transport)],
+                        |own| own.end_flow(id)
+                    );
+                    let channel = self.channel_of(&flow.spec);
+                    self.tell_limiter(channel, |limiter| {
+                        limiter.on_flow_end(channel, flow.wire_in_flight)
+                    });
+                }
+            }
+        }
+        if let Some((channel, sample)) = sample {
+            self.tell_limiter(channel, |limiter| {
+                limiter.on_acked(env.now, channel, 0, Some(sample))
+            });
+        }
+        let timers =
+            self.flows.transports.iter().map(|any| with_transport!(any, |own| own.timer()));
+        self.flows.deadline = timers.fold(self.flows.table.deadline(), Time::min);
+    }
+
+    /// Returns the packet of the flow whose turn it is on `lane`, if the flow still has one.
+    #[inline]
+    pub(super) fn make_packet(&mut self, env: &mut Env, lane: Lane, id: FlowId) -> Option<Frame> {
+        let spec = self.flows.table.senders.get(&id).map(|flow| flow.spec);
+        let segment = spec.and_then(|spec| call!(self.flows, env, spec.transport, on_turn(id)));
+        let has_more = segment.as_ref().is_some_and(|segment| segment.has_more);
+        let keeps_turn = has_more && spec.is_some_and(|spec| spec.rate.is_none());
+        let channel = self.queues.next_channel(lane)?;
+        self.queues.end_turn(lane, keeps_turn);
+
+        let added =
+            self.int.map_or(0, |_| int::SOURCE_LEN) + self.order.as_ref().map_or(0, |_| order::LEN);
+        let overhead =
+            ethernet::wire_len(TAGGED_LEN + self.host_mtu + added) - self.host_mtu as u64;
+        let now = env.now;
+        let on_sent = |bytes| {
+            let limiter = self.rate_control.as_mut().map(|rate| &mut rate.limiter);
+            limiter.is_some_and(|limiter| {
+                limiter.on_sent(now, channel, bytes, self.queues.holds(channel))
+            })
+        };
+        let table = &mut self.flows.table;
+        let frame = segment.and_then(|segment| {
+            table.send(env, id, &segment, (overhead, self.frame_time), on_sent)
+        });
+        if !keeps_turn && let Some(flow) = table.senders.get_mut(&id) {
+            flow.has_turn = false;
+            if has_more {
+                table.request_turn(now, id);
+            }
+        } else if spec.is_none()
+            && let Some(rate) = &mut self.rate_control
+        {
+            // The turn of a flow that has ended has made the limiter start afresh.
+            rate.limiter.on_flow_end(channel, 0);
+        }
         self.port.set_backlog(lane, !self.queues.is_empty(lane));
+        self.act(env, None);
         frame
     }
 
-    /// Takes a packet from the fabric if it is the transport's, and else gives it back.
+    /// Takes a packet from the fabric if it belongs to a flow, and returns any other.
     #[inline(always)]
     pub(super) fn intercept(&mut self, env: &mut Env, frame: Frame) -> Option<Frame> {
-        let Some(reliable) = &mut self.reliable else { return Some(frame) };
-        let packet = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..]);
-        let is_known = |(header, _): &(Header, _)| usize::from(header.label) < env.refused.len();
-        let Some((header, _)) = packet.as_ref().and_then(Header::parse).filter(is_known) else {
+        if !self.has_flows {
             return Some(frame);
+        }
+        let bytes = &env.pool.bytes(&frame)[TAGGED_LEN..];
+        let Some(ip_packet) = ip::Packet::parse(bytes) else { return Some(frame) };
+        let Some((header, rest)) = Header::parse(&ip_packet) else { return Some(frame) };
+        let peer = address::node_at(ip_packet.source()).and_then(|node| node.host());
+        let is_known = usize::from(header.label) < env.refused.len()
+            && usize::from(header.transport) < self.flows.transports.len();
+        let Some(peer) = peer.filter(|peer| is_known && peer.index() < self.host_count) else {
+            env.discard(frame, DropReason::Malformed);
+            return None;
         };
-        if !header.is_ack() {
-            let ack = reliable.receiver.receive(env, header, &frame);
-            ack.into_iter().for_each(|ack| self.send_own(env, ack));
+        let own_header = SmallVec::<[u8; 32]>::from_slice(header.transport_header);
+        let header = Header { transport_header: &own_header, ..header };
+        if header.kind.is_for_sender() {
+            let measurement = Measurement::parse(rest).unwrap_or_default();
+            self.on_packet_for_sender(env, peer, &header, &measurement);
         } else {
-            let ready = reliable.sender.handle_ack(env, &header);
-            self.follow_sender(ready);
+            let arrival = Arrival {
+                source: peer,
+                lane: self.lanes.entry(ip_packet.class()),
+                flow: Some(header.flow),
+                is_marked: ip::ecn(bytes) == ip::CE,
+                asks: header.kind == Kind::DataAsking,
+                sent: Stamp::new(Time::nanos(header.timestamp)),
+                routers: self.host_ttl.wrapping_sub(ip_packet.ttl()),
+                len: ip_packet.total_len(),
+            };
+            let route =
+                (peer, ip_packet.ports().map_or(0, |(entropy, _)| entropy), ip_packet.class());
+            let payload = header.kind.is_data().then_some(rest.len() as u64);
+            let is_intact = header.is_intact(rest);
+            if self.flows.table.receive(env, &header, route, is_intact) {
+                self.on_packet_for_receiver(env, arrival, &header, payload);
+            }
         }
         env.pool.free(frame);
         None
+    }
+
+    #[inline]
+    fn on_packet_for_receiver(
+        &mut self,
+        env: &mut Env,
+        arrival: Arrival,
+        header: &Header,
+        payload: Option<u64>,
+    ) {
+        let mut packet = Packet {
+            flow: header.flow,
+            peer: arrival.source,
+            header: header.transport_header,
+            payload,
+            is_trimmed: header.kind == Kind::Trimmed,
+            is_marked: arrival.is_marked,
+            wants_ack: false,
+            rtt: None,
+        };
+        let table = &mut self.flows.table;
+        if payload.is_some() {
+            let mut is_marked = arrival.is_marked;
+            if let Some(rate) = &mut self.rate_control {
+                let verdict = rate.feedback.observe(env.now, &arrival);
+                packet.wants_ack = verdict.is_due;
+                is_marked = verdict.is_marked;
+                env.counters.feedback_packets += u64::from(verdict.is_due);
+                table.measurement.queueing_delay = verdict.queueing_delay;
+                table.measurement.links.clear();
+                table.measurement.links.append(&mut rate.measurement.links);
+            }
+            table.echo = Some(Echo { flow: header.flow, timestamp: header.timestamp, is_marked });
+        }
+        call!(self.flows, env, header.transport, on_receive(&packet));
+        self.flows.table.echo = None;
+        self.act(env, None);
+    }
+
+    fn on_packet_for_sender(
+        &mut self,
+        env: &mut Env,
+        peer: HostId,
+        header: &Header,
+        measurement: &Measurement,
+    ) {
+        let Some(spec) = self.flows.table.senders.get(&header.flow).map(|flow| flow.spec) else {
+            return;
+        };
+        let is_marked = header.kind == Kind::MarkedAck;
+        let rtt = (header.kind != Kind::ToSender).then(|| header.age(env.now));
+        let packet = Packet {
+            flow: header.flow,
+            peer,
+            header: header.transport_header,
+            payload: None,
+            is_trimmed: false,
+            is_marked,
+            wants_ack: false,
+            rtt,
+        };
+        call!(self.flows, env, spec.transport, on_ack(&packet));
+        let sample = rtt.map(|rtt| Sample { rtt, is_marked, measurement });
+        let channel = self.channel_of(&spec);
+        self.act(env, sample.as_ref().map(|sample| (channel, sample)));
     }
 }

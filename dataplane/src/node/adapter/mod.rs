@@ -2,36 +2,36 @@
 //!
 //! It trusts nothing from its host. Only IP packets pass, each under a new Ethernet header.
 //!
-//! A packet goes out by `receive`, `accept`, its [`Queues`], `send_packets` and, if it gets shims, `dress`. It comes in by
-//! `receive`, `deliver`, `undress` and `hand_over`.
+//! A packet goes out by `receive`, `accept`, its [`Queues`], `send_packets` and, if it gets shims, `encapsulation`. It comes in by
+//! `receive`, `deliver`, `decapsulate` and `hand_over`.
 
 mod flows;
 mod neighbor;
 mod order;
 mod queues;
 mod rate;
-mod reliable;
+
 mod repair;
 mod shims;
 
+use xorfabric_proto::congestion::Path;
 use xorfabric_proto::faults::Health;
-use xorfabric_proto::table::{Common, Int, PathTable, PortTable};
+use xorfabric_proto::table::{Common, Int, PortTable};
 use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAG_LEN, TAGGED_LEN, UNTAGGED_LEN};
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::wire::neighbor::Message;
 use xorfabric_proto::wire::{self, ipv4, ipv6};
-use xorfabric_proto::{HostId, Lane, LanePlan, NodeId, PortId, Rate, Time, address};
+use xorfabric_proto::{FlowId, HostId, Lane, LanePlan, NodeId, PortId, Time, address};
 
-use self::order::Order;
-use self::queues::{Channel, Queues};
+use self::flows::Flows;
+use self::order::Resequencer;
+use self::queues::{QueueKey, Queues};
 use self::rate::RateControl;
-pub(crate) use self::reliable::Account;
-use self::reliable::Reliable;
-pub use self::reliable::{FlowOrder, FlowOutcome, FlowPackets};
 use self::repair::Repair;
-use super::link::Cargo;
-
+use super::link::FrameKind;
+use super::transport::{AnyTransport, FlowTable};
 use super::{Departure, Env, Event, Logic, Port, tag_packet, telemetry};
+use crate::congestion::Controller;
 use crate::counters::DropReason;
 use crate::pool::{Batch, Frame, Queue};
 
@@ -54,23 +54,26 @@ pub(crate) struct Adapter {
     gateway_mac: Mac,
     lanes: LanePlan,
     int: Option<Int>,
-    paths: PathTable,
-    /// The rate of its link.
-    line: Rate,
+    host_ttl: u8,
+    /// The time that the longest frame takes on the adapter's link, rounded up.
+    frame_time: Time,
+    /// Whether routers may move a packet to the lanes of another class.
+    has_queue_policy: bool,
     pub(super) port: Port,
     queues: Queues,
-    order: Option<Box<Order>>,
+    order: Option<Box<Resequencer>>,
     repair: Option<Box<Repair>>,
     rate_control: Option<Box<RateControl>>,
-    reliable: Option<Box<Reliable>>,
-    /// Whether it has any of those four. Packets then get their INT only as they leave.
+    flows: Box<Flows>,
+    has_flows: bool,
+    /// Whether it restores order, repairs, controls rates or has flows. Packets then get their INT only as they leave.
     has_shims: bool,
     /// What the frames that are being handled have for the host.
     to_host: Queue,
 }
 
 impl Logic for Adapter {
-    fn handle_frames(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
+    fn on_frames(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
         if port == FABRIC_PORT {
             self.port.hear(env, &mut frames);
         }
@@ -95,7 +98,9 @@ impl Logic for Adapter {
             self.collect_from_repair(env);
             self.send_to_host(env);
         }
-        self.run_flow_timers(env);
+        if self.flows.deadline <= env.now {
+            self.run_flow_timers(env);
+        }
         while self.port.deadline(self.queues.wake_at()) <= env.now {
             if self.rate_control.is_some() {
                 self.park(env.now);
@@ -109,10 +114,9 @@ impl Logic for Adapter {
     #[inline]
     fn deadline(&self) -> Time {
         let repair = self.repair.as_ref().map_or(Time::NEVER, |repair| repair.deadline());
-        let flows =
-            self.reliable.as_ref().map_or(Time::NEVER, |reliable| reliable.sender.deadline());
+
         let order = self.order.as_ref().map_or(Time::NEVER, |order| order.deadline());
-        let timers = self.port.tick_at().min(order).min(repair).min(flows);
+        let timers = self.port.tick_at().min(order).min(repair).min(self.flows.deadline);
         self.port.deadline(self.queues.wake_at()).min(timers)
     }
 
@@ -122,26 +126,34 @@ impl Logic for Adapter {
 }
 
 impl Adapter {
-    pub(crate) fn new(common: &Common, host: HostId, table: &PortTable) -> Self {
+    pub(crate) fn new(
+        common: &Common,
+        host: HostId,
+        table: &PortTable,
+        controllers: Vec<(Path, Controller)>,
+        transports: Vec<AnyTransport>,
+    ) -> Self {
         Self {
             host,
             host_count: common.host_count,
             host_mtu: common.host_mtu,
             host_mac: address::mac(host.into(), FABRIC_PORT),
-            ask_in: common.is_apart().then_some(0),
+            ask_in: common.is_multi_process().then_some(0),
             gateway_mac: address::mac(table.peer, table.peer_port),
             lanes: common.lanes.clone(),
             int: common.int,
             port: Port::new(common, host.into(), FABRIC_PORT, table),
             queues: Queues::new(common.adapter_buffer),
             order: (common.reordering)
-                .map(|settings| Box::new(Order::new(common, settings, host, &table.paths))),
+                .map(|settings| Box::new(Resequencer::new(common, settings, host, &table.paths))),
             repair: (common.repair)
                 .map(|settings| Box::new(Repair::new(common, settings, host, &table.paths))),
-            paths: table.paths.clone(),
-            line: table.link.nominal_rate(),
-            rate_control: RateControl::new(common, host, table).map(Box::new),
-            reliable: None,
+            host_ttl: common.host_ttl,
+            frame_time: table.link.frame_time(common.max_frame()) + Time::nanos(1),
+            has_queue_policy: common.queue_policy.is_some(),
+            rate_control: RateControl::new(common, host, table, controllers).map(Box::new),
+            flows: Box::new(Flows::new(FlowTable::new(common, host), transports)),
+            has_flows: false,
             has_shims: common.reordering.is_some()
                 || common.repair.is_some()
                 || common.rate_control.is_some(),
@@ -168,7 +180,7 @@ impl Adapter {
 
     /// Forgets what it has had from the hosts whose adapters `are_new`.
     pub(crate) fn forget(&mut self, env: &mut Env, are_new: impl Fn(HostId) -> bool) {
-        self.rate_control.iter_mut().for_each(|rate| rate.destination.forget(&are_new));
+        self.rate_control.iter_mut().for_each(|rate| rate.feedback.forget(&are_new));
         if let Some(order) = &mut self.order {
             order.forget(env, &are_new);
             self.collect_in_order(env);
@@ -215,7 +227,7 @@ impl Adapter {
             (FABRIC_PORT, Some(lane), ethernet::IPV4 | ethernet::IPV6) => {
                 self.deliver(env, frame, lane)
             }
-            (FABRIC_PORT, None, _) => self.port.handle_control(env, frame),
+            (FABRIC_PORT, None, _) => self.port.on_control(env, frame),
             _ => env.discard(frame, DropReason::Unsupported),
         }
     }
@@ -227,10 +239,11 @@ impl Adapter {
         while count < self.port.link.burst
             && let Some(lane) = self.port.next_lane()
             && let channel = self.has_shims.then(|| self.queues.next_channel(lane))
-            && let Some(frame) = self.take_turn(env, lane)
+            && let flow = self.has_flows.then(|| self.queues.next_flow(lane)).flatten()
+            && let Some(frame) = self.take_turn(env, lane, flow)
         {
             let len = match channel {
-                Some(channel) => self.dress(env, &frame, lane, channel),
+                Some(channel) => self.encapsulate(env, &frame, lane, channel, flow.is_some()),
                 None => env.pool.len(&frame),
             };
             let now = env.now;
@@ -240,15 +253,13 @@ impl Adapter {
             count += 1;
         }
         if count > 0 {
-            self.port.link.send(env, burst, count, Cargo::Packet);
+            self.port.link.send(env, burst, count, FrameKind::Packet);
         }
     }
 
     #[inline(always)]
-    fn take_turn(&mut self, env: &mut Env, lane: Lane) -> Option<Frame> {
-        if self.reliable.is_some()
-            && let Some(flow) = self.queues.next_flow(lane)
-        {
+    fn take_turn(&mut self, env: &mut Env, lane: Lane, flow: Option<FlowId>) -> Option<Frame> {
+        if let Some(flow) = flow {
             return self.make_packet(env, lane, flow);
         }
         let frame = self.queues.pop(&env.pool, lane)?;
@@ -295,7 +306,7 @@ impl Adapter {
         } else if self.repair.is_some() && packet.protocol() == wire::repair::PROTOCOL
             || self.order.is_some() && packet.protocol() == wire::order::PROTOCOL
             || self.rate_control.is_some() && packet.protocol() == wire::rate::PROTOCOL
-            || self.reliable.is_some() && wire::reliable::Header::parse(&packet).is_some()
+            || self.has_flows && wire::flow::Header::parse(&packet).is_some()
         {
             return env.discard(frame, DropReason::Unsupported);
         } else if self.port.health() == Health::Down {
@@ -328,7 +339,12 @@ impl Adapter {
 
     /// Gives the host a packet from the fabric.
     #[inline(always)]
-    fn deliver(&mut self, env: &mut Env, mut frame: Frame, lane: Lane) {
+    fn deliver(&mut self, env: &mut Env, mut frame: Frame, mut lane: Lane) {
+        if self.has_queue_policy
+            && let Some(packet) = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..])
+        {
+            lane = self.lanes.entry(packet.class());
+        }
         env.note(&frame, |_| Event::Arrived);
         if let Some((reporter, settings)) = env.collector.reporter.as_mut().zip(self.int) {
             reporter.report(
@@ -338,7 +354,7 @@ impl Adapter {
             );
         }
         if self.rate_control.is_some() {
-            let Some(packet) = self.undress(env, frame, lane) else { return };
+            let Some(packet) = self.decapsulate(env, frame, lane) else { return };
             frame = packet;
         } else if let Some(settings) = self.int {
             let is_watched = env.window.contains(&env.now);

@@ -78,7 +78,7 @@ impl Source {
 }
 
 /// Both directions at one adapter.
-pub(super) struct Order {
+pub(super) struct Resequencer {
     host: HostId,
     host_count: usize,
     settings: Reordering,
@@ -100,7 +100,7 @@ pub(super) struct Order {
     pub(super) released: Queue,
 }
 
-impl Order {
+impl Resequencer {
     pub(super) fn new(
         common: &Common,
         settings: Reordering,
@@ -142,7 +142,7 @@ impl Order {
 
     /// Takes a packet from the fabric, whose class enters it on `lane`.
     pub(super) fn receive(&mut self, env: &mut Env, frame: Frame, lane: Lane) {
-        env.pool.receipt_mut(&frame).lane = lane;
+        env.pool.metadata_mut(&frame).lane = lane;
         let packet = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..]);
         let Some(packet) = packet.filter(|packet| packet.protocol() == order::PROTOCOL) else {
             return self.released.push(&mut env.pool, frame);
@@ -317,8 +317,8 @@ impl Order {
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use xorfabric_proto::wire::ipv4::Datagram;
-    use xorfabric_proto::{Bytes, build};
+    use xorfabric_proto::Bytes;
+    use xorfabric_proto::wire::udp::Datagram;
 
     use super::*;
     use crate::testing::seeded;
@@ -331,25 +331,28 @@ mod tests {
     /// Two adapters, and the numbered packets that the first has sent.
     struct Pair {
         env: Env,
-        receiver: Order,
+        receiver: Resequencer,
         sent: Vec<Option<Frame>>,
     }
 
     impl Pair {
         fn new(count: u8, frames_held: usize) -> Self {
-            let common = build!(Common { host_count: 2, lossless: LaneSet::ALL });
-            let settings = build!(Reordering { buffer: Bytes::new((frames_held * LEN) as u64) });
-            let usual = build!(PathProfile { idle_delay: IDLE, loaded_delay: LOADED });
-            let paths = build!(PathTable { usual });
+            let common = Common { host_count: 2, lossless: LaneSet::ALL, ..Default::default() };
+            let settings =
+                Reordering { buffer: Bytes::new((frames_held * LEN) as u64), ..Default::default() };
+            let usual =
+                PathProfile { idle_delay: IDLE, loaded_delay: LOADED, ..Default::default() };
+            let paths = PathTable { usual, ..Default::default() };
             let hosts = [0, 1].map(HostId::new);
             let [mut sender, receiver] =
-                hosts.map(|host| Order::new(&common, settings, host, &paths));
+                hosts.map(|host| Resequencer::new(&common, settings, host, &paths));
             let [source, destination] = hosts.map(|host| (address::of_host(host).to_bits(), 9));
             let mut env = Env::for_tests();
             let mut send = |index: u8| {
                 let frame = env.blank_frame(LEN).unwrap();
                 let bytes = env.pool.bytes_mut(&frame);
-                build!(Datagram { source, destination, ttl: 64 }).emit(&mut bytes[TAGGED_LEN..]);
+                Datagram { source, destination, ttl: 64, ..Default::default() }
+                    .emit(&mut bytes[TAGGED_LEN..]);
                 bytes[LEN - 1] = index;
                 sender.number(&mut env, &frame, LANE);
                 Some(frame)

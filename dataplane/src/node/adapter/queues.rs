@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use rustc_hash::FxHashMap;
-use xorfabric_proto::{Bytes, Lane, NodeId, Time};
+use xorfabric_proto::{Bytes, FlowId, Lane, NodeId, Time};
 
 use crate::pool::{Frame, Pool, Queue};
 
@@ -14,14 +14,14 @@ const MOST_AHEAD: u64 = 4 << 20;
 
 /// What has one queue, and one rate or window.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub(super) struct Channel {
+pub(super) struct QueueKey {
     pub(super) destination: NodeId,
     pub(super) lane: Lane,
     /// The number of the reliable flow that has it to itself.
-    pub(super) flow: Option<u32>,
+    pub(super) flow: Option<FlowId>,
 }
 
-impl Channel {
+impl QueueKey {
     /// That of the host's packets.
     #[inline(always)]
     pub(super) fn shared(destination: NodeId, lane: Lane) -> Self {
@@ -31,13 +31,13 @@ impl Channel {
 
 #[derive(Default)]
 struct Backlog {
-    key: Channel,
+    key: QueueKey,
     frames: Queue,
     ip_bytes: u64,
     /// When its turns start again, if it has none.
     parked_until: Option<Time>,
     /// The flows that have a packet to make, and whether the first is to go before the next frame.
-    flows: VecDeque<u32>,
+    flows: VecDeque<FlowId>,
     is_flows_turn: bool,
 }
 
@@ -52,7 +52,7 @@ impl Backlog {
 pub(super) struct Queues {
     limit: u64,
     backlogs: Vec<Backlog>,
-    places: FxHashMap<Channel, usize>,
+    places: FxHashMap<QueueKey, usize>,
     free: Vec<usize>,
     /// The place that was pushed to last. Packets come in bursts, so this saves most searches.
     latest: usize,
@@ -70,7 +70,7 @@ impl Queues {
     }
 
     #[inline(always)]
-    fn find(&self, key: Channel) -> Option<usize> {
+    fn find(&self, key: QueueKey) -> Option<usize> {
         match self.backlogs.get(self.latest) {
             Some(latest) if latest.key == key && !latest.is_empty() => Some(self.latest),
             _ if self.places.is_empty() => None,
@@ -81,18 +81,18 @@ impl Queues {
     #[inline(always)]
     pub(super) fn has_room(&self, destination: NodeId, lane: Lane, ip_len: usize) -> bool {
         let queued = self
-            .find(Channel::shared(destination, lane))
+            .find(QueueKey::shared(destination, lane))
             .map_or(0, |at| self.backlogs[at].ip_bytes);
         queued + ip_len as u64 <= self.limit
     }
 
-    pub(super) fn holds(&self, channel: Channel) -> bool {
+    pub(super) fn holds(&self, channel: QueueKey) -> bool {
         self.find(channel).is_some()
     }
 
     /// The channel whose turn it is, unless a packet of the adapter's own comes first.
     #[inline]
-    pub(super) fn next_channel(&self, lane: Lane) -> Option<Channel> {
+    pub(super) fn next_channel(&self, lane: Lane) -> Option<QueueKey> {
         Some(self.next(lane)?.key)
     }
 
@@ -105,14 +105,14 @@ impl Queues {
 
     /// The flow whose turn it is, in place of [`Self::pop`]. [`Self::end_turn`] must follow.
     #[inline]
-    pub(super) fn next_flow(&self, lane: Lane) -> Option<u32> {
+    pub(super) fn next_flow(&self, lane: Lane) -> Option<FlowId> {
         let backlog =
             self.next(lane).filter(|next| next.is_flows_turn || next.frames.is_empty())?;
         backlog.flows.front().copied()
     }
 
     /// Gives a flow turns, until it has no more to send at the end of one.
-    pub(super) fn enrol(&mut self, channel: Channel, flow: u32) {
+    pub(super) fn enrol(&mut self, channel: QueueKey, flow: FlowId) {
         let place = self.find(channel).unwrap_or_else(|| self.open(channel));
         self.backlogs[place].flows.push_back(flow);
     }
@@ -152,7 +152,7 @@ impl Queues {
     }
 
     /// Gives a channel its turns again, if it is parked.
-    pub(super) fn wake(&mut self, channel: Channel) {
+    pub(super) fn wake(&mut self, channel: QueueKey) {
         self.find(channel).into_iter().for_each(|place| self.unpark(place));
     }
 
@@ -187,15 +187,15 @@ impl Queues {
         ip_len: usize,
         frame: Frame,
     ) {
-        let key = Channel::shared(destination, lane);
+        let key = QueueKey::shared(destination, lane);
         self.latest = self.find(key).unwrap_or_else(|| self.open(key));
         let backlog = &mut self.backlogs[self.latest];
-        pool.receipt_mut(&frame).charge = ip_len as u16;
+        pool.metadata_mut(&frame).charge = ip_len as u16;
         backlog.ip_bytes += ip_len as u64;
         backlog.frames.push(pool, frame);
     }
 
-    fn open(&mut self, key: Channel) -> usize {
+    fn open(&mut self, key: QueueKey) -> usize {
         let place = self.free.pop().unwrap_or_else(|| {
             self.backlogs.push(Backlog::default());
             self.backlogs.len() - 1
@@ -214,7 +214,7 @@ impl Queues {
         let place = *self.turns[lane.index()].front()?;
         let backlog = &mut self.backlogs[place];
         let frame = backlog.frames.pop(pool)?;
-        backlog.ip_bytes -= u64::from(pool.receipt(&frame).charge);
+        backlog.ip_bytes -= u64::from(pool.metadata(&frame).charge);
         backlog.is_flows_turn = true;
         self.pass_turn(lane, place);
         Some(frame)

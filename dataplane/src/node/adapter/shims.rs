@@ -6,12 +6,12 @@ use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::wire::rate::{self, LinkReport};
 use xorfabric_proto::wire::{int, repair};
 
-use super::rate::Links;
-use super::{Adapter, Channel, DropReason, Env, Frame, Health, Lane, Time, tag_packet, telemetry};
+use super::rate::Limiter;
+use super::{Adapter, DropReason, Env, Frame, Health, Lane, QueueKey, Time, tag_packet, telemetry};
 use crate::node::remove_shim;
 
 /// Routers give no feedback.
-fn is_controlled(channel: &Channel) -> bool {
+fn is_controlled(channel: &QueueKey) -> bool {
     channel.destination.host().is_some()
 }
 
@@ -23,7 +23,7 @@ impl Adapter {
         self.queues.wake_due(now);
         for lane in self.lanes.data().iter() {
             while let Some(channel) = self.queues.next_channel(lane).filter(is_controlled)
-                && let ready_at = rate.source.ready_at(now, channel)
+                && let ready_at = rate.limiter.ready_at(now, channel)
                 && ready_at > now
             {
                 self.queues.park_next(lane, ready_at);
@@ -32,21 +32,31 @@ impl Adapter {
         }
     }
 
-    /// Gives a packet its shims and its INT as it leaves. One that has waited its turn has a `channel`. Gives the
-    /// frame's length.
+    /// Lets `work` give the limiter feedback for `channel`, which may then send again.
+    pub(super) fn tell_limiter(&mut self, channel: QueueKey, work: impl FnOnce(&mut Limiter)) {
+        if let Some(rate) = &mut self.rate_control {
+            work(&mut rate.limiter);
+            self.queues.wake(channel);
+            self.port.set_backlog(channel.lane, !self.queues.is_empty(channel.lane));
+        }
+    }
+
+    /// Gives a packet its shims and its INT as it leaves, and returns the frame's length. A packet that has waited for
+    /// its turn has a `channel`. One that `is_of_flow` has been counted by the limiter, and needs no shim for it.
     #[inline(never)]
-    pub(super) fn dress(
+    pub(super) fn encapsulate(
         &mut self,
         env: &mut Env,
         frame: &Frame,
         lane: Lane,
-        channel: Option<Channel>,
+        channel: Option<QueueKey>,
+        is_of_flow: bool,
     ) -> usize {
         if let Some(repair) = self.repair.as_mut().filter(|_| channel.is_some()) {
             repair.protect(env, frame, lane);
             self.collect_from_repair(env);
         }
-        if !env.pool.receipt(frame).is_feedback
+        if !env.pool.metadata(frame).is_feedback
             && let Some(packet) = Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..])
         {
             let shim = repair::Shim::parse(&packet).filter(|_| self.repair.is_some());
@@ -56,12 +66,14 @@ impl Adapter {
                 order.number(env, frame, lane);
             }
             let mut view = env.pool.view(frame);
-            if let Some((rate, channel)) =
-                self.rate_control.as_mut().zip(channel.filter(is_controlled))
+            if let Some((rate, channel)) = self
+                .rate_control
+                .as_mut()
+                .zip(channel.filter(|own| !is_of_flow && is_controlled(own)))
             {
                 let (int_len, has_more) =
                     (settings.map_or(0, |_| int::SOURCE_LEN), self.queues.holds(channel));
-                rate.source.stamp(&mut view, env.now, (channel, flow_hash), int_len, has_more);
+                rate.limiter.add_shim(&mut view, env.now, (channel, flow_hash), int_len, has_more);
             }
             settings
                 .into_iter()
@@ -75,9 +87,10 @@ impl Adapter {
 
     /// Takes a packet's INT and its shim of rate control, and answers it. Gives it back unless it is feedback.
     #[inline(never)]
-    pub(super) fn undress(&mut self, env: &mut Env, frame: Frame, lane: Lane) -> Option<Frame> {
+    pub(super) fn decapsulate(&mut self, env: &mut Env, frame: Frame, lane: Lane) -> Option<Frame> {
         let Some(rate) = &mut self.rate_control else { return Some(frame) };
-        let mut links = Links::new();
+        let links = &mut rate.measurement.links;
+        links.clear();
         if let Some(settings) = self.int {
             let is_watched = env.window.contains(&env.now);
             telemetry::remove(&mut env.pool.view(&frame), settings, |hop| {
@@ -89,13 +102,13 @@ impl Adapter {
         }
         let packet = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..]);
         if let Some(packet) = packet.filter(rate::is_feedback) {
-            let channel = rate.source.handle_feedback(env.now, lane, &packet);
+            let channel = rate.limiter.on_feedback(env.now, lane, &packet);
             channel.into_iter().for_each(|channel| self.queues.wake(channel));
             self.port.set_backlog(lane, !self.queues.is_empty(lane));
             env.pool.free(frame);
             return None;
         }
-        let answer = rate.destination.answer(env, &frame, lane, &links);
+        let answer = rate.feedback.answer_shim(env, &frame, lane, &mut rate.measurement);
         answer.into_iter().for_each(|answer| self.send_own(env, answer));
         remove_shim(&mut env.pool, &frame, rate::remove);
         Some(frame)
@@ -107,7 +120,7 @@ impl Adapter {
         let Some(order) = &mut self.order else { return };
         let mut released = std::mem::take(&mut order.released);
         while let Some(frame) = released.pop(&env.pool) {
-            let lane = env.pool.receipt(&frame).lane;
+            let lane = env.pool.metadata(&frame).lane;
             self.deliver_in_order(env, frame, lane);
         }
     }
@@ -126,7 +139,7 @@ impl Adapter {
 
     /// Queues a packet of the adapter's before all of the host's, on the lane of its receipt.
     pub(super) fn send_own(&mut self, env: &mut Env, frame: Frame) {
-        let lane = env.pool.receipt(&frame).lane;
+        let lane = env.pool.metadata(&frame).lane;
         if self.port.health() == Health::Down {
             self.port.lose(env, frame);
         } else if self.queues.has_room_ahead(lane) {

@@ -2,7 +2,6 @@
 //! before their payload. A group's frames are kept by their `index`.
 
 use smallvec::SmallVec;
-use xorfabric_proto::gf256::{Solution, Sums, xor_into};
 use xorfabric_proto::settings::Drain;
 use xorfabric_proto::table::{Coding, Common, Int};
 use xorfabric_proto::wire::coding::{Envelope, MAX_SEGMENT, MAX_SPAN_TURNS, Message};
@@ -10,6 +9,7 @@ use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::int::{Hop, Stack};
 use xorfabric_proto::wire::ip::{Marks, Packet};
 
+use crate::gf256::{Solution, Sums, xor_into};
 use crate::node::telemetry;
 use crate::pool::{Frame, Pool};
 

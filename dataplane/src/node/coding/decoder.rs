@@ -9,39 +9,14 @@ use xorfabric_proto::table::PortTable;
 use xorfabric_proto::wire::coding::{Envelope, Message, Piece, Route};
 use xorfabric_proto::{Lane, LaneSet, PortId, Time};
 
+use super::SourceRoute;
 use super::codec::Codec;
-use super::inlet::{Coded, Inlet};
-use super::outlet::Course;
+use super::span_decoder::{Coded, Outcome, SpanDecoder};
 use super::stats::DecoderStats;
 use super::{Env, envelope, unwrap};
 use crate::counters::DropReason;
 use crate::measure::{Gauge, Recorder};
-use crate::pool::{Frame, Queue, Receipt};
-
-/// The frames that a decoder is done with.
-#[derive(Default)]
-pub(crate) struct Outcome {
-    /// Plain packets, and messages that go on to another router, in their order.
-    pub(crate) frames: Queue,
-    /// Pieces of groups that cannot be restored in order.
-    pub(crate) undecodable: Queue,
-    /// Pieces of protected groups that were not needed, and markers.
-    pub(crate) surplus: Queue,
-    pub(crate) malformed: Queue,
-    /// Those for which there was no room.
-    pub(crate) excess: Queue,
-}
-
-impl Outcome {
-    fn reject(&mut self, env: &mut Env, frame: Frame, reason: DropReason) {
-        let queue = match reason {
-            DropReason::Undecodable => &mut self.undecodable,
-            DropReason::BufferFull => &mut self.excess,
-            _ => &mut self.malformed,
-        };
-        queue.push(&mut env.pool, frame);
-    }
-}
+use crate::pool::{Frame, Metadata, Queue};
 
 /// The frames of one lane that have come, and cannot go on yet.
 #[derive(Default)]
@@ -54,7 +29,7 @@ struct Line {
 pub(crate) struct Decoder {
     port: PortId,
     /// That of the link itself comes first.
-    inlets: Vec<Inlet>,
+    span_decoders: Vec<SpanDecoder>,
     lines: [Line; Lane::COUNT],
     /// The lanes whose line is not empty.
     waiting: LaneSet,
@@ -75,10 +50,10 @@ pub(crate) struct Decoder {
 
 impl Decoder {
     pub(crate) fn new(codec: &Codec, id: PortId, port: &PortTable) -> Self {
-        let inlet = |end| Inlet::new(Clone::clone(end), codec.settings.retry);
+        let span_decoder = |end| SpanDecoder::new(Clone::clone(end), codec.settings.retry);
         Self {
             port: id,
-            inlets: port.coding.ends.iter().map(inlet).collect(),
+            span_decoders: port.coding.ends.iter().map(span_decoder).collect(),
             lines: Default::default(),
             waiting: LaneSet::EMPTY,
             allowance: port.decoder_allowance.get(),
@@ -104,10 +79,13 @@ impl Decoder {
         table: &PortCoding,
         outcome: &mut Outcome,
     ) {
-        self.inlets.iter_mut().zip(&table.ends).for_each(|(inlet, end)| inlet.table = end.clone());
+        self.span_decoders
+            .iter_mut()
+            .zip(&table.ends)
+            .for_each(|(span_decoder, end)| span_decoder.table = end.clone());
         self.patience = self.patience.max(patience(table));
         self.advance_all(env, codec, outcome);
-        self.give_up(env, codec, |inlet| inlet.table.is_cut, outcome);
+        self.give_up(env, codec, |span_decoder| span_decoder.table.is_cut, outcome);
     }
 
     /// The lanes on which a plain packet must be [pushed](Self::push) too.
@@ -124,13 +102,13 @@ impl Decoder {
 
     #[inline]
     fn find(&self, span: SpanId) -> Option<usize> {
-        self.inlets.iter().position(|inlet| inlet.id() == span)
+        self.span_decoders.iter().position(|span_decoder| span_decoder.id() == span)
     }
 
     /// Whether all packets of the group of `piece` are known to have gone on.
     pub(crate) fn has_released(&self, piece: &Piece) -> bool {
         self.find(piece.span)
-            .is_some_and(|at| self.inlets[at].has_released(piece.lane, piece.group))
+            .is_some_and(|at| self.span_decoders[at].has_released(piece.lane, piece.group))
     }
 
     /// Takes a frame that has come over the link on a class's lane, and has its receipt.
@@ -142,7 +120,7 @@ impl Decoder {
         frame: Frame,
         outcome: &mut Outcome,
     ) {
-        let (lane, len) = (env.pool.receipt(&frame).lane, env.pool.len(&frame) as u64);
+        let (lane, len) = (env.pool.metadata(&frame).lane, env.pool.len(&frame) as u64);
         let line = &mut self.lines[lane.index()];
         if line.bytes + len > self.reserve {
             return outcome.reject(env, frame, DropReason::BufferFull);
@@ -155,13 +133,13 @@ impl Decoder {
     }
 
     /// Notes that a probe of `span` has come to the end of its path.
-    pub(crate) fn handle_probe(&mut self, span: SpanId, route: Route) {
-        self.find(span).into_iter().for_each(|at| self.inlets[at].note_arrival(route));
+    pub(crate) fn on_probe(&mut self, span: SpanId, route: Route) {
+        self.find(span).into_iter().for_each(|at| self.span_decoders[at].note_arrival(route));
     }
 
     /// Takes a recovery packet.
     #[inline]
-    pub(crate) fn handle_piece(
+    pub(crate) fn on_piece(
         &mut self,
         (env, codec): (&mut Env, &mut Codec),
         (route, piece): (Route, Piece),
@@ -171,14 +149,14 @@ impl Decoder {
         let Some(at) = self.find(piece.span).filter(|_| is_plausible(codec, &piece)) else {
             return outcome.reject(env, frame, DropReason::Malformed);
         };
-        let inlet = &mut self.inlets[at];
-        inlet.note_arrival(route);
-        if piece.protected && inlet.has_released(piece.lane, piece.group) {
+        let span_decoder = &mut self.span_decoders[at];
+        span_decoder.note_arrival(route);
+        if piece.protected && span_decoder.has_released(piece.lane, piece.group) {
             return outcome.surplus.push(&mut env.pool, frame);
         }
-        let lane = inlet.arrival(piece.lane);
-        match inlet.keep(&mut env.pool, piece, frame) {
-            Ok(()) if inlet.is_ready(piece.lane, true) => {
+        let lane = span_decoder.arrival(piece.lane);
+        match span_decoder.keep(&mut env.pool, piece, frame) {
+            Ok(()) if span_decoder.is_ready(piece.lane, true) => {
                 self.advance(env, codec, lane, false, outcome)
             }
             Ok(()) => {}
@@ -187,14 +165,14 @@ impl Decoder {
     }
 
     /// Gives up waiting for the pieces of each lane's groups before the given one.
-    pub(crate) fn handle_settle(
+    pub(crate) fn on_settle(
         &mut self,
         (env, codec): (&mut Env, &mut Codec),
         span: SpanId,
         settled: [u32; Lane::COUNT],
         outcome: &mut Outcome,
     ) {
-        self.find(span).into_iter().for_each(|at| self.inlets[at].settle(settled));
+        self.find(span).into_iter().for_each(|at| self.span_decoders[at].settle(settled));
         self.advance_all(env, codec, outcome);
     }
 
@@ -211,8 +189,8 @@ impl Decoder {
         (span, first): (SpanId, u32),
         outcome: &mut Outcome,
     ) {
-        self.give_up(env, codec, |inlet| inlet.id() == span, outcome);
-        self.find(span).into_iter().for_each(|at| self.inlets[at].renumber(first));
+        self.give_up(env, codec, |span_decoder| span_decoder.id() == span, outcome);
+        self.find(span).into_iter().for_each(|at| self.span_decoders[at].renumber(first));
         self.advance_all(env, codec, outcome);
     }
 
@@ -221,13 +199,13 @@ impl Decoder {
         &mut self,
         env: &mut Env,
         codec: &mut Codec,
-        which: impl Fn(&Inlet) -> bool,
+        which: impl Fn(&SpanDecoder) -> bool,
         outcome: &mut Outcome,
     ) {
-        for (at, lane) in
-            (0..self.inlets.len()).flat_map(|at| LaneSet::ALL.iter().map(move |lane| (at, lane)))
+        for (at, lane) in (0..self.span_decoders.len())
+            .flat_map(|at| LaneSet::ALL.iter().map(move |lane| (at, lane)))
         {
-            while which(&self.inlets[at]) && self.inlets[at].open_groups(lane) > 0 {
+            while which(&self.span_decoders[at]) && self.span_decoders[at].open_groups(lane) > 0 {
                 self.end_without_coded(env, codec, (at, lane), outcome);
             }
         }
@@ -242,10 +220,11 @@ impl Decoder {
         (at, lane): (usize, Lane),
         outcome: &mut Outcome,
     ) {
-        let (inlet, receipt) = (&mut self.inlets[at], Receipt::new(env.now, self.port, lane));
-        match inlet.id().is_far() {
-            true => inlet.abandon_first(&mut env.pool, lane, outcome),
-            false => _ = inlet.release_first((env, codec), (lane, receipt), None, outcome),
+        let (span_decoder, metadata) =
+            (&mut self.span_decoders[at], Metadata::new(env.now, self.port, lane));
+        match span_decoder.id().is_far() {
+            true => span_decoder.abandon_first(&mut env.pool, lane, outcome),
+            false => _ = span_decoder.release_first((env, codec), (lane, metadata), None, outcome),
         }
     }
 
@@ -268,7 +247,7 @@ impl Decoder {
             let line = &mut self.lines[lane.index()];
             let Some(frame) = line.first.take().or_else(|| line.rest.pop(&env.pool)) else { break };
             line.bytes -= env.pool.len(&frame) as u64;
-            let overdue_at = env.pool.receipt(&frame).since + self.patience;
+            let overdue_at = env.pool.metadata(&frame).since + self.patience;
             if let Some(frame) =
                 self.pass(env, codec, frame, hurried || overdue_at <= env.now, outcome)
             {
@@ -280,7 +259,11 @@ impl Decoder {
             }
         }
         self.waiting.remove(lane);
-        while self.inlets.first().is_some_and(|near| near.is_settled(lane) && !near.table.is_cut) {
+        while self
+            .span_decoders
+            .first()
+            .is_some_and(|near| near.is_settled(lane) && !near.table.is_cut)
+        {
             self.end_without_coded(env, codec, (0, lane), outcome);
         }
     }
@@ -295,28 +278,28 @@ impl Decoder {
         hurried: bool,
         outcome: &mut Outcome,
     ) -> Option<Frame> {
-        let receipt = env.pool.receipt(&frame);
+        let metadata = env.pool.metadata(&frame);
         let mut arrived = envelope(env.pool.bytes(&frame));
         if let Some(follower @ Envelope { message: Message::Follower { next_group, .. }, .. }) =
             arrived
         {
-            if !self.inlets.is_empty()
-                && !self.end_earlier((env, codec), (0, receipt.lane), next_group, hurried, outcome)
+            if !self.span_decoders.is_empty()
+                && !self.end_earlier((env, codec), (0, metadata.lane), next_group, hurried, outcome)
             {
                 return Some(frame);
             }
-            unwrap(&mut env.pool, &frame, receipt.lane, &follower);
+            unwrap(&mut env.pool, &frame, metadata.lane, &follower);
             arrived = envelope(env.pool.bytes(&frame));
         }
         let inlet_of = |span, lane| {
-            self.find(span).filter(|&at| self.inlets[at].arrival(lane) == receipt.lane)
+            self.find(span).filter(|&at| self.span_decoders[at].arrival(lane) == metadata.lane)
         };
         match arrived
             .filter(|arrived| arrived.next.is_none())
             .map(|arrived| (arrived, arrived.message))
         {
             None => {
-                self.record_delay(env, receipt, u64::from(receipt.since < env.now));
+                self.record_delay(env, metadata, u64::from(metadata.since < env.now));
                 outcome.frames.push(&mut env.pool, frame);
             }
             Some((envelope, Message::Coded(piece)))
@@ -352,9 +335,9 @@ impl Decoder {
         hurried: bool,
         outcome: &mut Outcome,
     ) -> bool {
-        for _ in 0..self.inlets[at].place(lane, group).unwrap_or(0) {
-            let inlet = &self.inlets[at];
-            if !(hurried || inlet.id().is_far() || inlet.is_ready(lane, false)) {
+        for _ in 0..self.span_decoders[at].place(lane, group).unwrap_or(0) {
+            let span_decoder = &self.span_decoders[at];
+            if !(hurried || span_decoder.id().is_far() || span_decoder.is_ready(lane, false)) {
                 return false;
             }
             self.end_without_coded(env, codec, (at, lane), outcome);
@@ -371,23 +354,27 @@ impl Decoder {
         hurried: bool,
         outcome: &mut Outcome,
     ) -> Option<Frame> {
-        let (piece, receipt) = (coded.piece, env.pool.receipt(&coded.frame));
+        let (piece, metadata) = (coded.piece, env.pool.metadata(&coded.frame));
         if !self.end_earlier((env, codec), (at, piece.lane), piece.group, hurried, outcome) {
             return Some(coded.frame);
         }
-        let inlet = &mut self.inlets[at];
+        let span_decoder = &mut self.span_decoders[at];
 
-        if inlet.is_over(piece.lane, piece.group) {
+        if span_decoder.is_over(piece.lane, piece.group) {
             outcome.reject(env, coded.frame, DropReason::Undecodable);
-        } else if inlet.place(piece.lane, piece.group).is_none()
+        } else if span_decoder.place(piece.lane, piece.group).is_none()
             || !is_plausible(codec, &piece)
-            || !inlet.fits_first(&piece)
+            || !span_decoder.fits_first(&piece)
         {
             outcome.reject(env, coded.frame, DropReason::Malformed);
-        } else if hurried || inlet.is_ready(piece.lane, true) {
-            let packets =
-                inlet.release_first((env, codec), (piece.lane, receipt), Some(coded), outcome);
-            self.record_delay(env, receipt, packets);
+        } else if hurried || span_decoder.is_ready(piece.lane, true) {
+            let packets = span_decoder.release_first(
+                (env, codec),
+                (piece.lane, metadata),
+                Some(coded),
+                outcome,
+            );
+            self.record_delay(env, metadata, packets);
         } else {
             return Some(coded.frame);
         }
@@ -395,9 +382,9 @@ impl Decoder {
     }
 
     #[inline]
-    fn record_delay(&mut self, env: &Env, receipt: Receipt, packets: u64) {
+    fn record_delay(&mut self, env: &Env, metadata: Metadata, packets: u64) {
         if packets > 0 && env.window.contains(&env.now) {
-            self.delays.record_many((env.now - receipt.since).as_nanos(), packets);
+            self.delays.record_many((env.now - metadata.since).as_nanos(), packets);
         }
     }
 
@@ -409,10 +396,10 @@ impl Decoder {
     #[inline]
     pub(crate) fn review(&mut self, env: &Env) {
         let lines = self.waiting.iter().map(|lane| self.lines[lane.index()].bytes).sum();
-        let add = |(bytes, at): (u64, Time), inlet: &Inlet| {
-            (bytes + inlet.bytes, at.min(inlet.deadline()))
+        let add = |(bytes, at): (u64, Time), span_decoder: &SpanDecoder| {
+            (bytes + span_decoder.bytes, at.min(span_decoder.deadline()))
         };
-        let (bytes, ack_at) = self.inlets.iter().fold((lines, Time::NEVER), add);
+        let (bytes, ack_at) = self.span_decoders.iter().fold((lines, Time::NEVER), add);
         self.ack_at = ack_at;
         if bytes != self.held.level() {
             self.held.set(env.now, &env.window, bytes);
@@ -437,11 +424,14 @@ impl Decoder {
         &mut self,
         env: &Env,
         charged: impl Fn(Lane) -> u64,
-    ) -> Option<(Message, Course)> {
+    ) -> Option<(Message, SourceRoute)> {
         let own = |lane: Lane| self.lines[lane.index()].bytes.saturating_sub(self.allowance);
         let backed_up =
             || LaneSet::ALL.iter().filter(|&lane| charged(lane) > own(lane) + self.burst).collect();
-        let ack = self.inlets.iter_mut().find_map(|inlet| inlet.poll_ack(env.now, backed_up));
+        let ack = self
+            .span_decoders
+            .iter_mut()
+            .find_map(|span_decoder| span_decoder.poll_ack(env.now, backed_up));
         self.review(env);
         ack
     }

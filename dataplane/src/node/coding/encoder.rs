@@ -2,17 +2,17 @@
 
 use smallvec::SmallVec;
 use xorfabric_proto::settings::Drain;
-use xorfabric_proto::spans::{Exit, MAX_SPANS, PortCoding, SpanId};
+use xorfabric_proto::spans::{MAX_SPANS, PortCoding, RouterPort, SpanId};
 use xorfabric_proto::table::{Common, PortTable};
 use xorfabric_proto::wire::coding::{Ack, FOLLOWER_LEN, MAX_OVERHEAD, MAX_SEGMENT, Message, Piece};
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::int::HOP_LEN;
-use xorfabric_proto::{HostId, Lane, LanePlan, LaneSet, PortId, Time, build};
+use xorfabric_proto::{HostId, Lane, LanePlan, LaneSet, PortId, Time};
 
 use super::codec::{Codec, Frames};
 use super::grouping::{self, Grouper, Price, members};
 use super::last_hop::LastHop;
-use super::outlet::{Errand, Outlet};
+use super::span_encoder::{ControlMessage, SpanEncoder};
 use super::stats::{Decline, EncoderStats};
 use super::window::{Places, Window};
 use super::{Env, wrap};
@@ -35,7 +35,7 @@ pub(crate) struct Encoder {
     lanes: LanePlan,
     /// Only these lanes ride far spans.
     lossless: LaneSet,
-    outlets: Vec<Outlet>,
+    span_encoders: Vec<SpanEncoder>,
     prices: [Price; MAX_SPANS],
     has_paths: bool,
     outruns_hosts: bool,
@@ -52,14 +52,16 @@ pub(crate) struct Encoder {
 }
 
 impl Encoder {
-    pub(crate) fn new(common: &Common, codec: &Codec, exit: Exit, port: &PortTable) -> Self {
+    pub(crate) fn new(common: &Common, codec: &Codec, exit: RouterPort, port: &PortTable) -> Self {
         let (settings, spans) = (codec.settings, 0..port.coding.spans.len());
         // It holds a whole number of groups, so that a long queue leaves in full ones.
         let depth = (settings.group * 2).max(SHORTEST_WINDOW.next_multiple_of(settings.group));
         let mut encoder = Self {
             lanes: common.lanes.clone(),
             lossless: common.lossless,
-            outlets: spans.map(|span| Outlet::new(SpanId::new(exit, span), settings)).collect(),
+            span_encoders: spans
+                .map(|span| SpanEncoder::new(SpanId::new(exit, span), settings))
+                .collect(),
             prices: Default::default(),
             has_paths: false,
             outruns_hosts: false,
@@ -76,12 +78,12 @@ impl Encoder {
     }
 
     /// Takes new paths and hosts for its spans. What is on a path over a `failed` link is lost.
-    pub(crate) fn install(&mut self, now: Time, table: &PortCoding, failed: &[Exit]) {
-        for ((outlet, span), price) in
-            self.outlets.iter_mut().zip(&table.spans).zip(&mut self.prices)
+    pub(crate) fn install(&mut self, now: Time, table: &PortCoding, failed: &[RouterPort]) {
+        for ((span_encoder, span), price) in
+            self.span_encoders.iter_mut().zip(&table.spans).zip(&mut self.prices)
         {
-            outlet.install(now, span, failed);
-            *price = outlet.price();
+            span_encoder.install(now, span, failed);
+            *price = span_encoder.price();
         }
         self.has_paths = table.spans.iter().any(|span| !span.paths.is_empty());
         self.outruns_hosts = table.outruns_hosts;
@@ -90,13 +92,13 @@ impl Encoder {
 
     /// Starts no group on a far span until the next [`Self::install`].
     pub(crate) fn close_far_spans(&mut self) {
-        self.outlets.iter_mut().for_each(Outlet::close_if_far);
+        self.span_encoders.iter_mut().for_each(SpanEncoder::close_if_far);
     }
 
     /// Forgets the groups of `span`, and counts its next from `first`.
     pub(crate) fn renumber(&mut self, now: Time, span: SpanId, first: u32) {
-        if let Some(outlet) = self.outlets.get_mut(usize::from(span.number)) {
-            outlet.renumber(now, first);
+        if let Some(span_encoder) = self.span_encoders.get_mut(usize::from(span.number)) {
+            span_encoder.renumber(now, first);
             self.update_deadline();
         }
     }
@@ -160,8 +162,12 @@ impl Encoder {
         let (mut sizes, mut reason, on_link) =
             ([0; MAX_SPANS], Decline::NoPath, usize::from(!settings.protect));
         for span in members(std::mem::take(&mut head.spans).into()) {
-            match self.outlets[span].room(now, lane, (settings.group - on_link, longest), &backlog)
-            {
+            match self.span_encoders[span].room(
+                now,
+                lane,
+                (settings.group - on_link, longest),
+                &backlog,
+            ) {
                 Ok(pieces) if pieces + on_link >= 2 => {
                     (sizes[span], head.spans) = (pieces + on_link, head.spans | 1 << span);
                 }
@@ -180,18 +186,18 @@ impl Encoder {
     fn read_window(&mut self, env: &Env, codec: &Codec, lane: Lane, queue: &Queue) {
         let routing_lane = self.lanes.routing_lane(lane).filter(|_| self.lossless.contains(lane));
         let stamp_len = codec.int.map_or(0, |int| int.hop_len());
-        let outlets = &self.outlets[1..];
+        let span_encoders = &self.span_encoders[1..];
         self.window.read((&env.pool, queue), self.depth, |host: HostId, packet| {
-            let can_ride = |outlet: &Outlet| {
+            let can_ride = |span_encoder: &SpanEncoder| {
                 // A router that is ridden past can neither report a TTL nor refuse a stamp.
-                Some(outlet.lane()) == routing_lane
-                    && outlet.carries(host)
-                    && usize::from(packet.ttl()) >= outlet.hops()
-                    && packet.total_len() + outlet.hops() * stamp_len <= codec.mtu
+                Some(span_encoder.lane()) == routing_lane
+                    && span_encoder.carries(host)
+                    && usize::from(packet.ttl()) >= span_encoder.hops()
+                    && packet.total_len() + span_encoder.hops() * stamp_len <= codec.mtu
             };
-            (1..)
-                .zip(outlets)
-                .fold(1, |spans, (span, outlet)| spans | u8::from(can_ride(outlet)) << span)
+            (1..).zip(span_encoders).fold(1, |spans, (span, span_encoder)| {
+                spans | u8::from(can_ride(span_encoder)) << span
+            })
         });
     }
 
@@ -220,7 +226,8 @@ impl Encoder {
     /// overtake a group.
     #[inline]
     pub(crate) fn send_alone(&mut self, pool: &mut Pool, lane: Lane, frame: &Frame) {
-        if let Some(next_group) = self.outlets.first().and_then(|near| near.next_if_any_open(lane))
+        if let Some(next_group) =
+            self.span_encoders.first().and_then(|near| near.next_if_any_open(lane))
         {
             let len = pool.len(frame) - TAGGED_LEN;
             wrap(pool, frame, lane, &Message::Follower { next_group, len }, &[]);
@@ -237,7 +244,8 @@ impl Encoder {
         (lane, span): (Lane, usize),
         mut frames: Frames,
     ) -> (Option<Frame>, Recovery) {
-        let (settings, count, outlet) = (codec.settings, frames.len(), &mut self.outlets[span]);
+        let (settings, count, span_encoder) =
+            (codec.settings, frames.len(), &mut self.span_encoders[span]);
         let lens = || frames.iter().map(|frame| env.pool.len(frame));
         let (bytes, longest) = (lens().sum::<usize>(), lens().max().unwrap_or(0));
         // No XOR with a shorter packet makes the longest any longer.
@@ -250,31 +258,41 @@ impl Encoder {
         codec.combine(&mut env.pool, &frames, count, coded);
 
         let on_paths = count - usize::from(!settings.protect);
-        let mut piece = build!(Piece {
-            span: outlet.id(),
+        let mut piece = Piece {
+            span: span_encoder.id(),
             lane,
-            group: outlet.begin(lane, on_paths),
+            group: span_encoder.begin(lane, on_paths),
             drain: settings.drain,
             protected: settings.protect,
             count: count as u8,
-        });
+            stamped: false,
+            marked: false,
+            index: 0,
+            len: 0,
+        };
         let (mut direct, mut recovery, mut byte_hops) = (None, Recovery::new(), 0);
         let recovery_lane = self.lanes.recovery().unwrap_or_default();
         for (index, frame) in frames.into_iter().enumerate() {
             (piece.index, piece.len) = (index as u8, env.pool.len(&frame) - TAGGED_LEN);
             piece.stamped = index == coded && span > 0 && codec.int.is_some();
             if index == coded {
-                wrap(&mut env.pool, &frame, lane, &Message::Coded(piece), &outlet.course(lane));
-                byte_hops += env.pool.len(&frame) * outlet.hops();
+                wrap(
+                    &mut env.pool,
+                    &frame,
+                    lane,
+                    &Message::Coded(piece),
+                    &span_encoder.source_route(lane),
+                );
+                byte_hops += env.pool.len(&frame) * span_encoder.hops();
                 direct = Some(frame);
             } else {
-                let (port, hops) = outlet.send_piece(env, &frame, recovery_lane, piece);
+                let (port, hops) = span_encoder.send_piece(env, &frame, recovery_lane, piece);
                 byte_hops += env.pool.len(&frame) * hops;
                 recovery.push((port, frame));
             }
         }
 
-        self.counts.extra_byte_hops += byte_hops as i64 - (bytes * outlet.hops()) as i64;
+        self.counts.extra_byte_hops += byte_hops as i64 - (bytes * span_encoder.hops()) as i64;
         self.counts.padding_bytes += (count * longest - bytes) as u64;
         self.groups += 1;
         self.counts.far_groups += u64::from(span > 0);
@@ -291,9 +309,9 @@ impl Encoder {
         (direct, recovery)
     }
 
-    pub(crate) fn handle_ack(&mut self, now: Time, span: SpanId, ack: &Ack) {
-        if let Some(outlet) = self.outlets.get_mut(usize::from(span.number)) {
-            outlet.handle_ack(now, ack);
+    pub(crate) fn on_ack(&mut self, now: Time, span: SpanId, ack: &Ack) {
+        if let Some(span_encoder) = self.span_encoders.get_mut(usize::from(span.number)) {
+            span_encoder.on_ack(now, ack);
             self.update_deadline();
         }
     }
@@ -305,15 +323,17 @@ impl Encoder {
     }
 
     /// A message that is due.
-    pub(crate) fn poll(&mut self, now: Time) -> Option<Errand> {
-        let errand = self.outlets.iter_mut().find_map(|outlet| outlet.poll(now));
+    pub(crate) fn poll(&mut self, now: Time) -> Option<ControlMessage> {
+        let control_message =
+            self.span_encoders.iter_mut().find_map(|span_encoder| span_encoder.poll(now));
         self.update_deadline();
-        errand
+        control_message
     }
 
     #[inline]
     fn update_deadline(&mut self) {
-        self.deadline = self.outlets.iter().map(Outlet::deadline).fold(Time::NEVER, Time::min);
+        self.deadline =
+            self.span_encoders.iter().map(SpanEncoder::deadline).fold(Time::NEVER, Time::min);
     }
 
     pub(crate) fn groups(&self) -> u64 {

@@ -61,13 +61,14 @@ impl LoadMeter {
 
 #[cfg(test)]
 mod tests {
-    use xorfabric_proto::{Rate, build};
+    use xorfabric_proto::Rate;
 
     use super::*;
 
     #[test]
     fn follows_the_load_up_and_down() {
-        let mut meter = LoadMeter::new(&build!(Link { rate: Rate::bps(100_000_000) }), 1226);
+        let mut meter =
+            LoadMeter::new(&Link { rate: Rate::bps(100_000_000), ..Default::default() }, 1226);
         assert_eq!(meter.spare_kbps(Time::ZERO), 100_000);
         // Each frame takes 100 µs.
         (0..400).for_each(|n| meter.record(Time::micros(n * 125), 1226));

@@ -3,17 +3,17 @@
 //! A port's [`Encoder`] looks at a [`window`] of its queue, picks a group by [`grouping`], and has the
 //! [`codec`] make its pieces. One takes the span, and the others take decoding paths. At the span's
 //! end, the [`Decoder`] restores the group in the place that this one piece has kept for it. An
-//! [`outlet`] and an [`inlet`] are the two ends of a span. `docs/coding.md` has the protocol.
+//! [`span_encoder`] and an [`span_decoder`] are the two ends of a span. `docs/coding.md` has the protocol.
 
 mod codec;
 mod decoder;
 mod encoder;
 mod grouping;
-mod inlet;
 mod last_hop;
 mod load;
-mod outlet;
 mod path;
+mod span_decoder;
+mod span_encoder;
 mod stats;
 #[cfg(test)]
 mod tests;
@@ -21,20 +21,21 @@ mod window;
 
 use std::collections::VecDeque;
 
+use smallvec::SmallVec;
 use xorfabric_proto::Lane;
-use xorfabric_proto::wire::coding::{self, Envelope, Message, Turn};
+use xorfabric_proto::wire::coding::{self, Envelope, MAX_TURNS, Message, Turn};
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN, UNTAGGED_LEN};
 
 pub(crate) use self::codec::segment_packets;
 pub(super) use self::codec::{Codec, Frames};
 pub(crate) use self::decoder::Decoder;
-pub(super) use self::decoder::Outcome;
 pub(crate) use self::encoder::Encoder;
 pub(super) use self::load::LoadMeter;
-pub(super) use self::outlet::Errand;
+pub(super) use self::span_decoder::Outcome;
+pub(super) use self::span_encoder::ControlMessage;
 pub(crate) use self::stats::CodingSums;
 pub use self::stats::{CodingStats, Declined, DecoderStats, EncoderStats};
-use super::link::Cargo;
+use super::link::FrameKind;
 use super::{Env, tag_packet};
 use crate::pool::{Frame, Pool};
 
@@ -60,10 +61,10 @@ pub(super) fn envelope(frame: &[u8]) -> Option<Envelope> {
 
 /// Puts `message` before the payload of a tagged frame.
 #[inline]
-fn wrap(pool: &mut Pool, frame: &Frame, lane: Lane, message: &Message, course: &[Turn]) {
-    let bytes = pool.grow_front(frame, message.header_len(course.len()));
+fn wrap(pool: &mut Pool, frame: &Frame, lane: Lane, message: &Message, source_route: &[Turn]) {
+    let bytes = pool.grow_front(frame, message.header_len(source_route.len()));
     ethernet::emit_tagged(bytes, lane, ethernet::XORFABRIC);
-    message.emit(course, &mut bytes[TAGGED_LEN..]);
+    message.emit(source_route, &mut bytes[TAGGED_LEN..]);
 }
 
 /// Undoes [`wrap`] for a frame with this `envelope`, and removes any padding.
@@ -82,17 +83,17 @@ pub(super) fn bare(
     env: &mut Env,
     lane: Option<Lane>,
     message: &Message,
-    course: &[Turn],
+    source_route: &[Turn],
 ) -> Option<Frame> {
     let start = if lane.is_some() { TAGGED_LEN } else { UNTAGGED_LEN };
     let frame =
-        env.blank_frame((start + message.header_len(course.len())).max(ethernet::MIN_FRAME))?;
+        env.blank_frame((start + message.header_len(source_route.len())).max(ethernet::MIN_FRAME))?;
     let bytes = env.pool.bytes_mut(&frame);
     match lane {
         Some(lane) => ethernet::emit_tagged(bytes, lane, ethernet::XORFABRIC),
         None => ethernet::emit_untagged(bytes, ethernet::XORFABRIC),
     }
-    message.emit(course, &mut bytes[start..]);
+    message.emit(source_route, &mut bytes[start..]);
     Some(frame)
 }
 
@@ -104,10 +105,16 @@ pub(super) fn is_ours(frame: &[u8]) -> bool {
 
 /// What a tagged frame is to its link.
 #[inline]
-pub(super) fn cargo(frame: &[u8]) -> Cargo {
+pub(super) fn cargo(frame: &[u8]) -> FrameKind {
     if is_ours(frame) && !coding::has_packet(&frame[TAGGED_LEN..]) {
-        Cargo::Probe
+        FrameKind::Probe
     } else {
-        Cargo::Packet
+        FrameKind::Packet
     }
 }
+
+pub(crate) type SourceRoute = SmallVec<[Turn; MAX_TURNS]>;
+
+/// Acknowledgements go before all classes, and small packets would each draw one. At this pace they
+/// take 3.6% of the link at most, with the default budget.
+const ACKS_PER_BUDGET: u64 = 8;

@@ -5,13 +5,13 @@
 
 use std::collections::VecDeque;
 
-use xorfabric_proto::spans::{DecodingPath, Exit};
+use xorfabric_proto::spans::{DecodingPath, RouterPort};
 use xorfabric_proto::table::RECOVERY_WEIGHT;
 use xorfabric_proto::wire::coding::{Route, Turn};
 use xorfabric_proto::wire::ethernet;
-use xorfabric_proto::{Lane, PortId, Rate, Time, build};
+use xorfabric_proto::{Lane, PortId, Rate, Time};
 
-use super::inlet::ACKS_PER_BUDGET;
+use super::ACKS_PER_BUDGET;
 use super::stats::Decline;
 use super::{claim, precedes};
 
@@ -39,7 +39,7 @@ struct Sent {
 pub(super) struct Path {
     /// It has no links while this number is not in use.
     table: DecodingPath,
-    course: Vec<Turn>,
+    source_route: Vec<Turn>,
     /// What takes its place once nothing is on it. Until then, a gap would prove no loss.
     successor: Option<DecodingPath>,
     budget: Time,
@@ -81,7 +81,7 @@ impl Path {
     ) -> Self {
         Self {
             table: DecodingPath::default(),
-            course: Vec::new(),
+            source_route: Vec::new(),
             successor: None,
             budget,
             retry,
@@ -110,11 +110,12 @@ impl Path {
         if table.exits == self.table.exits {
             self.table = table;
         } else if self.outstanding.is_empty() {
-            let course = table.exits.iter().skip(1).map(|exit| Turn::new(exit.1, Lane::default()));
+            let source_route =
+                table.exits.iter().skip(1).map(|exit| Turn::new(exit.1, Lane::default()));
             let fresh =
                 Self::new([self.budget, self.retry], self.direct_round_trip, self.max_outstanding);
             *self = Self {
-                course: course.collect(),
+                source_route: source_route.collect(),
                 table,
                 sent: self.sent,
                 acked: self.sent,
@@ -131,7 +132,7 @@ impl Path {
         }
     }
 
-    pub(super) fn exits(&self) -> &[Exit] {
+    pub(super) fn exits(&self) -> &[RouterPort] {
         &self.table.exits
     }
 
@@ -146,8 +147,8 @@ impl Path {
     }
 
     #[inline]
-    pub(super) fn course(&self) -> &[Turn] {
-        &self.course
+    pub(super) fn source_route(&self) -> &[Turn] {
+        &self.source_route
     }
 
     /// The time to the acknowledgement of a piece that just meets the budget.
@@ -257,12 +258,12 @@ impl Path {
 
     fn next_route(&mut self, number: usize) -> Route {
         self.sent = self.sent.wrapping_add(1);
-        build!(Route { path: number as u8, sequence: self.sent, spare_kbps: u32::MAX })
+        Route { path: number as u8, sequence: self.sent, spare_kbps: u32::MAX }
     }
 
     /// Takes what an acknowledgement says of this path. Calls `settled` for each piece of which no
     /// more will be heard.
-    pub(super) fn handle_ack(
+    pub(super) fn on_ack(
         &mut self,
         now: Time,
         (sequence, spare_kbps): (u32, u32),

@@ -20,7 +20,6 @@ pub(super) enum Decline {
 
 /// Packets that left a congested queue alone, by the reason.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct Declined {
     /// The link has no way around it. A host's never has.
     pub no_path: u64,
@@ -66,7 +65,6 @@ impl Declined {
 
 /// What draining did at the start of a link, or of all links.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct EncoderStats {
     /// The sizes of groups or segments.
     pub group_packets: Distribution,
@@ -83,7 +81,6 @@ pub struct EncoderStats {
 
 /// What waited in the decoder of one link. No queue's depth shows it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct DecoderStats {
     /// Pieces, and the packets behind them, over time.
     pub held_bytes: Distribution,
@@ -94,7 +91,6 @@ pub struct DecoderStats {
 
 /// Coding in the whole fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
-#[non_exhaustive]
 pub struct CodingStats {
     /// The sums over all links.
     #[serde(flatten)]

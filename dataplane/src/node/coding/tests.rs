@@ -1,15 +1,15 @@
 //! An encoder and a decoder, joined by hand.
 
 use proptest::prelude::*;
-use xorfabric_proto::gf256::xor_into;
 use xorfabric_proto::settings::Drain;
 use xorfabric_proto::table::PortTable;
 use xorfabric_proto::wire::coding::{MAX_OVERHEAD, Route};
 use xorfabric_proto::wire::ip::{Marks, Packet};
-use xorfabric_proto::{PortId, RouterId, Time, build};
+use xorfabric_proto::{PortId, RouterId, Time};
 
 use super::*;
-use crate::pool::{Queue, Receipt};
+use crate::gf256::xor_into;
+use crate::pool::{Metadata, Queue};
 use crate::testing::{packet, seeded, tables};
 
 const LANE: Lane = Lane::new(0);
@@ -121,10 +121,10 @@ impl Pair {
     fn deliver(&mut self, bytes: &[u8]) {
         let Self { env, codec, decoder, .. } = self;
         let (frame, mut outcome) = (env.pool.copy_in(bytes).unwrap(), Outcome::default());
-        *env.pool.receipt_mut(&frame) = Receipt::new(env.now, PortId::new(0), LANE);
+        *env.pool.metadata_mut(&frame) = Metadata::new(env.now, PortId::new(0), LANE);
         match envelope(bytes).map(|envelope| envelope.message) {
             Some(Message::Recovery(route, piece)) => {
-                decoder.handle_piece((env, codec), (route, piece), frame, &mut outcome)
+                decoder.on_piece((env, codec), (route, piece), frame, &mut outcome)
             }
             _ => decoder.push(env, codec, frame, &mut outcome),
         }
@@ -151,27 +151,28 @@ impl Pair {
     fn run_until(&mut self, end: Time, work: bool) {
         loop {
             while let Some((Message::Ack(span, ack), _)) = self.decoder.poll_ack(&self.env, |_| 0) {
-                self.encoder.handle_ack(self.env.now, span, &ack);
+                self.encoder.on_ack(self.env.now, span, &ack);
             }
             self.env.now =
                 self.env.now.max(self.encoder.deadline().min(self.decoder.ack_at()).min(end));
             let mut outcome = Outcome::default();
             match self.encoder.poll(self.env.now) {
-                Some(Errand::Probe(_, Message::Probe(Route { path, sequence, .. }, span), _))
-                    if work =>
-                {
-                    self.decoder
-                        .handle_probe(span, build!(Route { path, sequence, spare_kbps: 100_000 }));
+                Some(ControlMessage::Probe(
+                    _,
+                    Message::Probe(Route { path, sequence, .. }, span),
+                    _,
+                )) if work => {
+                    self.decoder.on_probe(span, Route { path, sequence, spare_kbps: 100_000 });
                 }
-                Some(Errand::Settle(Message::Settle(span, settled), _)) => {
-                    self.decoder.handle_settle(
+                Some(ControlMessage::Settle(Message::Settle(span, settled), _)) => {
+                    self.decoder.on_settle(
                         (&mut self.env, &mut self.codec),
                         span,
                         settled,
                         &mut outcome,
                     );
                 }
-                Some(Errand::Marker(lane, marker, _)) => {
+                Some(ControlMessage::Marker(lane, marker, _)) => {
                     let frame = bare(&mut self.env, Some(lane), &marker, &[]).unwrap();
                     let bytes = self.take(frame);
                     self.deliver(&bytes);

@@ -44,7 +44,7 @@ impl Window {
     ) {
         self.packets.clear();
         self.barred.clear();
-        for (place, (frame, receipt)) in (0..depth as u8).zip(queue.frames(pool)) {
+        for (place, (frame, metadata)) in (0..depth as u8).zip(queue.frames(pool)) {
             let payload = Some(&frame[TAGGED_LEN..]).filter(|payload| !coding::is_message(payload));
             let candidate = payload.and_then(Packet::parse).and_then(|packet| {
                 let host = |address| address::node_at(address)?.host();
@@ -53,10 +53,10 @@ impl Window {
                 Some(Candidate { len: frame.len() as u16, spans: spans_of(to, &packet), flow })
             });
             match candidate {
-                _ if self.barred.contains(&receipt.port) => {}
+                _ if self.barred.contains(&metadata.port) => {}
                 Some(candidate) => self.packets.push((place, candidate)),
                 None if place == 0 || self.barred.len() == self.barred.inline_size() => break,
-                None if payload.is_none() => self.barred.push(receipt.port),
+                None if payload.is_none() => self.barred.push(metadata.port),
                 None => {}
             }
         }

@@ -10,7 +10,7 @@ use xorfabric_proto::wire::int::{SOURCE_LEN, Stack};
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::{Lane, PortId, Time};
 
-use super::{Action, Carried, IpRouter, Receipt, View, Way, tag_packet, telemetry};
+use super::{Action, Forwarding, IntStack, IpRouter, Metadata, View, tag_packet, telemetry};
 
 /// What is the same for all frames of a batch.
 #[derive(Clone, Copy)]
@@ -62,7 +62,7 @@ impl IpRouter {
             .reach(neighbor)
             .filter(|way| way.fits(len, telemetry::added_len(stack)))?;
         let int = if INT {
-            self.int_work(&packet, Carried::ours_if(stack.is_some()), port, &way)
+            self.int_work(&packet, IntStack::ours_if(stack.is_some()), port, &way)
         } else {
             IntWork::None
         };
@@ -76,7 +76,7 @@ impl IpRouter {
         // Inside a router, every packet follows the room for a tagged header.
         view.trim(0, UNTAGGED_LEN + len);
         view.grow_front(TAG_LEN);
-        *view.receipt() = Receipt::new(now, port, lane);
+        *view.metadata() = Metadata::new(now, port, lane);
         int.apply(view);
         if starts_int {
             ip::decrement_ttl(&mut view.bytes_mut()[TAGGED_LEN..]);
@@ -116,9 +116,9 @@ impl IpRouter {
     pub(super) fn int_work(
         &self,
         packet: &Packet,
-        carried: Carried,
+        carried: IntStack,
         port: PortId,
-        way: &Way,
+        way: &Forwarding,
     ) -> IntWork {
         let roles = |port: PortId| &self.interfaces[port.index()].table.int;
         let has_room = packet.is_whole() && way.fits(packet.total_len() + SOURCE_LEN, SOURCE_LEN);
@@ -135,7 +135,7 @@ impl IpRouter {
 pub(super) enum IntWork {
     None,
     /// A stamp on what it carries, as it leaves.
-    Stamp(Carried),
+    Stamp(IntStack),
     /// The headers, with this hash of its flow, and then a stamp.
     Start(u16, Int),
 }
@@ -144,12 +144,12 @@ impl IntWork {
     /// The frame must be addressed afterwards.
     #[inline(always)]
     pub(super) fn apply(self, view: &mut View) {
-        view.receipt().int = match self {
-            Self::None => Carried::None,
+        view.metadata().int = match self {
+            Self::None => IntStack::None,
             Self::Stamp(carried) => carried,
             Self::Start(flow_hash, int) => {
                 telemetry::encapsulate(view, flow_hash, int);
-                Carried::Ours
+                IntStack::Ours
             }
         };
     }
@@ -157,8 +157,8 @@ impl IntWork {
 
 /// Writes the header of a frame with a receipt, so that it ends where the packet starts.
 #[inline(always)]
-pub(super) fn address(view: &mut View, way: Way) {
-    let lane = view.receipt().lane;
+pub(super) fn address(view: &mut View, way: Forwarding) {
+    let lane = view.metadata().lane;
     let bytes = view.bytes_mut();
     // The EtherType ends either kind of header.
     tag_packet(bytes, lane);

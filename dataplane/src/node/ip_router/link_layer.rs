@@ -11,7 +11,7 @@ use xorfabric_proto::wire::neighbor::Message;
 use xorfabric_proto::{Lane, PortId, Time};
 
 use super::neighbors::Event;
-use super::{DropReason, Env, Frame, IpRouter, Receipt};
+use super::{DropReason, Env, Frame, IpRouter, Metadata};
 
 /// The bytes of questions and answers that may wait at a port.
 const MESSAGE_BUFFER: u64 = 128_000;
@@ -35,18 +35,18 @@ impl IpRouter {
             env.pool.grow_front(&frame, TAG_LEN);
         }
 
-        *env.pool.receipt_mut(&frame) = Receipt::new(env.now, port, Lane::default());
+        *env.pool.metadata_mut(&frame) = Metadata::new(env.now, port, Lane::default());
         let payload = &env.pool.bytes(&frame)[TAGGED_LEN..];
         let packet =
             Packet::parse(payload).filter(|_| ip::ether_type(payload) == header.ether_type);
         match (header.ether_type, packet) {
             (ethernet::ARP, _) => {
                 let message = Message::parse_arp(payload);
-                self.handle_message(env, frame, message);
+                self.on_message(env, frame, message);
             }
             (_, Some(packet)) if Message::is_discovery(&packet) => {
                 let message = Message::parse_discovery(&packet);
-                self.handle_message(env, frame, message);
+                self.on_message(env, frame, message);
             }
             (_, Some(_)) if is_ours => self.route(env, frame),
             // RFC 1812 section 5.3.4: every router on the link would forward it.
@@ -65,9 +65,9 @@ impl IpRouter {
     }
 
     /// Learns from the `message` in `frame`, if that was valid, and answers it if it is for us.
-    pub(super) fn handle_message(&mut self, env: &mut Env, frame: Frame, message: Option<Message>) {
+    pub(super) fn on_message(&mut self, env: &mut Env, frame: Frame, message: Option<Message>) {
         let Some(message) = message else { return env.discard(frame, DropReason::Malformed) };
-        let port = env.pool.receipt(&frame).port;
+        let port = env.pool.metadata(&frame).port;
         let own = &self.interfaces[port.index()].table;
         let is_for_us = self.has_address(port, message.other);
         let is_near = message.sender.is_ipv6() && ip::is_link_local(message.sender)

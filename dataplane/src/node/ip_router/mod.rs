@@ -24,14 +24,14 @@ use self::fast::Ingress;
 pub use self::neighbors::NeighborStats;
 use self::neighbors::Neighbors;
 use self::routes::{Action, Routes};
-use super::flow::FlowControl;
-use super::link::Cargo;
+use super::flow_control::FlowControl;
+use super::link::FrameKind;
 use super::responder::Responder;
 use super::switch::{Run, Switch};
 use super::{Collector, Env, LaneStats, Logic, Port, tag_packet, telemetry};
 use crate::counters::DropReason;
 use crate::measure::Distribution;
-use crate::pool::{Batch, Carried, Frame, Queue, Receipt, View};
+use crate::pool::{Batch, Frame, IntStack, Metadata, Queue, View};
 
 pub(crate) struct IpRouter {
     lanes: LanePlan,
@@ -54,7 +54,6 @@ struct Interface {
 
 /// The counters of one port of a router that stands alone.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
-#[non_exhaustive]
 pub struct PortStats {
     /// Frames that came in.
     pub received: u64,
@@ -76,7 +75,7 @@ pub struct PortStats {
 
 /// How a packet gets to a neighbour.
 #[derive(Clone, Copy)]
-struct Way {
+struct Forwarding {
     /// The neighbour's MAC, and then the port's.
     addresses: [u8; ADDRESSES_LEN],
     port: PortId,
@@ -85,7 +84,7 @@ struct Way {
     is_sink: bool,
 }
 
-impl Way {
+impl Forwarding {
     /// Whether a packet fits that has `len` bytes, of which INT has so many. A sink takes those away.
     #[inline(always)]
     fn fits(&self, len: usize, int_len: usize) -> bool {
@@ -94,7 +93,7 @@ impl Way {
 }
 
 impl Logic for IpRouter {
-    fn handle_frames(&mut self, env: &mut Env, port: PortId, frames: Batch) {
+    fn on_frames(&mut self, env: &mut Env, port: PortId, frames: Batch) {
         self.switch.wake_watchdog(env.now);
         if self.routes.fib.is_large() {
             let packets = frames.iter(&env.pool).filter_map(|frame| frame.get(UNTAGGED_LEN..));
@@ -182,7 +181,7 @@ impl IpRouter {
         if self.switch.send_control(env, port) {
             return;
         } else if let Some(message) = messages.pop(&env.pool) {
-            self.switch.ports[port.index()].link.send_one(env, message, Cargo::Control);
+            self.switch.ports[port.index()].link.send_one(env, message, FrameKind::Control);
             let next = if messages.is_empty() { Time::NEVER } else { Time::ZERO };
             return self.switch.set_own_work(port, next);
         }
@@ -190,7 +189,7 @@ impl IpRouter {
         let unused = if table.priority_tag { 0 } else { TAG_LEN };
         let node_id = self.switch.node_id;
         self.switch.send_packets(env, port, |view, collector| {
-            if let Some(int) = sink.filter(|_| view.receipt().int != Carried::None) {
+            if let Some(int) = sink.filter(|_| view.metadata().int != IntStack::None) {
                 end_int(view, collector, node_id, int);
             }
             view.trim(unused, view.len() - unused);
@@ -210,7 +209,7 @@ impl IpRouter {
             packets: port.link.packets,
             bytes: port.link.bytes,
             control_frames: port.link.control_frames,
-            paused_ns: port.flow.blocked_time(env.now).as_nanos(),
+            paused_ns: port.flow.paused_time(env.now).as_nanos(),
             queue_bytes: port.depth.distribution(env.now, &env.window),
             lanes: port.lane_stats(),
         });
@@ -224,8 +223,8 @@ fn end_int(view: &mut View, collector: &mut Collector, node_id: u32, int: Int) {
     if let Some(reporter) = &mut collector.reporter {
         reporter.report(node_id, view.bytes(), int);
     }
-    match view.receipt().int {
-        Carried::Foreign => telemetry::remove_foreign(view, |hop| collector.record(&hop)),
+    match view.metadata().int {
+        IntStack::Foreign => telemetry::remove_foreign(view, |hop| collector.record(&hop)),
         _ => telemetry::sink(view.again(), collector, true, int),
     }
 }

@@ -12,7 +12,7 @@ use xorfabric_proto::ip_table::{IpTable, NextHop};
 use xorfabric_proto::wire::ethernet::Mac;
 use xorfabric_proto::{PortId, Time};
 
-use super::Way;
+use super::Forwarding;
 use crate::pool::{Frame, Pool, Queue};
 
 /// Neighbours that are learnt, besides those that the table names.
@@ -32,7 +32,7 @@ pub(super) struct NeighborId(u32);
 struct Neighbor {
     hop: NextHop,
     /// `None` until its MAC is known.
-    way: Option<Way>,
+    way: Option<Forwarding>,
     /// Whether a packet has gone to it since it last spoke.
     is_used: bool,
     /// Whether a route names it, so that its id must stay.
@@ -53,7 +53,6 @@ impl Neighbor {
 
 /// A neighbour whose MAC a router knows.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
-#[non_exhaustive]
 pub struct NeighborStats {
     /// The port that it is on.
     pub port: PortId,
@@ -73,7 +72,7 @@ pub(super) enum Event {
 
 pub(super) struct Neighbors {
     /// For each port, the way to a neighbour whose MAC is all zeros.
-    ports: Vec<Way>,
+    ports: Vec<Forwarding>,
     all: Vec<Neighbor>,
     ids: FxHashMap<NextHop, NeighborId>,
     free: Vec<NeighborId>,
@@ -91,7 +90,7 @@ impl Neighbors {
     pub(super) fn new(table: &IpTable) -> Self {
         let named: usize = table.routes.iter().map(|route| route.1.len()).sum();
         let most = MOST_LEARNT + table.neighbors.len() + named.min(MOST_LEARNT);
-        let ports = table.ports.iter().enumerate().map(|(index, port)| Way {
+        let ports = table.ports.iter().enumerate().map(|(index, port)| Forwarding {
             addresses: std::array::from_fn(|at| at.checked_sub(6).map_or(0, |at| port.mac[at])),
             port: PortId::new(index),
             mtu: port.table.link.mtu as u16,
@@ -119,7 +118,7 @@ impl Neighbors {
         neighbors
     }
 
-    pub(super) fn way(&self, port: PortId, mac: Mac) -> Way {
+    pub(super) fn way(&self, port: PortId, mac: Mac) -> Forwarding {
         let mut way = self.ports[port.index()];
         way.addresses[..mac.len()].copy_from_slice(&mac);
         way
@@ -160,7 +159,7 @@ impl Neighbors {
 
     /// Where a packet for this neighbour goes, if its MAC is known.
     #[inline(always)]
-    pub(super) fn reach(&mut self, id: NeighborId) -> Option<Way> {
+    pub(super) fn reach(&mut self, id: NeighborId) -> Option<Forwarding> {
         let neighbor = &mut self.all[id.0 as usize];
         neighbor.is_used = true;
         neighbor.way
@@ -209,7 +208,7 @@ impl Neighbors {
         mac: Option<Mac>,
         overrides: bool,
         may_be_new: bool,
-    ) -> Option<(Way, Queue)> {
+    ) -> Option<(Forwarding, Queue)> {
         let is_new = may_be_new && mac.is_some() && self.learnt < MOST_LEARNT;
         let id = self.find(hop).or_else(|| is_new.then(|| self.insert(hop, false)))?;
         let known = self.all[id.0 as usize].mac();

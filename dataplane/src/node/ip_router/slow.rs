@@ -9,10 +9,12 @@ use xorfabric_proto::wire::ethernet::{Mac, TAGGED_LEN};
 use xorfabric_proto::wire::icmp::Problem;
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::wire::neighbor::Message;
-use xorfabric_proto::wire::options::{self, Objection};
+use xorfabric_proto::wire::options::{self, OptionError};
 
 use super::fast::address;
-use super::{Action, Carried, DropReason, Env, Frame, IpRouter, Receipt, Way, end_int, telemetry};
+use super::{
+    Action, DropReason, Env, Forwarding, Frame, IntStack, IpRouter, Metadata, end_int, telemetry,
+};
 
 /// The source and destination of the checked packet in `frame`.
 fn addresses(env: &Env, frame: &Frame) -> Option<[IpAddr; 2]> {
@@ -24,7 +26,7 @@ impl IpRouter {
     /// Checks the packet in a frame that has a receipt as RFC 1812 section 5.2 asks, and sends it on.
     pub(super) fn route(&mut self, env: &mut Env, frame: Frame) {
         let mut view = env.pool.view(&frame);
-        let port = view.receipt().port;
+        let port = view.metadata().port;
         let Some(packet) = Packet::parse(&view.bytes()[TAGGED_LEN..]) else {
             return env.discard(frame, DropReason::Malformed);
         };
@@ -34,10 +36,10 @@ impl IpRouter {
             && self.routes.may_forward_from(packet.source());
         let (len, ttl) = (packet.total_len(), packet.ttl());
         let int = match stack {
-            None if self.foreign(&packet, port).is_some() => Carried::Foreign,
-            _ => Carried::ours_if(stack.is_some()),
+            None if self.foreign(&packet, port).is_some() => IntStack::Foreign,
+            _ => IntStack::ours_if(stack.is_some()),
         };
-        (view.receipt().lane, view.receipt().int) = (self.lanes.entry(packet.class()), int);
+        (view.metadata().lane, view.metadata().int) = (self.lanes.entry(packet.class()), int);
         view.trim(0, TAGGED_LEN + len);
         if !goes_on {
             self.keep(env, frame, action);
@@ -62,9 +64,9 @@ impl IpRouter {
         }
     }
 
-    fn object(&mut self, env: &mut Env, frame: Frame, objection: Objection) {
+    fn object(&mut self, env: &mut Env, frame: Frame, objection: OptionError) {
         match objection {
-            Objection::Malformed(at) => {
+            OptionError::Malformed(at) => {
                 self.report(env, frame, DropReason::Malformed, Problem::BadHeader(at))
             }
             _ => env.discard(frame, DropReason::Unsupported),
@@ -77,13 +79,13 @@ impl IpRouter {
             Action::Via(neighbor) => Some(self.neighbors.hop(neighbor)),
             Action::Spread(set) => self.hop_of(env, frame, self.routes.pick(set, 0)),
             Action::Attached(port) => Some((port, destination)),
-            Action::LinkLocal => Some((env.pool.receipt(frame).port, destination)),
+            Action::LinkLocal => Some((env.pool.metadata(frame).port, destination)),
             _ => None,
         }
     }
 
     fn keep(&mut self, env: &mut Env, frame: Frame, action: Action) {
-        let port = env.pool.receipt(&frame).port;
+        let port = env.pool.metadata(&frame).port;
         let Some([source, destination]) = addresses(env, &frame) else {
             return env.discard(frame, DropReason::Malformed);
         };
@@ -106,21 +108,26 @@ impl IpRouter {
         let packet = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..]);
         if let Some(packet) = packet.filter(Message::is_discovery) {
             let message = Message::parse_discovery(&packet);
-            self.handle_message(env, frame, message);
+            self.on_message(env, frame, message);
         } else if !packet.is_some_and(|packet| packet.is_whole()) {
             // The router puts no fragments together.
             env.discard(frame, DropReason::Unsupported);
         } else if let Err(objection) = options::check(&env.pool.bytes(&frame)[TAGGED_LEN..]) {
             self.object(env, frame, objection);
         } else if let Some(reply) = self.responder.echo(env, &frame) {
-            self.take(env, env.pool.receipt(&frame).port, frame);
+            self.take(env, env.pool.metadata(&frame).port, frame);
             self.send_own(env, reply);
         } else {
             self.report(env, frame, DropReason::Unsupported, Problem::NoService);
         }
     }
 
-    fn process_options(&self, env: &mut Env, frame: &Frame, hop: NextHop) -> Result<(), Objection> {
+    fn process_options(
+        &self,
+        env: &mut Env,
+        frame: &Frame,
+        hop: NextHop,
+    ) -> Result<(), OptionError> {
         let is_v4 = addresses(env, frame).is_some_and(|[source, _]| source.is_ipv4());
         let Some(IpAddr::V4(own)) = self.address_for(hop.0, hop.1).filter(|_| is_v4) else {
             return Ok(());
@@ -133,8 +140,8 @@ impl IpRouter {
     fn fit(&mut self, env: &mut Env, frame: Frame, hop: NextHop) {
         let mtu = self.mtu(hop.0);
         let fits = |env: &Env| {
-            let (bytes, carried) = (env.pool.bytes(&frame), env.pool.receipt(&frame).int);
-            let int = telemetry::foreign_of(bytes).filter(|_| carried != Carried::None);
+            let (bytes, carried) = (env.pool.bytes(&frame), env.pool.metadata(&frame).int);
+            let int = telemetry::foreign_of(bytes).filter(|_| carried != IntStack::None);
             self.neighbors
                 .way(hop.0, Mac::default())
                 .fits(bytes.len() - TAGGED_LEN, int.map_or(0, |int| int.added_len()))
@@ -156,14 +163,14 @@ impl IpRouter {
 
     /// Queues a packet that fits its `way`, whether it is forwarded or our own. One that `has_waited`
     /// for its neighbour has had its room, and all of those come at once, so the buffer is no limit.
-    pub(super) fn send(&mut self, env: &mut Env, frame: Frame, way: Way, has_waited: bool) {
+    pub(super) fn send(&mut self, env: &mut Env, frame: Frame, way: Forwarding, has_waited: bool) {
         let mut view = env.pool.view(&frame);
-        let Receipt { port, lane, int: carried, is_own, .. } = *view.receipt();
+        let Metadata { port, lane, int: carried, is_own, .. } = *view.metadata();
         if is_own {
             address(&mut view, way);
             return self.switch.enqueue_uncharged(env, way.port, lane, frame);
         }
-        if let Some(int) = self.int.filter(|_| way.is_sink && carried == Carried::Foreign)
+        if let Some(int) = self.int.filter(|_| way.is_sink && carried == IntStack::Foreign)
             && telemetry::foreign_of(view.bytes()).is_some_and(|int| int.is_for_the_sink())
         {
             end_int(&mut view, &mut env.collector, self.switch.node_id, int);
@@ -190,15 +197,15 @@ impl IpRouter {
         reason: DropReason,
         problem: Problem,
     ) {
-        let receipt = env.pool.receipt(&frame);
-        let own = addresses(env, &frame).filter(|_| !receipt.is_own).and_then(|[from, to]| {
+        let metadata = env.pool.metadata(&frame);
+        let own = addresses(env, &frame).filter(|_| !metadata.is_own).and_then(|[from, to]| {
             if problem == Problem::NoService {
                 Some(to)
             } else {
-                self.address_for(receipt.port, from)
+                self.address_for(metadata.port, from)
             }
         });
-        let mtu = self.mtu(receipt.port);
+        let mtu = self.mtu(metadata.port);
         let error = own.and_then(|own| self.responder.error(env, &frame, problem, own, mtu));
         env.discard(frame, reason);
         error.into_iter().for_each(|error| self.send_own(env, error));

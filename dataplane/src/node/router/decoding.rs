@@ -7,7 +7,7 @@ use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN, UNTAGGED_LEN};
 use xorfabric_proto::{Lane, LaneSet, PortId};
 
 use super::draining::Coding;
-use super::{DropReason, Env, Frame, Receipt, Router};
+use super::{DropReason, Env, Frame, Metadata, Router};
 use crate::node::coding::{self, Codec, Decoder, Outcome};
 
 impl Router {
@@ -24,7 +24,7 @@ impl Router {
     }
 
     /// Takes one of our own frames, which came on `lane` or on none.
-    pub(super) fn handle_coding(
+    pub(super) fn on_coding(
         &mut self,
         env: &mut Env,
         port: PortId,
@@ -50,25 +50,25 @@ impl Router {
             (Message::Recovery(route, piece), ..)
                 if on_path && let Some(end) = coding.end_of(piece.span) =>
             {
-                *env.pool.receipt_mut(&frame) = Receipt::default();
+                *env.pool.metadata_mut(&frame) = Metadata::default();
                 env.pool.trim(&frame, 0, start + envelope.whole_len());
                 self.with_decoder(env, end, |decoder, env, codec, outcome| {
-                    decoder.handle_piece((env, codec), (route, piece), frame, outcome);
+                    decoder.on_piece((env, codec), (route, piece), frame, outcome);
                 });
             }
             (Message::Probe(route, span), ..) if on_path && let Some(end) = coding.end_of(span) => {
                 env.pool.free(frame);
-                self.with_decoder(env, end, |decoder, _, _, _| decoder.handle_probe(span, route));
+                self.with_decoder(env, end, |decoder, _, _, _| decoder.on_probe(span, route));
             }
             (Message::Ack(span, ack), None, _) if span.exit == (self.id, port) => {
-                coding.ports[port.index()].encoder.handle_ack(now, span, &ack);
+                coding.ports[port.index()].encoder.on_ack(now, span, &ack);
                 env.pool.free(frame);
                 self.reschedule(now, port);
             }
             (Message::Settle(span, groups), None, _) => {
                 env.pool.free(frame);
                 self.with_decoder(env, port, |decoder, env, codec, outcome| {
-                    decoder.handle_settle((env, codec), span, groups, outcome);
+                    decoder.on_settle((env, codec), span, groups, outcome);
                 });
             }
             _ => env.discard(frame, DropReason::Malformed),
@@ -95,7 +95,7 @@ impl Router {
     /// on, unless the decoder holds more than its allowance: on a long link, the usual wait for a group
     /// would otherwise pause the very link that is being drained.
     pub(super) fn join_line(&mut self, env: &mut Env, port: PortId, lane: Lane, frame: Frame) {
-        *env.pool.receipt_mut(&frame) = Receipt::new(env.now, port, lane);
+        *env.pool.metadata_mut(&frame) = Metadata::new(env.now, port, lane);
         let decoder = self.coder(port).filter(|_| self.common.lanes.routing_lane(lane).is_some());
         let frame =
             match decoder.map(|(_, decoder)| decoder.has_allowance(lane, env.pool.len(&frame))) {
@@ -146,7 +146,7 @@ impl Router {
             }
         }
         while let Some(frame) = surplus.pop(&env.pool) {
-            self.switch.release(env.pool.receipt_mut(&frame));
+            self.switch.release(env.pool.metadata_mut(&frame));
             env.pool.free(frame);
         }
         let reasons = [DropReason::Undecodable, DropReason::Malformed, DropReason::BufferFull];
@@ -173,9 +173,9 @@ impl Router {
         Envelope::take_turn(&mut bytes[TAGGED_LEN..]);
         ethernet::emit_tagged(bytes, turn.lane, ethernet::XORFABRIC);
         if self.switch.ports[turn.port.index()].health() == Health::Down {
-            self.switch.release(env.pool.receipt_mut(&frame));
+            self.switch.release(env.pool.metadata_mut(&frame));
             self.switch.ports[turn.port.index()].lose(env, frame);
-        } else if env.pool.receipt(&frame).charge > 0 {
+        } else if env.pool.metadata(&frame).charge > 0 {
             self.switch.enqueue(env, turn.port, turn.lane, frame);
         } else {
             self.switch.accept_one(env, (turn.port, turn.lane), frame);

@@ -2,17 +2,19 @@
 //! link's queues if they are congested.
 
 use xorfabric_proto::faults::Health;
-use xorfabric_proto::spans::{Exit, PortCoding, SpanId};
+use xorfabric_proto::spans::{PortCoding, RouterPort, SpanId};
 use xorfabric_proto::table::{Common, PortTable, RouterTable};
 use xorfabric_proto::wire::coding::Route;
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::int::Hop;
-use xorfabric_proto::{Lane, PortId, RouterId, Time, build};
+use xorfabric_proto::{Lane, PortId, RouterId, Time};
 
 use super::{DropReason, Env, Frame, Router};
-use crate::node::coding::{self, Codec, Decoder, Encoder, Errand, Frames, LoadMeter, Outcome};
-use crate::node::flow::FlowControl;
-use crate::node::link::Cargo;
+use crate::node::coding::{
+    self, Codec, ControlMessage, Decoder, Encoder, Frames, LoadMeter, Outcome,
+};
+use crate::node::flow_control::FlowControl;
+use crate::node::link::FrameKind;
 use crate::pool::Queue;
 
 /// The most bytes of acknowledgements and settlements that may wait for one link.
@@ -24,7 +26,7 @@ pub(super) struct Coder {
     pub(super) encoder: Encoder,
     load: LoadMeter,
     /// Untagged messages, which go before all lanes.
-    errands: Queue,
+    control_messages: Queue,
     /// The room on the recovery lane for the paths as they are, and the most that earlier ones had.
     /// What is still on those needs its room too.
     reserves: [u64; 2],
@@ -35,9 +37,9 @@ pub(super) struct Coder {
 impl Coder {
     #[inline]
     pub(super) fn deadline(&self) -> Time {
-        let Self { encoder, decoder, errands, .. } = self;
+        let Self { encoder, decoder, control_messages, .. } = self;
         let timers = encoder.deadline().min(decoder.ack_at()).min(decoder.overdue_at());
-        if errands.is_empty() { timers } else { Time::ZERO }
+        if control_messages.is_empty() { timers } else { Time::ZERO }
     }
 }
 
@@ -66,7 +68,7 @@ impl Coding {
         let coder = |(port, table): (PortId, &PortTable)| Coder {
             encoder: Encoder::new(common, &codec, (id, port), table),
             load: LoadMeter::new(&table.link, common.max_frame()),
-            errands: Queue::default(),
+            control_messages: Queue::default(),
             reserves: [table.coding.recovery_reserve.get(), 0],
             decoder: Decoder::new(&codec, port, table),
         };
@@ -103,7 +105,7 @@ impl Router {
         &mut self,
         env: &mut Env,
         tables: &[PortCoding],
-        failed: &[Exit],
+        failed: &[RouterPort],
         has_routes: bool,
     ) {
         for (port, table) in (0..tables.len()).map(PortId::new).zip(tables) {
@@ -147,9 +149,9 @@ impl Router {
     pub(super) fn give_up_coding(&mut self, env: &mut Env, port: PortId) {
         self.flush_decoder(env, port);
         let Some(Coding { recovery_lane, ports, .. }) = &mut self.coding else { return };
-        let errands = &mut ports[port.index()].errands;
+        let control_messages = &mut ports[port.index()].control_messages;
         while let Some(frame) =
-            self.switch.pop(env, port, *recovery_lane).or_else(|| errands.pop(&env.pool))
+            self.switch.pop(env, port, *recovery_lane).or_else(|| control_messages.pop(&env.pool))
         {
             self.switch.ports[port.index()].lose(env, frame);
         }
@@ -171,17 +173,18 @@ impl Router {
         let (coder, len) = (&mut ports[port.index()], env.pool.len(&frame) as u64);
         if self.switch.ports[port.index()].health() == Health::Down {
             self.switch.ports[port.index()].lose(env, frame);
-        } else if !is_tagged && coder.errands.bytes() + len <= MOST_ERRANDS {
-            coder.errands.push(&mut env.pool, frame);
+        } else if !is_tagged && coder.control_messages.bytes() + len <= MOST_ERRANDS {
+            coder.control_messages.push(&mut env.pool, frame);
             self.reschedule(env.now, port);
         } else if is_tagged
             && self.switch.queue(port, *recovery_lane).bytes() + len <= coder.reserves.iter().sum()
         {
             // A path keeps its order, even for a piece that was made of feedback.
-            env.pool.receipt_mut(&frame).is_feedback = false;
+            env.pool.metadata_mut(&frame).is_feedback = false;
             self.switch.enqueue(env, port, *recovery_lane, frame);
         } else {
-            let has_packet = is_tagged && coding::cargo(env.pool.bytes(&frame)) == Cargo::Packet;
+            let has_packet =
+                is_tagged && coding::cargo(env.pool.bytes(&frame)) == FrameKind::Packet;
             env.discard(
                 frame,
                 if has_packet { DropReason::BufferFull } else { DropReason::ControlLoss },
@@ -219,22 +222,24 @@ impl Router {
         }
         while let Some(Coding { recovery_lane, ports, .. }) = &mut self.coding
             && ports[port.index()].encoder.deadline() <= env.now
-            && let Some(errand) = ports[port.index()].encoder.poll(env.now)
+            && let Some(control_message) = ports[port.index()].encoder.poll(env.now)
         {
-            let (via, lane, message, course) = match errand {
-                Errand::Probe(via, probe, course) => (via, Some(*recovery_lane), probe, course),
-                Errand::Settle(settle, course) => (port, None, settle, course),
-                Errand::Marker(lane, marker, course) => {
+            let (via, lane, message, source_route) = match control_message {
+                ControlMessage::Probe(via, probe, source_route) => {
+                    (via, Some(*recovery_lane), probe, source_route)
+                }
+                ControlMessage::Settle(settle, source_route) => (port, None, settle, source_route),
+                ControlMessage::Marker(lane, marker, source_route) => {
                     // They would pile up behind a pause, and there will be another.
                     if self.switch.ports[port.index()].is_open(lane)
-                        && let Some(frame) = coding::bare(env, Some(lane), &marker, &course)
+                        && let Some(frame) = coding::bare(env, Some(lane), &marker, &source_route)
                     {
                         self.switch.enqueue_uncharged(env, port, lane, frame);
                     }
                     continue;
                 }
             };
-            if let Some(frame) = coding::bare(env, lane, &message, &course) {
+            if let Some(frame) = coding::bare(env, lane, &message, &source_route) {
                 self.enqueue_reserved(env, via, lane.is_some(), frame);
             }
         }
@@ -244,13 +249,14 @@ impl Router {
     fn send_errand(&mut self, env: &mut Env, port: PortId) -> bool {
         let Some(Coding { ports, .. }) = &mut self.coding else { return false };
         let (coder, state) = (&mut ports[port.index()], &mut self.switch.ports[port.index()]);
-        let frame = coder.errands.pop(&env.pool).or_else(|| {
-            let (ack, course) = coder.decoder.poll_ack(env, |lane| state.flow.charged(lane))?;
-            coding::bare(env, None, &ack, &course)
+        let frame = coder.control_messages.pop(&env.pool).or_else(|| {
+            let (ack, source_route) =
+                coder.decoder.poll_ack(env, |lane| state.flow.charged(lane))?;
+            coding::bare(env, None, &ack, &source_route)
         });
         let Some(frame) = frame else { return false };
         coder.load.record(env.now, env.pool.len(&frame));
-        state.send(env, frame, Cargo::Control);
+        state.send(env, frame, FrameKind::Control);
         true
     }
 
@@ -283,7 +289,7 @@ impl Router {
             if coding::is_ours(env.pool.bytes(&frame)) {
                 stamp_passing(env, &frame, (self.id, port, lane), switch.queue(port, lane).bytes());
             }
-            if coding::cargo(env.pool.bytes(&frame)) == Cargo::Packet {
+            if coding::cargo(env.pool.bytes(&frame)) == FrameKind::Packet {
                 encoder.send_alone(&mut env.pool, lane, &frame);
             }
             load.record(env.now, env.pool.len(&frame));
@@ -309,15 +315,16 @@ fn stamp_passing(
     (router, port, lane): (RouterId, PortId, Lane),
     queue_bytes: u64,
 ) {
-    let receipt = env.pool.receipt(frame);
-    let hop = build!(Hop {
+    let metadata = env.pool.metadata(frame);
+    let hop = Hop {
         node: router.index() as u32,
-        ingress_port: receipt.port.index() as u16,
+        ingress_port: metadata.port.index() as u16,
         egress_port: port.index() as u16,
-        latency_ns: (env.now - receipt.since).as_nanos(),
+        latency_ns: (env.now - metadata.since).as_nanos(),
         queue_id: lane.index() as u8,
         queue_bytes,
-    });
+        meter: None,
+    };
     let bytes = env.pool.bytes_mut(frame);
     coding::envelope(bytes)
         .into_iter()

@@ -1,6 +1,6 @@
 //! A fabric's router: forwards, queues, pauses, codes and stamps.
 //!
-//! The usual packet takes [`Router::handle_frames`] and `forward` on arrival, waits in the
+//! The usual packet takes [`Router::on_frames`] and `forward` on arrival, waits in the
 //! [`Switch`], and leaves by [`Router::poll`] and `serve` when its link is free. If it has more to go by
 //! than its hash, [`steering`] picks its way, and [`rerouting`] may change that while it waits. Coding
 //! is in [`draining`] and [`decoding`], and all other packets take the [`slow`] path.
@@ -16,22 +16,20 @@ use xorfabric_proto::routes::Routes;
 use xorfabric_proto::table::{Common, PortTable, RouterTable, Selection};
 use xorfabric_proto::wire::coding::MAX_OVERHEAD;
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN};
-use xorfabric_proto::wire::repair::{self, Shim};
-use xorfabric_proto::wire::{order, own, rate};
-
 use xorfabric_proto::wire::int::Stack;
 use xorfabric_proto::wire::ip::{self, Packet};
+use xorfabric_proto::wire::repair::{self, Shim};
+use xorfabric_proto::wire::{flow, order, own, rate};
 use xorfabric_proto::{Lane, NodeId, PortId, RouterId, Time, address};
 
 use self::blockages::Blockages;
 use self::draining::Coding;
 use self::steering::{Options, Steering};
-
 use super::responder::Responder;
 use super::switch::{Run, Switch};
 use super::{Env, Logic, Port, tag_packet, telemetry};
 use crate::counters::DropReason;
-use crate::pool::{Batch, Carried, Frame, Receipt, View};
+use crate::pool::{Batch, Frame, IntStack, Metadata, View};
 
 pub(crate) struct Router {
     id: RouterId,
@@ -53,7 +51,7 @@ pub(crate) struct Router {
 }
 
 impl Logic for Router {
-    fn handle_frames(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
+    fn on_frames(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
         let (mut run, mut latest, now) = (Run::NONE, None, env.now);
         if let Some(crowded) = self.switch.crowded_and_due(now) {
             self.serve_early(env, crowded);
@@ -66,10 +64,10 @@ impl Logic for Router {
             let to = match Header::parse(view.bytes()) {
                 Some(Header { lane: Some(lane), .. }) if waiting.contains(lane) => None,
                 Some(Header { lane: Some(lane), ether_type: ethernet::IPV4, .. }) => {
-                    self.forward::<false>(&mut view, Receipt::new(now, port, lane), &mut latest)
+                    self.forward::<false>(&mut view, Metadata::new(now, port, lane), &mut latest)
                 }
                 Some(Header { lane: Some(lane), ether_type: ethernet::IPV6, .. }) => {
-                    self.forward::<true>(&mut view, Receipt::new(now, port, lane), &mut latest)
+                    self.forward::<true>(&mut view, Metadata::new(now, port, lane), &mut latest)
                 }
                 _ => None,
             };
@@ -156,21 +154,21 @@ impl Router {
     fn forward<const V6: bool>(
         &mut self,
         view: &mut View,
-        receipt: Receipt,
+        metadata: Metadata,
         latest: &mut Option<(u128, (PortId, Lane))>,
     ) -> Option<(PortId, Lane)> {
         let (header, bytes) = view.bytes_mut().split_first_chunk_mut::<TAGGED_LEN>()?;
         let packet = Packet::parse_plain::<V6>(bytes).filter(|packet| !self.is_feedback(packet))?;
         let stack = self.stack(&packet);
         // These go into the free bits of the flow's key.
-        let how = u128::from(stack.is_some()) << 8 | receipt.lane.index() as u128;
+        let how = u128::from(stack.is_some()) << 8 | metadata.lane.index() as u128;
         let (port, lane) = match (packet.flow_key().map(|flow| flow | how), *latest) {
             (Some(key), Some((known, to))) if key == known => to,
             (key, _) => {
                 address::node_at(packet.source())?.host()?;
                 let destination = address::node_at(packet.destination())?.host()?;
                 let to = self
-                    .choose(&packet, stack, destination.into(), receipt, receipt.since)?
+                    .choose(&packet, stack, destination.into(), metadata, metadata.since)?
                     .ok()?;
                 let is_for_flow = !self.common.steering.selection.is_by_packet();
                 *latest = key.filter(|_| is_for_flow).map(|key| (key, to));
@@ -182,18 +180,21 @@ impl Router {
             return None;
         }
 
-        let int = Carried::ours_if(stack.is_some());
+        let int = IntStack::ours_if(stack.is_some());
         ip::decrement_ttl(bytes);
         ethernet::emit_tagged(header, lane, if V6 { ethernet::IPV6 } else { ethernet::IPV4 });
         egress.address(header);
         view.trim(0, TAGGED_LEN + len);
-        *view.receipt() = Receipt { int, ..receipt };
+        *view.metadata() = Metadata { int, ..metadata };
         Some((port, lane))
     }
 
+    /// Returns whether a packet carries the feedback of congestion control, which passes the data in its queue.
     #[inline(always)]
     fn is_feedback(&self, packet: &Packet) -> bool {
-        rate::is_feedback(packet) && self.common.rate_control.is_some()
+        let is_ack =
+            || flow::Header::parse(packet).is_some_and(|(header, _)| header.kind.is_for_sender());
+        self.common.rate_control.is_some() && (rate::is_feedback(packet) || is_ack())
     }
 
     /// The hash of a packet's flow. Like INT, both shims carry the original's.
@@ -239,7 +240,7 @@ impl Router {
         Stack::parse(packet, self.common.int?)
     }
 
-    /// The port and lane by which a packet that came as its `receipt` says goes to `destination`, or
+    /// The port and lane by which a packet that came as its `metadata` says goes to `destination`, or
     /// the port of the failed link at which it is lost. `None` if it has no route.
     #[inline(always)]
     fn choose(
@@ -247,18 +248,18 @@ impl Router {
         packet: &Packet,
         stack: Option<Stack>,
         destination: NodeId,
-        receipt: Receipt,
+        metadata: Metadata,
         now: Time,
     ) -> Option<Result<(PortId, Lane), PortId>> {
-        let routing_lane = self.common.lanes.routing_lane(receipt.lane)?;
-        let first_lane = receipt.lane.index() - routing_lane;
+        let routing_lane = self.common.lanes.routing_lane(metadata.lane)?;
+        let first_lane = metadata.lane.index() - routing_lane;
         let flow_hash = || Self::flow_hash(&self.common, packet, stack);
-        let choice = match self.routes.choices(destination, receipt.port, routing_lane) {
+        let choice = match self.routes.choices(destination, metadata.port, routing_lane) {
             [] => return None,
             [only] if self.is_plain => *only,
             several if self.is_plain => several[self.steering.place(flow_hash(), several.len())],
             choices => {
-                let (switch, back) = (&self.switch, (!receipt.is_own).then_some(receipt.port));
+                let (switch, back) = (&self.switch, (!metadata.is_own).then_some(metadata.port));
                 let options = Options {
                     switch,
                     now,
@@ -283,15 +284,15 @@ impl Router {
                 if self.waiting_lanes(port).contains(lane) {
                     return self.join_line(env, port, lane, frame);
                 }
-                *env.pool.receipt_mut(&frame) = Receipt::new(env.now, port, lane);
+                *env.pool.metadata_mut(&frame) = Metadata::new(env.now, port, lane);
                 self.route(env, frame);
             }
             Some(Header { lane, ether_type: ethernet::XORFABRIC, .. })
                 if own::link_message(env.pool.bytes(&frame)).is_none() =>
             {
-                self.handle_coding(env, port, lane, frame);
+                self.on_coding(env, port, lane, frame);
             }
-            Some(_) => self.change_port(env, port, |port, env| port.handle_control(env, frame)),
+            Some(_) => self.change_port(env, port, |port, env| port.on_control(env, frame)),
             None => env.discard(frame, DropReason::Malformed),
         }
     }

@@ -130,13 +130,13 @@ impl Router {
         while let Some(frame) = waiting.pop(&env.pool) {
             let to = match self.choose_again(env, &frame, way) {
                 Move::To(to) => Ok(to),
-                Move::Loose(_) if self.switch.try_to_loosen(env.pool.receipt_mut(&frame)) => {
+                Move::Loose(_) if self.switch.try_to_loosen(env.pool.metadata_mut(&frame)) => {
                     Ok(way)
                 }
                 Move::Loose(to) => to,
                 Move::Lost(port) => Err(port),
                 Move::NoRoute => {
-                    self.switch.forget(env.pool.receipt_mut(&frame));
+                    self.switch.forget(env.pool.metadata_mut(&frame));
                     env.discard(frame, DropReason::NoRoute);
                     continue;
                 }
@@ -144,7 +144,7 @@ impl Router {
             match to {
                 Ok(to) => self.move_to(env, frame, way, to),
                 Err(port) => {
-                    self.switch.forget(env.pool.receipt_mut(&frame));
+                    self.switch.forget(env.pool.metadata_mut(&frame));
                     self.switch.ports[port.index()].lose(env, frame);
                 }
             }
@@ -153,27 +153,27 @@ impl Router {
     }
 
     fn choose_again(&mut self, env: &Env, frame: &Frame, way: (PortId, Lane)) -> Move {
-        let (receipt, now) = (env.pool.receipt(frame), env.now);
+        let (metadata, now) = (env.pool.metadata(frame), env.now);
         let health = |port: PortId| self.switch.ports[port.index()].health();
         if coding::is_ours(env.pool.bytes(frame)) {
             // A coded frame has one course. If it has given up its room, that is by earlier tables.
             let stays = health(way.0) == Health::Up
-                || health(way.0) == Health::Suspected && receipt.charge > 0;
+                || health(way.0) == Health::Suspected && metadata.charge > 0;
             return if stays { Move::To(way) } else { Move::Lost(way.0) };
         }
         let Some(packet) = Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..]) else {
             return Move::NoRoute;
         };
-        let routing_lane = self.common.lanes.routing_lane(receipt.lane).unwrap_or(0);
+        let routing_lane = self.common.lanes.routing_lane(metadata.lane).unwrap_or(0);
         // One that holds no room starts afresh, since it may have come by earlier tables.
-        let back = Some(receipt.port).filter(|_| receipt.charge > 0);
+        let back = Some(metadata.port).filter(|_| metadata.charge > 0);
         let (port, lane) = back.map_or((PortId::new(0), 0), |port| (port, routing_lane));
         let choices =
             address::node_at(packet.destination()).map(|to| self.routes.choices(to, port, lane));
         let Some(choices @ [_, ..]) = choices else { return Move::NoRoute };
 
         let flow_hash = Self::flow_hash(&self.common, &packet, self.stack(&packet));
-        let first_lane = receipt.lane.index() - routing_lane;
+        let first_lane = metadata.lane.index() - routing_lane;
         let options = Options {
             switch: &self.switch,
             now,
@@ -214,10 +214,10 @@ impl Router {
             let (bytes, egress) = (env.pool.bytes_mut(&frame), &self.switch.ports[port.index()]);
             let packet = Packet::parse(&bytes[TAGGED_LEN..]);
             if packet.is_some_and(|packet| self.is_too_long(&packet, self.stack(&packet), port)) {
-                self.switch.forget(env.pool.receipt_mut(&frame));
+                self.switch.forget(env.pool.metadata_mut(&frame));
                 return self.fragment(env, frame, self.switch.ports[port.index()].link.mtu());
             } else if !self.switch.has_room(port, lane, bytes.len()) {
-                self.switch.forget(env.pool.receipt_mut(&frame));
+                self.switch.forget(env.pool.metadata_mut(&frame));
                 return env.discard(frame, DropReason::BufferFull);
             }
             tag_packet(bytes, lane);

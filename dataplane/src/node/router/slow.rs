@@ -9,7 +9,7 @@ use xorfabric_proto::wire::icmp::Problem;
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::{Lane, PortId, Time, address};
 
-use super::{Carried, DropReason, Env, Frame, Router, View, tag_packet};
+use super::{DropReason, Env, Frame, IntStack, Router, View, tag_packet};
 use crate::node::Event;
 
 /// Why a packet is not simply queued.
@@ -31,31 +31,34 @@ impl Router {
     /// Queues the packet in a frame that has a receipt, and may have been charged.
     pub(super) fn route(&mut self, env: &mut Env, frame: Frame) {
         match self.next_hop(env.now, &mut env.pool.view(&frame)) {
-            Ok(to) if env.pool.receipt(&frame).charge == 0 => {
+            Ok(to) if env.pool.metadata(&frame).charge == 0 => {
                 self.switch.accept_one(env, to, frame)
             }
-            Ok((port, lane)) if self.switch.has_room(port, lane, env.pool.len(&frame)) => {
-                self.switch.enqueue(env, port, lane, frame);
-            }
-            Ok(_) => self.switch.discard(env, frame, DropReason::BufferFull),
-            Err(exception) => self.handle_exception(env, frame, exception),
+            Ok((port, lane)) => match self.switch.apply_policy(env, port, lane, frame) {
+                Some((lane, frame)) if self.switch.has_room(port, lane, env.pool.len(&frame)) => {
+                    self.switch.enqueue(env, port, lane, frame)
+                }
+                Some((_, frame)) => self.switch.discard(env, frame, DropReason::BufferFull),
+                None => {}
+            },
+            Err(exception) => self.on_exception(env, frame, exception),
         }
     }
 
     /// Checks a packet, chooses its port and lane, takes one from its TTL, and addresses its frame.
     /// [`Self::forward`] must come to the same for the packets that it takes.
     fn next_hop(&mut self, now: Time, view: &mut View) -> Result<(PortId, Lane), Exception> {
-        let receipt = *view.receipt();
+        let metadata = *view.metadata();
         let packet = Packet::parse(&view.bytes()[TAGGED_LEN..])
-            .filter(|_| self.common.lanes.routing_lane(receipt.lane).is_some())
+            .filter(|_| self.common.lanes.routing_lane(metadata.lane).is_some())
             .ok_or(Exception::Drop(DropReason::Malformed))?;
         let ends = [packet.source(), packet.destination()].map(address::node_at);
         let (stack, len, ttl) = (self.stack(&packet), packet.total_len(), packet.ttl());
-        let choice = ends[1].and_then(|to| self.choose(&packet, stack, to, receipt, now));
+        let choice = ends[1].and_then(|to| self.choose(&packet, stack, to, metadata, now));
         let is_too_long =
             matches!(choice, Some(Ok((port, _))) if self.is_too_long(&packet, stack, port));
-        let flags = (Carried::ours_if(stack.is_some()), self.is_feedback(&packet));
-        (view.receipt().int, view.receipt().is_feedback) = flags;
+        let flags = (IntStack::ours_if(stack.is_some()), self.is_feedback(&packet));
+        (view.metadata().int, view.metadata().is_feedback) = flags;
         view.trim(0, TAGGED_LEN + len);
 
         let (port, lane) = match choice {
@@ -70,7 +73,7 @@ impl Router {
         let (egress, bytes) = (&self.switch.ports[port.index()], view.bytes_mut());
         if is_too_long {
             return Err(Exception::TooBig(egress.link.mtu()));
-        } else if !receipt.is_own {
+        } else if !metadata.is_own {
             ip::decrement_ttl(&mut bytes[TAGGED_LEN..]);
         }
         tag_packet(bytes, lane);
@@ -82,8 +85,8 @@ impl Router {
     }
 
     #[cold]
-    fn handle_exception(&mut self, env: &mut Env, frame: Frame, exception: Exception) {
-        self.switch.release(env.pool.receipt_mut(&frame));
+    fn on_exception(&mut self, env: &mut Env, frame: Frame, exception: Exception) {
+        self.switch.release(env.pool.metadata_mut(&frame));
         match exception {
             Exception::Drop(reason) => env.discard(frame, reason),
             Exception::Lost(port) => self.switch.ports[port.index()].lose(env, frame),
@@ -117,7 +120,7 @@ impl Router {
     fn report(&mut self, env: &mut Env, frame: Frame, reason: DropReason, problem: Problem) {
         let is_v6 = ip::ether_type(&env.pool.bytes(&frame)[TAGGED_LEN..]) == ethernet::IPV6;
         let source = address::both(self.id.into())[usize::from(is_v6)];
-        let error = (!env.pool.receipt(&frame).is_own)
+        let error = (!env.pool.metadata(&frame).is_own)
             .then(|| self.responder.error(env, &frame, problem, source, self.common.host_mtu));
         env.discard(frame, reason);
         error.flatten().into_iter().for_each(|error| self.send_own(env, error));
@@ -125,7 +128,7 @@ impl Router {
 
     /// It enters the fabric as a host's packet does, on the first lane of its class.
     fn send_own(&mut self, env: &mut Env, frame: Frame) {
-        let lane = &mut env.pool.receipt_mut(&frame).lane;
+        let lane = &mut env.pool.metadata_mut(&frame).lane;
         *lane = Lane::new(lane.index() - self.common.lanes.routing_lane(*lane).unwrap_or(0));
         self.route(env, frame);
     }

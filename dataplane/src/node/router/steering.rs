@@ -7,7 +7,7 @@ use xorfabric_proto::table::{self, Common, Selection};
 use xorfabric_proto::{Lane, PortId, RouterId, Time};
 
 use super::blockages::Blockages;
-use crate::node::flow::FlowControl;
+use crate::node::flow_control::FlowControl;
 use crate::node::switch::Switch;
 
 const FLOWLETS: usize = 2048;
@@ -38,8 +38,8 @@ impl Options<'_> {
         self.switch.ports[choice.port.index()].health()
     }
 
-    fn is_blocked(&self, choice: Choice) -> bool {
-        self.switch.ports[choice.port.index()].flow.stalled().contains(self.way(choice).1)
+    fn is_paused(&self, choice: Choice) -> bool {
+        self.switch.ports[choice.port.index()].flow.nearly_paused().contains(self.way(choice).1)
     }
 
     fn of_role(&self, role: Role) -> impl Iterator<Item = Choice> + Clone {
@@ -128,7 +128,7 @@ impl Steering {
             [only] if options.health(only) == Health::Up => return Ok(options.way(only)),
             _ => self.best(options)?,
         };
-        if options.is_blocked(choice) {
+        if options.is_paused(choice) {
             blockages.add_packet(options.now, options.way(choice));
         }
         Ok(options.way(choice))
@@ -188,7 +188,7 @@ impl Steering {
     fn open(&mut self, options: &Options) -> Option<Choice> {
         let all = options.working(Role::Tentative).chain(options.working(Role::Committed));
         let is_open =
-            |&choice: &Choice| !options.is_blocked(choice) && Some(choice.port) != options.back;
+            |&choice: &Choice| !options.is_paused(choice) && Some(choice.port) != options.back;
         self.least(options, all.filter(is_open))
     }
 
@@ -199,7 +199,7 @@ impl Steering {
             let bias = self.frame * (BIAS_FRAMES + u64::from(choice.bias));
             let cost = (options.load(choice, self.frame) + bias) * u64::from(choice.weight);
             (
-                options.is_blocked(choice),
+                options.is_paused(choice),
                 cost,
                 mix(tie, (choice.port.index() << 8) as u64 | u64::from(choice.lane)),
             )
@@ -268,5 +268,5 @@ impl Steering {
 
 /// The time so far in which no lane of `port` was blocked.
 fn unblocked_time(options: &Options, port: PortId) -> Time {
-    options.now - options.switch.ports[port.index()].flow.blocked_time(options.now)
+    options.now - options.switch.ports[port.index()].flow.paused_time(options.now)
 }

@@ -6,54 +6,46 @@
 
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::order;
-use xorfabric_proto::wire::original::Dress;
-use xorfabric_proto::{Lane, LanePlan, PortId, Time};
+use xorfabric_proto::wire::original::Encapsulation;
+use xorfabric_proto::{Lane, PortId, Time};
 
 use super::{Env, Frame, Switch};
 use crate::node::coding;
 use crate::pool::{Pool, Queue, View};
 
-/// What a switch needs to serve the oldest packet first.
-pub(super) struct OldestFirst {
-    pub(super) dress: Dress,
-    pub(super) lanes: LanePlan,
+/// Returns where the shim with the age starts in a tagged frame, if the frame has one.
+fn shim_offset(encapsulation: Encapsulation, frame: &[u8]) -> Option<usize> {
+    let packet = frame.get(TAGGED_LEN..).filter(|_| !coding::is_ours(frame))?;
+    Some(TAGGED_LEN + encapsulation.order_shim_offset(packet)?)
 }
 
-impl OldestFirst {
-    /// Returns where the shim with the age starts in a tagged frame, if the frame has one.
-    fn shim_offset(&self, frame: &[u8]) -> Option<usize> {
-        let packet = frame.get(TAGGED_LEN..).filter(|_| !coding::is_ours(frame))?;
-        Some(TAGGED_LEN + self.dress.order_shim_offset(packet)?)
-    }
+/// Puts a packet into `queue` behind all that are at least as old. A packet without the shim is as old
+/// as its stay in this router. `origins` has, for each slot of the pool, when its packet had the age zero.
+#[inline(never)]
+pub(super) fn insert(
+    encapsulation: Encapsulation,
+    queue: &mut Queue,
+    pool: &mut Pool,
+    origins: &mut Vec<Time>,
+    frame: Frame,
+) {
+    let (bytes, metadata) = (pool.bytes(&frame), pool.metadata(&frame));
+    let age = shim_offset(encapsulation, bytes).and_then(|at| order::age(&bytes[at..]));
+    origins.resize(origins.len().max(frame.slot() + 1), Time::ZERO);
+    origins[frame.slot()] = match metadata.is_feedback {
+        true => Time::ZERO,
+        false => metadata.since - age.unwrap_or_default(),
+    };
+    queue.insert_by_key(pool, frame, |slot| origins.get(slot));
+}
 
-    /// Puts a packet into `queue` behind all that are at least as old. A packet without the shim is as old
-    /// as its stay in this router. `origins` has, for each slot of the pool, when its packet had the age zero.
-    #[inline(never)]
-    pub(super) fn insert(
-        &self,
-        queue: &mut Queue,
-        pool: &mut Pool,
-        origins: &mut Vec<Time>,
-        frame: Frame,
-    ) {
-        let (bytes, receipt) = (pool.bytes(&frame), pool.receipt(&frame));
-        let age = self.shim_offset(bytes).and_then(|at| order::age(&bytes[at..]));
-        origins.resize(origins.len().max(frame.slot() + 1), Time::ZERO);
-        origins[frame.slot()] = match receipt.is_feedback {
-            true => Time::ZERO,
-            false => receipt.since - age.unwrap_or_default(),
-        };
-        queue.insert_by_key(pool, frame, |slot| origins.get(slot));
-    }
-
-    /// Adds the time for which a leaving packet has `waited` here to its age.
-    #[inline(never)]
-    pub(super) fn add_wait(&self, view: &mut View, waited: Time) {
-        if let Some(at) = self.shim_offset(view.bytes())
-            && let Some(age) = order::age(&view.bytes()[at..])
-        {
-            order::set_age(&mut view.bytes_mut()[at..], age + waited);
-        }
+/// Adds the time for which a leaving packet has `waited` here to its age.
+#[inline(never)]
+pub(super) fn add_wait(encapsulation: Encapsulation, view: &mut View, waited: Time) {
+    if let Some(at) = shim_offset(encapsulation, view.bytes())
+        && let Some(age) = order::age(&view.bytes()[at..])
+    {
+        order::set_age(&mut view.bytes_mut()[at..], age + waited);
     }
 }
 
@@ -62,14 +54,13 @@ impl Switch {
     #[inline(always)]
     pub(in crate::node) fn next_lane(&mut self, env: &Env, port: PortId) -> Option<Lane> {
         let turn = self.ports[port.index()].next_lane()?;
-        Some(if self.oldest_first.is_some() { self.oldest_lane(env, port, turn) } else { turn })
+        Some(if self.is_oldest_first { self.oldest_lane(env, port, turn) } else { turn })
     }
 
     /// Passes the `turn` of a lane to the ready lane of the same class whose first packet is the oldest.
     #[inline(never)]
     fn oldest_lane(&mut self, env: &Env, port: PortId, turn: Lane) -> Lane {
-        let Some(OldestFirst { lanes, .. }) = &self.oldest_first else { return turn };
-        let first_of_class = |lane: Lane| Some(lane.index() - lanes.routing_lane(lane)?);
+        let first_of_class = |lane: Lane| Some(lane.index() - self.lanes.routing_lane(lane)?);
         let origin =
             |&lane: &Lane| env.origins.get(self.queue(port, lane).slots(&env.pool).next()?);
         let ready = self.ports[port.index()].ready().iter();

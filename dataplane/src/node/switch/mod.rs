@@ -4,25 +4,25 @@
 //! A frame has its next Ethernet header before it is queued, while its bytes are in the cache.
 
 mod arbitration;
-mod marking;
 mod overflow;
+mod policy;
 mod watch;
 
-use self::arbitration::OldestFirst;
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::table::{Common, PortTable};
 use xorfabric_proto::wire::int::Hop;
-use xorfabric_proto::wire::original::Dress;
-use xorfabric_proto::{Lane, LaneSet, PortId, Time, build};
+use xorfabric_proto::wire::original::Encapsulation;
+use xorfabric_proto::{Lane, LanePlan, LaneSet, PortId, Time};
 
-use self::marking::Marker;
 use self::overflow::Contest;
-use super::flow::FlowControl;
-use super::link::Cargo;
-
-use super::{Collector, Env, Event, Port, Way, telemetry, watchdog};
+use self::policy::Red;
+pub use self::policy::{PortInfo, QueuePolicy, QueueState, QueuedPacket, Verdict};
+use super::flow_control::FlowControl;
+use super::link::FrameKind;
+use super::scheduler::Scheduler;
+use super::{Collector, EgressState, Env, Event, Port, telemetry, watchdog};
 use crate::counters::DropReason;
-use crate::pool::{Carried, Frame, Queue, Receipt, Stretch, View};
+use crate::pool::{Frame, IntStack, Metadata, Queue, Sublist, View};
 
 /// Packets that may wait in one router without being charged to a link.
 const MOST_UNCHARGED: usize = 256;
@@ -35,9 +35,12 @@ pub(crate) struct Switch {
     /// Whether any lossy lane has ever been full.
     has_overflowed: bool,
     has_meters: bool,
-    oldest_first: Option<OldestFirst>,
-    /// With end-to-end repair, what lies before its shim in a packet.
-    repair_dress: Option<Dress>,
+    has_repair: bool,
+    /// Whether the ports have a user's queue policy.
+    pub(super) has_policies: bool,
+    is_oldest_first: bool,
+    lanes: LanePlan,
+    encapsulation: Encapsulation,
     /// The length of the watchdog's ticks, and when the present one ends.
     watchdog_tick: Time,
     watchdog_at: Time,
@@ -60,7 +63,8 @@ struct Egress {
     int_limit: usize,
     /// The bytes that may wait on lossy lanes.
     buffer: u64,
-    marker: Option<Marker>,
+    marking: Option<Red>,
+    policy: Option<Box<dyn QueuePolicy>>,
     contest: Contest,
     /// Draws the winner of that.
     rng: Rng,
@@ -90,13 +94,13 @@ impl Turn {
 /// each, they are charged and queued together, with just the same outcome.
 pub(super) struct Run {
     turn: Turn,
-    frames: Stretch,
+    frames: Sublist,
     /// The bytes that it may come to.
     room: u64,
 }
 
 impl Run {
-    pub(super) const NONE: Self = Self { turn: Turn::NONE, frames: Stretch::EMPTY, room: 0 };
+    pub(super) const NONE: Self = Self { turn: Turn::NONE, frames: Sublist::EMPTY, room: 0 };
 
     /// Takes the next frame of the batch if that belongs here. It goes `to` this port and lane.
     #[inline(always)]
@@ -106,12 +110,12 @@ impl Run {
         to: (PortId, Lane),
         frame: Frame,
     ) -> Result<(), Frame> {
-        let (len, receipt) = (view.len(), view.receipt());
-        let turn = Turn::new((receipt.port, receipt.lane), to);
+        let (len, metadata) = (view.len(), view.metadata());
+        let turn = Turn::new((metadata.port, metadata.lane), to);
         if turn != self.turn || self.frames.bytes() + len as u64 > self.room {
             return Err(frame);
         }
-        receipt.charge = len as u16;
+        metadata.charge = len as u16;
         self.frames.extend(frame, len);
         Ok(())
     }
@@ -132,7 +136,8 @@ impl Switch {
                 own_work: Time::NEVER,
                 int_limit,
                 buffer: table.buffers.buffer.get(),
-                marker: table.marking.map(|marking| Marker::new(marking, rng("marking"))),
+                marking: table.marking.map(|settings| Red { settings, rng: rng("marking") }),
+                policy: None,
                 contest: Contest::default(),
                 rng: rng("overflow"),
             };
@@ -147,9 +152,11 @@ impl Switch {
             uncharged: 0,
             has_overflowed: false,
             has_meters: common.int.is_some_and(|int| int.has_meters),
-            oldest_first: (common.steering.is_oldest_first)
-                .then(|| OldestFirst { dress: Dress::of(common), lanes: common.lanes.clone() }),
-            repair_dress: common.repair.map(|_| Dress::of(common)),
+            has_repair: common.repair.is_some(),
+            has_policies: false,
+            is_oldest_first: common.steering.is_oldest_first,
+            lanes: common.lanes.clone(),
+            encapsulation: Encapsulation::of(common),
             watchdog_tick: (common.watchdog)
                 .map_or(Time::NEVER, |time| (time / watchdog::TICKS.into()).max(Time::nanos(1))),
             watchdog_at: Time::NEVER,
@@ -157,6 +164,16 @@ impl Switch {
             due: vec![Time::NEVER; ports.len()],
             ports,
             egress,
+        }
+    }
+
+    /// Gives each port its queue policy, before any traffic.
+    pub(crate) fn set_policies(&mut self, common: &Common, policies: Vec<Box<dyn QueuePolicy>>) {
+        self.has_policies = true;
+        for ((port, egress), policy) in self.ports.iter_mut().zip(&mut self.egress).zip(policies) {
+            let priority = policy.priority().unwrap_or_else(|| common.priority.clone());
+            port.scheduler = Scheduler::new(common, &priority, |class| policy.weight(class));
+            egress.policy = Some(policy);
         }
     }
 
@@ -182,37 +199,37 @@ impl Switch {
     #[inline(always)]
     pub(super) fn charge(&mut self, env: &mut Env, frame: Frame) -> Option<Frame> {
         let charge = env.pool.len(&frame) as u16;
-        let receipt = env.pool.receipt_mut(&frame);
-        let port = receipt.port;
-        if !self.ports[port.index()].flow.admit(receipt.lane, charge.into()) {
+        let metadata = env.pool.metadata_mut(&frame);
+        let port = metadata.port;
+        if !self.ports[port.index()].flow.admit(metadata.lane, charge.into()) {
             env.discard(frame, DropReason::BufferFull);
             self.reschedule(port);
             return None;
         }
-        receipt.charge = charge;
-        self.notice_flow_control(port);
+        metadata.charge = charge;
+        self.on_flow_control(port);
         Some(frame)
     }
 
     /// Undoes [`Self::charge`], if the frame was charged.
     #[inline]
-    pub(super) fn release(&mut self, receipt: &mut Receipt) {
-        let charge = std::mem::take(&mut receipt.charge);
-        self.release_bytes((receipt.port, receipt.lane), charge.into());
+    pub(super) fn release(&mut self, metadata: &mut Metadata) {
+        let charge = std::mem::take(&mut metadata.charge);
+        self.release_bytes((metadata.port, metadata.lane), charge.into());
     }
 
     #[inline(always)]
     fn release_bytes(&mut self, (port, lane): (PortId, Lane), bytes: u64) {
         if bytes > 0 {
             self.ports[port.index()].flow.release(lane, bytes);
-            self.notice_flow_control(port);
+            self.on_flow_control(port);
         }
     }
 
     /// Drops a frame that may have been charged.
     #[cold]
     pub(super) fn discard(&mut self, env: &mut Env, frame: Frame, reason: DropReason) {
-        self.release(env.pool.receipt_mut(&frame));
+        self.release(env.pool.metadata_mut(&frame));
         env.discard(frame, reason);
     }
 
@@ -233,14 +250,12 @@ impl Switch {
             Event::queued(now, frame, (&self.ports[port.index()], lane), queue.bytes())
         });
         let is_first = queue.is_empty();
-        match &self.oldest_first {
-            Some(oldest_first) => {
-                oldest_first.insert(queue, &mut env.pool, &mut env.origins, frame)
-            }
-            None if env.pool.receipt(&frame).is_feedback => {
-                queue.push_feedback(&mut env.pool, frame)
-            }
-            None => queue.push(&mut env.pool, frame),
+        if self.is_oldest_first {
+            arbitration::insert(self.encapsulation, queue, &mut env.pool, &mut env.origins, frame);
+        } else if env.pool.metadata(&frame).is_feedback {
+            queue.push_feedback(&mut env.pool, frame);
+        } else {
+            queue.push(&mut env.pool, frame);
         }
         if is_first {
             self.reschedule(port);
@@ -256,17 +271,26 @@ impl Switch {
         to: (PortId, Lane),
         frame: Frame,
     ) -> Run {
-        let Receipt { port, lane, .. } = env.pool.receipt(&frame);
+        let Metadata { port, lane, .. } = env.pool.metadata(&frame);
         let (turn, before) = (Turn::new((port, lane), to), run.turn);
         self.finish(env, run);
         self.accept_one(env, to, frame);
         // Working out the room pays only where packets do follow each other.
-        let may_join = turn == before && self.oldest_first.is_none();
+        let may_join = turn == before && !self.is_oldest_first && !self.has_policies;
         Run { turn, room: if may_join { self.quiet_room(turn) } else { 0 }, ..Run::NONE }
     }
 
     /// Charges a packet and queues it, or drops it.
-    pub(super) fn accept_one(&mut self, env: &mut Env, (port, lane): (PortId, Lane), frame: Frame) {
+    pub(super) fn accept_one(
+        &mut self,
+        env: &mut Env,
+        (port, mut lane): (PortId, Lane),
+        mut frame: Frame,
+    ) {
+        if self.has_policies {
+            let Some(kept) = self.apply_policy(env, port, lane, frame) else { return };
+            (lane, frame) = kept;
+        }
         if !self.lossless.contains(lane) {
             self.accept_lossy(env, port, lane, frame);
         } else if let Some(frame) = self.charge(env, frame) {
@@ -328,21 +352,23 @@ impl Switch {
         let queue = std::mem::take(&mut self.egress[port.index()].queues[lane.index()]);
         self.ports[port.index()].dequeued(env, lane, queue.bytes() as usize, true);
         let now = env.now;
-        env.note_all(&queue, |_| Event::Withdrawn(Way::of(now, &self.ports[port.index()], lane)));
+        env.note_all(&queue, |_| {
+            Event::Withdrawn(EgressState::of(now, &self.ports[port.index()], lane))
+        });
         queue
     }
 
     /// Frees the room of a packet that was queued, and now goes no further.
-    pub(super) fn forget(&mut self, receipt: &mut Receipt) {
-        self.uncharged -= usize::from(receipt.charge == 0);
-        self.release(receipt);
+    pub(super) fn forget(&mut self, metadata: &mut Metadata) {
+        self.uncharged -= usize::from(metadata.charge == 0);
+        self.release(metadata);
     }
 
     /// Lets a packet wait on without its charge, unless too many do so already.
-    pub(super) fn try_to_loosen(&mut self, receipt: &mut Receipt) -> bool {
-        let may = receipt.charge == 0 || self.uncharged < MOST_UNCHARGED;
+    pub(super) fn try_to_loosen(&mut self, metadata: &mut Metadata) -> bool {
+        let may = metadata.charge == 0 || self.uncharged < MOST_UNCHARGED;
         if may {
-            self.loosen(receipt);
+            self.loosen(metadata);
         }
         may
     }
@@ -351,20 +377,20 @@ impl Switch {
     pub(super) fn loosen_all(&mut self, env: &mut Env, port: PortId, lane: Lane) {
         let mut waiting = self.take_queue(env, (port, lane));
         while let Some(frame) = waiting.pop(&env.pool) {
-            self.loosen(env.pool.receipt_mut(&frame));
+            self.loosen(env.pool.metadata_mut(&frame));
             self.enqueue(env, port, lane, frame);
         }
     }
 
-    fn loosen(&mut self, receipt: &mut Receipt) {
-        self.uncharged += usize::from(receipt.charge > 0);
-        self.release(receipt);
+    fn loosen(&mut self, metadata: &mut Metadata) {
+        self.uncharged += usize::from(metadata.charge > 0);
+        self.release(metadata);
     }
 
     /// Does what comes before packets on the free link of `port`. True if that has started a frame.
     #[inline(always)]
     pub(super) fn send_control(&mut self, env: &mut Env, port: PortId) -> bool {
-        if self.ports[port.index()].has_doomed() {
+        if self.ports[port.index()].is_dropping() {
             self.drop_watched(env, port);
         }
         self.ports[port.index()].send_control(env)
@@ -395,7 +421,7 @@ impl Switch {
             count += taken;
         }
         if count > 0 {
-            self.ports[port.index()].link.send(env, burst, count, Cargo::Packet);
+            self.ports[port.index()].link.send(env, burst, count, FrameKind::Packet);
         }
     }
 
@@ -424,49 +450,57 @@ impl Switch {
         let egress = &mut self.egress[port.index()];
         let (mut queue, int_limit) =
             (std::mem::take(&mut egress.queues[lane.index()]), egress.int_limit);
-        let (before, mut taken, mut count) = (queue.bytes(), Stretch::EMPTY, 0);
+        let (before, mut taken, mut count) = (queue.bytes(), Sublist::EMPTY, 0);
         // The charges of packets that came the same way are freed together.
         let (mut from, mut owed) = ((PortId::default(), Lane::default()), 0);
         while count < many
             && let Some(frame) = queue.pop(&env.pool)
         {
-            if env.pool.receipt(&frame).int != Carried::None {
+            if env.pool.metadata(&frame).int != IntStack::None {
                 queue.prefetch_front(&env.pool);
             }
             let mut view = env.pool.view(&frame);
-            let receipt = *view.receipt();
-            if (receipt.port, receipt.lane) != from {
+            let metadata = *view.metadata();
+            if (metadata.port, metadata.lane) != from {
                 self.release_bytes(from, std::mem::take(&mut owed));
-                from = (receipt.port, receipt.lane);
+                from = (metadata.port, metadata.lane);
             }
-            owed += u64::from(receipt.charge);
-            if receipt.charge == 0 {
+            owed += u64::from(metadata.charge);
+            if metadata.charge == 0 {
                 self.uncharged -= 1;
             }
-            if receipt.int != Carried::None {
-                let hop = build!(Hop {
+            if metadata.int != IntStack::None {
+                let hop = Hop {
                     node: self.node_id,
-                    ingress_port: receipt.port.index() as u16,
+                    ingress_port: metadata.port.index() as u16,
                     egress_port: port.index() as u16,
-                    latency_ns: (env.now - receipt.since).as_nanos(),
+                    latency_ns: (env.now - metadata.since).as_nanos(),
                     queue_id: lane.index() as u8,
                     queue_bytes: queue.bytes(),
                     meter: self
                         .has_meters
                         .then(|| self.ports[port.index()].link.meter(env.now))
                         .flatten(),
-                });
-                match receipt.int {
-                    Carried::Foreign => telemetry::stamp_foreign(view.again(), int_limit, hop),
+                };
+                match metadata.int {
+                    IntStack::Foreign => telemetry::stamp_foreign(view.again(), int_limit, hop),
                     _ => telemetry::stamp(view.again(), int_limit, &hop, self.has_meters),
                 }
             }
-            if let Some(marker) = &mut self.egress[port.index()].marker {
-                env.counters.marked_packets +=
-                    u64::from(marker.mark(view.bytes_mut(), queue.bytes()));
+            let sojourn = env.now - metadata.since;
+            let Egress { marking, policy, .. } = &mut self.egress[port.index()];
+            if marking.is_some() || self.has_policies {
+                let state =
+                    QueueState { now: env.now, bytes: queue.bytes(), port, ports: &self.ports };
+                let by_red = marking.as_mut().is_some_and(|red| red.should_mark(&state, sojourn));
+                if policy.as_mut().is_some_and(|policy| policy.should_mark(&state, sojourn))
+                    || by_red
+                {
+                    env.counters.marked_packets += u64::from(policy::mark(view.bytes_mut()));
+                }
             }
-            if let Some(oldest_first) = &self.oldest_first {
-                oldest_first.add_wait(&mut view, env.now - receipt.since);
+            if self.is_oldest_first {
+                arbitration::add_wait(self.encapsulation, &mut view.again(), sojourn);
             }
             last_touch(&mut view, &mut env.collector);
             taken.extend(frame, view.len());
@@ -506,7 +540,7 @@ impl Switch {
 
     /// Like [`Self::reschedule`], where only flow control can have found new work.
     #[inline(always)]
-    fn notice_flow_control(&mut self, port: PortId) {
+    fn on_flow_control(&mut self, port: PortId) {
         if self.ports[port.index()].flow.deadline() < self.due[port.index()] {
             self.reschedule(port);
         }

@@ -23,7 +23,7 @@ impl Switch {
     /// Queues a packet on a lossy lane, or drops it or a rival.
     pub(super) fn accept_lossy(&mut self, env: &mut Env, port: PortId, lane: Lane, frame: Frame) {
         let len = env.pool.len(&frame);
-        if self.repair_dress.is_some() {
+        if self.has_repair {
             self.tell_repair(env, port, &frame);
         }
         if !self.has_room(port, lane, len) {
@@ -56,7 +56,7 @@ impl Switch {
         let fits = self.has_room(port, lane, env.pool.len(&frame));
         let (kept, dropped) = if fits { (frame, loser) } else { (loser, frame) };
         if fits {
-            self.forget(env.pool.receipt_mut(&dropped));
+            self.forget(env.pool.metadata_mut(&dropped));
             env.discard(dropped, DropReason::BufferFull);
             self.charge(env, kept).into_iter().for_each(|kept| self.enqueue(env, port, lane, kept));
         } else {
@@ -88,7 +88,7 @@ impl Switch {
     fn tell_repair(&self, env: &mut Env, port: PortId, frame: &Frame) {
         if self.ports[port.index()].depth.level() > self.egress[port.index()].buffer / 2 {
             let packet = &mut env.pool.bytes_mut(frame)[TAGGED_LEN..];
-            if let Some(at) = self.repair_dress.and_then(|dress| dress.repair_shim_offset(packet)) {
+            if let Some(at) = self.encapsulation.repair_shim_offset(packet) {
                 repair::mark_congested(&mut packet[at..]);
             }
         }

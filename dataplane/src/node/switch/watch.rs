@@ -40,8 +40,8 @@ impl Switch {
         for (port, egress) in self.ports.iter().zip(&self.egress) {
             for lane in self.lossless.iter() {
                 let ticks = port.watch.still(lane);
-                for (_, receipt) in egress.queues[lane.index()].frames(&env.pool) {
-                    let least = &mut still[receipt.port.index()][receipt.lane.index()];
+                for (_, metadata) in egress.queues[lane.index()].frames(&env.pool) {
+                    let least = &mut still[metadata.port.index()][metadata.lane.index()];
                     *least = Some(least.map_or(ticks, |least| least.min(ticks)));
                 }
             }
@@ -49,8 +49,7 @@ impl Switch {
         for (port, still) in self.ports.iter_mut().zip(&still) {
             // What is in no queue is in a decoder, which has timers of its own.
             let (lanes, ticks) = (port.holding(), still.map(|ticks| ticks.unwrap_or(0)));
-            port.watch.owed =
-                (!lanes.is_empty()).then(|| xorfabric_proto::build!(Progress { lanes, ticks }));
+            port.watch.owed = (!lanes.is_empty()).then_some(Progress { lanes, ticks });
         }
         self.stillness = still;
     }
@@ -59,11 +58,11 @@ impl Switch {
     #[cold]
     pub(super) fn drop_watched(&mut self, env: &mut Env, port: PortId) {
         let state = &mut self.ports[port.index()];
-        state.watch.review(env, state.flow.blocked());
+        state.watch.review(env, state.flow.paused());
         for lane in state.watch.dropping.iter() {
             let mut waiting = self.take_queue(env, (port, lane));
             while let Some(frame) = waiting.pop(&env.pool) {
-                self.forget(env.pool.receipt_mut(&frame));
+                self.forget(env.pool.metadata_mut(&frame));
                 env.discard(frame, DropReason::Watchdog);
             }
         }

@@ -11,7 +11,6 @@ mod ring;
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use libc::{SOL_PACKET, SOL_SOCKET};
 use rustix::io::Errno;
 use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socket_with};
 use xorfabric_proto::wire::ethernet::ADDRESSES_LEN;
@@ -21,7 +20,9 @@ use zerocopy::FromBytes;
 use self::carrier::Carrier;
 use self::outbox::Outbox;
 use self::ring::{Received, Ring};
-use super::{BATCH, Dropped, Flushed, Intake, Nic, Rings, advise, bpf, context, index_of, sys};
+use super::{
+    BATCH, Dropped, Flushed, Intake, NetDevice, Rings, advise, bpf, context, index_of, sys,
+};
 use crate::counters::DropReason;
 use crate::pool::{Frame, Pool};
 
@@ -62,7 +63,7 @@ pub(super) fn take_all_multicast(index: u32) -> io::Result<OwnedFd> {
     let (socket, mr_type) = (raw_socket()?, libc::PACKET_MR_ALLMULTI as u16);
     let request =
         libc::packet_mreq { mr_ifindex: index as i32, mr_type, mr_alen: 0, mr_address: [0; 8] };
-    sys::set_option(&socket, SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP, &request)
+    sys::set_option(&socket, sys::PACKET_ADD_MEMBERSHIP, &request)
         .map_err(|error| context("cannot receive multicast", error))?;
     Ok(socket)
 }
@@ -80,20 +81,19 @@ impl PacketSocket {
         slots: usize,
     ) -> io::Result<Self> {
         let socket = raw_socket()?;
-        for option in [libc::PACKET_VNET_HDR, libc::PACKET_COPY_THRESH] {
-            sys::set_option(&socket, SOL_PACKET, option, &1)
+        for option in [sys::PACKET_VNET_HDR, sys::PACKET_COPY_THRESH] {
+            sys::set_option(&socket, option, &1)
                 .map_err(|error| context("cannot take over the host's offloads", error))?;
         }
         // Only root may exceed `net.core.rmem_max`.
-        sys::set_option(&socket, SOL_SOCKET, libc::SO_RCVBUFFORCE, &OFFLOADED_BUFFER).or_else(
-            |_| sys::set_option(&socket, SOL_SOCKET, libc::SO_RCVBUF, &OFFLOADED_BUFFER),
-        )?;
+        sys::set_option(&socket, sys::RCVBUFFORCE, &OFFLOADED_BUFFER)
+            .or_else(|_| sys::set_option(&socket, sys::RCVBUF, &OFFLOADED_BUFFER))?;
         Self::bind(socket, interface, max_frame, slots, true)
     }
 
     /// A packet socket only gets a copy of each frame. Where it can, this one keeps the original
     /// from the kernel's own IP, as XDP does.
-    pub(crate) fn open_nic(nic: &Nic, max_frame: usize) -> io::Result<Self> {
+    pub(crate) fn open_nic(nic: &NetDevice, max_frame: usize) -> io::Result<Self> {
         let mut socket = Self::open(&nic.name, max_frame, nic.ring)?;
         let index = index_of(&nic.name)?;
         socket.carrier = Some(Carrier::new(&nic.name));

@@ -4,7 +4,6 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::sync::atomic::Ordering::{Acquire, Release};
 
-use libc::SOL_PACKET;
 use xorfabric_proto::wire::ethernet::VLAN;
 use zerocopy::{FromBytes, Immutable, KnownLayout};
 
@@ -63,9 +62,9 @@ impl Ring {
             tp_frame_nr: slots as u32,
         };
         let version = libc::tpacket_versions::TPACKET_V2 as libc::c_int;
-        sys::set_option(socket, SOL_PACKET, libc::PACKET_VERSION, &version)?;
-        sys::set_option(socket, SOL_PACKET, libc::PACKET_IGNORE_OUTGOING, &1)?;
-        sys::set_option(socket, SOL_PACKET, libc::PACKET_RX_RING, &request)?;
+        sys::set_option(socket, sys::PACKET_VERSION, &version)?;
+        sys::set_option(socket, sys::PACKET_IGNORE_OUTGOING, &1)?;
+        sys::set_option(socket, sys::PACKET_RX_RING, &request)?;
         Ok(Self { memory: Shared::of_socket(socket, 0, len)?, slot_size, len, cursor: 0 })
     }
 
@@ -76,7 +75,10 @@ impl Ring {
         if status & libc::TP_STATUS_USER == 0 {
             return None;
         }
-        let slot = self.memory.bytes(self.cursor + STATUS_LEN, self.slot_size - STATUS_LEN);
+        #[expect(unsafe_code, reason = "the ring is shared with the kernel")]
+        // SAFETY: the status says that the slot is ours. It stays so until `release`, which ends this borrow.
+        let slot =
+            unsafe { self.memory.bytes(self.cursor + STATUS_LEN, self.slot_size - STATUS_LEN) };
         let (header, _) = SlotHeader::ref_from_prefix(slot).ok()?;
         let (before, rest) = slot.split_at(usize::from(header.frame_offset) - STATUS_LEN);
         let tag = (status & libc::TP_STATUS_VLAN_VALID != 0).then(|| {

@@ -22,8 +22,7 @@ use crate::port::{BATCH, Dropped, Flushed, advise, context, sys};
 
 /// `XDP_PKT_CONTD`: the frame goes on in the next descriptor.
 const CONTINUES: u32 = 1;
-/// `XDP_MAX_TX_SKB_BUDGET`: the frames that one kick sends, on Linux 6.17 and later.
-const SEND_BUDGET: libc::c_int = 9;
+/// The frames that one kick sends where the kernel has no `XDP_MAX_TX_SKB_BUDGET`.
 const SMALLEST_BUDGET: usize = 32;
 /// A queue stays taken for some milliseconds after its last socket has closed.
 const BIND_PATIENCE: Duration = Duration::from_secs(2);
@@ -51,10 +50,10 @@ pub(super) enum Umem<'a> {
     /// take several. Unless the XDP program `is_native`, the kernel must copy: a driver may accept zero copy without one, and then never send.
     New { region: (u64, usize), chunk: usize, fragments: bool, is_native: bool },
     /// Where those of another queue of the interface do.
-    Of(&'a Channel),
+    Of(&'a XdpQueue),
 }
 
-pub(super) struct Channel {
+pub(super) struct XdpQueue {
     pub(super) fill: Ring<u64>,
     pub(super) received: Ring<Descriptor>,
     to_send: Ring<Descriptor>,
@@ -80,7 +79,7 @@ pub(super) fn shortcomings() -> io::Result<Vec<String>> {
     // The option is taken only once there is a ring to send by.
     let socket = raw_socket()?;
     sockopt::set_xdp_tx_ring_size(&socket, BATCH as u32)?;
-    let budget = sys::set_option(&socket, libc::SOL_XDP, SEND_BUDGET, &(BATCH as u32));
+    let budget = sys::set_option(&socket, sys::XDP_MAX_TX_SKB_BUDGET, &(BATCH as u32));
     let lacks = |_| {
         format!(
             "this kernel has no XDP_MAX_TX_SKB_BUDGET (Linux 6.17), so a system call sends at most {SMALLEST_BUDGET} frames"
@@ -89,7 +88,7 @@ pub(super) fn shortcomings() -> io::Result<Vec<String>> {
     Ok(budget.err().map(lacks).into_iter().collect())
 }
 
-impl Channel {
+impl XdpQueue {
     /// A socket with rings for receiving and sending of so many `slots`, each a power of two.
     /// [`Self::bind`] must follow, once the fill ring has been stocked.
     pub(super) fn new(umem: Umem, [receive_slots, send_slots]: [usize; 2]) -> io::Result<Self> {
@@ -113,7 +112,7 @@ impl Channel {
         sockopt::set_xdp_rx_ring_size(&socket, receive_slots as u32)?;
         sockopt::set_xdp_tx_ring_size(&socket, send_slots as u32)?;
         sockopt::set_xdp_umem_completion_ring_size(&socket, send_slots as u32)?;
-        let _ = sys::set_option(&socket, libc::SOL_XDP, SEND_BUDGET, &(send_slots as u32));
+        let _ = sys::set_option(&socket, sys::XDP_MAX_TX_SKB_BUDGET, &(send_slots as u32));
 
         let at = sockopt::xdp_mmap_offsets(&socket)?;
         Ok(Self {
@@ -178,16 +177,14 @@ impl Channel {
     pub(super) fn prefer_busy_polling(&self) -> io::Result<()> {
         const MICROSECONDS: usize = 20;
         let options = [
-            (libc::SO_PREFER_BUSY_POLL, 1),
-            (libc::SO_BUSY_POLL, MICROSECONDS),
-            (libc::SO_BUSY_POLL_BUDGET, BATCH),
+            (sys::PREFER_BUSY_POLL, 1),
+            (sys::BUSY_POLL, MICROSECONDS),
+            (sys::BUSY_POLL_BUDGET, BATCH),
         ];
         options.into_iter().try_for_each(|(name, value)| {
-            sys::set_option(&self.socket, libc::SOL_SOCKET, name, &(value as libc::c_int)).map_err(
-                |error| {
-                    advise(context("cannot busy-poll", error), "that needs root and Linux 5.11")
-                },
-            )
+            sys::set_option(&self.socket, name, &(value as libc::c_int)).map_err(|error| {
+                advise(context("cannot busy-poll", error), "that needs root and Linux 5.11")
+            })
         })
     }
 

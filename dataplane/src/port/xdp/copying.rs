@@ -1,11 +1,13 @@
 //! A socket with a small UMEM of its own, on an interface with one queue.
 
+#![expect(unsafe_code, reason = "the UMEM is shared with the kernel")]
+
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd};
 
 use smallvec::SmallVec;
 
-use super::channel::{Channel, Descriptor, Umem};
+use super::channel::{Descriptor, Umem, XdpQueue};
 use super::{LONGEST_WHOLE_FRAME, MOST_PARTS, chunk_size, chunks_of};
 use crate::memory::Shared;
 use crate::pool::{Frame, Pool};
@@ -15,7 +17,7 @@ use crate::port::{BATCH, Dropped, Flushed, Intake, Rings, index_of};
 pub(crate) struct CopyingSocket {
     // Fields drop in this order: the program is detached first, and the UMEM goes last.
     _redirect: Redirect,
-    channel: Channel,
+    channel: XdpQueue,
     /// The chunks for receiving, then those for sending.
     umem: Shared,
     chunk: usize,
@@ -41,7 +43,7 @@ impl CopyingSocket {
         let umem = Umem::New { region: (memory.address(), len), chunk, fragments, is_native };
 
         // Each ring has a slot for every chunk that can be in it, so none can overflow.
-        let mut channel = Channel::new(umem, [receive_slots, send_slots])?;
+        let mut channel = XdpQueue::new(umem, [receive_slots, send_slots])?;
         let mut chunks = (0..len as u64).step_by(chunk);
         chunks.by_ref().take(receive_slots).for_each(|address| channel.fill.push(address));
         channel.bind(umem, index, 0)?;
@@ -60,9 +62,9 @@ impl Rings for CopyingSocket {
             let first = channel.received.pop();
             let rest = (!first.is_last()).then(|| channel.pop_parts(first));
             let mut take = |part: &Descriptor| {
-                // The chunk stays ours until the fill ring is published.
                 channel.fill.push(part.address & !(*chunk as u64 - 1));
-                umem.bytes(part.address as usize, part.len as usize)
+                // SAFETY: the kernel has handed the chunk over, and gets it back only when the fill ring is published below.
+                unsafe { umem.bytes(part.address as usize, part.len as usize) }
             };
             match rest {
                 None => intake.copy(take(&first)),
@@ -91,7 +93,8 @@ impl Rings for CopyingSocket {
         };
         let chunks = self.free_for_sending.drain(first..);
         self.channel.push_frame(parts.zip(chunks).map(|(part, address)| {
-            self.umem.bytes_mut(address as usize, part.len()).copy_from_slice(part);
+            // SAFETY: the part fits one chunk, which has never been sent or has come back by the completion ring.
+            unsafe { self.umem.bytes_mut(address as usize, part.len()) }.copy_from_slice(part);
             (address, part.len())
         }));
         pool.free(frame);

@@ -3,14 +3,18 @@
 //!
 //! Each interface registers that memory itself, so each driver decides on zero copy by itself.
 
+#![expect(unsafe_code, reason = "the UMEM is shared with the kernel")]
+
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use super::channel::{Channel, Descriptor, Umem};
+use super::channel::{Descriptor, Umem, XdpQueue};
 use super::{CHUNK_HEADROOM, LONGEST_WHOLE_FRAME, chunk_size};
 use crate::pool::{Frame, Pool, Share};
 use crate::port::bpf::Redirect;
-use crate::port::{BATCH, Dropped, Flushed, Intake, Nic, Rings, context, index_of, packet, sys};
+use crate::port::{
+    BATCH, Dropped, Flushed, Intake, NetDevice, Rings, context, index_of, packet, sys,
+};
 
 const SEND_SLOTS: usize = 8 * BATCH;
 /// Several queues share an interface's ring among them, but each gets at least this.
@@ -18,13 +22,13 @@ const SMALLEST_RING: usize = 512;
 /// Frames of one queue that can be in the router or on their way out without having been copied.
 const SPARE_SLOTS: usize = SEND_SLOTS + 2 * BATCH;
 
-fn ring_of(nic: &Nic) -> usize {
+fn ring_of(nic: &NetDevice) -> usize {
     (nic.ring / nic.queues.next_power_of_two()).max(SMALLEST_RING.min(nic.ring))
 }
 
 /// A pool of about so many `bytes` for sockets on these `nics`.
-pub(crate) fn umem_pool(nics: &[Nic], bytes: usize, max_frame: usize) -> io::Result<Pool> {
-    let of_one = |nic: &Nic| nic.queues * (ring_of(nic) + SPARE_SLOTS) + SEND_SLOTS;
+pub(crate) fn umem_pool(nics: &[NetDevice], bytes: usize, max_frame: usize) -> io::Result<Pool> {
+    let of_one = |nic: &NetDevice| nic.queues * (ring_of(nic) + SPARE_SLOTS) + SEND_SLOTS;
     let shared = nics.iter().map(of_one).sum();
     Pool::with_umem(bytes, CHUNK_HEADROOM, max_frame, chunk_size(max_frame), shared)
 }
@@ -32,9 +36,11 @@ pub(crate) fn umem_pool(nics: &[Nic], bytes: usize, max_frame: usize) -> io::Res
 pub(crate) struct InPlaceSocket {
     _redirect: Redirect,
     /// One for each queue. The first sends.
-    channels: Vec<Channel>,
+    channels: Vec<XdpQueue>,
     /// The queue that is read first next time.
     turn: usize,
+    /// The address of the UMEM, which tells its pool from any other.
+    umem: u64,
     chunk: usize,
     /// For each queue, the slots in which it receives.
     shares: Vec<Share>,
@@ -51,7 +57,7 @@ impl InPlaceSocket {
     /// Opens one of the interfaces of a [`umem_pool`]. `max_frame` is the pool's, and `longest`
     /// the longest frame of this interface.
     pub(crate) fn open(
-        nic: &Nic,
+        nic: &NetDevice,
         pool: &mut Pool,
         [max_frame, longest]: [usize; 2],
     ) -> io::Result<Self> {
@@ -61,14 +67,14 @@ impl InPlaceSocket {
         // Some drivers offer zero copy only once they have a program.
         let is_native = redirect.attach(index, nic.is_veth)?;
 
-        let mut channels: Vec<Channel> = Vec::new();
+        let mut channels: Vec<XdpQueue> = Vec::new();
         let mut shares: Vec<_> =
             (0..nic.queues).map(|_| pool.share(ring_of(nic) + SPARE_SLOTS)).collect();
         for (queue, share) in (0..).zip(&mut shares) {
             let new = Umem::New { region: pool.umem(), chunk, fragments, is_native };
             let umem = channels.first().map_or(new, Umem::Of);
             let mut open = || {
-                let mut channel = Channel::new(
+                let mut channel = XdpQueue::new(
                     umem,
                     [ring_of(nic), if queue == 0 { SEND_SLOTS } else { BATCH }],
                 )?;
@@ -85,9 +91,10 @@ impl InPlaceSocket {
         }
         Ok(Self {
             _redirect: redirect,
-            is_zero_copy: channels.iter().all(Channel::is_zero_copy),
+            is_zero_copy: channels.iter().all(XdpQueue::is_zero_copy),
             channels,
             turn: 0,
+            umem: pool.umem().0,
             chunk,
             shares,
             for_sending: pool.share(SEND_SLOTS),
@@ -114,10 +121,13 @@ impl InPlaceSocket {
                 && let Some(chunk) = intake.pool.lend(share)
             {
                 if intake.admits(first.len as usize) {
-                    let frame = intake.pool.take_filled(first.address, first.len as usize);
+                    // SAFETY: the kernel has just handed the slot over, by the receive ring.
+                    let frame =
+                        unsafe { intake.pool.take_filled(first.address, first.len as usize) };
                     intake.push(frame);
                 } else {
-                    intake.pool.take_back(first.address);
+                    // SAFETY: as above.
+                    unsafe { intake.pool.take_back(first.address) };
                 }
                 channel.fill.push(chunk);
                 waiting -= 1;
@@ -137,11 +147,12 @@ impl InPlaceSocket {
         frames
     }
 
-    fn copy_out(channel: &mut Channel, chunk: usize, first: Descriptor, intake: &mut Intake) {
+    fn copy_out(channel: &mut XdpQueue, chunk: usize, first: Descriptor, intake: &mut Intake) {
         let parts = channel.pop_parts(first);
         if let Some(frame) = intake.alloc(parts.iter().map(|part| part.len as usize).sum()) {
             parts.iter().fold(0, |at, part| {
-                intake.pool.copy_filled(part.address, part.len as usize, &frame, at);
+                // SAFETY: the kernel has handed each part over, and gets it back only below.
+                unsafe { intake.pool.copy_filled(part.address, part.len as usize, &frame, at) };
                 at + part.len as usize
             });
             intake.push(frame);
@@ -153,6 +164,7 @@ impl InPlaceSocket {
 impl Rings for InPlaceSocket {
     #[inline]
     fn receive(&mut self, intake: &mut Intake) -> usize {
+        assert_eq!(intake.pool.umem().0, self.umem);
         let (mut frames, queues) = (0, self.channels.len());
         for _ in 0..queues {
             frames += self.receive_from(self.turn, BATCH - frames, intake);
@@ -166,6 +178,7 @@ impl Rings for InPlaceSocket {
 
     #[inline]
     fn send(&mut self, pool: &mut Pool, frame: Frame) -> Result<(), Frame> {
+        assert_eq!(pool.umem().0, self.umem);
         let (channel, len, chunk) = (&mut self.channels[0], pool.len(&frame), self.chunk);
         // However the frame lies in its slot, it takes no more parts than this.
         if !channel.has_room(len.div_ceil(chunk) + 1) {
@@ -175,7 +188,8 @@ impl Rings for InPlaceSocket {
             Ok(start) => start,
             Err(frame) => {
                 let Some(start) = pool.lend(&mut self.for_sending) else { return Err(frame) };
-                pool.move_out(frame, start);
+                // SAFETY: the slot was free, and the kernel hears of it only below.
+                unsafe { pool.move_out(frame, start) };
                 start
             }
         } as usize;
@@ -190,7 +204,9 @@ impl Rings for InPlaceSocket {
 
     #[inline]
     fn flush(&mut self, pool: &mut Pool) -> Flushed {
-        self.channels[0].flush(|address| pool.take_back(address))
+        assert_eq!(pool.umem().0, self.umem);
+        // SAFETY: the kernel hands each address back by the completion ring.
+        self.channels[0].flush(|address| unsafe { pool.take_back(address) })
     }
 
     fn has_unsent(&self) -> bool {
@@ -198,7 +214,7 @@ impl Rings for InPlaceSocket {
     }
 
     fn dropped(&mut self) -> Dropped {
-        self.channels.iter().map(Channel::dropped).fold(Dropped::default(), |sum, one| Dropped {
+        self.channels.iter().map(XdpQueue::dropped).fold(Dropped::default(), |sum, one| Dropped {
             overflowed: sum.overflowed + one.overflowed,
             refused: sum.refused + one.refused,
         })

@@ -63,7 +63,7 @@ impl<T: FromBytes + IntoBytes + Immutable> Ring<T> {
     #[inline]
     pub(super) fn push(&mut self, entry: T) {
         let offset = self.step();
-        self.memory.bytes_mut(offset, size_of::<T>()).copy_from_slice(entry.as_bytes());
+        self.memory.write(offset, entry);
     }
 
     /// As the producer: lets the kernel see what was pushed.
@@ -93,9 +93,8 @@ impl<T: FromBytes + IntoBytes + Immutable> Ring<T> {
     /// As the consumer: takes an entry. One must be waiting.
     #[inline]
     pub(super) fn pop(&mut self) -> T {
-        let (offset, mut entry) = (self.step(), T::new_zeroed());
-        entry.as_mut_bytes().copy_from_slice(self.memory.bytes(offset, size_of::<T>()));
-        entry
+        let offset = self.step();
+        self.memory.read(offset)
     }
 
     /// As the consumer: gives the kernel back the slots that were popped.

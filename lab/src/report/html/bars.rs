@@ -4,7 +4,7 @@ use maud::html;
 
 use super::figure::{COLOURS, Figure, WIDTH, fitted, frame, px, text_width};
 use crate::journey::{Parts, Tail};
-use crate::report::units;
+use crate::units;
 
 const MOST_BARS: usize = 24;
 const ROW: f64 = 26.0;

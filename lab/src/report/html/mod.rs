@@ -23,7 +23,7 @@ use self::saved::Saved;
 pub(crate) use self::unlisted::unlisted_report_files;
 use crate::Error;
 use crate::files::{Draft, Folder, Seal};
-use crate::run::{RESULT, Results, lock_result_folder};
+use crate::results::{RESULT, Results};
 
 pub(crate) const REPORT: &str = "report.html";
 const PLOTS: &str = "plots";
@@ -118,4 +118,15 @@ pub(crate) fn write_demo(results: &Results) -> Result<PathBuf, Error> {
     let html = Page::new(&saved.map_err(Error::failed)?, false).html;
     DEMO_SEAL.write(folder.path(), REPORT, html.strip_suffix("</html>").unwrap_or(&html))?;
     Ok(REPORT.into())
+}
+
+/// Locks the folder of a result. If it has no manifest, the files that are recognisably a result's count as ours.
+pub(crate) fn lock_result_folder(path: &Path) -> Result<Folder, Error> {
+    let mut folder = Folder::lock(path)?;
+    if !Folder::has_manifest(folder.path()) {
+        let mut names = crate::results::unlisted::result_files(&folder.path().join(RESULT));
+        names.extend(unlisted_report_files(&folder));
+        names.iter().for_each(|name| folder.adopt(name));
+    }
+    Ok(folder)
 }

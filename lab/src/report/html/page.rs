@@ -5,9 +5,9 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 use super::figure::Figure;
 use super::saved::{Run, Saved, text};
 use super::{DEMO_MARK, PLOTS, map, plots};
-use crate::report::{self, units};
-use crate::run::Mode;
+use crate::results::Mode;
 use crate::traffic::TrafficResult;
+use crate::{report, units};
 
 /// The page stops adding runs once their plots take so many bytes.
 const PLOT_BYTES: usize = 5_000_000;

@@ -12,9 +12,9 @@ use super::chart::{Chart, Line};
 use super::figure::Figure;
 use super::missing::Missing;
 use super::saved::Run;
+use crate::fidelity::NOISE_SHARE;
 use crate::files::label_for;
-use crate::run::Mode;
-use crate::run::fidelity::NOISE_SHARE;
+use crate::results::Mode;
 use crate::traffic::{Times, TrafficResult};
 
 const fn linear(title: &'static str, column: &'static str, unit: Unit) -> Axis {

@@ -9,8 +9,10 @@ use xorfabric_dataplane::{FabricStats, LinkStats, Outage};
 use xorfabric_proto::Time;
 
 use crate::Error;
+use crate::demo::{DEMO_KEYS, MECHANISMS};
 use crate::fabric::EngineInUse;
-use crate::run::{DEMO_KEYS, FORMAT, Fidelity, MECHANISMS, Mode, Timeline};
+use crate::fidelity::Fidelity;
+use crate::results::{FORMAT, Mode, Timeline};
 use crate::traffic::TrafficResult;
 
 #[derive(Deserialize)]

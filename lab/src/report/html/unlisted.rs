@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::{DEMO_SEAL, PLOTS, REPORT, Saved, render};
 use crate::files::{Folder, read_regular};
-use crate::run::RESULT;
+use crate::results::RESULT;
 
 const PAGE_START: &str = "<!DOCTYPE html><html lang=\"en\"><head><meta charset=\"utf-8\"><meta name=\"generator\" content=\"xorfabric\">";
 const PAGE_END: &str = "</body></html>";

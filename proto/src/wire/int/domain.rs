@@ -90,13 +90,13 @@ impl Meter {
 
     /// The bytes that the link could have sent since an `earlier` meter, and those that it has. `None` if
     /// that one is not earlier.
-    pub(crate) fn since(self, earlier: Self) -> Option<[u64; 2]> {
+    pub fn since(self, earlier: Self) -> Option<[u64; 2]> {
         let lead = |shift: u32| (self.0 >> shift).wrapping_sub(earlier.0 >> shift) & Self::COUNT;
         (1..Self::COUNT / 2).contains(&lead(24)).then(|| [24, 0].map(|at| lead(at) * Self::UNIT))
     }
 
     /// For how long two meters of its link can be compared.
-    pub(crate) fn lifetime(self) -> Time {
+    pub fn lifetime(self) -> Time {
         self.rate().time_for(Self::COUNT / 4 * Self::UNIT)
     }
 }

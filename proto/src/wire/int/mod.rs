@@ -16,7 +16,6 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 pub use self::domain::{Meter, RateWord};
 use super::ip::{self, Header, Packet, Shape, UDP_LEN};
 use super::{ipv4, ipv6};
-use crate::table::Int;
 use crate::{NodeId, address};
 
 /// What the source adds: the UDP header, the shim and the INT-MD header.
@@ -71,7 +70,6 @@ struct RawHop {
 
 /// What one router says of a packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
 pub struct Hop {
     /// The router's number.
     pub node: u32,
@@ -315,14 +313,26 @@ fn header_mut(packet: &mut [u8], ip_header_len: usize) -> Option<&mut Raw> {
     Raw::mut_from_prefix(packet.get_mut(ip_header_len + UDP_LEN..)?).ok().map(|(raw, _)| raw)
 }
 
+/// How packets carry INT.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+pub struct Int {
+    /// The UDP destination port that marks it.
+    pub udp_port: u16,
+    /// The most routers that may add their words.
+    pub max_hops: u8,
+    /// Whether each adds its link's [meter](int::Meter) too.
+    pub has_meters: bool,
+}
+
 #[cfg(test)]
 mod tests {
+    use pnet_packet::udp::UdpPacket;
+    use proptest::prelude::*;
+
     use super::*;
     use crate::wire::ipv4::tests::datagram;
     use crate::wire::testing::{damaged, seeded};
     use crate::{Lane, Rate};
-    use pnet_packet::udp::UdpPacket;
-    use proptest::prelude::*;
 
     const PORT: u16 = 9555;
     const PLAIN: Int = Int { udp_port: PORT, max_hops: 0, has_meters: false };

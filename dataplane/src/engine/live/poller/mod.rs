@@ -2,35 +2,33 @@
 
 mod carrier;
 mod in_step;
+mod serve;
 mod timekeeping;
 
 use std::io;
 use std::ops::Range;
 use std::os::fd::OwnedFd;
-use std::sync::mpsc::Sender;
-use std::time::{Duration, Instant, SystemTime};
 
-use xorfabric_proto::table::{ENGINE_STEP, LONGEST_CATCH_UP};
 use xorfabric_proto::wire::hello::Hello;
 use xorfabric_proto::wire::{offload, own};
 use xorfabric_proto::{NodeId, PortId, Time};
 
-use super::clock::Clock;
-use super::exit::{Exit, Far};
+use super::bell::{Bell, Wake};
+use super::clock::{Clock, ENGINE_LAG};
+use super::io_port::{IoPort, PeerKind};
+use super::lockstep::Worker;
 use super::sleep::{CoreWait, Sleeper};
-use super::stewardship::Wake;
-use super::team::Teammate;
-use super::timing::StallLog;
 use crate::counters::{DropReason, Drops};
-use crate::engine::capture::Tap;
-use crate::engine::network::{Network, Output};
+use crate::engine::neighbors::KnownRouters;
+use crate::engine::shard::{Output, Shard};
+use crate::engine::timing::StallLog;
 use crate::measure::Recorder;
 use crate::pool::Batch;
 use crate::port::{BATCH, Rings, Socket};
 
 /// How often the sockets on which nothing is expected are read.
 const SWEEP_EVERY: Time = Time::millis(1);
-/// In place of [`ENGINE_STEP`] where no frame passes through the kernel from one node to another.
+/// In place of the `step` of [`ENGINE_LAG`] where no frame passes through the kernel from one node to another.
 /// It only bounds how long sockets go unread.
 const LONG_STEP: Time = Time::micros(250);
 /// The most that a router that stands alone replays if it obeys pauses. In more, one that it has
@@ -49,9 +47,9 @@ const PREFAULTED_FRAMES: usize = 8192;
 const HELLOS_PER_CROSSING: usize = 16;
 
 pub(super) struct Poller {
-    pub(super) network: Network,
+    pub(super) shard: Shard,
     /// Those that lead outside come first, then those to other threads.
-    pub(super) exits: Vec<Exit>,
+    pub(super) io_ports: Vec<IoPort>,
     lateness: Recorder,
     pub(super) stalls: StallLog,
     /// When the traffic of a run starts, on the wall clock. It is `None` in a fabric that stays up.
@@ -73,9 +71,9 @@ pub(super) struct Poller {
     pub(super) is_stopped: bool,
     clock: Clock,
     step: Time,
-    crossings: Range<usize>,
+    cross_links: Range<usize>,
     /// `None` for a thread that is alone.
-    teammate: Option<Teammate>,
+    worker: Option<Worker>,
     /// Whether it waits for another thread.
     is_held: bool,
     sleeper: Sleeper,
@@ -92,9 +90,11 @@ pub(super) struct Poller {
     slipped_before: Time,
     sweep_at: Time,
     worked_at: Time,
-    /// Wakes the steward, and whether it has been rung since the steward last looked.
-    bell: Option<Sender<Wake>>,
+    /// Wakes the fault manager, and whether it has been rung since the fault manager last looked.
+    bell: Option<Bell>,
     has_rung: bool,
+    /// What an agent knows of the other routers.
+    known_routers: Option<KnownRouters>,
     /// The ports whose links have no carrier, with their exits.
     cut: Vec<((NodeId, PortId), usize)>,
     /// Frames that the kernel has lost because a link had no carrier.
@@ -103,27 +103,31 @@ pub(super) struct Poller {
 
 impl Poller {
     pub(super) fn new(
-        mut network: Network,
-        exits: Vec<Exit>,
+        mut shard: Shard,
+        io_ports: Vec<IoPort>,
         clock: Clock,
-        teammate: Option<Teammate>,
+        worker: Option<Worker>,
         doorbell: &OwnedFd,
     ) -> io::Result<Self> {
-        let unannounced = exits.iter().take_while(|exit| !matches!(exit.far, Far::Here(_)));
+        let unannounced =
+            io_ports.iter().take_while(|io_port| !matches!(io_port.peer_kind, PeerKind::Here(_)));
         let descriptors: Vec<_> =
-            unannounced.clone().flat_map(|exit| exit.socket.0.descriptors()).collect();
-        let outside = exits.iter().take_while(|exit| matches!(exit.far, Far::Outside)).count();
-        network.env.pool.prefault(PREFAULTED_FRAMES);
+            unannounced.clone().flat_map(|io_port| io_port.socket.0.descriptors()).collect();
+        let outside = io_ports
+            .iter()
+            .take_while(|io_port| matches!(io_port.peer_kind, PeerKind::Outside))
+            .count();
+        shard.env.pool.prefault(PREFAULTED_FRAMES);
         Ok(Self {
             sleeper: Sleeper::new(doorbell, &descriptors)?,
-            crossings: outside..unannounced.count(),
-            step: if exits.len() > outside { ENGINE_STEP } else { LONG_STEP },
-            to_flush: Vec::with_capacity(exits.len()),
-            awaited: Vec::with_capacity(exits.len()),
-            behind: Vec::with_capacity(exits.len()),
-            sent_due: Vec::with_capacity(exits.len() * BATCH),
-            network,
-            exits,
+            cross_links: outside..unannounced.count(),
+            step: if io_ports.len() > outside { ENGINE_LAG.step } else { LONG_STEP },
+            to_flush: Vec::with_capacity(io_ports.len()),
+            awaited: Vec::with_capacity(io_ports.len()),
+            behind: Vec::with_capacity(io_ports.len()),
+            sent_due: Vec::with_capacity(io_ports.len() * BATCH),
+            shard,
+            io_ports,
             lateness: Recorder::fine(),
             stalls: StallLog::default(),
             run_start: None,
@@ -136,7 +140,7 @@ impl Poller {
             wants_core_wait: false,
             is_stopped: false,
             clock,
-            teammate,
+            worker,
             is_held: false,
             watched_from: Time::NEVER,
             slipped_before: Time::ZERO,
@@ -144,50 +148,46 @@ impl Poller {
             worked_at: Time::ZERO,
             bell: None,
             has_rung: false,
+            known_routers: None,
             cut: Vec::new(),
             lost_to_carrier: 0,
         })
     }
 
     /// Lets it ring `bell` when the health of a link changes.
-    pub(super) fn reporting_to(self, bell: Sender<Wake>) -> Self {
+    pub(super) fn reporting_to(self, bell: Bell) -> Self {
         Self { bell: Some(bell), ..self }
-    }
-
-    /// The steward is about to take the news.
-    pub(super) fn listen_again(&mut self) {
-        self.has_rung = false;
     }
 
     /// Suits it to a router that stands alone.
     pub(super) fn stand_alone(mut self, is_busy: bool) -> Self {
-        if !self.network.common.lossless.is_empty() {
+        if !self.shard.common.lossless.is_empty() {
             self.clock.longest_catch_up = PAUSED_CATCH_UP;
         }
         Self { step: Time::LONGEST, stands_alone: true, is_busy, ..self }
     }
 
     /// Suits it to one router of a fabric, whose others are other processes. Its clock must be the machine's.
-    pub(super) fn apart(self, is_busy: bool) -> Self {
-        Self { skipped: Some(Time::ZERO), is_busy, ..self }
+    pub(super) fn for_agent(self, known_routers: KnownRouters, is_busy: bool) -> Self {
+        Self { known_routers: Some(known_routers), skipped: Some(Time::ZERO), is_busy, ..self }
     }
 
     /// Whether its router is a process of its own in a fabric.
-    fn is_member(&self) -> bool {
+    fn is_agent(&self) -> bool {
         self.skipped.is_some()
     }
 
     /// The exits that lead to hosts, or out of the process.
-    fn outer_exits(&self) -> Range<usize> {
-        0..self.crossings.start
+    fn outer_io_ports(&self) -> Range<usize> {
+        0..self.cross_links.start
     }
 
     pub(super) fn turn(&mut self) {
         let wall = self.clock.wall();
         self.count_busy_time(wall);
-        if self.stands_alone && self.network.next_event() + SPIN < self.clock.fabric(wall) {
+        if self.stands_alone && self.shard.next_event() + SPIN < self.clock.fabric(wall) {
             // After a stall, the frames that came meanwhile go before any timer that they would reset.
-            self.outer_exits().for_each(|exit| self.receive_from_outside(exit, wall));
+            self.outer_io_ports().for_each(|io_port| self.receive_from_outside(io_port, wall));
         }
         // A pause that the kernel still carries must not be overtaken by the fabric's clock.
         while self.awaited.is_empty() {
@@ -198,18 +198,17 @@ impl Poller {
             }
         }
         self.receive_awaited(wall);
-        if self.teammate.is_some() {
+        if self.worker.is_some() {
             self.receive_from_threads(wall);
         }
-        self.outer_exits().for_each(|exit| self.receive_from_outside(exit, wall));
-        let (exits, network) = (&mut self.exits, &mut self.network);
-        self.behind.retain(|&index| exits[index].retry(network, index, wall));
+        self.outer_io_ports().for_each(|io_port| self.receive_from_outside(io_port, wall));
+        let (io_ports, shard) = (&mut self.io_ports, &mut self.shard);
+        self.behind.retain(|&index| io_ports[index].retry(shard, index, wall));
         if wall >= self.sweep_at {
             self.sweep(wall);
         }
-        if self.network.env.news_at != Time::NEVER && !std::mem::replace(&mut self.has_rung, true) {
-            // Without a steward, the engine is stopping.
-            self.bell.iter().for_each(|bell| drop(bell.send(Wake::News)));
+        if self.shard.has_link_change() && !std::mem::replace(&mut self.has_rung, true) {
+            self.bell.iter().for_each(|bell| bell.ring(Wake::Change));
         }
     }
 
@@ -219,62 +218,60 @@ impl Poller {
     #[inline]
     fn run_nodes(&mut self, wall: Time) -> (Time, bool) {
         let (mut oldest, slipped) =
-            (self.network.next_event().max(self.network.env.now), self.clock.slipped());
+            (self.shard.next_event().max(self.shard.env.now), self.clock.slipped());
         if let Some(skipped) = &mut self.skipped
-            && oldest + LONGEST_CATCH_UP < wall
+            && oldest + ENGINE_LAG.catch_up < wall
         {
-            *skipped += wall - LONGEST_CATCH_UP - oldest.max(self.watched_from);
-            oldest = wall - LONGEST_CATCH_UP;
-            self.network.env.now = oldest;
+            *skipped += wall - ENGINE_LAG.catch_up - oldest.max(self.watched_from);
+            oldest = wall - ENGINE_LAG.catch_up;
+            self.shard.env.now = oldest;
         }
         self.clock.limit_lag(wall, oldest);
         if wall < self.watched_from {
             self.slipped_before = self.clock.slipped();
         }
         let mut horizon =
-            self.clock.fabric(wall).min(oldest + self.step).min(self.network.chronicle.due);
+            self.clock.fabric(wall).min(oldest + self.step).min(self.shard.sampler.due);
         // Hellos alone are no reason to stay alert.
-        if oldest <= horizon && (wall - self.worked_at < ALERT || !self.network.is_empty()) {
+        if oldest <= horizon && (wall - self.worked_at < ALERT || !self.shard.is_empty()) {
             self.worked_at = wall;
         }
-        if self.teammate.is_some() {
+        if self.worker.is_some() {
             let Some(limit) = self.limit(wall) else { return (oldest, false) };
             self.is_held = limit < oldest.min(horizon);
             horizon = horizon.min(limit);
         }
-        while let Some(Output { exit: index, frames }) = self.network.advance(horizon) {
+        while let Some(Output { io_port: index, frames }) = self.shard.advance(horizon) {
             let is_hello = !self.stands_alone && self.starts_with_hello(&frames);
             if is_hello && let Some(peer) = self.short_cut(index) {
-                self.network.inject(Time::ZERO, peer, frames);
+                self.shard.inject(Time::ZERO, peer, frames);
                 continue;
             }
-            let exit = &mut self.exits[index];
-            let taken = exit.send(&mut self.network, index, frames);
-            if exit.unflushed == 0 && !self.to_flush.contains(&index) {
+            let io_port = &mut self.io_ports[index];
+            let taken = io_port.send(&mut self.shard, index, frames);
+            if io_port.unflushed == 0 && !self.to_flush.contains(&index) {
                 self.to_flush.push(index);
             }
-            exit.unflushed += taken;
+            io_port.unflushed += taken;
             if self.watched_from != Time::NEVER && !is_hello {
-                self.sent_due.push((self.network.env.now + slipped, taken));
+                self.sent_due.push((self.shard.env.now + slipped, taken));
             }
             // A router that stands alone waits until these have really left. So its queues show how
             // fast it can send, and it hears of a pause before it sends more.
-            if exit.unflushed >= BATCH {
+            if io_port.unflushed >= BATCH {
                 if !self.stands_alone {
                     return (oldest, true);
                 }
-                self.network.hold(index, Time::NEVER);
+                self.shard.hold(index, Time::NEVER);
             }
         }
-        if self.network.chronicle.due <= self.network.env.now {
-            self.network.turn_page();
-        }
+        self.shard.end_step();
         (oldest, false)
     }
 
     #[inline]
     fn starts_with_hello(&self, frames: &Batch) -> bool {
-        let first = frames.iter(&self.network.env.pool).next();
+        let first = frames.iter(&self.shard.env.pool).next();
         first.and_then(own::link_message).and_then(Hello::parse).is_some()
     }
 
@@ -285,11 +282,11 @@ impl Poller {
     /// from the first frame that has not.
     #[inline]
     fn short_cut(&mut self, index: usize) -> Option<usize> {
-        let Far::Here(peer) = self.exits[index].far else { return None };
-        let is_sound = self.exits[peer].expectation.is_met();
-        let exit = &mut self.exits[index];
-        exit.hellos = (exit.hellos + 1) % HELLOS_PER_CROSSING;
-        (is_sound && exit.unflushed == 0 && exit.hellos != index % HELLOS_PER_CROSSING)
+        let PeerKind::Here(peer) = self.io_ports[index].peer_kind else { return None };
+        let is_sound = self.io_ports[peer].expectation.is_met();
+        let io_port = &mut self.io_ports[index];
+        io_port.hellos = (io_port.hellos + 1) % HELLOS_PER_CROSSING;
+        (is_sound && io_port.unflushed == 0 && io_port.hellos != index % HELLOS_PER_CROSSING)
             .then_some(peer)
     }
 
@@ -297,24 +294,24 @@ impl Poller {
     #[inline]
     fn flush(&mut self, from: Time) {
         for index in self.to_flush.drain(..) {
-            let exit = &mut self.exits[index];
-            let given = std::mem::take(&mut exit.unflushed);
-            if let Far::Thread(crossing) = &mut exit.far {
-                crossing.announce(given, [from, self.network.env.now]);
+            let io_port = &mut self.io_ports[index];
+            let given = std::mem::take(&mut io_port.unflushed);
+            if let PeerKind::Thread(cross_link) = &mut io_port.peer_kind {
+                cross_link.announce(given, [from, self.shard.env.now]);
             }
-            let refused = exit.socket.0.flush(&mut self.network.env.pool).refused;
-            if refused > 0 && self.network.is_closed(index) {
-                exit.excused += refused as u64;
+            let refused = io_port.socket.0.flush(&mut self.shard.env.pool).refused;
+            if refused > 0 && self.shard.is_closed(index) {
+                io_port.excused += refused as u64;
             }
             if given >= BATCH && self.stands_alone {
-                exit.release(&mut self.network, index, self.clock.fabric(self.clock.wall()));
+                io_port.release(&mut self.shard, index, self.clock.fabric(self.clock.wall()));
             }
-            if exit.is_behind() && !self.behind.contains(&index) {
+            if io_port.is_behind() && !self.behind.contains(&index) {
                 self.behind.push(index);
             }
-            if let (&Far::Here(peer), 1..) = (&exit.far, given) {
-                self.exits[peer].expectation.add(given.saturating_sub(refused));
-                self.exits[peer].expectation.add_refused(refused);
+            if let (&PeerKind::Here(peer), 1..) = (&io_port.peer_kind, given) {
+                self.io_ports[peer].expectation.add(given.saturating_sub(refused));
+                self.io_ports[peer].expectation.add_refused(refused);
                 self.awaited.push(peer);
             }
         }
@@ -332,8 +329,8 @@ impl Poller {
     /// always there already, because the receiving side of a veth runs within the sender's system call.
     #[inline]
     fn receive_awaited(&mut self, wall: Time) {
-        let (exits, network) = (&mut self.exits, &mut self.network);
-        self.awaited.retain(|&index| receive_from_here(&mut exits[index], network, index, wall));
+        let (io_ports, shard) = (&mut self.io_ports, &mut self.shard);
+        self.awaited.retain(|&index| receive_from_here(&mut io_ports[index], shard, index, wall));
     }
 
     /// Frames from outside enter at the time of the wall clock, even while the fabric is behind it.
@@ -341,41 +338,41 @@ impl Poller {
     /// alone has no such link, and takes them before anything that is overdue.
     #[inline]
     fn receive_from_outside(&mut self, index: usize, turn_started: Time) {
-        let (received, frames) = self.exits[index].receive(&mut self.network, index);
+        let (received, frames) = self.io_ports[index].receive(&mut self.shard, index);
         if let Some(frames) = frames {
             self.worked_at = self.clock.wall();
             if self.watched_from != Time::NEVER
                 && (received > 1 || !self.starts_with_hello(&frames))
             {
-                self.record_lateness(self.exits[index].empty_at, self.worked_at, received);
+                self.record_lateness(self.io_ports[index].empty_at, self.worked_at, received);
             }
-            let exit = &mut self.exits[index];
-            if self.stands_alone && !exit.saw_unfinished {
-                let first = frames.iter(&self.network.env.pool).next();
-                exit.saw_unfinished = first.is_some_and(offload::is_unfinished);
+            let io_port = &mut self.io_ports[index];
+            if self.stands_alone && !io_port.saw_unfinished {
+                let first = frames.iter(&self.shard.env.pool).next();
+                io_port.saw_unfinished = first.is_some_and(offload::is_unfinished);
             }
-            let latest = if self.stands_alone { self.network.next_event() } else { Time::NEVER };
-            self.network.inject(self.clock.entry(self.worked_at, latest), index, frames);
+            let latest = if self.stands_alone { self.shard.next_event() } else { Time::NEVER };
+            self.shard.inject(self.clock.entry(self.worked_at, latest), index, frames);
         }
         if received < BATCH {
-            self.exits[index].empty_at = turn_started;
+            self.io_ports[index].empty_at = turn_started;
         }
     }
 
     /// The rare work: frames that no router of ours announced, and sockets that seem to be down.
     fn sweep(&mut self, wall: Time) {
         self.sweep_at = wall + SWEEP_EVERY;
-        for (index, exit) in self.exits.iter_mut().enumerate() {
-            if index >= self.crossings.end {
-                receive_from_here(exit, &mut self.network, index, wall);
+        for (index, io_port) in self.io_ports.iter_mut().enumerate() {
+            if index >= self.cross_links.end {
+                receive_from_here(io_port, &mut self.shard, index, wall);
             }
-            if exit.retry(&mut self.network, index, wall) && !self.behind.contains(&index) {
+            if io_port.retry(&mut self.shard, index, wall) && !self.behind.contains(&index) {
                 self.behind.push(index);
             }
         }
         self.blame_carriers();
-        self.network.taps.retain(Tap::has_reader);
-        self.network.publish(1);
+        self.shard.taps.retain(|(_, tap)| tap.has_reader());
+        self.shard.publishers.publish(&mut self.shard.env, 1);
     }
 
     /// Sleeps if there is time to.
@@ -386,13 +383,13 @@ impl Poller {
             return std::thread::yield_now();
         }
         // Without a new reading of the clock, a busy engine is one call quicker in each turn.
-        let next = self.network.next_event();
+        let next = self.shard.next_event();
         if self.is_busy || !self.behind.is_empty() || next <= self.clock.fabric(self.worked_at) {
             return;
         }
         let wall = self.clock.wall();
         let (idle, free) = (wall - self.worked_at, next - self.clock.fabric(wall));
-        if self.is_member() {
+        if self.is_agent() {
             // Spinning would keep the core from the very router that the next frame is to come from.
             if free > Time::ZERO {
                 self.sleep(wall, free.min(LONGEST_SLEEP));
@@ -400,7 +397,7 @@ impl Poller {
         } else if idle >= SPIN && free >= SPIN {
             let alert = idle < ALERT || self.run_start.is_some();
             self.sleep(wall, (free - WAKE_EARLY).min(if alert { SPIN } else { LONGEST_SLEEP }));
-        } else if self.teammate.is_some() {
+        } else if self.worker.is_some() {
             std::thread::yield_now();
         }
     }
@@ -408,14 +405,14 @@ impl Poller {
     fn sleep(&mut self, wall: Time, longest: Time) {
         // Only a thread that is awake lets frames in from outside. One whose frames are unread
         // must stay awake, to raise its floor once they are.
-        let holds_floor = |exit: &mut Exit| match &mut exit.far {
-            Far::Thread(crossing) => crossing.check().0 != Time::NEVER,
+        let holds_time_bound = |io_port: &mut IoPort| match &mut io_port.peer_kind {
+            PeerKind::Thread(cross_link) => cross_link.check().0 != Time::NEVER,
             _ => false,
         };
-        if self.exits[self.crossings.clone()].iter_mut().any(holds_floor) {
+        if self.io_ports[self.cross_links.clone()].iter_mut().any(holds_time_bound) {
             return std::thread::yield_now();
         }
-        self.publish_floor(Time::NEVER);
+        self.publish_time_bound(Time::NEVER);
         if std::mem::take(&mut self.wants_core_wait) {
             self.core_wait = CoreWait::new();
         }
@@ -423,64 +420,34 @@ impl Poller {
         self.sleeper.sleep(longest);
         let woke = self.clock.wall();
         self.turned_at = woke;
-        self.publish_floor(self.clock.fabric(woke));
+        self.publish_time_bound(self.clock.fabric(woke));
         // Frames are taken to have waited for as long as we overslept, or were awake without a core.
         let roused = woke - self.core_wait.as_mut().map_or(Time::ZERO, CoreWait::take);
-        let outer = &mut self.exits[..self.crossings.start];
-        outer.iter_mut().for_each(|exit| exit.empty_at = roused.clamp(wall, wall + longest));
-    }
-
-    /// Whether it holds no frame, and waits for none.
-    pub(super) fn is_empty(&self) -> bool {
-        self.exits.iter().all(|exit| exit.expectation.frames() == 0) && self.network.is_empty()
+        let outer = &mut self.io_ports[..self.cross_links.start];
+        outer.iter_mut().for_each(|io_port| io_port.empty_at = roused.clamp(wall, wall + longest));
     }
 
     /// Adds what the kernel has dropped at the sockets.
     pub(super) fn add_kernel_drops(&mut self, drops: &mut Drops) {
-        let all = self.exits.iter_mut().flat_map(Exit::dropped);
+        let all = self.io_ports.iter_mut().flat_map(IoPort::dropped);
         all.for_each(|(reason, count)| drops[reason] += count);
         let excused = self.lost_to_carrier.min(drops[DropReason::KernelRing]);
         drops[DropReason::KernelRing] -= excused;
         drops[DropReason::LinkDown] += excused;
     }
 
-    /// What the fabric's clock reads at `instant`, unless it slips.
-    pub(super) fn fabric_time(&self, instant: Instant) -> Time {
-        self.clock.fabric(self.clock.wall_at(instant))
-    }
-
-    /// When the fabric's clock read zero, if it had never slipped.
-    pub(super) fn epoch(&self) -> SystemTime {
-        SystemTime::now() - Duration::from(self.clock.fabric(self.clock.wall()))
-    }
-
-    /// Stops forwarding for good.
-    pub(super) fn stop(&mut self) {
-        self.is_stopped = true;
-        self.network.close_outlets();
-        // What still lies in the sockets is inside the fabric too. No ring holds more batches.
-        for (index, exit) in self.exits.iter_mut().enumerate() {
-            for _ in 0..1024 {
-                let (1.., frames) = exit.receive(&mut self.network, index) else { break };
-                frames
-                    .into_iter()
-                    .for_each(|frames| self.network.inject(Time::ZERO, index, frames));
-            }
-        }
-    }
-
     /// Closes the sockets, before the pool goes in which some of them work.
     pub(super) fn close(self) {
         drop(self.sleeper);
-        Socket::close_all(self.exits.into_iter().map(|exit| exit.socket).collect());
+        Socket::close_all(self.io_ports.into_iter().map(|io_port| io_port.socket).collect());
     }
 }
 
 /// Gives whether the exit still expects frames.
 #[inline]
-fn receive_from_here(exit: &mut Exit, network: &mut Network, index: usize, wall: Time) -> bool {
-    let (received, frames) = exit.receive_expected(network, index);
-    frames.into_iter().for_each(|frames| network.inject(Time::ZERO, index, frames));
-    exit.expectation.settle(wall, received);
-    exit.expectation.frames() > 0
+fn receive_from_here(io_port: &mut IoPort, shard: &mut Shard, index: usize, wall: Time) -> bool {
+    let (received, frames) = io_port.receive_expected(shard, index);
+    frames.into_iter().for_each(|frames| shard.inject(Time::ZERO, index, frames));
+    io_port.expectation.settle(wall, received);
+    io_port.expectation.frames() > 0
 }

@@ -1,24 +1,17 @@
 //! How a thread of the live engine measures its own lateness.
 
-use std::ops::Range;
-use std::time::Instant;
-
 use xorfabric_proto::Time;
 
 use super::Poller;
-use crate::engine::live::timing::{StallLog, TimingSamples};
+use crate::engine::timing::{StallLog, TimingSamples};
 
 impl Poller {
-    /// Announces a run whose traffic begins at `start`, and which is measured during `window` from then.
-    pub(in crate::engine::live) fn watch(&mut self, start: Instant, window: &Range<Time>) {
-        let start = self.clock.wall_at(start);
+    /// Starts measuring a run whose traffic begins at `start` on the wall clock, and has this `warmup`.
+    pub(super) fn start_timing(&mut self, start: Time, warmup: Time) {
         self.run_start = Some(start);
-        self.watched_from = start + window.start;
+        self.watched_from = start + warmup;
         self.stalls = StallLog::recording();
-        self.wants_core_wait = self.is_member();
-        let origin = self.clock.fabric(start);
-        self.network.origin = origin;
-        self.network.env.window = origin + window.start..origin + window.end;
+        self.wants_core_wait = self.is_agent();
     }
 
     /// Removes and returns what has been measured so far. If nothing is being measured, measuring starts now.
@@ -34,6 +27,7 @@ impl Poller {
             lateness: self.lateness.take(),
             slipped: self.skipped.as_mut().map_or(slipped, std::mem::take),
             busy: std::mem::take(&mut self.busy),
+            stalls: self.stalls.take(),
         }
     }
 

@@ -1,37 +1,48 @@
-//! Rate control at an adapter: all that its [algorithms](xorfabric_proto::rate) have in common.
-//! `docs/rate-control.md` has the protocol.
+//! The part of congestion control that is the same for all [algorithms](crate::congestion): the sender's
+//! [`Limiter`], and the receiver's [`Feedback`].
 //!
-//! All frames here have a tagged header, and no INT.
+//! A reliable flow carries the feedback in its own ACKs. A host's own packets get a shim, which the receiving
+//! adapter answers. `docs/rate-control.md` has that protocol. All frames here have a tagged header, and no INT.
 
-mod destination;
-mod source;
+mod feedback;
+mod limiter;
 
-pub(super) use self::destination::{Destination, Links};
-pub(super) use self::source::Source;
+use xorfabric_proto::congestion::Path;
 use xorfabric_proto::random::Rng;
-use xorfabric_proto::rate::{Path, Table};
 use xorfabric_proto::table::{Common, PathTable, PortTable};
+use xorfabric_proto::wire::rate::Measurement;
 use xorfabric_proto::{HostId, Time};
 
-/// Both directions at one adapter.
+pub(super) use self::feedback::{Arrival, Feedback};
+pub(super) use self::limiter::{Limiter, Sample};
+use crate::congestion::{CongestionControl, Controller};
+
+/// Both directions of congestion control at one adapter.
 pub(super) struct RateControl {
-    pub(super) source: Source,
-    pub(super) destination: Destination,
+    pub(super) limiter: Limiter,
+    pub(super) feedback: Feedback,
+    /// What is known of the packet that has just come from the fabric.
+    pub(super) measurement: Measurement,
 }
 
 impl RateControl {
-    /// `None` if the fabric has none.
-    pub(super) fn new(common: &Common, host: HostId, port: &PortTable) -> Option<Self> {
-        let table = common.rate_control.as_ref()?;
-        let paths = Paths::new(table, port);
-        let algorithm = table.sources(&paths.all)?;
-        let signals = (0..paths.all.len()).map(|path| algorithm.signal(path)).collect();
+    /// Takes the algorithm as it starts on each of the adapter's paths. Returns `None` if there are no such `controllers`.
+    pub(super) fn new(
+        common: &Common,
+        host: HostId,
+        port: &PortTable,
+        controllers: Vec<(Path, Controller)>,
+    ) -> Option<Self> {
+        let is_per_flow = controllers.first()?.1.is_per_flow();
+        let paths =
+            Paths { table: port.paths.clone(), base_rtts: port.paths.round_trips(), controllers };
         let mut rng = Rng::new(common.seed, "clock", host.index() as u64);
         let clock_offset = Time::nanos(rng.below(common.clock_offset.as_nanos() + 1));
         let own = Identity { host, clock_offset };
         Some(Self {
-            destination: Destination::new(common, own, paths.clone(), signals),
-            source: Source::new(own, paths, algorithm),
+            feedback: Feedback::new(common, own, paths.clone()),
+            limiter: Limiter::new(own, paths, is_per_flow),
+            measurement: Measurement::default(),
         })
     }
 }
@@ -40,7 +51,7 @@ impl RateControl {
 #[derive(Clone, Copy)]
 struct Identity {
     host: HostId,
-    /// By how much its clock is ahead of the fabric's.
+    /// By how much the adapter's clock is ahead of the fabric's.
     clock_offset: Time,
 }
 
@@ -48,20 +59,15 @@ struct Identity {
 #[derive(Clone)]
 struct Paths {
     table: PathTable,
-    /// The base RTT of each as the table has it, and the path as the algorithm sees it.
-    round_trips: Vec<Time>,
-    all: Vec<Path>,
+    /// The base RTT of each path as the table has it, in rising order.
+    base_rtts: Vec<Time>,
+    controllers: Vec<(Path, Controller)>,
 }
 
 impl Paths {
-    fn new(table: &Table, port: &PortTable) -> Self {
-        let round_trips = port.paths.round_trips();
-        Self { table: port.paths.clone(), round_trips, all: table.paths_of(port) }
-    }
-
-    /// Returns the index of the path to `host`.
-    fn index_of(&self, host: HostId) -> usize {
+    /// Returns the path to `host`, and the algorithm as it starts on that path.
+    fn to(&self, host: HostId) -> &(Path, Controller) {
         let own = self.table.to(host).round_trip;
-        self.round_trips.partition_point(|&other| other < own)
+        &self.controllers[self.base_rtts.partition_point(|&other| other < own)]
     }
 }

@@ -12,7 +12,6 @@ mod tests;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
-use xorfabric_proto::gf256::Sums;
 use xorfabric_proto::table::{self, Common, PathTable};
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::{Marks, Packet};
@@ -22,8 +21,9 @@ use xorfabric_proto::{HostId, Lane, PortId, Time, address};
 use self::receiver::Receiver;
 use self::sender::Sender;
 use crate::counters::DropReason;
+use crate::gf256::Sums;
 use crate::node::{Env, tag_packet};
-use crate::pool::{Frame, Queue, Receipt};
+use crate::pool::{Frame, Metadata, Queue};
 
 /// The most segments that an adapter has open in each direction. Other flows go unprotected.
 const MOST_OPEN: usize = 1024;
@@ -33,7 +33,7 @@ const MOST_FLOWS: usize = 1 << 16;
 /// The other host, and the lane of a class.
 type Peer = (HostId, Lane);
 /// A peer, and the hash of a flow.
-type Flow = (Peer, u16);
+type FlowKey = (Peer, u16);
 
 /// The frames that repair is done with.
 #[derive(Default)]
@@ -116,7 +116,7 @@ struct Timers {
     paths: PathTable,
     /// The length of a timer, in quarters of the longest wait on its flow's path.
     quarters: u64,
-    due: BinaryHeap<Reverse<(Time, Flow, u64)>>,
+    due: BinaryHeap<Reverse<(Time, FlowKey, u64)>>,
 }
 
 impl Timers {
@@ -124,7 +124,7 @@ impl Timers {
         Self { settings, paths: paths.clone(), quarters, due: BinaryHeap::new() }
     }
 
-    fn start(&mut self, now: Time, flow: Flow, segment: u64) {
+    fn start(&mut self, now: Time, flow: FlowKey, segment: u64) {
         let ((host, _), _) = flow;
         let after = self.settings.longest_wait(self.paths.to(host)) * self.quarters / 4;
         self.due.push(Reverse((now + after, flow, segment)));
@@ -134,7 +134,7 @@ impl Timers {
         self.due.peek().map_or(Time::NEVER, |Reverse((at, ..))| *at)
     }
 
-    fn pop(&mut self, now: Time) -> Option<(Flow, u64)> {
+    fn pop(&mut self, now: Time) -> Option<(FlowKey, u64)> {
         let Reverse((_, flow, segment)) = (self.deadline() <= now).then(|| self.due.pop())??;
         Some((flow, segment))
     }
@@ -161,7 +161,7 @@ fn own_packet(
     let bytes = env.pool.bytes_mut(&frame);
     shim.emit([host, peer], class, marks, payload, &mut bytes[TAGGED_LEN..]);
     tag_packet(bytes, lane);
-    *env.pool.receipt_mut(&frame) =
-        Receipt { is_own: true, ..Receipt::new(env.now, PortId::default(), lane) };
+    *env.pool.metadata_mut(&frame) =
+        Metadata { is_own: true, ..Metadata::new(env.now, PortId::default(), lane) };
     Some(frame)
 }

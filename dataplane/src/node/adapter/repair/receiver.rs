@@ -7,7 +7,6 @@ use std::hash::BuildHasher;
 
 use rustc_hash::{FxBuildHasher, FxHashMap};
 use smallvec::SmallVec;
-use xorfabric_proto::gf256::Sums;
 use xorfabric_proto::table::{self, Common, PathTable};
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::{self, Marks, Packet};
@@ -16,9 +15,10 @@ use xorfabric_proto::{HostId, Lane, Time};
 
 use super::loss::{Meter, Sequence};
 use super::{
-    DropReason, Env, Flow, Frame, MOST_FLOWS, MOST_OPEN, Output, Peer, Timers, add_packet,
+    DropReason, Env, FlowKey, Frame, MOST_FLOWS, MOST_OPEN, Output, Peer, Timers, add_packet,
     own_packet,
 };
+use crate::gf256::Sums;
 use crate::node::{remove_shim, tag_packet};
 
 /// A segment is forgotten after this many budgets. Until then it may only have been paused.
@@ -174,8 +174,8 @@ pub(super) struct Receiver {
     ttl: u8,
     settings: table::Repair,
     sources: FxHashMap<Peer, Source>,
-    sequences: FxHashMap<Flow, Sequence>,
-    open: FxHashMap<Flow, Box<Segment>>,
+    sequences: FxHashMap<FlowKey, Sequence>,
+    open: FxHashMap<FlowKey, Box<Segment>>,
     holding: Timers,
     expiring: Timers,
     #[expect(clippy::vec_box, reason = "they move to and from `open`")]
@@ -300,7 +300,14 @@ impl Receiver {
     }
 
     /// Ends the flow's segment if a packet of a later one has come, and begins that if it has `rows`.
-    fn advance(&mut self, env: &mut Env, flow: Flow, number: u64, rows: u8, output: &mut Output) {
+    fn advance(
+        &mut self,
+        env: &mut Env,
+        flow: FlowKey,
+        number: u64,
+        rows: u8,
+        output: &mut Output,
+    ) {
         let (source, has_room) =
             (self.sources.entry(flow.0).or_default(), self.open.len() < MOST_OPEN);
         let may_begin = rows > 0 && number > source.forgotten;

@@ -3,17 +3,17 @@
 use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
-use xorfabric_proto::gf256::Sums;
 use xorfabric_proto::table::{self, Common, PathTable};
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::{Marks, Packet};
 use xorfabric_proto::wire::repair::{Part, Place, SEQUENCES, SHIM_LEN, Shim};
-use xorfabric_proto::{HostId, Lane, Time, address, build};
+use xorfabric_proto::{HostId, Lane, Time, address};
 
 use super::loss::Redundancy;
 use super::{
-    Env, Flow, Frame, MOST_FLOWS, MOST_OPEN, Output, Peer, Timers, add_packet, own_packet,
+    Env, FlowKey, Frame, MOST_FLOWS, MOST_OPEN, Output, Peer, Timers, add_packet, own_packet,
 };
+use crate::gf256::Sums;
 
 #[derive(Default)]
 struct Destination {
@@ -23,16 +23,16 @@ struct Destination {
 
 /// The next sequence number of each flow.
 #[derive(Default)]
-struct Sequences(FxHashMap<Flow, u16>);
+struct Sequences(FxHashMap<FlowKey, u16>);
 
 impl Sequences {
-    fn place(&mut self, flow: Flow, segment: u16, rows: usize) -> Place {
+    fn place(&mut self, flow: FlowKey, segment: u16, rows: usize) -> Place {
         if self.0.len() == MOST_FLOWS {
             self.0.clear();
         }
         let next = self.0.entry(flow).or_default();
         let sequence = std::mem::replace(next, (*next + 1) % SEQUENCES);
-        build!(Place { flow_hash: flow.1, segment, rows: rows as u8, sequence })
+        Place { flow_hash: flow.1, segment, rows: rows as u8, sequence }
     }
 }
 
@@ -52,7 +52,7 @@ pub(super) struct Sender {
     settings: table::Repair,
     destinations: FxHashMap<Peer, Destination>,
     sequences: Sequences,
-    open: FxHashMap<Flow, Segment>,
+    open: FxHashMap<FlowKey, Segment>,
     opened: u64,
     closing: Timers,
     spare: Vec<Sums>,
@@ -87,7 +87,7 @@ impl Sender {
 
     /// The flow and class of a packet that can be protected. One that a router may drop or cut by the
     /// rules of IP cannot, or its repair would deliver it after all.
-    fn flow_of(&self, packet: &[u8], lane: Lane) -> Option<(Flow, u8)> {
+    fn flow_of(&self, packet: &[u8], lane: Lane) -> Option<(FlowKey, u8)> {
         let packet = Packet::parse(packet)?;
         let to = address::node_at(packet.destination())?.host()?;
         let is_usual = packet.is_whole()
@@ -156,7 +156,7 @@ impl Sender {
         }
     }
 
-    fn close(&mut self, env: &mut Env, flow: Flow, output: &mut Output) {
+    fn close(&mut self, env: &mut Env, flow: FlowKey, output: &mut Output) {
         let Some(Segment { number, count, sums, like, .. }) = self.open.remove(&flow) else {
             return;
         };

@@ -1,7 +1,6 @@
 //! Two adapters' repair, joined by hand.
 
 use proptest::prelude::*;
-use xorfabric_proto::build;
 use xorfabric_proto::settings::Segment;
 use xorfabric_proto::table::{PathProfile, PathTable};
 use xorfabric_proto::wire::ip;
@@ -25,7 +24,10 @@ impl Pair {
     fn new(segment: Segment) -> Self {
         let common =
             tables(|s| (s.repair.segment, s.repair.budget) = (segment, Some(BUDGET))).common;
-        let paths = build!(PathTable { usual: build!(PathProfile { round_trip: BUDGET * 10 }) });
+        let paths = PathTable {
+            usual: PathProfile { round_trip: BUDGET * 10, ..Default::default() },
+            ..Default::default()
+        };
         let mut ends = [0, 1]
             .map(|host| Repair::new(&common, common.repair.unwrap(), HostId::new(host), &paths));
         ends[0].sender.set_loss((HostId::new(1), LANE), 3277);

@@ -20,7 +20,6 @@ fn datagram([from, _, to]: [&str; 3], port: [u8; 2], payload: &[u8]) -> Vec<u8> 
     let checksum = match ip(&frame) {
         Packet::V4(v4) => udp::ipv4_checksum(&whole, &v4.source(), &v4.destination()),
         Packet::V6(v6) => udp::ipv6_checksum(&whole, &v6.source(), &v6.destination()),
-        _ => unreachable!(),
     };
     frame[14 + start + 6..][..2].copy_from_slice(&checksum.to_be_bytes());
     frame
@@ -47,7 +46,7 @@ fn carrying(
 fn a_transit_hop_adds_what_it_has_and_all_ones_for_the_rest() {
     let earlier = [[0, 0, 0, 9]; 5];
     for ends in [V4, V6] {
-        let mut rig = router("telemetry.int = true", ["", ""]);
+        let mut harness = router("telemetry.int = true", ["", ""]);
         for (instructions, added) in [
             (0x9000, &[NODE, [0; 4]][..]),
             (0x4801, &[[0, 0, 0, 1], ABSENT, ABSENT, ABSENT]),
@@ -59,41 +58,41 @@ fn a_transit_hop_adds_what_it_has_and_all_ones_for_the_rest() {
             let after = carrying(ends, [0, words, 5], instructions, &[added, &earlier].concat());
             let sent = carrying(ends, [0, words, 6], instructions, &earlier);
             assert_eq!(
-                exchange(&mut rig, 0, &sent),
+                exchange(&mut harness, 0, &sent),
                 [forwarded(&after, HOSTS[1])],
                 "{instructions:x}"
             );
         }
         let [spent, exceeded] = [0, 4].map(|flags| carrying(ends, [flags, 2, 0], 0x9000, &[]));
-        assert_eq!(exchange(&mut rig, 0, &spent), [forwarded(&exceeded, HOSTS[1])]);
+        assert_eq!(exchange(&mut harness, 0, &spent), [forwarded(&exceeded, HOSTS[1])]);
         let cramped = carrying(ends, [0, 1, 6], 0x9000, &[]);
-        assert_eq!(exchange(&mut rig, 0, &cramped), [forwarded(&cramped, HOSTS[1])]);
+        assert_eq!(exchange(&mut harness, 0, &cramped), [forwarded(&cramped, HOSTS[1])]);
     }
 }
 
 #[test]
 fn a_sink_restores_the_packet_and_collects_only_real_values() {
     for ends in [V4, V6] {
-        let mut rig = router("", ["int = 'transit'", "int = 'sink'"]);
+        let mut harness = router("", ["int = 'transit'", "int = 'sink'"]);
         let (stack, original) =
             ([[0, 0, 0, 9], ABSENT, [1, 0, 0, 70]], datagram(ends, HOST_PORT, b"odd"));
         let [stamped, probe] = [0, 8].map(|flags| carrying(ends, [flags, 3, 6], 0xb000, &stack));
-        assert_eq!(exchange(&mut rig, 0, &stamped), [forwarded(&original, HOSTS[1])]);
-        assert_eq!((exchange(&mut rig, 0, &probe), drops(&rig)), (vec![], vec![]));
-        let seen = rig.stats().int.remove(0);
+        assert_eq!(exchange(&mut harness, 0, &stamped), [forwarded(&original, HOSTS[1])]);
+        assert_eq!((exchange(&mut harness, 0, &probe), drops(&harness)), (vec![], vec![]));
+        let seen = harness.stats().int.remove(0);
         let (latency, queue) = (seen.stats.hop_latency_ns, seen.stats.queue_bytes);
         assert_eq!((seen.node_id, latency.samples, queue.samples, queue.max), (9, 0, 2, Some(70)));
 
         let mut damaged = [stamped, original];
         damaged.iter_mut().for_each(|frame| *frame.last_mut().unwrap() ^= 1);
-        assert_eq!(exchange(&mut rig, 0, &damaged[0]), [forwarded(&damaged[1], HOSTS[1])]);
+        assert_eq!(exchange(&mut harness, 0, &damaged[0]), [forwarded(&damaged[1], HOSTS[1])]);
 
         // The specification's example of a new UDP header before TCP.
         let tcp = packet(ends[0], ends[2], 6, 100);
         let start = [0x18, 7, 0, 6, 0x20, 0, 2, 6, 0x90, 0, 0, 0, 0, 0, 0, 0];
         let wrapped = datagram(ends, INT_PORT, &[&start, &[1; 16], ip(&tcp).payload()].concat());
-        assert_eq!(exchange(&mut rig, 0, &wrapped), [forwarded(&tcp, HOSTS[1])]);
-        let expired = exchange(&mut rig, 0, &with_ttl(wrapped, 1));
+        assert_eq!(exchange(&mut harness, 0, &wrapped), [forwarded(&tcp, HOSTS[1])]);
+        let expired = exchange(&mut harness, 0, &with_ttl(wrapped, 1));
         assert!(expired[0].1.ends_with(&with_ttl(tcp, 1)[14..]));
     }
 }

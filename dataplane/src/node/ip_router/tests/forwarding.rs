@@ -8,11 +8,11 @@ use crate::testing::seeded;
 #[test]
 fn a_packet_changes_only_in_its_macs_and_ttl_and_loses_its_padding_and_tag() {
     for [from, _, to] in [V4, V6] {
-        let (mut rig, frame) = (router("", [""; 2]), udp(from, to, 48));
+        let (mut harness, frame) = (router("", [""; 2]), udp(from, to, 48));
         let padded = [&frame[..], &[0xee; 9]].concat();
         let tagged = [&frame[..12], &[0x81, 0, 0x60, 0], &frame[12..]].concat();
         for sent in [&frame, &padded, &tagged] {
-            assert_eq!(exchange(&mut rig, 0, sent), [forwarded(&frame, HOSTS[1])]);
+            assert_eq!(exchange(&mut harness, 0, sent), [forwarded(&frame, HOSTS[1])]);
         }
     }
 }
@@ -22,12 +22,12 @@ fn the_longest_prefix_wins() {
     let routes = "route = [{ to = 'default', via = '198.18.0.2' }, { to = '::/0', via = '2001:2::2' },\
         { to = '10.0.0.0/8', via = '198.18.1.2' }, { to = '10.1.2.3', via = '198.18.0.2' },\
         { to = '198.18.0.128/25', via = '198.18.1.2' }, { to = '2001:2:5::/48', via = '2001:2:1::2' }]";
-    let mut rig = router(routes, [""; 2]);
+    let mut harness = router(routes, [""; 2]);
     for (to, port) in [("11.0.0.1", 0), ("10.1.2.2", 1), ("10.1.2.3", 0), ("198.18.0.200", 1)] {
-        assert_eq!(exchange(&mut rig, 0, &udp(V4[0], to, 60))[0].1[..6], HOSTS[port], "{to}");
+        assert_eq!(exchange(&mut harness, 0, &udp(V4[0], to, 60))[0].1[..6], HOSTS[port], "{to}");
     }
     for (to, port) in [("2001:2:5:ffff::1", 1), ("2001:2:6::1", 0)] {
-        assert_eq!(exchange(&mut rig, 0, &udp(V6[0], to, 60))[0].1[..6], HOSTS[port], "{to}");
+        assert_eq!(exchange(&mut harness, 0, &udp(V6[0], to, 60))[0].1[..6], HOSTS[port], "{to}");
     }
 }
 
@@ -38,11 +38,11 @@ fn flows_spread_evenly_over_equal_paths_and_each_keeps_its_own() {
             "telemetry.node_id = {node_id}\n\
              route = [{{ to = '10.0.0.0/8', via = '198.18.0.2' }}, {{ to = '10.0.0.0/8', via = '198.18.1.2' }}]"
         );
-        let mut rig = router(&top, [""; 2]);
+        let mut harness = router(&top, [""; 2]);
         let flow = |port: u16| {
             let frame = udp(V4[0], "10.0.0.1", len);
             exchange(
-                &mut rig,
+                &mut harness,
                 0,
                 &changed(frame, |p| p[20..22].copy_from_slice(&port.to_be_bytes())),
             )[0]
@@ -79,11 +79,14 @@ fn each_problem_has_its_reason_and_its_error() {
         (packet(V4[0], V4[1], 6, 100), "unsupported", V4[1], [3, 2, 0, 0, 0, 0]),
         (option([7, 9, 4, 0]), "malformed", V4[1], [12, 0, 21, 0, 0, 0]),
     ] {
-        let mut rig = router("", [""; 2]);
-        let [sent] = &exchange(&mut rig, 0, &frame)[..] else { panic!("no single {error:?}") };
-        assert_eq!((icmp_to_host(sent), drops(&rig)), ((source.into(), error), vec![(reason, 1)]));
+        let mut harness = router("", [""; 2]);
+        let [sent] = &exchange(&mut harness, 0, &frame)[..] else { panic!("no single {error:?}") };
+        assert_eq!(
+            (icmp_to_host(sent), drops(&harness)),
+            ((source.into(), error), vec![(reason, 1)])
+        );
         assert!(frame[14..].starts_with(&ip(&sent.1).payload()[8..]));
-        assert_eq!(rig.frames_in_use(), 0);
+        assert_eq!(harness.frames_in_use(), 0);
     }
 }
 
@@ -129,11 +132,11 @@ fn what_may_draw_no_error_is_only_counted() {
         (with_byte(12, 0x88), "unsupported"),
         (with_byte(5, 0x77), "other_host"),
     ] {
-        let mut rig =
+        let mut harness =
             router("route = [{ to = 'default', via = ['198.18.1.2', '2001:2:1::2'] }]", [""; 2]);
-        let sent = exchange(&mut rig, 0, &frame);
+        let sent = exchange(&mut harness, 0, &frame);
         assert_eq!(
-            (sent, drops(&rig), rig.frames_in_use()),
+            (sent, drops(&harness), harness.frames_in_use()),
             (vec![], vec![(reason, 1)], 0),
             "{frame:x?}"
         );
@@ -142,7 +145,7 @@ fn what_may_draw_no_error_is_only_counted() {
 
 #[test]
 fn every_address_answers_ping_whatever_its_ttl() {
-    let mut rig = router("", [""; 2]);
+    let mut harness = router("", [""; 2]);
     for (from, to, kinds) in [
         (V4[0], V4[1], [8, 0]),
         (V4[0], "198.18.1.1", [8, 0]),
@@ -150,20 +153,20 @@ fn every_address_answers_ping_whatever_its_ttl() {
         (V6[0], "fe80::ff:fe00:a", [128, 129]),
     ] {
         let request = with_ttl(message(from, to, kinds[0]), 1);
-        let reply = exchange(&mut rig, 0, &request).remove(0);
+        let reply = exchange(&mut harness, 0, &request).remove(0);
         assert_eq!((icmp_to_host(&reply).0, icmp_to_host(&reply).1[0]), (to.into(), kinds[1]));
         assert_eq!(
             (ip(&reply.1).ttl(), &ip(&reply.1).payload()[4..]),
             (64, &ip(&request).payload()[4..])
         );
     }
-    assert_eq!((rig.stats().ports[0].taken, drops(&rig)), (4, vec![]));
+    assert_eq!((harness.stats().ports[0].taken, drops(&harness)), (4, vec![]));
 }
 
 #[test]
 fn a_packet_without_df_is_cut_to_fit() {
-    let (mut rig, frame) = (router("", [""; 2]), udp(V4[0], V4[2], 1500));
-    let sent = exchange(&mut rig, 0, &frame);
+    let (mut harness, frame) = (router("", [""; 2]), udp(V4[0], V4[2], 1500));
+    let sent = exchange(&mut harness, 0, &frame);
     let shape = |(_, frame): &(_, Vec<u8>)| {
         let theirs = Ipv4Packet::new(&frame[14..]).unwrap();
         (
@@ -175,8 +178,8 @@ fn a_packet_without_df_is_cut_to_fit() {
     };
     assert_eq!(sent.iter().map(shape).collect::<Vec<_>>(), [(1396, 1, 0, 63), (124, 0, 172, 63)]);
     assert!(sent.iter().flat_map(|(_, frame)| ip(frame).payload()).eq(ip(&frame).payload()));
-    assert_eq!(exchange(&mut rig, 0, &udp(V4[0], V4[2], 1400)).len(), 1);
-    assert_eq!((rig.stats().counters.fragmented_packets, drops(&rig)), (1, vec![]));
+    assert_eq!(exchange(&mut harness, 0, &udp(V4[0], V4[2], 1400)).len(), 1);
+    assert_eq!((harness.stats().counters.fragmented_packets, drops(&harness)), (1, vec![]));
 }
 
 #[test]
@@ -193,15 +196,15 @@ fn a_recorded_route_gets_the_address_of_the_way_out() {
 
 #[test]
 fn a_flood_of_errors_is_limited_and_does_not_hold_back_too_big() {
-    let (mut rig, mut errors) = (router("", [""; 2]), 0);
+    let (mut harness, mut errors) = (router("", [""; 2]), 0);
     for _ in 0..1000 {
-        rig.send(0, [&with_ttl(udp(V4[0], V4[2], 100), 1)[..]; 10]);
-        errors += output(&mut rig, Time::micros(100)).len();
+        harness.send(0, [&with_ttl(udp(V4[0], V4[2], 100), 1)[..]; 10]);
+        errors += output(&mut harness, Time::micros(100)).len();
     }
     // A burst of 50, and then one in each of the 100 ms.
-    assert_eq!((errors, drops(&rig)), (149, vec![("ttl", 10_000)]));
-    rig.send(0, [&with_ttl(udp(V4[0], V4[2], 100), 1)[..], &udp(V6[0], V6[2], 1500)]);
-    assert!(output(&mut rig, SOON).iter().any(|error| icmp_to_host(error).1[0] == 2));
+    assert_eq!((errors, drops(&harness)), (149, vec![("ttl", 10_000)]));
+    harness.send(0, [&with_ttl(udp(V4[0], V4[2], 100), 1)[..], &udp(V6[0], V6[2], 1500)]);
+    assert!(output(&mut harness, SOON).iter().any(|error| icmp_to_host(error).1[0] == 2));
 }
 
 proptest! {
@@ -211,7 +214,7 @@ proptest! {
     fn damaged_frames_are_all_accounted_for(
         harms in prop::collection::vec((0..8usize, 0..70usize, any::<u8>(), any::<bool>(), 0..3000usize), 200),
     ) {
-        let mut rig = router("flow_control.kind = 'pfc'", ["int = 'transit'", "int = 'sink'"]);
+        let mut harness = router("flow_control.kind = 'pfc'", ["int = 'transit'", "int = 'sink'"]);
         let carried = exchange(&mut router("", ["int = 'source'", ""]), 0, &udp(V4[0], V4[2], 1300));
         let frames = [
             udp(V4[0], V4[2], 1500),
@@ -230,10 +233,10 @@ proptest! {
                 frame = changed(frame, |_| {});
             }
             frame.truncate(keep);
-            exchange(&mut rig, 0, &frame);
+            exchange(&mut harness, 0, &frame);
         }
-        output(&mut rig, Time::millis(100_000));
-        prop_assert_eq!(rig.frames_in_use(), 0);
-        prop_assert!(rig.stats().counters.drops.total() > 0 && rig.stats().ports[1].packets > 0);
+        output(&mut harness, Time::millis(100_000));
+        prop_assert_eq!(harness.frames_in_use(), 0);
+        prop_assert!(harness.stats().counters.drops.total() > 0 && harness.stats().ports[1].packets > 0);
     }
 }

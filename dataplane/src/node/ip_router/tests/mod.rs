@@ -15,7 +15,7 @@ use xorfabric_proto::Time;
 use xorfabric_proto::wire::ethernet::Mac;
 use xorfabric_proto::wire::ip::Packet;
 
-use crate::Rig;
+use crate::RouterHarness;
 
 const PORTS: [Mac; 2] = [[2, 0, 0, 0, 0, 0xa], [2, 0, 0, 0, 0, 0xb]];
 /// The hosts with the number 2 on each port. The router is told both.
@@ -26,7 +26,7 @@ const V4: [&str; 3] = ["198.18.0.2", "198.18.0.1", "198.18.1.2"];
 const V6: [&str; 3] = ["2001:2::2", "2001:2::1", "2001:2:1::2"];
 
 /// The router, with these further keys at the top of its file and on each port.
-fn router(top: &str, [first, second]: [&str; 2]) -> Rig {
+fn router(top: &str, [first, second]: [&str; 2]) -> RouterHarness {
     let known = [V4, V6].map(|[near, _, far]| {
         format!(
             "[[neighbor]]\naddress = '{near}'\nmac = '04:00:00:00:00:02'\n\
@@ -40,7 +40,7 @@ fn router(top: &str, [first, second]: [&str; 2]) -> Rig {
         known.concat()
     );
     let file: RouterFile = toml::from_str(&text).unwrap();
-    Rig::new(&file.table(&[(PORTS[0], 1500), (PORTS[1], 1400)]).unwrap()).unwrap()
+    RouterHarness::new(&file.table(&[(PORTS[0], 1500), (PORTS[1], 1400)]).unwrap()).unwrap()
 }
 
 /// A frame for port 0 with an IP packet of `len` bytes. It has a TTL of 64, and no DF.
@@ -113,15 +113,15 @@ fn ip(frame: &[u8]) -> Packet<'_> {
 }
 
 /// What leaves within a `span` of time, and by which port.
-fn output(rig: &mut Rig, span: Time) -> Vec<(usize, Vec<u8>)> {
+fn output(harness: &mut RouterHarness, span: Time) -> Vec<(usize, Vec<u8>)> {
     let mut frames = Vec::new();
-    rig.run_for(span, |_, port, frame| frames.push((port, frame.to_vec())));
+    harness.run_for(span, |_, port, frame| frames.push((port, frame.to_vec())));
     frames
 }
 
-fn exchange(rig: &mut Rig, port: usize, frame: &[u8]) -> Vec<(usize, Vec<u8>)> {
-    rig.send(port, [frame]);
-    output(rig, SOON)
+fn exchange(harness: &mut RouterHarness, port: usize, frame: &[u8]) -> Vec<(usize, Vec<u8>)> {
+    harness.send(port, [frame]);
+    output(harness, SOON)
 }
 
 /// The source, and the first eight bytes but for the checksum, of an intact ICMP message to the host
@@ -134,6 +134,6 @@ fn icmp_to_host((port, frame): &(usize, Vec<u8>)) -> (String, [u8; 6]) {
 }
 
 /// The reasons for which anything was dropped, with their counts.
-fn drops(rig: &Rig) -> Vec<(&'static str, u64)> {
-    rig.stats().counters.drops.iter().filter(|&(_, count)| count > 0).collect()
+fn drops(harness: &RouterHarness) -> Vec<(&'static str, u64)> {
+    harness.stats().counters.drops.iter().filter(|&(_, count)| count > 0).collect()
 }

@@ -1,7 +1,6 @@
 //! Pacing, PFC and INT.
 
 use proptest::prelude::*;
-use xorfabric_proto::build;
 use xorfabric_proto::table::Int;
 use xorfabric_proto::wire::int::Stack;
 use xorfabric_proto::wire::ip;
@@ -25,37 +24,37 @@ fn of_class(class: u8, len: usize) -> Vec<u8> {
 
 #[test]
 fn a_pause_stops_its_class_alone_for_its_quanta_at_the_rate_of_the_port() {
-    let mut rig = router(PFC, ["", "rate = '1Gbit'\npriority_tag = true"]);
-    rig.send(1, [&pause(3, 1000)[..], &pause(0, 1000)]);
-    rig.send(0, [&of_class(3, 83)[..], &of_class(0, 83), &of_class(5, 83)]);
+    let mut harness = router(PFC, ["", "rate = '1Gbit'\npriority_tag = true"]);
+    harness.send(1, [&pause(3, 1000)[..], &pause(0, 1000)]);
+    harness.send(0, [&of_class(3, 83)[..], &of_class(0, 83), &of_class(5, 83)]);
     let mut seen = Vec::new();
-    rig.run_for(SOON, |at, _, frame| seen.push((frame[14] >> 5, at.as_nanos())));
+    harness.run_for(SOON, |at, _, frame| seen.push((frame[14] >> 5, at.as_nanos())));
     // A quantum is 512 bit times. With its tag and framing, each frame takes 1000.
     seen.sort();
     assert_eq!([seen[0].1 + seen[2].1, seen[1].1], [3000, 513_000]);
     assert_eq!(seen.iter().map(|seen| seen.0).collect::<Vec<_>>(), [0, 3, 5]);
-    assert_eq!(rig.stats().ports[1].paused_ns, 512_000);
+    assert_eq!(harness.stats().ports[1].paused_ns, 512_000);
 }
 
 #[test]
 fn without_a_rate_a_pause_outlasts_a_late_refresh() {
-    let mut rig = router(PFC, [""; 2]);
-    rig.send(1, [&pause(3, u16::MAX)[..]]);
-    rig.send(0, [&of_class(3, 83)[..]]);
-    assert_eq!([335, 1].map(|millis| output(&mut rig, Time::millis(millis)).len()), [0, 1]);
+    let mut harness = router(PFC, [""; 2]);
+    harness.send(1, [&pause(3, u16::MAX)[..]]);
+    harness.send(0, [&of_class(3, 83)[..]]);
+    assert_eq!([335, 1].map(|millis| output(&mut harness, Time::millis(millis)).len()), [0, 1]);
 }
 
 #[test]
 fn a_full_lossless_class_pauses_its_sender_and_a_lossy_one_is_dropped() {
-    let mut rig = router(PFC, [""; 2]);
-    rig.set_stalled(1, true);
-    rig.send(0, [&of_class(3, 982)[..], &of_class(0, 982)].repeat(100));
+    let mut harness = router(PFC, [""; 2]);
+    harness.set_stalled(1, true);
+    harness.send(0, [&of_class(3, 982)[..], &of_class(0, 982)].repeat(100));
     let sent_to_host =
         |quanta| (0, [&pause(3, quanta)[..6], &PORTS[0], &pause(3, quanta)[12..]].concat());
-    assert_eq!(output(&mut rig, Time::micros(100)), [sent_to_host(u16::MAX)]);
-    assert_eq!(drops(&rig), [("buffer_full", 70)]);
-    rig.set_stalled(1, false);
-    let sent = output(&mut rig, SOON);
+    assert_eq!(output(&mut harness, Time::micros(100)), [sent_to_host(u16::MAX)]);
+    assert_eq!(drops(&harness), [("buffer_full", 70)]);
+    harness.set_stalled(1, false);
+    let sent = output(&mut harness, SOON);
     assert!(sent.len() == 131 && sent.contains(&sent_to_host(0)));
 }
 
@@ -63,11 +62,14 @@ fn a_full_lossless_class_pauses_its_sender_and_a_lossy_one_is_dropped() {
 fn int_goes_from_source_to_sink_and_the_host_gets_what_was_sent() {
     let hop = |id, roles, frame: &[u8]| {
         let top = format!("telemetry.node_id = {id}");
-        let mut rig = router(&top, roles);
-        (exchange(&mut rig, 0, &[&PORTS[0], &frame[6..]].concat()).remove(0).1, rig.stats().int)
+        let mut harness = router(&top, roles);
+        (
+            exchange(&mut harness, 0, &[&PORTS[0], &frame[6..]].concat()).remove(0).1,
+            harness.stats().int,
+        )
     };
     let nodes = |frame: &[u8]| {
-        let stack = Stack::parse(&ip(frame), build!(Int { udp_port: 9555 }));
+        let stack = Stack::parse(&ip(frame), Int { udp_port: 9555, ..Default::default() });
         stack.iter().flat_map(Stack::hops).map(|hop| hop.node).collect::<Vec<_>>()
     };
     for [from, _, to] in [V4, V6] {
@@ -89,19 +91,19 @@ fn int_goes_from_source_to_sink_and_the_host_gets_what_was_sent() {
             1,
             &[&PORTS[1], &udp(to, from, 1400)[6..]].concat(),
         );
-        let mut rig = router(
+        let mut harness = router(
             "route = [{ to = '198.18.0.2', via = '198.18.1.2' }, { to = '2001:2::2', via = '2001:2:1::2' }]",
             ["", "int = 'sink'"],
         );
         for start in [&[][..], &[0x81, 0, 0, 0]] {
             let frame = [&PORTS[0], &carried[0].1[6..12], start, &carried[0].1[12..]].concat();
             assert_eq!(
-                (frame.len(), exchange(&mut rig, 0, &frame)[0].1.len()),
+                (frame.len(), exchange(&mut harness, 0, &frame)[0].1.len()),
                 (1454 + start.len(), 1414)
             );
         }
         assert_eq!(
-            rig.stats().int.iter().map(|hop| hop.stats.queue_bytes.samples).collect::<Vec<_>>(),
+            harness.stats().int.iter().map(|hop| hop.stats.queue_bytes.samples).collect::<Vec<_>>(),
             [2, 2]
         );
 
@@ -114,26 +116,26 @@ fn int_goes_from_source_to_sink_and_the_host_gets_what_was_sent() {
 #[test]
 fn the_hot_path_allocates_nothing_and_gives_every_frame_back() {
     const RING: usize = 2048;
-    let mut rig = router(PFC, ["int = 'source'", "int = 'sink'"]);
+    let mut harness = router(PFC, ["int = 'source'", "int = 'sink'"]);
     let (held, unknown) = (pause(3, 100), udp(V4[0], "198.18.1.7", 100));
     let (expired, long) = (with_ttl(of_class(0, 100), 1), udp(V4[0], V4[2], 1500));
     let frames =
         [of_class(3, 500), of_class(0, 500), udp(V6[0], V6[2], 100), expired, long, unknown];
     let mut forwarded = 0;
     let mut ringful = |_| {
-        rig.send(1, [&held[..]]);
-        rig.send(0, frames.iter().map(Vec::as_slice).cycle().take(RING));
-        rig.run_for(Time::millis(4000), |_, port, _| forwarded += port);
-        assert_eq!(rig.frames_in_use(), 0);
+        harness.send(1, [&held[..]]);
+        harness.send(0, frames.iter().map(Vec::as_slice).cycle().take(RING));
+        harness.run_for(Time::millis(4000), |_, port, _| forwarded += port);
+        assert_eq!(harness.frames_in_use(), 0);
     };
     // The first gives the histograms their size.
     ringful(0);
     assert_eq!(allocation_counter::measure(|| (0..100).for_each(&mut ringful)).count_total, 0);
 
-    let counters = rig.stats().counters;
+    let counters = harness.stats().counters;
     let paths = [counters.pause_frames, counters.icmp_packets, counters.fragmented_packets];
     assert!(forwarded > 100 * RING / 6 && paths.iter().all(|&count| count > 100), "{counters:?}");
-    assert!(drops(&rig).iter().map(|drop| drop.0).eq(["buffer_full", "no_neighbor", "ttl"]));
+    assert!(drops(&harness).iter().map(|drop| drop.0).eq(["buffer_full", "no_neighbor", "ttl"]));
 }
 
 proptest! {
@@ -173,14 +175,14 @@ proptest! {
 fn only_packets_that_take_part_in_ecn_are_marked_and_no_mark_is_cleared() {
     for ([from, _, to], threshold) in [(V4, "0"), (V6, "0"), (V4, "'1MB'")] {
         let ecn = format!("ecn = {{ marking = true, min = {threshold}, max = {threshold} }}");
-        let mut rig = router(&ecn, ["", "rate = '10M'"]);
+        let mut harness = router(&ecn, ["", "rate = '10M'"]);
         // The last leaves an empty queue behind it.
         for ecn in [0, 1, 2, 3, 1] {
             let mut frame = udp(from, to, 100);
             ip::set_ecn(&mut frame[14..], ecn);
-            rig.send(0, [&frame[..]]);
+            harness.send(0, [&frame[..]]);
         }
-        let sent = output(&mut rig, SOON);
+        let sent = output(&mut harness, SOON);
         let marks: Vec<_> = sent.iter().map(|(_, frame)| ip::ecn(&frame[14..])).collect();
         assert_eq!(marks, if threshold == "0" { [0, 3, 3, 3, 1] } else { [0, 1, 2, 3, 1] });
         assert!(sent.iter().all(|(_, frame)| *frame == changed(frame.clone(), |_| {})));

@@ -1,0 +1,60 @@
+//! A router that stands alone, with no sockets and in virtual time, for our own tests and
+//! benchmarks. It is no part of the crate's interface.
+
+use std::io;
+
+use xorfabric_proto::Time;
+use xorfabric_proto::ip_table::IpTable;
+
+use super::router_stats::RouterStats;
+use super::shard::{Output, POOL_BYTES, Shard};
+use crate::port::{NetDevice, umem_pool};
+
+/// The router, and its engine's queue of events.
+pub struct RouterHarness {
+    shard: Shard,
+}
+
+impl RouterHarness {
+    /// Its frames lie as they do under AF_XDP, which is the harder case for the caches.
+    pub fn new(table: &IpTable) -> io::Result<Self> {
+        let pool = umem_pool(&[] as &[NetDevice], POOL_BYTES, table.common.max_frame())?;
+        Ok(Self { shard: Shard::standalone(table, pool) })
+    }
+
+    /// Lets `frames` arrive together at `port`, now.
+    pub fn send<'a>(&mut self, port: usize, frames: impl IntoIterator<Item = &'a [u8]>) {
+        let mut intake = self.shard.intake(port);
+        frames.into_iter().for_each(|frame| intake.copy(frame));
+        if let Some(frames) = intake.finish() {
+            self.shard.inject(Time::ZERO, port, frames);
+        }
+    }
+
+    /// Runs for a `span` of time, and shows `seen` each frame that leaves, with when and where.
+    pub fn run_for(&mut self, span: Time, mut seen: impl FnMut(Time, usize, &[u8])) {
+        let end = self.shard.env.now + span;
+        while let Some(Output { io_port, mut frames }) = self.shard.advance(end) {
+            let env = &mut self.shard.env;
+            while let Some(frame) = frames.pop(&env.pool) {
+                seen(env.now, io_port, env.pool.bytes(&frame));
+                env.pool.free(frame);
+            }
+        }
+    }
+
+    /// Keeps a port's packets in their queues, as a full ring does, or lets them go.
+    pub fn set_stalled(&mut self, port: usize, is_stalled: bool) {
+        self.shard.hold(port, if is_stalled { Time::NEVER } else { Time::ZERO });
+    }
+
+    /// The frames that are not free.
+    pub fn frames_in_use(&self) -> usize {
+        self.shard.env.pool.in_use()
+    }
+
+    /// The counters as they are now.
+    pub fn stats(&self) -> RouterStats {
+        RouterStats::of(&self.shard)
+    }
+}

@@ -1,0 +1,214 @@
+//! Shards on the threads of this process.
+
+use std::collections::HashMap;
+use std::io;
+use std::sync::Arc;
+use std::time::Instant;
+
+use xorfabric_proto::table::Tables;
+use xorfabric_proto::wire::hello::RouterIdentity;
+use xorfabric_proto::{HostId, NodeId, PortId, RouterId, Time};
+
+use super::bell::Bell;
+use super::clock::{Clock, ENGINE_LAG};
+use super::io_port::{IoPort, PeerKind};
+use super::lockstep::{CrossThreadLink, Worker};
+use super::poller::Poller;
+use super::threads::Threads;
+use crate::engine::neighbors::KnownRouters;
+use crate::engine::request::{Request, Response};
+use crate::engine::shard::Shard;
+use crate::engine::shards::Shards;
+use crate::engine::timing::{machine_instant, machine_time};
+use crate::node::{Label, Mechanisms};
+use crate::port::Socket;
+
+/// What the threads of a live engine are started with, besides their tables and sockets.
+pub struct WorkerOptions<'a> {
+    /// The mechanisms that the tables name.
+    pub mechanisms: &'a Mechanisms,
+    /// Sorts packets for the [`Accounting`](crate::Accounting).
+    pub label: Label,
+    /// The core of each thread in turn, or all cores of an agent's one thread. With none, the scheduler decides.
+    pub cores: &'a [usize],
+    /// Is rung when a link state changes.
+    pub bell: Bell,
+}
+
+/// The sockets of a whole fabric.
+pub struct Sockets {
+    /// For each host in order, a socket on the router's end of its link.
+    pub hosts: Vec<Socket>,
+    /// Sockets for both ends of links between routers. A link without them is joined in memory, which a link
+    /// between two threads cannot be.
+    pub routers: Vec<(RouterId, PortId, Socket)>,
+}
+
+/// Threads that each forward for one shard. Dropping them stops them, and closes their sockets.
+pub struct Workers {
+    threads: Threads,
+    tables: Arc<Tables>,
+    clock: Clock,
+}
+
+/// One thread's sockets.
+#[derive(Default)]
+struct Share {
+    io_ports: Vec<IoPort>,
+    /// The ports of those that are not the hosts'.
+    router_ports: Vec<(NodeId, PortId)>,
+}
+
+/// Gives each thread its sockets: the hosts', then those to other threads, then the rest.
+fn share_out(
+    tables: &Tables,
+    hosts: Vec<Socket>,
+    routers: Vec<(RouterId, PortId, Socket)>,
+) -> Option<Vec<Share>> {
+    let mut shares: Vec<_> = (0..tables.thread_count()).map(|_| Share::default()).collect();
+    (hosts.len() == tables.adapters.len()).then_some(())?;
+    for (host, socket) in hosts.into_iter().enumerate() {
+        let thread = tables.thread_of(HostId::new(host).into());
+        shares[thread].io_ports.push(IoPort::new(socket, PeerKind::Outside));
+    }
+
+    let with_far_end = |(router, port, socket): (RouterId, PortId, _)| {
+        let table = tables.routers.get(router.index())?.ports.get(port.index())?;
+        let is_inner = tables.thread_of(router.into()) == tables.thread_of(table.peer);
+        Some((is_inner, (router.into(), port), (table.peer, table.peer_port), socket))
+    };
+    let mut ends = routers.into_iter().map(with_far_end).collect::<Option<Vec<_>>>()?;
+    ends.sort_by_key(|end| end.0);
+    let mut numbers = HashMap::<(NodeId, _), _>::new();
+    for &(_, near, ..) in &ends {
+        let share = &mut shares[tables.thread_of(near.0)];
+        numbers.insert(near, share.io_ports.len() + share.router_ports.len());
+        share.router_ports.push(near);
+    }
+    let mut cross_links = HashMap::new();
+    for (is_inner, near, far, socket) in ends {
+        let far = match (*numbers.get(&far)?, cross_links.remove(&near)) {
+            (number, _) if is_inner => PeerKind::Here(number),
+            (_, Some(cross_link)) => PeerKind::Thread(cross_link),
+            (_, None) => {
+                let [ours, theirs] = CrossThreadLink::pair();
+                cross_links.insert(far, theirs);
+                PeerKind::Thread(ours)
+            }
+        };
+        shares[tables.thread_of(near.0)].io_ports.push(IoPort::new(socket, far));
+    }
+    Some(shares)
+}
+
+fn mismatch() -> io::Error {
+    io::Error::other("the sockets do not match the links in the tables")
+}
+
+impl Workers {
+    /// Starts all routers of these verified `tables`.
+    pub fn start(
+        tables: Arc<Tables>,
+        sockets: Sockets,
+        options: WorkerOptions,
+    ) -> io::Result<Self> {
+        let shares = share_out(&tables, sockets.hosts, sockets.routers).ok_or_else(mismatch)?;
+        let count = shares.len();
+        let clock = Clock::start();
+        let mut threads = Threads::default();
+        for (thread, (share, worker)) in shares.into_iter().zip(Worker::all(count)).enumerate() {
+            let shard = Shard::new(
+                &tables,
+                options.mechanisms,
+                Some(thread),
+                &share.router_ports,
+                options.label,
+            )?;
+            let core = options.cores.iter().copied().cycle().nth(thread);
+            threads.add(core.as_slice(), |doorbell| {
+                let worker = Some(worker).filter(|_| count > 1);
+                let poller = Poller::new(shard, share.io_ports, clock.clone(), worker, doorbell)?;
+                Ok(poller.reporting_to(options.bell.clone()))
+            })?;
+        }
+        Ok(Self { threads, tables, clock })
+    }
+
+    /// Starts the one router with this `identity` and its hosts' adapters, as the agent of a fabric whose other routers
+    /// are other processes. It has one of the `sockets` for each port, and never sleeps if it `is_busy`. Its links
+    /// stay closed until [`Request::Meet`].
+    pub fn start_agent(
+        tables: Arc<Tables>,
+        identity: RouterIdentity,
+        sockets: Vec<Socket>,
+        is_busy: bool,
+        options: WorkerOptions,
+    ) -> io::Result<Self> {
+        let router = identity.router;
+        let is_split = tables.common.is_multi_process()
+            && tables.routers.iter().enumerate().all(|(index, table)| table.thread == index);
+        let table = tables
+            .routers
+            .get(router.index())
+            .filter(|table| is_split && table.ports.len() == sockets.len());
+        // A shard's exits are its hosts' in order, and then those that it is given.
+        let mut ends: Vec<_> =
+            table.ok_or_else(mismatch)?.ports.iter().zip(0..).zip(sockets).collect();
+        ends.sort_by_key(|((port, _), _)| (port.peer.router().is_some(), port.peer));
+        let to_routers = ends.iter().filter(|((port, _), _)| port.peer.router().is_some());
+        let places: Vec<_> =
+            to_routers.map(|&((_, index), _)| (router.into(), PortId::new(index))).collect();
+        let io_ports =
+            ends.into_iter().map(|(_, socket)| IoPort::new(socket, PeerKind::Outside)).collect();
+
+        let mut shard =
+            Shard::new(&tables, options.mechanisms, Some(router.index()), &places, options.label)?;
+        let now = machine_time(Instant::now());
+        shard.env.now = now;
+        shard.env.origin = now;
+        shard.env.window = now..Time::NEVER;
+        let known_routers = KnownRouters::new(&mut shard, &tables, identity);
+        let clock = Clock::of_machine();
+        let mut threads = Threads::default();
+        threads.add(options.cores, |doorbell| {
+            let poller = Poller::new(shard, io_ports, clock.clone(), None, doorbell)?;
+            Ok(poller.for_agent(known_routers, is_busy).reporting_to(options.bell))
+        })?;
+        Ok(Self { threads, tables, clock })
+    }
+}
+
+impl Shards for Workers {
+    fn count(&self) -> usize {
+        self.threads.len()
+    }
+
+    fn shard_of(&self, node: NodeId) -> usize {
+        if self.count() == 1 { 0 } else { self.tables.thread_of(node) }
+    }
+
+    fn ask(&mut self, request: &mut dyn FnMut(usize) -> Option<Request>) -> Vec<(usize, Response)> {
+        let send = |thread| {
+            let request = request(thread)?;
+            Some((thread, self.threads.send(thread, |poller| poller.serve(request))))
+        };
+        let pending: Vec<_> = (0..self.threads.len()).filter_map(send).collect();
+        pending
+            .into_iter()
+            .filter_map(|(thread, response)| Some((thread, response.recv().ok()?)))
+            .collect()
+    }
+
+    fn clock_at(&self, machine_time: Time) -> Option<Time> {
+        Some(self.clock.fabric(self.clock.wall_at(machine_instant(machine_time))))
+    }
+
+    /// The fault manager's clock is that of the thread that is furthest on.
+    fn handover(&self) -> Time {
+        (ENGINE_LAG.step + ENGINE_LAG.thread_lead) * 2
+    }
+
+    fn is_alive(&self) -> bool {
+        self.threads.are_alive()
+    }
+}

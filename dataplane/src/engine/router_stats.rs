@@ -1,0 +1,56 @@
+//! The counters of a router that stands alone.
+
+use serde::Serialize;
+
+use super::shard::Shard;
+use crate::counters::Counters;
+use crate::node::{Collector, IntStats, NeighborStats, Node, PortStats};
+
+/// All counters of a router that stands alone.
+#[derive(Clone, Debug, Default, PartialEq, Serialize)]
+pub struct RouterStats {
+    /// Drops, pauses and ICMP.
+    pub counters: Counters,
+    /// One entry for each port.
+    pub ports: Vec<PortStats>,
+    /// The neighbours whose MAC is known.
+    pub neighbors: Vec<NeighborStats>,
+    /// What its INT sinks have seen.
+    pub int: Vec<CollectedHop>,
+    /// The time that the counts cover.
+    pub elapsed_ns: u64,
+}
+
+/// What INT said of one egress port of some router.
+#[derive(Clone, Debug, PartialEq, Serialize)]
+pub struct CollectedHop {
+    /// The router's number.
+    pub node_id: u32,
+    /// The port's number.
+    pub port: u16,
+    /// Its latency and queue.
+    #[serde(flatten)]
+    pub stats: IntStats,
+}
+
+impl RouterStats {
+    pub(super) fn of(shard: &Shard) -> Self {
+        let ([Node::IpRouter(router)], env) = (&shard.nodes[..], &shard.env) else {
+            return Self::default();
+        };
+        let (ports, neighbors) = router.stats(env);
+        let hop = |(node_id, port)| CollectedHop {
+            node_id,
+            port,
+            stats: Collector::stats([&env.collector].into_iter(), (node_id, port)),
+        };
+        let int = env.collector.places().into_iter().map(hop).collect();
+        Self {
+            counters: env.counters.clone(),
+            ports,
+            neighbors,
+            int,
+            elapsed_ns: env.now.as_nanos(),
+        }
+    }
+}

@@ -1,0 +1,265 @@
+//! The sender's part of congestion control: keeps each channel to its algorithm's rate and window.
+
+use rustc_hash::FxHashMap;
+use xorfabric_proto::congestion::{Path, Signal};
+use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
+use xorfabric_proto::wire::ip::Packet;
+use xorfabric_proto::wire::rate::{self, Feedback, Measurement, Shim, Stamp, Ticket};
+use xorfabric_proto::wire::{int, order, repair};
+use xorfabric_proto::{Lane, Time};
+
+use super::{Identity, Paths};
+use crate::congestion::{Ack, CongestionControl, Controller, Limits};
+use crate::node::adapter::QueueKey;
+use crate::node::pacer::Pacer;
+use crate::pool::View;
+
+/// A window that stays full for this many base RTTs lets one more packet go, since all may have been lost.
+/// That wait doubles each time, up to a limit.
+const TIMEOUT: u64 = 4;
+const MOST_DOUBLINGS: u32 = 4;
+/// After this many base RTTs with nothing to send, a channel starts afresh, as a new flow would.
+const IDLE: u64 = 64;
+/// The most bytes that an adapter adds to a host's packet.
+const MOST_ADDED: u64 = (int::SOURCE_LEN + rate::LEN + order::LEN + repair::MAX_OVERHEAD) as u64;
+
+/// What an ACK says of the packet that it answers.
+pub(in crate::node::adapter) struct Sample<'a> {
+    pub(in crate::node::adapter) rtt: Time,
+    pub(in crate::node::adapter) is_marked: bool,
+    pub(in crate::node::adapter) measurement: &'a Measurement,
+}
+
+/// The state of one channel. Its counts are of bytes on the wire.
+struct State {
+    controller: Controller,
+    base_rtt: Time,
+    /// The bytes that have left, and those of them that are acknowledged or lost.
+    sent: u64,
+    landed: u64,
+    /// The same for the packets with the shim alone, whose feedback echoes this count.
+    shim_sent: u64,
+    shim_landed: u64,
+    /// What had been sent when the last round ended.
+    round: u64,
+    /// When the last packet left.
+    sent_at: Time,
+    pacer: Pacer,
+    /// What had been sent when a packet last asked for an ACK, and when that was.
+    asked: u64,
+    asked_at: Time,
+    /// The times that the window has timed out since the last ACK.
+    timeouts: u32,
+    /// Whether more was waiting when the last packet left.
+    has_more: bool,
+}
+
+impl State {
+    /// Returns the state of a channel that has `sent` so many bytes before, and `shim_sent` of them with the shim.
+    fn new((path, controller): &(Path, Controller), sent: u64, shim_sent: u64) -> Self {
+        Self {
+            controller: controller.clone(),
+            base_rtt: path.base_rtt,
+            sent,
+            landed: sent,
+            shim_sent,
+            shim_landed: shim_sent,
+            round: sent,
+            sent_at: Time::ZERO,
+            pacer: Pacer::default(),
+            asked: 0,
+            asked_at: Time::ZERO,
+            timeouts: 0,
+            has_more: true,
+        }
+    }
+
+    fn in_flight(&self) -> u64 {
+        self.sent - self.landed
+    }
+
+    /// Returns the algorithm, after running its timer if that is due.
+    fn controller(&mut self, now: Time) -> &mut Controller {
+        if self.controller.timer() <= now {
+            self.controller.on_timer(now);
+        }
+        &mut self.controller
+    }
+
+    fn land(&mut self, bytes: u64) {
+        self.landed += bytes.min(self.in_flight());
+    }
+}
+
+pub(in crate::node::adapter) struct Limiter {
+    own: Identity,
+    paths: Paths,
+    /// Whether each reliable flow has a channel to itself.
+    pub(in crate::node::adapter) is_per_flow: bool,
+    frame: u64,
+    /// The longest that a packet waits for another on the adapter's link.
+    frame_time: Time,
+    signal: Signal,
+    channels: FxHashMap<QueueKey, State>,
+}
+
+impl Limiter {
+    pub(super) fn new(own: Identity, paths: Paths, is_per_flow: bool) -> Self {
+        let (Path { line_rate, frame, .. }, controller) = &paths.controllers[0];
+        Self {
+            own,
+            is_per_flow,
+            frame: frame.get(),
+            frame_time: line_rate.time_for(frame.get() + MOST_ADDED) + Time::nanos(1),
+            signal: controller.signal(),
+            channels: FxHashMap::default(),
+            paths,
+        }
+    }
+
+    /// Returns the state of a channel that has a packet to send.
+    fn state(&mut self, now: Time, channel: QueueKey) -> &mut State {
+        let start = || self.paths.to(channel.destination.host().unwrap_or_default());
+        let state = self.channels.entry(channel).or_insert_with(|| State::new(start(), 0, 0));
+        if !state.has_more && channel.flow.is_none() && now - state.sent_at >= state.base_rtt * IDLE
+        {
+            // What is still in flight has been lost or paused, and feedback for it would be stale.
+            *state = State::new(start(), state.sent, state.shim_sent);
+        }
+        state
+    }
+
+    /// Returns when the next packet of `channel` may leave, unless feedback comes before.
+    pub(in crate::node::adapter) fn ready_at(&mut self, now: Time, channel: QueueKey) -> Time {
+        let state = self.state(now, channel);
+        let Limits { rate, window } = state.controller(now).limits();
+        state.has_more = true;
+        let paced = state.pacer.ready_at(rate);
+        if state.in_flight() < window.max(1) {
+            return paced;
+        }
+        let timeout = state.sent_at + state.base_rtt * (TIMEOUT << state.timeouts);
+        paced.max(timeout).min(state.controller.timer().max(now + Time::nanos(1)))
+    }
+
+    /// Notes that a packet of so many `bytes` on the wire leaves, and whether the channel `has_more`.
+    /// Returns whether the packet is to ask for an ACK.
+    pub(in crate::node::adapter) fn on_sent(
+        &mut self,
+        now: Time,
+        channel: QueueKey,
+        bytes: u64,
+        has_more: bool,
+    ) -> bool {
+        let Self { frame, frame_time, signal, .. } = *self;
+        let state = self.state(now, channel);
+        let Limits { rate, window } = state.controller(now).limits();
+        if state.in_flight() >= window.max(1) {
+            state.timeouts = (state.timeouts + 1).min(MOST_DOUBLINGS);
+        }
+        state.sent += bytes;
+        state.sent_at = now;
+        state.has_more = has_more;
+        state.pacer.sent(now, rate, bytes, frame_time);
+        state.controller.on_sent(now, bytes);
+
+        // An ACK for each short packet would double the load.
+        let is_due =
+            state.sent - state.asked >= frame / 2 || now - state.asked_at >= state.base_rtt;
+        let keeps_window_open = state.in_flight() >= window
+            || state.in_flight() >= window / 2 && state.asked <= state.landed;
+        let asks = keeps_window_open || is_due && !matches!(signal, Signal::Cnp(_));
+        if asks {
+            state.asked = state.sent;
+            state.asked_at = now;
+        }
+        asks
+    }
+
+    /// Takes an ACK for so many `bytes` on the wire. It has a `sample` if it answers a data packet.
+    pub(in crate::node::adapter) fn on_acked(
+        &mut self,
+        now: Time,
+        channel: QueueKey,
+        bytes: u64,
+        sample: Option<&Sample>,
+    ) {
+        let Some(state) = self.channels.get_mut(&channel) else { return };
+        state.land(bytes);
+        state.timeouts = 0;
+        let Some(&Sample { rtt, is_marked, measurement }) = sample else { return };
+        let ends_round = state.landed > state.round;
+        if ends_round {
+            state.round = state.sent;
+        }
+        let Measurement { queueing_delay, ref links } = *measurement;
+        let controller = state.controller(now);
+        controller.on_ack(&Ack { now, rtt, bytes, ends_round, is_marked, queueing_delay, links });
+        if is_marked && matches!(self.signal, Signal::Cnp(_)) {
+            controller.on_cnp(now);
+        }
+    }
+
+    /// Notes that a transport has found so many `bytes` on the wire to be lost.
+    pub(in crate::node::adapter) fn on_lost(&mut self, now: Time, channel: QueueKey, bytes: u64) {
+        if let Some(state) = self.channels.get_mut(&channel) {
+            state.land(bytes);
+            state.controller(now).on_loss(now, bytes);
+        }
+    }
+
+    /// Notes that a flow has ended with so many bytes `in_flight`, and frees the channel if it was the flow's own.
+    pub(in crate::node::adapter) fn on_flow_end(&mut self, channel: QueueKey, in_flight: u64) {
+        if channel.flow.is_some() {
+            self.channels.remove(&channel);
+        } else if let Some(state) = self.channels.get_mut(&channel) {
+            state.land(in_flight);
+        }
+    }
+
+    /// Gives a host's packet the shim as it leaves for `channel`. INT will add `int_len` bytes, and `has_more` says
+    /// whether another packet is waiting.
+    pub(in crate::node::adapter) fn add_shim(
+        &mut self,
+        view: &mut View,
+        now: Time,
+        (channel, flow_hash): (QueueKey, u16),
+        int_len: usize,
+        has_more: bool,
+    ) {
+        let bytes = ethernet::wire_len(view.len() + rate::LEN + int_len);
+        let asks = self.on_sent(now, channel, bytes, has_more);
+        let state = self.state(now, channel);
+        state.shim_sent += bytes;
+        let sequence = state.shim_sent as u32;
+        let stamp = Stamp::new(now + self.own.clock_offset);
+        let ticket = Ticket { flow_hash, host: self.own.host, stamp, sequence };
+        let ttl = Packet::parse(&view.bytes()[TAGGED_LEN..]).map_or(0, |packet| packet.ttl());
+        view.grow_front(rate::LEN);
+        Shim { ticket, asks, ttl }
+            .insert(&mut view.bytes_mut()[TAGGED_LEN..], self.signal.needs_marks());
+    }
+
+    /// Takes a `packet` of the shim's feedback that came on `lane`. Returns its channel, if the packet is of use.
+    pub(in crate::node::adapter) fn on_feedback(
+        &mut self,
+        now: Time,
+        lane: Lane,
+        packet: &Packet,
+    ) -> Option<QueueKey> {
+        let (Feedback { ticket, is_marked }, measurement) = Feedback::parse(packet)?;
+        let channel = QueueKey::shared(ticket.host.into(), lane);
+        let state = self.channels.get_mut(&channel)?;
+        let behind = (state.shim_sent as u32).wrapping_sub(ticket.sequence);
+        let bytes = state.shim_sent.checked_sub(behind.into())?.saturating_sub(state.shim_landed);
+        let rtt = Stamp::new(now + self.own.clock_offset).lead(ticket.stamp)?;
+        state.shim_landed += bytes;
+        self.on_acked(
+            now,
+            channel,
+            bytes,
+            Some(&Sample { rtt, is_marked, measurement: &measurement }),
+        );
+        Some(channel)
+    }
+}

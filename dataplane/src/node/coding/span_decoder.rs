@@ -1,0 +1,331 @@
+//! The end of one span: keeps the pieces that come by its paths until their group's turn, and tells
+//! the encoder what it has seen.
+
+use std::collections::VecDeque;
+
+use xorfabric_proto::settings::Drain;
+use xorfabric_proto::spans::{SpanEnd, SpanId};
+use xorfabric_proto::wire::coding::{Ack, Envelope, Message, Piece, Route, Turn};
+use xorfabric_proto::{Lane, LaneSet, Time};
+
+use super::SourceRoute;
+use super::codec::{Arrivals, Codec, Ride};
+use super::{ACKS_PER_BUDGET, Env, claim, envelope, precedes, tag_packet, unwrap};
+use crate::counters::DropReason;
+use crate::pool::{Frame, Metadata, Pool, Queue};
+
+/// The recovery packets of one group. They stay as they arrived until it is released.
+#[derive(Default)]
+struct Slot {
+    /// What all its pieces must agree on, as one of them says it.
+    shape: Option<Piece>,
+    /// A bit for each index.
+    arrived: u64,
+    frames: Queue,
+}
+
+impl Slot {
+    /// Whether it can take `piece`.
+    fn fits(&self, piece: &Piece) -> bool {
+        self.arrived >> piece.index & 1 == 0
+            && self.shape.is_none_or(|shape| {
+                shape.count == piece.count
+                    && (shape.len == piece.len || piece.drain != Drain::Segment)
+            })
+    }
+}
+
+/// The groups of one lane, from the first that has not been released.
+#[derive(Default)]
+struct Groups {
+    first: u32,
+    /// No more will come by the paths of the groups before this one.
+    settled: u32,
+    slots: VecDeque<Slot>,
+    /// How many of the groups just before `first` were complete, in a row.
+    complete: u32,
+}
+
+/// The frame that has taken the span for a group.
+pub(super) struct Coded {
+    pub(super) frame: Frame,
+    pub(super) envelope: Envelope,
+    pub(super) piece: Piece,
+}
+
+pub(super) struct SpanDecoder {
+    pub(super) table: SpanEnd,
+    lanes: [Groups; Lane::COUNT],
+    pub(super) bytes: u64,
+    ack: Ack,
+    owes_ack: bool,
+    ack_allowed_at: Time,
+    ack_every: Time,
+}
+
+impl SpanDecoder {
+    pub(super) fn new(table: SpanEnd, retry: Time) -> Self {
+        Self {
+            table,
+            lanes: Default::default(),
+            bytes: 0,
+            ack: Ack::default(),
+            owes_ack: false,
+            ack_allowed_at: Time::ZERO,
+            ack_every: retry / ACKS_PER_BUDGET,
+        }
+    }
+
+    #[inline]
+    pub(super) fn id(&self) -> SpanId {
+        self.table.id
+    }
+
+    /// Does as its outlet does. No group may be open.
+    pub(super) fn renumber(&mut self, first: u32) {
+        for groups in &mut self.lanes {
+            (groups.first, groups.settled, groups.complete) = (first, first, 0);
+        }
+        (self.ack, self.owes_ack) = (Ack::default(), false);
+        self.ack.released.fill(first);
+        self.ack.paths.fill((first, 0));
+    }
+
+    /// The lane on which the coded frames of the encoder's `lane` arrive.
+    #[inline]
+    pub(super) fn arrival(&self, lane: Lane) -> Lane {
+        let [first, last] = self.table.lanes.map(usize::from);
+        Lane::new(lane.index() + Lane::COUNT + last - first % Lane::COUNT)
+    }
+
+    /// By how many groups this one is behind the first that is open, if it is not too many. `None`
+    /// for one that is over, too.
+    #[inline]
+    pub(super) fn place(&self, lane: Lane, group: u32) -> Option<usize> {
+        let place = group.wrapping_sub(self.lanes[lane.index()].first) as usize;
+        (place <= self.table.max_groups).then_some(place)
+    }
+
+    #[inline]
+    pub(super) fn is_over(&self, lane: Lane, group: u32) -> bool {
+        precedes(group, self.lanes[lane.index()].first)
+    }
+
+    /// Whether all packets of `group` are known to have gone on.
+    pub(super) fn has_released(&self, lane: Lane, group: u32) -> bool {
+        let Groups { first, complete, .. } = self.lanes[lane.index()];
+        precedes(group, first) && first.wrapping_sub(group) <= complete
+    }
+
+    /// The groups of `lane` up to the last of which anything has come by a path.
+    pub(super) fn open_groups(&self, lane: Lane) -> usize {
+        self.lanes[lane.index()].slots.len()
+    }
+
+    /// Notes that a recovery packet or a probe has come to the end of its path.
+    #[inline]
+    pub(super) fn note_arrival(&mut self, route: Route) {
+        let newest = &mut self.ack.paths[usize::from(route.path)];
+        // A probe may still come by the path that had this number before.
+        if precedes(newest.0, route.sequence) {
+            *newest = (route.sequence, route.spare_kbps);
+        }
+        self.owes_ack = true;
+    }
+
+    pub(super) fn settle(&mut self, settled: [u32; Lane::COUNT]) {
+        for (lane, settled) in (0..).map(Lane::new).zip(settled) {
+            if self.place(lane, settled).is_some() {
+                self.lanes[lane.index()].settled = settled;
+            }
+        }
+        self.owes_ack = true;
+    }
+
+    /// Keeps a recovery packet, or says why not.
+    #[inline]
+    pub(super) fn keep(
+        &mut self,
+        pool: &mut Pool,
+        piece: Piece,
+        frame: Frame,
+    ) -> Result<(), (Frame, DropReason)> {
+        let len = pool.len(&frame) as u64;
+        let place = match self.place(piece.lane, piece.group) {
+            // Later packets have gone on, and this one may not follow them.
+            _ if self.is_over(piece.lane, piece.group) || self.table.is_cut => {
+                Err(DropReason::Undecodable)
+            }
+            _ if self.bytes + len > self.table.room.get() => Err(DropReason::BufferFull),
+            place => place.filter(|_| piece.index < piece.count).ok_or(DropReason::Malformed),
+        };
+        let slots = &mut self.lanes[piece.lane.index()].slots;
+        let place = match place {
+            Ok(place) if slots.get(place).is_none_or(|slot| slot.fits(&piece)) => place,
+            other => return Err((frame, other.err().unwrap_or(DropReason::Malformed))),
+        };
+        claim(slots, self.table.max_groups + 1);
+        slots.resize_with(slots.len().max(place + 1), Slot::default);
+        let slot = &mut slots[place];
+        (slot.shape, slot.arrived) = (Some(piece), slot.arrived | 1 << piece.index);
+        slot.frames.push(pool, frame);
+        self.bytes += len;
+        Ok(())
+    }
+
+    /// Whether no more will come by the paths of the first group.
+    #[inline]
+    pub(super) fn is_settled(&self, lane: Lane) -> bool {
+        let Groups { first, settled, .. } = self.lanes[lane.index()];
+        precedes(first, settled) || self.table.is_cut
+    }
+
+    /// Whether the first group has nothing to wait for, given that its coded frame has come or is lost.
+    #[inline]
+    pub(super) fn is_ready(&self, lane: Lane, has_coded: bool) -> bool {
+        let is_enough = |slot: &Slot| {
+            slot.shape.is_some_and(|shape| {
+                slot.arrived.count_ones() + u32::from(has_coded || !shape.protected)
+                    >= shape.count.into()
+            })
+        };
+        self.lanes[lane.index()].slots.front().is_some_and(is_enough) || self.is_settled(lane)
+    }
+
+    /// Whether `piece` can be the coded one of the first group.
+    #[inline]
+    pub(super) fn fits_first(&self, piece: &Piece) -> bool {
+        piece.protected == (piece.index == piece.count)
+            && self.lanes[piece.lane.index()].slots.front().is_none_or(|slot| slot.fits(piece))
+    }
+
+    #[inline]
+    fn take_first(&mut self, lane: Lane) -> Slot {
+        let groups = &mut self.lanes[lane.index()];
+        let slot = groups.slots.pop_front().unwrap_or_default();
+        groups.first = groups.first.wrapping_add(1);
+        if precedes(groups.settled, groups.first) {
+            groups.settled = groups.first;
+        }
+        (self.ack.released[lane.index()], self.owes_ack) = (groups.first, true);
+        self.bytes -= slot.frames.bytes();
+        slot
+    }
+
+    /// Drops the first group, whose place in the order is lost with its coded frame.
+    pub(super) fn abandon_first(&mut self, pool: &mut Pool, lane: Lane, outcome: &mut Outcome) {
+        outcome.undecodable.append(pool, self.take_first(lane).frames);
+        self.lanes[lane.index()].complete = 0;
+        self.ack.orphans = self.ack.orphans.wrapping_add(1);
+    }
+
+    /// Releases what there is of the first group, as if it had come as this `metadata` says, and gives
+    /// the number of its packets.
+    pub(super) fn release_first(
+        &mut self,
+        (env, codec): (&mut Env, &mut Codec),
+        (lane, metadata): (Lane, Metadata),
+        coded: Option<Coded>,
+        outcome: &mut Outcome,
+    ) -> u64 {
+        let (mut slot, pool, drain) = (self.take_first(lane), &mut env.pool, codec.settings.drain);
+        let count = coded
+            .as_ref()
+            .map(|coded| coded.piece)
+            .or(slot.shape)
+            .map_or(0, |shape| shape.count.into());
+        let is_complete =
+            count > 0 && slot.arrived.count_ones() as usize + usize::from(coded.is_some()) >= count;
+        let complete = &mut self.lanes[lane.index()].complete;
+        *complete = if is_complete { complete.saturating_add(1) } else { 0 };
+
+        let mut pieces: Arrivals = (0..=count).map(|_| None).collect();
+        while let Some(frame) = slot.frames.pop(pool) {
+            let Some(envelope @ Envelope { message: Message::Recovery(_, piece), .. }) =
+                envelope(pool.bytes(&frame))
+            else {
+                outcome.undecodable.push(pool, frame);
+                continue;
+            };
+            *pool.metadata_mut(&frame) = Metadata { charge: 0, ..metadata };
+            unwrap(pool, &frame, metadata.lane, &envelope);
+            pieces[usize::from(piece.index)] = Some(frame);
+        }
+        let (mut ride, index) =
+            (Ride::default(), coded.as_ref().map(|coded| usize::from(coded.piece.index)));
+        if let Some(Coded { frame, envelope, piece }) = coded {
+            ride = Ride::of(&envelope, pool.bytes(&frame));
+            unwrap(pool, &frame, metadata.lane, &envelope);
+            pieces[usize::from(piece.index)] = Some(frame);
+        }
+
+        if is_complete {
+            codec
+                .restore(pool, &mut pieces, count, index)
+                .into_iter()
+                .for_each(|spare| outcome.surplus.push(pool, spare));
+            env.counters.decoded_packets += if drain == Drain::Detour { 0 } else { count as u64 };
+        }
+        let mut released = 0;
+        for (at, frame) in
+            pieces.into_iter().enumerate().filter_map(|(at, frame)| Some((at, frame?)))
+        {
+            if is_complete || drain == Drain::Detour || drain == Drain::Xor && Some(at) != index {
+                codec.finish(pool, &frame, &ride);
+                tag_packet(pool.bytes_mut(&frame), metadata.lane);
+                outcome.frames.push(pool, frame);
+                released += 1;
+            } else {
+                outcome.undecodable.push(pool, frame);
+            }
+        }
+        released
+    }
+
+    /// When [`Self::poll_ack`] has something.
+    #[inline]
+    pub(super) fn deadline(&self) -> Time {
+        if self.owes_ack && !self.table.is_cut { self.ack_allowed_at } else { Time::NEVER }
+    }
+
+    /// The acknowledgement that is due, if any. Packets that came on the `backed_up` lanes pile up here.
+    pub(super) fn poll_ack(
+        &mut self,
+        now: Time,
+        backed_up: impl FnOnce() -> LaneSet,
+    ) -> Option<(Message, SourceRoute)> {
+        (self.deadline() <= now).then(|| {
+            (self.owes_ack, self.ack_allowed_at) = (false, now + self.ack_every);
+            let here = backed_up();
+            let lanes = LaneSet::ALL.iter().filter(|&lane| here.contains(self.arrival(lane)));
+            self.ack.backed_up = lanes.collect();
+            let source_route = self.table.back.iter().map(|&port| Turn::new(port, Lane::default()));
+            (Message::Ack(self.id(), self.ack), source_route.collect())
+        })
+    }
+}
+
+/// The frames that a decoder is done with.
+#[derive(Default)]
+pub(crate) struct Outcome {
+    /// Plain packets, and messages that go on to another router, in their order.
+    pub(crate) frames: Queue,
+    /// Pieces of groups that cannot be restored in order.
+    pub(crate) undecodable: Queue,
+    /// Pieces of protected groups that were not needed, and markers.
+    pub(crate) surplus: Queue,
+    pub(crate) malformed: Queue,
+    /// Those for which there was no room.
+    pub(crate) excess: Queue,
+}
+
+impl Outcome {
+    pub(super) fn reject(&mut self, env: &mut Env, frame: Frame, reason: DropReason) {
+        let queue = match reason {
+            DropReason::Undecodable => &mut self.undecodable,
+            DropReason::BufferFull => &mut self.excess,
+            _ => &mut self.malformed,
+        };
+        queue.push(&mut env.pool, frame);
+    }
+}

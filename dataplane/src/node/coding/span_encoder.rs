@@ -1,0 +1,396 @@
+//! The start of one span: spreads pieces over its paths, and tracks each group until its decoder has
+//! released it.
+
+use std::collections::VecDeque;
+
+use xorfabric_proto::spans::{DecodingPath, HostSet, RouterPort, Span, SpanId};
+use xorfabric_proto::table::Coding;
+use xorfabric_proto::wire::coding::{Ack, MAX_OVERHEAD, MAX_TURNS, Message, Piece, Route, Turn};
+use xorfabric_proto::{HostId, Lane, PortId, Time};
+
+use super::grouping::Price;
+use super::path::{Owner, Path};
+use super::stats::Decline;
+use super::{Env, SourceRoute, claim, precedes, wrap};
+use crate::pool::Frame;
+
+/// A far span that has lost a coded frame is not used for this many round trips.
+const SHUNNED_FOR: u64 = 256;
+/// The round trips before the first marker, and the most between two.
+const MARKER_WAITS: [u64; 2] = [4, 256];
+
+/// No acknowledgement is as many groups behind, unless it is from before the span was renumbered.
+const FOREIGN: u32 = 1 << 16;
+
+/// A message without a packet, and its course.
+pub(crate) enum ControlMessage {
+    /// It leaves by this port, on the recovery lane.
+    Probe(PortId, Message, SourceRoute),
+    /// It takes the span, before all lanes.
+    Settle(Message, SourceRoute),
+    /// It takes the span, behind all that waits on this lane.
+    Marker(Lane, Message, SourceRoute),
+}
+
+/// The groups of one lane.
+#[derive(Default)]
+struct Groups {
+    next: u32,
+    /// No more will come by the paths of the groups before this one.
+    settled: u32,
+    released: u32,
+    /// The latest, back to the first that is not both: their pieces that may still be on a path, and
+    /// the bytes of all that took one.
+    open: VecDeque<(u8, u32)>,
+}
+
+impl Groups {
+    fn entry(&mut self, group: u32) -> Option<&mut (u8, u32)> {
+        let first = self.next.wrapping_sub(self.open.len() as u32);
+        self.open.get_mut(group.wrapping_sub(first) as usize)
+    }
+
+    fn settle_piece(&mut self, group: u32) {
+        self.entry(group).into_iter().for_each(|entry| entry.0 -= 1);
+        while self.entry(self.settled).is_some_and(|entry| entry.0 == 0) {
+            self.settled = self.settled.wrapping_add(1);
+        }
+        self.forget();
+    }
+
+    /// Gives the bytes that this frees.
+    fn release_before(&mut self, group: u32) -> u64 {
+        let mut bytes = 0;
+        while precedes(self.released, group) && self.released != self.next {
+            bytes += self.entry(self.released).map_or(0, |entry| u64::from(entry.1));
+            self.released = self.released.wrapping_add(1);
+        }
+        self.forget();
+        bytes
+    }
+
+    fn forget(&mut self) {
+        let open = self.next.wrapping_sub(self.settled).max(self.next.wrapping_sub(self.released));
+        self.open.drain(..self.open.len() - open as usize);
+    }
+
+    /// Whether the decoder still holds a group for which it need not wait.
+    fn is_waiting(&self) -> bool {
+        precedes(self.released, self.settled)
+    }
+}
+
+pub(super) struct SpanEncoder {
+    id: SpanId,
+    /// Without its paths.
+    table: Span,
+    budget: Time,
+    retry: Time,
+    paths: Vec<Path>,
+    lanes: [Groups; Lane::COUNT],
+    /// The bytes of `table.room` that are taken.
+    unreleased: u64,
+    last_ack: Ack,
+    shunned_until: Time,
+
+    /// What the last settlement said.
+    announced: [u32; Lane::COUNT],
+    settle_at: Time,
+    /// When the next marker is due, the round trips to the one after it, and the lane that had the last.
+    mark_at: Time,
+    mark_wait: u64,
+    marked: usize,
+    deadline: Time,
+}
+
+impl SpanEncoder {
+    /// It has no path until [`Self::install`].
+    pub(super) fn new(id: SpanId, settings: Coding) -> Self {
+        Self {
+            id,
+            table: Span::default(),
+            budget: settings.budget,
+            retry: settings.retry,
+            paths: Vec::new(),
+            lanes: Default::default(),
+            unreleased: 0,
+            last_ack: Ack::default(),
+            shunned_until: Time::ZERO,
+            announced: [0; Lane::COUNT],
+            settle_at: Time::NEVER,
+            mark_at: Time::NEVER,
+            mark_wait: 0,
+            marked: 0,
+            deadline: Time::NEVER,
+        }
+    }
+
+    /// A path that stays keeps its number, and all that is known of it.
+    pub(super) fn install(&mut self, now: Time, span: &Span, failed: &[RouterPort]) {
+        self.table = span.clone();
+        let mut new = std::mem::take(&mut self.table.paths);
+        let blank = || Path::new([self.budget, self.retry], span.round_trip, span.max_groups);
+        self.paths.resize_with(self.paths.len().max(new.len()), blank);
+        let mut own =
+            |path: &Path| Some(new.remove(new.iter().position(|new| new.exits == path.exits())?));
+        let kept: Vec<_> = self.paths.iter().map(&mut own).collect();
+        let mut new = new.into_iter();
+        for (path, kept) in self.paths.iter_mut().zip(kept) {
+            if path.exits().iter().any(|exit| failed.binary_search(exit).is_ok()) {
+                path.give_up(settle_in(&mut self.lanes));
+            }
+            path.replace(kept.or_else(|| new.next()).unwrap_or_else(DecodingPath::default));
+        }
+        self.plan_settlement(now);
+    }
+
+    /// Forgets all groups, and counts them and the frames of each path from `first`.
+    pub(super) fn renumber(&mut self, now: Time, first: u32) {
+        self.paths.iter_mut().for_each(|path| path.renumber(first));
+        for groups in &mut self.lanes {
+            groups.open.clear();
+            (groups.next, groups.settled, groups.released) = (first, first, first);
+        }
+        (self.unreleased, self.last_ack, self.announced) =
+            (0, Ack::default(), [first; Lane::COUNT]);
+        self.plan_settlement(now);
+    }
+
+    pub(super) fn close_if_far(&mut self) {
+        self.table.hosts = HostSet::default();
+    }
+
+    pub(super) fn id(&self) -> SpanId {
+        self.id
+    }
+
+    /// The number of its links.
+    #[inline]
+    pub(super) fn hops(&self) -> usize {
+        self.table.onward.len() + 1
+    }
+
+    /// The routing lane of a far span.
+    #[inline]
+    pub(super) fn lane(&self) -> usize {
+        self.table.lane.into()
+    }
+
+    /// Whether packets to `host` can ride a far span.
+    #[inline]
+    pub(super) fn carries(&self, host: HostId) -> bool {
+        self.table.hosts.contains(host)
+    }
+
+    /// That of a frame which takes the span, and starts on `lane`.
+    #[inline]
+    pub(super) fn source_route(&self, lane: Lane) -> SourceRoute {
+        let first_lane = lane.index() + Lane::COUNT - self.lane();
+        let turn = |&(exit, lane): &(RouterPort, u8)| {
+            Turn::new(exit.1, Lane::new(first_lane + usize::from(lane)))
+        };
+        self.table.onward.iter().map(turn).collect()
+    }
+
+    /// Without a path, it is higher than any other.
+    pub(super) fn price(&self) -> Price {
+        let hops = self.paths.iter().filter_map(Path::planned_hops).min().unwrap_or(MAX_TURNS * 2);
+        let header = Message::Recovery(Route::default(), Piece::default()).header_len(hops - 1);
+        Price {
+            per_byte: hops.saturating_sub(self.hops()) as u32,
+            per_piece: (header * hops) as u32,
+        }
+    }
+
+    /// The number of the next group of `lane`, if the decoder may still hold an earlier one.
+    #[inline]
+    pub(super) fn next_if_any_open(&self, lane: Lane) -> Option<u32> {
+        let Groups { next, released, .. } = self.lanes[lane.index()];
+        (released != next).then_some(next)
+    }
+
+    /// How many recovery frames of `len` bytes the next group of `lane` may have, from 1 to `most`, so
+    /// that it still decodes within the budget. Paths that take none are asked for news. `backlog` gives
+    /// what waits on the recovery lane of a port.
+    pub(super) fn room(
+        &mut self,
+        now: Time,
+        lane: Lane,
+        (most, len): (usize, usize),
+        backlog: impl Fn(PortId) -> u64,
+    ) -> Result<usize, Decline> {
+        let fitting = (self.table.room.get().saturating_sub(self.unreleased) / len as u64) as usize;
+        let (mut pieces, mut reason) = (0, Decline::NoPath);
+        if now < self.shunned_until {
+            return Err(reason);
+        } else if self.last_ack.backed_up.contains(lane) {
+            // The congestion has its root further on. The answer to a probe says when that is over.
+            self.paths.iter_mut().for_each(|path| path.ask_for_news(now));
+            reason = Decline::BackedUp;
+        } else if self.lanes[lane.index()].open.len() >= self.table.max_groups
+            || fitting == 0 && self.unreleased > 0
+        {
+            return Err(Decline::NoRoom);
+        } else {
+            for path in &mut self.paths {
+                match path.room(now, len, backlog(path.port())) {
+                    Ok(room) => pieces += room,
+                    Err(own) => reason = reason.max(own),
+                }
+            }
+        }
+        self.update_deadline();
+        Some(pieces.min(fitting).min(most)).filter(|&pieces| pieces > 0).ok_or(reason)
+    }
+
+    /// Opens the next group of `lane`, of which so many `pieces` take paths, and gives its number.
+    pub(super) fn begin(&mut self, lane: Lane, pieces: usize) -> u32 {
+        let groups = &mut self.lanes[lane.index()];
+        claim(&mut groups.open, self.table.max_groups);
+        groups.open.push_back((pieces as u8, 0));
+        let group = groups.next;
+        groups.next = group.wrapping_add(1);
+        group
+    }
+
+    /// Makes a recovery packet of a `piece` for which there is [room](Self::room), on the path that
+    /// adds the least delay. Gives that path's port, and its number of links.
+    pub(super) fn send_piece(
+        &mut self,
+        env: &mut Env,
+        frame: &Frame,
+        lane: Lane,
+        piece: Piece,
+    ) -> (PortId, usize) {
+        let (now, longest) = (env.now, env.pool.len(frame) + MAX_OVERHEAD);
+        let quickest =
+            (0..self.paths.len()).min_by_key(|&path| self.paths[path].delay(now, longest));
+        let (number, groups) = (quickest.unwrap_or(0), &mut self.lanes[piece.lane.index()]);
+        let path = &mut self.paths[number];
+        let len = env.pool.len(frame)
+            + Message::Recovery(Route::default(), piece).header_len(path.source_route().len());
+        let route = path.send(now, number, len, (piece.lane, piece.group));
+        wrap(&mut env.pool, frame, lane, &Message::Recovery(route, piece), path.source_route());
+        groups.open.back_mut().into_iter().for_each(|entry| entry.1 += len as u32);
+        self.unreleased += len as u64;
+        self.deadline = self.deadline.min(path.deadline());
+        (path.port(), path.exits().len())
+    }
+
+    pub(super) fn on_ack(&mut self, now: Time, ack: &Ack) {
+        if self.lanes[0].next.wrapping_sub(ack.released[0]) > FOREIGN {
+            return;
+        } else if ack.orphans != self.last_ack.orphans {
+            self.shunned_until = now + self.round_trip() * SHUNNED_FOR;
+        }
+        for (path, &news) in self.paths.iter_mut().zip(&ack.paths) {
+            path.on_ack(now, news, settle_in(&mut self.lanes));
+        }
+        for (groups, &released) in self.lanes.iter_mut().zip(&ack.released) {
+            if groups.released != released {
+                self.unreleased -= groups.release_before(released);
+                self.mark_at = Time::NEVER;
+            }
+        }
+        self.last_ack = *ack;
+        self.plan_settlement(now);
+    }
+
+    fn round_trip(&self) -> Time {
+        self.retry + self.table.round_trip
+    }
+
+    /// When [`Self::poll`] may have something.
+    #[inline]
+    pub(super) fn deadline(&self) -> Time {
+        self.deadline
+    }
+
+    /// A message that is due.
+    pub(super) fn poll(&mut self, now: Time) -> Option<ControlMessage> {
+        if now < self.deadline {
+            return None;
+        }
+        let control_message = self
+            .poll_probe(now)
+            .or_else(|| self.poll_settle(now))
+            .or_else(|| self.poll_marker(now));
+        self.update_deadline();
+        control_message
+    }
+
+    fn poll_probe(&mut self, now: Time) -> Option<ControlMessage> {
+        let (lanes, id) = (&mut self.lanes, self.id);
+        let probe = self.paths.iter_mut().enumerate().find_map(|(number, path)| {
+            let route = path.poll_probe(now, number, settle_in(lanes))?;
+            Some(ControlMessage::Probe(
+                path.port(),
+                Message::Probe(route, id),
+                path.source_route().into(),
+            ))
+        });
+        self.plan_settlement(now);
+        probe
+    }
+
+    /// Over a single link it follows every coded frame that it speaks of, so the decoder knows that
+    /// those too have arrived or are lost.
+    fn poll_settle(&mut self, now: Time) -> Option<ControlMessage> {
+        (self.settle_at <= now).then(|| {
+            self.announced = self.lanes.each_ref().map(|groups| groups.settled);
+            self.settle_at = now + self.round_trip();
+            ControlMessage::Settle(
+                Message::Settle(self.id, self.announced),
+                self.source_route(Lane::default()),
+            )
+        })
+    }
+
+    /// On a far span a settlement overtakes them, and only a marker can show that the last is lost.
+    fn poll_marker(&mut self, now: Time) -> Option<ControlMessage> {
+        if now < self.mark_at {
+            return None;
+        }
+        self.mark_wait = (self.mark_wait * 2).min(MARKER_WAITS[1]);
+        self.mark_at = now + self.round_trip() * self.mark_wait;
+        let mut lanes = (1..=Lane::COUNT).map(|step| Lane::new(self.marked + step));
+        let lane = lanes.find(|lane| self.lanes[lane.index()].is_waiting())?;
+        self.marked = lane.index();
+        Some(ControlMessage::Marker(
+            lane,
+            Message::Marker(self.id, lane, self.lanes[lane.index()].next),
+            self.source_route(lane),
+        ))
+    }
+
+    /// A decoder that still holds a settled group may wait for a piece that is lost, and must be told:
+    /// at once, and then again until it has answered.
+    fn plan_settlement(&mut self, now: Time) {
+        let mut waiting =
+            self.lanes.iter().zip(self.announced).filter(|lane| lane.0.is_waiting()).peekable();
+        if waiting.peek().is_none() || self.table.is_cut {
+            (self.settle_at, self.mark_at) = (Time::NEVER, Time::NEVER);
+            return self.update_deadline();
+        }
+        if self.settle_at == Time::NEVER
+            || waiting.any(|(groups, announced)| !precedes(groups.released, announced))
+        {
+            self.settle_at = now;
+        }
+        if self.id.is_far() && self.mark_at == Time::NEVER {
+            self.mark_wait = MARKER_WAITS[0];
+            self.mark_at = now + self.round_trip() * self.mark_wait;
+        }
+        self.update_deadline();
+    }
+
+    #[inline]
+    fn update_deadline(&mut self) {
+        let own = self.settle_at.min(self.mark_at);
+        self.deadline = self.paths.iter().map(Path::deadline).fold(own, Time::min);
+    }
+}
+
+fn settle_in(lanes: &mut [Groups; Lane::COUNT]) -> impl FnMut(Owner) {
+    |(lane, group)| lanes[lane.index()].settle_piece(group)
+}

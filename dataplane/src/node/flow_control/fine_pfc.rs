@@ -1,0 +1,351 @@
+//! F-PFC, after Zhang and Wang (2021): a router tells each sender a rate that keeps its backlog low. PFC
+//! is the backstop.
+//!
+//! A rate rides in the INT of the next packet that goes to the sender, or else in a small INT packet of
+//! its own. It is repeated while it holds, and lapses if it is not, so a lost one stalls nothing.
+
+use xorfabric_proto::congestion;
+use xorfabric_proto::table::{Common, Int, PortTable};
+use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAGGED_LEN, UNTAGGED_LEN};
+use xorfabric_proto::wire::int::{self, RateWord, Stack};
+use xorfabric_proto::wire::ip::Packet;
+use xorfabric_proto::wire::own;
+use xorfabric_proto::{Lane, LaneSet, NodeId, Rate, Time};
+
+use super::{Charges, Env, FlowControl, Frame, Pfc};
+use crate::node::pacer::Pacer;
+
+/// The least rate is this part of the link's.
+const FLOOR: u64 = 4096;
+/// A lane at less than this part crawls.
+const CRAWL: u64 = 16;
+/// A rate is not told while it is within this part of the one that was.
+const TOLERANCE: u64 = 32;
+/// It is told again after so many round trips, and lapses after so many.
+const REFRESH: u64 = 8;
+const LAPSE: u64 = 32;
+/// Where lanes can wait for each other in a cycle, their rates can all fall to nothing, with queues too short for an
+/// escape or the watchdog. There a backlog that crawls for so many round trips is left to PFC until it is gone.
+const PATIENCE: u64 = 16;
+
+/// What sets the rate of one of the peer's lanes. Rates are in bit/s.
+#[derive(Clone, Copy, Default)]
+struct Governor {
+    /// The bytes that have left the router since `since`, the last tick.
+    drained: u64,
+    since: Time,
+    /// The smoothed rate at which they do.
+    drain: f64,
+    /// For how many seconds that has been measured.
+    measured: f64,
+    /// For how long a backlog has crawled.
+    slow: Time,
+    rate: u64,
+    told: u64,
+    told_at: Time,
+}
+
+/// What holds one of our lanes to the peer's rate.
+#[derive(Clone, Copy)]
+struct Limiter {
+    rate: Rate,
+    lapses: Time,
+    pacer: Pacer,
+}
+
+impl Limiter {
+    fn ready_at(&self) -> Time {
+        self.pacer.ready_at(self.rate).min(self.lapses)
+    }
+}
+
+pub(crate) struct FinePfc {
+    pfc: Pfc,
+    settings: congestion::FinePfc,
+    int: Int,
+    lossless: LaneSet,
+    frame: u64,
+    /// This node and its peer.
+    ends: [NodeId; 2],
+    line: u64,
+    /// The rate of which the floor and a crawl are parts.
+    nominal: u64,
+    round_trip: Time,
+    /// A quarter of that, and at least two frame times.
+    tick: Time,
+    /// The longest that a frame waits for another on the link.
+    frame_time: Time,
+    /// The earliest of the timers below.
+    deadline: Time,
+
+    // Limiting the peer.
+    governors: [Governor; Lane::COUNT],
+    /// The lanes that have a backlog, or whose rate is below the link's.
+    governed: LaneSet,
+    tick_at: Time,
+    /// The lanes whose rate the peer is owed, and whether a packet has had its chance to carry one.
+    owed: LaneSet,
+    has_waited: bool,
+
+    // Being limited.
+    limiters: [Limiter; Lane::COUNT],
+    rate_limited: LaneSet,
+    /// The lanes that are withheld at a crawl.
+    crawling: LaneSet,
+}
+
+impl FinePfc {
+    pub(super) fn new(common: &Common, node: NodeId, port: &PortTable) -> Option<Self> {
+        let free = Limiter { rate: Rate::UNLIMITED, lapses: Time::ZERO, pacer: Pacer::default() };
+        let mut fine = Self {
+            pfc: Pfc::new(common, port),
+            settings: port.fine_pfc?,
+            int: common.int?,
+            lossless: common.lossless,
+            frame: common.usual_frame() as u64,
+            ends: [node, port.peer],
+            line: 0,
+            nominal: 0,
+            round_trip: Time::ZERO,
+            tick: Time::ZERO,
+            frame_time: Time::ZERO,
+            deadline: Time::NEVER,
+            governors: Default::default(),
+            governed: LaneSet::EMPTY,
+            tick_at: Time::NEVER,
+            owed: LaneSet::EMPTY,
+            has_waited: false,
+            limiters: [free; Lane::COUNT],
+            rate_limited: LaneSet::EMPTY,
+            crawling: LaneSet::EMPTY,
+        };
+        fine.retune(port);
+        Some(fine)
+    }
+
+    fn update_deadline(&mut self) {
+        let own = if self.owed.is_empty() { self.tick_at } else { Time::ZERO };
+        let releases = self.rate_limited.iter().map(|lane| self.limiters[lane.index()].ready_at());
+        self.deadline = releases.fold(own, Time::min);
+    }
+
+    fn review(&mut self, now: Time, lane: Lane) {
+        let limiter = &self.limiters[lane.index()];
+        let is_withheld = limiter.ready_at() > now;
+        self.rate_limited.set(lane, is_withheld);
+        self.crawling.set(lane, is_withheld && limiter.rate.as_bps() < self.nominal / CRAWL);
+    }
+
+    /// Sets the rates on a timer. On arrivals alone, one that has reached the floor would stay there.
+    fn run_tick(&mut self, now: Time) {
+        let horizon = (self.round_trip * self.settings.round_trips.into()).as_secs();
+        for lane in self.governed.iter() {
+            let (state, backlog) = (&mut self.governors[lane.index()], self.pfc.charged(lane));
+            let drained = std::mem::take(&mut state.drained) as f64 * 8.0;
+            let since = std::mem::replace(&mut state.since, now);
+            if since < now {
+                let elapsed = (now - since).as_secs();
+                state.measured += elapsed;
+                state.drain += (drained / elapsed - state.drain)
+                    * (elapsed / horizon.min(state.measured)).min(1.0);
+            }
+            let excess = (backlog as f64 - self.settings.target.get() as f64) * 8.0;
+            let least = if backlog <= self.frame { state.rate + state.rate / 2 } else { 0 };
+            let rate = ((state.drain - excess / horizon) as u64).max(least);
+            let may_be_stuck =
+                self.settings.has_cycles && self.ends[1].router().is_some() && excess > 0.0;
+            let patience = self.round_trip * PATIENCE;
+            let is_slow = state.slow >= patience || (state.drain as u64) < self.nominal / CRAWL;
+            state.slow =
+                if may_be_stuck && is_slow { state.slow + (now - since) } else { Time::ZERO };
+            let least = if state.slow >= patience { self.line } else { self.nominal / FLOOR };
+            state.rate = rate.max(least).min(self.line);
+
+            let is_free = state.rate == self.line;
+            let is_stale = now - state.told_at >= self.round_trip * REFRESH;
+            if state.rate.abs_diff(state.told) > state.told / TOLERANCE
+                || state.told != self.line && (is_free || is_stale)
+            {
+                self.owed.insert(lane);
+            }
+            self.governed.set(lane, !is_free || backlog > self.frame);
+        }
+        self.tick_at = if self.governed.is_empty() { Time::NEVER } else { now + self.tick };
+    }
+
+    /// One of the rates that are owed, if any.
+    fn take_word(&mut self, now: Time) -> Option<RateWord> {
+        let lane = self.owed.iter().min_by_key(|lane| self.governors[lane.index()].told_at)?;
+        let state = &mut self.governors[lane.index()];
+        (state.told, state.told_at, self.has_waited) = (state.rate, now, false);
+        let rate = if state.rate == self.line { Rate::UNLIMITED } else { Rate::bps(state.rate) };
+        self.owed.remove(lane);
+        self.update_deadline();
+        Some(RateWord::new(lane, rate))
+    }
+
+    fn stack<'a>(&self, frame: &'a [u8]) -> Option<Stack<'a>> {
+        let header = Header::parse(frame)?;
+        let start = if header.lane.is_some() { TAGGED_LEN } else { UNTAGGED_LEN };
+        let is_ip = matches!(header.ether_type, ethernet::IPV4 | ethernet::IPV6);
+        Stack::parse(&Packet::parse(&frame[start..]).filter(|_| is_ip)?, self.int)
+    }
+
+    /// Obeys the rate in a frame. False if it has none.
+    fn obey(&mut self, now: Time, frame: &[u8]) -> bool {
+        let Some(word) = self.stack(frame).and_then(|stack| stack.rate_word()) else {
+            return false;
+        };
+        if self.lossless.contains(word.lane()) {
+            let limiter = &mut self.limiters[word.lane().index()];
+            (limiter.rate, limiter.lapses) = (word.rate(), now + self.round_trip * LAPSE);
+            self.review(now, word.lane());
+            self.update_deadline();
+        }
+        true
+    }
+
+    fn own_packet(&mut self, env: &mut Env, source: Mac) -> Option<Frame> {
+        let word = self.take_word(env.now)?;
+        let frame = env.blank_frame(ethernet::MIN_FRAME)?;
+        let bytes = env.pool.bytes_mut(&frame);
+        ethernet::emit_addresses(bytes, own::NEXT_NODE, source);
+        ethernet::emit_untagged(bytes, ethernet::IPV4);
+        int::emit_rate_packet(&mut bytes[UNTAGGED_LEN..], self.ends, self.int, word);
+        env.counters.rate_frames += 1;
+        Some(frame)
+    }
+}
+
+impl FlowControl for FinePfc {
+    fn admit(&mut self, lane: Lane, bytes: u64) -> bool {
+        let is_admitted = self.pfc.admit(lane, bytes);
+        let is_free = self.lossless.without(self.governed).contains(lane);
+        if is_free && self.pfc.charged(lane) > self.frame {
+            // It has had the link's rate so far. Its first tick only starts the measuring.
+            let state = &mut self.governors[lane.index()];
+            let told = if self.owed.contains(lane) { state.told } else { self.line };
+            let (rate, since) = (self.line, Time::NEVER);
+            *state = Governor { drain: rate as f64, measured: 0.0, rate, told, since, ..*state };
+            self.tick_at = if self.governed.is_empty() { Time::ZERO } else { self.tick_at };
+            self.governed.insert(lane);
+            self.update_deadline();
+        }
+        is_admitted
+    }
+
+    fn quiet_room(&self, _: Lane) -> u64 {
+        0
+    }
+
+    fn release(&mut self, lane: Lane, bytes: u64) {
+        self.governors[lane.index()].drained += ethernet::wire_len(bytes as usize);
+        self.pfc.release(lane, bytes);
+    }
+
+    fn charged(&self, lane: Lane) -> u64 {
+        self.pfc.charged(lane)
+    }
+
+    fn holds_peer(&self, lane: Lane, charges: &Charges) -> bool {
+        self.pfc.holds_peer(lane, charges)
+    }
+
+    #[inline]
+    fn paused(&self) -> LaneSet {
+        self.pfc.paused()
+    }
+
+    #[inline]
+    fn nearly_paused(&self) -> LaneSet {
+        self.paused().with(self.crawling)
+    }
+
+    #[inline]
+    fn rate_limited(&self) -> LaneSet {
+        self.paused().with(self.rate_limited)
+    }
+
+    fn paused_time(&self, now: Time) -> Time {
+        self.pfc.paused_time(now)
+    }
+
+    fn lane_paused_time(&self, now: Time, lane: Lane) -> Time {
+        self.pfc.lane_paused_time(now, lane)
+    }
+
+    fn counts_frames(&self) -> bool {
+        true
+    }
+
+    fn arrived(&mut self, now: Time, _: Lane, frame: &[u8]) {
+        self.obey(now, frame);
+    }
+
+    fn sent(&mut self, now: Time, lane: Lane, len: usize) {
+        let limiter = &mut self.limiters[lane.index()];
+        let rate = if now < limiter.lapses { limiter.rate } else { Rate::UNLIMITED };
+        limiter.pacer.sent(now, rate, ethernet::wire_len(len), self.frame_time);
+        self.review(now, lane);
+        self.update_deadline();
+    }
+
+    fn sign(&mut self, now: Time, frame: &mut [u8]) {
+        if self.stack(frame).is_some() {
+            int::set_rate_word(&mut frame[TAGGED_LEN..], self.take_word(now));
+        }
+    }
+
+    fn pauses(&self) -> LaneSet {
+        self.pfc.pauses()
+    }
+
+    fn confirm_pauses(&mut self, now: Time, paused: LaneSet) {
+        self.pfc.confirm_pauses(now, paused);
+    }
+
+    fn restart(&mut self) {
+        self.pfc.restart();
+    }
+
+    fn set_storm(&mut self, lanes: LaneSet) {
+        self.pfc.set_storm(lanes);
+    }
+
+    fn retune(&mut self, port: &PortTable) {
+        self.pfc.retune(port);
+        self.line = port.link.top_rate(self.frame as usize).as_bps();
+        let paced = port.link.paced();
+        self.nominal = paced.rate.as_bps();
+        self.round_trip = paced.round_trip(self.frame as usize);
+        self.frame_time = paced.frame_time(self.frame as usize) + Time::nanos(1);
+        self.tick = (self.round_trip / 4).max(paced.frame_time(self.frame as usize) * 2);
+    }
+
+    fn on_control(&mut self, now: Time, frame: &[u8]) -> bool {
+        self.pfc.on_control(now, frame) || self.obey(now, frame)
+    }
+
+    #[inline]
+    fn deadline(&self) -> Time {
+        self.deadline.min(self.pfc.deadline())
+    }
+
+    fn poll_control(&mut self, env: &mut Env, source: Mac, waiting: LaneSet) -> Option<Frame> {
+        let pause =
+            (self.pfc.deadline() <= env.now).then(|| self.pfc.poll_control(env, source, waiting));
+        if self.tick_at <= env.now {
+            self.run_tick(env.now);
+        }
+        self.rate_limited.iter().for_each(|lane| self.review(env.now, lane));
+        self.update_deadline();
+        if let Some(Some(pause)) = pause {
+            Some(pause)
+        } else if self.has_waited || waiting.without(self.rate_limited()).is_empty() {
+            self.own_packet(env, source)
+        } else {
+            self.has_waited = !self.owed.is_empty();
+            None
+        }
+    }
+}

@@ -1,0 +1,355 @@
+//! Priority flow control (IEEE 802.1Qbb), with fixed or dynamic thresholds for each ingress port and lane.
+
+use xorfabric_proto::congestion::Pooling;
+use xorfabric_proto::settings::PauseEncoding;
+use xorfabric_proto::table::{Common, Link, PortTable};
+use xorfabric_proto::wire::ethernet::{self, Mac};
+use xorfabric_proto::wire::pfc::Pause;
+use xorfabric_proto::{Lane, LaneSet, Time};
+
+use super::{Charges, Env, FlowControl, Frame};
+
+pub(crate) struct Pfc {
+    lossless: LaneSet,
+    /// What measures the peer's pauses.
+    link: Link,
+    /// The earliest of all timers, kept here so that asking is one load.
+    deadline: Time,
+
+    // Pausing the peer.
+    xoff: u64,
+    xon: u64,
+    pooling: Option<Pooling>,
+    headroom: u64,
+    encoding: PauseEncoding,
+    charged: Charges,
+    full: LaneSet,
+    /// For each of those, where its headroom starts.
+    filled_at: Charges,
+    storm: LaneSet,
+    /// What the peer was last told of `full` and `storm`.
+    announced: LaneSet,
+    refresh_every: Time,
+    refresh_at: Time,
+
+    // Being paused.
+    paused: LaneSet,
+    paused_until: [Time; Lane::COUNT],
+    /// The time that any lane has been paused, counted up to `counted_until`.
+    paused_time: Time,
+    lane_paused_time: [Time; Lane::COUNT],
+    counted_until: Time,
+}
+
+impl Pfc {
+    pub(super) fn new(common: &Common, port: &PortTable) -> Self {
+        let mut pfc = Self {
+            lossless: common.lossless,
+            link: Link::default(),
+            deadline: Time::NEVER,
+            xoff: port.buffers.xoff.get(),
+            xon: port.buffers.xon.get(),
+            pooling: port.buffers.pooling,
+            headroom: 0,
+            encoding: common.pause_encoding,
+            filled_at: [0; Lane::COUNT],
+            storm: LaneSet::EMPTY,
+            charged: [0; Lane::COUNT],
+            full: LaneSet::EMPTY,
+            announced: LaneSet::EMPTY,
+            refresh_every: Time::NEVER,
+            refresh_at: Time::NEVER,
+            paused: LaneSet::EMPTY,
+            paused_until: [Time::ZERO; Lane::COUNT],
+            paused_time: Time::ZERO,
+            lane_paused_time: [Time::ZERO; Lane::COUNT],
+            counted_until: Time::ZERO,
+        };
+        pfc.retune(port);
+        pfc
+    }
+
+    #[inline]
+    fn xoff(&self, lane: Lane, charges: &Charges) -> u64 {
+        self.pooling
+            .map_or(self.xoff, |pooling| pooling.ceiling(lane, |other| charges[other.index()]))
+    }
+
+    fn xon(&self, lane: Lane, charges: &Charges) -> u64 {
+        self.pooling.map_or(self.xon, |_| self.xoff(lane, charges) / 2)
+    }
+
+    /// The lanes that the peer is to pause.
+    fn wanted(&self) -> LaneSet {
+        self.full.with(self.storm)
+    }
+
+    /// Admits what is beyond a threshold, or on a lane that is full.
+    fn admit_beyond(&mut self, lane: Lane, charged: u64, xoff: u64) -> bool {
+        if !self.full.contains(lane) {
+            self.filled_at[lane.index()] = xoff.max(self.charged[lane.index()]);
+        }
+        let fits = charged <= self.filled_at[lane.index()] + self.headroom;
+        match fits {
+            true => self.full.insert(lane),
+            // The peer cannot have heard the pause, so it is sent again.
+            false => self.announced.remove(lane),
+        }
+        self.update_deadline();
+        fits
+    }
+
+    /// What one lane frees can raise the thresholds of all.
+    fn resume(&mut self) {
+        let before = self.full;
+        self.full = before
+            .iter()
+            .filter(|&lane| self.charged(lane) > self.xon(lane, &self.charged))
+            .collect();
+        if self.full != before {
+            self.update_deadline();
+        }
+    }
+
+    fn update_deadline(&mut self) {
+        let announce = if self.wanted() == self.announced { self.refresh_at } else { Time::ZERO };
+        let resumes = self.paused.iter().map(|lane| self.paused_until[lane.index()]);
+        self.deadline = resumes.fold(announce, Time::min);
+    }
+
+    /// Counts the paused time so far, and resumes the lanes whose pause has run out.
+    fn expire(&mut self, now: Time) {
+        for lane in self.paused.iter() {
+            self.lane_paused_time[lane.index()] = self.lane_paused_time(now, lane);
+        }
+        (self.paused_time, self.counted_until) = (self.paused_time(now), now);
+        self.paused =
+            self.paused.iter().filter(|lane| self.paused_until[lane.index()] > now).collect();
+    }
+}
+
+impl FlowControl for Pfc {
+    #[inline]
+    fn admit(&mut self, lane: Lane, bytes: u64) -> bool {
+        let charged = self.charged[lane.index()] + bytes;
+        if self.lossless.contains(lane)
+            && let xoff = self.xoff(lane, &self.charged)
+            && (charged > xoff || self.full.contains(lane))
+            && !self.admit_beyond(lane, charged, xoff)
+        {
+            return false;
+        }
+        self.charged[lane.index()] = charged;
+        true
+    }
+
+    #[inline]
+    fn quiet_room(&self, lane: Lane) -> u64 {
+        let mark = match self.full.contains(lane) {
+            true => self.filled_at[lane.index()] + self.headroom,
+            false => self.xoff(lane, &self.charged),
+        };
+        let room = mark.saturating_sub(self.charged[lane.index()]);
+        if self.lossless.contains(lane) { room } else { u64::MAX }
+    }
+
+    #[inline]
+    fn release(&mut self, lane: Lane, bytes: u64) {
+        self.charged[lane.index()] -= bytes;
+        if !self.full.is_empty() {
+            self.resume();
+        }
+    }
+
+    fn charged(&self, lane: Lane) -> u64 {
+        self.charged[lane.index()]
+    }
+
+    fn holds_peer(&self, lane: Lane, charges: &Charges) -> bool {
+        self.full.within(self.announced).contains(lane)
+            && charges[lane.index()] > self.xon(lane, charges)
+    }
+
+    #[inline]
+    fn paused(&self) -> LaneSet {
+        self.paused
+    }
+
+    fn paused_time(&self, now: Time) -> Time {
+        let until = self.paused.iter().map(|lane| self.paused_until[lane.index()]).max();
+        self.paused_time + (until.unwrap_or_default().min(now) - self.counted_until)
+    }
+
+    fn lane_paused_time(&self, now: Time, lane: Lane) -> Time {
+        let until =
+            if self.paused.contains(lane) { self.paused_until[lane.index()] } else { Time::ZERO };
+        self.lane_paused_time[lane.index()] + (until.min(now) - self.counted_until)
+    }
+
+    fn on_control(&mut self, now: Time, frame: &[u8]) -> bool {
+        let Some(pause) = Pause::of_frame(frame) else { return false };
+        self.expire(now);
+        for lane in pause.lanes.iter().filter(|&lane| self.lossless.contains(lane)) {
+            self.paused_until[lane.index()] =
+                now + self.link.pause_time(pause.quanta[lane.index()]);
+            self.paused.insert(lane);
+        }
+        // A time of zero has run out already.
+        self.expire(now);
+        self.update_deadline();
+        true
+    }
+
+    #[inline]
+    fn deadline(&self) -> Time {
+        self.deadline
+    }
+
+    fn poll_control(&mut self, env: &mut Env, source: Mac, _: LaneSet) -> Option<Frame> {
+        self.expire(env.now);
+        let wanted = self.wanted();
+        let due = wanted != self.announced || self.refresh_at <= env.now;
+        // After a restart it may say that nothing is paused, though nothing was. That is no sign of congestion.
+        let is_counted = !wanted.is_empty() || self.refresh_at != Time::NEVER;
+        let pause = due.then(|| {
+            let lanes = wanted.with(self.announced);
+            let quanta =
+                std::array::from_fn(|i| u16::MAX * u16::from(wanted.contains(Lane::new(i))));
+            self.announced = wanted;
+            self.refresh_at =
+                if wanted.is_empty() { Time::NEVER } else { env.now + self.refresh_every };
+            Pause { lanes, quanta }
+        });
+        self.update_deadline();
+
+        let pause = pause?;
+        let frame = env.blank_frame(ethernet::MIN_FRAME)?;
+        pause.emit(source, self.encoding, env.pool.bytes_mut(&frame).first_chunk_mut()?);
+        env.counters.pause_frames += u64::from(is_counted);
+        Some(frame)
+    }
+
+    fn pauses(&self) -> LaneSet {
+        self.announced
+    }
+
+    fn confirm_pauses(&mut self, now: Time, paused: LaneSet) {
+        self.expire(now);
+        self.paused = self.paused.within(paused);
+        self.update_deadline();
+    }
+
+    fn restart(&mut self) {
+        // As if the peer had been told the opposite of each lane.
+        self.announced = self.lossless.without(self.wanted());
+        self.update_deadline();
+    }
+
+    fn set_storm(&mut self, lanes: LaneSet) {
+        self.storm = lanes;
+        self.update_deadline();
+    }
+
+    fn retune(&mut self, port: &PortTable) {
+        self.link = Link { rate: port.pause_rate.unwrap_or(port.link.rate), ..port.link };
+        self.headroom = self.headroom.max(port.headroom.get());
+        // A refresh must arrive in time even if it draws more jitter than the pause did.
+        self.refresh_every =
+            ((port.link.pause_time(u16::MAX) - port.link.jitter) / 2).max(Time::nanos(1));
+        if !self.wanted().is_empty() {
+            self.restart();
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use xorfabric_proto::congestion::Buffers;
+    use xorfabric_proto::{Bytes, Rate};
+
+    use super::*;
+
+    const LOSSLESS: Lane = Lane::new(3);
+    const LOSSY: Lane = Lane::new(0);
+    /// 65535 quanta at 100 Mbit/s.
+    const LONGEST: Time = Time::nanos(335_539_200);
+
+    fn pfc() -> Pfc {
+        let (xoff, xon, lossless) =
+            (Bytes::new(1000), Bytes::new(400), [LOSSLESS].into_iter().collect());
+        let link = Link { rate: Rate::bps(100_000_000), ..Default::default() };
+        Pfc::new(
+            &Common { lossless, ..Default::default() },
+            &PortTable {
+                link,
+                buffers: Buffers { xoff, xon, ..Default::default() },
+                headroom: Bytes::new(500),
+                ..Default::default()
+            },
+        )
+    }
+
+    /// Lets `receiver` say what it has to say at `now`, and gives what that blocks at `sender`.
+    fn exchange(receiver: &mut Pfc, sender: &mut Pfc, now: Time) -> Option<LaneSet> {
+        let mut env = Env::for_tests();
+        env.now = now;
+        let frame = receiver.poll_control(&mut env, [2; 6], LaneSet::EMPTY)?;
+        assert!(sender.on_control(now, env.pool.bytes(&frame)));
+        Some(sender.paused())
+    }
+
+    #[test]
+    fn pauses_above_xoff_and_resumes_at_xon() {
+        let (mut receiver, mut sender) = (pfc(), pfc());
+        assert!(receiver.admit(LOSSLESS, 1000) && receiver.admit(LOSSY, 9000));
+        assert_eq!(receiver.deadline(), Time::NEVER);
+        assert!(receiver.admit(LOSSLESS, 500) && !receiver.admit(LOSSLESS, 1));
+        assert_eq!(
+            exchange(&mut receiver, &mut sender, Time::nanos(10)),
+            Some(LaneSet::from_bits(8))
+        );
+        receiver.release(LOSSLESS, 1099);
+        assert_eq!(exchange(&mut receiver, &mut sender, Time::nanos(20)), None);
+        receiver.release(LOSSLESS, 1);
+        assert_eq!(exchange(&mut receiver, &mut sender, Time::nanos(70)), Some(LaneSet::EMPTY));
+        assert_eq!(sender.paused_time(Time::nanos(500)), Time::nanos(60));
+        assert_eq!((receiver.deadline(), sender.deadline()), (Time::NEVER, Time::NEVER));
+    }
+
+    #[test]
+    fn a_pause_is_refreshed_in_time_and_otherwise_runs_out() {
+        let (mut receiver, mut sender) = (pfc(), pfc());
+        assert!(receiver.admit(LOSSLESS, 1001));
+        exchange(&mut receiver, &mut sender, Time::ZERO).unwrap();
+        assert_eq!((receiver.deadline(), sender.deadline()), (LONGEST / 2, LONGEST));
+        exchange(&mut receiver, &mut sender, LONGEST / 2).unwrap();
+        assert_eq!(exchange(&mut sender, &mut receiver, LONGEST * 2), None);
+        assert_eq!(sender.paused(), LaneSet::EMPTY);
+        assert_eq!(sender.paused_time(LONGEST * 3), LONGEST / 2 + LONGEST);
+    }
+
+    #[test]
+    fn a_pause_that_was_not_heeded_is_repeated_at_once() {
+        let (mut receiver, mut sender) = (pfc(), pfc());
+        assert!(receiver.admit(LOSSLESS, 1500));
+        exchange(&mut receiver, &mut pfc(), Time::ZERO).unwrap();
+        assert!(!receiver.admit(LOSSLESS, 100));
+        assert_eq!(
+            exchange(&mut receiver, &mut sender, Time::nanos(1)),
+            Some(LaneSet::from_bits(8))
+        );
+    }
+
+    #[test]
+    fn a_pause_for_a_lossy_lane_is_ignored() {
+        let mut frame = [0; ethernet::MIN_FRAME];
+        Pause { lanes: LaneSet::from_bits(0xff), quanta: [9; 8] }.emit(
+            [2; 6],
+            PauseEncoding::Ieee,
+            &mut frame,
+        );
+        let mut sender = pfc();
+        assert!(sender.on_control(Time::ZERO, &frame));
+        assert_eq!(sender.paused(), LaneSet::from_bits(8));
+    }
+}

@@ -1,0 +1,175 @@
+//! Transports: both ends of a reliable flow.
+//!
+//! As in a RoCE NIC, the adapter makes a flow's packets itself, each when the flow has its turn on the link. It
+//! writes the common header, checks every payload byte, counts, and applies congestion control. A [`Transport`]
+//! decides the rest: its own header, ACKs, retransmission, grants, and each packet's entropy.
+
+mod go_back_n;
+mod nic;
+mod records;
+mod table;
+#[cfg(test)]
+mod tests;
+
+use smallvec::SmallVec;
+use xorfabric_proto::table::{self as tables, Common, PathTable, PortTable};
+use xorfabric_proto::wire::flow::{COMMON_LEN, LONGEST_TRANSPORT_HEADER};
+use xorfabric_proto::{FlowId, HostId, Rate, Time};
+
+pub(crate) use self::go_back_n::GoBackN;
+pub use self::nic::Nic;
+pub use self::records::{FlowCounts, FlowEvent, FlowEventKind, FlowOutcome, FlowSpec};
+pub(super) use self::table::{Action, Echo, FlowTable};
+
+/// The transport of one adapter. It is the sender of some flows and the receiver of others.
+pub trait Transport: Send {
+    /// Starts sending a flow. Call [`Nic::request_turn`] if the flow may send at once.
+    fn start_flow(&mut self, nic: &mut Nic, flow: &Flow);
+
+    /// Returns the next packet of `flow`, whose turn on the link has come. With `None`, the flow has no more turns
+    /// until it requests one.
+    fn on_turn(&mut self, nic: &mut Nic, flow: FlowId) -> Option<Segment>;
+
+    /// Takes a packet at the flow's receiver. Duplicates and packets with a wrong byte are not handed over.
+    fn on_receive(&mut self, nic: &mut Nic, packet: &Packet);
+
+    /// Takes a packet at the sender of a running flow: an ACK, a NAK or a grant.
+    fn on_ack(&mut self, nic: &mut Nic, packet: &Packet);
+
+    /// Frees the sender's state of a flow that has completed, or that the adapter has given up.
+    fn end_flow(&mut self, flow: FlowId);
+
+    /// Returns when [`Self::on_timer`] is due, or [`Time::NEVER`]. The adapter asks after every other call.
+    fn timer(&self) -> Time {
+        Time::NEVER
+    }
+
+    /// Does all that is due, so that the timer then lies in the future.
+    fn on_timer(&mut self, _nic: &mut Nic) {}
+}
+
+/// What a transport is told of its adapter when it is made.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct AdapterInfo {
+    /// The adapter's host.
+    pub host: HostId,
+    /// The rate of the adapter's link. A link with no rate counts as 10 Gbit/s.
+    pub line_rate: Rate,
+    /// The longest IP packet.
+    pub mtu: usize,
+    /// The scenario's seed.
+    pub seed: u64,
+    paths: PathTable,
+    go_back_n: tables::Reliable,
+}
+
+impl AdapterInfo {
+    pub(crate) fn new(common: &Common, host: HostId, port: &PortTable) -> Self {
+        Self {
+            host,
+            line_rate: port.link.nominal_rate(),
+            mtu: common.host_mtu,
+            seed: common.seed,
+            paths: port.paths.clone(),
+            go_back_n: common.reliable,
+        }
+    }
+
+    /// Returns the base RTT to `peer`. It is at least that of the longest path over the topology's usual links.
+    pub fn base_rtt(&self, peer: HostId) -> Time {
+        self.paths.to(peer).round_trip
+    }
+}
+
+/// A flow, as its sender's transport is told of it.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Flow {
+    /// The flow's number.
+    pub id: FlowId,
+    /// The adapter that receives the flow.
+    pub destination: HostId,
+    /// The bytes of payload.
+    pub bytes: u64,
+    /// The IP bytes of a full packet.
+    pub packet_len: usize,
+}
+
+impl Flow {
+    /// Returns the payload of a full packet whose transport header has `header_len` bytes.
+    pub fn max_payload(&self, header_len: usize) -> u64 {
+        self.packet_len.saturating_sub(COMMON_LEN + header_len).max(1) as u64
+    }
+}
+
+/// A packet that a sender's transport wants to send.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Segment {
+    header: SmallVec<[u8; 32]>,
+    /// The bytes of payload, or `None` for a message such as a probe.
+    payload: Option<usize>,
+    /// Whether the payload has been sent before.
+    pub is_retransmission: bool,
+    /// The UDP source port, which routers hash to choose a path. By default it is the same for the whole flow.
+    pub entropy: Option<u16>,
+    /// Whether the flow wants another turn after this one.
+    pub has_more: bool,
+}
+
+impl Segment {
+    /// Returns a data packet with the transport's `header`, of up to 128 bytes, and so many bytes of `payload`.
+    /// The whole packet must fit the MTU: see [`Flow::max_payload`].
+    #[inline]
+    pub fn data(header: &[u8], payload: u64) -> Self {
+        Self { payload: Some(payload as usize), ..Self::message(header) }
+    }
+
+    /// Returns a packet with only the transport's `header`. It queues behind the flow's data.
+    #[inline]
+    pub fn message(header: &[u8]) -> Self {
+        assert!(header.len() <= LONGEST_TRANSPORT_HEADER, "a transport's header is too long");
+        let header = SmallVec::from_slice(header);
+        Self { header, payload: None, is_retransmission: false, entropy: None, has_more: false }
+    }
+}
+
+/// A packet of a flow that has arrived.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Packet<'a> {
+    /// The packet's flow.
+    pub flow: FlowId,
+    /// The adapter that sent the packet.
+    pub peer: HostId,
+    /// The header that the peer's transport wrote.
+    pub header: &'a [u8],
+    /// The bytes of payload, or `None` for a message, an ACK or a trimmed packet.
+    pub payload: Option<u64>,
+    /// Whether a router has cut the payload off.
+    pub is_trimmed: bool,
+    /// Whether a data packet has an ECN mark, or an ACK echoes one.
+    pub is_marked: bool,
+    /// Whether congestion control needs this data packet to be answered at once, by [`Nic::reply`].
+    pub wants_ack: bool,
+    /// For the answer to a data packet, that packet's RTT.
+    pub rtt: Option<Time>,
+}
+
+/// Any transport. The built-in one needs no indirect call.
+pub(crate) enum AnyTransport {
+    GoBackN(GoBackN),
+    Custom(Box<dyn Transport>),
+}
+
+/// Evaluates `$call` with `$own` bound to the transport in an [`AnyTransport`].
+macro_rules! with_transport {
+    ($any:expr, |$own:ident| $call:expr) => {
+        match $any {
+            AnyTransport::GoBackN($own) => $call,
+            AnyTransport::Custom($own) => $call,
+        }
+    };
+}
+pub(super) use with_transport;

@@ -1,0 +1,384 @@
+//! What an adapter keeps for its flows, whatever their transport: when they start and stop, and their counts.
+
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+
+use rustc_hash::FxHashMap;
+use xorfabric_proto::table::Common;
+use xorfabric_proto::wire::ethernet::TAGGED_LEN;
+use xorfabric_proto::wire::flow::{self, Header, Kind};
+use xorfabric_proto::wire::ip;
+use xorfabric_proto::wire::rate::Measurement;
+use xorfabric_proto::wire::udp::Datagram;
+use xorfabric_proto::{FlowId, HostId, LanePlan, PortId, Time, address};
+
+use super::Segment;
+use super::records::{FlowCounts, FlowEvent, FlowEventKind, FlowOutcome, FlowSpec};
+use crate::counters::DropReason;
+use crate::node::Env;
+use crate::node::pacer::Pacer;
+use crate::pool::{Frame, Metadata};
+
+/// A flow at its sender.
+pub(in crate::node) struct Sending {
+    /// Its times are on the shard's clock.
+    pub(in crate::node) spec: FlowSpec,
+    /// Whether the flow is in the adapter's queues, or waits for its pacer to enter them.
+    pub(in crate::node) has_turn: bool,
+    /// When the pacer lets the flow into the queues, if it waits for that.
+    paced_until: Time,
+    pacer: Pacer,
+    serial: u32,
+    /// The payload that has never been sent.
+    unsent: u64,
+    /// The payload that is neither acknowledged nor lost, and the bytes that it took on the wire.
+    in_flight: u64,
+    pub(in crate::node) wire_in_flight: u64,
+    /// When new payload was last acknowledged, or the flow started.
+    pub(super) progress_at: Time,
+}
+
+impl Sending {
+    fn give_up_at(&self) -> Time {
+        self.spec.stop.min(self.progress_at + self.spec.patience)
+    }
+
+    /// Takes so many bytes of `payload` out of flight, and returns their share of the bytes on the wire.
+    pub(super) fn land(&mut self, payload: u64) -> u64 {
+        let payload = payload.min(self.in_flight);
+        let wire = u128::from(self.wire_in_flight) * u128::from(payload)
+            / u128::from(self.in_flight.max(1));
+        self.in_flight -= payload;
+        self.wire_in_flight -= wire as u64;
+        wire as u64
+    }
+}
+
+/// A flow at its receiver. It is kept after the flow's end, in case the last ACK is lost.
+pub(super) struct Receiving {
+    pub(super) peer: HostId,
+    pub(super) entropy: u16,
+    pub(super) class: u8,
+    pub(super) transport: u8,
+    pub(super) label: u16,
+    pub(super) is_whole: bool,
+    pub(super) watched_bytes: u64,
+    /// The highest serial number so far, and a bit for it and for each number before it that has arrived.
+    highest: u32,
+    seen: u128,
+}
+
+/// What the ACK of the data packet that is being handled will carry.
+pub(in crate::node) struct Echo {
+    pub(in crate::node) flow: FlowId,
+    pub(in crate::node) timestamp: u64,
+    pub(in crate::node) is_marked: bool,
+}
+
+/// What the adapter has to do after a call of a transport, or after a timer.
+pub(in crate::node) enum Action {
+    Start(FlowSpec),
+    /// The flow enters the adapter's queues.
+    Turn(FlowSpec),
+    /// So many bytes on the wire have been acknowledged, or found lost.
+    Acked(FlowSpec, u64),
+    Lost(FlowSpec, u64),
+    /// A packet for a sender is ready to leave.
+    Reply(Frame),
+    End(FlowId, FlowEventKind),
+}
+
+pub(in crate::node) struct FlowTable {
+    host: HostId,
+    pub(super) mtu: usize,
+    lanes: LanePlan,
+    ttl: u8,
+    /// The flows that have yet to start, in the order of their starts.
+    pending: VecDeque<FlowSpec>,
+    /// For each flow of a workload that still has payload to send, the flows that start after it.
+    followers: FxHashMap<FlowId, Vec<FlowSpec>>,
+    pub(in crate::node) senders: FxHashMap<FlowId, Sending>,
+    pub(super) receivers: FxHashMap<FlowId, Receiving>,
+    /// When a flow may have to be given up, or let into the queues. Some entries are stale.
+    timers: BinaryHeap<Reverse<(Time, FlowId)>>,
+    finished: Vec<(FlowId, Time)>,
+    pub(in crate::node) echo: Option<Echo>,
+    /// What congestion control has measured of that packet.
+    pub(in crate::node) measurement: Measurement,
+    pub(in crate::node) actions: VecDeque<Action>,
+}
+
+impl FlowTable {
+    pub(in crate::node) fn new(common: &Common, host: HostId) -> Self {
+        Self {
+            host,
+            mtu: common.host_mtu,
+            lanes: common.lanes.clone(),
+            ttl: common.host_ttl,
+            pending: VecDeque::new(),
+            followers: FxHashMap::default(),
+            senders: FxHashMap::default(),
+            receivers: FxHashMap::default(),
+            timers: BinaryHeap::new(),
+            finished: Vec::new(),
+            echo: None,
+            measurement: Measurement::default(),
+            actions: VecDeque::new(),
+        }
+    }
+
+    /// Takes a flow to send, whose times count from the start of the traffic.
+    pub(in crate::node) fn add(&mut self, env: &mut Env, spec: FlowSpec) {
+        let spec =
+            FlowSpec { start: env.origin + spec.start, stop: env.origin + spec.stop, ..spec };
+        env.unfinished += 1;
+        match spec.after.and_then(|earlier| self.followers.get_mut(&earlier)) {
+            Some(followers) => followers.push(spec),
+            None => self.schedule(spec),
+        }
+        if env.has_workload(spec.label) {
+            self.followers.entry(spec.id).or_default();
+        }
+    }
+
+    fn schedule(&mut self, spec: FlowSpec) {
+        self.pending.insert(self.pending.partition_point(|other| other.start <= spec.start), spec);
+    }
+
+    fn release_followers(&mut self, flow: FlowId) {
+        for follower in self.followers.remove(&flow).unwrap_or_default() {
+            self.schedule(follower);
+        }
+    }
+
+    /// Returns when [`Self::poll`] has work.
+    #[inline]
+    pub(in crate::node) fn deadline(&self) -> Time {
+        let start = self.pending.front().map_or(Time::NEVER, |spec| spec.start);
+        self.timers.peek().map_or(start, |Reverse((at, _))| start.min(*at))
+    }
+
+    fn set_timer(&mut self, at: Time, flow: FlowId) {
+        if at != Time::NEVER {
+            self.timers.push(Reverse((at, flow)));
+        }
+    }
+
+    /// Starts one flow, or runs one timer. The deadline must not lie in the future.
+    pub(in crate::node) fn poll(&mut self, now: Time) {
+        if let Some(spec) = self.pending.pop_front_if(|spec| spec.start <= now) {
+            let flow = Sending {
+                spec,
+                has_turn: false,
+                paced_until: Time::NEVER,
+                pacer: Pacer::default(),
+                serial: 0,
+                unsent: spec.bytes,
+                in_flight: 0,
+                wire_in_flight: 0,
+                progress_at: now,
+            };
+            self.set_timer(flow.give_up_at(), spec.id);
+            self.senders.insert(spec.id, flow);
+            return self.actions.push_back(Action::Start(spec));
+        }
+        let Some(Reverse((at, id))) = self.timers.pop() else { return };
+        let Some(flow) = self.senders.get_mut(&id) else { return };
+        let give_up_at = flow.give_up_at();
+        if give_up_at <= now {
+            self.actions.push_back(Action::End(id, FlowEventKind::Abandoned));
+        } else if flow.paced_until == at {
+            flow.paced_until = Time::NEVER;
+            self.actions.push_back(Action::Turn(flow.spec));
+        } else {
+            self.set_timer(give_up_at, id);
+        }
+    }
+
+    /// Gives a flow turns, at once or when its pacer allows, unless it has them already.
+    pub(in crate::node) fn request_turn(&mut self, now: Time, id: FlowId) {
+        let Some(flow) = self.senders.get_mut(&id).filter(|flow| !flow.has_turn) else { return };
+        flow.has_turn = true;
+        match flow.spec.rate.map(|rate| flow.pacer.ready_at(rate)).filter(|&at| at > now) {
+            Some(at) => {
+                flow.paced_until = at;
+                self.set_timer(at, id);
+            }
+            None => self.actions.push_back(Action::Turn(flow.spec)),
+        }
+    }
+
+    /// Forgets a flow at its sender, and returns what the sender had of it.
+    pub(in crate::node) fn end(
+        &mut self,
+        env: &mut Env,
+        id: FlowId,
+        kind: FlowEventKind,
+    ) -> Option<Sending> {
+        let flow = self.senders.remove(&id)?;
+        env.unfinished -= 1;
+        if kind == FlowEventKind::Completed {
+            self.finished.push((id, env.now - env.origin));
+        }
+        env.tell_workload(flow.spec.label, id, kind);
+        self.release_followers(id);
+        Some(flow)
+    }
+
+    /// Returns what the adapter knows of flows, as their sender or their receiver.
+    pub(in crate::node) fn outcomes(&self) -> impl Iterator<Item = (FlowId, FlowOutcome)> {
+        let sent = self.finished.iter().map(|&(id, at)| (id, Some(at), 0));
+        let received = self.receivers.iter().map(|(&id, flow)| (id, None, flow.watched_bytes));
+        sent.chain(received)
+            .map(|(id, finished, watched_bytes)| (id, FlowOutcome { finished, watched_bytes }))
+    }
+
+    /// Returns the frame of a `segment` of a running flow. The frame will take `overhead` more bytes on the wire than
+    /// its IP packet has now. `on_sent` is told the wire bytes of a data packet, and returns whether it asks for an ACK.
+    #[inline]
+    pub(in crate::node) fn send(
+        &mut self,
+        env: &mut Env,
+        id: FlowId,
+        segment: &Segment,
+        (overhead, slack): (u64, Time),
+        on_sent: impl FnOnce(u64) -> bool,
+    ) -> Option<Frame> {
+        let flow = self.senders.get_mut(&id)?;
+        let FlowSpec { transport, label, destination, entropy, class, rate, .. } = flow.spec;
+        let mut header = Header {
+            kind: Kind::ToReceiver,
+            transport,
+            label,
+            flow: id,
+            serial: 0,
+            timestamp: env.now.as_nanos(),
+            transport_header: &segment.header,
+        };
+        let len = header.packet_headers_len() + segment.payload.unwrap_or(0);
+        assert!(
+            len <= self.mtu,
+            "a transport has made a packet of {len} bytes, which is over the MTU"
+        );
+        if let Some(payload) = segment.payload {
+            let wire = len as u64 + overhead;
+            flow.serial = flow.serial.wrapping_add(1);
+            flow.in_flight += payload as u64;
+            flow.wire_in_flight += wire;
+            header.serial = flow.serial;
+            header.kind = if on_sent(wire) { Kind::DataAsking } else { Kind::Data };
+            if let Some(rate) = rate {
+                flow.pacer.sent(env.now, rate, wire, slack);
+            }
+            let counts = FlowCounts::of(&mut env.flow_counts, label.into());
+            counts.sent += 1;
+            counts.retransmitted += u64::from(segment.is_retransmission);
+            if !segment.is_retransmission {
+                flow.unsent = flow.unsent.saturating_sub(payload as u64);
+                if flow.unsent == 0 && !self.followers.is_empty() {
+                    self.release_followers(id);
+                }
+            }
+        }
+        let route = (destination, segment.entropy.unwrap_or(entropy), class);
+        self.frame(env, &header, route, len, |payload| header.fill(payload))
+    }
+
+    /// Returns a frame with an IP packet of `len` bytes, whose bytes after `header` are written by `fill`.
+    #[inline]
+    pub(super) fn frame(
+        &self,
+        env: &mut Env,
+        header: &Header,
+        (peer, entropy, class): (HostId, u16, u8),
+        len: usize,
+        fill: impl FnOnce(&mut [u8]),
+    ) -> Option<Frame> {
+        let Some(frame) = env.pool.alloc(TAGGED_LEN + len) else {
+            env.counters.drops[DropReason::Pool] += 1;
+            return None;
+        };
+        let [from, to] = [self.host, peer].map(|host| address::of_host(host).to_bits());
+        let datagram = Datagram {
+            source: (from, entropy),
+            destination: (to, flow::PORT),
+            class,
+            ttl: self.ttl,
+        };
+        let packet = &mut env.pool.bytes_mut(&frame)[TAGGED_LEN..];
+        fill(header.emit(datagram, packet));
+        if header.kind.is_data() {
+            ip::set_ecn(packet, ip::ECT);
+        }
+        let metadata = Metadata::new(env.now, PortId::default(), self.lanes.entry(class));
+        *env.pool.metadata_mut(&frame) =
+            Metadata { is_feedback: header.kind.is_for_sender(), ..metadata };
+        Some(frame)
+    }
+
+    /// Notes a packet at its flow's receiver. `route` has the sender, the entropy and the class. Returns whether the
+    /// transport is to get the packet, which it does unless that is a duplicate, or not `is_intact`.
+    #[inline]
+    pub(in crate::node) fn receive(
+        &mut self,
+        env: &mut Env,
+        header: &Header,
+        (peer, entropy, class): (HostId, u16, u8),
+        is_intact: bool,
+    ) -> bool {
+        let Header { transport, label, serial, .. } = *header;
+        let flow = self.receivers.entry(header.flow).or_insert(Receiving {
+            peer,
+            entropy,
+            class,
+            transport,
+            label,
+            is_whole: false,
+            watched_bytes: 0,
+            highest: 0,
+            seen: 0,
+        });
+        flow.entropy = entropy;
+        if !header.kind.is_data() {
+            return true;
+        }
+        let counts = FlowCounts::of(&mut env.flow_counts, label.into());
+        if !is_intact {
+            counts.corrupt += 1;
+            env.tell_workload(label, header.flow, FlowEventKind::Corrupted);
+            return false;
+        }
+        let behind = flow.highest.wrapping_sub(serial) as i32;
+        if behind < 0 {
+            flow.highest = serial;
+            flow.seen = flow.seen.unbounded_shl(behind.unsigned_abs());
+        }
+        let bit = 1u128.unbounded_shl(behind.max(0) as u32);
+        if flow.seen & bit != 0 {
+            counts.duplicated += 1;
+            return false;
+        }
+        flow.seen |= bit;
+        counts.delivered += 1;
+        counts.reordered += u64::from(behind > 0);
+        let latency = header.age(env.now);
+        if env.now - latency >= env.window.start {
+            counts.latency.record(latency.as_nanos());
+        }
+        true
+    }
+}
+
+impl Env {
+    /// Returns whether a workload reacts to the flows of the traffic with this `label`.
+    fn has_workload(&self, label: u16) -> bool {
+        self.workload_labels.contains(&label)
+    }
+
+    pub(super) fn tell_workload(&mut self, label: u16, flow: FlowId, kind: FlowEventKind) {
+        if self.has_workload(label) {
+            self.flow_events.push(FlowEvent { flow, kind, at: self.now - self.origin });
+            self.interrupt_at = self.interrupt_at.min(self.now);
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! An interface that exists already, lent to a router and given back as it was.
+
+use std::os::linux::net::SocketAddrExt;
+use std::os::unix::net::{SocketAddr, UnixListener};
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+use std::{fs, io};
+
+use futures_util::TryStreamExt;
+use rtnetlink::packet_route::address::{AddressAttribute, AddressScope};
+use rtnetlink::packet_route::link::{
+    InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+};
+use rtnetlink::{LinkMessageBuilder, LinkUnspec};
+use xorfabric_proto::wire::ethernet::Mac;
+
+use crate::netlink::connected;
+use crate::{during, ethtool, sys};
+
+/// A router that has just been killed holds its interfaces until the kernel has closed its sockets.
+const CLAIM_PATIENCE: Duration = Duration::from_secs(2);
+/// These merge frames beyond the MTU before a packet socket sees them.
+const MERGING: [&str; 3] = ["rx-gro", "rx-gro-hw", "rx-lro"];
+/// These take a VLAN tag away before XDP sees it.
+const UNTAGGING: [&str; 2] = ["rx-vlan-hw-parse", "rx-vlan-stag-hw-parse"];
+/// While a socket polls, the driver's interrupt stays off, as the kernel's `napi` document advises.
+const BUSY_POLLING: [(&str, &str); 2] =
+    [("napi_defer_hard_irqs", "2"), ("gro_flush_timeout", "200000")];
+
+type Change = LinkMessageBuilder<LinkUnspec>;
+
+/// What an interface is like.
+#[derive(Clone, Debug)]
+pub struct Interface {
+    /// Its name.
+    pub name: String,
+    /// Its MAC, unless it is no Ethernet interface.
+    pub mac: Option<Mac>,
+    /// Whether it is a veth.
+    pub is_veth: bool,
+    /// Its MTU.
+    pub mtu: usize,
+    /// Its receive queues.
+    pub queues: usize,
+    /// Whether the kernel has an address on it that holds beyond the link.
+    pub is_addressed: bool,
+    /// Its number, which a new interface of the same name would not have.
+    index: u32,
+    is_up: bool,
+    is_promiscuous: bool,
+}
+
+impl Interface {
+    /// All those of the calling thread's network namespace.
+    pub fn all() -> io::Result<Vec<Self>> {
+        let (links, addresses): (Vec<_>, Vec<_>) = connected(async |handle| {
+            let links = handle.link().get().execute().try_collect().await?;
+            Ok((links, handle.address().get().execute().try_collect().await?))
+        })
+        .map_err(during("list the interfaces"))?;
+        let is_addressed = |index| {
+            addresses.iter().any(|address| {
+                (address.header.index, address.header.scope) == (index, AddressScope::Universe)
+                    && address.attributes.iter().any(|a| matches!(a, AddressAttribute::Address(_)))
+            })
+        };
+        Ok(links.iter().map(|link| Self::of(link, is_addressed(link.header.index))).collect())
+    }
+
+    fn of(link: &LinkMessage, is_addressed: bool) -> Self {
+        let (index, is_up) = (link.header.index, link.header.flags.contains(LinkFlags::Up));
+        let (name, is_promiscuous) =
+            (String::new(), link.header.flags.contains(LinkFlags::Promisc));
+        let mut found = Self {
+            name,
+            mac: None,
+            is_veth: false,
+            mtu: 0,
+            queues: 1,
+            is_addressed,
+            index,
+            is_up,
+            is_promiscuous,
+        };
+        for attribute in &link.attributes {
+            match attribute {
+                LinkAttribute::IfName(name) => found.name.clone_from(name),
+                LinkAttribute::LinkInfo(infos) => {
+                    found.is_veth = infos.contains(&LinkInfo::Kind(InfoKind::Veth))
+                }
+                LinkAttribute::Mtu(mtu) => found.mtu = *mtu as usize,
+                LinkAttribute::NumRxQueues(queues) => found.queues = *queues as usize,
+                LinkAttribute::Address(mac)
+                    if link.header.link_layer_type == LinkLayerType::Ether =>
+                {
+                    found.mac = mac[..].try_into().ok();
+                }
+                _ => {}
+            }
+        }
+        // Netlink counts the queues that there could be.
+        found.queues = ethtool::receive_queues(&found.name).unwrap_or(found.queues);
+        found
+    }
+
+    /// Whether it is still there, under its name.
+    pub fn exists(&self) -> bool {
+        sys::index_of(&self.name).is_ok_and(|index| index == self.index)
+    }
+
+    /// Brings it up, and switches off what would change its frames before they are read: by XDP if
+    /// it is `for_xdp`, and else by a packet socket.
+    pub fn borrow(&self, for_xdp: bool) -> io::Result<InterfaceGuard> {
+        // Such a name holds in one network namespace, and goes with its process.
+        let name = SocketAddr::from_abstract_name(format!("xorfabric-interface-{}", self.index))?;
+        let started = Instant::now();
+        let claim = loop {
+            match UnixListener::bind_addr(&name) {
+                Err(error) if error.kind() != io::ErrorKind::AddrInUse => return Err(error),
+                Err(_) if started.elapsed() < CLAIM_PATIENCE => {
+                    std::thread::sleep(CLAIM_PATIENCE / 200)
+                }
+                Err(_) => {
+                    let cause = "another router has all its queues; end that first";
+                    return Err(io::Error::new(io::ErrorKind::ResourceBusy, cause));
+                }
+                Ok(claim) => break claim,
+            }
+        };
+        let mut guard = InterfaceGuard {
+            _claim: claim,
+            interface: self.clone(),
+            features: Vec::new(),
+            settings: Vec::new(),
+            is_in_fabric: false,
+        };
+        let unwanted: &[&str] = if for_xdp { &UNTAGGING } else { &MERGING };
+        guard.features = ethtool::switch_off(&self.name, |name| unwanted.contains(&name))
+            .map_err(during(format!("switch off {}", unwanted.join(", "))))?;
+        if !self.is_up {
+            self.set_up(true).map_err(during("bring it up"))?;
+        }
+        Ok(guard)
+    }
+
+    fn set_up(&self, is_up: bool) -> io::Result<()> {
+        self.set(|link| if is_up { link.up() } else { link.down() })
+    }
+
+    fn set(&self, change: impl FnOnce(Change) -> Change) -> io::Result<()> {
+        let link = change(LinkUnspec::new_with_index(self.index));
+        connected(async |handle| handle.link().set(link.build()).execute().await)
+    }
+}
+
+/// Dropping it puts back all that was changed.
+pub struct InterfaceGuard {
+    _claim: UnixListener,
+    interface: Interface,
+    features: Vec<usize>,
+    settings: Vec<(PathBuf, String)>,
+    is_in_fabric: bool,
+}
+
+impl InterfaceGuard {
+    /// Lets it take frames for any MAC, since a fabric has its own, and gives it at least this `mtu`.
+    pub fn suit_to_fabric(&mut self, mtu: usize) -> io::Result<()> {
+        self.is_in_fabric = true;
+        self.interface.set(|link| link.promiscuous(true)).map_err(during("make it promiscuous"))?;
+        let raise = || self.interface.set(|link| link.mtu(mtu as u32));
+        let raised = if self.interface.mtu < mtu { raise() } else { Ok(()) };
+        raised.map_err(during(format!("raise its MTU from {} to {mtu}", self.interface.mtu)))
+    }
+
+    /// Lets busy polling take the place of the driver's interrupts. Where nothing polls the driver,
+    /// that would only delay its frames.
+    pub fn defer_interrupts(&mut self, sysfs: &Path) -> io::Result<()> {
+        let Interface { name, mac, index, .. } = &self.interface;
+        let folder = sysfs.join("class/net").join(name);
+        let read = |file| fs::read_to_string(folder.join(file)).map(|text| text.trim().to_owned());
+        // /sys shows the namespace that it was mounted in, where the name may be another's.
+        let mac = mac.unwrap_or_default().map(|byte| format!("{byte:02x}")).join(":");
+        if read("ifindex").ok() != Some(index.to_string()) || read("address")? != mac {
+            return Err(io::Error::other("/sys shows another network namespace"));
+        }
+        for (file, value) in BUSY_POLLING {
+            let old = read(file)?;
+            fs::write(folder.join(file), value).map_err(during(format!("set {file}")))?;
+            self.settings.push((folder.join(file), old));
+        }
+        Ok(())
+    }
+}
+
+impl Drop for InterfaceGuard {
+    /// What fails here has gone with its interface.
+    fn drop(&mut self) {
+        let Interface { name, is_up, .. } = &self.interface;
+        if !self.interface.exists() {
+            return;
+        }
+        self.settings.iter().for_each(|(file, old)| drop(fs::write(file, old)));
+        let _ = ethtool::set_features(name, &self.features, true);
+        if self.is_in_fabric {
+            let Interface { mtu, is_promiscuous, .. } = self.interface;
+            let _ = self.interface.set(|link| link.promiscuous(is_promiscuous).mtu(mtu as u32));
+        }
+        if !is_up {
+            let _ = self.interface.set_up(false);
+        }
+    }
+}

@@ -1,0 +1,99 @@
+//! The flows of a broadcast: each piece of a message from a host to a child, each ping and each answer is one.
+//!
+//! An adapter lets its flows take turns. A host that started them all at once would so finish all its children late,
+//! which would wrong the binomial tree. So the pieces that share a bottleneck go one after another, at its rate.
+
+use rustc_hash::FxHashMap;
+use xorfabric_proto::{FlowId, HostId, NodeId, Time};
+
+use super::route::Group;
+use crate::workload::{Context, NewFlow};
+
+/// The UDP source port of all flows, so that two hosts keep to one path.
+const ENTROPY: u16 = 9100;
+/// A flow is given up after `drain_timeout` and so many base RTTs without progress.
+const PATIENT_RTTS: u64 = 8;
+
+/// What a flow carries.
+#[derive(Clone, Copy)]
+pub(super) enum Content {
+    /// So many `bytes` of the message with this number.
+    Piece { message: u64, bytes: u64 },
+    /// An empty message that is to be answered.
+    Ping,
+    /// Tells the root that a ping or a whole message has come.
+    Answer,
+    /// Only finds out whether its receiver can still be reached.
+    Probe,
+}
+
+/// A flow that has not ended.
+#[derive(Clone, Copy)]
+pub(super) struct Running {
+    pub(super) hosts: [HostId; 2],
+    pub(super) content: Content,
+    /// The events that end it and have yet to come: its arrival, and its completion. Live, either may come first.
+    awaited: u8,
+}
+
+pub(super) struct Flows<'a> {
+    pub(super) group: &'a Group,
+    drain_timeout: Time,
+    pub(super) running: FxHashMap<FlowId, Running>,
+    /// The last piece that each adapter has started through each bottleneck.
+    last_pieces: FxHashMap<(HostId, [NodeId; 2]), FlowId>,
+}
+
+impl<'a> Flows<'a> {
+    pub(super) fn new(group: &'a Group, drain_timeout: Time) -> Self {
+        Self {
+            group,
+            drain_timeout,
+            running: FxHashMap::default(),
+            last_pieces: FxHashMap::default(),
+        }
+    }
+
+    pub(super) fn patience(&self, hosts: [HostId; 2]) -> Time {
+        self.drain_timeout + self.group.routes[&hosts].base_rtt * PATIENT_RTTS
+    }
+
+    /// Starts a flow between two `hosts` of the group. An empty message takes one byte.
+    pub(super) fn send(&mut self, context: &mut Context, hosts: [HostId; 2], content: Content) {
+        let route = &self.group.routes[&hosts];
+        let queue = (route.adapters[0], route.bottleneck);
+        let mut flow = NewFlow {
+            patience: self.patience(hosts),
+            path: Some((route.adapters, ENTROPY)),
+            ..NewFlow::new(hosts[0], hosts[1], 1)
+        };
+        if let Content::Piece { bytes, .. } = content {
+            flow.bytes = bytes.max(1);
+            flow.rate = route.rate;
+            flow.after = self.last_pieces.get(&queue).copied();
+        }
+        // A flow that the run is too short for never ends, and so neither does its step.
+        let id = context.add_flow(flow).unwrap_or(FlowId(u32::MAX));
+        self.running.insert(id, Running { hosts, content, awaited: 2 });
+        if matches!(content, Content::Piece { .. }) {
+            self.last_pieces.insert(queue, id);
+        }
+    }
+
+    /// Sends a piece from `host` to each of its children in turn.
+    pub(super) fn pass_on(&mut self, context: &mut Context, host: HostId, piece: Content) {
+        for &child in self.group.children.get(&host).into_iter().flatten() {
+            self.send(context, [host, child], piece);
+        }
+    }
+
+    /// Notes that a flow has arrived, or has completed.
+    pub(super) fn count_end(&mut self, id: FlowId) {
+        if let Some(flow) = self.running.get_mut(&id) {
+            flow.awaited -= 1;
+            if flow.awaited == 0 {
+                self.running.remove(&id);
+            }
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! The datagrams of generated traffic.
+//!
+//! The payload is a sequence number, the time at which the packet was due, and filler that follows
+//! from those, the stream and both hosts. So the receiver can check every byte. There is no UDP
+//! checksum: a damaged packet must reach that check, not be dropped unseen by the kernel.
+
+use std::net::SocketAddrV4;
+
+use xorfabric_proto::random::mix;
+use xorfabric_proto::wire::flow;
+use xorfabric_proto::wire::ip::{self, Packet};
+use xorfabric_proto::wire::udp::Datagram;
+use xorfabric_proto::{HostId, Time, address};
+
+/// Each stream has its own pair of ports.
+pub(crate) const MAX_STREAMS: usize = 10_000;
+const FIRST_SOURCE_PORT: usize = 10_000;
+const FIRST_DESTINATION_PORT: usize = FIRST_SOURCE_PORT + MAX_STREAMS;
+const HEADER_LEN: usize = 16;
+/// The smallest packet: it has two bytes of filler, and just fills the shortest Ethernet frame.
+pub(crate) const MIN_SIZE: usize = Datagram::LEN + HEADER_LEN + 2;
+
+/// One packet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct Probe {
+    pub(crate) stream: usize,
+    pub(crate) from: HostId,
+    pub(crate) to: HostId,
+    /// Counts all of this stream's packets from `from`, whoever they are for.
+    pub(crate) sequence: u64,
+    /// Counted from the start of the traffic.
+    pub(crate) due: Time,
+}
+
+/// Where a stream's packets come from. The port is fixed, so that ECMP picks the same paths in
+/// every run with one seed, live or simulated.
+pub(crate) fn source(stream: usize, host: HostId) -> SocketAddrV4 {
+    SocketAddrV4::new(address::of_host(host), (FIRST_SOURCE_PORT + stream) as u16)
+}
+
+pub(crate) fn destination(stream: usize, host: HostId) -> SocketAddrV4 {
+    SocketAddrV4::new(address::of_host(host), (FIRST_DESTINATION_PORT + stream) as u16)
+}
+
+/// The stream to which an IP packet belongs, if it is one of these.
+pub(crate) fn stream_of(packet: &[u8]) -> Option<usize> {
+    let packet = Packet::parse(packet).filter(|packet| packet.protocol() == ip::UDP)?;
+    stream_at(packet.ports()?.into())
+}
+
+/// Returns the number of the traffic to which an IP packet belongs, if it is a probe or a data packet of a flow.
+pub(crate) fn label(packet: &[u8]) -> Option<usize> {
+    let of_flow =
+        || flow::Header::parse(&Packet::parse(packet)?).filter(|(header, _)| header.kind.is_data());
+    stream_of(packet).or_else(|| Some(of_flow()?.0.label.into()))
+}
+
+pub(crate) fn sequence_of(payload: &[u8]) -> Option<u64> {
+    payload.first_chunk().copied().map(u64::from_be_bytes)
+}
+
+/// The stream that has these ports.
+pub(crate) fn stream_at([source, destination]: [u16; 2]) -> Option<usize> {
+    usize::from(destination)
+        .checked_sub(FIRST_DESTINATION_PORT)
+        .filter(|stream| FIRST_SOURCE_PORT + stream == usize::from(source))
+}
+
+impl Probe {
+    /// The word of filler with this index.
+    fn filler(&self) -> impl Fn(usize) -> [u8; 8] + use<> {
+        let who =
+            (self.stream as u64) << 32 | (self.from.index() as u64) << 16 | self.to.index() as u64;
+        let key = mix(mix(mix(0, who), self.sequence), self.due.as_nanos());
+        let stride = key.rotate_left(32) | 1;
+        move |index| key.wrapping_add(stride.wrapping_mul(index as u64)).to_le_bytes()
+    }
+
+    /// Fills a UDP payload.
+    pub(crate) fn emit_payload(&self, payload: &mut [u8]) {
+        let (header, rest) = payload.split_at_mut(HEADER_LEN);
+        header.copy_from_slice(
+            [self.sequence, self.due.as_nanos()].map(u64::to_be_bytes).as_flattened(),
+        );
+        let (filler, (words, tail)) = (self.filler(), rest.as_chunks_mut());
+        words.iter_mut().enumerate().for_each(|(index, word)| *word = filler(index));
+        tail.copy_from_slice(&filler(words.len())[..tail.len()]);
+    }
+
+    /// Fills a whole IP packet, as a host's kernel would.
+    pub(crate) fn emit_packet(&self, class: u8, ttl: u8, packet: &mut [u8]) {
+        let ends = [source(self.stream, self.from), destination(self.stream, self.to)];
+        let [source, destination] = ends.map(|end| (end.ip().to_bits(), end.port()));
+        Datagram { source, destination, class, ttl }.emit(packet);
+        self.emit_payload(&mut packet[Datagram::LEN..]);
+    }
+
+    /// Reads a UDP payload that `to` got from `from`. `None` if any byte is wrong.
+    pub(crate) fn parse(stream: usize, from: HostId, to: HostId, payload: &[u8]) -> Option<Self> {
+        let (sequence, rest) = payload.split_first_chunk()?;
+        let (due, rest) = rest.split_first_chunk()?;
+        let (sequence, due) =
+            (u64::from_be_bytes(*sequence), Time::nanos(u64::from_be_bytes(*due)));
+        let probe = Self { stream, from, to, sequence, due };
+        let (filler, (words, tail)) = (probe.filler(), rest.as_chunks());
+        // Without an early exit, the compiler can compare many words at once.
+        let intact = words
+            .iter()
+            .enumerate()
+            .fold(true, |intact, (index, word)| intact & (*word == filler(index)));
+        (intact && *tail == filler(words.len())[..tail.len()]).then_some(probe)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn any_changed_bit_or_host_is_noticed() {
+        let (from, to) = (HostId::new(1), HostId::new(2));
+        let probe = Probe { stream: 3, from, to, sequence: 4, due: Time::nanos(5) };
+        for size in [MIN_SIZE, 100] {
+            let mut packet = vec![0; size];
+            probe.emit_packet(0, 64, &mut packet);
+            assert_eq!(stream_of(&packet), Some(3));
+            let payload = &mut packet[Datagram::LEN..];
+            assert_eq!(Probe::parse(3, from, to, payload), Some(probe));
+            assert_eq!(Probe::parse(3, from, from, payload), None);
+            for bit in 0..payload.len() * 8 {
+                payload[bit / 8] ^= 1 << (bit % 8);
+                assert_eq!(Probe::parse(3, from, to, payload), None, "bit {bit}");
+                payload[bit / 8] ^= 1 << (bit % 8);
+            }
+        }
+    }
+}

@@ -1,0 +1,169 @@
+//! A scenario that is ready to run.
+
+use std::sync::Arc;
+
+use xorfabric_control::Plan;
+use xorfabric_dataplane::{Daemon, ENGINE_LAG};
+use xorfabric_proto::settings::Resolved;
+use xorfabric_proto::{Invalid, Time};
+
+use super::files::{Files, Input, Refusal};
+use super::flows::{Flows, Supply};
+use super::settings::{Engine, Processes, Scenario};
+use super::stream::{Kind, Stream};
+use super::streams;
+use super::topology_file::TopologyFile;
+use crate::error::Error;
+use crate::registry::Registry;
+
+/// A scenario that has passed its checks, with every default filled in and its tables built.
+pub struct Case {
+    pub(crate) scenario: Resolved<Scenario>,
+    pub(crate) registry: Registry,
+    pub(crate) plan: Arc<Plan>,
+    pub(crate) streams: Vec<Stream>,
+    pub(crate) warnings: Vec<String>,
+    /// The scenario's own file, and those that it names.
+    pub(crate) inputs: Vec<Input>,
+    pub(crate) topology_file: Option<TopologyFile>,
+    /// Whether INT was asked for, and not only brought along by a mechanism.
+    pub(crate) asks_for_int: bool,
+}
+
+impl Case {
+    /// Where nobody says whether it `is_live`, it is only if its routers are processes of their own.
+    pub(super) fn new(
+        mut scenario: Scenario,
+        is_live: Option<bool>,
+        mut files: Files,
+        registry: &Registry,
+    ) -> Result<Self, Refusal> {
+        scenario.check()?;
+        let is_simulated = is_live == Some(false);
+        let reliable = scenario.reliable.clone();
+        let is_live = is_live.unwrap_or(scenario.engine.processes == Processes::PerRouter);
+        let mut warnings = scenario.choose_transports();
+        let asks_for_int = scenario.telemetry.int;
+        let topology_file = TopologyFile::expand(
+            &mut scenario.topology,
+            scenario.scale,
+            &mut files,
+            &mut warnings,
+        )?;
+        let numbers = topology_file.as_ref().map(|file| &file.numbers[..]);
+        let classes = streams::classes(&scenario, numbers, &mut files)?;
+        scenario.flow_control.classes.get_or_insert(classes);
+
+        let settings = scenario.settings(is_live.then_some(ENGINE_LAG));
+        let plan = Plan::new(settings, &registry.routings, &registry.nodes).map_err(|invalid| {
+            topology_file.iter().fold(invalid, |invalid, file| file.blame(invalid))
+        })?;
+        scenario.adopt(&plan.settings);
+        if let Some(file) = &topology_file {
+            scenario.topology.link.clone_from(&file.entries);
+        }
+
+        warnings.extend(plan.warnings.iter().cloned());
+        if let Some(last) = plan
+            .tables
+            .faults
+            .last()
+            .filter(|last| last.at > scenario.duration && !scenario.traffic.is_empty())
+        {
+            warnings.push(format!(
+                "the fault at {} comes after the traffic, so `run` may end before it",
+                last.at
+            ));
+        }
+        let context = streams::Context {
+            plan: &plan,
+            registry,
+            numbers,
+            files: &mut files,
+            warnings: &mut warnings,
+        };
+        let streams = streams::resolve(&mut scenario, context)?;
+        let usual_timeout = xorfabric_proto::table::Reliable::default()
+            .timeout_for(plan.tables.adapters[0].paths.usual.round_trip);
+        let has_reliable_keys = reliable.window.is_some()
+            || reliable.timeout.is_some_and(|timeout| timeout != usual_timeout);
+        if has_reliable_keys
+            && streams
+                .iter()
+                .filter_map(Stream::flows)
+                .all(|own| own.tcp.is_some() || own.transport > 0)
+        {
+            warnings
+                .push("`[reliable]` has no effect without flows that use that transport".into());
+        }
+        if is_simulated && (scenario.engine != Engine::default() || scenario.adapter.offload) {
+            warnings.push("`[engine]` and adapter.offload have no effect in a simulation".into());
+        }
+        let has_list = |flows: &Flows| matches!(flows.supply, Supply::Listed(_));
+        warnings.extend(scenario.scale.unused(
+            topology_file.as_ref().is_some_and(|file| file.has_rates),
+            topology_file.is_some() || streams.iter().filter_map(Stream::flows).any(has_list),
+        ));
+        Ok(Self {
+            scenario: Resolved::seal(scenario),
+            registry: registry.clone(),
+            plan: Arc::new(plan),
+            streams,
+            warnings,
+            inputs: files.inputs,
+            topology_file,
+            asks_for_int,
+        })
+    }
+
+    /// Refuses traffic that needs a kernel.
+    pub(super) fn check_simulated(&self) -> Result<(), Invalid> {
+        self.streams.iter().enumerate().try_for_each(|(index, stream)| {
+            let (key, cause, remedy) = match &stream.kind {
+                Kind::Command(_) => {
+                    ("command", "a program cannot run in virtual time", "leave out `--sim`")
+                }
+                Kind::Flows(Flows { tcp: Some(_), .. }) => (
+                    "transport",
+                    "the kernel's TCP cannot run in virtual time",
+                    "leave out `--sim`, or use `reliable`",
+                ),
+                _ => return Ok(()),
+            };
+            Err(Invalid::new(format!("traffic[{index}].{key}"), cause, remedy))
+        })
+    }
+
+    /// Logs what was accepted but may not do what was meant.
+    pub fn warn(&self) {
+        self.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    }
+
+    /// An error that shows the cycle, if the tables can deadlock.
+    pub(crate) fn deadlock(&self) -> Result<(), Error> {
+        let Some(cycle) = self.plan.deadlock() else { return Ok(()) };
+        let channels: Vec<_> = cycle.iter().map(ToString::to_string).collect();
+        let algorithm = &self.scenario.routing.algorithm;
+        let when = match self.plan.cycle_from {
+            Time::ZERO => String::new(),
+            from => format!(" after the fault at {from}"),
+        };
+        let message =
+            format!("the tables of `{algorithm}` can deadlock{when}: {}", channels.join(", "));
+        Err(Error::deadlock(message).remedy(match self.scenario.routing.allow_deadlock {
+            true => "`run` and `up` accept them, since `routing.allow_deadlock` is set",
+            false => "`routing.algorithm = \"auto\"` is safe; `routing.allow_deadlock = true` runs these anyway",
+        }))
+    }
+
+    /// The daemon of a fabric that `run` plays, which is in this process.
+    pub(crate) fn daemon(&self) -> Daemon {
+        let plan = self.plan.clone();
+        Box::new(move |report| plan.update(report).map_err(std::io::Error::other))
+    }
+
+    /// Like [`Self::deadlock`], unless the scenario allows that.
+    pub(crate) fn may_run(&self) -> Result<(), Error> {
+        if self.scenario.routing.allow_deadlock { Ok(()) } else { self.deadlock() }
+    }
+}

@@ -1,0 +1,124 @@
+//! A traffic that has passed its checks: a stream of packets, of flows or of programs.
+
+use std::collections::BTreeSet;
+
+use xorfabric_proto::{Bytes, Rate, Time};
+
+use super::flows::{Flows, Supply};
+use super::senders::Sender;
+use super::settings::Scenario;
+use super::traffic::{Arrivals, Burst};
+
+/// What a traffic is made of.
+#[derive(Debug)]
+pub(crate) enum Kind {
+    Packets,
+    Flows(Flows),
+    /// A program and its arguments.
+    Command(Vec<String>),
+}
+
+/// A traffic that has passed its checks.
+#[derive(Debug)]
+pub(crate) struct Stream {
+    pub(crate) name: String,
+    pub(crate) kind: Kind,
+    /// `None` where each flow has its own.
+    pub(crate) class: Option<u8>,
+    /// IP bytes of each full packet.
+    pub(crate) size: usize,
+    /// IP bits per second of each sender while it is on, if anything arrives at a rate.
+    pub(crate) bps: Option<f64>,
+    pub(crate) arrivals: Arrivals,
+
+    pub(crate) burst: Option<Burst>,
+    pub(crate) start: Time,
+    /// When its running flows are given up, or never.
+    pub(crate) give_up: Time,
+    /// No later than the scenario's duration, or for a program the end of its drain.
+    pub(crate) stop: Time,
+    /// Those of packets are adapters. A list of flows has none.
+    pub(crate) senders: Vec<Sender>,
+}
+
+impl Stream {
+    pub(crate) fn is_packets(&self) -> bool {
+        matches!(self.kind, Kind::Packets)
+    }
+
+    pub(crate) fn flows(&self) -> Option<&Flows> {
+        if let Kind::Flows(flows) = &self.kind { Some(flows) } else { None }
+    }
+
+    /// Returns whether a workload starts the stream's flows while the run goes on.
+    pub(crate) fn has_workload(&self) -> bool {
+        self.flows().is_some_and(|flows| matches!(flows.supply, Supply::Workload(_)))
+    }
+
+    /// The mean nanoseconds between one sender's packets or flows.
+    pub(crate) fn gap(&self) -> Option<f64> {
+        let bytes =
+            self.flows().map_or(self.size as f64, |flows| flows.supply.mean_ip_bytes(self.size));
+        self.bps.map(|bps| bytes * 8e9 / bps)
+    }
+
+    /// The hosts that send.
+    pub(crate) fn source_count(&self) -> usize {
+        match self.flows().map(|flows| &flows.supply) {
+            Some(Supply::Listed(all)) => {
+                all.iter().map(|flow| flow.ends[0]).collect::<BTreeSet<_>>().len()
+            }
+            _ => self.senders.len(),
+        }
+    }
+
+    /// At most so many flows are to be expected.
+    pub(super) fn flow_count(&self) -> f64 {
+        match (self.flows().map(|flows| &flows.supply), self.gap()) {
+            (None, _) => 0.0,
+            (Some(Supply::Listed(all)), _) => all.len() as f64,
+            (_, gap) => {
+                self.senders.len() as f64
+                    * gap.map_or(1.0, |gap| (self.stop - self.start).as_nanos() as f64 / gap)
+            }
+        }
+    }
+
+    /// Why it may not do what was meant.
+    pub(super) fn doubt(&self, scenario: &Scenario) -> Option<String> {
+        let (span, end) = (self.stop - self.start, scenario.duration + scenario.drain_timeout);
+        let (supply, host_rate) =
+            (self.flows().map(|flows| &flows.supply), scenario.topology.host_rate?);
+        if self.source_count() == 0 {
+            return Some("sends nothing: no host has a living partner but itself".into());
+        } else if span == Time::ZERO {
+            return Some("sends nothing: it starts after the duration".into());
+        } else if let Some(Supply::Listed(all)) = supply
+            && let late @ 1.. = all.iter().filter(|flow| flow.start >= span).count()
+        {
+            let last = self.start + all.iter().map(|flow| flow.start).max()?;
+            return Some(format!(
+                "leaves out {late} of its {} flows: they start up to {last}, and it stops at {}; raise `duration`",
+                all.len(),
+                self.stop
+            ));
+        } else if let Some(largest) = supply
+            .filter(|_| self.give_up == Time::NEVER)
+            .map(Supply::largest)
+            .filter(|&largest| host_rate != Rate::UNLIMITED && host_rate.time_for(largest) > end)
+        {
+            return Some(format!(
+                "has flows of up to {}, which cannot finish: they send until `drain_timeout` is over",
+                Bytes::new(largest)
+            ));
+        }
+        let rate = Rate::bps(self.bps? as u64);
+        let senders = if self.is_packets() { 1 } else { self.senders.len() };
+        (self.gap()? > span.as_nanos() as f64 * senders as f64).then(|| {
+            format!(
+                "may send nothing: {rate} per second is too slow for one {}",
+                if self.is_packets() { "packet" } else { "flow" }
+            )
+        })
+    }
+}

@@ -1,0 +1,118 @@
+//! `[[traffic]]`, as it is written.
+
+use serde::de::{self, Deserializer};
+use serde::{Deserialize, Serialize};
+use xorfabric_control::Pattern;
+use xorfabric_proto::mechanism::Keys;
+use xorfabric_proto::{Bytes, Rate, Time};
+
+use super::flows;
+
+/// One `[[traffic]]`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a table")]
+pub(crate) struct Traffic {
+    /// What results call it.
+    pub(crate) name: String,
+    /// 0 to 7.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) class: Option<u8>,
+    /// When it starts.
+    #[serde(default)]
+    pub(super) start: Time,
+    /// When it stops, if before the end. Flows that are still running then are given up.
+    pub(super) stop: Option<Time>,
+    /// The sources.
+    #[schemars(with = "Option<Hosts>")]
+    #[serde(default, deserialize_with = "one_or_more", skip_serializing_if = "Option::is_none")]
+    pub(super) from: Option<Vec<String>>,
+    /// The destinations, over which each source spreads evenly.
+    #[schemars(with = "Option<Hosts>")]
+    #[serde(default, deserialize_with = "one_or_more", skip_serializing_if = "Option::is_none")]
+    pub(super) to: Option<Vec<String>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) pattern: Option<Pattern>,
+    /// The IP bits per second of each source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) rate: Option<Rate>,
+    /// Or that as a share of `topology.host_rate`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) load: Option<f64>,
+    /// The IP bytes of a packet.
+    #[serde(serialize_with = "size_as_number", skip_serializing_if = "Option::is_none")]
+    pub(super) size: Option<Bytes>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) arrivals: Option<Arrivals>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) burst: Option<Burst>,
+    /// Flows in place of packets.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) flows: Option<flows::Written>,
+    /// A registered workload that starts the flows: its `kind`, and its own keys.
+    #[schemars(with = "Option<serde_json::Map<String, serde_json::Value>>")]
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) workload: Option<Keys>,
+    /// What carries the flows: `reliable` (go-back-N), the kernel's `tcp`, or a registered transport.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) transport: Option<String>,
+    /// The kernel's congestion control, under TCP.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) congestion: Option<String>,
+    /// A program to run on each source, live only.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) command: Option<Program>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(
+    untagged,
+    expecting = "this is no command, expected a line for the shell, or a list of a program and its arguments"
+)]
+pub(super) enum Program {
+    Line(String),
+    Words(Vec<String>),
+}
+
+#[derive(
+    Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema,
+)]
+#[serde(rename_all = "kebab-case")]
+pub(crate) enum Arrivals {
+    #[default]
+    Constant,
+    Poisson,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(deny_unknown_fields, expecting = "a table such as { on = \"5ms\", off = \"20ms\" }")]
+pub(crate) struct Burst {
+    pub(crate) on: Time,
+    pub(crate) off: Time,
+}
+
+fn one_or_more<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<Vec<String>>, D::Error> {
+    let value = toml::Value::deserialize(deserializer)?;
+    let items = value.as_array().map_or(std::slice::from_ref(&value), |items| items);
+    let names: Option<_> = items.iter().map(|item| item.as_str().map(String::from)).collect();
+    let refusal =
+        || format!("`{value}` names no hosts, expected a host such as \"h0\", or a list of them");
+    names.map(Some).ok_or_else(|| de::Error::custom(refusal()))
+}
+
+fn size_as_number<S: serde::Serializer>(
+    size: &Option<Bytes>,
+    serializer: S,
+) -> Result<S::Ok, S::Error> {
+    size.map(Bytes::get).serialize(serializer)
+}
+
+/// A host such as "h0", or a list of them.
+#[derive(schemars::JsonSchema)]
+#[serde(untagged)]
+#[expect(dead_code, reason = "it only describes")]
+enum Hosts {
+    One(String),
+    Several(Vec<String>),
+}

@@ -1,0 +1,73 @@
+//! The daemon's hold on the processes that play hosts.
+
+use std::io;
+use std::time::Instant;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+use xorfabric_dataplane::machine_time;
+use xorfabric_deploy::Generator;
+use xorfabric_proto::HostId;
+
+use crate::Error;
+use crate::scenario::Bundle;
+use crate::traffic::{HostReport, TcpPart};
+
+/// What the daemon tells a traffic generator. Each command is answered by a `Result` whose error is text.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Command {
+    Prepare(Bundle),
+    /// Start the traffic at this time of the generator's clock.
+    Start(u64),
+    IsIdle,
+    Finish,
+}
+
+/// Those of one run. Dropping them ends it for them.
+pub(crate) struct Generators(Vec<Generator>);
+
+impl Generators {
+    /// Has all open their sockets for the case in `bundle`.
+    pub(crate) fn prepare(all: Vec<Generator>, bundle: &Bundle) -> Result<Self, Error> {
+        let mut generators = Self(all);
+        generators.ask::<()>(|_| Command::Prepare(bundle.clone())).map(|_| generators)
+    }
+
+    fn ask<T: DeserializeOwned>(
+        &mut self,
+        command: impl Fn(&Generator) -> Command,
+    ) -> Result<Vec<T>, Error> {
+        // One that cannot be told gives no answer either.
+        self.0.iter().for_each(|generator| drop(generator.sender.send(&command(generator))));
+        let answer = |generator: &mut Generator| {
+            let answer = generator
+                .receiver
+                .receive::<Result<T, String>>()
+                .and_then(|own| own.map_err(io::Error::other));
+            answer.map_err(|error| {
+                Error::failed(format!("on the machine of {}: {error}", generator.hosts[0]))
+            })
+        };
+        self.0.iter_mut().map(answer).collect()
+    }
+
+    pub(crate) fn clock_of(&self, host: HostId) -> String {
+        let generator = self.0.iter().find(|generator| generator.hosts.contains(&host));
+        generator.map(|generator| generator.clock.clone()).unwrap_or_default()
+    }
+
+    pub(crate) fn start(&mut self, at: Instant) -> Result<(), Error> {
+        let at = machine_time(at).as_nanos();
+        self.ask::<()>(|generator| Command::Start(at.saturating_add_signed(generator.lead)))
+            .map(drop)
+    }
+
+    /// Whether none has anything more to send.
+    pub(crate) fn are_idle(&mut self) -> Result<bool, Error> {
+        Ok(self.ask(|_| Command::IsIdle)?.into_iter().all(|is_idle: bool| is_idle))
+    }
+
+    pub(crate) fn finish(mut self) -> Result<Vec<(HostReport, TcpPart)>, Error> {
+        self.ask(|_| Command::Finish)
+    }
+}

@@ -1,0 +1,277 @@
+//! Running the workloads that react to their flows, in virtual time or beside a live fabric.
+
+use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
+use std::sync::mpsc::Receiver;
+use std::time::Instant;
+
+use xorfabric_dataplane::{FlowEvent, FlowSpec, LiveFabric, Recorder, StallLog};
+use xorfabric_proto::mechanism::Chosen;
+use xorfabric_proto::{FlowId, Rate, Time};
+
+use super::flows::{FlowBuilder, FlowList, FlowRecord};
+use super::tcp::Lateness;
+use crate::error::Error;
+use crate::scenario::{Case, MOST_FLOWS, Supply};
+use crate::workload::{Context, NewFlow, Workload};
+
+/// The longest that the thread of a live driver waits, before it looks whether the run is over.
+const LONGEST_WAIT: Time = Time::millis(10);
+
+/// A workload with an end of its own, such as the timing of a broadcast. Its run ends without a drain once it is done.
+/// It is the workload of the case's last stream.
+pub(crate) trait Application: Workload {
+    /// Returns the share of the work that is done.
+    fn progress(&self) -> f64;
+
+    fn is_done(&self) -> bool;
+}
+
+/// The workloads of one run that react to their flows.
+pub(crate) struct Driver<'a> {
+    case: &'a Case,
+    builder: FlowBuilder<'a>,
+    /// The number of the first flow of these workloads. The open-loop flows come before it.
+    first_id: usize,
+    flows: Vec<FlowRecord>,
+    running: Vec<Running>,
+    application: Option<&'a mut dyn Application>,
+    /// When [`Self::step`] has work, unless there is a flow event before.
+    pub(crate) deadline: Time,
+}
+
+struct Running {
+    stream: u16,
+    /// `None` for the application.
+    workload: Option<Box<dyn Workload>>,
+    has_started: bool,
+}
+
+/// What a live driver shares with the thread that runs the hosts.
+#[derive(Default)]
+pub(crate) struct Shared {
+    /// The bits of the application's progress.
+    progress: AtomicU64,
+    /// Whether the application is done, or the driver has failed.
+    pub(crate) is_done: AtomicBool,
+    is_stopping: AtomicBool,
+}
+
+impl Shared {
+    pub(crate) fn progress(&self) -> f64 {
+        f64::from_bits(self.progress.load(Relaxed))
+    }
+}
+
+impl<'a> Driver<'a> {
+    /// Builds the workloads of the case of `open_loop`.
+    pub(crate) fn new(
+        open_loop: &FlowList<'a>,
+        application: Option<&'a mut dyn Application>,
+    ) -> Result<Self, Error> {
+        let case = open_loop.case;
+        let mut running = Vec::new();
+        for (stream, own) in (0..).zip(&case.streams) {
+            if let Some(Supply::Workload(chosen)) = own.flows().map(|flows| &flows.supply) {
+                let build = |(chosen, info): &(Chosen, _)| {
+                    case.registry.workloads.build(&chosen.name, &mut chosen.keys.clone(), info)
+                };
+                let workload = chosen.as_deref().map(build).transpose().map_err(Error::failed)?;
+                running.push(Running { stream, workload, has_started: false });
+            }
+        }
+        let starts = running.iter().map(|own| case.streams[usize::from(own.stream)].start);
+        let deadline = starts.min().unwrap_or(Time::NEVER);
+        Ok(Self {
+            case,
+            builder: FlowBuilder::new(case),
+            first_id: open_loop.flows.len(),
+            flows: Vec::new(),
+            running,
+            application,
+            deadline,
+        })
+    }
+
+    pub(crate) fn is_empty(&self) -> bool {
+        self.running.is_empty()
+    }
+
+    pub(crate) fn application(&self) -> Option<&dyn Application> {
+        self.application.as_deref()
+    }
+
+    /// Returns the flows that the workloads have started, in the order of their numbers.
+    pub(crate) fn into_flows(self) -> Vec<FlowRecord> {
+        self.flows
+    }
+
+    /// Tells the workloads of these `events`, and runs their timers. Returns the flows that they have started.
+    pub(crate) fn step(
+        &mut self,
+        now: Time,
+        events: impl IntoIterator<Item = FlowEvent>,
+    ) -> Result<Vec<FlowSpec>, Error> {
+        let mut specs = Vec::new();
+        for event in events {
+            // An agent may claim any flow.
+            let flow = (event.flow.0 as usize)
+                .checked_sub(self.first_id)
+                .and_then(|index| self.flows.get(index));
+            if let Some(index) =
+                flow.and_then(|flow| self.running.iter().position(|own| own.stream == flow.stream))
+            {
+                self.call(index, now, &mut specs, |workload, context| {
+                    workload.on_flow_event(context, event)
+                })?;
+            }
+        }
+        self.deadline = Time::NEVER;
+        for index in 0..self.running.len() {
+            let stream = &self.case.streams[usize::from(self.running[index].stream)];
+            let mut timer = stream.start;
+            if now >= stream.start {
+                let has_started = std::mem::replace(&mut self.running[index].has_started, true);
+                self.call(index, now, &mut specs, |workload, context| {
+                    if !has_started {
+                        workload.start(context);
+                    }
+                    if workload.timer() <= now {
+                        workload.on_timer(context);
+                    }
+                    timer = workload.timer();
+                })?;
+            }
+            if timer <= now {
+                return Err(Error::failed(format!(
+                    "the workload of `{}` has left its timer in the past",
+                    stream.name
+                )));
+            } else if timer < stream.stop {
+                self.deadline = self.deadline.min(timer);
+            }
+        }
+        Ok(specs)
+    }
+
+    /// Lets `work` call one workload, and adds the flows that it starts to `specs`.
+    fn call(
+        &mut self,
+        index: usize,
+        now: Time,
+        specs: &mut Vec<FlowSpec>,
+        work: impl FnOnce(&mut dyn Workload, &mut Context),
+    ) -> Result<(), Error> {
+        let Self { case, builder, first_id, flows, running, application, .. } = self;
+        let Running { stream: number, workload, .. } = &mut running[index];
+        let stream = &case.streams[usize::from(*number)];
+        let mut refusal = None;
+        let mut add = |mut new: NewFlow| {
+            let id = FlowId((*first_id + flows.len()) as u32);
+            let earlier = new.after.map(|after| {
+                (after.0 as usize).checked_sub(*first_id).and_then(|index| flows.get(index))
+            });
+            let cause = match earlier {
+                _ if f64::from(id.0) >= MOST_FLOWS => {
+                    Some(format!("beyond the limit of {MOST_FLOWS} flows"))
+                }
+                Some(earlier)
+                    if earlier
+                        .is_none_or(|own| own.stream != *number || own.ends[0] != new.source) =>
+                {
+                    Some("after one that is not of the same workload and source".into())
+                }
+                _ => builder.refusal(&new),
+            };
+            if let Some(cause) = cause {
+                refusal.get_or_insert(cause);
+                return id;
+            }
+            new.rate.take_if(|rate| *rate == Rate::UNLIMITED);
+            let flow =
+                builder.build(*number, &new, earlier.flatten().map(|earlier| earlier.adapters[0]));
+            specs.push(FlowSpec {
+                rate: new.rate,
+                after: new.after,
+                patience: new.patience,
+                ..flow.spec(id, case)
+            });
+            flows.push(flow);
+            id
+        };
+        let context = &mut Context { now, stop: stream.stop, add: &mut add };
+        match (workload, application) {
+            (Some(workload), _) => work(&mut **workload, context),
+            (None, Some(application)) => work(&mut **application, context),
+            (None, None) => {}
+        }
+        refusal.map_or(Ok(()), |cause| {
+            Err(Error::failed(format!(
+                "the workload of `{}` has started a flow {cause}",
+                stream.name
+            )))
+        })
+    }
+
+    /// Runs the workloads on a thread of their own beside `work`, for a live `fabric` whose traffic begins at `start`.
+    /// Returns how late they reacted.
+    pub(crate) fn run_beside(
+        &mut self,
+        fabric: &LiveFabric,
+        start: Instant,
+        shared: &Shared,
+        work: impl FnOnce() -> Result<(), Error>,
+    ) -> Result<Lateness, Error> {
+        if self.is_empty() {
+            return work()
+                .map(|()| Lateness { lateness: Recorder::fine(), stalls: StallLog::default() });
+        }
+        let events = fabric.lock()?.flow_events();
+        std::thread::scope(|scope| {
+            let driver = std::thread::Builder::new().name("workloads".into()).spawn_scoped(
+                scope,
+                move || {
+                    std::thread::sleep(start.saturating_duration_since(Instant::now()));
+                    self.run_live(fabric, &events, shared)
+                        .inspect_err(|_| shared.is_done.store(true, Relaxed))
+                },
+            )?;
+            let worked = work();
+            shared.is_stopping.store(true, Relaxed);
+            let punctuality =
+                driver.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            worked.and(punctuality)
+        })
+    }
+
+    fn run_live(
+        &mut self,
+        fabric: &LiveFabric,
+        events: &Receiver<FlowEvent>,
+        shared: &Shared,
+    ) -> Result<Lateness, Error> {
+        // The default slack would make every timer 50 µs late.
+        let _ = rustix::thread::set_current_timer_slack(1.try_into().ok());
+        let now = || fabric.lock().map(|fabric| fabric.elapsed().unwrap_or_default());
+        let mut punctuality =
+            Lateness { lateness: Recorder::fine(), stalls: StallLog::recording() };
+        while !shared.is_stopping.load(Relaxed) {
+            let first = events.recv_timeout((self.deadline - now()?).min(LONGEST_WAIT).into()).ok();
+            let due = first.map_or(self.deadline, |event| event.at.min(self.deadline));
+            let batch: Vec<_> = first.into_iter().chain(events.try_iter()).collect();
+            let specs = self.step(now()?, batch)?;
+            if !specs.is_empty() {
+                fabric.lock()?.add_flows(specs);
+                let done = now()?;
+                punctuality.stalls.record(due, done);
+                if due >= self.case.scenario.warmup {
+                    punctuality.lateness.record((done - due).as_nanos());
+                }
+            }
+            if let Some(application) = self.application() {
+                shared.progress.store(application.progress().to_bits(), Relaxed);
+                shared.is_done.store(application.is_done(), Relaxed);
+            }
+        }
+        Ok(punctuality)
+    }
+}

@@ -1,0 +1,37 @@
+//! The sampling intervals of a run.
+
+use xorfabric_proto::Time;
+
+use crate::scenario::Case;
+
+/// Intervals times links, which the engine keeps until the run ends.
+const MOST_RECORDS: usize = 1 << 21;
+
+/// How a run's `duration` is cut up.
+#[derive(Clone, Copy)]
+pub(crate) struct Intervals {
+    pub(crate) length: Time,
+    pub(crate) count: usize,
+}
+
+impl Intervals {
+    pub(crate) const NONE: Self = Self { length: Time::NEVER, count: 0 };
+
+    pub(crate) fn of(case: &Case) -> Self {
+        let (duration, most) =
+            (case.scenario.duration, MOST_RECORDS / (2 * case.plan.link_count()).max(1));
+        match case.scenario.report.intervals.min(most).min(duration.as_nanos() as usize) {
+            0 => Self::NONE,
+            count => Self { length: duration / count as u64, count },
+        }
+    }
+
+    /// Adds `bytes` that came at `now` to the `sums` of each interval.
+    #[inline]
+    pub(crate) fn add(self, sums: &mut Vec<u64>, now: Time, bytes: u64) {
+        sums.resize(self.count, 0);
+        if let Some(sum) = sums.get_mut((now.as_nanos() / self.length.as_nanos()) as usize) {
+            *sum += bytes;
+        }
+    }
+}

@@ -1,0 +1,260 @@
+//! The packets of reliable flows, which adapters make themselves. They are UDP to RoCE's port.
+//!
+//! ```text
+//! IP | UDP | the common header | the transport's header | payload, or an ACK's congestion feedback
+//! ```
+//!
+//! The common header is the adapter's. It names the flow apart from the UDP source port, which is the ECMP entropy.
+
+use zerocopy::network_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
+
+use super::ip::{self, Packet, UDP_LEN};
+use super::udp::Datagram;
+use crate::random::mix;
+use crate::{FlowId, Time};
+
+/// The UDP destination port of all packets of flows.
+pub const PORT: u16 = 4791;
+/// The first byte of the common header. The packets of version 1 started with their kind, 0 to 4.
+pub const VERSION: u8 = 0x20;
+/// The bytes before the transport's header, from the IP header on.
+pub const COMMON_LEN: usize = Datagram::LEN + size_of::<Raw>();
+/// The bytes before the payload under go-back-N. Loads and ideal FCTs count these for every transport.
+pub const HEADERS_LEN: usize = COMMON_LEN + 5;
+/// The longest header that a transport may have.
+pub const LONGEST_TRANSPORT_HEADER: usize = 128;
+/// The most transports that one fabric can have.
+pub const MOST_TRANSPORTS: usize = 16;
+
+/// The timestamp has 48 bits of nanoseconds, which wrap after 78 hours.
+const TIMESTAMP_MASK: u64 = (1 << 48) - 1;
+
+/// What a packet of a flow is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// Payload from the sender.
+    Data,
+    /// Payload for which congestion control wants an ACK.
+    DataAsking,
+    /// The headers of a data packet whose payload a router has cut off.
+    Trimmed,
+    /// A message of the transport from the sender, such as a probe.
+    ToReceiver,
+    /// A message of the transport from the receiver that answers no data packet, such as a grant.
+    ToSender,
+    /// The receiver's answer to a data packet. It echoes that packet's timestamp.
+    Ack,
+    /// An ACK that also echoes an ECN mark. Under DCQCN it is the CNP.
+    MarkedAck,
+}
+
+impl Kind {
+    const ALL: [Self; 7] = [
+        Self::Data,
+        Self::DataAsking,
+        Self::Trimmed,
+        Self::ToReceiver,
+        Self::ToSender,
+        Self::Ack,
+        Self::MarkedAck,
+    ];
+
+    /// Returns whether the packet carries payload.
+    #[inline]
+    pub fn is_data(self) -> bool {
+        matches!(self, Self::Data | Self::DataAsking)
+    }
+
+    /// Returns whether the packet goes from the flow's receiver to its sender.
+    #[inline]
+    pub fn is_for_sender(self) -> bool {
+        matches!(self, Self::ToSender | Self::Ack | Self::MarkedAck)
+    }
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
+#[repr(C)]
+struct Raw {
+    version: u8,
+    /// The kind in the high four bits, and the transport's number in the low four.
+    kind: u8,
+    transport_header_len: u8,
+    label: U16,
+    flow: U32,
+    serial: U32,
+    timestamp: [u8; 6],
+}
+
+/// The headers that follow UDP.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Header<'a> {
+    /// What the packet is.
+    pub kind: Kind,
+    /// The number of the flow's transport in the fabric's tables.
+    pub transport: u8,
+    /// The number of the traffic for which the packet is counted.
+    pub label: u16,
+    /// The packet's flow.
+    pub flow: FlowId,
+    /// The count of the flow's data packets so far, retransmissions included. It serves only measurement.
+    pub serial: u32,
+    /// When the data packet left its adapter, in wrapping nanoseconds. See [`Self::age`].
+    pub timestamp: u64,
+    /// The transport's own header.
+    pub transport_header: &'a [u8],
+}
+
+impl<'a> Header<'a> {
+    /// Returns the headers of a flow's packet, and the bytes that follow them.
+    #[inline]
+    pub fn parse(packet: &Packet<'a>) -> Option<(Self, &'a [u8])> {
+        packet.ports().filter(|&(_, to)| to == PORT && packet.protocol() == ip::UDP)?;
+        Self::parse_udp_payload(packet.payload().get(UDP_LEN..)?)
+    }
+
+    /// Like [`Self::parse`], for the bytes that follow the UDP header.
+    #[inline]
+    pub fn parse_udp_payload(bytes: &'a [u8]) -> Option<(Self, &'a [u8])> {
+        let (raw, rest) =
+            Raw::ref_from_prefix(bytes).ok().filter(|(raw, _)| raw.version == VERSION)?;
+        let (transport_header, rest) = rest.split_at_checked(raw.transport_header_len.into())?;
+        let [a, b, c, d, e, f] = raw.timestamp;
+        let header = Self {
+            kind: *Kind::ALL.get(usize::from(raw.kind >> 4))?,
+            transport: raw.kind & 15,
+            label: raw.label.get(),
+            flow: FlowId(raw.flow.get()),
+            serial: raw.serial.get(),
+            timestamp: u64::from_be_bytes([0, 0, a, b, c, d, e, f]),
+            transport_header,
+        };
+        Some((header, rest))
+    }
+
+    /// Returns the bytes of all headers, from the IP header on.
+    #[inline]
+    pub fn packet_headers_len(&self) -> usize {
+        COMMON_LEN + self.transport_header.len()
+    }
+
+    /// Returns the time from the timestamp until `now`.
+    #[inline]
+    pub fn age(&self, now: Time) -> Time {
+        Time::nanos(now.as_nanos().wrapping_sub(self.timestamp) & TIMESTAMP_MASK)
+    }
+
+    /// Writes all headers of `packet`, and returns the bytes that follow them.
+    #[inline]
+    pub fn emit<'p>(&self, datagram: Datagram, packet: &'p mut [u8]) -> &'p mut [u8] {
+        datagram.emit(packet);
+        let [_, _, timestamp @ ..] = self.timestamp.to_be_bytes();
+        let raw = Raw {
+            version: VERSION,
+            kind: (self.kind as u8) << 4 | self.transport,
+            transport_header_len: self.transport_header.len() as u8,
+            label: self.label.into(),
+            flow: self.flow.0.into(),
+            serial: self.serial.into(),
+            timestamp,
+        };
+        let (headers, rest) = packet.split_at_mut(self.packet_headers_len());
+        headers[Datagram::LEN..COMMON_LEN].copy_from_slice(raw.as_bytes());
+        headers[COMMON_LEN..].copy_from_slice(self.transport_header);
+        rest
+    }
+
+    /// Returns the word of payload for each index. It follows from the header, so a receiver can check every byte.
+    #[inline]
+    fn filler(&self) -> impl Fn(usize) -> [u8; 8] + use<> {
+        let packet = u64::from(self.flow.0) << 32 | u64::from(self.serial);
+        let key = mix(self.timestamp & TIMESTAMP_MASK, packet);
+        move |index| key.wrapping_add(index as u64).to_le_bytes()
+    }
+
+    /// Writes the `payload` that belongs to this header.
+    #[inline]
+    pub fn fill(&self, payload: &mut [u8]) {
+        let filler = self.filler();
+        let (words, tail) = payload.as_chunks_mut();
+        words.iter_mut().enumerate().for_each(|(index, word)| *word = filler(index));
+        tail.copy_from_slice(&filler(words.len())[..tail.len()]);
+    }
+
+    /// Returns whether `payload` is what [`Self::fill`] wrote.
+    #[inline]
+    pub fn is_intact(&self, payload: &[u8]) -> bool {
+        let filler = self.filler();
+        let (words, tail) = payload.as_chunks();
+        let differs = |(index, word): (usize, &[u8; 8])| {
+            u64::from_ne_bytes(*word) ^ u64::from_ne_bytes(filler(index))
+        };
+        words.iter().enumerate().map(differs).fold(0, |all, one| all | one) == 0
+            && *tail == filler(words.len())[..tail.len()]
+    }
+}
+
+/// Cuts the payload off a data packet, whose own UDP header starts at `udp_at`, behind any INT and shims.
+/// Returns the packet's new length, or `None` if it is no data packet of a flow.
+pub fn trim(packet: &mut [u8], udp_at: usize) -> Option<usize> {
+    let (header, _) = Header::parse_udp_payload(packet.get(udp_at + UDP_LEN..)?)?;
+    let len = udp_at + UDP_LEN + size_of::<Raw>() + header.transport_header.len();
+    let kind = header.kind.is_data().then_some((Kind::Trimmed as u8) << 4 | header.transport)?;
+    let has_int = udp_at > ip::Shape::with(packet[0], |shape| shape.len)
+        && Packet::parse(packet)?.protocol() == ip::UDP;
+    packet[udp_at + UDP_LEN + 1] = kind;
+    ip::Shape::with(packet[0], |shape| {
+        shape.refit(packet, len, None);
+        for at in [udp_at].into_iter().chain(has_int.then_some(shape.len)) {
+            packet[at + 4..at + 6].copy_from_slice(&((len - at) as u16).to_be_bytes());
+        }
+    });
+    Some(len)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HEADER: Header = Header {
+        kind: Kind::DataAsking,
+        transport: 3,
+        label: 2,
+        flow: FlowId(3),
+        serial: 5,
+        timestamp: 6,
+        transport_header: &[7, 8],
+    };
+
+    fn packet() -> Vec<u8> {
+        let mut packet = vec![0; HEADER.packet_headers_len() + 21];
+        let datagram = Datagram { source: (1, 10_000), destination: (2, PORT), class: 3, ttl: 64 };
+        HEADER.fill(HEADER.emit(datagram, &mut packet));
+        packet
+    }
+
+    #[test]
+    fn any_wrong_byte_of_the_payload_is_found() {
+        let packet = packet();
+        assert_eq!(
+            packet[28..49],
+            [0x20, 0x13, 2, 0, 2, 0, 0, 0, 3, 0, 0, 0, 5, 0, 0, 0, 0, 0, 6, 7, 8]
+        );
+        let (read, payload) = Header::parse(&Packet::parse(&packet).unwrap()).unwrap();
+        assert!(read == HEADER && payload.len() == 21 && read.is_intact(payload));
+        for at in 0..payload.len() {
+            let mut damaged = payload.to_vec();
+            damaged[at] ^= 4;
+            assert!(!read.is_intact(&damaged));
+        }
+    }
+
+    #[test]
+    fn a_trimmed_packet_keeps_its_headers_and_is_not_trimmed_again() {
+        let mut packet = packet();
+        assert_eq!(trim(&mut packet, 20), Some(49));
+        let read = Header::parse(&Packet::parse(&packet).unwrap());
+        assert_eq!(read, Some((Header { kind: Kind::Trimmed, ..HEADER }, &[][..])));
+        assert_eq!(trim(&mut packet, 20), None);
+    }
+}
