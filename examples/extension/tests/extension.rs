@@ -118,3 +118,22 @@ mod live {
         }
     }
 }
+
+#[test]
+fn the_manual_shows_the_code_as_it_is() {
+    let words = |text: &str| {
+        Vec::from_iter(text.split_whitespace().filter(|word| *word != "//!")).join(" ")
+    };
+    let sources = [
+        include_str!("../src/main.rs"),
+        include_str!("../src/pull.rs"),
+        include_str!("../src/queries.rs"),
+        include_str!("../src/trim.rs"),
+        include_str!("../../../src/lib.rs"),
+    ];
+    let sources = words(&sources.concat());
+    for block in include_str!("../../../docs/extending.md").split("```rust").skip(1) {
+        let (code, _) = block.split_once("```").unwrap();
+        assert!(sources.contains(&words(code)), "{code}");
+    }
+}
