@@ -1,5 +1,5 @@
 -- Wireshark dissector for xorfabric: INT-MD (P4.org 2.1), its telemetry reports (2.0), the frames under
--- EtherType 0x88B5, the shims of repair and rate control, and the packets of generated traffic.
+-- EtherType 0x88B5, the shims of repair, order and rate control, reliable flows, and generated traffic.
 --
 --   xorfabric dissector > ~/.local/lib/wireshark/plugins/xorfabric.lua
 --   tshark -X lua_script:xorfabric.lua -r FILE
@@ -10,7 +10,7 @@ local ip, data = Dissector.get("ip"), Dissector.get("data")
 -- A protocol, and a function that declares a field of it: name, label, bytes, and perhaps names of values and a mask.
 local function protocol(name, title)
   local proto = Proto(name, title)
-  local types = { ftypes.UINT8, ftypes.UINT16, ftypes.UINT24, ftypes.UINT32, [5] = ftypes.UINT64, [8] = ftypes.UINT64 }
+  local types = { ftypes.UINT8, ftypes.UINT16, ftypes.UINT24, ftypes.UINT32, [5] = ftypes.UINT64, [6] = ftypes.UINT64, [8] = ftypes.UINT64 }
   local function field(key, label, bytes, names, mask)
     local made = bytes and ProtoField.new(label, name .. "." .. key, types[bytes], names, base.DEC, mask)
       or ProtoField.bytes(name .. "." .. key, label)
@@ -224,12 +224,12 @@ local X = {
   orphans = field("orphans", "Groups that lost their coded frame", 1),
   asks = field("asks", "Asks for an answer", 1, nil, 0x01),
   deaf = field("deaf", "Hears nothing", 1, nil, 0x02),
-  has_card = field("has_card", "Has a card", 1, nil, 0x04),
+  has_card = field("has_card", "Has an identity", 1, nil, 0x04),
   accepts = field("accepts", "Accepts the receiver", 1, nil, 0x08),
   router = field("card.router", "Router", 2),
   fabric = field("card.fabric", "Hash of the tables"),
-  life = field("card.life", "Sender's life"),
-  knows = field("card.knows", "Receiver's life"),
+  life = field("card.life", "Sender's incarnation"),
+  knows = field("card.knows", "Receiver's incarnation"),
   lanes = field("lanes", "Lanes", 1),
   limit = field("credit.limit", "May have sent (bytes)", 4),
   sent = field("credit.sent", "Has sent (bytes)", 4),
@@ -366,49 +366,86 @@ dissect(order, function(from, info, tree)
   inner(from, number, info, tree)
 end)
 
+-- Declares the fields of the measurement that follows an ACK or a CNP, and returns the function that reads it.
+local function measurement(field)
+  local delay = field("queueing_delay", "Queueing delay (ns)", 4)
+  local link = { field("link.router", "Router", 2), field("link.port", "Port", 2), field("link.queue_bytes", "Queue depth (bytes)", 4) }
+  return function(from)
+    from:read(delay)
+    while from:left() > 0 do
+      from:group("Link", 16, function(one)
+        read_all(one, link)
+        read_all(one, meter)
+      end)
+    end
+  end
+end
+
 local rate, field = protocol("xorfabric_rate", "xorfabric rate control")
 local C = {
   flow = field("flow", "Flow's hash", 2),
   feedback = field("feedback", "Is feedback", 1, nil, 0x80),
-  signal = field("signal", "Asks for feedback, or tells of a mark", 1, nil, 0x40),
-  alone = field("alone", "The flow has its own rate", 1, nil, 0x20),
+  signal = field("signal", "Asks for an ACK, or echoes an ECN mark", 1, nil, 0x40),
   ecn = field("ecn", "Original ECN", 1, nil, 0x03),
   protocol = field("protocol", "Original protocol", 1),
-  deviation = field("deviation", "Deviation (ns)", 4),
-  flow_number = field("flow_number", "Flow", 4),
 }
 local ticket = { field("host", "Host", 2), field("ttl", "TTL as it left", 1), field("stamp", "When it left (ns)", 5), field("sequence", "Bytes sent", 4) }
-local link = { field("link.router", "Router", 2), field("link.port", "Port", 2), field("link.queue_bytes", "Queue depth (bytes)", 4) }
+local read_rate_measurement = measurement(field)
 
 dissect(rate, function(from, info, tree)
   from:read(C.flow)
-  local flags, number = from:read(C.feedback, C.signal, C.alone, C.ecn), from:read(C.protocol)
+  local flags, number = from:read(C.feedback, C.signal, C.ecn), from:read(C.protocol)
   read_all(from, ticket)
   if flags < 0x80 then return inner(from, number, info, tree) end
-  info.cols.info = "Feedback"
-  from:read(bits(flags, 5, 1) == 1 and C.flow_number or C.deviation)
-  while from:left() > 0 do
-    from:group("Link", 16, function(one)
-      read_all(one, link)
-      read_all(one, meter)
-    end)
-  end
+  info.cols.info = bits(flags, 6, 1) == 1 and "ACK with ECN echo (CNP)" or "ACK"
+  read_rate_measurement(from)
 end)
 
 -- Generated traffic. Its ports are other protocols' too, so all else is left to those.
 
-local flow, field = protocol("xorfabric_flow", "xorfabric reliable transport")
-local flow_kinds = { [0] = "Data", "Data that asks", "Acknowledgement", "Gap", "Probe" }
-local flow_kind, flow_payload = field("kind", "Kind", 1, flow_kinds), field("payload", "Payload")
-local flow_header = {
-  field("pass", "Times gone back", 1), field("traffic", "Traffic", 2), field("flow", "Flow", 4),
-  field("sequence", "Sequence number", 4), field("serial", "Serial number", 4), field("sent", "When it left (ns)", 8),
+local flow, field = protocol("xorfabric_flow", "xorfabric reliable flow")
+local FLOW_VERSION, GO_BACK_N, ACK, MARKED_ACK = 0x20, 0, 5, 6
+local flow_kinds = {
+  [0] = "Data", "Data that asks for an ACK", "Trimmed", "Message to the receiver", "Message to the sender", "ACK", "ACK with ECN echo (CNP)",
 }
+local opcodes = { [0] = "Data", "Data that asks for an ACK", "ACK", "NAK", "Probe", "Last data" }
+local F = {
+  version = field("version", "Version", 1),
+  kind = field("kind", "Kind", 1, flow_kinds, 0xf0),
+  transport = field("transport", "Transport", 1, { [GO_BACK_N] = "Go-back-N" }, 0x0f),
+  header_length = field("header_length", "Length of the transport's header", 1),
+  traffic = field("traffic", "Traffic", 2),
+  flow = field("flow", "Flow", 4),
+  serial = field("serial", "Serial number", 4),
+  sent = field("sent", "When the data left (ns)", 6),
+  header = field("header", "Transport's header"),
+  opcode = field("opcode", "Opcode", 1, opcodes, 0xe0),
+  pass = field("pass", "Times gone back", 1, nil, 0x1f),
+  sequence = field("sequence", "Sequence number (PSN)", 4),
+  payload = field("payload", "Payload"),
+}
+local read_flow_measurement = measurement(field)
 
 dissect(flow, function(from, info)
-  info.cols.info = flow_kinds[from:read(flow_kind)] or "Unknown"
-  read_all(from, flow_header)
-  from:bytes(flow_payload, from:left())
+  from:read(F.version)
+  local both, header_length = from:read(F.kind, F.transport), from:read(F.header_length)
+  local kind, transport = bits(both, 4, 4), bits(both, 0, 4)
+  from:read(F.traffic)
+  info.cols.info = string.format("Flow %d: %s", from:read(F.flow), flow_kinds[kind] or "Unknown")
+  read_all(from, { F.serial, F.sent })
+  if transport == GO_BACK_N then
+    from:group("Go-back-N", header_length, function(header)
+      local opcode = bits(header:read(F.opcode, F.pass), 5, 3)
+      info.cols.info:append(string.format(" [%s, PSN %d]", opcodes[opcode] or "Unknown", header:read(F.sequence)))
+    end)
+  else
+    from:bytes(F.header, header_length)
+  end
+  if (kind == ACK or kind == MARKED_ACK) and from:left() > 0 then
+    read_flow_measurement(from)
+  else
+    from:bytes(F.payload, from:left())
+  end
 end)
 
 local probe, field = protocol("xorfabric_traffic", "xorfabric traffic")
@@ -425,7 +462,8 @@ local chooser, earlier = Proto("xorfabric_udp", "xorfabric's UDP"), {}
 
 function chooser.dissector(tvb, info, tree)
   local is_between_hosts = tostring(info.src):find("^198%.18%.") and tostring(info.dst):find("^198%.18%.")
-  local chosen = is_between_hosts and (info.dst_port == 4791 and flow or info.src_port >= 10000 and info.dst_port == info.src_port + 10000 and probe)
+  local is_flow = info.dst_port == 4791 and tvb:len() > 0 and tvb(0, 1):uint() == FLOW_VERSION
+  local chosen = is_between_hosts and (is_flow and flow or info.src_port >= 10000 and info.dst_port == info.src_port + 10000 and probe)
   local next = chosen and chosen.dissector or info.dst_port == int.prefs.port and int.dissector or earlier[info.match_uint]
   return next and next:call(tvb, info, tree) or 0
 end

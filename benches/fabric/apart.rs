@@ -1,4 +1,5 @@
-//! A process for each router: what that costs in fidelity, and how soon traffic is back after one is killed.
+//! Multi-process mode, with a process for each router: its cost in fidelity, and how soon traffic is
+//! back after a router is killed.
 
 use std::process::Stdio;
 use std::thread::sleep;
@@ -11,7 +12,7 @@ use crate::support::{Ended, hot_spot_figures, number, runs, total};
 use crate::{ROUNDS, Target, report};
 
 const PROCESSES: [&str; 2] = ["shared", "per-router"];
-/// Before each run. For some seconds after many processes have ended, the machine stalls whatever comes next.
+/// The pause before each run. For some seconds after many processes have ended, the machine stalls whatever comes next.
 const REST: Duration = Duration::from_secs(10);
 const PING_MS: f64 = 2.0;
 
@@ -47,7 +48,7 @@ pub(crate) fn run() {
     report("Killed on the way: pings lost", rounds.map(|round| round[1]), 0, Target::None);
 }
 
-/// Kills r1 while h0 pings h2 through it.
+/// Kills r1 while h0 pings h2 through it. Returns the longest gap between replies in ms, and the number of pings lost.
 fn kill_between(fabric: &Fabric) -> [f64; 2] {
     let router =
         Pid::from_raw(fabric.status()["pids"]["engine"][1].as_i64().unwrap() as i32).unwrap();

@@ -1,4 +1,5 @@
-//! 256 kB on the grid, live from each of its 12 roots: what knowing the levels gains, and how right the timing is.
+//! Broadcasts 256 kB on the grid, live from each of its 12 roots, to measure the gain of multilevel trees and the
+//! accuracy of the timing.
 
 use serde_json::Value;
 

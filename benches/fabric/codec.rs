@@ -29,7 +29,7 @@ type InitTables = unsafe extern "C" fn(c_int, c_int, *const u8, *mut u8);
 type Encode =
     unsafe extern "C" fn(c_int, c_int, c_int, *const u8, *const *const u8, *const *mut u8);
 
-/// It is loaded here, so that nothing else needs it to build.
+/// Returns the address of the ISA-L symbol `name`. The library is loaded at run time, so the build does not need it.
 fn symbol(name: &CStr) -> *mut c_void {
     // SAFETY: both names end in a zero, and the library is never unloaded.
     let found = unsafe {
@@ -41,7 +41,7 @@ fn symbol(name: &CStr) -> *mut c_void {
     found
 }
 
-/// Our factors, row by row: what the sums are of a packet that is a single 1.
+/// Returns our codec's coefficients, row by row. Each is found as the sum for a packet that is the single byte 1.
 fn factors() -> Vec<u8> {
     let factor = |index: usize| {
         let mut sums = Sums::new(1);
@@ -66,7 +66,7 @@ pub(crate) fn run() {
     };
     let (sources, outputs) =
         (packets.each_ref().map(|p| p.as_ptr()), rows.each_mut().map(|r| r.0.as_mut_ptr()));
-    // SAFETY: it reads and writes `LEN` bytes of each packet and row, which nothing else touches meanwhile.
+    // SAFETY: `encode` reads and writes `LEN` bytes of each packet and row, which nothing else touches meanwhile.
     let mut theirs = || unsafe {
         encode(
             LEN as c_int,

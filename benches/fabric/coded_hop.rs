@@ -1,9 +1,8 @@
 //! What a hop costs with no I/O, when nearly every packet is coded and when none is.
 //!
-//! A stream crosses a chain of routers in virtual time. A hop costs the difference between a chain of
-//! five routers and one of a single router, over four. Coded links have a quarter of the plain ones'
-//! rate, and three paths around each. Those have one router or two, and the difference is what it costs
-//! such a router to pass recovery packets on.
+//! A stream crosses a chain of routers in virtual time. A hop costs the difference between a chain of five routers and
+//! one of a single router, over four. Coded links have a quarter of the plain ones' rate, and three paths around each.
+//! The paths have one router or two, and the difference is what it costs such a router to pass recovery packets on.
 
 use std::time::Instant;
 
@@ -58,7 +57,7 @@ impl Chain {
             [0, 1].map(|host| (address::of_host(HostId::new(host)).to_bits(), 7));
         let mut packet = vec![7; len];
         Datagram { source, destination, ttl: 64, ..Default::default() }.emit(&mut packet);
-        // With all headers, that is a little less than four slow links carry.
+        // With all headers, this rate is a little less than four slow links carry.
         let gap = Time::nanos((len as u64 + 150) * 22);
         let fabric = Simulation::new(
             &tables,
@@ -70,7 +69,7 @@ impl Chain {
         Self { fabric, packet, gap, sent: 0 }
     }
 
-    /// The nanoseconds that each packet of one more turn takes.
+    /// Runs one more turn, and returns the nanoseconds per packet.
     fn turn(&mut self) -> f64 {
         let started = Instant::now();
         for _ in 0..PACKETS_PER_TURN {
@@ -91,7 +90,7 @@ pub(crate) fn run() {
     let mut all = LENS.map(|len| {
         cases().map(|&(shape, drain)| Chain::new(shape, drain, len)).collect::<Vec<_>>()
     });
-    // Both lengths take turns too, so that they meet the same machine.
+    // Both lengths take turns too, so that they see the same machine speed.
     let rounds = [(); ROUNDS].map(|()| {
         let mut sums = [[0.0; 6]; LENS.len()];
         for _ in 0..TURNS {

@@ -12,7 +12,7 @@ fn rounds<const N: usize>(arguments: &str) -> Vec<[Value; N]> {
     all
 }
 
-/// In each round, a figure of one `side` over that of the first.
+/// Returns, for each round, the figure at `path` of run `side` divided by that of the first run.
 fn ratios<const N: usize>(
     rounds: &[[Value; N]],
     side: usize,
@@ -55,7 +55,7 @@ pub(crate) fn incast() {
     say_faithful(&all);
 }
 
-/// `tree-saturation`, 200 times as slow.
+/// Compares the rate control algorithms on `tree-saturation`, slowed down 200 times.
 pub(crate) fn rate_control() {
     let all = rounds::<5>(
         "tree-saturation --set topology.rate=50M --set topology.delay=200us --set duration=4s --set warmup=1s \

@@ -1,7 +1,7 @@
 //! A router with no I/O, on frames of 64 bytes.
 //!
 //! The time covers the engine's queue of events, the router, and freeing each frame. Copying frames
-//! into the pool stands for a socket, and is left out, but for a batch of one: there, reading the
+//! into the pool stands for a socket, and is left out, except with a batch of one: there, reading the
 //! clock around it would cost more.
 
 use std::hint::black_box;
@@ -22,7 +22,7 @@ const PFC: &str = "flow_control.kind = 'pfc'";
 
 struct Case {
     harness: RouterHarness,
-    /// All of one length, one after another.
+    /// The input frames, concatenated. Each has `len` bytes.
     frames: Vec<u8>,
     len: usize,
     batch: usize,
@@ -67,7 +67,7 @@ pub(crate) fn run() {
         ("A batch of one", Case { batch: 1, ..Case::new([""; 3], "", &plain) }, Target::None),
     ];
     let mut round = |_| {
-        // The clock is taken on both sides of each case, and the faster one counts against us.
+        // The clock rate is measured before and after each case, and the higher rate counts against us.
         let one = |case: &mut (_, Case, _)| {
             let (before, seconds) = (clock_rate(), case.1.seconds_a_packet());
             let rate = before.max(clock_rate());
@@ -104,7 +104,7 @@ fn v6() -> Vec<Vec<u8>> {
 }
 
 impl Case {
-    /// A router with these keys at the top and on its two ports, and these further `routes`.
+    /// Builds a router whose file has these keys at the top and on its two ports, and these further `routes`.
     fn new([top, input, output]: [&str; 3], routes: &str, frames: &[Vec<u8>]) -> Self {
         let file: RouterFile = toml::from_str(&format!(
             "{top}\nneighbor = [{{ address = '198.18.1.2', mac = '04:00:00:00:00:02' }},\
@@ -120,7 +120,7 @@ impl Case {
         Self { harness, frames: frames.concat(), len: frames[0].len(), batch: LONGEST_BURST }
     }
 
-    /// What it makes of its frames, addressed as they were.
+    /// Returns the frames that the router forwards for the case's input, with their original destination MAC.
     fn output(mut self) -> Vec<Vec<u8>> {
         let mut frames = Vec::new();
         self.harness.send(0, self.frames.chunks(self.len));
@@ -143,8 +143,8 @@ impl Case {
     }
 }
 
-/// Cycles a second. A virtual machine has no counter for them, and its nominal clock may be far
-/// below the real one. So this times a chain of operations that take one cycle each.
+/// Returns the core's cycles per second. A virtual machine has no cycle counter, and its nominal clock may be far below
+/// the real one. So this function times a chain of operations that take one cycle each.
 fn clock_rate() -> f64 {
     const STEPS: u32 = 1 << 20;
     let chain = |_| {

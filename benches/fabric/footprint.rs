@@ -7,7 +7,7 @@ use crate::fabric::Fabric;
 use crate::support::xorfabric;
 use crate::{BACKENDS, ROUNDS, Target, cpu_seconds, report};
 
-/// The kernel frees a namespace some time after its last user has gone.
+/// The wait before each measurement. The kernel frees a namespace some time after its last user has gone.
 const SETTLE: Duration = Duration::from_secs(3);
 const IDLE: Duration = Duration::from_secs(3);
 
@@ -44,7 +44,7 @@ fn measure(backend: &str) -> [f64; 3] {
     [start_time, memory, 100.0 * (busy() - before) / IDLE.as_secs_f64()]
 }
 
-/// The machine's free memory, with the free pages that each core keeps at hand.
+/// Returns the machine's free memory in bytes, including the free pages in each core's cache.
 fn free_bytes() -> f64 {
     let zones = std::fs::read_to_string("/proc/zoneinfo").unwrap();
     let pages = zones

@@ -19,19 +19,19 @@ use crate::{ROUNDS, Target, last_core, pin, report, routes};
 
 const CIRCLING: u64 = 64;
 const TURNS: usize = 12;
-/// Each turn starts with a warm-up.
+/// The warm-up with which each turn starts.
 const WARM_UP: Duration = Duration::from_millis(20);
 const MEASURED: Duration = Duration::from_millis(80);
 const LOOK_EVERY: Duration = Duration::from_millis(2);
 
 #[derive(Clone, Copy, PartialEq)]
 enum Forwarder {
-    /// With this size of burst: its default, or ours.
+    /// DPDK's testpmd with this burst size, which is its default or ours.
     Testpmd(usize),
-    /// With this mode of XDP: its default, or ours.
+    /// Open vSwitch with this XDP mode, which is its default or ours.
     OpenVswitch(&'static str),
     Ours,
-    /// With PFC, and as INT's source and sink, so that it adds, stamps and strips every frame.
+    /// Our router with PFC, and as INT source and sink, so that it adds, stamps and strips INT on every frame.
     Loaded,
     ManyRoutes,
 }
@@ -94,7 +94,7 @@ fn config(forwarder: Forwarder, backend: &str) -> String {
     )
 }
 
-/// For each loop, millions of frames a second.
+/// Runs one round, and returns each loop's forwarding rate in Mpps.
 fn round(loops: &mut [Loop]) -> Vec<f64> {
     let mut sums = vec![0.0; loops.len()];
     for _ in 0..TURNS {
@@ -138,12 +138,12 @@ impl Loop {
         };
         let (wire, before) = (Wire::open(&netns, "out0", false), netns.inside(crossings));
         let mut feeder = Feeder { wire, targets, len, expire: router.is_some(), before, fed: 0 };
-        // Their TTLs run out one by one: one in every 255 crossings of the veth.
+        // The frames' TTLs run out one by one: one in every 255 crossings of the veth.
         (0..CIRCLING).for_each(|number| feeder.feed(255 - 4 * number as u8));
         Self { forwarder, process, router, _peer: peer, feeder, netns }
     }
 
-    /// Millions of frames a second.
+    /// Lets the forwarder run for one turn, and returns its rate in Mpps.
     fn turn(&mut self) -> f64 {
         kill_process(self.process, Signal::CONT).unwrap();
         let rate = self.netns.inside(|| self.feeder.watch());
@@ -152,7 +152,7 @@ impl Loop {
         rate
     }
 
-    /// Our router must have forwarded every frame until its TTL ran out, and none of them twice.
+    /// Asserts that our router forwarded every frame until its TTL ran out, and no frame twice.
     fn check(self) {
         kill_process(self.process, Signal::CONT).unwrap();
         let Some(router) = self.router else { return };
@@ -173,7 +173,7 @@ struct Feeder {
     len: usize,
     /// Whether frames lose TTL, and so must be replaced.
     expire: bool,
-    /// The crossings before the first frame.
+    /// The veth's count of crossings before the first frame was fed.
     before: u64,
     fed: u64,
 }
@@ -186,7 +186,7 @@ impl Feeder {
         self.fed += 1;
     }
 
-    /// Keeps the frames circling for one turn, and gives the millions that are forwarded a second.
+    /// Keeps the frames circling for one turn, and returns the forwarding rate in Mpps.
     fn watch(&mut self) -> f64 {
         // On another core, feeding would take some of the kernel's work off the forwarder.
         pin(last_core());
@@ -208,7 +208,7 @@ impl Feeder {
     }
 }
 
-/// The frames that `in0` has received, by the kernel's count.
+/// Returns the number of frames that `in0` has received, by the kernel's count.
 fn crossings() -> u64 {
     let table = std::fs::read_to_string("/proc/thread-self/net/dev").unwrap();
     let row = table.lines().find_map(|line| line.trim().strip_prefix("in0:")).unwrap();

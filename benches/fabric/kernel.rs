@@ -1,4 +1,4 @@
-//! Beside the kernel's own routing: TCP through five routers, and ping through one.
+//! Comparisons with the kernel's own routing: TCP through five routers, and ping through one.
 
 use std::process::Stdio;
 
@@ -10,8 +10,8 @@ use crate::{ROUNDS, Target, last_core, report};
 const IPERF3: &str = "--time 3 --congestion cubic";
 const PINGS: usize = 1000;
 
-/// Two hosts with so many `routers` between them. Link n has the network 198.18.n.0/24, and its
-/// ends are 1 and 2. If the routers are not the `kernel`'s, they are left without addresses.
+/// Returns the namespaces of two hosts and the `routers` routers between them. Link n has the network 198.18.n.0/24,
+/// and its ends are 1 and 2. Unless `kernel` is true, the routers are left without addresses.
 fn chain(routers: usize, kernel: bool) -> Vec<Netns> {
     let nodes: Vec<_> = (0..routers + 2).map(|_| Netns::new(false)).collect();
     (0..=routers).for_each(|link| nodes[link].join("right", &nodes[link + 1], "left", ""));
@@ -27,7 +27,7 @@ fn chain(routers: usize, kernel: bool) -> Vec<Netns> {
     nodes
 }
 
-/// Stock iperf3 across a k=4 fat-tree, and across five of the kernel's routers with all offloads.
+/// Measures stock iperf3 across a k=4 fat-tree, and across five of the kernel's routers with all offloads.
 pub(crate) fn throughput() {
     let nodes = chain(5, true);
     let kernel = || {
@@ -58,7 +58,7 @@ pub(crate) fn throughput() {
     report("Memory wiring and offload, times the kernel", ratios, 2, Target::AtLeast(0.4));
 }
 
-/// Round trips through one router, one every 2 ms.
+/// Measures the RTT through one router, with one ping every 2 ms.
 pub(crate) fn ping() {
     let variants = [
         ("the kernel", None),

@@ -80,7 +80,7 @@ fn main() {
     }
 }
 
-/// What a figure must be.
+/// The target that the median of a figure must meet.
 #[derive(Clone, Copy)]
 enum Target {
     None,
@@ -104,7 +104,7 @@ fn report(figure: &str, samples: impl IntoIterator<Item = f64>, decimals: usize,
     );
 }
 
-/// The core on which forwarders run.
+/// Returns the core on which forwarders run.
 fn last_core() -> usize {
     let allowed = sched_getaffinity(Some(rustix::process::getpid())).unwrap();
     (0..CpuSet::MAX_CPU).rfind(|&core| allowed.is_set(core)).unwrap()
@@ -117,7 +117,7 @@ fn pin(core: usize) {
     sched_setaffinity(None, &only).unwrap();
 }
 
-/// The time for which the threads of the process with this id have run.
+/// Returns the CPU seconds that the threads of the process with this id have used.
 fn cpu_seconds(process: &serde_json::Value) -> f64 {
     let threads = std::fs::read_dir(format!("/proc/{process}/task")).unwrap();
     let stats = threads

@@ -8,7 +8,7 @@ use crate::fabric::Fabric;
 use crate::support::{Ended, finish, number};
 use crate::{ROUNDS, Target, report};
 
-/// Each case has a fabric, the far host, and a link on the way there.
+/// The cases, each with a name, a fabric, the far host, and a link on the path to that host.
 const CASES: [(&str, &str, &str, [&str; 2]); 3] = [
     ("pfnf", "hotspot --set routing.algorithm=pfnf", "h2", ["r1", "r2"]),
     ("up-down", "hotspot --set routing.algorithm=up-down", "h2", ["r1", "r2"]),
@@ -40,7 +40,8 @@ pub(crate) fn run() {
     }
 }
 
-/// The outage as the fabric reports it, as pings see it, and as the time that TCP's bytes are short of.
+/// Injects and repairs one `fault`. Returns the outage in ms: as the fabric reports it, as the longest gap in pings,
+/// and as the transfer time that TCP has lost.
 fn measure(fabric: &Fabric, far: &str, [a, b]: [&str; 2], fault: &str) -> [f64; 3] {
     let flags = "--time 2 --congestion cubic --parallel 4";
     let rate = |report| number(&report, "end.sum_received.bits_per_second");

@@ -12,9 +12,9 @@ use crate::netns::{Netns, Process};
 /// Where `scripts/bench` unpacks Open vSwitch. Installing it would start a service.
 const OVS: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/peers");
 
-/// It ends when this is dropped.
+/// A running forwarder that we are compared with. Its processes end when this value is dropped.
 pub(crate) struct Peer {
-    /// The one that forwards comes first.
+    /// The peer's processes. The process that forwards comes first.
     processes: Vec<Process>,
     _folder: Option<TempDir>,
 }
@@ -25,7 +25,7 @@ impl Peer {
     }
 }
 
-/// DPDK's testpmd with its driver for `backend`, and this size of `burst`.
+/// Starts DPDK's testpmd with its driver for `backend`, and this size of `burst`.
 pub(crate) fn testpmd(netns: &Netns, backend: &str, burst: usize, core: usize) -> Peer {
     let mut command = netns.service(&format!(
         "dpdk-testpmd --no-pci --no-huge -m 512 --no-shconf --no-telemetry --lcores 0@{core},1@{core} \
@@ -36,7 +36,7 @@ pub(crate) fn testpmd(netns: &Netns, backend: &str, burst: usize, core: usize) -
     Peer { processes: vec![process], _folder: None }
 }
 
-/// Open vSwitch in user space, with one rule. It listens on Unix sockets in a folder of its own.
+/// Starts Open vSwitch in user space, with one rule. It listens on Unix sockets in a folder of its own.
 pub(crate) fn open_vswitch(netns: &Netns, xdp_mode: &str, core: usize) -> Peer {
     let folder = TempDir::new().unwrap();
     let at = folder.path().display();

@@ -8,8 +8,8 @@ use xorfabric_proto::random::Rng;
 
 const COUNT: usize = 100_000;
 
-/// The `[[route]]` entries, all via 198.18.1.2, and an address within each, shuffled. They are random
-/// prefixes below 100.0.0.0: half of them /24, and the others from /16 to /32.
+/// Returns the `[[route]]` entries, all via 198.18.1.2, and an address within each, shuffled. The prefixes are random
+/// and below 100.0.0.0: half of them /24, and the others from /16 to /32.
 pub(crate) fn many() -> (String, Vec<Ipv4Addr>) {
     let (mut rng, mut seen) = (Rng::new(1, "routes", 0), BTreeSet::new());
     let (mut entries, mut addresses) = (String::new(), Vec::new());

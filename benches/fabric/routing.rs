@@ -1,4 +1,4 @@
-//! What each algorithm carries on the 8×8 torus, in virtual time; and what large tables cost.
+//! The load that each routing algorithm carries on the 8×8 torus in virtual time, and the cost of large tables.
 
 use std::process::Stdio;
 use std::time::Instant;
@@ -10,13 +10,13 @@ use crate::{ROUNDS, Target, report};
 
 const SEEDS: u64 = 3;
 
-/// What is delivered of `load`, and what is offered, each in bits per second.
+/// Returns the delivered and the offered rate at `load`, each in bits per second.
 fn rates(arguments: &str, load: f64) -> [f64; 2] {
     let [run] = runs(&format!("torus-load --sim {arguments} --set traffic.all.load={load}"));
     [total(&run, "throughput_bps"), total(&run, "offered") * 1500.0 * 8.0 / 0.02]
 }
 
-/// The highest load of which 97% is carried, to a hundredth, by bisection.
+/// Returns the highest load of which 97% is carried, to a hundredth, by bisection.
 fn highest_load(arguments: &str) -> f64 {
     let (mut carried, mut not) = (0, 101);
     while not - carried > 1 {
@@ -27,7 +27,7 @@ fn highest_load(arguments: &str) -> f64 {
     f64::from(carried) / 100.0
 }
 
-/// `--set` for a twentieth of the links of a square torus, rounded up.
+/// Returns a `--set` argument that fails a twentieth of the links of a square torus, rounded up.
 fn dead_links(side: usize, seed: u64) -> String {
     let count = side * side;
     let onward = |r: usize| [(r, r / side * side + (r + 1) % side), (r, (r + side) % count)];
@@ -87,7 +87,7 @@ pub(crate) fn tables() {
     }
 }
 
-/// The seconds that `check` takes, and the most megabytes that it was seen to have held.
+/// Returns the seconds that `check` takes, and its highest observed memory in megabytes.
 fn check(arguments: &str) -> (f64, f64) {
     let mut command = command(&format!("check torus-load --set traffic=[] {arguments}"));
     let (started, mut child, mut peak) =

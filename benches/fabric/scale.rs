@@ -30,7 +30,7 @@ fn compare(name: &str, round: impl Fn() -> [f64; 2]) {
     report(&format!("{name}: k=8, times k=4"), ratios, 2, Target::AtMost(1.3));
 }
 
-/// The engine's time for each hop, while one TCP stream through five routers keeps it busy.
+/// Returns the engine's CPU seconds per hop, while one TCP stream through five routers keeps it busy.
 fn live(fabric: &Fabric, k: usize) -> f64 {
     let read = || {
         let status = fabric.status();
@@ -42,7 +42,7 @@ fn live(fabric: &Fabric, k: usize) -> f64 {
     (after.0 - before.0) / (after.1 - before.1)
 }
 
-/// The whole run's time for each hop, while 16 hosts each send to one in the next pod.
+/// Returns the whole run's seconds per hop, while 16 hosts each send to one in the next pod.
 fn simulated(k: usize) -> f64 {
     let (hosts, mut file) = (k.pow(3) / 4, tempfile::NamedTempFile::new().unwrap());
     writeln!(file, "duration = '8s'\ntopology = {{ kind = 'fat-tree', k = {k} }}").unwrap();

@@ -6,10 +6,10 @@ use std::time::Instant;
 use crate::support::{BINARY, finish, number};
 use crate::{ROUNDS, Target, report};
 
-/// `scripts/bench` builds it from `pod_shift.cc`.
+/// The path of the ns-3 program, which `scripts/bench` builds from `pod_shift.cc`.
 const NS3: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/peers/pod-shift");
 
-/// The seconds, the packet hops and the peak megabytes of a whole `xorfabric run`.
+/// Returns the seconds, the packet hops and the peak megabytes of a whole `xorfabric run`.
 fn simulate(arguments: &str) -> [f64; 3] {
     let mut command = Command::new("time");
     command

@@ -1,4 +1,4 @@
-//! Whether the marks of live runs can be trusted: the demo, many times over, against its simulation.
+//! Checks whether live runs mark their noisy percentiles correctly, by comparing many demos with the demo's simulation.
 
 use serde_json::Value;
 

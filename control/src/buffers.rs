@@ -11,10 +11,10 @@ use xorfabric_proto::{Bytes, Invalid, Lane, Rate, Time};
 use crate::usual::{Usual, if_uniform};
 
 pub(crate) const DEFAULT_BUFFER: Bytes = Bytes::new(256_000);
-/// A lone lane then takes two thirds of a pool.
+/// The default alpha of dynamic thresholds. With it, a lone lane takes two thirds of a pool.
 const DEFAULT_ALPHA: f64 = 2.0;
 const ALPHAS: std::ops::RangeInclusive<f64> = 0.01..=64.0;
-/// Counts of credit have 32 bits, and must be compared across their wrapping.
+/// The most credit that a lane may have. Credit counters have 32 bits, and must be compared across wrap-around.
 const MOST_CREDIT: Bytes = Bytes::new(1_000_000_000);
 
 pub(crate) fn has_credits(common: &Common) -> bool {
@@ -41,7 +41,7 @@ pub(crate) fn set_fabric_thresholds(
             "flow_control.sharing is `static`, since `xoff` or `xon` fixes the thresholds".into(),
         );
     }
-    // A lane that resumes at half its share must not run dry before its sender hears of it.
+    // A lane that resumes at half its share must not run dry before its sender learns of the resume.
     let common = common.clone();
     let packet = Bytes::new(common.host_mtu as u64);
     let enough = |link: &Link| {
@@ -70,7 +70,7 @@ pub(crate) fn set_fabric_thresholds(
     Ok(of_usual)
 }
 
-/// Fills in `settings` for one port, and returns its buffers. A `buffer` that is not given is at least `enough`.
+/// Fills in `settings` for one port, and returns the port's buffers. A `buffer` that is not given is at least `enough`.
 pub(crate) fn thresholds(
     settings: &mut FlowControl,
     common: &Common,
@@ -116,7 +116,8 @@ pub(crate) fn thresholds(
     Ok(Buffers { buffer, xoff, xon, pooling })
 }
 
-/// How the lossless lanes would share what they have, if each brings an equal `part`. One alone has all.
+/// Returns how the lossless lanes share a pool, if each contributes an equal `part` of the buffer. Returns `None` if
+/// sharing is static or fewer than two lanes are lossless.
 fn pooling(
     settings: &mut FlowControl,
     common: &Common,
@@ -150,7 +151,7 @@ fn pooling(
     Ok(Some(Pooling { lanes, reserve, pool, share: (alpha / (1.0 + alpha) * 65_536.0) as u16 }))
 }
 
-/// Returns the BDP of a link: the bytes that its delay there and back holds, or 0 if it is not paced.
+/// Returns the BDP of `link` in bytes, from its round-trip delay, or 0 if its rate is unlimited.
 pub(crate) fn bdp(link: &Link) -> Bytes {
     if link.rate == Rate::UNLIMITED {
         return Bytes::default();
@@ -209,7 +210,8 @@ pub(crate) fn set_headroom(tables: &mut Tables) {
     }
 }
 
-/// Returns what else may come over `link` if each router is a process: a full ring, and what each end replays after a stall.
+/// Returns the extra bytes that may arrive over `link` in multi-process mode: a full ring, and what
+/// each end replays after a stall.
 fn stall_headroom(common: &Common, link: &Link) -> Bytes {
     common.ring.zip(common.live).map_or(Bytes::default(), |(ring, lag)| {
         Bytes::new((ring * common.max_frame()) as u64)
@@ -217,7 +219,7 @@ fn stall_headroom(common: &Common, link: &Link) -> Bytes {
     })
 }
 
-/// The most that arrives on a lane from the moment it crosses `xoff`.
+/// Returns the most bytes that can arrive on a lane after it crosses `xoff`.
 fn in_flight(common: &Common, port: &PortTable, handover_delay: Time) -> Bytes {
     let link = &port.link;
     let frame = common.max_frame();
@@ -230,14 +232,14 @@ fn in_flight(common: &Common, port: &PortTable, handover_delay: Time) -> Bytes {
     link.top_rate(frame).bytes_in(round_trip) + frames
 }
 
-/// What the lossless lanes of one port may hold together, without their headroom.
+/// Returns the bytes that the lossless lanes of one port may hold together, without their headroom.
 pub(crate) fn shared(common: &Common, port: &PortTable) -> Bytes {
     let lanes = common.lossless.iter().count() as u64;
     let Buffers { xoff, pooling, .. } = port.buffers;
     pooling.map_or(xoff * lanes, |pooling| pooling.reserve * lanes + pooling.pool)
 }
 
-/// The most bytes of frames that all routers together can hold.
+/// Returns the most bytes of frames that all routers together can hold.
 pub(crate) fn total(tables: &Tables) -> Bytes {
     let common = &tables.common;
     let lossless = common.lossless.iter().count() as u64;

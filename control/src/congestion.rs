@@ -18,7 +18,7 @@ use crate::usual::{Usual, if_uniform, resolve_keys};
 const TARGET_FRAMES: u64 = 4;
 const ROUND_TRIPS: std::ops::RangeInclusive<u32> = 2..=1000;
 const USUAL_ROUND_TRIPS: u32 = 4;
-/// Checks the settings of rate control, and switches on the INT or the marks that it and F-PFC need.
+/// Checks the settings of rate control, and switches on the INT or ECN marking that rate control and F-PFC need.
 pub(crate) fn choose_rate_control(
     settings: &mut Settings,
     tables: &mut Tables,
@@ -153,7 +153,7 @@ pub(crate) fn set(
     let has_pool = tables.ports().any(|port| port.buffers.pooling.is_some());
     let has_storm = tables.faults.iter().any(|fault| fault.action == Condition::PauseStorm);
     let common = &mut tables.common;
-    // A neighbour must be able to vouch for a pause before that is taken for a storm.
+    // A neighbour must have time to confirm a pause before the watchdog takes the pause for a storm.
     common.watchdog = watchdog(written.watchdog, round_trip.unwrap_or_default() * 2)?;
     if has_storm && common.lossless.is_empty() {
         warnings.push("no class is lossless, so a pause storm stops nothing".into());
@@ -209,7 +209,7 @@ pub(crate) fn set(
     Ok(())
 }
 
-/// The watchdog's time, which must not be below the `shortest`.
+/// Returns the PFC watchdog's timeout, or `None` if the watchdog is off. A timeout below `shortest` is an error.
 pub(crate) fn watchdog(written: Watchdog, shortest: Time) -> Result<Option<Time>, Invalid> {
     match written {
         Watchdog::After(time) if time < shortest => {

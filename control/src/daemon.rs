@@ -16,16 +16,16 @@ use xorfabric_proto::table::Tables;
 
 use crate::{Plan, find_node};
 
-/// The route of all tables.
+/// The HTTP route that returns all tables.
 pub const TABLES: &str = "/v1/tables";
-/// The route that answers a [`Report`] with new tables.
+/// The HTTP route that takes a [`Report`] and returns new tables.
 pub const UPDATE: &str = "/v1/update";
-/// The route of the most routers on any path.
+/// The HTTP route that returns the largest number of routers on any path.
 pub const LONGEST_PATH: &str = "/v1/longest-path";
 
 type Shared = State<Arc<Plan>>;
 
-/// The routes that tell of `plan`.
+/// Returns the HTTP API that serves `plan`.
 pub fn api(plan: Arc<Plan>) -> Router {
     Router::new()
         .route("/v1/settings", get(async |plan: Shared| Json(&plan.settings).into_response()))

@@ -1,14 +1,15 @@
-//! `[[fault]]`: from what is written to what an engine plays, and the states that it reaches.
+//! Turns `[[fault]]` entries into the script that an engine runs, and finds the states that the script reaches.
 
 use xorfabric_proto::faults::{Condition, Conditions, Fault, Links, Target};
 use xorfabric_proto::{Invalid, Time, settings};
 
 use crate::topology::Topology;
 
-/// Each state gets its own tables and proof before anything runs.
+/// The most `[[fault]]` entries. The limit exists because each state gets its own tables and proof
+/// before anything runs.
 const MOST_FAULTS: usize = 10_000;
 
-/// The faults in the order of their times. Those of one time keep the file's.
+/// Returns the faults sorted by time. Faults with the same time keep the order of the file.
 pub(crate) fn script(
     written: &[settings::Fault],
     topology: &Topology,
@@ -52,7 +53,8 @@ fn target(key: &str, fault: &settings::Fault, topology: &Topology) -> Result<Tar
     }
 }
 
-/// Returns a warning if, during the run, a host loses one of several links. What uses that link does not move to another.
+/// Returns a warning if, during the run, a host loses one of several links. The flows on that link do
+/// not move to another.
 pub(crate) fn stranded_flows(states: &[(Time, Links)], topology: &Topology) -> Option<String> {
     let owners = topology.owners();
     let has_several = |owner| owners.iter().filter(|&&other| other == owner).count() > 1;
@@ -63,8 +65,8 @@ pub(crate) fn stranded_flows(states: &[(Time, Links)], topology: &Topology) -> O
     Some(format!("a fault takes a link from {host}, and its flows do not move to its other links"))
 }
 
-/// Each set of failed links that `script` leads to, with when it first does. The first is that of
-/// time zero.
+/// Returns each set of failed links that `script` leads to, with the time at which it first occurs. The first set is
+/// the state at time zero.
 pub(crate) fn states(script: &[Fault], topology: &Topology) -> Vec<(Time, Links)> {
     let (mut conditions, mut states) = (Conditions::default(), Vec::new());
     if script.first().is_none_or(|first| first.at > Time::ZERO) {

@@ -1,4 +1,4 @@
-//! From a scenario's settings to proven tables, and the daemon that hands them out.
+//! The control plane: turns a scenario's settings into proven tables, and serves them from a daemon.
 //!
 //! [`Plan::new`] names the stages. Nothing here touches a packet. The daemon is the HTTP routes of [`daemon::api`].
 
@@ -45,7 +45,7 @@ pub(crate) mod testing {
 
     use crate::Plan;
 
-    /// The settings of a fabric whose `[topology]` has these keys.
+    /// Returns the settings of a fabric whose `[topology]` has these keys.
     pub(crate) fn settings(topology: &str) -> Settings {
         let topology: toml::Value = format!("{{ {topology} }}").parse().unwrap();
         Settings { topology: topology.try_into().unwrap(), ..Default::default() }

@@ -1,4 +1,4 @@
-//! Routers that are processes of their own: how much waits for each in the kernel, and for how long one may stall.
+//! Multi-process mode: the size of each router's kernel ring, and how long a router's process may stall.
 //!
 //! Nothing stops a neighbour's clock while a router stalls. So all that is sent meanwhile must fit the ring, and all
 //! that fits the ring must fit the headroom.
@@ -11,19 +11,19 @@ use xorfabric_proto::{Invalid, Time};
 use crate::buffers;
 
 const MOST_ROUTERS: usize = 1024;
-/// A quarter of a second of full-size packets at 100 Mbit/s.
+/// The default ring size in frames: a quarter of a second of full-size packets at 100 Mbit/s.
 const USUAL_RING: usize = 2048;
-/// A larger one is taken only if it is asked for.
+/// The largest default ring size in frames. A larger ring is used only if `engine.ring` asks for it.
 const LARGEST_USUAL_RING: usize = 16_384;
-/// Slots for hellos, pauses, credits and acknowledgements.
+/// The ring slots that are kept for hellos, pauses, credits and ACKs.
 const CONTROL_SLOTS: usize = LONGEST_BURST;
 
-/// For how long the process of a router may stop.
+/// How long the process of a router may stall without losing packets.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Stall {
-    /// So that no full-size packet is lost that has entered the fabric on a lossless class.
+    /// The longest stall that loses no full-size packet which has entered the fabric on a lossless class.
     pub fabric: Time,
-    /// So that none is lost that its own hosts send at their links' rates, either.
+    /// The longest stall that also loses no such packet which the router's own hosts send at line rate.
     pub hosts: Time,
 }
 
@@ -62,13 +62,13 @@ pub(crate) fn set(settings: &mut Settings, tables: &mut Tables) -> Result<(), In
     Ok(())
 }
 
-/// The most frames of `len` bytes that a sender can have credit for, if all its classes need that.
+/// Returns the most frames of `len` bytes that a sender can have credit for, or `None` unless all classes use credits.
 fn credited_frames(common: &Common, port: &PortTable, len: usize) -> Option<usize> {
     (buffers::has_credits(common) && common.lanes.data() == common.lossless)
         .then(|| buffers::shared(common, port).get() as usize / len)
 }
 
-/// `None` unless the routers are apart, and some class is lossless.
+/// Returns how long a router may stall, or `None` unless the fabric is multi-process and some class is lossless.
 pub(crate) fn stall(tables: &Tables) -> Option<Stall> {
     let common = &tables.common;
     let (ring, hellos) = common.ring.zip(common.hellos).filter(|_| !common.lossless.is_empty())?;
@@ -76,8 +76,8 @@ pub(crate) fn stall(tables: &Tables) -> Option<Stall> {
     let to_fill =
         |link: Link| link.nominal_rate().time_for(ethernet::wire_len(frame) * slots as u64);
 
-    // A sender stops when its credit is spent, or when it suspects the link. Its last word from the other end may
-    // have come two intervals before the stall.
+    // A sender stops when its credit is spent, or when it suspects the link. Its last frame from the other end may have
+    // come two intervals before the stall.
     let is_credit_held =
         |port| credited_frames(common, port, frame).is_some_and(|frames| frames <= slots);
     let suspicion = hellos.interval * (u64::from(hellos.misses) + 2);

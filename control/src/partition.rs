@@ -1,10 +1,10 @@
 //! Splitting a fabric's routers evenly among threads, so that few links cross between them.
 //!
-//! It halves recursively, and improves each cut by the method of Fiduccia and Mattheyses.
+//! The routers are bisected recursively, and each cut is improved by the method of Fiduccia and Mattheyses.
 
 use xorfabric_proto::table::RouterTable;
 
-/// Cuts that are grown from different routers, besides the one that follows their numbers.
+/// The number of initial cuts that are grown from different routers, besides the cut that follows their numbers.
 const STARTS: usize = 8;
 
 /// Sets each router's thread. There must be no more `threads` than routers.
@@ -28,7 +28,7 @@ fn split(routers: &mut [RouterTable], members: Vec<usize>, threads: std::ops::Ra
     split(routers, side(false).collect(), middle..threads.end);
 }
 
-/// For each node, whether it is among the `size` that are split off.
+/// Returns, for each node, whether it is among the `size` nodes that are split off.
 fn bisect(graph: &[Vec<usize>], size: usize) -> Vec<bool> {
     let nodes = 0..graph.len();
     let alone = |start| nodes.clone().map(|node| node == start).collect::<Vec<_>>();
@@ -46,8 +46,8 @@ fn bisect(graph: &[Vec<usize>], size: usize) -> Vec<bool> {
     improved.min_by_key(|cut| cut.0).unwrap_or_default().1
 }
 
-/// Moves every node once at most, always the most gainful on the side that has too many. Gives the
-/// smallest cut on the way that had the right `size`.
+/// Moves every node at most once, always the node with the highest gain on the side that has too many. Returns the
+/// smallest cut of the right `size` that the pass met: its number of links, and each node's side.
 fn pass(graph: &[Vec<usize>], mut sides: Vec<bool>, size: usize) -> (isize, Vec<bool>) {
     let crossing = |sides: &[bool], node: usize| {
         graph[node].iter().filter(|&&other| sides[other] != sides[node]).count() as isize

@@ -11,14 +11,14 @@ use xorfabric_proto::{NodeId, PortId, RouterId};
 
 use crate::decoding;
 
-/// The ways from one node to another.
+/// The paths from one node to another.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Paths {
-    /// How many sequences of nodes there are. Beyond 64 bits, it stays at the largest number.
+    /// The number of paths, counted as sequences of nodes. The count saturates at `u64::MAX`.
     pub path_count: u64,
-    /// The first of them. Those that need no escape lane come first.
+    /// The first paths, up to the number that was asked for. Paths that need no escape lane come first.
     pub paths: Vec<Path>,
-    /// The stretches of those that can be drained by coding, and the ways around each.
+    /// The spans of the listed paths that coding can drain, each with its decoding paths.
     pub decoding_paths: Vec<Detours>,
 }
 
@@ -27,29 +27,29 @@ pub struct Paths {
 pub struct Detours {
     /// The routers that a coded frame passes, from its encoder to its decoder.
     pub span: Vec<NodeId>,
-    /// The same for each path.
+    /// For each decoding path, the routers that it passes from the encoder to the decoder.
     pub paths: Vec<Vec<NodeId>>,
 }
 
-/// One way from a node to another.
+/// One path from a node to another.
 #[derive(Clone, Debug, Serialize)]
 pub struct Path {
-    /// Its nodes, with both ends.
+    /// The nodes of the path, including both ends.
     pub nodes: Vec<NodeId>,
-    /// One for each link between them.
+    /// One step for each link of the path.
     pub steps: Vec<Step>,
 }
 
-/// The routing lanes on which a packet can take one link of a path.
+/// The routing lanes (virtual channels) on which a packet can take one link of a path.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Step {
-    /// Those that it may choose.
+    /// The lanes that a packet may choose freely.
     pub lanes: BTreeSet<u8>,
-    /// Those that it takes only if the others are blocked.
+    /// The lanes that a packet takes only if the others are blocked.
     pub escape_lanes: BTreeSet<u8>,
 }
 
-/// A router, the port by which a packet came there, and the lanes on which it can have.
+/// A router, the port by which a packet arrived there, and the lanes on which it can have arrived.
 type Place = (RouterId, PortId, BTreeSet<u8>);
 
 pub(crate) fn between(
@@ -83,7 +83,7 @@ pub(crate) fn between(
     found
 }
 
-/// Those of all spans that start with one `step` of `path`, and that its packets can ride.
+/// Returns the decoding paths of each span that starts at one `step` of `path` and that the path's packets can follow.
 fn detours(tables: &Tables, path: &Path, step: usize) -> Vec<Detours> {
     let Some(router) = path.nodes[step].router() else { return Vec::new() };
     let nodes = |links: &[RouterPort]| {
@@ -117,7 +117,7 @@ struct Search<'a> {
 }
 
 impl Search<'_> {
-    /// Each next node, how a packet gets there, and where it then is unless that is a host.
+    /// Returns each next node, the step to it, and the packet's place there, which is `None` at a host.
     fn onward(&self, (at, port, lanes): &Place) -> Vec<(NodeId, Step, Option<Place>)> {
         let (router, mut steps) = (&self.tables.routers[at.index()], BTreeMap::<_, Step>::new());
         for &lane in lanes {
@@ -147,7 +147,7 @@ impl Search<'_> {
         } else if let Some(&count) = self.counts.get(place) {
             return count;
         }
-        // Tables that circle have no path that way.
+        // A routing loop that comes back to this place counts as no path.
         self.counts.insert(place.clone(), 0);
         let counts = self
             .onward(place)
@@ -164,7 +164,7 @@ impl Search<'_> {
             return all.push(path.clone());
         }
         for (node, step, next) in self.onward(place) {
-            // No TTL is enough for a longer one.
+            // No TTL is enough for a longer path.
             if all.len() >= most || path.steps.len() > u8::MAX.into() {
                 return;
             }

@@ -1,4 +1,4 @@
-//! From settings to tables.
+//! Planning: the stages that turn settings into tables.
 
 use std::sync::Arc;
 
@@ -24,14 +24,14 @@ use crate::{
     steering, timers, unused,
 };
 
-/// From what every IPv4 host must accept (RFC 791) to the usual jumbo frame.
+/// The allowed MTUs in bytes, from what every IPv4 host must accept (RFC 791) to the usual jumbo frame.
 const MTUS: std::ops::RangeInclusive<u64> = 576..=9000;
 pub(crate) const USUAL_TTL: u8 = 64;
-/// Paths around faults are seldom more than this many times as long as those that are known.
+/// Paths around faults are seldom more than this many times as long as the longest known path.
 const DETOUR_FACTOR: usize = 3;
-/// INT has room for paths of this many times the longest without faults.
+/// INT has room for paths that are this many times as long as the longest path without faults.
 const INT_DETOUR_FACTOR: usize = 2;
-/// The packets that a frame of 64 kB is cut into, with their headers.
+/// The total bytes, with headers, of the packets that an offloaded frame of 64 kB is segmented into.
 const LONGEST_OFFLOADED: Bytes = Bytes::new(80_000);
 
 /// A fabric that is ready to run.
@@ -39,17 +39,17 @@ const LONGEST_OFFLOADED: Bytes = Bytes::new(80_000);
 pub struct Plan {
     /// The settings, with every default filled in.
     pub settings: Resolved<Settings>,
-    /// What each node is told.
+    /// The tables that the nodes install.
     pub tables: Tables,
-    /// What the tables do to packets, in the worst of the states that the faults reach.
+    /// The proof's findings on deadlock and reachability, in the worst of the states that the faults reach.
     pub proof: Proof,
-    /// When the first state begins whose tables have the proof's cycle.
+    /// The start time of the first state whose tables have the cycle in `proof`.
     pub cycle_from: Time,
-    /// The number of those states.
+    /// The number of states (sets of failed links) that the faults reach.
     pub state_count: usize,
     /// Settings that were accepted, but may not do what was meant.
     pub warnings: Vec<String>,
-    /// Which hosts are near each other. Broadcast trees are built from it.
+    /// The levels that say which hosts are near each other. Broadcast trees are built from them.
     pub levels: Levels,
     /// The links that have failed in each state, from the start on.
     states: Vec<Links>,
@@ -117,7 +117,7 @@ impl Plan {
         timers::set(&mut settings, &mut tables, &usual, &mut warnings)?;
         multi_process::set(&mut settings, &mut tables)?;
         let frame_time = usual.router_link.frame_time(tables.common.host_mtu);
-        // The delay that coding and repair may each add, unless that is given.
+        // The default for the delay that coding and repair may each add.
         let budget = frame_time * 16 + usual.router_link.delay * 8;
         let atlas = decoding::set(
             &mut settings.coding,
@@ -151,7 +151,7 @@ impl Plan {
         })
     }
 
-    /// The daemon's answer to a change in the health of links.
+    /// Returns the table update with which the daemon responds to a `report` of failed and suspected links.
     pub fn update(&self, report: &Report) -> Result<Update, Invalid> {
         for (key, links) in [("down", &report.down), ("suspected", &report.suspected)]
             .into_iter()
@@ -174,8 +174,8 @@ impl Plan {
         Ok(update)
     }
 
-    /// Audits the room that coding has reserved, in every state that the faults reach. `None` if
-    /// nothing is coded. An error is a mistake of ours, and says what does not hold.
+    /// Audits the room that coding has reserved, in every state that the faults reach. Returns `None` if coding is off.
+    /// An error means a bug in the planner, and says which condition does not hold.
     pub fn reservations(&self) -> Option<Result<Reservations, String>> {
         let of_state = |failed| {
             let routes = &self.planner.routed(failed).map_err(|error| error.cause)?.routes;
@@ -186,20 +186,20 @@ impl Plan {
         states.map(of_state).reduce(|first, later| Ok(first?.include(later?)))
     }
 
-    /// Whether faults lead to new routes.
+    /// Returns whether faults lead to new routes.
     pub fn reroutes(&self) -> bool {
         self.planner.style.reroutes
     }
 
-    /// Whether any link of the router of `host` works at the start.
+    /// Returns whether any link of the router of `host` works at the start.
     pub fn is_on_living_router(&self, host: HostId) -> bool {
         let router = self.tables.adapters[host.index()].peer;
         let ports = &self.tables.routers[router.position(0)].ports;
         ports.iter().any(|port| !self.states[0].contains(&[router, port.peer].into()))
     }
 
-    /// The adapters of each host. The first has the host's number. A host with further links has one more for each,
-    /// and the tables know those as hosts after the last.
+    /// Returns the adapters of each host. A host's first adapter has the host's number. A host with further links has
+    /// one more adapter for each, which the tables number as hosts after the last real one.
     pub fn adapters(&self) -> Vec<Vec<HostId>> {
         let topology = &self.planner.topology;
         let mut all = vec![Vec::new(); topology.host_count()];
@@ -209,55 +209,58 @@ impl Plan {
         all
     }
 
-    /// The node that `name`, the value of `key`, means.
+    /// Returns the node called `name`. An error blames the setting `key`.
     pub fn find_node(&self, key: &str, name: &str) -> Result<NodeId, Invalid> {
         self.planner.topology.find_node(key, name)
     }
 
-    /// The link between the nodes with these `names`, which are the value of `key`.
+    /// Returns the link between the nodes with these `names`. An error blames the setting `key`.
     pub fn find_link(&self, key: &str, names: [&str; 2]) -> Result<LinkId, Invalid> {
         self.planner.topology.find_link(key, names)
     }
 
-    /// Up to `most` of the paths from one node to another, as they are at the start.
+    /// Returns up to `most` of the paths from one node to another, as they are at the start.
     pub fn paths(&self, from: NodeId, to: NodeId, most: usize) -> Paths {
         paths::between(&self.tables, &self.states[0], [from, to], most)
     }
 
-    /// The delay that each of these `demands` would meet among the others.
+    /// Returns the predicted delay of each of the `demands` when all are offered together.
     pub fn predict(&self, demands: &[Demand]) -> Vec<Prediction> {
         bound::predict(&self.tables, &self.states[0], demands)
     }
 
-    /// The channels that can deadlock. A fabric that drops instead of pausing has none.
+    /// Returns a cycle of the channel dependency graph, if the fabric can deadlock. A fabric that drops
+    /// instead of pausing cannot.
     pub fn deadlock(&self) -> Option<&[Channel]> {
         self.proof.cycle.as_deref().filter(|_| !self.tables.common.lossless.is_empty())
     }
 
-    /// For how long a router that is a process of its own may stop. `None` if none is, or nothing is lossless.
+    /// Returns how long a router's process may stall, or `None` unless the fabric is multi-process and
+    /// some class is lossless.
     pub fn safe_stall(&self) -> Option<Stall> {
         multi_process::stall(&self.tables)
     }
 
-    /// The machine of each router, if they are spread evenly over so many with few links between those.
+    /// Returns the machine of each router, if the routers are spread evenly over `machines` machines
+    /// with few links between machines.
     pub fn placement(&self, machines: usize) -> Vec<usize> {
         let mut routers = self.tables.routers.clone();
         partition::assign_threads(&mut routers, machines.min(self.tables.routers.len()));
         routers.iter().map(|router| router.thread).collect()
     }
 
-    /// The number of links, the hosts' included.
+    /// Returns the number of links, including the hosts' links.
     pub fn link_count(&self) -> usize {
         self.tables.nodes().map(|(_, ports)| ports.len()).sum::<usize>() / 2
     }
 
-    /// The most bytes of frames that all routers together can hold.
+    /// Returns the most bytes of frames that all routers together can hold.
     pub fn router_memory(&self) -> Bytes {
         buffers::total(&self.tables)
     }
 
-    /// The partner of each host under the `pattern` of the traffic called `name`, or `None` if each
-    /// sends to all the others. The error says what topology the pattern needs.
+    /// Returns the partner of each host under the `pattern` of the traffic called `name`, or `None` if each host sends
+    /// to all the others. The error says what topology the pattern needs.
     pub fn partners(
         &self,
         pattern: Pattern,
@@ -269,7 +272,7 @@ impl Plan {
     }
 }
 
-/// Settles the routing algorithm, and the lanes that follow from it.
+/// Resolves the routing algorithm, and the lanes that follow from it.
 fn route(
     settings: &mut Settings,
     routings: &Routings,
@@ -300,7 +303,7 @@ fn route(
     Ok((planner, common))
 }
 
-/// Gives the classes their priorities.
+/// Assigns 802.1Q priorities to the classes, and returns a `Common` in which lanes and flow control are set.
 pub(crate) fn lanes(
     flow_control: &mut FlowControl,
     per_class: usize,
@@ -355,8 +358,8 @@ fn threads(threads: usize, tables: &mut Tables) -> Result<(), Invalid> {
     Ok(())
 }
 
-/// Sets what hosts may send, and how much it can grow on the way. The longest path without faults
-/// passes so many routers as `whole` says.
+/// Sets what hosts may send, and how much a packet can grow in the fabric. `whole` is the number of routers on the
+/// longest path without faults.
 fn packets(
     settings: &Settings,
     proof: &Proof,

@@ -13,9 +13,9 @@ use crate::proof::{self, Proof};
 use crate::routing::{self, CARELESS, Graph, Layered, Routing, Routings, SAFE_ANYWHERE, Style};
 use crate::topology::Topology;
 
-/// Tables are kept for this many sets of links, which a swap's proof may need again.
+/// The number of sets of failed links whose routes are cached. The proof of a table swap may need them again.
 const KEPT: usize = 6;
-/// Rather than prove more tables than this together, the fabric is drained.
+/// The most tables that are proved together for a swap. With more, the fabric is drained instead.
 const MOST_MIXED: usize = 4;
 
 /// The routes for one set of failed links.
@@ -29,18 +29,18 @@ pub(crate) struct Routed {
 
 /// What holds in all states that a scenario's faults reach.
 pub(crate) struct Survey {
-    /// The routes of the first.
+    /// The routes of the first state.
     pub(crate) first: Arc<Routed>,
-    /// The worst findings.
+    /// The worst findings over all states.
     pub(crate) proof: Proof,
-    /// When the first state with a cycle begins.
+    /// The start time of the first state whose channel dependency graph has a cycle.
     pub(crate) cycle_from: Time,
 }
 
 #[derive(Debug)]
 pub(crate) struct Planner {
     pub(crate) topology: Topology,
-    /// That of the algorithm, but `reroutes` is as the scenario asks.
+    /// The algorithm's style, except that `reroutes` is as the scenario asks.
     pub(crate) style: Style,
     routings: Routings,
     algorithm: String,
@@ -79,18 +79,18 @@ impl Planner {
         })
     }
 
-    /// The routes that are installed when these links have failed.
+    /// Returns the routes that are installed while the `failed` links are down.
     pub(crate) fn routed(&self, failed: &Links) -> Result<Arc<Routed>, Invalid> {
         let known =
             self.kept().iter().find(|known| known.0 == *failed).map(|known| known.1.clone());
-        // No state that `check` has not seen may deadlock either, unless that is allowed.
+        // A state that `check` has not seen must not deadlock either, unless deadlock is allowed.
         let may_stand_in = !self.allows_deadlock || self.is_mended(failed);
         let routed = known.map_or_else(|| self.plan(failed, may_stand_in).map(Arc::new), Ok)?;
         self.keep(failed, &routed);
         Ok(routed)
     }
 
-    /// Proves the routes of each of these `states`, which have their first times and failed links.
+    /// Proves the routes of each of the `states`. A state is its start time and its failed links.
     pub(crate) fn survey(
         &self,
         states: &[(Time, Links)],
@@ -116,7 +116,8 @@ impl Planner {
         Ok(survey)
     }
 
-    /// What is wrong with `shortest`, or with any tables of a whole fabric, must be shown instead.
+    /// Returns whether up*/down* may replace routes that can deadlock. A deadlock of `shortest`, or of any tables
+    /// without faults, must be reported instead.
     fn is_mended(&self, failed: &Links) -> bool {
         self.algorithm != CARELESS && !failed.is_empty()
     }
@@ -158,7 +159,7 @@ impl Planner {
         Ok(own)
     }
 
-    /// The answer to `report`, but for coding, and the routes that it leads to.
+    /// Returns the update for `report`, without its coding tables, and the routes that the update leads to.
     pub(crate) fn update(&self, report: &Report) -> Result<(Update, Arc<Routed>), Invalid> {
         let failed =
             if self.style.reroutes { self.dispensable(report) } else { report.down.clone() };
@@ -190,8 +191,8 @@ impl Planner {
         Ok((update, new))
     }
 
-    /// The links that are down, and those of the suspected ones that no node depends on. Packets wait
-    /// for the others, since their far end may only have stalled.
+    /// Returns the links to route around: the links that are down, and the suspected links that no node depends on.
+    /// Packets wait for the other suspected links, since their far end may only have stalled.
     fn dispensable(&self, report: &Report) -> Links {
         let Topology { routers, hosts, .. } = &self.topology;
         let mut parts = UnionFind::new(routers.len() + hosts.len());

@@ -1,6 +1,6 @@
 //! The profile of the paths between each pair of hosts, which the adapters' timers follow.
 //!
-//! It describes the shortest paths of the topology without faults, whatever the routing.
+//! A profile describes the shortest paths of the topology without faults, whatever the routing.
 
 use std::collections::VecDeque;
 
@@ -29,7 +29,7 @@ pub(crate) fn set(tables: &mut Tables, usual: &Usual, backlog: Bytes) {
     }
 }
 
-/// Returns the profile of a path of one link, before which up to `backlog` waits.
+/// Returns the profile of a path of one link, at which up to `backlog` bytes are queued.
 fn of_link(usual: &Usual, link: &Link, backlog: Bytes) -> PathProfile {
     // Both ends of a path must have the same profile, so the slower direction stands for both.
     let crossing = |link: Link| link.paced().longest_crossing(usual.frame);
@@ -52,7 +52,7 @@ fn in_series(a: PathProfile, b: PathProfile) -> PathProfile {
     }
 }
 
-/// Returns the worse of each figure, but for the base RTT, which `pick` chooses.
+/// Returns the worse of each figure, except for the base RTT, which `pick` chooses.
 fn combined(a: PathProfile, b: PathProfile, pick: fn(Time, Time) -> Time) -> PathProfile {
     PathProfile {
         round_trip: pick(a.round_trip, b.round_trip),

@@ -5,7 +5,7 @@ use xorfabric_proto::table::{Repair, Tables};
 use xorfabric_proto::wire::repair::MAX_PACKETS;
 use xorfabric_proto::{Invalid, Time};
 
-/// Sets them, in the settings and the tables. No path passes more than so many `routers`.
+/// Sets the parameters of repair, in the settings and the tables. No path passes more than `routers` routers.
 pub(crate) fn set(
     settings: &mut Settings,
     tables: &mut Tables,

@@ -7,12 +7,12 @@ use xorfabric_proto::{Bytes, Invalid};
 use crate::routing::Style;
 use crate::usual::Usual;
 
-/// By how much going round faults on local knowledge may make a path longer than the longest.
+/// The number of hops by which local rerouting around faults may make a path longer than the longest.
 const HOPS_ASIDE: usize = 2;
 /// By default an adapter may hold this many times what the buffers along the longest path hold.
 const REORDER_BUFFERS: u64 = 8;
 
-/// Returns what decides among a router's choices, and fills in `granularity`, `in_order` and `oldest_first`.
+/// Returns how routers select among their choices, and fills in `granularity`, `in_order` and `oldest_first`.
 pub(crate) fn selection(
     routing: &mut Routing,
     style: Style,
@@ -48,7 +48,7 @@ pub(crate) fn selection(
 }
 
 /// Sets the steering and the reordering. A usual port holds `backlog`, and no path of the first tables
-/// passes more than so many `routers`.
+/// passes more than `routers` routers.
 pub(crate) fn set(
     routing: &mut Routing,
     tables: &mut Tables,

@@ -8,12 +8,13 @@ use xorfabric_proto::{Invalid, Time};
 use crate::usual::Usual;
 
 const LIVE_HELLO: Time = Time::millis(20);
-/// A live router limits its ICMP errors as Linux does.
+/// The interval to which a live router limits its ICMP errors, as Linux does.
 pub(crate) const LIVE_ICMP_INTERVAL: Time = Time::millis(1);
-/// A link that has just fallen silent can miss one interval, and the question about it takes another.
+/// The least `routing.hello_misses`. A link that has just gone idle can miss one interval, and probing
+/// it takes another.
 const FEWEST_MISSES: u8 = 3;
 
-/// Sets those times, in the settings and the tables.
+/// Sets the hello interval, the daemon's reaction time and the ICMP interval, in the settings and the tables.
 pub(crate) fn set(
     settings: &mut Settings,
     tables: &mut Tables,
@@ -30,7 +31,7 @@ pub(crate) fn set(
         routing.reaction.get_or_insert(Time::ZERO);
         routing.hello.get_or_insert(LIVE_HELLO.max(shortest));
     }
-    // In virtual time the daemon computes at no cost, and only the news and the tables travel.
+    // In virtual time the daemon computes at no cost, and only the link-state report and the tables travel.
     let there_and_back = usual.router_link.round_trip(frame) * usual.routers as u64;
     tables.common.reaction = *routing.reaction.get_or_insert(there_and_back);
     tables.common.icmp_interval =

@@ -1,13 +1,13 @@
 //! Warnings for the keys of a scenario that have no effect beside its other keys.
 //!
-//! They are no error, since a sweep may vary the key that switches their mechanism on.
+//! Such keys are not an error, since a sweep may vary the key that switches their mechanism on.
 
 use xorfabric_proto::Time;
 use xorfabric_proto::settings::{Drain, FlowControlKind, Segment, Settings};
 use xorfabric_proto::table::Tables;
 
-/// Returns a warning for each such key of the `written` settings, which have led to these `tables`.
-/// Coding and repair would by default have this `budget`.
+/// Returns a warning for each key of the `written` settings that has no effect on the resulting `tables`. `budget` is
+/// the default delay budget of coding and repair.
 pub(crate) fn warnings(written: &Settings, tables: &Tables, budget: Time) -> Vec<String> {
     let defaults = Settings::default();
     let Settings { topology, routing, flow_control, coding, repair, telemetry, .. } = written;

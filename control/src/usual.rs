@@ -1,7 +1,7 @@
 //! The usual links of a topology, by which the defaults that concern the whole fabric are scaled.
 //!
-//! A default follows the link or the path that it governs. Where it also needs a scale for the fabric,
-//! it takes that from here, so that changing one link or adding a fault changes nothing elsewhere.
+//! A default follows the link or the path that it governs. Where it also needs a scale for the fabric, it takes that
+//! scale from here, so that changing one link or adding a fault changes nothing elsewhere.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -18,15 +18,15 @@ use xorfabric_proto::{Bytes, Invalid, Time};
 pub(crate) struct Usual {
     pub(crate) host_link: Link,
     pub(crate) router_link: Link,
-    /// The routers on that path, and at least 1.
+    /// The number of routers on the longest path, and at least 1.
     pub(crate) routers: usize,
-    /// The length of a frame with a host's longest packet.
+    /// The length in bytes of a frame that carries a host's longest packet.
     pub(crate) frame: usize,
 }
 
 impl Usual {
-    /// The links of a generated topology are those that `settings` give all links. A topology that
-    /// is listed link by link has its commonest.
+    /// Finds the usual links. In a generated topology they have the defaults in `settings`. In a topology that is
+    /// listed link by link they are the most common links.
     pub(crate) fn new(settings: &Settings, tables: &Tables, routers: usize) -> Self {
         let mtu = settings.mtu.get() as usize;
         let delay = settings.delay;
@@ -41,7 +41,7 @@ impl Usual {
         Self { host_link, router_link, routers: routers.max(1), frame: mtu + TAGGED_LEN }
     }
 
-    /// Returns the sum of `cost` over the links of the path.
+    /// Returns the sum of `cost` over the links of the longest path.
     pub(crate) fn sum(&self, cost: impl Fn(&Link) -> Time) -> Time {
         cost(&self.host_link) * 2 + cost(&self.router_link) * (self.routers as u64 - 1)
     }
@@ -52,20 +52,20 @@ impl Usual {
         link.frame_time(self.frame) + link.frame_time(MIN_FRAME) + link.two_way_delay()
     }
 
-    /// Returns the base RTT of the path.
+    /// Returns the base RTT of the longest path.
     pub(crate) fn round_trip(&self) -> Time {
         self.sum(|link| self.round_trip_of(link)).max(Time::nanos(1))
     }
 
-    /// Returns the path as rate control sees it.
+    /// Returns the longest path as rate control sees it.
     pub(crate) fn path(&self) -> Path {
         let frame = Bytes::new(ethernet::wire_len(self.frame));
         Path::new(self.host_link.nominal_rate(), self.round_trip(), frame)
     }
 }
 
-/// Returns the rate and the delay that most of these ports have. A tie goes to the better link, since
-/// the worse one is more likely to be a degraded copy of it.
+/// Returns a link with the rate and the delay that most of these ports have. A tie goes to the better link, since the
+/// worse one is more likely to be a degraded copy of it.
 fn commonest<'a>(ports: impl Iterator<Item = &'a PortTable>, mtu: usize) -> Option<Link> {
     let mut counts = BTreeMap::new();
     for port in ports {

@@ -1,4 +1,4 @@
-//! What an engine counts. They are plain integers that only its own thread touches.
+//! The event counters of an engine. They are plain integers that only the engine's own thread touches.
 
 use std::collections::BTreeMap;
 use std::ops::{Index, IndexMut};
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 macro_rules! drop_reasons {
     ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
-        /// Why a frame went no further. Every dropped frame has exactly one.
+        /// The reason why a frame was dropped. Every dropped frame has exactly one.
         #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
         pub enum DropReason {
             $($(#[$doc])* $variant,)*
@@ -28,27 +28,27 @@ drop_reasons! {
     LinkDown = "link_down",
     /// The destination is not a host that can be reached.
     NoRoute = "no_route",
-    /// The next hop did not say its MAC, or too much waited for that already.
+    /// ARP or neighbour discovery did not resolve the next hop's MAC, or too much was already waiting for it.
     NoNeighbor = "no_neighbor",
-    /// An address that no router forwards from or to, or a packet in a frame for many stations.
+    /// The packet had an address that no router forwards from or to, or came in a multicast or broadcast frame.
     Martian = "martian",
-    /// A frame or a question for another station of the link.
+    /// The frame, or the request for a MAC address, was for another station on the link.
     OtherHost = "other_host",
     /// The TTL ran out.
     Ttl = "ttl",
     /// The frame was too long.
     Mtu = "mtu",
-    /// The watchdog had given up its lane.
+    /// The watchdog was dropping the packets of the frame's lane.
     Watchdog = "watchdog",
-    /// A piece whose group could not be restored in order.
+    /// The frame was a piece of a coding group that could not be restored in order.
     Undecodable = "undecodable",
-    /// A packet that came after repair had restored it.
+    /// The packet arrived after repair (FEC) had already restored it.
     Duplicate = "duplicate",
     /// A header was short, contradictory, or impossible where it arrived.
     Malformed = "malformed",
-    /// A protocol that the fabric does not carry.
+    /// The frame had a protocol that the fabric does not carry.
     Unsupported = "unsupported",
-    /// A pause, credit, hello, probe or acknowledgement was lost. No packet went with it.
+    /// A pause, credit, hello, probe or coding ACK was lost. No packet was lost with it.
     ControlLoss = "control_loss",
     /// A ring or socket buffer of the kernel was full.
     KernelRing = "kernel_ring",
@@ -57,24 +57,24 @@ drop_reasons! {
 }
 
 impl DropReason {
-    /// As results spell it.
+    /// Returns the reason's name as results spell it, such as `buffer_full`.
     pub fn name(self) -> &'static str {
         REASON_NAMES[self as usize]
     }
 }
 
-/// Dropped frames, by reason.
+/// The number of dropped frames for each reason.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Deserialize)]
 #[serde(from = "BTreeMap<String, u64>")]
 pub struct Drops([u64; REASON_NAMES.len()]);
 
 impl Drops {
-    /// The name and count of every reason.
+    /// Returns the name and count of every reason.
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
         REASON_NAMES.iter().copied().zip(self.0)
     }
 
-    /// The sum over all reasons.
+    /// Returns the number of dropped frames over all reasons.
     pub fn total(&self) -> u64 {
         self.0.into_iter().fold(0, u64::saturating_add)
     }
@@ -106,10 +106,10 @@ impl From<BTreeMap<String, u64>> for Drops {
     }
 }
 
-/// Events in the whole fabric.
+/// The counts of events in the whole fabric.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Counters {
-    /// Frames that went no further.
+    /// The dropped frames, by reason.
     pub drops: Drops,
     /// Packets that met a full queue at their own adapter, and so never entered the fabric.
     pub refused: u64,
@@ -121,7 +121,7 @@ pub struct Counters {
     pub rate_frames: u64,
     /// Times that a port's watchdog began to drop.
     pub watchdog_detections: u64,
-    /// Times that one ended.
+    /// Times that a port's watchdog stopped dropping.
     pub watchdog_restores: u64,
     /// Plain packets that routers have marked as congested.
     pub marked_packets: u64,
@@ -134,31 +134,31 @@ pub struct Counters {
     pub hello_frames: u64,
     /// Times that a waiting packet was moved to another port or lane.
     pub rerouted_packets: u64,
-    /// Echo replies and errors that routers made.
+    /// ICMP echo replies and errors that routers made.
     pub icmp_packets: u64,
     /// Packets that a router cut into fragments.
     pub fragmented_packets: u64,
-    /// XORs sent in place of a group.
+    /// Coded packets that were sent in place of a group.
     pub coded_packets: u64,
     /// Packets sent along a decoding path.
     pub recovery_packets: u64,
     /// Packets that came out of complete XOR groups.
     pub decoded_packets: u64,
-    /// Combinations that adapters have sent after segments.
+    /// Repair (FEC) packets that adapters have sent after segments.
     pub repair_packets: u64,
-    /// Packets that adapters have restored from those.
+    /// Lost packets that adapters have restored from repair packets.
     pub repaired_packets: u64,
 }
 
 impl Counters {
-    /// Adds what another thread or process has counted. Another process may claim any number.
+    /// Adds the counters of another thread or process. The sums saturate, since another process may claim any number.
     pub fn merge(&mut self, other: &Self) {
         self.drops
             .0
             .iter_mut()
             .zip(other.drops.0)
             .for_each(|(sum, count)| *sum = sum.saturating_add(count));
-        // Naming every field makes a new one an error here.
+        // The pattern names every field, so a new field that is not added here fails to compile.
         macro_rules! add {
             ($($field:ident),*) => {
                 let Self { drops: _, $($field),* } = other;

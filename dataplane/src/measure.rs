@@ -9,9 +9,9 @@ use xorfabric_proto::Time;
 /// A summary of samples. Without any, the figures are absent rather than zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Distribution {
-    /// How many there were. For a level over time, the nanoseconds for which it was watched.
+    /// The number of samples. For a level over time, this is the nanoseconds for which the level was observed.
     pub samples: u64,
-    /// Their exact mean.
+    /// The exact mean of the samples.
     pub mean: Option<f64>,
     /// The median. Percentiles are rounded up, never down.
     pub p50: Option<u64>,
@@ -19,11 +19,11 @@ pub struct Distribution {
     pub p99: Option<u64>,
     /// The 99.9th percentile.
     pub p999: Option<u64>,
-    /// The exact largest.
+    /// The exact value of the largest sample.
     pub max: Option<u64>,
 }
 
-/// Collects samples. Its memory grows with the logarithm of the largest, not with their number.
+/// A histogram of samples. Its memory grows with the logarithm of the largest sample, not with their number.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(into = "Packed", from = "Packed")]
 pub struct Recorder {
@@ -32,11 +32,11 @@ pub struct Recorder {
     max: u64,
 }
 
-/// A recorder as it travels between processes.
+/// The serialized form of a [`Recorder`], for sending between processes.
 #[derive(Serialize, Deserialize)]
 struct Packed {
     is_fine: bool,
-    /// Values, each with how often it came.
+    /// The recorded values, each with its count.
     counts: Vec<(u64, u64)>,
     sum: u128,
     max: u64,
@@ -59,12 +59,12 @@ impl From<Packed> for Recorder {
 }
 
 impl Recorder {
-    /// A recorder whose percentiles are at most 0.1% high.
+    /// Returns a recorder whose percentiles are at most 0.1% too high.
     pub fn fine() -> Self {
         Self::with_digits(3)
     }
 
-    /// A recorder whose percentiles are at most 1% high, in an eighth of the memory.
+    /// Returns a recorder whose percentiles are at most 1% too high. It takes an eighth of the memory of a fine one.
     pub(crate) fn coarse() -> Self {
         Self::with_digits(2)
     }
@@ -85,7 +85,7 @@ impl Recorder {
 
     #[inline]
     pub(crate) fn record_many(&mut self, value: u64, count: u64) {
-        // Unlike its saturating twin, this grows the histogram to fit, which any u64 does.
+        // Unlike `saturating_record_n`, this grows the histogram to fit the value, which works for any u64.
         if self.histogram.record_n(value, count).is_ok() {
             self.sum += u128::from(value) * u128::from(count);
             self.max = self.max.max(value);
@@ -103,13 +103,14 @@ impl Recorder {
 
     /// Adds all samples of `other`.
     pub fn merge(&mut self, other: &Self) {
-        // As in `record_many`, this grows to fit.
+        // As in `record_many`, the histogram grows to fit.
         if self.histogram.add(&other.histogram).is_ok() {
             (self.sum, self.max) = (self.sum.saturating_add(other.sum), self.max.max(other.max));
         }
     }
 
-    /// Values, rising, each with the share of the samples that are at least as large. They crowd towards the tail.
+    /// Returns the complementary CDF: rising values, each with the share of the samples that are at least as large. The
+    /// points are denser towards the tail.
     pub fn curve(&self) -> Vec<(u64, f64)> {
         const STEPS_PER_DECADE: f64 = 8.0;
         let samples = self.histogram.len();
@@ -133,7 +134,7 @@ impl Recorder {
         self.histogram.value_at_quantile(quantile).min(self.max)
     }
 
-    /// The summary of what has been added.
+    /// Returns the summary of all recorded samples.
     pub fn distribution(&self) -> Distribution {
         let samples = self.histogram.len();
         if samples == 0 {
@@ -152,7 +153,7 @@ impl Recorder {
     }
 }
 
-/// Adds each of `more` to the sum in its place. The `sums` grow to fit.
+/// Adds `more` to `sums`, element by element. `sums` grows to fit.
 pub fn add_each(sums: &mut Vec<u64>, more: &[u64]) {
     sums.resize(sums.len().max(more.len()), 0);
     sums.iter_mut().zip(more).for_each(|(sum, more)| *sum = sum.saturating_add(*more));
@@ -163,14 +164,14 @@ pub fn add_each(sums: &mut Vec<u64>, more: &[u64]) {
 pub(crate) struct Gauge {
     level: u64,
     since: Time,
-    /// The highest level since that was last asked for, and before then.
+    /// The highest level since the last `take_recent_peak`. `earlier_peak` is the highest level before that call.
     peak: u64,
     earlier_peak: u64,
-    /// Time at zero is left out, and found later as the rest of the window. So a packet that
-    /// passes through an empty queue records nothing.
+    /// The nanoseconds spent at each level above zero. The time at zero is found later as the rest of the window, so a
+    /// packet that passes through an empty queue records nothing.
     above_zero: Recorder,
-    /// Levels with the nanoseconds that are yet to be recorded for them, the latest first. A queue mostly moves between
-    /// two, and the histogram is seldom in the cache.
+    /// The last two levels, latest first, each with the nanoseconds that are yet to be recorded for it. A queue mostly
+    /// moves between two levels, and the histogram is seldom in the cache.
     recent: [(u64, u64); 2],
 }
 
@@ -191,12 +192,12 @@ impl Gauge {
         self.level
     }
 
-    /// The highest level ever, also outside the window.
+    /// Returns the highest level ever, also outside the window.
     pub(crate) fn peak(&self) -> u64 {
         self.peak.max(self.earlier_peak)
     }
 
-    /// The highest since the last call.
+    /// Returns the highest level since the last call, and starts a new interval.
     pub(crate) fn take_recent_peak(&mut self) -> u64 {
         self.earlier_peak = self.peak();
         std::mem::replace(&mut self.peak, self.level)
@@ -221,7 +222,7 @@ impl Gauge {
         self.recent[0].1 += held.as_nanos();
     }
 
-    /// Records the first of the recent levels, and puts the present one in its place.
+    /// Records the time of the first entry in `recent`, and replaces that entry with the current level.
     fn settle(&mut self) {
         if let (level, held @ 1..) = std::mem::replace(&mut self.recent[0], (self.level, 0)) {
             self.above_zero.record_many(level, held);

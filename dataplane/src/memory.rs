@@ -9,36 +9,37 @@ use std::sync::atomic::AtomicU32;
 use memmap2::{Advice, MmapOptions, MmapRaw, RemapOptions};
 use zerocopy::{FromBytes, IntoBytes};
 
-/// A mapping whose parts change hands between us and the kernel. Every access is checked against the bounds. Only
-/// the mapping's owner knows which parts are ours, so borrowing one is unsafe.
+/// A memory mapping whose parts pass between this process and the kernel. Every access is bounds-checked. Only the
+/// mapping's owner knows which parts the kernel has, so borrowing a part is unsafe.
 pub(crate) struct Shared(MmapRaw);
 
 impl Shared {
-    /// New memory. It is only reserved until it is used.
+    /// Maps `len` bytes of anonymous memory, which is only reserved until it is used.
     pub(crate) fn anonymous(len: usize) -> io::Result<Self> {
         Ok(Self(MmapOptions::new().len(len).no_reserve_swap().map_anon()?.into()))
     }
 
-    /// A ring that the kernel has made for `socket`.
+    /// Maps a ring that the kernel has made for `socket`.
     pub(crate) fn of_socket(socket: &OwnedFd, offset: u64, len: usize) -> io::Result<Self> {
         Ok(Self(MmapOptions::new().offset(offset).len(len).populate().map_raw(socket)?))
     }
 
-    /// Makes anonymous memory `len` bytes long. It keeps its bytes, but may move, so the kernel must not know its address.
+    /// Resizes anonymous memory to `len` bytes. The mapping keeps its contents but may move, so the kernel must not
+    /// know its address.
     pub(crate) fn grow(&mut self, len: usize) -> io::Result<()> {
-        // SAFETY: no file lies behind it, and `&mut self` rules out any borrow of its old place.
+        // SAFETY: no file backs the mapping, and `&mut self` rules out any borrow of its old address.
         unsafe { self.0.remap(len, RemapOptions::new().may_move(true)) }
     }
 
     /// Asks for ordinary pages from now on. Huge pages that are there already stay.
     pub(crate) fn avoid_huge_pages(&self) {
-        // A kernel that has none needs no telling.
+        // A kernel without huge pages refuses the advice, and does not need it.
         let _ = self.0.advise(Advice::NoHugePage);
     }
 
     /// Asks for huge pages for the first `len` bytes, where frames would miss the TLB one by one.
     pub(crate) fn prefer_huge_pages(&self, len: usize) {
-        // A kernel that has none is only slower.
+        // A kernel without huge pages refuses the advice, which costs only speed.
         let _ = self.0.advise_range(Advice::HugePage, 0, len.min(self.0.len()));
     }
 
@@ -52,7 +53,7 @@ impl Shared {
         self.0.as_mut_ptr().wrapping_add(offset)
     }
 
-    /// Starts to bring the bytes at `offset` into the cache, where the processor can be told to.
+    /// Starts to load the bytes at `offset` into the cache. Does nothing on processors other than x86-64.
     #[inline(always)]
     pub(crate) fn prefetch(&self, offset: usize) {
         #[cfg(target_arch = "x86_64")]
@@ -65,13 +66,14 @@ impl Shared {
         let _ = offset;
     }
 
-    /// A word by which a part changes hands.
+    /// Returns the atomic word at `offset`, such as a ring index or a slot's status, which hands memory to or from the
+    /// kernel.
     #[inline]
     pub(crate) fn word(&self, offset: usize) -> &AtomicU32 {
         let word = self.at(offset, size_of::<u32>()).cast::<u32>();
         assert!(word.is_aligned());
-        // SAFETY: it is aligned, lies in the mapping, which outlives the borrow, and the kernel
-        // only loads and stores it whole.
+        // SAFETY: the word is aligned and lies in the mapping, which outlives the borrow. The kernel only loads and
+        // stores the word whole.
         unsafe { AtomicU32::from_ptr(word) }
     }
 
@@ -80,7 +82,7 @@ impl Shared {
     pub(crate) fn read<T: FromBytes>(&mut self, offset: usize) -> T {
         let place = self.at(offset, size_of::<T>()).cast::<T>();
         assert!(place.is_aligned());
-        // SAFETY: the place is aligned and in the mapping, no borrow of that is alive, and any bytes are a `T`.
+        // SAFETY: the place is aligned and in the mapping, no borrow of the mapping is alive, and any bytes are a `T`.
         unsafe { place.read_volatile() }
     }
 
@@ -89,7 +91,7 @@ impl Shared {
     pub(crate) fn write<T: IntoBytes>(&mut self, offset: usize, value: T) {
         let place = self.at(offset, size_of::<T>()).cast::<T>();
         assert!(place.is_aligned());
-        // SAFETY: the place is aligned and in the mapping, no borrow of that is alive, and a `T` has no padding.
+        // SAFETY: the place is aligned and in the mapping, no borrow of the mapping is alive, and a `T` has no padding.
         unsafe { place.write_volatile(value) }
     }
 
@@ -129,7 +131,7 @@ impl Shared {
         assert!(a.end <= b.start || b.end <= a.start);
         let [a, b] = [a, b].map(|part| {
             let start = self.at(part.start, part.len());
-            // SAFETY: as in `bytes_mut`, and the two do not overlap.
+            // SAFETY: as in `bytes_mut`, and the two parts do not overlap.
             unsafe { std::slice::from_raw_parts_mut(start, part.len()) }
         });
         (a, b)

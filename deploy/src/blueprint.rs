@@ -10,23 +10,23 @@ use xorfabric_proto::{NodeId, PortId, address};
 /// The name of a host's only interface.
 pub const HOST_INTERFACE: &str = "eth0";
 
-/// The name of the interface by which a router reaches `peer`.
+/// Returns the name of the interface by which a router reaches `peer`.
 pub fn router_interface(peer: NodeId) -> String {
     peer.to_string()
 }
 
-/// Whether the link between two routers is a veth. Without `between_routers`, only one between two
-/// threads is.
+/// Returns whether the link between two routers is a veth. Without `between_routers`, only a link between two threads
+/// is.
 pub fn has_veth(tables: &Tables, between_routers: bool, [a, b]: [NodeId; 2]) -> bool {
     between_routers || tables.thread_of(a) != tables.thread_of(b)
 }
 
-/// Whether hosts get IPv6 addresses, which takes a kernel with IPv6 and a large enough MTU.
+/// Returns whether hosts get IPv6 addresses, which takes a kernel with IPv6 and a large enough MTU.
 pub fn has_ipv6(tables: &Tables) -> bool {
     tables.common.carries_ipv6() && Path::new("/proc/sys/net/ipv6").exists()
 }
 
-/// Whether the hosts' TCP must ask for ECN, without which routers cannot mark it.
+/// Returns whether the hosts' TCP must ask for ECN, without which routers cannot mark its packets.
 ///
 /// Under a rate control that goes by marks, the adapter already takes part in ECN for its host and slows it down. If
 /// TCP did so too, each mark would cut the rate twice.
@@ -40,25 +40,25 @@ pub fn needs_tcp_ecn(tables: &Tables) -> bool {
 pub(crate) struct Interface {
     pub(crate) node: NodeId,
     pub(crate) name: String,
-    /// Unique in the fabric. The kernel announces a veth's carrier up to a second late if both ends
-    /// have the same index, and drops what is sent until then.
+    /// The interface's index, which is unique in the fabric. The kernel announces a veth's carrier up to a second late
+    /// if both ends have the same index, and drops what is sent until then.
     pub(crate) index: u32,
     pub(crate) mtu: u32,
-    /// Set for hosts only. A router's interface keeps a random address, so that its kernel takes
-    /// the fabric's frames for someone else's and spends no time on them.
+    /// The MAC address, for hosts only. A router's interface keeps a random address, so that its kernel takes the
+    /// fabric's frames for someone else's and spends no time on them.
     pub(crate) mac: Option<Mac>,
 }
 
 /// How a host is addressed. Its only routes lead to the fabric's own ranges.
 #[derive(Debug)]
 pub(crate) struct HostAddress {
-    /// For each version of IP.
+    /// The host's addresses for each version of IP.
     pub(crate) versions: Vec<Version>,
     pub(crate) gateway_mac: Mac,
     pub(crate) ttl: u8,
-    /// Whether it leaves checksums and segmentation to its adapter.
+    /// Whether the host leaves checksums and segmentation to its adapter.
     pub(crate) offload: bool,
-    /// Whether its TCP asks for ECN.
+    /// Whether the host's TCP asks for ECN.
     pub(crate) tcp_ecn: bool,
 }
 
@@ -72,14 +72,14 @@ pub(crate) struct Version {
 /// All that is done in one namespace.
 #[derive(Debug, Default)]
 pub(crate) struct Blueprint {
-    /// The veths that are made from here: the end that stays, and the one that goes to its node.
+    /// The veths that are made from this namespace: the end that stays, and the end that moves to its own node.
     pub(crate) veths: Vec<[Interface; 2]>,
-    /// The indices of all its interfaces, whoever makes them.
+    /// The indices of all interfaces of the namespace, wherever they are made.
     pub(crate) interfaces: Vec<u32>,
     pub(crate) host: Option<HostAddress>,
 }
 
-/// A blueprint for each node, routers first.
+/// Returns a blueprint for each node, routers first.
 pub(crate) fn draw(tables: &Tables, between_routers: bool) -> Vec<Blueprint> {
     let (common, routers) = (&tables.common, tables.routers.len());
     let mut blueprints: Vec<_> = tables.nodes().map(|_| Blueprint::default()).collect();

@@ -28,11 +28,11 @@ pub struct Carriers {
 
 struct Watched {
     node: NodeId,
-    /// It hears of the node's interfaces.
+    /// The netlink socket that is notified of changes to the node's interfaces.
     socket: OwnedFd,
-    /// Those that it had at first, each with the node to which it leads.
+    /// The interfaces that the node had at first, each with the node to which it leads.
     interfaces: Vec<(String, NodeId)>,
-    /// Whether they have yet to be read since the last news.
+    /// Whether the interfaces have yet to be read since the last notification.
     is_stale: bool,
 }
 
@@ -59,7 +59,7 @@ impl Carriers {
         Ok(Self { nodes: nodes.map_err(during("watch the interfaces"))?, down: BTreeSet::new() })
     }
 
-    /// Waits until any interface may have changed, or it is time to try again one that could not be read.
+    /// Waits until any interface may have changed, or until it is time to retry a node that could not be read.
     pub fn wait(&self) -> io::Result<()> {
         let mut sockets: Vec<_> =
             self.nodes.iter().map(|one| PollFd::new(&one.socket, PollFlags::IN)).collect();
@@ -68,9 +68,9 @@ impl Carriers {
         Ok(retry_on_intr(|| poll(&mut sockets, retry.as_ref())).map(drop)?)
     }
 
-    /// The links that have no carrier now.
+    /// Returns the links that have no carrier now.
     pub fn lost(&mut self, namespaces: &Namespaces) -> io::Result<Links> {
-        // What a message says may be out of date, and some may have been dropped.
+        // A notification may be out of date, and some may have been dropped, so their contents are ignored.
         let has_news = |socket: &OwnedFd| {
             let read = || recv(socket, &mut [0; 1], RecvFlags::empty()).map(drop);
             std::iter::repeat_with(read)
@@ -92,7 +92,7 @@ impl Carriers {
     }
 }
 
-/// The interfaces of the calling thread's namespace that are up.
+/// Returns the names of the interfaces that are up in the calling thread's namespace.
 fn names_that_are_up() -> io::Result<BTreeSet<String>> {
     let all: Vec<LinkMessage> =
         netlink::connected(async |handle| handle.link().get().execute().try_collect().await)?;

@@ -1,4 +1,4 @@
-//! The daemon's end: it takes routers and generators in as they come, and knows who is missing.
+//! The daemon's coordinator. It admits agents and traffic generators as they join, and knows which are missing.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{BuildHasher, RandomState};
@@ -19,11 +19,11 @@ use crate::rpc::http;
 use crate::{during, lock};
 
 const LOOK_EVERY: Duration = Duration::from_millis(10);
-/// While it waits, it says so often for whom.
+/// The time until the coordinator first logs which processes it waits for. Later reminders wait six times as long.
 const REMIND_EVERY: Duration = Duration::from_secs(5);
-/// Once all are there, their links have this long to open, and so many intervals of hellos.
+/// The time that links have to open once all processes have joined: a fixed time, plus a number of hello intervals.
 const TO_OPEN: (Duration, u32) = (Duration::from_secs(3), 50);
-/// So many names stand for a longer list.
+/// The most entries of a list that a message shows.
 const SHOWN: usize = 8;
 
 /// A process that generates the traffic of some hosts, and has joined the daemon.
@@ -32,7 +32,7 @@ pub struct Generator {
     pub hosts: Vec<HostId>,
     /// The name of the process's clock.
     pub clock: String,
-    /// By how many nanoseconds that clock is ahead of the daemon's.
+    /// By how many nanoseconds the process's clock is ahead of the daemon's.
     pub lead: i64,
     /// Sends the process its commands.
     pub sender: Sender,
@@ -49,16 +49,16 @@ pub struct Coordinator {
 struct Shared {
     agents: Agents,
     fabric: u64,
-    /// Whether it serves a single run, and so need not tell of all who come and go.
+    /// Whether the coordinator serves a single run, and so need not log each process that joins or leaves.
     is_for_run: bool,
     state: Mutex<State>,
 }
 
 #[derive(Default)]
 struct State {
-    /// How far each is ahead of ours.
+    /// By how many nanoseconds each named clock is ahead of the daemon's.
     leads: BTreeMap<String, i64>,
-    /// The clock and the backend of each router that has come.
+    /// The clock and the backend of each router that has joined.
     routers: BTreeMap<usize, [String; 2]>,
     generators: Vec<Generator>,
     /// Why routers could not take part.
@@ -75,8 +75,8 @@ fn listed(names: impl IntoIterator<Item = impl ToString>) -> String {
 }
 
 impl Coordinator {
-    /// Listens at `endpoint` for these `agents`. A daemon that outlasts runs also serves an `api`, and agents that have
-    /// its tables go on as they are. Without one, all agents start afresh.
+    /// Listens at `endpoint` for these `agents`. A persistent daemon also serves an `api`, and agents that have its
+    /// tables go on as they are. Without an `api`, all agents start afresh.
     pub fn open(
         endpoint: &Endpoint,
         agents: Agents,
@@ -105,12 +105,13 @@ impl Coordinator {
         Ok(Self { shared, server: Some((stop, server)) })
     }
 
-    /// Returns the agents that it admits.
+    /// Returns the agents that the coordinator admits.
     pub fn agents(&self) -> &Agents {
         &self.shared.agents
     }
 
-    /// Waits until all routers are there with their links open, and generators for these `hosts`. An error of `check` ends that.
+    /// Waits until all routers have joined and opened their links, and these `hosts` have traffic generators. An error
+    /// from `check` ends the wait.
     pub fn await_all<E: From<io::Error>>(
         &self,
         hosts: &BTreeSet<HostId>,
@@ -150,7 +151,7 @@ impl Coordinator {
         }
     }
 
-    /// A line for the routers that are absent, and one for each closed link.
+    /// Returns a line for the routers that are absent, and a line for each closed link.
     pub fn troubles(&self) -> Vec<String> {
         let absent = Some(self.agents().absent()).filter(|absent| !absent.is_empty());
         let absent = absent.map(|absent| format!("going on without {}", listed(absent)));
@@ -167,7 +168,7 @@ impl Coordinator {
         lock(&self.shared.state).routers.get(&router).map(|own| own[0].clone()).unwrap_or_default()
     }
 
-    /// Returns how many clocks the processes have that have joined.
+    /// Returns the number of different clocks among the processes that have joined.
     pub fn clock_count(&self) -> usize {
         lock(&self.shared.state).leads.len()
     }
@@ -185,7 +186,7 @@ impl Drop for Coordinator {
         lock(&self.shared.state).is_closing = true;
         if let Some((stop, server)) = self.server.take() {
             drop(stop);
-            // A panic there has been printed.
+            // A panic of the server thread has been printed.
             let _ = server.join();
         }
         self.agents().disconnect_all();
@@ -200,7 +201,7 @@ impl Shared {
             Some(lead) => lead,
             None => handshake::measure_lead(&sender, &mut receiver)?,
         };
-        // All who share a clock must be told the same times.
+        // All processes that share a clock must be told the same times.
         let lead = *lock(&self.state).leads.entry(clock.clone()).or_insert(lead);
         match role {
             Role::Router(router, running) => {

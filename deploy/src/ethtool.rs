@@ -5,10 +5,10 @@ use std::io;
 use crate::sys::{self, Request};
 
 const NAME_LEN: usize = 32;
-/// Features come in blocks of this many.
+/// The number of features in one block of ethtool's bitmaps.
 const BLOCK: usize = 32;
 
-/// The names of the features that are on and could be switched off, with their numbers.
+/// Returns the name and the number of each feature that is on and could be switched off.
 pub(crate) fn switchable_features(interface: &str) -> io::Result<Vec<(String, usize)>> {
     let names = sys::ethtool(interface, Request::FeatureNames)?;
     let count = names[2] as usize;
@@ -38,7 +38,7 @@ pub(crate) fn set_features(interface: &str, numbers: &[usize], is_on: bool) -> i
     sys::ethtool(interface, Request::SetFeatures(&blocks)).map(drop)
 }
 
-/// Switches off the features whose names `match`, and gives their numbers.
+/// Switches off the features whose names `matches` accepts, and returns their numbers.
 pub(crate) fn switch_off(
     interface: &str,
     matches: impl Fn(&str) -> bool,
@@ -48,9 +48,9 @@ pub(crate) fn switch_off(
     set_features(interface, &numbers, false).map(|()| numbers)
 }
 
-/// The receive queues that are in use, if the driver says.
+/// Returns the number of receive queues in use, if the driver reports it.
 pub(crate) fn receive_queues(interface: &str) -> Option<usize> {
     let channels = sys::ethtool(interface, Request::Channels).ok()?;
-    // Those that only receive, and those that also send.
+    // These are the channels that only receive, and the channels that also send.
     Some((channels[5] + channels[8]) as usize).filter(|&queues| queues > 0)
 }

@@ -1,4 +1,4 @@
-//! Making this process a resident of a node.
+//! Moves this process into the namespaces of a node.
 
 use std::io;
 use std::os::fd::AsFd;
@@ -21,8 +21,9 @@ pub fn enter_node(name: &Name, etc: &Path) -> io::Result<()> {
     mount_sys().map_err(during("mount /sys"))
 }
 
-/// The same for the first process of a namespace of processes, which is in the node's network already. It keeps
-/// the machine's `/sys` and `/proc` where it may not have its own, as in some containers.
+/// Gives the first process of a PID namespace the host name and the `etc` files of `node`, as [`enter_node`] does. The
+/// process must be in the node's network already. It keeps the machine's `/sys` and `/proc` where it may not mount its
+/// own, as in some containers.
 pub fn become_node(node: NodeId, etc: &Path) -> io::Result<()> {
     take_name(node, etc)?;
     let _ = (mount_sys(), mount::mount("proc", "/proc", "proc", MountFlags::empty(), None));

@@ -1,5 +1,5 @@
-//! What is said when a process joins a daemon. A traffic generator then gets commands, and an agent gets calls, each
-//! as a `Result` whose error is why the agent is turned away.
+//! The handshake by which a process joins a daemon. A traffic generator then gets commands, and an agent gets calls,
+//! each as a `Result` whose error is why the agent is turned away.
 
 use std::os::unix::fs::MetadataExt;
 use std::time::Instant;
@@ -13,13 +13,13 @@ use xorfabric_proto::{HostId, RouterId};
 use crate::agents::AgentStatus;
 use crate::rpc::channel::{Receiver, Sender};
 
-/// The quickest of so many round trips sets one clock against another.
+/// The number of round trips that compare two clocks. The one with the lowest RTT counts.
 const CLOCK_ROUNDS: usize = 8;
 
-/// The first message.
+/// The first message that a joining process sends.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Greeting {
-    /// Processes with the same read the same time.
+    /// The name of the process's clock. Processes with the same name read the same time.
     pub(super) clock: String,
     pub(super) role: Role,
 }
@@ -36,7 +36,7 @@ pub enum Role {
 /// What the daemon answers a joining process.
 #[derive(Serialize, Deserialize)]
 pub enum JoinReply<T = Tables> {
-    /// The daemon wants to know the time, and has more to say.
+    /// The daemon asks for the process's time. Another reply will follow.
     Clock,
     /// The process is turned away for this reason.
     Refused(String),
@@ -53,14 +53,14 @@ fn now() -> u64 {
     machine_time(Instant::now()).as_nanos()
 }
 
-/// The name of this process's monotonic clock: that of one boot, within one time namespace.
+/// Returns the name of this process's monotonic clock, which identifies one boot and one time namespace.
 pub(super) fn own_clock() -> String {
     let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id");
     let boot = boot.unwrap_or_else(|_| format!("unknown {} {}", std::process::id(), now()));
     format!("{} {}", boot.trim(), fs::metadata("/proc/self/ns/time").map_or(0, |space| space.ino()))
 }
 
-/// By how many nanoseconds the other end's clock is ahead, give or take half a round trip.
+/// Returns by how many nanoseconds the other end's clock is ahead, give or take half an RTT.
 pub(super) fn measure_lead(sender: &Sender, receiver: &mut Receiver) -> io::Result<i64> {
     let round = |_| {
         let sent = now();
@@ -72,7 +72,7 @@ pub(super) fn measure_lead(sender: &Sender, receiver: &mut Receiver) -> io::Resu
     Ok(rounds.into_iter().min().unwrap_or_default().1)
 }
 
-/// Says who this is, tells the time as often as that is asked, and gives what the daemon says then.
+/// Sends the daemon this process's `role`, answers each request for the time, and returns the daemon's final reply.
 pub fn greet(sender: &Sender, receiver: &mut Receiver, role: Role) -> io::Result<JoinReply> {
     sender.send(&Greeting { clock: own_clock(), role })?;
     loop {

@@ -5,13 +5,13 @@ use std::{fs, io};
 /// What one host's kernel has dropped since its namespace was made.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct HostDrops {
-    /// Frames that did not fit the veth on their way to the adapter.
+    /// The number of frames that did not fit the veth on their way to the adapter.
     pub sending: u64,
-    /// Datagrams that did not fit the buffer of a UDP socket.
+    /// The number of datagrams that did not fit the buffer of a UDP socket.
     pub udp_buffers: u64,
 }
 
-/// The drops of the host in whose namespace the calling thread is, and which has this `interface`.
+/// Returns the drops of the host in whose namespace the calling thread is, and which has this `interface`.
 pub fn host_drops(interface: &str) -> io::Result<HostDrops> {
     let read = |file| fs::read_to_string(format!("/proc/thread-self/net/{file}"));
     parse(interface, &read("dev")?, &read("snmp")?)

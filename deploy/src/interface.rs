@@ -1,4 +1,4 @@
-//! An interface that exists already, lent to a router and given back as it was.
+//! Existing interfaces, and the guard that prepares one for a router and restores it afterwards.
 
 use std::os::linux::net::SocketAddrExt;
 use std::os::unix::net::{SocketAddr, UnixListener};
@@ -17,41 +17,42 @@ use xorfabric_proto::wire::ethernet::Mac;
 use crate::netlink::connected;
 use crate::{during, ethtool, sys};
 
-/// A router that has just been killed holds its interfaces until the kernel has closed its sockets.
+/// How long to wait for an interface that another router holds. A router that has just been killed holds its interfaces
+/// until the kernel has closed its sockets.
 const CLAIM_PATIENCE: Duration = Duration::from_secs(2);
-/// These merge frames beyond the MTU before a packet socket sees them.
+/// The features that merge frames beyond the MTU before a packet socket sees them.
 const MERGING: [&str; 3] = ["rx-gro", "rx-gro-hw", "rx-lro"];
-/// These take a VLAN tag away before XDP sees it.
+/// The features that remove a VLAN tag before XDP sees it.
 const UNTAGGING: [&str; 2] = ["rx-vlan-hw-parse", "rx-vlan-stag-hw-parse"];
-/// While a socket polls, the driver's interrupt stays off, as the kernel's `napi` document advises.
+/// The settings that keep the driver's interrupt off while a socket polls, as the kernel's `napi` document advises.
 const BUSY_POLLING: [(&str, &str); 2] =
     [("napi_defer_hard_irqs", "2"), ("gro_flush_timeout", "200000")];
 
 type Change = LinkMessageBuilder<LinkUnspec>;
 
-/// What an interface is like.
+/// The properties of a network interface.
 #[derive(Clone, Debug)]
 pub struct Interface {
-    /// Its name.
+    /// The interface's name.
     pub name: String,
-    /// Its MAC, unless it is no Ethernet interface.
+    /// The interface's MAC address, or `None` if it is not an Ethernet interface.
     pub mac: Option<Mac>,
-    /// Whether it is a veth.
+    /// Whether the interface is a veth.
     pub is_veth: bool,
-    /// Its MTU.
+    /// The interface's MTU in bytes.
     pub mtu: usize,
-    /// Its receive queues.
+    /// The number of receive queues.
     pub queues: usize,
-    /// Whether the kernel has an address on it that holds beyond the link.
+    /// Whether the kernel has an address of global scope on the interface.
     pub is_addressed: bool,
-    /// Its number, which a new interface of the same name would not have.
+    /// The interface's index, which a new interface of the same name would not have.
     index: u32,
     is_up: bool,
     is_promiscuous: bool,
 }
 
 impl Interface {
-    /// All those of the calling thread's network namespace.
+    /// Returns all interfaces of the calling thread's network namespace.
     pub fn all() -> io::Result<Vec<Self>> {
         let (links, addresses): (Vec<_>, Vec<_>) = connected(async |handle| {
             let links = handle.link().get().execute().try_collect().await?;
@@ -103,15 +104,15 @@ impl Interface {
         found
     }
 
-    /// Whether it is still there, under its name.
+    /// Returns whether the interface still exists under its name.
     pub fn exists(&self) -> bool {
         sys::index_of(&self.name).is_ok_and(|index| index == self.index)
     }
 
-    /// Brings it up, and switches off what would change its frames before they are read: by XDP if
-    /// it is `for_xdp`, and else by a packet socket.
+    /// Claims the interface, brings it up, and switches off the features that would change its frames before they are
+    /// read: by XDP if `for_xdp`, and else by a packet socket. Returns the guard that undoes this.
     pub fn borrow(&self, for_xdp: bool) -> io::Result<InterfaceGuard> {
-        // Such a name holds in one network namespace, and goes with its process.
+        // An abstract socket name holds in one network namespace, and vanishes with its process.
         let name = SocketAddr::from_abstract_name(format!("xorfabric-interface-{}", self.index))?;
         let started = Instant::now();
         let claim = loop {
@@ -153,7 +154,7 @@ impl Interface {
     }
 }
 
-/// Dropping it puts back all that was changed.
+/// A router's claim on an interface. Dropping the guard restores all that was changed.
 pub struct InterfaceGuard {
     _claim: UnixListener,
     interface: Interface,
@@ -163,7 +164,7 @@ pub struct InterfaceGuard {
 }
 
 impl InterfaceGuard {
-    /// Lets it take frames for any MAC, since a fabric has its own, and gives it at least this `mtu`.
+    /// Makes the interface promiscuous, since a fabric has its own MAC addresses, and gives it at least this `mtu`.
     pub fn suit_to_fabric(&mut self, mtu: usize) -> io::Result<()> {
         self.is_in_fabric = true;
         self.interface.set(|link| link.promiscuous(true)).map_err(during("make it promiscuous"))?;
@@ -193,7 +194,7 @@ impl InterfaceGuard {
 }
 
 impl Drop for InterfaceGuard {
-    /// What fails here has gone with its interface.
+    /// Restores the interface. Errors are ignored, since they mean that the interface has gone.
     fn drop(&mut self) {
         let Interface { name, is_up, .. } = &self.interface;
         if !self.interface.exists() {

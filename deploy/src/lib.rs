@@ -38,12 +38,12 @@ pub use process::Process;
 pub use supervisor::Supervisor;
 pub use sys::{TcpState, disable_udp_checksum, tcp_state};
 
-/// Locks `mutex`, even if a thread has panicked with it. That panic has been printed.
+/// Locks `mutex`, even if a thread has panicked while holding it. That panic has been printed.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Turns an error into one that says what was being done.
+/// Returns a function that adds to an error `what` was being done.
 fn during<E: Into<io::Error>>(what: impl std::fmt::Display) -> impl FnOnce(E) -> io::Error {
     move |error| {
         let error = error.into();

@@ -15,8 +15,8 @@ use crate::{Namespaces, during};
 
 pub(crate) const FOLDER: &str = "/run/netns";
 
-/// The name of one node's namespace. It remembers which namespace that was, so that one which
-/// someone else makes under the same name is never taken for it.
+/// The name of one node's namespace. It records the namespace's inode, so that a namespace which someone else makes
+/// under the same name is never mistaken for it.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Name {
     node: NodeId,
@@ -25,7 +25,7 @@ pub struct Name {
 }
 
 impl Name {
-    /// The node whose namespace it is.
+    /// Returns the node whose namespace has this name.
     pub fn node(&self) -> NodeId {
         self.node
     }
@@ -46,8 +46,8 @@ impl Name {
     }
 }
 
-/// The names `FABRIC-NODE` that [`attach`] would give. Record them first: then whatever happens to
-/// this process, [`remove`] can undo it. An error if any is taken.
+/// Returns the names `FABRIC-NODE` for [`attach`], or an error if any is taken. Record the names first: then [`remove`]
+/// can undo `attach`, whatever happens to this process.
 pub fn choose(namespaces: &Namespaces, fabric: &str) -> io::Result<Vec<Name>> {
     let name = |(node, file): &(NodeId, File)| {
         let name =
@@ -75,8 +75,8 @@ pub fn attach(namespaces: &Namespaces, names: &[Name]) -> io::Result<()> {
     Ok(())
 }
 
-/// Makes the folder a shared mount point, as `ip netns add` would. If that did so later, it would
-/// hide a copy of each of our mounts, which nothing could remove.
+/// Makes the folder a shared mount point, as `ip netns add` would. If `ip` did so later, it would hide a copy of each
+/// of our mounts, which nothing could remove.
 fn prepare_folder() -> io::Result<()> {
     fs::create_dir_all(FOLDER)?;
     let folder = File::open(FOLDER)?;
@@ -97,7 +97,7 @@ pub fn open(names: &[Name]) -> io::Result<Namespaces> {
     files.collect::<io::Result<_>>().map(Namespaces::from_files)
 }
 
-/// Removes those of the names that still stand for their namespaces, or that never came to.
+/// Removes each of the `names` that still stands for its namespace, or that was never mounted.
 pub fn remove(names: &[Name]) -> io::Result<()> {
     let remove = |name: &Name| {
         let Ok(found) = name.path().symlink_metadata() else { return Ok(()) };
@@ -109,7 +109,7 @@ pub fn remove(names: &[Name]) -> io::Result<()> {
         }
         fs::remove_file(name.path())
     };
-    // One that cannot be removed must not keep the others.
+    // A name that cannot be removed must not keep the others from being removed.
     let results = names
         .iter()
         .map(|name| remove(name).map_err(during(format!("remove the namespace {}", name.name))));

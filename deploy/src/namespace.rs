@@ -16,13 +16,15 @@ use xorfabric_proto::table::Tables;
 use crate::blueprint::{self, Blueprint};
 use crate::{during, named, netlink, sys};
 
-/// Most of the work is waiting for the kernel's grace periods, so many threads pay on few cores.
+/// The most threads that work in namespaces at once. Most of the work is waiting for the kernel's grace periods, so
+/// many threads pay off on few cores.
 const WORKERS: usize = 64;
 const OWN: &str = "/proc/thread-self/ns/net";
 
-/// One namespace for each node that is on this machine. The last to close one, or to leave it, removes it and its veths.
+/// One network namespace for each node on this machine. A namespace and its veths vanish when the last process closes
+/// or leaves it.
 pub struct Namespaces {
-    /// In order, so routers first.
+    /// Each node and its namespace, in the order of the nodes, so routers first.
     pub(crate) all: Vec<(NodeId, File)>,
 }
 
@@ -56,7 +58,8 @@ impl Namespaces {
         Self { all }
     }
 
-    /// Those that exist already, each under a name that `ip netns` shows. A node without one is in the caller's own.
+    /// Opens existing namespaces by the names that `ip netns` shows. A node without a name is in the caller's
+    /// namespace.
     pub fn existing(names: &[(NodeId, Option<String>)]) -> io::Result<Self> {
         let open = |(node, name): &(NodeId, Option<String>)| {
             let path = name.as_ref().map_or(OWN.into(), |name| Path::new(named::FOLDER).join(name));
@@ -65,18 +68,18 @@ impl Namespaces {
         names.iter().map(open).collect::<io::Result<_>>().map(Self::from_files)
     }
 
-    /// Those of some `nodes`.
+    /// Returns new handles on the namespaces of these `nodes`.
     pub fn of(&self, nodes: impl IntoIterator<Item = NodeId>) -> io::Result<Self> {
         let copy = |node| Ok((node, self.file(node)?.try_clone()?));
         nodes.into_iter().map(copy).collect::<io::Result<_>>().map(Self::from_files)
     }
 
-    /// The nodes, in order.
+    /// Returns the nodes, in order.
     pub fn nodes(&self) -> impl Iterator<Item = NodeId> {
         self.all.iter().map(|(node, _)| *node)
     }
 
-    /// Whether `node` is among them.
+    /// Returns whether `node` has one of these namespaces.
     pub fn has(&self, node: impl Into<NodeId>) -> bool {
         self.file(node.into()).is_ok()
     }
@@ -95,7 +98,7 @@ impl Namespaces {
             .map_err(during("enter a network namespace"))
     }
 
-    /// Starts `command` in the network of `node`, as the first in a new namespace of processes. So all that it
+    /// Starts `command` in the network of `node`, as the first process of a new PID namespace. So all processes that it
     /// starts end with it.
     pub fn spawn_first(&self, node: NodeId, command: Command) -> io::Result<Child> {
         let command = Mutex::new(command);
@@ -106,8 +109,8 @@ impl Namespaces {
         Ok(spawned?.remove(0))
     }
 
-    /// Does `work` for each job inside its node's namespace, many at once, and gives the results in
-    /// order. A socket that it opens stays in that namespace. The caller's thread does not move.
+    /// Does `work` for each job inside its node's namespace, many at once, and returns the results in order. A socket
+    /// that `work` opens stays in that namespace. The caller's thread does not move.
     pub fn run<J: Sync, R: Send>(
         &self,
         jobs: &[(NodeId, J)],

@@ -16,9 +16,9 @@ use crate::blueprint::{Blueprint, HOST_INTERFACE, Interface, Version};
 use crate::{during, ethtool};
 
 const LOOPBACK: u32 = 1;
-/// The kernel does this itself, just before the interface.
+/// The feature by which the kernel segments packets itself, just before the interface.
 const GENERIC_SEGMENTATION: &str = "tx-generic-segmentation";
-/// What an adapter can do for its host. The kernel does all else itself, for tunnels and SCTP.
+/// The offloads that an adapter can do for its host. The kernel does all others itself, for tunnels and SCTP.
 const OFFLOADS: [&str; 5] = [
     "tx-checksum-ip-generic",
     "tx-tcp-segmentation",
@@ -55,7 +55,7 @@ fn describe<T>(link: LinkMessageBuilder<T>, interface: &Interface) -> LinkMessag
     }
 }
 
-/// Makes the veths. `namespace_of` gives a descriptor of another node's namespace.
+/// Makes the veths. `namespace_of` returns a descriptor of another node's namespace.
 pub(crate) fn add_veths(
     blueprint: &Blueprint,
     namespace_of: impl Fn(NodeId) -> RawFd,
@@ -76,7 +76,7 @@ pub(crate) fn add_veths(
     .map_err(during("make a veth"))
 }
 
-/// Gives a setting under `/proc/sys/net` this value, unless it has it.
+/// Sets a setting under `/proc/sys/net` to `value`, unless it has that value already.
 fn set(setting: &str, value: u8) -> io::Result<()> {
     let (path, value) = (format!("/proc/sys/net/{setting}"), value.to_string());
     match std::fs::read_to_string(&path) {
@@ -99,7 +99,7 @@ pub(crate) fn configure(blueprint: &Blueprint) -> io::Result<()> {
     let has_ipv6 = blueprint.host.as_ref().is_some_and(|host| host.versions.len() > 1);
     let _ = set("ipv6/conf/all/disable_ipv6", (!has_ipv6).into());
     if let Some(host) = &blueprint.host {
-        // A veth leaves all of these to its peer, which for us is a socket.
+        // A veth leaves all these offloads to its peer, which for us is a socket.
         let is_offload = |name: &str| {
             name.starts_with("tx-checksum")
                 || name.contains("segmentation")

@@ -10,20 +10,20 @@ use crate::{during, sys};
 /// Where this process's privilege comes from.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Privilege {
-    /// It was started with it.
+    /// The process was started with the privilege.
     Root,
-    /// It has entered a user namespace, which allows veths and AF_PACKET but no `bpf()`.
+    /// The process has entered a user namespace, which allows veths and AF_PACKET but no `bpf()`.
     UserNamespace,
 }
 
-/// Whether this process can make namespaces, links and packet sockets as it is.
+/// Returns whether this process can already make namespaces, links and packet sockets.
 pub fn has_privilege() -> bool {
     let needed = CapabilitySet::SYS_ADMIN | CapabilitySet::NET_ADMIN | CapabilitySet::NET_RAW;
     capabilities(None).is_ok_and(|have| have.effective.contains(needed))
 }
 
-/// Raises the limit on descriptors as far as it may. A port takes four, and the usual soft limit is 1024. If it
-/// cannot be raised, a small fabric still fits.
+/// Raises the soft limit on descriptors to the hard limit. A port takes four descriptors, and the usual soft limit is
+/// 1024. If the limit cannot be raised, a small fabric still fits.
 pub fn allow_many_descriptors() {
     let hard = getrlimit(Resource::Nofile).maximum;
     let _ = setrlimit(Resource::Nofile, Rlimit { current: hard, maximum: hard });
@@ -40,7 +40,7 @@ pub fn acquire_privilege() -> io::Result<Privilege> {
     // The new network namespace is one in which we may probe for sockets.
     sys::unshare(UnshareFlags::NEWUSER | UnshareFlags::NEWNET)
         .map_err(|error| match error.kind() {
-            // The kernel says this of any limit on namespaces. No disk is full.
+            // The kernel returns this error for any limit on namespaces. No disk is full.
             io::ErrorKind::StorageFull => {
                 io::Error::other("the sysctls `user.max_*_namespaces` allow no more")
             }

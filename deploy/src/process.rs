@@ -11,7 +11,7 @@ use serde::{Deserialize, Serialize};
 /// How long a process is given to end, after each signal.
 const PATIENCE: Timespec = Timespec { tv_sec: 10, tv_nsec: 0 };
 
-/// Ids are used again, so a process is known by its id and when it started.
+/// A process, known by its id and its start time, because ids are reused.
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Process {
     /// The process id.
@@ -20,7 +20,7 @@ pub struct Process {
 }
 
 impl Process {
-    /// The process that has this id now.
+    /// Returns the process that has this id now.
     pub fn with_id(id: u32) -> io::Result<Self> {
         let stat = std::fs::read_to_string(format!("/proc/{id}/stat"))?;
         // The start time is field 22. Field 2 is the name in parentheses, which may hold anything.
@@ -32,7 +32,7 @@ impl Process {
             .ok_or_else(|| io::Error::other("cannot read a process's start time"))
     }
 
-    /// A handle that can never come to mean another process, or `None` if this one has ended.
+    /// Returns a pidfd, which can never come to mean another process, or `None` if this process has ended.
     fn handle(self) -> Option<OwnedFd> {
         let handle =
             pidfd_open(Pid::from_raw(self.id.try_into().ok()?)?, PidfdFlags::empty()).ok()?;
@@ -46,12 +46,12 @@ impl Process {
         self.handle().is_some() && std::fs::read_link(format!("/proc/{}/exe", self.id)).is_ok()
     }
 
-    /// Asks it to end, kills it if it does not, and waits until it has.
+    /// Asks the process to end, kills it if it does not, and waits until it has ended.
     pub fn stop(self) -> io::Result<()> {
         let Some(handle) = self.handle() else { return Ok(()) };
         // A stopped process heeds SIGTERM only once it is continued.
         for signals in [&[Signal::TERM, Signal::CONT][..], &[Signal::KILL]] {
-            // Sending fails if it has just ended, and waiting shows whether it has.
+            // Sending fails if the process has just ended, and waiting shows whether it has.
             signals.iter().for_each(|&signal| _ = pidfd_send_signal(&handle, signal));
             if ends_within(&handle, &PATIENCE) {
                 return Ok(());

@@ -1,4 +1,5 @@
-//! A process for each router on this machine. They join a coordinator just as on a testbed, and one that dies is started again.
+//! Runs a process for each router on this machine. The processes join a coordinator just as on a testbed, and one that
+//! dies is restarted.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -21,14 +22,14 @@ use crate::namespace::Namespaces;
 use crate::rpc::endpoint::{Address, Endpoint};
 use crate::{during, lock};
 
-/// A router is started no more often than this.
+/// The shortest time between two starts of one router's process.
 const SHORTEST_LIFE: Duration = Duration::from_millis(250);
 
-/// Keeps the process of each router running. Dropping it kills them.
+/// Keeps the process of each router running. Dropping the supervisor kills the processes.
 pub struct Supervisor {
     children: Arc<Mutex<Children>>,
     watchers: Vec<JoinHandle<()>>,
-    /// The coordinator's socket, which has no name. So no kill can leave it behind.
+    /// The coordinator's socket. It has no name in the file system, so no kill can leave it behind.
     _socket: OwnedFd,
 }
 
@@ -36,7 +37,7 @@ pub struct Supervisor {
 struct Children {
     /// The id of each router's latest process, and a handle on it.
     processes: Vec<Option<(u32, OwnedFd)>>,
-    /// Until all have joined, the first to end is an error.
+    /// Whether all routers have joined. Until then, a process that ends is an error.
     has_started: bool,
     failure: Option<String>,
     is_stopping: bool,
@@ -95,7 +96,7 @@ impl Drop for Supervisor {
     fn drop(&mut self) {
         let mut children = lock(&self.children);
         children.is_stopping = true;
-        // Their interfaces go with the fabric, so they need not give those back.
+        // The routers' interfaces vanish with the fabric, so the processes need not restore them.
         children
             .processes
             .iter()
@@ -106,7 +107,8 @@ impl Drop for Supervisor {
     }
 }
 
-/// Keeps the process of one router running by its `file`. That is killed if this thread ends, however it does.
+/// Keeps the process of one router running with its router `file`. The process is killed if this thread ends, however
+/// that happens.
 fn keep(router: NodeId, file: &str, namespace: &Namespaces, children: &Mutex<Children>) {
     let mut said = String::new();
     loop {
@@ -129,7 +131,7 @@ fn keep(router: NodeId, file: &str, namespace: &Namespaces, children: &Mutex<Chi
     }
 }
 
-/// Gives how the process has ended.
+/// Runs the process of `router` once, and returns a description of how it ended.
 fn live_once(
     router: NodeId,
     file: &str,
@@ -137,7 +139,7 @@ fn live_once(
     children: &Mutex<Children>,
 ) -> io::Result<String> {
     namespace.enter(router)?;
-    // It is this very program, even if another has been installed since.
+    // This path is the running program, even if another has been installed since.
     let mut command = Command::new("/proc/self/exe");
     command.arg0("xorfabric").args([
         "router",
@@ -158,7 +160,7 @@ fn live_once(
         drop(children);
         child.stdin.take().map_or(Ok(()), |mut input| input.write_all(file.as_bytes()))
     });
-    // Without its file, it ends by itself.
+    // A process that did not get its file ends by itself.
     let output = child.wait_with_output()?;
     let said = String::from_utf8_lossy(&output.stderr);
     is_told.map(|()| {

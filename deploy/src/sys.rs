@@ -31,19 +31,19 @@ pub(crate) fn index_of(interface: &str) -> io::Result<u32> {
 
 /// What [`ethtool`] can ask.
 pub(crate) enum Request<'a> {
-    /// Gives `ethtool_sset_info`.
+    /// Returns `ethtool_sset_info`.
     FeatureCount,
     /// Returns `ethtool_gstrings`, with the names of all features.
     FeatureNames,
-    /// Returns `ethtool_gfeatures`, with so many blocks.
+    /// Returns `ethtool_gfeatures`, with this number of blocks.
     Features(u8),
-    /// For each block, the features that are to change and their new states.
+    /// Sets features. Each block has the features that are to change, and their new states.
     SetFeatures(&'a [[u32; 2]]),
-    /// Gives `ethtool_channels`.
+    /// Returns `ethtool_channels`.
     Channels,
 }
 
-/// Gives the words of the request's structure, as the kernel has left them.
+/// Makes an ethtool `request`, and returns the words of its structure as the kernel has left them.
 pub(crate) fn ethtool(interface: &str, request: Request) -> io::Result<Vec<u32>> {
     let (start, room): (&[u32], _) = match request {
         Request::FeatureCount => {
@@ -98,17 +98,17 @@ pub fn disable_udp_checksum(socket: &std::net::UdpSocket) -> io::Result<()> {
 /// What the kernel knows of the sending half of a TCP connection.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct TcpState {
-    /// The segments that it has sent again.
+    /// The number of segments that were retransmitted.
     pub retransmits: u64,
-    /// Its congestion window.
+    /// The congestion window.
     pub window_bytes: u64,
-    /// Its smoothed round trip.
+    /// The smoothed RTT.
     pub round_trip_us: u64,
 }
 
-/// That of `socket`, if it is such a connection.
+/// Returns the state of `socket`, if it is a TCP connection.
 pub fn tcp_state(socket: &impl AsRawFd) -> Option<TcpState> {
-    // SAFETY: it holds only integers.
+    // SAFETY: `tcp_info` holds only integers.
     let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
     let (place, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
     // SAFETY: the kernel writes no more than `len` bytes.

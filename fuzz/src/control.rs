@@ -81,7 +81,7 @@ pub(crate) fn play(input: &[u8]) {
     }
 }
 
-/// Any rate and delay may be right, so it runs for a number of events, not for a time.
+/// Congests `fabric` and runs it for a number of events, not for a time, since any rate and delay may be valid.
 pub(crate) fn drive(mut fabric: Simulation) {
     congest(&mut fabric);
     for _ in 0..MOST_EVENTS {
@@ -93,7 +93,7 @@ pub(crate) fn drive(mut fabric: Simulation) {
     std::hint::black_box((fabric.snapshot(), fabric.accounting()));
 }
 
-/// What is changed between a testbed and its members: the calls of one kind, or their answers.
+/// The edits to the messages between a daemon and its agents: to the calls of one kind, or to their replies.
 struct Tamper {
     are_calls: bool,
     call: &'static str,

@@ -34,7 +34,7 @@ const WORDS: [&str; 24] = [
     "hpcc",
 ];
 
-/// The `message` after those edits of the `input` that leave it one of its type.
+/// Returns `message` with the edits that `input` chooses. An edit is skipped if the result is no longer a `T`.
 pub(crate) fn edited<T: Serialize + DeserializeOwned>(message: &T, input: &mut Unstructured) -> T {
     let mut value = serde_json::to_value(message).unwrap();
     for _ in 0..input.int_in_range(1..=4).unwrap() {

@@ -53,7 +53,7 @@ impl Play {
         self.fabric.run_until(self.now, |at, _, packet| self.received.push((at, packet.to_vec())));
     }
 
-    /// After a while, lets a forged frame arrive at a `place`, and gives it.
+    /// Waits a while, lets a forged frame arrive at `place`, and returns that frame.
     fn meddle(&mut self, input: &mut Unstructured, place: (NodeId, PortId)) -> Result<Vec<u8>> {
         self.wait(Time::micros(4 * input.int_in_range(0..=255)?));
         let frame = forge(input, &FRAMES[self.plan])?;
@@ -96,7 +96,7 @@ fn from_a_host(mut play: Play, input: &mut Unstructured) {
         forged.extend(frame.and_then(|frame| essence(&frame[UNTAGGED_LEN..])));
     }
     let (sent, mut received) = play.finish();
-    // Routers and adapters answer some things, and cut what is too long for a link.
+    // Routers and adapters answer some packets, and fragment those that are too long for a link.
     let is_as_sent = |packet: Packet| {
         let is_of_router =
             address::node_at(packet.source()).is_some_and(|node| node.router().is_some());
@@ -118,7 +118,7 @@ fn from_a_host(mut play: Play, input: &mut Unstructured) {
     assert!(unexplained.is_empty(), "a host got what nobody sent: {unexplained:02x?}");
 }
 
-/// What the fabric must leave of a packet as it is. Routers fill in the options of IPv4.
+/// Returns the parts of a packet that the fabric must not change. Routers fill in the options of IPv4.
 fn essence(bytes: &[u8]) -> Option<Vec<u8>> {
     let packet = Packet::parse(bytes)?;
     let header = format!(

@@ -1,4 +1,4 @@
-//! Every parser of bytes on the wire, and what is then done with that which it accepts.
+//! Every parser of bytes on the wire, and the code that uses what each parser accepts.
 
 use std::hint::black_box;
 use std::net::Ipv4Addr;
@@ -44,7 +44,8 @@ pub(crate) fn play(input: &[u8]) {
     }
 }
 
-/// The MACs stand for what the kernel says of a frame, and the frame's halves for two that follow each other.
+/// Tries the offloads. The MACs stand in for the kernel's metadata of a frame, and the frame's halves for two
+/// consecutive frames.
 fn offloads(frame: &[u8]) {
     black_box(offload::is_unfinished(frame));
     if let Some(cut) =
@@ -85,7 +86,7 @@ fn answer(message: Message) {
     answer.emit(&mut vec![0; answer.frame_len()], message.mac);
 }
 
-/// What is made of a packet must itself be one.
+/// Asserts that the `len` bytes which `emit` makes of a packet are a valid packet too.
 fn assert_sound(len: usize, emit: impl FnOnce(&mut [u8])) {
     let mut bytes = vec![0; len];
     emit(&mut bytes);

@@ -1,9 +1,9 @@
-//! Other tools' files. The first byte says what a scenario takes the rest for.
+//! Other tools' files. The input's first byte chooses the scenario that reads the rest as its file.
 
 const MESH: &str = "topology = { kind = 'mesh', dims = [3] }\n[[traffic]]\nname = 't'\n";
 const LOAD: &str = "pattern = 'uniform'\nload = 0.01\n";
 
-/// Each scenario, and files that it accepts.
+/// Returns each scenario, with files that it accepts.
 fn uses() -> [(String, &'static [&'static str]); 7] {
     let topologies = &[
         "5 2 5\n0 3\n1 0 25Gbps 0.001ms 0\n2 0 25000000000.0 1000ns 0\n4 3 25Gbps 1us 0\n4 0 25Gbps 1us 0\n0 3 100Gbps 9us 0.01\n",

@@ -1,6 +1,6 @@
 //! What `scripts/fuzz` runs. Each target takes any bytes, and panics if the product does something wrong with them.
 //!
-//! Built without `cargo fuzz`, a target's program plays the files that it is given.
+//! Built without `cargo fuzz`, a target's program runs the target on the files that it is given.
 
 mod control;
 mod edit;
@@ -28,7 +28,7 @@ macro_rules! targets {
 const TARGETS: [Target; 6] = targets!(frames, router, fabric, control, scenario, import);
 
 impl Target {
-    /// The one with this `name`.
+    /// Returns the target with this `name`.
     pub fn named(name: &str) -> Self {
         TARGETS.into_iter().find(|target| target.name == name).unwrap()
     }
@@ -38,7 +38,7 @@ impl Target {
         (self.play)(input);
     }
 
-    /// Puts inputs to start from into its corpus. They are made afresh, and so follow any change of a format.
+    /// Writes the target's seeds into its corpus. The seeds are made afresh, and so follow any change of a format.
     pub fn sow(self) {
         let corpus = Path::new(env!("CARGO_MANIFEST_DIR")).join("corpus").join(self.name);
         fs::create_dir_all(&corpus).unwrap();
@@ -53,7 +53,7 @@ impl Target {
     }
 }
 
-/// The program of the target with this name.
+/// Defines the program of the target with this name.
 #[macro_export]
 macro_rules! target {
     ($name:literal) => {
@@ -69,7 +69,7 @@ macro_rules! target {
     };
 }
 
-/// Seeds for a target that reads its input as choices, the first of which is one of so many `kinds`.
+/// Returns seeds for a target that reads its input as choices. The first choice is a number below `kinds`.
 fn any_choices(kinds: u8, len: usize) -> Vec<Vec<u8>> {
     let seed = |number: u8| {
         let mut rng = xorfabric_proto::random::Rng::new(1, "choices", number.into());
@@ -84,7 +84,7 @@ mod tests {
 
     use super::*;
 
-    /// Its seeds, what has once broken it, and `XORFABRIC_CASES` of the seeds with a few bytes changed.
+    /// Returns the target's seeds, the inputs that once broke it, and `XORFABRIC_CASES` seeds with a few bytes changed.
     fn inputs(target: Target) -> Vec<Vec<u8>> {
         let (mut inputs, mut rng) = ((target.seeds)(), Rng::new(1, target.name, 0));
         let seeds = inputs.len() as u64;

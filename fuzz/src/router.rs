@@ -1,4 +1,4 @@
-//! A router that stands alone, fed any frames at any time.
+//! A standalone router, fed any frames at any time.
 
 use std::net::IpAddr;
 use std::sync::LazyLock;
@@ -13,7 +13,7 @@ use xorfabric_proto::wire::ip::Packet;
 
 use crate::samples::{FRAMES, forge, host_frames, ip_start};
 
-/// With any of these in front, and the [`ROUTES`], it is a router file.
+/// Settings that each make a router file when [`ROUTES`] follows them.
 pub(crate) const SETTINGS: [&str; 3] = [
     "",
     "flow_control = { kind = 'pfc', xoff = '3kB', watchdog = '100ms' }\necn.marking = true\nneighbor_timeout = '2s'",
@@ -50,7 +50,7 @@ static SAMPLES: LazyLock<Vec<Vec<u8>>> = LazyLock::new(|| {
     let of_hosts = addresses.map(|all| all.map(|address| address.parse::<IpAddr>().unwrap()));
     let mut frames =
         of_hosts.map(|[own, other, router]| host_frames(MAC, own, [other, router])).concat();
-    // A fabric's have INT and pauses.
+    // A fabric's frames add INT and pauses.
     let to_us = |frame: &Vec<u8>| {
         if ethernet::is_group([frame[0]; 6]) { frame.clone() } else { [&MAC, &frame[6..]].concat() }
     };
@@ -67,7 +67,7 @@ pub(crate) fn play(input: &[u8]) {
     let mut harness = RouterHarness::new(input.choose(&*TABLES).unwrap()).unwrap();
     while !input.is_empty() && step(&mut harness, input).is_ok() {}
     (0..MTUS.len()).for_each(|port| harness.set_stalled(port, false));
-    // That outlasts any pause, and the questions for any neighbour.
+    // This time outlasts any pause, and the address resolution of any neighbour.
     harness.run_for(Time::millis(10_000), assert_sound);
     assert_eq!(harness.frames_in_use(), 0);
     std::hint::black_box(harness.stats());

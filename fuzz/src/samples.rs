@@ -1,4 +1,4 @@
-//! Sound fabrics and frames, for targets to start from.
+//! Valid fabrics and frames, for targets to start from.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -17,7 +17,7 @@ use xorfabric_proto::{HostId, NodeId, PortId, RouterId, Time, address};
 use xorfabric_sim::Simulation;
 
 const TORUS: &str = "topology = { kind = 'torus', dims = [3, 3], host_rate = '200M', link = [{ ends = ['r7', 'r8'], mtu = 1300 }] }";
-/// Between them, these have every mechanism. None loses a packet of [`congest`].
+/// Settings that between them use every mechanism. None loses a packet of [`congest`].
 const MECHANISMS: [&str; 6] = [
     "coding.drain = 'xor'\ntelemetry.int = true\nflow_control.xoff = '12kB'",
     "coding = { drain = 'segment', protect = true }\nflow_control = { kind = 'credit', buffer = '60kB' }\n\
@@ -33,7 +33,7 @@ const MECHANISMS: [&str; 6] = [
 pub(crate) static PLANS: LazyLock<[Plan; 6]> =
     LazyLock::new(|| MECHANISMS.map(|keys| plan(&format!("{TORUS}\n{keys}"))));
 
-/// For each of those, one frame of each kind that a host or a router would see.
+/// For each of the [`PLANS`], one frame of each kind that a host or a router would see.
 pub(crate) static FRAMES: LazyLock<[Vec<Vec<u8>>; 6]> = LazyLock::new(|| {
     let of_host = [0, 1].map(|version| {
         let [own, other, router] =
@@ -51,7 +51,7 @@ pub(crate) fn router(number: usize) -> NodeId {
     RouterId::new(number).into()
 }
 
-/// The plan for these keys of [`Settings`].
+/// Returns the plan for these keys of [`Settings`].
 pub(crate) fn plan(keys: &str) -> Plan {
     let mut settings = toml::Table::try_from(Settings::default()).unwrap();
     settings.extend(keys.parse::<toml::Table>().unwrap());
@@ -67,7 +67,7 @@ pub(crate) fn flow(from: usize, to: usize) -> FlowSpec {
     FlowSpec::new(xorfabric_proto::FlowId(0), [from, to].map(HostId::new), 3000, 500)
 }
 
-/// Lets h0 and h2 overload the link from r1 to r4, and gives their packets.
+/// Lets h0 and h2 overload the link from r1 to r4, and returns their packets.
 pub(crate) fn congest(fabric: &mut Simulation) -> Vec<Vec<u8>> {
     let send = |number: u8| {
         let from = 2 * usize::from(number % 2);
@@ -126,7 +126,8 @@ fn packet(ends: [IpAddr; 2], protocol: u8, options: &[u8], payload: &[u8]) -> Ve
     packet
 }
 
-/// What a host at `own` might send to the MAC of its router: to some `other` host, and to the `router` itself.
+/// Returns frames that a host at `own` might send to the MAC of its router: for some `other` host, and for the `router`
+/// itself.
 pub(crate) fn host_frames(mac: Mac, own: IpAddr, [other, router]: [IpAddr; 2]) -> Vec<Vec<u8>> {
     let (icmp, echo) = if own.is_ipv4() { (1, 8) } else { (58, 128) };
     let tcp = [&[0, 9, 0, 9, 0, 0, 0, 1, 0, 0, 0, 1, 0x50, 0x10, 1, 0, 0, 0, 0, 0][..], &[7; 1400]]
@@ -160,13 +161,13 @@ pub(crate) fn host_frames(mac: Mac, own: IpAddr, [other, router]: [IpAddr; 2]) -
     packets.into_iter().map(frame).chain(discovery).collect()
 }
 
-/// Where a frame's payload starts.
+/// Returns the offset of a frame's payload.
 pub(crate) fn ip_start(frame: &[u8]) -> usize {
     let is_tagged = Header::parse(frame).is_some_and(|header| header.lane.is_some());
     frame.len().min(if is_tagged { TAGGED_LEN } else { UNTAGGED_LEN })
 }
 
-/// Sets right the checksums that routers look at, without which few changes would get past a parser.
+/// Corrects the checksums that routers check, without which few changes would get past a parser.
 pub(crate) fn mend(packet: &mut [u8]) {
     let mut set = |at: usize, sum: &dyn Fn(&[u8]) -> Option<u16>| {
         if let Some(sum) = sum(packet).filter(|_| at + 2 <= packet.len()) {
@@ -190,7 +191,7 @@ pub(crate) fn mend(packet: &mut [u8]) {
     });
 }
 
-/// One of these `frames`, changed as the `input` says.
+/// Returns one of these `frames`, changed as the `input` chooses.
 pub(crate) fn forge(input: &mut Unstructured, frames: &[Vec<u8>]) -> Result<Vec<u8>> {
     let mut frame = input.choose(frames)?.clone();
     for _ in 0..input.int_in_range(0..=6)? {

@@ -36,7 +36,7 @@ pub(crate) fn seeds() -> Vec<Vec<u8>> {
     scenarios.chain(routers).chain([EVERY_SECTION.into()]).map(String::into_bytes).collect()
 }
 
-/// Whether it may be a right scenario that is merely large, and so would take all the fuzzer's time.
+/// Returns whether `table` may be a valid scenario that is merely large, and so would take all the fuzzer's time.
 fn is_large(table: &toml::Table) -> bool {
     let is_high =
         |value: &toml::Value| value.as_integer().is_some_and(|count| (7..=16_384).contains(&count));
@@ -62,7 +62,7 @@ pub(crate) fn play(input: &[u8]) {
     }
 }
 
-/// Does all that can be done with a `scenario` in little time. It may name a `file` as `f`.
+/// Does all that can be done with a `scenario` in little time. The scenario may refer to `file` by the name `f`.
 pub(crate) fn load(scenario: &[u8], file: &[u8]) {
     let case = match fuzzing::load(scenario, file) {
         Ok(case) => case,

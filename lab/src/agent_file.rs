@@ -1,4 +1,4 @@
-//! The files of the processes that join a daemon: a router's, and that of a machine's hosts.
+//! The config files of the processes that join a daemon: a router's agent, and a machine's traffic generator.
 
 use std::path::{Path, PathBuf};
 
@@ -46,7 +46,7 @@ pub(crate) struct HostsFile {
     pub(crate) format: i64,
     pub(crate) control: String,
     pub(crate) certificates: Option<PathBuf>,
-    /// Whether the daemon may start the programs of `command` here.
+    /// Whether the daemon may start the programs of a traffic's `command` on this machine.
     #[serde(default)]
     pub(crate) commands: bool,
     #[serde(default)]
@@ -57,7 +57,7 @@ pub(crate) struct HostsFile {
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Host {
     pub(crate) name: NodeId,
-    /// Without one, the machine itself is the host.
+    /// The host's network namespace. Without one, the machine itself is the host.
     pub(crate) namespace: Option<String>,
     #[serde(default = "host_interface")]
     pub(crate) interface: String,
@@ -67,7 +67,7 @@ fn host_interface() -> String {
     HOST_INTERFACE.into()
 }
 
-/// The place of the first of `all` that is the same as an earlier one by its `key`.
+/// Returns the index of the first item of `all` whose `key` equals that of an earlier item.
 fn repeated<T, K: PartialEq>(all: &[T], key: impl Fn(&T) -> K) -> Option<usize> {
     (0..all.len()).find(|&at| all[..at].iter().any(|earlier| key(earlier) == key(&all[at])))
 }
@@ -76,7 +76,7 @@ impl AgentFile {
     pub(crate) const TOP_KEYS: &[&str] =
         &["format", "name", "control", "certificates", "backend", "cpus", "busy_poll"];
 
-    /// Checks what needs neither the machine nor the daemon, and gives its router.
+    /// Checks what needs neither the machine nor the daemon, and returns the router that the file names.
     pub(crate) fn router(&self) -> Result<RouterId, Invalid> {
         let twice = |at: usize, key, value: &dyn std::fmt::Display| {
             Invalid::new(
@@ -96,7 +96,7 @@ impl AgentFile {
             .ok_or_else(|| Invalid::new("name", cause, "give a router, such as \"r3\""))
     }
 
-    /// For each of the `peers` that the router has in the fabric, the place of its port in the file.
+    /// Returns, for each of the router's `peers` in the fabric, the index of its `[[port]]` in the file.
     pub(crate) fn places(&self, peers: &[NodeId]) -> Result<Vec<usize>, Invalid> {
         let (name, all) =
             (self.name, peers.iter().map(ToString::to_string).collect::<Vec<_>>().join(", "));
@@ -120,7 +120,7 @@ impl AgentFile {
 impl HostsFile {
     pub(crate) const TOP_KEYS: &[&str] = &["format", "control", "certificates", "commands"];
 
-    /// Checks it, and gives its hosts.
+    /// Checks the file, and returns the hosts that it lists.
     pub(crate) fn hosts(&self) -> Result<Vec<HostId>, Invalid> {
         if self.host.is_empty() {
             return Err(Invalid::new(
@@ -150,7 +150,8 @@ impl HostsFile {
     }
 }
 
-/// The way to the daemon at `control`. Paths start in the folder of the `file`, and a flag's `certificates` come first.
+/// Returns a dialer for the daemon at `control`. Paths in `file` are relative to its folder. `certificates` has the
+/// flag's folder and then the file's, and the flag wins.
 pub(crate) fn dialer(
     file: &Path,
     control: &str,

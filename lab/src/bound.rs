@@ -12,7 +12,7 @@ use crate::probe::{MIN_SIZE, Probe};
 use crate::scenario::{Arrivals, Sender, Stream};
 use crate::{report, units};
 
-/// All pairs of hosts of a fat-tree with k = 16, twice. Each takes its own calculation.
+/// The most host pairs to predict, since each takes its own calculation. It is twice all pairs of a k = 16 fat-tree.
 const MOST_PAIRS: usize = 1 << 21;
 
 /// The predictions for one scenario.
@@ -27,7 +27,7 @@ fn as_map<S: Serializer>(entries: &[(&str, Prediction)], serializer: S) -> Resul
 }
 
 impl<'a> Bounds<'a> {
-    /// Works them out.
+    /// Predicts the delay of each traffic of `case`.
     pub fn new(case: &'a Case) -> Self {
         let streams = &case.streams;
         let pairs: usize =

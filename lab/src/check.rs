@@ -30,14 +30,14 @@ pub struct Check<'a> {
     memory_bytes: u64,
     deadlock_free: bool,
     cycle: Option<&'a [Channel]>,
-    /// The sets of failed links that were proven, that of the start included.
+    /// The number of sets of failed links that were checked, including the set at the start.
     state_count: usize,
     unreachable_pairs: usize,
     /// What the recovery lane and the decoders reserve, if anything is coded.
     coding: Option<Reservations>,
-    /// For how long a router that is a process of its own may stop, and lose nothing that has entered the fabric.
+    /// The longest that a router's own process may stall without losing a packet that has entered the fabric.
     longest_safe_stall_ns: Option<u64>,
-    /// The same for what its own hosts send at their links' rates.
+    /// The longest that a router's own process may stall without losing what its hosts send at line rate.
     longest_host_stall_ns: Option<u64>,
     traffic: BTreeMap<&'a str, TrafficCheck>,
     /// The programs that a live run would start, with the rights of its user.
@@ -73,12 +73,12 @@ impl fmt::Display for CommandCheck<'_> {
 #[derive(Serialize)]
 struct TrafficCheck {
     sources: usize,
-    /// Streams of packets have no flows.
+    /// The mean payload of a flow. It is `None` for traffic without flows, and for a workload.
     mean_flow_bytes: Option<f64>,
 }
 
 impl<'a> Check<'a> {
-    /// Reads them off the plan, and audits what coding has reserved.
+    /// Reads the findings from the plan of `case`, and audits the buffers that coding has reserved.
     pub fn new(case: &'a Case) -> Result<Self, Error> {
         let coding = case.plan.reservations().transpose().map_err(|cause| {
             Error::failed(format!(
@@ -129,7 +129,7 @@ impl<'a> Check<'a> {
         })
     }
 
-    /// An error if the tables can deadlock, even where the scenario allows running them.
+    /// Returns an error if the tables can deadlock, even if the scenario allows running them.
     pub fn verdict(&self) -> Result<(), Error> {
         self.case.deadlock()
     }

@@ -1,4 +1,4 @@
-//! Sending telemetry reports to a collector. They leave by this process's own network, never by a fabric's.
+//! Sends telemetry reports to a collector. They use this process's own network, never a fabric's.
 
 use std::io;
 use std::net::{SocketAddr, UdpSocket};
@@ -43,17 +43,18 @@ pub(crate) fn admit(
 /// One socket for each version of IP. They are not bound, so nothing listens until a report is sent.
 static SOCKETS: OnceLock<[io::Result<UdpSocket>; 2]> = OnceLock::new();
 
-/// Opens them. That must come before the process leaves its network for one of its own.
+/// Opens and returns the report sockets. Call this before the process enters a network namespace of its own.
 pub(crate) fn prepare() -> &'static [io::Result<UdpSocket>; 2] {
     let open = |domain| Socket::new(domain, Type::DGRAM, None).map(UdpSocket::from);
     SOCKETS.get_or_init(|| [Domain::IPV4, Domain::IPV6].map(open))
 }
 
-/// The thread that sends. It ends with its feed.
+/// The thread that sends telemetry reports. It ends when its feed does.
 pub(crate) struct Export(JoinHandle<()>);
 
 impl Export {
-    /// One for a fabric with these `settings`, if they name a collector. `report` makes its engine start.
+    /// Starts the export if `settings` name a collector. `report` is given `report_every`, and returns the engine's
+    /// feed of reports.
     pub(crate) fn of(
         settings: &Telemetry,
         report: impl FnOnce(u32) -> io::Result<Feed<Vec<u8>>>,
@@ -89,7 +90,7 @@ impl Export {
         Ok(Self(std::thread::Builder::new().name("reports".into()).spawn(work)?))
     }
 
-    /// Waits until the last has been sent, once the feed has ended.
+    /// Waits until the feed has ended and its last report has been sent.
     pub(crate) fn finish(self) {
         self.0.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
     }

@@ -60,7 +60,7 @@ pub(crate) struct Console {
     interrupt: Interrupt,
 }
 
-/// That of one.
+/// The progress bar of one run.
 pub(crate) struct Progress {
     bar: ProgressBar,
     interrupt: Interrupt,
@@ -78,7 +78,7 @@ impl Console {
         if bar.is_hidden() {
             tracing::info!("{title}");
         } else {
-            // The bar's own thread draws it, so that the one that sends traffic never has to.
+            // The bar's own thread draws it, so that the traffic generator never has to.
             bar.enable_steady_tick(Duration::from_millis(200));
         }
         Progress { bar, interrupt: self.interrupt.clone() }
@@ -98,7 +98,7 @@ impl Progress {
         self.interrupt.check()
     }
 
-    /// Runs `work`, which may log, with the bar out of the way.
+    /// Hides the bar while it runs `work`, which may log.
     pub(crate) fn suspend<R>(&self, work: impl FnOnce() -> R) -> R {
         self.bar.suspend(work)
     }

@@ -1,9 +1,9 @@
-//! The cores that a file asks for.
+//! CPU cores: checking those that a file asks for, and lowering a thread's priority.
 
 use rustix::thread::{CpuSet, sched_getaffinity};
 use xorfabric_proto::Invalid;
 
-/// Refuses any of the `cores` at `key` on which this process may not run.
+/// Returns an error at `key` if this process may not run on one of `cores`.
 pub(crate) fn check(key: &str, cores: &[usize]) -> Result<(), Invalid> {
     let allowed = sched_getaffinity(None).unwrap_or_default();
     let is_allowed = |core: usize| core < CpuSet::MAX_CPU && allowed.is_set(core);

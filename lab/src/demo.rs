@@ -1,9 +1,9 @@
 //! The mechanisms that `demo` compares.
 
-/// What the demo sets.
+/// The scenario keys that the demo sets.
 pub(crate) const DEMO_KEYS: [&str; 3] =
     ["flow_control.kind", "coding.drain", "rate_control.algorithm"];
-/// What it compares: a title, and a value for each of those.
+/// The mechanisms that the demo compares. Each has a title, and a value for each of `DEMO_KEYS`.
 pub(crate) const MECHANISMS: [(&str, [&str; 3]); 8] = [
     ("tail drop", ["none", "off", "none"]),
     ("PFC", ["pfc", "off", "none"]),

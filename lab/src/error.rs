@@ -13,10 +13,10 @@ use xorfabric_proto::Invalid;
 
 use crate::printable::without_controls;
 
-/// Longer lines are not shown under a message.
+/// The longest line, in bytes, that is shown as an excerpt under a message.
 const LONGEST_EXCERPT: usize = 400;
 
-/// What any step may run out of, and the remedy.
+/// The resource shortages that any step may hit, each with its remedy.
 const SHORTAGES: [(Errno, &str); 4] = [
     (
         Errno::MFILE,
@@ -36,7 +36,7 @@ enum Kind {
     BadInput = 2,
     Unfaithful = 3,
     Deadlock = 4,
-    /// As a shell reports a command that SIGINT has ended.
+    /// The code that a shell reports for a command that SIGINT has ended.
     Interrupted = 130,
 }
 
@@ -71,7 +71,8 @@ impl Error {
         SHORTAGES.iter().find(|(code, _)| self.has_cause(*code)).map(|(_, remedy)| (*remedy).into())
     }
 
-    /// It goes by the text, which is all that is left of an error that another layer or process has passed on.
+    /// Returns whether the OS error `code` caused this error. It searches the message, since only text is left of an
+    /// error that another layer or process has passed on.
     pub(crate) fn has_cause(&self, code: Errno) -> bool {
         self.message.contains(&format!("(os error {})", code.raw_os_error()))
     }
@@ -80,7 +81,7 @@ impl Error {
         Self::new(Kind::BadInput, message).remedy(remedy)
     }
 
-    /// For a bad value whose key is the flag or argument that gave it.
+    /// Returns the error for a bad value on the command line. The key of `invalid` is the flag or argument.
     pub(crate) fn from_flag(invalid: Invalid) -> Self {
         Self::bad_input(format!("{}: {}", invalid.key, invalid.cause), invalid.remedy)
     }
@@ -97,19 +98,19 @@ impl Error {
         Self::new(Kind::Interrupted, "interrupted")
     }
 
-    /// The failure of a run whose engine could not hold all the frames that were in the fabric.
+    /// Returns the error of a run whose engine had no memory for all the frames in flight.
     pub(crate) fn out_of_frames() -> Self {
         Self::failed("the machine has no memory left for the frames that are in the fabric").remedy(
             "give it more memory or fewer `--jobs`, or lower `topology.mtu`, `adapter.buffer` or the load",
         )
     }
 
-    /// Turns an I/O error into one that says what was being done.
+    /// Returns a function that turns an I/O error into "cannot `what`: cause".
     pub(crate) fn during<E: Into<io::Error>>(what: impl Display) -> impl FnOnce(E) -> Self {
         move |error| Self::failed(format!("cannot {what}: {}", error.into()))
     }
 
-    /// A shortage keeps its own.
+    /// Sets the remedy. An error that a resource shortage caused keeps the shortage's remedy.
     pub(crate) fn remedy(self, remedy: impl Display) -> Self {
         Self {
             remedy: self.remedy_of_shortage().or(Some(without_controls(&remedy.to_string()))),
@@ -117,7 +118,7 @@ impl Error {
         }
     }
 
-    /// Points at the bytes `span` of a file.
+    /// Points the error at the bytes `span` of `text`, the content of `file`.
     pub(crate) fn at(mut self, file: &str, text: &str, span: Range<usize>) -> Self {
         let line = text.bytes().take(span.start).filter(|&byte| byte == b'\n').count();
         self.message = format!("{file}:{}: {}", line + 1, self.message);
@@ -131,22 +132,22 @@ impl Error {
         self
     }
 
-    /// What the user can do about it.
+    /// Returns the remedy: what the user can do about the error.
     pub fn advice(&self) -> Option<&str> {
         self.remedy.as_deref()
     }
 
-    /// With its remedy, for a log or another process.
+    /// Returns the message and the remedy as one line, for a log or another process.
     pub(crate) fn in_one_line(&self) -> String {
         self.remedy.iter().fold(self.message.clone(), |line, remedy| format!("{line}; {remedy}"))
     }
 
-    /// The code with which the process ends.
+    /// Returns the code with which the process should exit.
     pub fn exit_code(&self) -> u8 {
         self.kind as u8
     }
 
-    /// The text for standard error.
+    /// Returns the error as it is shown on standard error, with its excerpt and remedy.
     pub fn render(&self) -> String {
         let colored = io::stderr().is_terminal() && std::env::var_os("NO_COLOR").is_none();
         let theme =

@@ -22,26 +22,26 @@ use crate::registry::Registry;
 use crate::scenario::{Engine, Wiring};
 use crate::{Error, probe};
 
-/// What it takes to give an adapter one flow: in this process, and in an agent.
+/// The time to allow for adding one flow to an adapter: in this process, and in an agent.
 const PER_FLOW: [Duration; 2] = [Duration::from_micros(1), Duration::from_micros(20)];
-/// What it takes to tell one agent of a run.
+/// The time to allow for announcing a run to one agent.
 const PER_AGENT: Duration = Duration::from_millis(5);
 
-/// Between routers of one thread, a ring is read after every batch.
+/// The frames in a socket's ring between routers of one thread. It is small, since it is read after every batch.
 const ROUTER_RING: usize = 128;
-/// A host sends when it likes, so its ring must ride out the engine's stalls and TCP's bursts. In a
-/// large fabric each host has less of the machine, and gets a smaller one.
+/// The range of frames in the ring of a host's socket. A host sends at any time, so its ring must absorb the engine's
+/// stalls and TCP's bursts. In a large fabric each host has less of the machine, and gets a smaller ring.
 const HOST_RINGS: std::ops::RangeInclusive<usize> = 512..=2048;
 const ALL_HOST_RINGS: usize = 1 << 16;
 
-/// How a fabric really runs.
+/// The backend and wiring that a fabric really uses.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct EngineInUse {
     /// `af_xdp`, `af_packet`, or `memory` in a simulation.
     pub(crate) backend: String,
     /// `veth`, `memory`, or `testbed` where the links are the user's.
     pub(crate) wiring: String,
-    /// On a testbed, how many clocks its machines have.
+    /// On a testbed, the number of distinct clocks among its machines.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub(crate) clocks: Option<usize>,
 }
@@ -84,7 +84,8 @@ impl Deployment {
         }
     }
 
-    /// Tells the routers of a `run` with these `flows`. Returns its start, which is at least so long a `notice` away.
+    /// Announces a `run` with these `flows` to the routers. Returns the run's start, which is at least
+    /// `notice` from now.
     pub(crate) fn start_run(
         &self,
         notice: Duration,
@@ -124,7 +125,7 @@ pub(crate) fn build_namespaces(tables: &Tables, settings: &Engine) -> Result<Nam
     })
 }
 
-/// The files that programs on the nodes see in place of those in `/etc`, with their names.
+/// Returns the name and content of each file that programs on the nodes see in place of the one in `/etc`.
 pub(crate) fn etc_files(tables: &Tables) -> [(String, String); 2] {
     let versions = if xorfabric_deploy::has_ipv6(tables) { 2 } else { 1 };
     let lines = |(node, _)| {
@@ -142,7 +143,8 @@ pub(crate) fn etc_files(tables: &Tables) -> [(String, String); 2] {
     ]
 }
 
-/// Tries `start` with the backend that was asked for. Only `auto` falls back, and it says so.
+/// Calls `start` with the chosen backend, and returns the backend used and the result. Only `auto` falls back to
+/// af_packet, with a warning.
 pub(crate) fn with_backend<T>(
     choice: settings::Backend,
     start: impl Fn(Backend) -> io::Result<T>,
@@ -161,7 +163,7 @@ pub(crate) fn with_backend<T>(
     }
 }
 
-/// Opens the sockets and starts forwarding. The `daemon` answers faults.
+/// Opens the sockets and starts forwarding. The `daemon` supplies new tables after a fault.
 pub(crate) fn start(
     tables: Arc<Tables>,
     registry: &Registry,
@@ -201,7 +203,7 @@ pub(crate) fn start(
     })
 }
 
-/// Starts a process for each router, each on one of the engine's cores in turn.
+/// Starts an agent process for each router. The agents take the cores of `engine.cpus` in turn.
 fn start_agents(
     tables: Arc<Tables>,
     namespaces: &Namespaces,
@@ -292,7 +294,7 @@ fn open_sockets(
     Ok(Sockets { routers: router_sockets.collect(), hosts: host_sockets })
 }
 
-/// What the kernel of each of the first `hosts` hosts has dropped.
+/// Returns the kernel's drop counts on each of the first `hosts` hosts.
 pub(crate) fn host_drops(namespaces: &Namespaces, hosts: usize) -> io::Result<Vec<HostDrops>> {
     let jobs: Vec<_> = (0..hosts).map(|host| (HostId::new(host).into(), ())).collect();
     namespaces.run(&jobs, |()| xorfabric_deploy::host_drops(HOST_INTERFACE))

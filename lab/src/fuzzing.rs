@@ -1,4 +1,4 @@
-//! The fuzz targets' way to parsers that are private.
+//! Entry points through which the fuzz targets reach private parsers.
 
 use std::hint::black_box;
 
@@ -8,19 +8,19 @@ use xorfabric_proto::table::Tables;
 use crate::probe::{self, Probe};
 use crate::{Case, Error, Source};
 
-/// Loads a `scenario` that may name a `file` as `f`, and can read no other.
+/// Loads a `scenario`. The only file that it can read is `f`, whose content is `file`.
 pub fn load(scenario: &[u8], file: &[u8]) -> Result<Case, Error> {
     Source::parse("fuzzed.toml".into(), scenario, &Default::default())?
         .with_only("f", file)
         .load(&[])
 }
 
-/// Those of a `case`.
+/// Returns the tables that were planned for `case`.
 pub fn tables(case: &Case) -> &Tables {
     &case.plan.tables
 }
 
-/// Reads `bytes` as all that hosts take from the fabric: as an IP packet, and as its payload.
+/// Parses `bytes` in both ways that hosts read from the fabric: as an IP packet, and as a probe's payload.
 pub fn read_datagram(bytes: &[u8]) {
     black_box(probe::label(bytes));
     black_box(Probe::parse(0, HostId::new(0), HostId::new(1), bytes));

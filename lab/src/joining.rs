@@ -1,4 +1,4 @@
-//! What routers and generators have in common: they join their daemon again and again, for as long as they run.
+//! The reconnect loop of agents and traffic generators. They keep rejoining their daemon for as long as they run.
 
 use std::io;
 use std::time::Duration;
@@ -9,10 +9,10 @@ use xorfabric_deploy::rpc::endpoint::Dialer;
 use crate::Error;
 
 const RETRY: Duration = Duration::from_millis(100);
-/// After a refusal, which takes a person to mend.
+/// The wait before a retry after a refusal. It is longer, since a person must fix the cause.
 const RETRY_IF_REFUSED: Duration = Duration::from_secs(1);
 
-/// Why a visit has ended.
+/// Why a connection to the daemon has ended.
 pub(crate) enum Disconnect {
     Lost(io::Error),
     /// One end cannot work with the other.
@@ -26,7 +26,7 @@ impl From<io::Error> for Disconnect {
 }
 
 impl Disconnect {
-    /// For a `cause` that the daemon at `dialer` has given.
+    /// Returns the refusal for a `cause` that the daemon at `dialer` has given.
     pub(crate) fn turned_away(dialer: &Dialer, cause: impl std::fmt::Display) -> Self {
         Self::Refused(Error::failed(format!(
             "cannot join the daemon at {}: {cause}",
@@ -35,8 +35,9 @@ impl Disconnect {
     }
 }
 
-/// Lets `visit` talk to the daemon whenever that can be reached. It says when it has been taken in. Before the first
-/// time, a refusal ends it all; later there is a fabric to lose, so it only warns.
+/// Connects to the daemon again and again, and calls `visit` for each connection. `visit` sets its flag
+/// once the daemon has admitted it. A refusal before the first admission is returned. A later one is
+/// only logged, since there is then a fabric to lose.
 pub(crate) fn keep_joining(
     dialer: &Dialer,
     mut visit: impl FnMut(&Sender, &mut Receiver, &mut bool) -> Result<(), Disconnect>,
@@ -47,7 +48,7 @@ pub(crate) fn keep_joining(
         let disconnect = match channel::join(dialer) {
             Ok((sender, mut receiver)) => {
                 let disconnect = visit(&sender, &mut receiver, &mut is_in).err();
-                // The daemon hangs up once it has heard why.
+                // The daemon closes the connection once it has read the reason.
                 if matches!(disconnect, Some(Disconnect::Refused(_))) {
                     drop((sender, receiver.receive::<serde::de::IgnoredAny>()));
                 }

@@ -1,4 +1,4 @@
-//! Experiments: scenarios, traffic, measurement and reports, and fabrics that are left running.
+//! Experiments: scenarios, traffic, measurement, reports and persistent fabrics.
 
 mod agent_file;
 mod api;

@@ -1,5 +1,5 @@
-//! The shortest paths of a topology, whatever its routing does. They decide which links a host with several
-//! uses, and how long a flow would take alone.
+//! The shortest paths of a topology, regardless of its routing. They decide which adapter a multi-homed host uses, and
+//! a flow's ideal FCT.
 
 use std::cmp::Reverse;
 use std::collections::VecDeque;
@@ -11,16 +11,16 @@ use xorfabric_proto::random::Rng;
 use xorfabric_proto::table::{Link, Tables};
 use xorfabric_proto::{HostId, PortId, Time};
 
-/// How a router is reached from another: in how many hops, and from which of its ports.
+/// How a router is reached from a tree's root: the number of hops, and the router's port toward the root.
 type Step = Option<(u16, PortId)>;
 type Pairs = SmallVec<[[HostId; 2]; 4]>;
 
 pub(crate) struct Map<'a> {
     tables: &'a Tables,
     all_adapters: Vec<Vec<HostId>>,
-    /// For each host, those whose links work at the start, or else all.
+    /// For each host, the adapters whose links work at the start, or all its adapters if none does.
     adapters: Vec<Vec<HostId>>,
-    /// By the router at their root.
+    /// The shortest-path trees computed so far, by the index of their root router.
     trees: FxHashMap<usize, Vec<Step>>,
 }
 
@@ -45,7 +45,8 @@ impl<'a> Map<'a> {
         self.adapters.len() < self.tables.adapters.len()
     }
 
-    /// The paths from the router of an adapter. Among those with the fewest hops, each is the widest and then the quickest.
+    /// Returns the shortest-path tree from the router of the adapter `from`. Among paths with the fewest hops, it takes
+    /// the highest bottleneck rate and then the lowest delay.
     fn tree(&mut self, from: HostId) -> &[Step] {
         let (routers, root) =
             (&self.tables.routers, self.tables.adapters[from.index()].peer.position(0));
@@ -81,13 +82,13 @@ impl<'a> Map<'a> {
         self.tree(from)[last].map_or(u16::MAX, |step| step.0)
     }
 
-    /// A path for each pair of adapters of two hosts that is nearest, whether its links work or not.
+    /// Returns a path for each of the nearest pairs of adapters of two hosts, whether or not their links work.
     pub(crate) fn paths(&mut self, [from, to]: [HostId; 2]) -> impl Iterator<Item = Vec<Link>> {
         let pairs = pairs(&self.all_adapters[from.index()], &self.all_adapters[to.index()]);
         self.keep_nearest(pairs).into_iter().filter_map(|pair| self.links(pair))
     }
 
-    /// The links from one adapter to another, if any lead there.
+    /// Returns the links from one adapter to another, or `None` if there is no path.
     fn links(&mut self, [from, to]: [HostId; 2]) -> Option<Vec<Link>> {
         let (tables, tree) = (self.tables, self.tree(from));
         let mut port = &tables.adapters[to.index()];
@@ -101,7 +102,7 @@ impl<'a> Map<'a> {
         Some(links)
     }
 
-    /// An adapter of each of two hosts, drawn from the pairs that are nearest.
+    /// Returns an adapter of each of two hosts, drawn at random from the nearest pairs.
     pub(crate) fn adapters_between(
         &mut self,
         [from, to]: [HostId; 2],
@@ -110,7 +111,7 @@ impl<'a> Map<'a> {
         self.nearest(&self.adapters[from.index()].clone(), to, rng)
     }
 
-    /// The same from one adapter.
+    /// Returns an adapter of the host `to`, drawn at random from those nearest to the adapter `from`.
     pub(crate) fn nearest_adapter(&mut self, from: HostId, to: HostId, rng: &mut Rng) -> HostId {
         self.nearest(&[from], to, rng)[1]
     }

@@ -17,7 +17,7 @@ use xorfabric_proto::faults::Health;
 
 use crate::{Error, Registry};
 
-/// How often the global recorder gets the counters of something that stays up.
+/// How often a router or a persistent fabric publishes its counters to the global recorder.
 const PUBLISH_EVERY: Duration = Duration::from_secs(1);
 
 type Labels = Vec<(&'static str, String)>;
@@ -126,7 +126,7 @@ pub(crate) fn publish_router(interfaces: &[String], stats: &RouterStats) {
     });
 }
 
-/// Returns what `publish` publishes, in Prometheus's text format. There, a total of seconds is a counter.
+/// Returns what `publish` publishes, in Prometheus's text format. A total of seconds is typed as a counter.
 fn render(publish: impl FnOnce() -> io::Result<()>) -> io::Result<String> {
     let recorder = PrometheusBuilder::new().build_recorder();
     metrics::with_local_recorder(&recorder, publish)?;

@@ -22,7 +22,7 @@ use crate::console::{Console, Interrupt};
 use crate::run::sim;
 use crate::{Error, Override, Source};
 
-/// Turns what is captured into blocks. A frame that follows a gap says how many were missed.
+/// Encodes captured frames as pcapng blocks. A frame that follows a gap carries the number of missed frames.
 pub(crate) struct Encoder {
     writer: PcapNgWriter<Vec<u8>>,
     reported: u64,
@@ -37,7 +37,7 @@ impl Encoder {
         Ok(Self { writer, reported: 0 })
     }
 
-    /// All that has come since the last call.
+    /// Returns the blocks of all frames that were captured since the last call.
     pub(crate) fn drain(&mut self, capture: &mut Capture) -> io::Result<Vec<u8>> {
         let (missed, mut written) = (capture.missed(), Ok(()));
         capture.drain(|time, frame| {
@@ -60,7 +60,8 @@ impl Encoder {
     }
 }
 
-/// Opens `path` for a capture. It may be a pipe or a terminal, but the only file that it replaces is an earlier capture.
+/// Opens `path` for a capture. It may be a pipe or a terminal, but a file is replaced only if it is
+/// empty or an earlier capture.
 fn create(path: &Path) -> Result<File, Error> {
     let is_replaceable = match path.metadata() {
         Ok(found) if found.is_file() => found.len() == 0 || is_capture(path).unwrap_or(false),
@@ -118,7 +119,7 @@ fn is_capture(path: &Path) -> io::Result<bool> {
     Ok(true)
 }
 
-/// A file or standard output. It gets only whole blocks, so it is valid whenever it ends.
+/// The output of a capture: a file or standard output. It gets only whole blocks, so it is valid whenever it ends.
 pub(crate) struct Sink {
     pub(crate) out: Box<dyn Write>,
     unwritten: Vec<u8>,
@@ -127,7 +128,7 @@ pub(crate) struct Sink {
 }
 
 impl Sink {
-    /// `-` is standard output. It takes up to `count` frames.
+    /// Opens `file`, or standard output for `-`, to take up to `count` frames.
     pub(crate) fn open(file: &Path, count: Option<u64>) -> Result<Self, Error> {
         let out: Box<dyn Write> = match file == Path::new("-") {
             true => Box::new(io::stdout()),
@@ -167,7 +168,7 @@ impl Sink {
     }
 }
 
-/// The port that `place`, written `NODE:INTERFACE`, names.
+/// Returns the port that `place`, written `NODE:INTERFACE`, names.
 pub(crate) fn find_port(plan: &Plan, place: &str) -> Result<(NodeId, PortId), Error> {
     let (node, interface) = place.split_once(':').unwrap_or((place, ""));
     let node =

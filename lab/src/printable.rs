@@ -1,6 +1,6 @@
 //! Shows text from a user's file so that it cannot forge or hide lines on a terminal.
 
-/// A longer run of spaces could push the text after it onto a line of its own.
+/// The longest run of spaces that is not escaped. A longer one could push the text after it onto a line of its own.
 const MOST_SPACES: usize = 4;
 
 /// Returns `text` for one line. Line breaks, control characters, invisible characters and long runs of spaces are

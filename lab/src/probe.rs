@@ -12,27 +12,27 @@ use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::wire::udp::Datagram;
 use xorfabric_proto::{HostId, Time, address};
 
-/// Each stream has its own pair of ports.
+/// The most streams in a scenario. Each stream has its own pair of UDP ports.
 pub(crate) const MAX_STREAMS: usize = 10_000;
 const FIRST_SOURCE_PORT: usize = 10_000;
 const FIRST_DESTINATION_PORT: usize = FIRST_SOURCE_PORT + MAX_STREAMS;
 const HEADER_LEN: usize = 16;
-/// The smallest packet: it has two bytes of filler, and just fills the shortest Ethernet frame.
+/// The IP bytes of the smallest probe. It has two bytes of filler, and just fills the shortest Ethernet frame.
 pub(crate) const MIN_SIZE: usize = Datagram::LEN + HEADER_LEN + 2;
 
-/// One packet.
+/// One packet of generated traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Probe {
     pub(crate) stream: usize,
     pub(crate) from: HostId,
     pub(crate) to: HostId,
-    /// Counts all of this stream's packets from `from`, whoever they are for.
+    /// The packet's number among all of this stream's packets from `from`, to any destination.
     pub(crate) sequence: u64,
-    /// Counted from the start of the traffic.
+    /// When the packet is due to be sent, counted from the start of the traffic.
     pub(crate) due: Time,
 }
 
-/// Where a stream's packets come from. The port is fixed, so that ECMP picks the same paths in
+/// Returns the source address of a stream's packets on `host`. The port is fixed, so that ECMP picks the same paths in
 /// every run with one seed, live or simulated.
 pub(crate) fn source(stream: usize, host: HostId) -> SocketAddrV4 {
     SocketAddrV4::new(address::of_host(host), (FIRST_SOURCE_PORT + stream) as u16)
@@ -42,7 +42,7 @@ pub(crate) fn destination(stream: usize, host: HostId) -> SocketAddrV4 {
     SocketAddrV4::new(address::of_host(host), (FIRST_DESTINATION_PORT + stream) as u16)
 }
 
-/// The stream to which an IP packet belongs, if it is one of these.
+/// Returns the stream to which an IP packet belongs, if the packet is a probe.
 pub(crate) fn stream_of(packet: &[u8]) -> Option<usize> {
     let packet = Packet::parse(packet).filter(|packet| packet.protocol() == ip::UDP)?;
     stream_at(packet.ports()?.into())
@@ -59,7 +59,7 @@ pub(crate) fn sequence_of(payload: &[u8]) -> Option<u64> {
     payload.first_chunk().copied().map(u64::from_be_bytes)
 }
 
-/// The stream that has these ports.
+/// Returns the stream that has these source and destination ports.
 pub(crate) fn stream_at([source, destination]: [u16; 2]) -> Option<usize> {
     usize::from(destination)
         .checked_sub(FIRST_DESTINATION_PORT)
@@ -67,7 +67,7 @@ pub(crate) fn stream_at([source, destination]: [u16; 2]) -> Option<usize> {
 }
 
 impl Probe {
-    /// The word of filler with this index.
+    /// Returns a function from an index to that 8-byte word of the probe's filler.
     fn filler(&self) -> impl Fn(usize) -> [u8; 8] + use<> {
         let who =
             (self.stream as u64) << 32 | (self.from.index() as u64) << 16 | self.to.index() as u64;
@@ -76,7 +76,7 @@ impl Probe {
         move |index| key.wrapping_add(stride.wrapping_mul(index as u64)).to_le_bytes()
     }
 
-    /// Fills a UDP payload.
+    /// Writes the probe as a UDP payload.
     pub(crate) fn emit_payload(&self, payload: &mut [u8]) {
         let (header, rest) = payload.split_at_mut(HEADER_LEN);
         header.copy_from_slice(
@@ -87,7 +87,7 @@ impl Probe {
         tail.copy_from_slice(&filler(words.len())[..tail.len()]);
     }
 
-    /// Fills a whole IP packet, as a host's kernel would.
+    /// Writes the probe as a whole IP packet, as a host's kernel would.
     pub(crate) fn emit_packet(&self, class: u8, ttl: u8, packet: &mut [u8]) {
         let ends = [source(self.stream, self.from), destination(self.stream, self.to)];
         let [source, destination] = ends.map(|end| (end.ip().to_bits(), end.port()));
@@ -95,7 +95,7 @@ impl Probe {
         self.emit_payload(&mut packet[Datagram::LEN..]);
     }
 
-    /// Reads a UDP payload that `to` got from `from`. `None` if any byte is wrong.
+    /// Parses a UDP payload that `to` got from `from`. Returns `None` if any byte is wrong.
     pub(crate) fn parse(stream: usize, from: HostId, to: HostId, payload: &[u8]) -> Option<Self> {
         let (sequence, rest) = payload.split_first_chunk()?;
         let (due, rest) = rest.split_first_chunk()?;

@@ -11,9 +11,9 @@ use crate::workload::{Workload, WorkloadInfo};
 
 /// The mechanisms that scenarios can choose. The default has the built-in ones.
 ///
-/// Each is added with a name and a function that builds it from its keys. That function may fill in defaults, which
-/// results then show. It is also called while a scenario is checked, so an error that it returns points at the key.
-/// Adding panics if the name is taken, or has other characters than letters, digits, `-` and `_`.
+/// Each mechanism is added with a name and a function that builds it from its keys. That function may fill in defaults,
+/// which results then show. It is also called while a scenario is checked, so an error that it returns points at the
+/// key. Adding panics if the name is taken, or has characters other than letters, digits, `-` and `_`.
 #[derive(Clone, Debug)]
 pub struct Registry {
     pub(crate) routings: Routings,
@@ -90,8 +90,8 @@ impl Registry {
         self
     }
 
-    /// Publishes counters to the global recorder of the `metrics` crate: at the end of each run, and once a second
-    /// for a router or a fabric that stays up. Install the exporter of your choice first.
+    /// Publishes counters to the global recorder of the `metrics` crate: at the end of each run, and once a second for
+    /// a router or a persistent fabric. Install the exporter of your choice first.
     #[must_use]
     pub fn publish_metrics(self) -> Self {
         Self { publishes_metrics: true, ..self }
@@ -103,7 +103,7 @@ impl Registry {
         self.nodes.sections().into_iter().chain([routing]).collect()
     }
 
-    /// Returns the values of a traffic's `transport`.
+    /// Returns the values that a traffic's `transport` may have.
     pub(crate) fn transport_names(&self) -> Vec<&'static str> {
         let [_, (_, registered), _] = self.nodes.sections();
         ["reliable", "tcp"]

@@ -9,7 +9,7 @@ use xorfabric_proto::NodeId;
 
 use crate::{Case, Error};
 
-/// The ways between two nodes of one scenario, as they are at its start.
+/// The paths between two nodes of one scenario, as they are at its start.
 #[derive(Serialize)]
 pub struct Routes<'a> {
     from: NodeId,
@@ -21,7 +21,7 @@ pub struct Routes<'a> {
 }
 
 impl<'a> Routes<'a> {
-    /// Reads up to `most` paths between the nodes with these names off the tables.
+    /// Reads up to `most` paths from the tables, between the nodes named `from` and `to`.
     pub fn new(case: &'a Case, from: &str, to: &str, most: usize) -> Result<Self, Error> {
         let find = |flag, name| case.plan.find_node(flag, name).map_err(Error::from_flag);
         let (from, to) = (find("--from", from)?, find("--to", to)?);
@@ -41,7 +41,7 @@ impl<'a> Routes<'a> {
     }
 }
 
-/// As in `h0 -0-> r0 -0,1(2)-> r1`.
+/// Returns `path` as one line, as in `h0 -0-> r0 -0,1(2)-> r1`.
 fn line(path: &Path) -> String {
     let list = |lanes: &BTreeSet<u8>| lanes.iter().map(u8::to_string).collect::<Vec<_>>().join(",");
     let hops = path.steps.iter().zip(&path.nodes[1..]).map(|(step, node)| {

@@ -8,10 +8,10 @@ use xorfabric_proto::{FlowId, HostId, Rate, Time};
 /// Like a node, a workload has no clock and no sockets, so it is the same live and simulated. One value serves all
 /// hosts. Its times count from the start of the run.
 pub trait Workload: Send {
-    /// Is called once, at the traffic's `start`.
+    /// Starts the workload. It is called once, at the traffic's `start`.
     fn start(&mut self, context: &mut Context);
 
-    /// Is called for each event of one of the workload's own flows.
+    /// Handles an event of one of the workload's own flows.
     fn on_flow_event(&mut self, _context: &mut Context, _event: FlowEvent) {}
 
     /// Returns when [`Self::on_timer`] is due, or [`Time::NEVER`].
@@ -19,11 +19,11 @@ pub trait Workload: Send {
         Time::NEVER
     }
 
-    /// Does all that is due, so that the timer then lies in the future.
+    /// Handles the timer. It must do all that is due, so that [`Self::timer`] then lies in the future.
     fn on_timer(&mut self, _context: &mut Context) {}
 }
 
-/// What a workload is told of its traffic when it is made.
+/// What a workload is told about its traffic when it is built.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct WorkloadInfo {
@@ -31,7 +31,7 @@ pub struct WorkloadInfo {
     pub sources: Vec<HostId>,
     /// The traffic's `to`, or else all hosts, in rising order.
     pub destinations: Vec<HostId>,
-    /// A seed that follows from the scenario's, and that no other traffic has.
+    /// A seed that is derived from the scenario's, and differs for each traffic.
     pub seed: u64,
 }
 
@@ -40,7 +40,7 @@ pub struct WorkloadInfo {
 pub struct NewFlow {
     /// The host that sends.
     pub source: HostId,
-    /// The host that receives, which must be another.
+    /// The host that receives, which must differ from `source`.
     pub destination: HostId,
     /// The bytes of payload, at least one.
     pub bytes: u64,
@@ -49,7 +49,7 @@ pub struct NewFlow {
     /// An earlier flow of the same workload and source, which must have sent all its payload before this one sends.
     /// The wait counts toward this flow's FCT.
     pub after: Option<FlowId>,
-    /// The highest rate on the wire, if that is to be below the link's.
+    /// The flow's highest rate on the wire, if it is to stay below the link's rate.
     pub rate: Option<Rate>,
     /// The sender gives the flow up if no new payload is acknowledged for this long.
     pub patience: Time,
@@ -57,7 +57,7 @@ pub struct NewFlow {
     pub(crate) stop: Time,
     /// The flow's class, unless its traffic has one.
     pub(crate) class: Option<u8>,
-    /// The destination port that a list of flows gives it. That only names the flow.
+    /// The destination port that a flow list gives the flow. It is only a label in the records.
     pub(crate) listed_port: Option<u16>,
     /// The adapters of both hosts and the ECMP entropy, if the flow must take a known path.
     pub(crate) path: Option<([HostId; 2], u16)>,
@@ -82,12 +82,12 @@ impl NewFlow {
     }
 }
 
-/// The run, during a call of a [`Workload`].
+/// A [`Workload`]'s access to the run during one call: the current time, and a way to add flows.
 pub struct Context<'a> {
     pub(crate) now: Time,
     /// When the traffic stops starting flows.
     pub(crate) stop: Time,
-    /// Takes each flow, and returns its number.
+    /// Adds a flow to the run, and returns its id.
     pub(crate) add: &'a mut dyn FnMut(NewFlow) -> FlowId,
 }
 
@@ -97,8 +97,8 @@ impl Context<'_> {
         self.now
     }
 
-    /// Starts a flow, and returns its number. Returns `None`, and starts nothing, if the flow would start after the
-    /// traffic's `stop` or the scenario's `duration`.
+    /// Starts a flow, and returns its id. Returns `None`, and starts nothing, unless the flow would start before the
+    /// traffic's `stop` and the scenario's `duration`.
     pub fn add_flow(&mut self, flow: NewFlow) -> Option<FlowId> {
         let start = flow.start.max(self.now);
         (start < self.stop).then(|| (self.add)(NewFlow { start, ..flow }))

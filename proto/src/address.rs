@@ -13,17 +13,17 @@ const V6: Ipv6Addr = Ipv6Addr::new(0x2001, 2, 0, 0, 0, 0, 0, 0);
 /// The networks and prefix lengths that hold every address of a fabric: IPv4, then IPv6.
 pub const FABRIC: [(IpAddr, u8); 2] = [(IpAddr::V4(V4), 15), (IpAddr::V6(V6), 48)];
 
-/// Where the first address of each kind lies in a network.
+/// The offset of the first host's address within the fabric's network. `FIRST_ROUTER` is that of the first router's.
 const FIRST_HOST: u32 = 1;
 const FIRST_ROUTER: u32 = FIRST_HOST + (1 << 16);
 
-/// The IPv4 address of a host.
+/// Returns the IPv4 address of a host.
 #[inline]
 pub fn of_host(host: HostId) -> Ipv4Addr {
     Ipv4Addr::from_bits(V4.to_bits() + FIRST_HOST + host.index() as u32)
 }
 
-/// The IPv4 and IPv6 addresses of a node. A router's are its hosts' gateways.
+/// Returns the IPv4 and IPv6 addresses of a node. A router's addresses are the gateways of its hosts.
 pub fn both(node: NodeId) -> [IpAddr; 2] {
     let offset =
         node.position(0) as u32 + if node.host().is_some() { FIRST_HOST } else { FIRST_ROUTER };
@@ -33,7 +33,7 @@ pub fn both(node: NodeId) -> [IpAddr; 2] {
     ]
 }
 
-/// The node that would have this address in a fabric that is large enough.
+/// Returns the node that would have this address in a fabric that is large enough.
 #[inline]
 pub fn node_at(address: IpAddr) -> Option<NodeId> {
     let offset = match address {
@@ -47,13 +47,13 @@ pub fn node_at(address: IpAddr) -> Option<NodeId> {
     }
 }
 
-/// The host with this address, among the first `host_count`.
+/// Returns the host with this address, among the first `host_count`.
 #[inline]
 pub fn host_at(address: Ipv4Addr, host_count: usize) -> Option<HostId> {
     node_at(address.into())?.host().filter(|host| host.index() < host_count)
 }
 
-/// The locally administered MAC address of a node's port. A host's only port is 0.
+/// Returns the locally administered MAC address of a node's port. A host's only port is 0.
 pub fn mac(node: NodeId, port: PortId) -> Mac {
     let [n0, n1] = (node.position(0) as u16).to_be_bytes();
     let [p0, p1] = (port.index() as u16).to_be_bytes();

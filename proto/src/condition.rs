@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-/// What a link really is, from the best to the worst.
+/// The actual state of a link, ordered from the best to the worst.
 #[derive(
     Clone,
     Copy,
@@ -18,19 +18,19 @@ use serde::{Deserialize, Serialize};
 )]
 #[serde(rename_all = "kebab-case")]
 pub enum Condition {
-    /// It works.
+    /// The link works.
     Up,
-    /// It works, but a node keeps the other end from sending: see [`Conditions::storms`].
+    /// The link works, but a node keeps the other end from sending: see `Conditions::storms`.
     PauseStorm,
-    /// It loses every frame, but has its carrier.
+    /// The link loses every frame, but keeps its carrier.
     Blackhole,
-    /// It has no carrier, which both ends see at once.
+    /// The link has no carrier, which both ends see at once.
     #[default]
     Down,
 }
 
 impl Condition {
-    /// Whether it carries no frames.
+    /// Returns whether a link in this condition carries no frames.
     pub fn has_failed(self) -> bool {
         self > Self::PauseStorm
     }

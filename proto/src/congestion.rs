@@ -18,7 +18,7 @@ pub struct Path {
 }
 
 impl Path {
-    /// Returns the path with these three properties.
+    /// Returns a path with this line rate, base RTT and longest frame.
     pub fn new(line_rate: Rate, base_rtt: Time, frame: Bytes) -> Self {
         Self { line_rate, base_rtt, frame }
     }
@@ -35,7 +35,7 @@ impl Path {
 pub enum Signal {
     /// Each packet gets an ACK, which gives its RTT.
     Rtt,
-    /// Each ACK also has its packet's one-way queueing delay.
+    /// Each packet gets an ACK, which also reports the packet's one-way queueing delay.
     QueueingDelay,
     /// Routers mark packets, and each ACK echoes its packet's ECN mark.
     Ecn,
@@ -55,7 +55,7 @@ impl Signal {
 /// The congestion control of the adapters.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct RateControl {
-    /// The algorithm. The keys that it lacks follow each sender's path.
+    /// The congestion control algorithm. The defaults of keys that are left out follow each sender's path.
     pub algorithm: Chosen,
     /// The feedback that the algorithm needs on a usual path.
     pub signal: Signal,
@@ -70,15 +70,15 @@ impl RateControl {
     pub const LONGEST_BASE_RTT: Time = Time::millis(10_000);
 }
 
-/// The limits on what waits at one port.
+/// The buffer limits of one port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Buffers {
     /// The bytes of lossy lanes that may wait to leave by the port.
     pub buffer: Bytes,
-    /// The bytes from the port on one lane above which that is paused, or gets no more credit. With
-    /// `pooling`, that is while the other lanes are empty.
+    /// The bytes from this port on one lane above which the lane is paused, or gets no more credit. With `pooling`,
+    /// this is the threshold while the other lanes are empty.
     pub xoff: Bytes,
-    /// The bytes at or below which the lane resumes.
+    /// The bytes at or below which a paused lane resumes.
     pub xon: Bytes,
     /// How lossless lanes share the port's buffer, if they do.
     pub pooling: Option<Pooling>,
@@ -88,18 +88,19 @@ pub struct Buffers {
 /// Hahne, 1998).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Pooling {
-    /// The lanes that share it.
+    /// The lanes that share the buffer.
     pub lanes: LaneSet,
-    /// What each has to itself, whatever the others hold. The proof of the routes relies on that.
+    /// The bytes that each lane has to itself, whatever the others hold. The deadlock proof of the routes relies on
+    /// this.
     pub reserve: Bytes,
-    /// What they share beyond that.
+    /// The bytes that the lanes share beyond their reserves.
     pub pool: Bytes,
-    /// The 65,536ths of what the others leave of the pool that one lane may take: α / (1 + α).
+    /// The fraction that one lane may take of what the others leave of the pool: α / (1 + α), in 65,536ths.
     pub share: u16,
 }
 
 impl Pooling {
-    /// The most that `lane` may hold while each other lane holds what `held` says.
+    /// Returns the most bytes that `lane` may hold, given the bytes that `held` returns for each other lane.
     #[inline]
     pub fn ceiling(&self, lane: Lane, held: impl Fn(Lane) -> u64) -> u64 {
         let others = self.lanes.iter().filter(|&other| other != lane);
@@ -112,27 +113,27 @@ impl Pooling {
 /// How F-PFC sets its rates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct FinePfc {
-    /// The backlog at which it holds an ingress port's lane.
+    /// The backlog at which F-PFC holds each lane of an ingress port.
     pub target: Bytes,
-    /// The round trips of a link within which it means to reach that.
+    /// The number of link RTTs within which F-PFC aims to reach the target backlog.
     pub round_trips: u32,
     /// Whether the routes let lanes wait for each other in a cycle, if only for a while.
     pub has_cycles: bool,
 }
 
-/// How packets are marked as they leave a lane, by what still waits there.
+/// The ECN marking curve. A packet is marked as it leaves a lane, by the bytes that still wait there.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Marking {
-    /// Up to this, none is.
+    /// The queue depth up to which no packet is marked.
     pub min: Bytes,
-    /// Above this, all are.
+    /// The queue depth above which every packet is marked.
     pub max: Bytes,
-    /// The chance at `max`.
+    /// The probability of a mark at a queue depth of `max`.
     pub probability: f64,
 }
 
 impl Marking {
-    /// The chance of a mark with so many `bytes` waiting.
+    /// Returns the probability of an ECN mark when `bytes` bytes are waiting.
     pub fn chance(&self, bytes: u64) -> f64 {
         let (min, max) = (self.min.get(), self.max.get());
         match bytes {

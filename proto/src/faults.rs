@@ -1,4 +1,4 @@
-//! Faults: what is done to links and routers, what nodes notice of it, and the daemon's answer.
+//! Faults: what is done to links and routers, what nodes detect of it, and the control daemon's response.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -22,7 +22,7 @@ impl From<[NodeId; 2]> for LinkId {
 }
 
 impl LinkId {
-    /// Its ends. The first is always a router.
+    /// Returns the link's two ends. The first is always a router.
     pub fn ends(self) -> [NodeId; 2] {
         self.0
     }
@@ -31,18 +31,18 @@ impl LinkId {
 /// A set of links.
 pub type Links = BTreeSet<LinkId>;
 
-/// What a fault hits.
+/// The link or router that a fault hits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Target {
     /// Both directions of one link.
     Link(LinkId),
-    /// All links of a router, its hosts' too.
+    /// All links of a router, including those to its hosts.
     Router(NodeId),
 }
 
 impl Target {
-    /// Whether it covers `link`.
+    /// Returns whether a fault of this target affects `link`.
     pub fn covers(self, link: LinkId) -> bool {
         match self {
             Self::Link(own) => own == link,
@@ -71,53 +71,53 @@ impl fmt::Display for Condition {
     }
 }
 
-/// What a node believes of a link, from the best to the worst.
+/// A node's view of a link's state, ordered from the best to the worst.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Health {
-    /// It carries packets.
+    /// The link carries packets.
     #[default]
     Up,
-    /// It has fallen silent. Packets take another route, or wait.
+    /// The link has fallen silent. Packets take another route, or wait.
     Suspected,
-    /// Packets that have no other route are dropped.
+    /// The link is held to be down. Packets that have no other route are dropped.
     Down,
 }
 
 /// One change to a fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Fault {
-    /// What changes.
+    /// The link or router that changes.
     pub target: Target,
-    /// What it becomes.
+    /// The condition that the target is put in.
     pub action: Condition,
-    /// When. A fabric comes up with the faults of time zero, and knows of them.
+    /// The time of the change. A fabric comes up with the faults of time zero, and knows of them.
     pub at: Time,
 }
 
 impl Fault {
-    /// A fault from its three parts.
+    /// Returns the fault that puts `target` in the condition `action` at the time `at`.
     pub fn new(target: Target, action: Condition, at: Time) -> Self {
         Self { target, action, at }
     }
 }
 
-/// The outcome of the faults so far.
+/// The conditions of all links and routers after the faults so far.
 #[derive(Clone, Debug, Default)]
 pub struct Conditions(BTreeMap<Target, Condition>);
 
 impl Conditions {
-    /// Sets the condition of `target`, and gives the one before.
+    /// Sets the condition of `target`, and returns its previous condition.
     pub fn set(&mut self, target: Target, condition: Condition) -> Condition {
         self.0.insert(target, condition).unwrap_or(Condition::Up)
     }
 
-    /// The condition that `target` itself was last given.
+    /// Returns the condition that `target` itself was last given.
     pub fn of_target(&self, target: Target) -> Condition {
         self.0.get(&target).copied().unwrap_or(Condition::Up)
     }
 
-    /// A link is as bad as the worst of itself and its routers. One that has not failed is up.
+    /// Returns the worst of the conditions of `link` and its routers, or `Up` if that is not a failure.
     pub fn of(&self, link: LinkId) -> Condition {
         let [a, b] = link.ends().map(Target::Router);
         let worst =
@@ -125,8 +125,8 @@ impl Conditions {
         if worst.has_failed() { worst } else { Condition::Up }
     }
 
-    /// Whether `node` blocks all lanes of `link`. A router in a storm does so on all its links. If it is
-    /// the link that has the storm, its host does, or else both its routers.
+    /// Returns whether `node` pauses all lanes of `link` in a pause storm. A router in a storm does so on all its
+    /// links. If the link itself has the storm, its host pauses it, or else both its routers do.
     pub fn storms(&self, node: NodeId, link: LinkId) -> bool {
         let has_storm = |target| self.of_target(target) == Condition::PauseStorm;
         let is_spared = node.router().is_some() && link.ends()[1].host().is_some();
@@ -139,27 +139,27 @@ impl Conditions {
 pub struct Report {
     /// The links that either end holds to be down.
     pub down: Links,
-    /// The others that either end suspects.
+    /// The other links that either end suspects.
     pub suspected: Links,
-    /// What the tables avoid by which packets that are still inside may have been routed. The
-    /// installed ones come last. It is empty if nobody knows.
+    /// For each set of tables that may have routed packets still in the fabric, the links that those tables avoid. The
+    /// installed tables come last. The list is empty if the earlier tables are unknown.
     pub installed: Vec<Links>,
 }
 
-/// The daemon's answer.
+/// The control daemon's response to a [`Report`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Update {
     /// The links that the routes avoid.
     pub avoided: Links,
-    /// Proven routes for each router, unless the installed ones stay.
+    /// The new, proven routes of each router, or `None` if the installed routes stay.
     pub routes: Option<Vec<Routes>>,
-    /// Whether they could deadlock with packets of the earlier tables, which must then leave first.
+    /// Whether the new routes could deadlock with packets of the earlier tables, which must then drain first.
     pub needs_drain: bool,
-    /// Ordered pairs of hosts on living routers that are then cut off from each other.
+    /// The number of ordered pairs of hosts on working routers that have no route after this update.
     pub unreachable_pairs: usize,
-    /// For each router and each of its ports, what coding now has to go by. Empty if nothing is coded.
+    /// The new coding table of each port of each router. It is empty if nothing is coded.
     pub coding: Vec<Vec<PortCoding>>,
-    /// Both directions of the links that its decoding paths avoid, in order.
+    /// Both directions of the links that the new decoding paths avoid, in order.
     pub failed_exits: Vec<RouterPort>,
 }
 

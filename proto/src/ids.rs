@@ -15,14 +15,14 @@ macro_rules! id {
         pub struct $name(u16);
 
         impl $name {
-            /// The id with this index. The limits on a topology keep every index within 16 bits.
+            /// Returns the id with this index. The limits on a topology keep every index within 16 bits.
             #[inline]
             pub const fn new(index: usize) -> Self {
                 debug_assert!(index <= u16::MAX as usize);
                 Self(index as u16)
             }
 
-            /// The position among its kind, from 0.
+            /// Returns the id's index among the ids of its kind, from 0.
             #[inline]
             pub const fn index(self) -> usize {
                 self.0 as usize
@@ -38,19 +38,19 @@ macro_rules! id {
 }
 
 id!(
-    /// A host, and its adapter.
+    /// The id of a host, and of its adapter.
     HostId, "h"
 );
 id!(
-    /// A router.
+    /// The id of a router.
     RouterId, "r"
 );
 id!(
-    /// A port of one node.
+    /// The id of a port within one node.
     PortId, "port "
 );
 
-/// Either end of a link. It is written `r3` or `h3`.
+/// The id of a router or a host: either end of a link. It is written `r3` or `h3`.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
@@ -61,19 +61,19 @@ pub struct NodeId {
 }
 
 impl NodeId {
-    /// The host, if this is one.
+    /// Returns the host's id, if this node is a host.
     #[inline]
     pub fn host(self) -> Option<HostId> {
         self.is_host.then_some(HostId(self.index))
     }
 
-    /// The router, if this is one.
+    /// Returns the router's id, if this node is a router.
     #[inline]
     pub fn router(self) -> Option<RouterId> {
         (!self.is_host).then_some(RouterId(self.index))
     }
 
-    /// The position in a list of all `router_count` routers followed by all hosts.
+    /// Returns the node's position in a list of all `router_count` routers followed by all hosts.
     #[inline]
     pub fn position(self, router_count: usize) -> usize {
         usize::from(self.index) + if self.is_host { router_count } else { 0 }
@@ -105,7 +105,7 @@ impl FromStr for NodeId {
         let node = name.split_at_checked(1).and_then(|(kind, index)| {
             Some(Self { is_host: kind == "h", index: index.parse().ok()? })
         });
-        // Writing it back rules out other letters, signs and leading zeros.
+        // Writing the name back rules out other letters, signs and leading zeros.
         node.filter(|node| node.to_string() == name)
             .ok_or_else(|| format!("`{name}` is not a node's name"))
     }

@@ -2,20 +2,20 @@
 
 use std::fmt::Display;
 
-/// A bad setting. Whoever read the file turns the key into a line.
+/// The error for a bad setting. The code that read the file turns the key into a line number.
 #[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
 #[error("{key}: {cause}; {remedy}")]
 pub struct Invalid {
     /// The dotted path of the setting, such as `topology.link[2].ends[0]`.
     pub key: String,
-    /// What is wrong with it.
+    /// What is wrong with the setting.
     pub cause: String,
-    /// What to do instead.
+    /// What the user should do instead.
     pub remedy: String,
 }
 
 impl Invalid {
-    /// An error from its three parts.
+    /// Returns the error for the setting `key`, with its `cause` and `remedy`.
     pub fn new(key: impl Display, cause: impl Display, remedy: impl Display) -> Self {
         Self { key: key.to_string(), cause: cause.to_string(), remedy: remedy.to_string() }
     }
@@ -26,7 +26,7 @@ impl Invalid {
         Self { key: format!("{table}.{}", self.key).trim_end_matches('.').into(), ..self }
     }
 
-    /// An error for a `word` that is not among the `known` ones.
+    /// Returns an error for a `word` that is not among the `known` ones.
     pub fn unknown(key: impl Display, what: &str, word: &str, known: &[impl AsRef<str>]) -> Self {
         let list = known.iter().map(|k| format!("`{}`", k.as_ref())).collect::<Vec<_>>();
         let remedy = format!("{}choose from {}", did_you_mean(word, known), list.join(", "));
@@ -34,7 +34,7 @@ impl Invalid {
     }
 }
 
-/// "did you mean `…`? " with the closest of `known`, or nothing if none is close to `word`.
+/// Returns "did you mean `…`? " with the closest of `known`, or an empty string if none is close to `word`.
 pub fn did_you_mean(word: &str, known: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     let word: String = word.to_lowercase().chars().take(64).collect();
     let mut best = (0.7, String::new());

@@ -1,4 +1,4 @@
-//! The table of a router that stands alone on Ethernet interfaces, and routes by prefix.
+//! The table of a standalone router, which runs on Ethernet interfaces and routes by prefix.
 
 use std::net::IpAddr;
 
@@ -8,49 +8,49 @@ use crate::table::{Common, PortTable};
 use crate::wire::ethernet::Mac;
 use crate::{PortId, Time};
 
-/// All that such a router is told.
+/// The whole configuration of a standalone router.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct IpTable {
-    /// Its classes, buffers and INT, as in a fabric without hosts.
+    /// The router's classes, buffers and INT settings, as in a fabric without hosts.
     pub common: Common,
-    /// Its number in INT, which also makes its choice among equal paths its own.
+    /// The router's node id in INT. It also salts the router's ECMP hash.
     pub node_id: u32,
-    /// Its ports.
+    /// The router's ports.
     pub ports: Vec<IpPort>,
-    /// The networks that are not attached to a port, each once, with their equal next hops.
+    /// The networks that are not attached to a port, each once, with their equal-cost next hops.
     pub routes: Vec<(IpNet, Vec<NextHop>)>,
     /// Neighbours whose MAC is fixed.
     pub neighbors: Vec<(NextHop, Mac)>,
-    /// For how long any other neighbour's MAC is trusted.
+    /// How long a learned MAC address of a neighbour is trusted.
     pub neighbor_timeout: Time,
 }
 
 /// A neighbour: the port that it is on, and its address.
 pub type NextHop = (PortId, IpAddr);
 
-/// One port.
+/// One port of a standalone router.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct IpPort {
-    /// Its rate, MTU and headroom. The peer means nothing.
+    /// The port's rate, MTU and headroom. The peer fields are unused.
     pub table: PortTable,
-    /// Its interface's MAC.
+    /// The MAC address of the port's interface.
     pub mac: Mac,
-    /// Its addresses, each with the length of its network's prefix.
+    /// The port's IP addresses, each with the length of its network's prefix.
     pub addresses: Vec<IpNet>,
     /// Whether packets leave with their priority in an 802.1Q tag.
     pub priority_tag: bool,
-    /// Its part in INT.
+    /// The port's roles in INT.
     pub int: IntRoles,
 }
 
-/// What a port does about INT. A packet is stamped if either of its ports has any role.
+/// The INT roles of a port. The router adds its hop to a packet if the ingress or the egress port has any role.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct IntRoles {
-    /// Packets that come in by it are given INT's headers.
+    /// Whether packets that arrive by the port are encapsulated in INT headers.
     pub source: bool,
-    /// It has no other effect. The other roles imply it.
+    /// Whether the port is an INT transit hop, which only adds the router's hop. The other roles imply this one.
     pub transit: bool,
-    /// Packets that leave by it lose their INT, and the router collects it.
+    /// Whether packets that leave by the port are decapsulated, and the router collects their INT.
     pub sink: bool,
 }
 

@@ -20,13 +20,13 @@ impl Lane {
     /// The number of priorities, and of classes.
     pub const COUNT: usize = 8;
 
-    /// The lane whose priority is the low three bits of `priority`.
+    /// Returns the lane whose priority is the low three bits of `priority`.
     #[inline]
     pub const fn new(priority: usize) -> Self {
         Self((priority % Self::COUNT) as u8)
     }
 
-    /// The priority, 0 to 7.
+    /// Returns the lane's priority, 0 to 7.
     #[inline]
     pub const fn index(self) -> usize {
         // The remainder lets the compiler drop bounds checks on arrays of `COUNT`.
@@ -40,31 +40,31 @@ impl Lane {
 pub struct LaneSet(u8);
 
 impl LaneSet {
-    /// No lane.
+    /// The set with no lane.
     pub const EMPTY: Self = Self(0);
 
-    /// Every lane.
+    /// The set of all eight lanes.
     pub const ALL: Self = Self(u8::MAX);
 
-    /// The set with these bits.
+    /// Returns the set that has lane n for each bit n of `bits`.
     #[inline]
     pub const fn from_bits(bits: u8) -> Self {
         Self(bits)
     }
 
-    /// One bit for each lane.
+    /// Returns the set as a bit mask, in which bit n is lane n.
     #[inline]
     pub const fn bits(self) -> u8 {
         self.0
     }
 
-    /// Whether the set has no lane.
+    /// Returns whether the set has no lane.
     #[inline]
     pub const fn is_empty(self) -> bool {
         self.0 == 0
     }
 
-    /// Whether `lane` is in the set.
+    /// Returns whether `lane` is in the set.
     #[inline]
     pub const fn contains(self, lane: Lane) -> bool {
         self.0 & (1 << lane.index()) != 0
@@ -82,31 +82,31 @@ impl LaneSet {
         self.0 &= !(1 << lane.index());
     }
 
-    /// The lanes that are not in `other`.
+    /// Returns the lanes of this set that are not in `other`.
     #[inline]
     pub const fn without(self, other: Self) -> Self {
         Self(self.0 & !other.0)
     }
 
-    /// The lanes that are also in `other`.
+    /// Returns the lanes that are in both this set and `other`.
     #[inline]
     pub const fn within(self, other: Self) -> Self {
         Self(self.0 & other.0)
     }
 
-    /// Those in either.
+    /// Returns the lanes that are in this set or in `other`.
     #[inline]
     pub const fn with(self, other: Self) -> Self {
         Self(self.0 | other.0)
     }
 
-    /// Adds a lane if it `is_in`, and else removes it.
+    /// Adds `lane` if `is_in` is true, and removes it otherwise.
     #[inline]
     pub fn set(&mut self, lane: Lane, is_in: bool) {
         if is_in { self.insert(lane) } else { self.remove(lane) }
     }
 
-    /// The lanes, lowest priority first.
+    /// Returns the lanes of the set, lowest priority first.
     #[inline]
     pub fn iter(self) -> impl Iterator<Item = Lane> {
         let mut rest = self.0;
@@ -124,7 +124,7 @@ impl FromIterator<Lane> for LaneSet {
     }
 }
 
-/// The priorities of a fabric. A class's routing lanes are consecutive.
+/// The assignment of a fabric's eight priorities to classes and recovery. A class's routing lanes are consecutive.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LanePlan {
     classes: Vec<u8>,
@@ -135,8 +135,8 @@ pub struct LanePlan {
 }
 
 impl LanePlan {
-    /// Gives `per_class` priorities to each of the distinct `classes`, and one to recovery if it
-    /// is wanted. `None` if eight are too few, or there is no class.
+    /// Assigns `per_class` priorities to each of the distinct `classes`, and one to the recovery lane if `recovery` is
+    /// set. Returns `None` if eight priorities are too few, or there is no class.
     pub fn new(classes: &[u8], per_class: usize, recovery: bool) -> Option<Self> {
         if classes.len() * per_class + usize::from(recovery) > Lane::COUNT {
             return None;
@@ -164,7 +164,8 @@ impl LanePlan {
         Some(plan)
     }
 
-    /// Whether [`Self::new`] could have made it: each class has all its lanes in a row, and recovery another.
+    /// Returns whether [`Self::new`] could have made this plan: each class has all its lanes in a row, and recovery has
+    /// another lane.
     pub(crate) fn is_sound(&self) -> bool {
         let is_first = |first: usize| {
             let is_there =
@@ -187,36 +188,36 @@ impl LanePlan {
         &self.classes
     }
 
-    /// The number of routing lanes of each class.
+    /// Returns the number of routing lanes of each class.
     pub fn per_class(&self) -> usize {
         self.per_class.into()
     }
 
-    /// The lane on which packets of `class` enter the fabric. A class that was not listed joins
-    /// the first that was.
+    /// Returns the lane on which packets of `class` enter the fabric. A class that was not listed uses the lanes of the
+    /// first listed class.
     #[inline]
     pub fn entry(&self, class: u8) -> Lane {
         self.first_of_class[usize::from(class) % Lane::COUNT]
     }
 
-    /// The lanes of `class`, in the order in which routing numbers them.
+    /// Returns the lanes of `class`, in the order in which routing numbers them.
     pub fn of_class(&self, class: u8) -> impl Iterator<Item = Lane> + use<> {
         let first = self.entry(class).index();
         (first..first + self.per_class()).map(Lane::new)
     }
 
-    /// The number of `lane` among its class's routing lanes, or `None` if it carries no class.
+    /// Returns the number of `lane` among its class's routing lanes, or `None` if it carries no class.
     #[inline]
     pub fn routing_lane(&self, lane: Lane) -> Option<usize> {
         self.routing_lane[lane.index()].map(usize::from)
     }
 
-    /// All lanes that carry a class.
+    /// Returns all lanes that carry a class.
     pub fn data(&self) -> LaneSet {
         (0..Lane::COUNT).map(Lane::new).filter(|&lane| self.routing_lane(lane).is_some()).collect()
     }
 
-    /// The lane of recovery packets, if the fabric drains queues.
+    /// Returns the lane of recovery packets, if the fabric drains queues.
     #[inline]
     pub fn recovery(&self) -> Option<Lane> {
         self.recovery

@@ -35,7 +35,7 @@ pub struct Chosen {
     pub keys: Keys,
 }
 
-/// What a reader of scenarios knows of a registered mechanism.
+/// The name, schema and check of a registered mechanism, as the scenario reader needs them.
 #[derive(Clone, Copy, Debug)]
 pub struct Description {
     /// The name by which a scenario chooses the mechanism.
@@ -62,7 +62,7 @@ impl<F: ?Sized> Catalog<F> {
         Self { section, entries: Vec::new() }
     }
 
-    /// Adds a mechanism whose keys are read into a `C`. It panics if `name` is taken, or is no plain TOML key.
+    /// Adds a mechanism whose keys are read into a `C`. Panics if `name` is taken, or is no plain TOML key.
     pub fn insert<C: Config>(&mut self, name: &'static str, factory: Arc<F>) {
         const RESERVED: [&str; 7] = ["", "algorithm", "auto", "none", "policy", "reliable", "tcp"];
         let is_plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_".contains(c));
@@ -92,7 +92,7 @@ impl<F: ?Sized> Catalog<F> {
 }
 
 impl<X: 'static, T: 'static> Catalog<Factory<X, T>> {
-    /// Adds a mechanism that `build` makes from its keys. The key of an error counts from the mechanism's table.
+    /// Adds a mechanism that `build` makes from its keys. The key of an error is relative to the mechanism's table.
     pub fn register<C: Config>(
         &mut self,
         name: &'static str,

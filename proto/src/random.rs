@@ -23,20 +23,20 @@ pub const fn reduce(hash: u64, count: u64) -> u64 {
 pub struct Rng(Xoshiro256PlusPlus);
 
 impl Rng {
-    /// The stream for one `purpose` and `index` under a scenario's `seed`. Each user of randomness
-    /// has its own, so that a change to one leaves the draws of the others as they were.
+    /// Returns the stream for one `purpose` and `index` under a scenario's `seed`. Each user of randomness has its own
+    /// stream, so that a change to one user leaves the draws of the others as they were.
     pub fn new(seed: u64, purpose: &str, index: u64) -> Self {
         let named = purpose.bytes().fold(mix(0, seed), |state, byte| mix(state, byte.into()));
         Self(Xoshiro256PlusPlus::seed_from_u64(mix(mix(named, u64::MAX), index)))
     }
 
-    /// A number in `0..count`.
+    /// Returns a uniformly random number in `0..count`.
     #[inline]
     pub fn below(&mut self, count: u64) -> u64 {
         reduce(self.0.next_u64(), count)
     }
 
-    /// A number from 0 up to, but not including, 1.
+    /// Returns a uniformly random number from 0 up to, but not including, 1.
     #[inline]
     pub fn fraction(&mut self) -> f64 {
         (self.0.next_u64() >> 11) as f64 / (1u64 << 53) as f64

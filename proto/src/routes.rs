@@ -1,6 +1,6 @@
 //! The one format that every routing algorithm compiles to.
 //!
-//! (destination, arrival port, routing lane) gives a set of (port, routing lane) choices.
+//! A table maps (destination, arrival port, routing lane) to a set of (port, routing lane) choices.
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -12,42 +12,42 @@ use crate::{NodeId, PortId, RouterId};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Role {
-    /// It is preferred, but a packet leaves it if the lane stays blocked.
+    /// The choice is preferred, but a packet abandons it if the lane stays blocked.
     Tentative,
-    /// A packet may wait for it for good. Beside tentative choices, it is their escape.
+    /// A packet may wait for this choice indefinitely. Beside tentative choices, it is their escape route.
     Committed,
     /// A tentative way around a fault, for when the links of all other choices have failed.
     Spare,
 }
 
-/// One way out of a router.
+/// One way out of a router: an egress port and a routing lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Choice {
     /// The egress port.
     pub port: PortId,
     /// The routing lane, counted within the packet's class.
     pub lane: u8,
-    /// When it is taken, and for how long it is waited for.
+    /// The role, which says when the choice is taken and for how long a packet waits for it.
     pub role: Role,
-    /// What an adaptive router multiplies its load by, such as the hops that are left.
+    /// The factor by which an adaptive router multiplies this choice's load, such as the hops that are left.
     pub weight: u8,
-    /// The full frames that an adaptive router adds to its load, so that it takes another choice
-    /// unless that has so much more waiting.
+    /// The number of full frames that an adaptive router adds to this choice's load. The router then prefers another
+    /// choice unless that one has this much more waiting.
     pub bias: u16,
 }
 
 impl Choice {
-    /// Leave by `port` on routing lane `lane`, however long that takes.
+    /// Returns the committed choice to leave by `port` on routing lane `lane`, however long that takes.
     pub fn new(port: PortId, lane: usize) -> Self {
         Self { port, lane: lane as u8, role: Role::Committed, weight: 1, bias: 0 }
     }
 
-    /// The same way out, in another role.
+    /// Returns this choice with another `role`.
     pub fn with_role(self, role: Role) -> Self {
         Self { role, ..self }
     }
 
-    /// The same way out, with another weight.
+    /// Returns this choice with another `weight`.
     pub fn with_weight(self, weight: u8) -> Self {
         Self { weight, ..self }
     }
@@ -56,7 +56,8 @@ impl Choice {
 /// The choices for one packet.
 pub type Choices = SmallVec<[Choice; 8]>;
 
-/// A set for each kind of arrival, or a single one if the arrival makes no difference.
+/// One destination's index into the sets for each kind of arrival, or a single index if the arrival makes no
+/// difference.
 type Row = SmallVec<[u32; 4]>;
 
 /// The routes of one router. Equal rows and equal sets are stored once, so a table takes little
@@ -65,24 +66,24 @@ type Row = SmallVec<[u32; 4]>;
 pub struct Routes {
     lanes: usize,
     router_count: usize,
-    /// For each port and, within it, each lane: its place in a row.
+    /// The position in a row for each arrival port and, within the port, each lane.
     kind_of_arrival: Vec<u16>,
-    /// For each destination: the routers, then the hosts.
+    /// The index of each destination's row: first the routers, then the hosts.
     row_of_node: Vec<u16>,
     rows: Vec<Row>,
     sets: Vec<Box<[Choice]>>,
 }
 
 impl Routes {
-    /// The choices for a packet to `destination` that came in by `port` on routing lane `lane`, in
-    /// the order of their roles.
+    /// Returns the choices for a packet to `destination` that came in by `port` on routing lane `lane`, in the order of
+    /// their roles.
     #[inline]
     pub fn choices(&self, destination: NodeId, port: PortId, lane: usize) -> &[Choice] {
         let set = self.set_number(destination, port, lane).and_then(|set| self.sets.get(set));
         set.map_or(&[], |set| set)
     }
 
-    /// The place of those choices among [`Self::sets`].
+    /// Returns the index in [`Self::sets`] of the set that [`Self::choices`] returns for the same arguments.
     #[inline]
     pub fn set_number(&self, destination: NodeId, port: PortId, lane: usize) -> Option<usize> {
         if destination.router().is_some_and(|router| router.index() >= self.router_count) {
@@ -98,12 +99,12 @@ impl Routes {
         Some(*set as usize)
     }
 
-    /// Whether it is for a fabric of so many routers, and of so many routing `lanes` at most.
+    /// Returns whether the routes are for a fabric of `router_count` routers, and use at most `lanes` routing lanes.
     pub(crate) fn is_for(&self, router_count: usize, lanes: usize) -> bool {
         self.router_count == router_count && self.lanes <= lanes
     }
 
-    /// Every set of choices that the table can give.
+    /// Returns every distinct set of choices in the table.
     pub fn sets(&self) -> &[Box<[Choice]>] {
         &self.sets
     }
@@ -118,15 +119,15 @@ pub struct RoutesBuilder {
 }
 
 impl RoutesBuilder {
-    /// A builder for an algorithm with `lanes` routing lanes, in a fabric of so many routers.
-    /// `kind_of_arrival` has a number for each port and, within it, each lane.
+    /// Returns a builder for an algorithm with `lanes` routing lanes, in a fabric of `router_count` routers.
+    /// `kind_of_arrival` has a number for each port and, within the port, each lane.
     pub fn new(lanes: usize, router_count: usize, kind_of_arrival: Vec<u16>) -> Self {
         let routes = Routes { lanes, router_count, kind_of_arrival, ..Routes::default() };
         Self { routes, ..Self::default() }
     }
 
-    /// Adds the next node, routers first, with its choices for each kind of arrival; or just once,
-    /// if they are the same for all.
+    /// Adds the next destination node, routers first. `kinds` has its choices for each kind of arrival, or a single set
+    /// if the choices are the same for all.
     pub fn push(&mut self, kinds: impl IntoIterator<Item = Choices>) {
         let Routes { rows, sets, row_of_node, .. } = &mut self.routes;
         let intern = |mut choices: Choices| {
@@ -151,7 +152,7 @@ impl RoutesBuilder {
         self.routes.row_of_node.push(self.routes.row_of_node[router.index()]);
     }
 
-    /// The finished table.
+    /// Returns the finished table.
     pub fn finish(self) -> Routes {
         self.routes
     }

@@ -1,5 +1,5 @@
-//! The part of a port's table that is for coding: where its groups can be decoded, and by which ways
-//! their pieces get there.
+//! The coding part of a port's table: where the port's groups can be decoded, and by which paths their pieces get
+//! there.
 //!
 //! A *span* is the stretch of links that a group rides as one frame. Every link between routers is a
 //! span by itself. A *far* span goes on through further routers that all its packets must pass anyway.
@@ -11,57 +11,57 @@ use crate::{Bytes, HostId, PortId, Rate, RouterId, Time};
 /// The most decoding paths around a span.
 pub const MAX_PATHS: usize = 4;
 
-/// The most turns in a course.
+/// The most turns in the source route of a coding message.
 pub const MAX_TURNS: usize = 15;
 
-/// The most in that of a coded frame.
+/// The most turns in the source route of a coded frame.
 pub const MAX_SPAN_TURNS: usize = 3;
 
 /// The most spans that start at one port.
 pub const MAX_SPANS: usize = 8;
 
-/// A router, and the port by which a way leaves it.
+/// A router and one of its egress ports, which together name one direction of a link.
 pub type RouterPort = (RouterId, PortId);
 
-/// The name of a span.
+/// The identifier of a span.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize,
 )]
 pub struct SpanId {
-    /// Where it starts.
+    /// The router and egress port at which the span starts.
     pub exit: RouterPort,
-    /// Its place among that port's spans. The link alone is 0.
+    /// The span's index among those of that port. The span of the link alone is 0.
     pub number: u8,
 }
 
 impl SpanId {
-    /// The span with this `number` among those that start at `exit`.
+    /// Returns the span with this `number` among those that start at `exit`.
     pub fn new(exit: RouterPort, number: usize) -> Self {
         Self { exit, number: number as u8 }
     }
 
-    /// Whether it goes beyond the next router.
+    /// Returns whether the span goes beyond the next router.
     #[inline]
     pub fn is_far(self) -> bool {
         self.number > 0
     }
 }
 
-/// All that one port knows of coding.
+/// The coding table of one port.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PortCoding {
-    /// The spans that start with its link, by their numbers.
+    /// The spans that start with the port's outgoing link, by their numbers.
     pub spans: Vec<Span>,
-    /// The spans that end with its link. That link alone comes first.
+    /// The spans that end with the port's incoming link. The span of that link alone comes first.
     pub ends: Vec<SpanEnd>,
-    /// Room on the recovery lane for the windows of all decoding paths that leave by this port.
+    /// The bytes reserved on the recovery lane for the windows of all decoding paths that leave by this port.
     pub recovery_reserve: Bytes,
-    /// Whether its link is as fast as any host's, so that draining gains nothing for a single host.
+    /// Whether the port's link is as fast as any host's, so that draining gains nothing for a single host.
     pub outruns_hosts: bool,
 }
 
 impl PortCoding {
-    /// Whether it keeps within what frames can say, at a router with so many ports.
+    /// Returns whether the table keeps within the limits of the wire format, at a router with `port_count` ports.
     pub(crate) fn fits(&self, port_count: usize) -> bool {
         let path_fits = |path: &DecodingPath| {
             path.exits.len() <= MAX_TURNS + 1
@@ -83,51 +83,51 @@ impl PortCoding {
 pub struct Span {
     /// The routing lane on which a far span starts.
     pub lane: u8,
-    /// Its links after the first, each with its routing lane.
+    /// The span's links after the first, each with its routing lane.
     pub onward: Vec<(RouterPort, u8)>,
-    /// The hosts whose packets have no other way than a far span, once they have taken its first link.
+    /// For a far span, the destination hosts whose packets have no other route once they have taken its first link.
     pub hosts: HostSet,
-    /// The ways to its decoder that take none of its links.
+    /// The decoding paths: ways to the span's decoder that take none of the span's links.
     pub paths: Vec<DecodingPath>,
-    /// The bytes of pieces that may have taken those, and whose groups are not known to be released.
+    /// The most bytes of pieces that may have taken decoding paths while their groups are not known to be released.
     pub room: Bytes,
-    /// The most groups of a lane that may be under way.
+    /// The most groups of a lane that may be in flight.
     pub max_groups: usize,
-    /// The time for a full frame to cross it, and for an answer to come back.
+    /// The span's RTT: the time for a full frame to cross it, and for an ACK to come back.
     pub round_trip: Time,
-    /// Whether it is far, and one of its links has failed.
+    /// Whether the span is far, and one of its links has failed.
     pub is_cut: bool,
 }
 
-/// A span, as its decoder knows it. Fields that [`Span`] has too are the same.
+/// A span, as its decoder knows it. Fields that [`Span`] also has hold the same values.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SpanEnd {
-    /// Its name.
+    /// The span's identifier.
     pub id: SpanId,
-    /// The port by which an acknowledgement leaves each router on its way back.
+    /// The port by which an ACK leaves each router on its way back to the encoder.
     pub back: Vec<PortId>,
-    /// The routing lanes of the first link and of the last, if it is far.
+    /// The routing lanes of the first link and of the last, if the span is far.
     pub lanes: [u8; 2],
-    /// The bytes that are reserved for pieces.
+    /// The bytes that the decoder reserves for the span's pieces.
     pub room: Bytes,
-    /// The most groups of a lane that may be under way.
+    /// The most groups of a lane that may be in flight.
     pub max_groups: usize,
-    /// The longest that any of its paths can take while it works.
+    /// The longest time that any of the span's decoding paths can take while that path works.
     pub patience: Time,
-    /// Whether it is far, and one of its links has failed.
+    /// Whether the span is far, and one of its links has failed.
     pub is_cut: bool,
 }
 
-/// A way from the start of a span to its end that avoids it.
+/// A path from the start of a span to its end that avoids the span's links.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct DecodingPath {
-    /// Its links.
+    /// The path's links, each as a router and its egress port.
     pub exits: Vec<RouterPort>,
-    /// The bytes that may be on it, unacknowledged. Every link has reserved that much.
+    /// The most unacknowledged bytes that may be on the path. Every link of the path has reserved that much.
     pub window: Bytes,
-    /// The rate of its slowest link.
+    /// The rate of the path's slowest link.
     pub rate: Rate,
-    /// The time that a full frame takes of that.
+    /// The time that a full frame occupies the path's slowest link.
     pub frame_time: Time,
     /// How much later than over the span a full frame arrives, when the path is idle.
     pub extra_delay: Time,
@@ -166,7 +166,7 @@ impl HostSet {
         self.0.get(host.index() / 32).is_some_and(|word| word >> (host.index() % 32) & 1 != 0)
     }
 
-    /// The hosts, in order.
+    /// Returns the hosts of the set, in order.
     pub fn iter(&self) -> impl Iterator<Item = HostId> {
         (0..self.0.len() * 32).map(HostId::new).filter(|&host| self.contains(host))
     }

@@ -23,7 +23,8 @@ pub struct Simulation {
 }
 
 impl Simulation {
-    /// Returns a fabric with these verified `tables`, at time zero of `run`. `label` sorts packets by their traffic.
+    /// Returns a fabric with these verified `tables`, at time zero of `run`. `label` labels each packet with its
+    /// traffic.
     pub fn new(
         tables: &Tables,
         mechanisms: &Mechanisms,
@@ -36,7 +37,7 @@ impl Simulation {
         Ok(Self { fabric, daemon: None })
     }
 
-    /// Lets `daemon` answer faults with new tables. Without one, the first tables stay.
+    /// Lets `daemon` answer faults with new tables. Without a daemon, the first tables stay.
     pub fn with_daemon(self, daemon: Daemon) -> Self {
         Self { daemon: Some(daemon), ..self }
     }
@@ -50,8 +51,8 @@ impl Simulation {
         });
     }
 
-    /// Runs until `time`, or until there are [flow events](Fabric::flow_events), and returns the time then.
-    /// `receive` is shown each IP packet that reaches a host, with its time and that host.
+    /// Runs until `time`, or until there are [flow events](Fabric::flow_events), and returns the time then. Calls
+    /// `receive` with the time, the host and the bytes of each IP packet that reaches a host.
     pub fn run_until(&mut self, time: Time, mut receive: impl FnMut(Time, HostId, &[u8])) -> Time {
         let mut receive =
             |now, io_port, frame: &[u8]| receive(now, HostId::new(io_port), &frame[UNTAGGED_LEN..]);
@@ -71,7 +72,7 @@ impl Simulation {
         }
     }
 
-    /// Does the fault manager's work. The daemon's time to react is in the tables, so it answers at once.
+    /// Does the fault manager's work. The daemon's reaction time is in the tables, so the daemon answers at once.
     #[cold]
     fn manage_faults(&mut self) {
         while let Some(report) = self.fabric.manage_faults() {

@@ -29,7 +29,7 @@ fn drain(fabric: &mut Simulation) -> Vec<(Time, Vec<u8>)> {
     received
 }
 
-/// `packet` with one byte of its header changed, and its checksum mended.
+/// Returns `packet` with one byte of its header changed, and its checksum corrected.
 fn with_header_byte(mut packet: Vec<u8>, at: usize, byte: u8) -> Vec<u8> {
     packet[at] = byte;
     let checksum =
@@ -75,7 +75,7 @@ fn each_bad_packet_is_dropped_for_its_own_reason() {
         (with_header_byte(good.clone(), 16, 10), DropReason::NoRoute),
         (packet(0, 9, 1, 100), DropReason::NoRoute),
         (with_header_byte(good.clone(), 12, 127), DropReason::Martian),
-        // That makes its source a router.
+        // This byte makes the packet's source a router.
         (with_header_byte(good.clone(), 13, 19), DropReason::Martian),
         (packet(0, 4, 1, 1501), DropReason::Mtu),
         (packet(0, 4, 1, 9000), DropReason::Mtu),

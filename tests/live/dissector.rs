@@ -94,6 +94,21 @@ fn every_kind_of_frame_of_a_simulated_run_is_read_whole() {
 }
 
 #[test]
+fn the_acks_and_naks_of_a_flow_are_read_with_the_links_that_they_report() {
+    let Some(_machine) = machine(&["tshark"]) else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("flow.pcapng");
+    let flow = "traffic.east={name='east',from='h3',to='h12',flows={size='1MB'}}";
+    let sets = format!("--set rate_control.algorithm=hpcc --set topology.loss=0.02 --set {flow}");
+    xorfabric(&format!("capture hotspot h12:eth0 --sim {sets} -c 200 -w {}", file.display()))
+        .with_code(0);
+    assert_eq!(read(&file, FAULTY, "frame.number"), [""; 0]);
+    let fields = "xorfabric_flow.opcode xorfabric_flow.link.router";
+    let replies = BTreeSet::from_iter(read(&file, "xorfabric_flow.kind == 5", fields));
+    assert_eq!(Vec::from_iter(replies), ["2 12,7,2,3", "3 12,7,2,3"]);
+}
+
+#[test]
 fn tcp_is_found_inside_the_int_of_a_live_capture() {
     let Some(_machine) = machine(&["iperf3", "tshark"]) else { return };
     let fabric = Fabric::up(

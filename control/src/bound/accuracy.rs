@@ -1,8 +1,8 @@
-//! Whether a traffic's mean is known well enough to be given.
+//! Decides whether a traffic's predicted mean delay is accurate enough to report.
 //!
-//! The mean is close for Poisson packets of one size in FIFO queues. Each effect beyond that is modelled
-//! more roughly, so a part of the wait that it accounts for is counted as uncertain. A traffic whose
-//! uncertain waits add up to too much gets no mean.
+//! The mean is close for Poisson packets of one size in FIFO queues. Each effect beyond that is
+//! modelled more roughly, so a part of the wait that it accounts for is counted as uncertain. A traffic
+//! whose uncertain waits add up to too much gets no mean.
 
 use std::collections::BTreeMap;
 
@@ -10,7 +10,7 @@ use super::mean;
 use super::network::{Hop, Network, Part, Station};
 use super::tail::DRIFT;
 
-/// The most of the mean queueing delay that may be uncertain.
+/// The largest share of the mean queueing delay that may be uncertain.
 const MOST_OF_QUEUEING: f64 = 0.125;
 /// Where queueing is short, this share of the whole latency may be uncertain instead.
 const MOST_OF_LATENCY: f64 = 0.0125;
@@ -64,8 +64,8 @@ impl Effect {
         }
     }
 
-    /// Returns how far the model may be off for each second of [`Self::uncertain_wait`]. The weights are
-    /// fitted to simulations of random scenarios.
+    /// Returns the model's error for each second of [`Self::uncertain_wait`]. The weights are fitted to
+    /// simulations of random scenarios.
     fn weight(self) -> f64 {
         match self {
             Self::RoundRobin => 1.5,
@@ -76,7 +76,7 @@ impl Effect {
         }
     }
 
-    /// Returns the words for the effect, to be followed by the name of a link.
+    /// Returns a phrase that describes the effect, to be followed by the name of a link.
     fn description(self) -> &'static str {
         match self {
             Self::RoundRobin => "the round robin among the queues of",
@@ -91,8 +91,8 @@ impl Effect {
     }
 }
 
-/// Returns the wait of `part` that depends on the phases of constant sources. The service times at its
-/// `station` are `unlike` by this share of the longest.
+/// Returns the seconds of the wait of `part` that depend on the phases of constant sources. `unlike` is the spread of
+/// the service times at `station`, as a share of the longest.
 fn phase_wait(station: &Station, part: &Part, unlike: f64) -> f64 {
     let share = station.constant_load / station.load;
     if !part.is_constant {
@@ -106,11 +106,11 @@ fn phase_wait(station: &Station, part: &Part, unlike: f64) -> f64 {
     // A lone source outruns a nearly full link while its phase drifts, but never its host's own link.
     let can_outrun = part.input().is_some() || station.slowdown > 1.0;
     let outruns = can_outrun && own * station.slowdown > 1.0 - DRIFT;
-    // It also recovers slowly from each longer frame.
+    // A lone source also recovers slowly from each longer frame.
     part.wait * unlike * own + if outruns { part.service / 2.0 } else { 0.0 }
 }
 
-/// What one station adds to a traffic's waits. Each figure is a sum of seconds times packets in a second.
+/// What one station adds to a traffic's waits. Each figure is a sum of seconds times packets per second.
 #[derive(Default)]
 struct Waits {
     all: f64,
@@ -124,7 +124,7 @@ pub(super) struct Uncertainty {
 }
 
 impl Uncertainty {
-    /// Adds a pair of hosts that delivers `rate` packets in a second along `path`.
+    /// Adds a pair of hosts that delivers `rate` packets per second along `path`.
     pub(super) fn add(&mut self, path: &[Hop], rate: f64) {
         for (place, hop) in path.iter().enumerate() {
             let waits = self.stations.entry(hop.index).or_default();
@@ -135,8 +135,8 @@ impl Uncertainty {
         }
     }
 
-    /// Returns why the traffic gets no mean, if it does not. It is `measured` for so many seconds. `fixed`
-    /// and `waits` are its time on the wire and in queues, times its packets in a second.
+    /// Returns why the traffic gets no mean, or `None` if it gets one. The traffic is measured for `measured` seconds.
+    /// `fixed` and `waits` are its seconds on the wire and in queues, each times its packets per second.
     pub(super) fn verdict(
         &self,
         network: &Network,
@@ -169,8 +169,8 @@ impl Uncertainty {
         self.stations.values().map(|waits| waits.uncertain[effect as usize]).sum::<f64>().abs()
     }
 
-    /// Returns the variance, from run to run, of the waits at one station that are `measured` for so many
-    /// seconds. It is that of the time average of reflected Brownian motion.
+    /// Returns the variance, from run to run, of one station's waits in a run of `measured` seconds. The formula is the
+    /// variance of the time average of reflected Brownian motion.
     fn variance(&self, network: &Network, index: usize, measured: f64) -> f64 {
         let station = &network.stations[index];
         let busy = station.utilisation();

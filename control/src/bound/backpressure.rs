@@ -11,40 +11,40 @@ use super::network::Network;
 
 /// A buffer that overflows more often than this changes the delays of the packets that it keeps.
 const MOST_OVERFLOW: f64 = 1e-3;
-/// Links that are stopped more often than this slow each other down by more than the model knows.
+/// Links that are stopped for more than this share of packets slow each other down by more than the model predicts.
 const MOST_HELD: f64 = 0.1;
-/// A lost pause or grant stops a link for very long. More packets than this share must not meet one.
+/// A lost pause frame or credit grant stalls a link for very long. At most this share of packets may meet such a stall.
 const MOST_STALLED: f64 = 1e-5;
-/// Where an RTT holds more than `xoff`, the backlog that follows one pause causes the next, and the link may
-/// never recover. There, a pause may meet at most this share of the packets.
+/// Where a link's BDP exceeds `xoff`, the backlog that follows one pause causes the next, and the link may never
+/// recover. On such a link, at most this share of packets may meet a pause.
 const MOST_PAUSED_ON_LONG_LINK: f64 = 1e-4;
-/// How far a stop is followed upstream.
+/// The number of hops over which backpressure is followed upstream.
 const ROUNDS: usize = 8;
 
-/// What one output's queue holds of the room of one input's lane.
+/// The part of one input lane's buffer that the queue of one output occupies.
 struct Claim {
     input: usize,
     lane: Lane,
     output: usize,
-    /// The packets in a second from that input and lane to that output.
+    /// The packets per second from the input lane to the output.
     rate: f64,
-    /// The bytes in a second.
+    /// The bytes per second from the input lane to the output.
     bytes: f64,
-    /// The mean number of those packets that wait.
+    /// The mean number of the input lane's packets that wait at the output.
     waiting: f64,
     /// The output's whole backlog.
     backlog: Term,
     /// The number of waiting packets at which the input is stopped.
     limit: f64,
-    /// The least time for which a stop lasts.
+    /// The shortest time for which the input is stopped, in seconds.
     shortest_stop: f64,
-    /// Whether the input is paused, and its RTT holds more than `xoff`.
+    /// Whether the input is under PFC and its BDP exceeds `xoff`.
     is_long_link: bool,
 }
 
 impl Claim {
-    /// Returns the chance that `limit` packets wait, if the output's wait is exponential with this `scale`.
-    /// They are those that have arrived while the first of them waited, so their number is geometric.
+    /// Returns the probability that `limit` packets wait, if the output's wait is exponential with mean `scale`. The
+    /// waiting packets all arrived while the first of them waited, so their number is geometric.
     fn chance(&self, scale: f64) -> f64 {
         (1.0 + 1.0 / (scale * self.rate)).powf(-self.limit)
     }
@@ -53,14 +53,14 @@ impl Claim {
 /// How one [`Claim`] stops its input.
 #[derive(Clone, Copy, Default)]
 struct Stop {
-    /// What it adds to the mean wait of the input's packets.
+    /// The seconds that the stop adds to the mean wait of the input's packets.
     mean: f64,
-    /// A bound on what it adds to the wait of one.
+    /// A bound on the delay that the stop adds to one packet.
     delay: Term,
 }
 
-/// Adds what packets wait while a queue further on has taken all their link's room. Where there is no
-/// flow control, that queue would overflow instead.
+/// Adds the time that packets wait while a downstream queue fills their link's ingress buffer. Without flow control,
+/// that queue would overflow instead.
 pub(super) fn add_holds(network: &mut Network) {
     let claims = claims(network);
     let mut stops = vec![Stop::default(); claims.len()];
@@ -170,8 +170,8 @@ fn claims(network: &Network) -> Vec<Claim> {
     claims
 }
 
-/// Returns for how long a pause lasts: until these `bytes` of the input have left the output's queue. For
-/// one RTT the input goes on sending, and only the output's spare rate drains that queue.
+/// Returns the seconds that a pause lasts, which is until `bytes` of the input have left the output's queue. For one
+/// RTT the input goes on sending, and only the output's spare rate drains that queue.
 fn pause_time(network: &Network, claim: &Claim, bytes: f64) -> f64 {
     let input = &network.stations[claim.input];
     let busy = network.stations[claim.output].utilisation();

@@ -1,5 +1,5 @@
-//! What draining does to delay. It cuts a queue off at its threshold. In return, a group waits in the
-//! decoder for its slowest piece, which is a synchronised queue, and then goes on all at once.
+//! The effect of coded draining on delay. Draining cuts a queue off at its threshold. In return, a group waits in the
+//! decoder for its slowest piece, which is a synchronised queue, and then leaves as a burst.
 
 use xorfabric_proto::settings::Drain;
 use xorfabric_proto::spans::DecodingPath;
@@ -10,22 +10,23 @@ use xorfabric_proto::{PortId, RouterId};
 use super::curves::Term;
 use super::network::{Network, Station};
 
-/// The most of a decoding path that its own traffic and recovery packets may take together. Pieces wait
-/// for gaps, so beyond this an encoder often finds it over budget.
+/// The highest load that a decoding path's own traffic and recovery packets may have together. Pieces wait for gaps, so
+/// above this load an encoder often finds the path over budget.
 const MOST_PATH_LOAD: f64 = 0.75;
 /// Recovery packets get only the gaps of a decoding path. Draining is relied on only if no decoding path
 /// has more than this load of its own.
 const MOST_OWN_LOAD: f64 = 0.25;
 /// From this load on, draining shortens the tail of a link that is not overloaded.
 const LEAST_DRAINED_LOAD: f64 = 0.9;
-/// Such a link is taken to be drained down to this utilisation, which is far less than its paths can do.
+/// The utilisation to which a busy but not overloaded link is assumed to be drained. Its decoding paths
+/// could drain far more.
 const DRAINED_UTILISATION: f64 = 0.82;
-/// The most often that a link may code if its decoded bursts start coding at the next link.
+/// The highest probability of coding that is allowed for a link whose decoded bursts start coding at the next link.
 const MOST_CASCADING: f64 = 1e-3;
-/// The share of the packets under the threshold that a group takes, in simulation.
+/// The size of a usual group, as a share of the packets that the threshold holds. The value comes from simulation.
 const GROUP_OF_THRESHOLD: f64 = 0.7;
 
-/// The stations of each decoding path around the link of `station`.
+/// Returns the stations of each decoding path around the link of `station`.
 pub(super) fn paths(network: &Network, station: &Station) -> impl Iterator<Item = Vec<usize>> {
     let paths = station.table.coding.spans.iter().take(1).flat_map(|span| &span.paths);
     paths.map(|path| {
@@ -33,14 +34,14 @@ pub(super) fn paths(network: &Network, station: &Station) -> impl Iterator<Item 
     })
 }
 
-/// The highest load on a `path`, with or without that of recovery packets.
+/// Returns the highest load on a `path`, with or without that of recovery packets.
 fn path_load(network: &Network, path: &[usize], recovery: bool) -> f64 {
     let load =
         |station: &Station| station.load + if recovery { station.recovery_load } else { 0.0 };
     path.iter().map(|&index| load(&network.stations[index])).fold(0.0, f64::max)
 }
 
-/// How many times faster than the link of `station` another is.
+/// Returns how many times faster the link of `other` is than the link of `station`.
 fn speed(station: &Station, other: &Station) -> f64 {
     station.time_for(1000) / other.time_for(1000)
 }
@@ -132,11 +133,11 @@ fn release_bursts(network: &mut Network) {
     }
 }
 
-/// What the pieces of one station's groups take.
+/// The size of one station's coded groups, and the delay of their pieces.
 struct Decoding {
-    /// The packets of a usual group.
+    /// The number of packets in a usual group.
     group: f64,
-    /// By how much the last piece comes later than the coded frame: in the mean, and at most.
+    /// The seconds by which the last piece arrives after the coded frame: `mean` on average, and `most` at worst.
     mean: f64,
     most: f64,
 }
@@ -178,7 +179,7 @@ impl Decoding {
 /// Cuts the waits of the stations that drain, and adds what decoding costs there and further on.
 pub(super) fn add_decoding(network: &mut Network) {
     let Some(settings) = network.tables.common.coding else { return };
-    // For each station, the bursts of its decoder: their share of its packets, their packets, and their most time.
+    // For each station, its decoder's bursts: their share of its packets, the packets in one, and their longest time.
     let mut bursts = vec![(0.0, 0.0, Term::default()); network.stations.len()];
     let mut feeds_encoder = vec![false; network.stations.len()];
     for station in &network.stations {
@@ -205,7 +206,7 @@ pub(super) fn add_decoding(network: &mut Network) {
         let threshold = settings.threshold.get() as f64 / station.mean(|part| part.len as f64);
         let (wait, drained) =
             cut_off(station, (threshold - (decoding.group - 1.0) / 2.0) * service);
-        // The groups for each frame on the link. What follows one waits for what is left of its delay.
+        // The groups per frame on the link. A packet that follows a group waits for the rest of that group's delay.
         let groups = (drained / (decoding.group - 1.0)).min(1.0);
         let followers = (decoding.mean / service * load.min(1.0)).min(1.0 / groups - 1.0);
         let waiting = groups
@@ -283,7 +284,7 @@ pub(super) fn add_decoding(network: &mut Network) {
             station.parts.iter_mut().for_each(|part| part.add_coding_wait(added));
             station.extras.push(longest.times(1.0 / speed));
         }
-        // A recovery packet that has started is not interrupted, and they have a small share of their own.
+        // A recovery packet is not preempted once it has started, and the recovery lane has a small guaranteed share.
         let station = &mut network.stations[index];
         if station.recovery_load > 0.0 {
             let frame = station.time_for(network.tables.common.max_frame());
@@ -294,9 +295,9 @@ pub(super) fn add_decoding(network: &mut Network) {
     }
 }
 
-/// The mean wait at a `station` whose backlog is kept within `limit`, and the share of the link's rate
-/// that is drained for that. Below the limit the backlog keeps the exponential shape of a diffusion,
-/// which rises in overload.
+/// Returns the mean wait at a `station` whose backlog is kept within `limit` seconds, and the share of
+/// the link's rate that is drained to keep it there. Below the limit the backlog keeps the exponential
+/// shape of a diffusion, which rises in overload.
 fn cut_off(station: &Station, limit: f64) -> (f64, f64) {
     let load = station.load;
     let decay = if load < 1.0 {

@@ -12,28 +12,28 @@ use super::network::{Network, Station};
 const SAFETY_FACTOR: f64 = 1.25;
 /// A link that is slower than its input by more than this share of its spare rate has a queue of its own.
 const LEAST_FOR_QUEUE: f64 = 0.05;
-/// Lost grants can stall a sender until it asks. More packets than this share must not meet that.
+/// Lost grants can stall a sender until it requests credit. At most this share of packets may meet such a stall.
 const MOST_STALLED: f64 = 1e-5;
-/// The most of the spare credit that lost frames may keep, in the mean.
+/// The largest share of the spare credit that lost frames may hold, on average.
 const MOST_IN_LOST_FRAMES: f64 = 0.1;
 
 /// The credit of one lane of a link, counted in that lane's mean frames.
 pub(super) struct Window {
-    /// The frames that the sender can start without a grant.
+    /// The number of frames that the sender can start without a grant.
     frames: f64,
-    /// The frames that are granted together.
+    /// The number of frames that one grant covers.
     grant: f64,
-    /// The frames after which the sender reports its count, in a credit frame of its own.
+    /// The number of frames after which the sender reports its count, in a credit frame of its own.
     report: f64,
-    /// The time from a frame's start until its credit is back, if it does not wait.
+    /// The seconds from a frame's start until its credit is back, if the frame is not queued.
     rtt: f64,
-    /// The time of the sender's own report, which delays one frame of each window.
+    /// The seconds that the sender's own report takes. The report delays one frame of each window.
     report_time: f64,
     /// The bytes of a mean frame.
     len: f64,
-    /// The time that a mean frame takes of the link.
+    /// The seconds that a mean frame occupies the link.
     service: f64,
-    /// Frames in a second.
+    /// The lane's frames per second.
     rate: f64,
 }
 
@@ -52,7 +52,7 @@ impl Window {
         // A grant waits for the frame that is being sent.
         let behind = reverse.load.min(1.0) * reverse.longest / 2.0;
         let return_time = station.delay + behind + reverse.control_frame + reverse.delay;
-        // Each other lane of a pool holds what is on its way, and a part that has not been granted again.
+        // Each other lane of a pool holds its bytes in flight, and a part that has not been granted again.
         let held = |other: Lane| {
             let in_flight: f64 = parts_of(other)
                 .map(|part| part.rate * part.len as f64 * (part.service + return_time))
@@ -76,7 +76,7 @@ impl Window {
         }
     }
 
-    /// Returns the time for each frame, if frames follow each other as fast as credit comes back.
+    /// Returns the seconds per frame, if frames follow each other as fast as credit comes back.
     fn pace(&self) -> f64 {
         let whole_grants = (self.frames / self.grant).floor().max(1.0) * self.grant;
         // Frames beyond the whole grants are sent while the sender would wait for the last of a grant.
@@ -84,8 +84,8 @@ impl Window {
         (self.rtt + self.report_time + (self.grant - 1.0 - beyond) * self.service) / whole_grants
     }
 
-    /// Returns the bytes that can wait at the far end before the sender runs out of credit, while it sends
-    /// so many `extra` frames in a second beyond its usual rate.
+    /// Returns the bytes that can wait at the far end before the sender runs out of credit, while it sends `extra`
+    /// frames per second beyond its usual rate.
     pub(super) fn spare_bytes(&self, extra: f64) -> f64 {
         let in_flight = self.rtt * (self.rate + extra).min(1.0 / self.service);
         (self.frames - (self.grant - 1.0) / 2.0 - in_flight).max(0.0) * self.len
@@ -173,7 +173,7 @@ pub(super) fn worst_utilisation(station: &Station) -> f64 {
     station.utilisation() + station.load * (station.slowdown - 1.0).max(0.0) * (SAFETY_FACTOR - 1.0)
 }
 
-/// Returns the chance that all of so many `credits` are in use, if each is for this share of the time.
+/// Returns the probability that all `credits` are in use, if each is in use for the share `busy` of the time.
 fn erlang_c(credits: f64, busy: f64) -> f64 {
     let offered = credits * busy;
     let lost = (1..=credits as u32)

@@ -1,13 +1,14 @@
 //! Bounds on the tails of backlogs, and of their sums.
 
-/// The cells in which a sum is worked out. Each term is rounded up to the next.
+/// The number of cells on which the distribution of a sum is computed. Each term is rounded up to the next cell.
 const CELLS: usize = 1024;
 
 /// An input brings no more than its arrival curve, nor than its link's rate and one frame, and so no more
 /// than any weighted mean of the two. These weights are tried for the arrival curve.
 pub(super) const SHAPING_WEIGHTS: [f64; 6] = [0.75, 0.5, 0.3, 0.15, 0.05, 0.0];
 
-/// A delay that is zero, or with the chance `mass` is `start` and an exponential time of mean `scale`.
+/// A random delay. With probability `mass` it is `start` plus an exponential time of mean `scale`;
+/// otherwise it is zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(super) struct Term {
     pub(super) mass: f64,
@@ -16,10 +17,10 @@ pub(super) struct Term {
 }
 
 impl Term {
-    /// The backlog of Poisson `arrivals`, each a size and a rate, before a server of this `capacity`.
-    /// `None` if it grows for ever.
+    /// Returns the backlog of Poisson `arrivals`, each a size and a rate, at a server of this `capacity`. Returns
+    /// `None` if the backlog grows without bound.
     ///
-    /// It is empty for all but the load's share of the time, and it exceeds x with a chance of at most
+    /// The server is busy for the load's share of the time. The backlog exceeds x with a probability of at most
     /// exp(−θx), where θ makes the arrivals' effective bandwidth equal the capacity (Kingman, 1964).
     pub(super) fn backlog(
         arrivals: impl Iterator<Item = (f64, f64)> + Clone,
@@ -57,7 +58,7 @@ impl Term {
         Self { start: self.start * factor, scale: self.scale * factor, ..self }
     }
 
-    /// The chance that it exceeds `delay`.
+    /// Returns the probability that this term exceeds `delay`.
     pub(super) fn tail(self, delay: f64) -> f64 {
         if delay <= self.start {
             self.mass
@@ -66,26 +67,27 @@ impl Term {
         }
     }
 
-    /// What it exceeds with no more than these `odds`.
+    /// Returns the delay that this term exceeds with a probability of at most `odds`.
     pub(super) fn quantile(self, odds: f64) -> f64 {
         if self.mass <= odds { 0.0 } else { self.start + self.scale * (self.mass / odds).ln() }
     }
 }
 
-/// That of a sum of `terms` which may depend on each other in any way: each gets its part of the odds.
+/// Returns a delay that the sum of `terms` exceeds with a probability of at most `odds`. This is the union bound, so
+/// the terms may depend on each other in any way.
 pub(super) fn union_quantile(terms: &[Term], odds: f64) -> f64 {
     let count = terms.iter().filter(|term| term.mass > 0.0).count() as f64;
     terms.iter().map(|term| term.quantile(odds / count)).sum()
 }
 
-/// A quick guess at that of a sum of independent `terms`.
+/// Returns a quick estimate of the delay that a sum of independent `terms` exceeds with probability `odds`.
 pub(super) fn rough_quantile(terms: &[Term], odds: f64) -> f64 {
     let mean = |term: &Term| term.mass * (term.start + term.scale);
     let spread = terms.iter().map(|term| (term.quantile(odds) - mean(term)).powi(2));
     terms.iter().map(mean).sum::<f64>() + spread.sum::<f64>().sqrt()
 }
 
-/// What a sum of independent `terms` exceeds with no more than each of these `odds`.
+/// Returns, for each of the `odds`, a delay that a sum of independent `terms` exceeds with at most that probability.
 pub(super) fn quantiles<const N: usize>(terms: &[Term], odds: [f64; N]) -> [f64; N] {
     let limits = odds.map(|odds| union_quantile(terms, odds));
     let cell = limits.into_iter().fold(0.0, f64::max) / CELLS as f64;
@@ -120,7 +122,7 @@ pub(super) fn quantiles<const N: usize>(terms: &[Term], odds: [f64; N]) -> [f64;
 mod tests {
     use super::*;
 
-    /// Erlang's exact chance that a packet waits for longer than `x` service times in M/D/1.
+    /// Returns Erlang's exact probability that a packet waits for longer than `x` service times in M/D/1.
     fn exact_tail(load: f64, x: f64) -> f64 {
         let term = |k: i32| {
             let y = load * (f64::from(k) - x);

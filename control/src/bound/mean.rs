@@ -9,26 +9,26 @@ use std::collections::BTreeMap;
 
 use super::network::{Hop, Network, Part, Station};
 
-// Theory gives a deficit in light and in heavy traffic. These shape the curve between the two, and are
-// fitted to simulated lines of routers.
+// Theory gives a deficit in light and in heavy traffic. These exponents shape the curve between the two, and are fitted
+// to simulated lines of routers.
 const SPACING_POWER: f64 = 1.6;
 const FADING_POWER: f64 = 1.2;
 const FADING_PER_HOP: f64 = 1.5;
 
-/// The mean queueing of a pair's packets on `path`.
+/// Returns the mean queueing of a pair's packets on `path`.
 pub(super) fn along(path: &[Hop]) -> f64 {
     (0..path.len()).map(|place| path[place].part.wait + held(path, place)).sum()
 }
 
-/// Returns the mean time for which flow control stops a packet at this `place` of its `path`, for the
-/// sake of queues that it will not enter. What it waits here for its own next link, it need not wait there.
+/// Returns the mean seconds for which flow control stops a packet at this `place` of its `path` because of queues that
+/// it will not enter. A stop that the packet's own next link causes does not count: it shortens the wait there.
 pub(super) fn held(path: &[Hop], place: usize) -> f64 {
     let next = path.get(place + 1).map(|next| next.index);
     let holds = path[place].station.holds.iter().filter(|hold| Some(hold.0) != next);
     holds.map(|hold| hold.1).sum()
 }
 
-/// Sets each part's `wait`, but at stations that only draining keeps up with.
+/// Sets each part's `wait`, except at stations that are outside the model or keep up only by draining.
 pub(super) fn set_waits(network: &mut Network) {
     for index in 0..network.stations.len() {
         let (all, station) = (&network.stations, &network.stations[index]);
@@ -58,7 +58,7 @@ pub(super) fn set_waits(network: &mut Network) {
 struct Aggregate {
     rate: f64,
     service: f64,
-    /// The load of each of its pairs if they are constant, and else zero.
+    /// The load of each pair of hosts in the aggregate if their sources are constant, and otherwise zero.
     constant_load: f64,
 }
 
@@ -72,7 +72,7 @@ impl Aggregate {
         self.rate * self.service
     }
 
-    /// Its deficit for being evenly spaced, at a queue with this `memory`.
+    /// Returns the deficit that the aggregate has because it is evenly spaced, at a queue with this `memory`.
     fn spacing(&self, memory: f64) -> f64 {
         let memory = memory.powf(SPACING_POWER);
         self.service / 2.0 * self.constant_load * memory
@@ -84,7 +84,7 @@ fn load(flows: &[Aggregate]) -> f64 {
     flows.iter().map(Aggregate::load).sum()
 }
 
-/// The waits that follow from the `deficits` of all `flows` of a queue.
+/// Returns the mean wait of each of a queue's `flows`, given their `deficits`.
 fn solve(flows: &[Aggregate], deficits: &[f64]) -> Vec<f64> {
     let brought = flows
         .iter()
@@ -94,13 +94,14 @@ fn solve(flows: &[Aggregate], deficits: &[f64]) -> Vec<f64> {
     deficits.iter().map(|deficit| (backlog - deficit).max(0.0)).collect()
 }
 
-/// The deficits of `flows` that come straight from their sources.
+/// Returns the deficits of `flows` that come straight from their sources.
 fn source_deficits(flows: &[Aggregate]) -> Vec<f64> {
     let idle = 1.0 - load(flows);
     flows.iter().map(|flow| flow.spacing((1.0 - flow.constant_load) / idle)).collect()
 }
 
-/// The wait of each part in one FIFO, if links take their time on the wire, or else are `slowed`.
+/// Returns the mean wait of each part in one FIFO. If `slowed`, service times include each link's `slowdown`; otherwise
+/// they are the times on the wire.
 fn at_speed(all: &[Station], station: &Station, slowed: bool) -> Vec<f64> {
     let slowdown = |station: &Station| if slowed { station.slowdown.max(1.0) } else { 1.0 };
     let flows: Vec<_> = station
@@ -128,10 +129,10 @@ fn at_speed(all: &[Station], station: &Station, slowed: bool) -> Vec<f64> {
     solve(&flows, &deficits)
 }
 
-/// The deficits of flows that come over one link, as they were `before` and as they are `here`. That
-/// link and this have these whole `loads`, and the flows have been together for so many `hops`.
+/// Returns the deficits of flows that arrive over one link. `before` describes the flows on that link, and `here` on
+/// this one. `loads` has the total loads of the two links, and the flows have travelled together for `hops` hops.
 fn link_deficits([before, here]: [&[Aggregate]; 2], loads: [f64; 2], hops: usize) -> Vec<f64> {
-    // If they had this link to themselves, only its being slower or their sizes would make them wait.
+    // If the flows had this link to themselves, only its lower rate or their different sizes would make them wait.
     let [paid, due] = [before, here].map(|flows| solve(flows, &source_deficits(flows)));
     let alone =
         |at: usize| (due[at] - paid[at]).max(0.0) + catching_up([before, here], at, loads[0], hops);
@@ -139,9 +140,9 @@ fn link_deficits([before, here]: [&[Aggregate]; 2], loads: [f64; 2], hops: usize
     let backlog: f64 =
         here.iter().zip(&alone).map(|(flow, wait)| flow.load() * (wait + flow.service / 2.0)).sum();
 
-    // Others lengthen the queue's memory, and spacing counts for less over a longer time. For all of a
-    // link's traffic the deficit falls in just that proportion. A link that was busier than these flows
-    // made it has spaced them out for longer, and a slower one has spaced them further.
+    // Other flows lengthen the queue's memory, and spacing counts for less over a longer time. For all of a link's
+    // traffic the deficit falls in just that proportion. A link that was busier than these flows made it has spaced
+    // them out for longer, and a slower one has spaced them further.
     let memory = (1.0 - load(here)) / (1.0 - loads[1]);
     let fading = ((1.0 - loads[0]) / (1.0 - load(here)))
         .min(1.0)
@@ -155,8 +156,8 @@ fn link_deficits([before, here]: [&[Aggregate]; 2], loads: [f64; 2], hops: usize
     here.iter().zip(alone).map(deficit).collect()
 }
 
-/// How long the flow `at` this place waits for longer frames from its own link. A frame is sent on only
-/// when all of it has come, so a short one catches up with a long one that is near, and stays behind it.
+/// Returns the seconds that the flow with index `at` waits for longer frames from its own link. Routers store and
+/// forward, so a short frame catches up with a long one that is near, and stays behind it.
 fn catching_up([before, here]: [&[Aggregate]; 2], at: usize, load_before: f64, hops: usize) -> f64 {
     let lead = |other: usize| before[other].service.min(here[other].service) - before[at].service;
     let longer = || (0..here.len()).filter(|&other| lead(other) > 0.0);
@@ -170,8 +171,8 @@ fn catching_up([before, here]: [&[Aggregate]; 2], at: usize, load_before: f64, h
     lead * (1.0 - is_free * (-rate * lead * (hops as f64 - 0.5)).exp())
 }
 
-/// Queues that take turns wait as long in all as one FIFO would, but a light one passes the backlog of
-/// a heavy one (Boxma and Meister, 1987). None passes the frame that is being sent.
+/// Adjusts FIFO `waits` for round robin among the queues of `station`. The total wait stays the same, but a light queue
+/// passes the backlog of a heavy one (Boxma and Meister, 1987). No queue passes the frame that is being sent.
 fn take_turns(station: &Station, waits: &mut [f64]) {
     let (mut queues, mut inputs) = (BTreeMap::<_, f64>::new(), BTreeMap::<_, f64>::new());
     for part in &station.parts {

@@ -1,26 +1,26 @@
-//! One bound on the tail of all packets, from one for each pair of hosts.
+//! Combines the tail bounds of all pairs of hosts into one bound for all their packets.
 
 use std::collections::BTreeMap;
 
-/// The chances at which a pair's tail is bounded, from the highest.
+/// The probabilities at which a pair's tail is bounded, highest first.
 pub(super) const RUNGS: [f64; 14] =
     [0.2, 0.1, 5e-2, 2e-2, 1e-2, 5e-3, 2e-3, 1e-3, 5e-4, 2e-4, 1e-4, 5e-5, 2e-5, 1e-5];
 /// The low bits of a delay that are rounded up, which adds at most a thousandth.
 const ROUNDED: u64 = (1 << 42) - 1;
 
-/// The delay that is exceeded with no more than the chance of each of the [`RUNGS`].
+/// For each of the [`RUNGS`], the delay in seconds that is exceeded with at most that probability.
 pub(super) type Ladder = [f64; RUNGS.len()];
 
-/// The worst distribution that the ladders allow.
+/// The worst distribution of delay that the pairs' ladders allow.
 #[derive(Default)]
 pub(super) struct Mixture {
-    /// By the bits of each delay, which have its order.
+    /// The weight of each delay. The key is the delay's bit pattern, which sorts as the delay does.
     weights: BTreeMap<u64, f64>,
     total: f64,
 }
 
 impl Mixture {
-    /// Adds a pair with this `weight`.
+    /// Adds the `ladder` of one pair of hosts, with this `weight`.
     pub(super) fn add(&mut self, weight: f64, ladder: Ladder) {
         let mut before = 1.0;
         for (delay, odds) in ladder.into_iter().zip(RUNGS) {
@@ -30,7 +30,7 @@ impl Mixture {
         self.total += weight;
     }
 
-    /// What is exceeded with no more than these `odds`, which are no less than the last rung's.
+    /// Returns the delay that is exceeded with a probability of at most `odds`, which must not be below the last rung.
     pub(super) fn quantile(&self, odds: f64) -> f64 {
         let mut beyond = self.total * RUNGS[RUNGS.len() - 1];
         let too_many = self.weights.iter().rev().find(|&(_, weight)| {
@@ -53,7 +53,8 @@ mod tests {
         let alone = mixture.quantile(5e-4) / (10.0 * 2000f64.ln());
         assert!((1.0..1.001).contains(&alone), "{alone}");
 
-        // The others are all but over by then, so a hundredth of the packets has 5% beyond it.
+        // The fast pair's tail is negligible by then, so 5% of the slow hundredth of the packets lie
+        // beyond the quantile.
         mixture.add(99.0, exponential(1.0));
         let mixed = mixture.quantile(5e-4) / (10.0 * 20f64.ln());
         assert!((1.0..1.35).contains(&mixed), "{mixed}");

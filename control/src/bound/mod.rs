@@ -1,7 +1,7 @@
-//! Delay without running: means by queue decomposition, and tails by stochastic network calculus.
+//! Predicts delay without a run: means by queue decomposition, and tails by stochastic network calculus.
 //!
-//! [`predict`] names the stages. `docs/bounds.md` has the model and what it assumes. All times here are
-//! in seconds, and all loads are shares of a link's time.
+//! [`predict`] names the stages. `docs/bounds.md` has the model and what it assumes. All times here are in seconds, and
+//! all loads are shares of a link's time.
 
 mod accuracy;
 mod backpressure;
@@ -26,65 +26,65 @@ use self::accuracy::Uncertainty;
 use self::mixture::Mixture;
 use self::network::{Hop, Network};
 
-/// What one traffic offers.
+/// The load that one traffic offers.
 #[derive(Clone, Debug, Default)]
 pub struct Demand {
-    /// Its class.
+    /// The traffic class of the packets.
     pub class: u8,
     /// The IP bytes of each packet.
     pub size: usize,
-    /// Whether they arrive at random. Otherwise each pair's are evenly spaced.
+    /// Whether packets arrive as a Poisson process. Otherwise the packets of each pair are evenly spaced.
     pub is_poisson: bool,
-    /// Whether its rate holds only for part of the time, or a source takes turns among its targets.
+    /// Whether the rate holds for only part of the time, or a source takes turns among its targets.
     pub has_bursts: bool,
-    /// When it is both offered and measured.
+    /// The interval in which the traffic is both offered and measured.
     pub time: Range<Time>,
-    /// Who sends to whom.
+    /// The pairs of hosts between which the traffic flows.
     pub pairs: Vec<Pair>,
 }
 
 /// The part of a [`Demand`] that goes from one host to another.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Pair {
-    /// The source.
+    /// The source host.
     pub from: HostId,
-    /// The destination.
+    /// The destination host.
     pub to: HostId,
-    /// What routers pick its way by.
+    /// The hash by which routers pick the pair's path, as in ECMP.
     pub flow_hash: u16,
-    /// Packets in a second.
+    /// The offered rate, in packets per second.
     pub rate: f64,
 }
 
 /// The one-way delay of a [`Demand`]'s packets. If a figure is absent, `reason` says why.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Prediction {
-    /// The mean on an empty fabric: sending and propagation. All other figures include it.
+    /// The mean delay on an empty fabric: transmission and propagation. All other delays here include it.
     pub fixed_ns: Option<u64>,
-    /// An estimate of the mean.
+    /// An estimate of the mean delay.
     pub mean_ns: Option<u64>,
-    /// An upper bound on the 99th percentile.
+    /// An upper bound on the 99th percentile of the delay.
     pub p99_ns: Option<u64>,
-    /// An upper bound on the 99.9th percentile.
+    /// An upper bound on the 99.9th percentile of the delay.
     pub p999_ns: Option<u64>,
     /// What `p99_ns` would be as the sum of a bound for each hop.
     pub p99_by_hop_ns: Option<u64>,
-    /// The link on its paths with the highest load.
+    /// The link with the highest load on the demand's paths.
     pub busiest_link: Option<[NodeId; 2]>,
-    /// What is offered to that link, as a share of its rate on the wire.
+    /// The load that is offered to `busiest_link`, as a share of its rate on the wire.
     pub highest_load: Option<f64>,
-    /// What keeps it outside the model.
+    /// Why the model leaves out some or all of the figures.
     pub reason: Option<String>,
     /// Always `None`: a figure that would need a caveat is left out. Programs that read the JSON know this field.
     pub caveat: Option<String>,
 }
 
-/// Of more pairs than this, a sample of about so many stands for all in the tails.
+/// If a demand has more pairs than this, its tails are computed from a sample of about this many.
 const MOST_TAILS: u64 = 1 << 14;
 /// A run rounds its percentiles up by at most this share, so the bounds leave room for that.
 const PERCENTILE_ROUNDING: f64 = 1e-3;
 
-/// A prediction for each of the `demands`, on a fabric whose links have `failed` from the start.
+/// Returns a prediction for each of the `demands`, on a fabric whose `failed` links are down from the start.
 pub(crate) fn predict(tables: &Tables, failed: &Links, demands: &[Demand]) -> Vec<Prediction> {
     if let Some(reason) = scope::of_fabric(tables) {
         return vec![Prediction { reason: Some(reason), ..Prediction::default() }; demands.len()];
@@ -100,7 +100,7 @@ pub(crate) fn predict(tables: &Tables, failed: &Links, demands: &[Demand]) -> Ve
     (0..demands.len()).map(|demand| of_demand(&network, demand)).collect()
 }
 
-/// Each figure is over the packets of all its pairs.
+/// Returns the prediction for one demand. Each figure covers the packets of all the demand's pairs.
 fn of_demand(network: &Network, demand: usize) -> Prediction {
     let (mut found, mut path) = (Prediction::default(), Vec::new());
     let (mut rate, mut fixed, mut waits) = (0.0, 0.0, 0.0);

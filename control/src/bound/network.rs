@@ -15,7 +15,7 @@ use xorfabric_proto::{HostId, Lane, NodeId, PortId, RouterId};
 use super::curves::{SHAPING_WEIGHTS, Term};
 use super::{Demand, Pair};
 
-/// Among more queues than this, the share that one is sure of is too small to bound anything.
+/// The most queues of a station that are bounded separately. With more, each one's guaranteed share is too small.
 const MOST_TOLD_APART: usize = 8;
 
 /// The name of a queue at a station. An adapter has one for each destination.
@@ -24,14 +24,14 @@ pub(super) type Queue = (Lane, Option<HostId>);
 /// What the packets of one [`Part`] have in common.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Kind {
-    /// The station that they come from and its lane, unless they start here.
+    /// The station and lane that the packets come from, or `None` if they start here.
     pub(super) input: Option<(usize, Lane)>,
-    /// The link that has spaced them out. It is their input, unless that is faster than both this
+    /// The link that has spaced the packets out. That link is their input, unless the input is faster than both this
     /// station and an earlier one.
     pub(super) pacer: Option<Pacer>,
     pub(super) queue: Queue,
     pub(super) demand: usize,
-    /// The links that they have crossed.
+    /// The number of links that the packets have crossed.
     pub(super) hops: usize,
 }
 
@@ -39,29 +39,29 @@ pub(super) struct Kind {
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Pacer {
     pub(super) station: usize,
-    /// The frames' length on that link. INT makes them longer at each router.
+    /// The length of the frames on the pacing link, in bytes. INT makes them longer at each router.
     len: usize,
 }
 
 /// Packets that one station treats alike.
 pub(super) struct Part {
     pub(super) kind: Kind,
-    /// The length of each frame.
+    /// The length of each frame, in bytes.
     pub(super) len: usize,
-    /// The time that each takes of this link, and took of their pacer's.
+    /// The seconds that each frame occupies this link. `service_before` is the seconds that it occupied its pacer.
     pub(super) service: f64,
     pub(super) service_before: f64,
-    /// Packets in a second.
+    /// The part's packets per second.
     pub(super) rate: f64,
-    /// The number of pairs that they belong to.
+    /// The number of pairs of hosts that the packets belong to.
     pub(super) pairs: f64,
-    /// Whether each pair's were evenly spaced at their source.
+    /// Whether each pair's packets were evenly spaced at their source.
     pub(super) is_constant: bool,
-    /// Whether they still are, because they have waited for no others.
+    /// Whether the packets are still evenly spaced, because they have waited for no others.
     pub(super) is_periodic: bool,
-    /// The share of the link that their queue gets at least, while others have their usual load.
+    /// The least share of the link that the packets' queue gets, while the other queues have their usual load.
     pub(super) share: f64,
-    /// Their mean wait.
+    /// The mean wait of the packets, in seconds.
     pub(super) wait: f64,
     /// How much of `wait` is due to round robin among queues, compared with one FIFO. It may be negative.
     pub(super) round_robin_wait: f64,
@@ -92,14 +92,14 @@ impl Part {
     }
 }
 
-/// Parts that are the same to a bound on the tail.
+/// A set of parts that a tail bound treats alike.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) struct Batch {
     pub(super) service: f64,
     pub(super) is_periodic: bool,
-    /// Whether they come by the station's main input.
+    /// Whether the packets arrive by the station's main input.
     pub(super) is_main: bool,
-    /// If the station has few.
+    /// The queue of the packets, or `None` if the station has too many queues to tell them apart.
     pub(super) queue: Option<Queue>,
 }
 
@@ -112,60 +112,61 @@ pub(super) struct Station<'a> {
     pub(super) delay: f64,
     pub(super) parts: Vec<Part>,
     places: HashMap<Kind, usize>,
-    /// What is offered to it.
+    /// The load that is offered to the link, as a share of its time.
     pub(super) load: f64,
-    /// Each with its packets in a second.
+    /// The batches of the station, each with its packets per second.
     pub(super) batches: Vec<(Batch, f64)>,
     pub(super) queue_count: usize,
     /// The number of queues of each lane that is in use. Only an adapter has several in a lane.
     queues_by_lane: BTreeMap<Lane, usize>,
-    /// The time for which deficit round robin lets one lane send, apart from its last frame.
+    /// The seconds for which deficit round robin lets one lane send, not counting its last frame.
     quantum: f64,
-    /// The station that has spaced out most of its load, and how many times faster that is.
+    /// The upstream station that has spaced out most of this station's load, and how many times faster it is.
     pub(super) main_input: Option<(usize, f64)>,
-    /// The time that one packet of each constant pair takes.
+    /// The seconds that it takes to send one packet of each constant pair.
     pub(super) constant_burst: f64,
-    /// The longest service time.
+    /// The longest service time, in seconds.
     pub(super) longest: f64,
-    /// The shortest service time.
+    /// The shortest service time, in seconds.
     pub(super) shortest: f64,
     /// Whether some packets come from a link that is markedly slower.
     pub(super) has_slow_input: bool,
     /// The number of pairs with constant sources.
     pub(super) constant_pairs: f64,
-    /// What those pairs offer to it.
+    /// The load that the pairs with constant sources offer to the link.
     pub(super) constant_load: f64,
-    /// The time that the longest frame of flow control takes.
+    /// The seconds that the longest flow-control frame occupies the link.
     pub(super) control_frame: f64,
-    /// Whether packets come by more than one way, or faster than they can leave.
+    /// Whether a queue can form: packets arrive by more than one input, or faster than they can leave.
     pub(super) has_queue: bool,
 
-    /// How many times longer than on the wire packets take of it in the long run. Scarce credit
-    /// raises this, and draining lowers it.
+    /// The ratio of a packet's long-run service time to its time on the wire. Scarce credit raises the
+    /// ratio, and draining lowers it.
     pub(super) slowdown: f64,
     /// The chance that a packet which finds others at the station also waits for credit.
     pub(super) credit_wait_odds: f64,
-    /// Whether the tail bounds rely on coding to drain its queue.
+    /// Whether the tail bounds rely on coding to drain the station's queue.
     pub(super) is_drained: bool,
-    /// What recovery packets take of it.
+    /// The share of the link's time that recovery packets take.
     pub(super) recovery_load: f64,
-    /// What any packet may be delayed by beside its queue: always, and at random.
+    /// The seconds by which any packet may be delayed besides its queueing. `extras` has the random
+    /// delays of that kind.
     pub(super) latency: f64,
     pub(super) extras: Vec<Term>,
-    /// For each next station that holds this one up, the mean wait that this costs the others' packets.
+    /// Each downstream station that stops this one, with the mean wait that it costs packets bound for other stations.
     pub(super) holds: Vec<(usize, f64)>,
-    /// Why it is outside the model, and why only its means are.
+    /// Why the station is outside the model. `no_mean` says why only its means are.
     pub(super) trouble: Option<String>,
     pub(super) no_mean: Option<String>,
 }
 
 impl Station<'_> {
-    /// The time that a frame of `len` bytes takes of its link.
+    /// Returns the seconds that a frame of `len` bytes occupies the station's link.
     pub(super) fn time_for(&self, len: usize) -> f64 {
         transmission_time(self.table, len)
     }
 
-    /// The share of the time for which it has work.
+    /// Returns the share of the time for which the station is busy.
     pub(super) fn utilisation(&self) -> f64 {
         self.load * self.slowdown
     }
@@ -186,25 +187,25 @@ impl Station<'_> {
         destinations + (lanes - 1.0) * (self.quantum + self.longest)
     }
 
-    /// By how much later arrivals prolong a wait that is added here. A drained overload cuts that off.
+    /// Returns the factor by which later arrivals prolong a wait that is added here. A drained overload cuts that off.
     pub(super) fn persistence(&self) -> f64 {
         let busy = if self.load < 1.0 { self.load } else { self.utilisation() };
         1.0 / (1.0 - busy.min(0.99))
     }
 
-    /// The mean of a figure over its packets.
+    /// Returns the mean of `figure` over the station's packets.
     pub(super) fn mean(&self, figure: impl Fn(&Part) -> f64) -> f64 {
         let sum = |(rate, sum), part: &Part| (rate + part.rate, sum + part.rate * figure(part));
         let (rate, sum) = self.parts.iter().fold((0.0, 0.0), sum);
         sum / rate.max(f64::MIN_POSITIVE)
     }
 
-    /// As in `r2 -> r7`.
+    /// Returns the name of the station's link, such as `r2 -> r7`.
     pub(super) fn name(&self) -> String {
         format!("{} -> {}", self.ends[0], self.ends[1])
     }
 
-    /// That of one of its parts.
+    /// Returns the batch to which `part` of this station belongs.
     pub(super) fn batch(&self, part: &Part) -> Batch {
         Batch {
             service: part.service,
@@ -214,7 +215,7 @@ impl Station<'_> {
         }
     }
 
-    /// The backlog of all its random arrivals.
+    /// Returns the backlog of all the station's random arrivals.
     pub(super) fn backlog(&self) -> Term {
         self.weighted_backlog(1.0, 0.0).filter(|_| self.has_queue).unwrap_or_default()
     }
@@ -312,12 +313,12 @@ pub(super) struct Hop<'a> {
     pub(super) index: usize,
     pub(super) station: &'a Station<'a>,
     pub(super) part: &'a Part,
-    /// The share of the pair's packets that come this far.
+    /// The share of the pair's packets that reach this link.
     pub(super) survival: f64,
 }
 
 impl Hop<'_> {
-    /// Returns the time that a packet takes over the idle link. It arrives at a whole nanosecond.
+    /// Returns the seconds that a packet takes over the idle link. The arrival is rounded up to a whole nanosecond.
     pub(super) fn crossing(&self) -> f64 {
         (self.part.service * 1e9 - 1e-6).ceil() / 1e9 + self.station.delay
     }
@@ -327,7 +328,7 @@ pub(super) struct Network<'a> {
     pub(super) tables: &'a Tables,
     pub(super) demands: &'a [Demand],
     pub(super) stations: Vec<Station<'a>>,
-    /// The station of each node's first port.
+    /// The index of the station at each node's first port.
     firsts: Vec<usize>,
     failed: &'a Links,
 }
@@ -381,7 +382,7 @@ impl<'a> Network<'a> {
             .enumerate()
             .flat_map(|(at, demand)| demand.pairs.iter().map(move |pair| (at, pair)))
         {
-            // A pair that gets nowhere still loads the links up to there.
+            // A pair that has no complete route still loads the links up to where its route ends.
             steps.clear();
             _ = network
                 .walk(demand, pair, |index, kind, survival| steps.push((index, kind, survival)));
@@ -400,7 +401,7 @@ impl<'a> Network<'a> {
         network
     }
 
-    /// The station at a port of `node`.
+    /// Returns the index of the station at `port` of `node`.
     pub(super) fn index(&self, node: NodeId, port: PortId) -> usize {
         self.firsts[node.position(self.tables.routers.len())] + port.index()
     }
@@ -410,7 +411,7 @@ impl<'a> Network<'a> {
         self.stations[station.reverse].table.buffers
     }
 
-    /// Returns the propagation delay of the link of `station`, there and back.
+    /// Returns the round-trip propagation delay of the link of `station`, in seconds.
     pub(super) fn rtt(&self, station: &Station) -> f64 {
         station.delay + self.stations[station.reverse].delay
     }
@@ -421,14 +422,14 @@ impl<'a> Network<'a> {
         links.iter().filter(|link| link.loss_control).map(|link| link.loss).fold(0.0, f64::max)
     }
 
-    /// Whether `part` has had each earlier link to itself.
+    /// Returns whether `part` has had each earlier link to itself.
     fn is_undisturbed(&self, part: &Part) -> bool {
         part.input().is_none_or(|input| {
             matches!(&self.stations[input].parts[..], [only] if only.pairs == 1.0 && self.is_undisturbed(only))
         })
     }
 
-    /// Returns the length of a frame of `demand` that has passed so many `routers`.
+    /// Returns the length in bytes of a frame of `demand` that has passed `routers` routers.
     fn frame_len(&self, demand: usize, routers: usize) -> usize {
         let int = self.tables.common.int;
         let stamps =
@@ -468,7 +469,7 @@ impl<'a> Network<'a> {
         station.parts[at].pairs += 1.0;
     }
 
-    /// Replaces `path` with that of `pair`, or says why there is none.
+    /// Replaces `path` with the path of `pair`, or returns why the pair has none.
     pub(super) fn path<'b>(
         &'b self,
         demand: usize,
@@ -487,7 +488,7 @@ impl<'a> Network<'a> {
         })
     }
 
-    /// Follows the tables as a packet of `pair` would, and shows each station to `visit`.
+    /// Follows the tables as a packet of `pair` would, and calls `visit` for each station.
     fn walk(
         &self,
         demand: usize,
@@ -526,7 +527,7 @@ impl<'a> Network<'a> {
         Err(format!("{} has no route to {}", pair.from, pair.to))
     }
 
-    /// What a router that goes by the flow's hash picks while no lane is blocked.
+    /// Returns the choice that a router which selects by flow hash makes while no lane is blocked.
     fn choose(
         &self,
         router: RouterId,

@@ -1,4 +1,4 @@
-//! What the model does not cover. It gives no figure there, and says why.
+//! Finds the cases that the model does not cover. Such a case gets a reason instead of a figure.
 
 use petgraph::unionfind::UnionFind;
 use xorfabric_proto::Time;
@@ -9,14 +9,14 @@ use xorfabric_proto::table::{Selection, Tables};
 use super::coded;
 use super::network::{Network, Station};
 
-/// The least `xoff` under which a frame may arrive while another leaves, and nothing is paused.
+/// The least `xoff`, in frames, at which a frame may arrive while another leaves without causing a pause.
 const FEWEST_FRAMES: u64 = 3;
 /// A link that is suspected in a larger share of its hello intervals than this shows in the tail.
 const MOST_SUSPECTED: f64 = 1e-6;
-/// Above this load, the bursts of a link with no rate show in the mean.
+/// Above this load, the bursts of a link with an unlimited rate show in the mean.
 const MOST_FOR_BURSTS: f64 = 0.1;
 
-/// Why no traffic on this fabric can be predicted.
+/// Returns why no traffic on this fabric can be predicted, or `None` if the fabric is within the model.
 pub(super) fn of_fabric(tables: &Tables) -> Option<String> {
     let common = &tables.common;
     let reason = if !matches!(common.steering.selection, Selection::Fixed | Selection::Hash) {
@@ -56,7 +56,7 @@ pub(super) fn find_overloads(network: &mut Network) {
                 "no mean: what crosses {name} has bursts, turns among targets, or different starts or stops"
             ));
         }
-        // A link with no rate sends what waits as one burst, whose frames all arrive with the last.
+        // A link with an unlimited rate sends what waits as one burst, whose frames all arrive with the last.
         let burst = network.tables.common.burst(station.table);
         station.latency += (burst - 1) as f64 * station.longest;
         if burst > 1 && station.load > MOST_FOR_BURSTS {
@@ -108,8 +108,8 @@ fn of_link(network: &Network, station: &Station) -> Option<String> {
     Some(format!("{} {what}", station.name()))
 }
 
-/// Trouble reaches all traffic that meets it, and all that meets that: by pauses upstream, and by the
-/// bursts that follow downstream.
+/// Copies each station's `trouble` and `no_mean` to all stations that share traffic with it, directly or not. Pauses
+/// carry the effect upstream, and the bursts that follow carry it downstream.
 pub(super) fn spread_trouble(network: &mut Network) {
     let mut sets = UnionFind::new(network.stations.len());
     for (index, station) in network.stations.iter().enumerate() {
@@ -125,7 +125,7 @@ pub(super) fn spread_trouble(network: &mut Network) {
     }
     let sets = sets.into_labeling();
     let mut spread = |reason: for<'a> fn(&'a mut Station) -> &'a mut Option<String>| {
-        // That of the busiest station is the likeliest root.
+        // The reason of the busiest station is the likeliest root cause.
         let mut roots: Vec<Option<(f64, String)>> = vec![None; sets.len()];
         for (station, &set) in network.stations.iter_mut().zip(&sets) {
             if roots[set].as_ref().is_none_or(|root| root.0 < station.load) {

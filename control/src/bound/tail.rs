@@ -9,25 +9,27 @@ use super::curves::{self, SHAPING_WEIGHTS, Term};
 use super::mixture::{Ladder, RUNGS};
 use super::network::{Batch, Hop, Station};
 
-/// The chances that the bounds on p99 and p99.9 may leave. They are a twentieth of what those
-/// percentiles allow, so that by Markov's inequality at least 19 runs of 20 keep them, however short.
+/// The tail probabilities at which p99 and p99.9 are bounded. They are a twentieth of what those percentiles allow, so
+/// by Markov's inequality the bounds hold in at least 19 runs of 20, however short.
 pub(super) const ODDS: [f64; 2] = [0.01 / 20.0, 0.001 / 20.0];
-/// The parts of the spare rate that are tried for the pair itself. The others' curves get the rest.
+/// The shares of the spare rate that are tried for the pair itself. The cross traffic's curves get the rest.
 const SPLITS: [f64; 9] = [0.003, 0.02, 0.06, 0.15, 0.3, 0.5, 0.7, 0.9, 1.0];
 /// A constant source's phase drifts, so that a gap is shorter than the mean by up to this share.
 pub(super) const DRIFT: f64 = 0.05;
-/// The most of a link's spare rate that is set aside for that drift.
+/// The largest share of a link's spare rate that is set aside for the drift of constant sources.
 const SPARE_FOR_DRIFT: f64 = 0.1;
-/// A frame that has waited may start between two nanoseconds, and its arrival is rounded up.
+/// The seconds that rounding may add at a hop: a queued frame may start between two nanoseconds, and
+/// its arrival is rounded up.
 const ROUNDING: f64 = 1e-9;
 
 /// A station at which the pair can meet a queue.
 #[derive(Clone, Copy)]
 struct Server<'a> {
     hop: Hop<'a>,
-    /// The pair's packets in a second.
+    /// The pair's packets per second.
     rate: f64,
-    /// Whether the pair's queue is taken to get only the turns that it is sure of, whatever the others hold.
+    /// Whether the pair's queue is modelled in isolation: it gets only its guaranteed turns, whatever
+    /// other queues hold.
     is_multi_process: bool,
     /// Whether the main input counts as limited by its link's rate.
     is_shaped: bool,
@@ -46,7 +48,7 @@ impl<'a> Server<'a> {
         if can_part && wait(apart) < wait(shared) { apart } else { shared }
     }
 
-    /// How many times longer than on the wire each packet takes of it.
+    /// Returns the ratio of a packet's service time at this server to its time on the wire.
     fn slowdown(&self) -> f64 {
         self.hop.station.slowdown
             * if self.is_multi_process { self.hop.station.round(self.hop.part) } else { 1.0 }
@@ -56,12 +58,13 @@ impl<'a> Server<'a> {
         self.hop.part.service * self.slowdown()
     }
 
-    /// How many times longer than in one FIFO a backlog holds the pair up.
+    /// Returns how many times longer than in one FIFO a backlog delays the pair.
     fn stretch(&self) -> f64 {
         if self.is_multi_process { 1.0 } else { 1.0 / self.hop.part.share }
     }
 
-    /// What it serves, with or without the pair's `own`: each batch, its service time and its rate.
+    /// Returns each batch that the server serves, with its service time and its rate. The pair's own
+    /// packets count only if `own` is true.
     fn arrivals(&self, own: bool) -> impl Iterator<Item = (Batch, f64, f64)> + Clone {
         let pairs = self.hop.station.batch(self.hop.part);
         self.hop.station.batches.iter().filter_map(move |&(batch, rate)| {
@@ -72,7 +75,7 @@ impl<'a> Server<'a> {
         })
     }
 
-    /// What the other queues' turns take before the first of its own.
+    /// Returns the delay that the other queues' turns cause before the first turn of the pair's queue.
     fn turns(&self) -> Term {
         let station = self.hop.station;
         let start = station.first_turn(self.hop.part) * station.slowdown.max(1.0);
@@ -83,7 +86,8 @@ impl<'a> Server<'a> {
         self.arrivals(false).next().is_some()
     }
 
-    /// For how long the random ones of those hold the pair up, if so much of the server is `taken`.
+    /// Returns the delay that the random [`Self::arrivals`] cause the pair, if the share `taken` of the
+    /// server is in use.
     fn backlog(&self, own: bool, taken: f64) -> Option<Term> {
         let periodic = self.arrivals(own).filter(|arrival| arrival.0.is_periodic);
         let periodic: f64 = periodic.map(|(_, service, rate)| service * rate).sum();
@@ -121,8 +125,8 @@ impl<'a> Server<'a> {
     }
 }
 
-/// Bounds on a pair's queueing on `path`: from end to end, and if each hop is bounded by itself. It sends
-/// `rate` packets in a second.
+/// Returns two bounds on the queueing delay of a pair on `path`: the end-to-end bound, and the sum of a bound for each
+/// hop. The pair sends `rate` packets per second.
 pub(super) fn along(path: &[Hop], rate: f64, is_poisson: bool) -> [Ladder; 2] {
     let servers: Vec<_> = path
         .iter()
@@ -145,7 +149,7 @@ pub(super) fn along(path: &[Hop], rate: f64, is_poisson: bool) -> [Ladder; 2] {
     {
         let others = (1.0 - next.rate * next.service()) * next.stretch();
         each_hop[0] = each_hop[0].times(others.min(1.0));
-        // The second must then see the pair's burst as it left the source, not as the first has spaced it.
+        // The second link must then see the pair's burst as it left the source, not as the first has spaced it.
         let is_shaped = !next.hop.station.batch(next.hop.part).is_main;
         if let Some(backlog) = (Server { is_shaped, ..*next }).backlog(true, 0.0) {
             each_hop[1] = backlog;
@@ -175,8 +179,8 @@ fn drift_as_rate(station: &Station) -> f64 {
     (SPARE_FOR_DRIFT * spare / drift).min(1.0)
 }
 
-/// Returns what a packet may have to wait for at any time: a control frame, the burst of each constant
-/// pair, and a longer frame that it has caught up with.
+/// Returns the seconds that any packet may have to wait for a control frame, the burst of each constant pair, and a
+/// longer frame that it has caught up with.
 fn certain_delay(&Hop { station, part, .. }: &Hop) -> f64 {
     let mut constants = 0.0;
     if station.has_queue && station.constant_burst > 0.0 {
@@ -192,8 +196,8 @@ fn certain_delay(&Hop { station, part, .. }: &Hop) -> f64 {
     station.control_frame + constants / part.share + longer + station.latency + ROUNDING
 }
 
-/// The latency of each server, and the time for the pair's own burst, if it is served at its `rate` and
-/// this `split` of what is spare at the tightest server.
+/// Returns the latency of each server and the time for the pair's own burst. The pair is served at its `rate` plus the
+/// share `split` of the spare rate at the tightest server.
 fn concatenate(servers: &[Server], rate: f64, split: f64, is_poisson: bool) -> Option<Vec<Term>> {
     let most = |server: &Server| {
         let others: f64 = server.arrivals(false).map(|(_, service, rate)| service * rate).sum();

@@ -1,4 +1,4 @@
-//! Which hosts are near each other: as the scenario says, or as the links' rates and delays do.
+//! Groups hosts by how near they are to each other, as the scenario says or as the links' rates and delays imply.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -12,14 +12,14 @@ use crate::topology::Topology;
 
 /// Links are of one level until there is a gap of more than this factor in their slowness.
 const GAP: f64 = 2.0;
-/// The frames by which a link is judged: the shortest, for its latency, and a usual full one, for its rate.
+/// The frame lengths in bytes by which a link is judged: the shortest for its latency, and a full one for its rate.
 const FRAMES: [usize; 2] = [60, 1518];
 const LAST_NAME: &str = "hosts";
 
 /// One way to divide the hosts, such as by site or by rack.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct Level {
-    /// What the scenario calls it, or else its number.
+    /// The level's name in the scenario, or else a name made from its number.
     pub name: String,
     /// For each host, the number of its part.
     pub part_of: Vec<usize>,
@@ -48,7 +48,7 @@ impl Level {
 }
 
 impl Levels {
-    /// Those that are `given`, or if there are none, those that the links show.
+    /// Returns the `given` levels or, if there are none, the levels that the links imply.
     pub(crate) fn new(given: &[settings::Level], topology: &Topology) -> Result<Self, Invalid> {
         let hosts = topology.host_count();
         let mut levels = if given.is_empty() { found(topology) } else { read(given, topology)? };
@@ -58,25 +58,25 @@ impl Levels {
         Ok(Self(levels))
     }
 
-    /// All of them. There is at least one.
+    /// Returns all levels, slowest first. There is at least one.
     pub fn all(&self) -> &[Level] {
         &self.0
     }
 
-    /// The slowest level at which two different hosts are in different parts.
+    /// Returns the index of the slowest level at which two different hosts are in different parts.
     pub fn between(&self, [a, b]: [HostId; 2]) -> usize {
         let parts = |level: &Level| [a, b].map(|host| level.part_of[host.index()]);
         self.0.iter().map(parts).take_while(|[a, b]| a == b).count()
     }
 }
 
-/// The times that a link takes for the shortest message, and for each further packet of a long one.
+/// Returns the times that a link takes for the shortest message, and for each further packet of a long one.
 fn costs(link: &Link) -> [f64; 2] {
     [link.delay + link.frame_time(FRAMES[0]), link.frame_time(FRAMES[1])]
         .map(|time| time.as_nanos().max(1) as f64)
 }
 
-/// The fastest link of each host.
+/// Returns the fastest link of each host.
 fn homes(topology: &Topology) -> Vec<&PortTable> {
     let mut homes: Vec<_> = topology.hosts[..topology.host_count()].iter().collect();
     for (&(host, _), adapter) in &topology.further.0 {
@@ -86,8 +86,8 @@ fn homes(topology: &Topology) -> Vec<&PortTable> {
     homes
 }
 
-/// Joins the routers by ever slower links. Wherever the next link is much slower than the last, what has been
-/// joined so far makes the parts of a level.
+/// Returns the levels that the links imply. Routers are joined by ever slower links. Wherever the next link is much
+/// slower than the last, the sets joined so far become the parts of a level.
 fn found(topology: &Topology) -> Vec<Level> {
     let homes = homes(topology);
     let usual = [0, 1].map(|kind| {
@@ -95,7 +95,7 @@ fn found(topology: &Topology) -> Vec<Level> {
         all.sort_by(f64::total_cmp);
         all[all.len() / 2]
     });
-    // Against the usual host's link, at the size of message for which that is worst.
+    // Slowness is relative to the median host link, at the message size for which the ratio is worst.
     let slowness = |link| {
         let [latency, gap] = costs(link);
         (latency / usual[0]).max(gap / usual[1]).max(1.0)

@@ -42,7 +42,7 @@ fn either_a_lower_rate_or_a_longer_delay_makes_a_level() {
     for slow in ["rate='40M'", "delay='1ms'", "rate='10G', delay='1ms'"] {
         let line = format!("kind='mesh', dims=[4], link=[{{ends=['r1','r2'], {slow}}}]");
         assert_eq!(parts(&levels(&line, "").unwrap()), [[0, 0, 1, 1], [0, 1, 2, 3]]);
-        // One slow link in a ring parts nobody.
+        // One slow link in a ring separates no hosts.
         assert_eq!(levels(&line.replace("mesh", "torus"), "").unwrap().all().len(), 1);
     }
 }
@@ -73,8 +73,8 @@ fn a_scenario_names_parts_by_their_hosts_or_routers() {
     }
 }
 
-/// Links that are ever slower towards the top, for hosts with these places in a hierarchy. The top's parts form a
-/// line, and all others hang from the router of the part above.
+/// Returns a topology whose links are ever slower towards the top, for hosts with these `places` in a hierarchy. The
+/// top's parts form a line, and all others hang from the router of the part above.
 fn hierarchy(places: &[Vec<u8>]) -> String {
     let (mut routers, mut links) = (BTreeMap::new(), Vec::new());
     let mut join = |a: String, b: usize, height: usize| {
@@ -122,7 +122,7 @@ proptest! {
         root in any::<prop::sample::Index>(),
     ) {
         let (levels, root) = (levels(&hierarchy(&places), "").unwrap(), *root.get(&ranks));
-        // A host's own number makes the last level. Those that divide nothing further are not found.
+        // A host's own number makes the last level. Levels that divide nothing further are not found.
         let place = |host: usize| [&places[host][..], &[host as u8]].concat();
         let prefixes = |hosts: &[usize], depth| BTreeSet::from_iter(hosts.iter().map(|&h| place(h)[..depth].to_vec()));
         let everyone = Vec::from_iter(0..places.len());

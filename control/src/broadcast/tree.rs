@@ -1,4 +1,4 @@
-//! Who sends a broadcast to whom.
+//! Broadcast trees: which host sends the message to which.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,14 +14,14 @@ pub const BROADCAST_ALGORITHMS: [&str; 4] = ["flat", "binomial", "two-level", "m
 /// How the first of several hosts reaches the others.
 #[derive(Clone, Copy)]
 enum Shape {
-    /// It sends to each.
+    /// The first host sends to each of the others.
     Flat,
-    /// Those who have the message double with every step.
+    /// The number of hosts that have the message doubles with every step.
     Binomial,
 }
 
 impl Shape {
-    /// The pairs of ranks below `count` that send and receive, with each sender's in its order.
+    /// Returns the `[sender, receiver]` pairs among the ranks below `count`. Each sender's pairs are in sending order.
     fn pairs(self, count: usize) -> Vec<[usize; 2]> {
         match self {
             Self::Flat => (1..count).map(|to| [0, to]).collect(),
@@ -39,11 +39,11 @@ impl Shape {
 /// One message of a broadcast.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Edge {
-    /// The host that sends it.
+    /// The host that sends the message.
     pub from: NodeId,
-    /// The host that gets it.
+    /// The host that receives the message.
     pub to: NodeId,
-    /// The slowest level at which they are in different parts.
+    /// The slowest level at which the two hosts are in different parts.
     pub level: usize,
 }
 
@@ -52,13 +52,14 @@ pub struct Edge {
 pub struct Tree {
     /// The host that has the message at first.
     pub root: NodeId,
-    /// A host sends its own in this order, and they follow the one that it gets.
+    /// The messages. A host sends its messages in this order, and they are listed after the one that it receives.
     pub edges: Vec<Edge>,
 }
 
 impl Levels {
-    /// The tree of an `algorithm` from the host called `root` to the others among `hosts`, or among all. That is
-    /// a list such as `h0,h4-h7`, whose order gives the ranks. The keys of errors are the arguments' names.
+    /// Returns the tree of `algorithm` from the host called `root` to the other `hosts`, or to all
+    /// hosts if that is `None`. `hosts` is a list such as `h0,h4-h7`, whose order gives the ranks. The
+    /// keys of errors are the arguments' names.
     pub fn tree(&self, algorithm: &str, root: &str, hosts: Option<&str>) -> Result<Tree, Invalid> {
         let (all, last) = (self.all(), self.all().len() - 1);
         let across = (&all[0], if last > 0 { Shape::Flat } else { Shape::Binomial });
@@ -98,8 +99,8 @@ impl Levels {
     }
 }
 
-/// Takes the message from the first of `ranks` to the others: to the first host of each part of the first step's
-/// level, and so on within each part. The sender's own part is number 0.
+/// Appends the `pairs` that take the message from the first of `ranks` to the others: to the first host of each part of
+/// the first step's level, and so on within each part. The sender's own part is number 0.
 fn spread(ranks: &[HostId], steps: &[(&Level, Shape)], pairs: &mut Vec<[HostId; 2]>) {
     let Some(((level, shape), lower)) = steps.split_first() else { return };
     let (mut parts, mut numbers) = (Vec::<Vec<_>>::new(), BTreeMap::new());

@@ -1,5 +1,5 @@
-//! Checks that coding can neither lose a packet for want of room nor add a wait that the proof of the
-//! routes has not seen. It reads only the finished tables, as a router would.
+//! Checks that coding can neither lose a packet for want of room nor add a wait that the proof of the routes has not
+//! seen. The audit reads only the finished tables, as a router would.
 
 use std::collections::BTreeMap;
 
@@ -11,23 +11,23 @@ use xorfabric_proto::table::Tables;
 
 use super::{all_exits, exits_of, far, far_end, links, port};
 
-/// What decoding paths take, in a fabric whose reservations hold. Links count once for each direction.
+/// The resources that decoding paths take, in a fabric whose reservations hold. Links count once for each direction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Reservations {
-    /// The decoding paths at the start.
+    /// The number of decoding paths at the start.
     pub path_count: usize,
-    /// The spans among those whose decoder is beyond the next router.
+    /// The number of spans that have a path at the start and whose decoder is beyond the next router.
     pub far_span_count: usize,
-    /// The working links between routers that have no path, in the worst state.
+    /// The number of working links between routers that have no decoding path, in the worst state.
     pub links_without_path: usize,
-    /// The most that any port reserves on the recovery lane.
+    /// The most bytes that any port reserves on the recovery lane.
     pub recovery_reserve_bytes: u64,
-    /// The most that any decoder reserves for pieces.
+    /// The most bytes that any decoder reserves for pieces.
     pub decoder_room_bytes: u64,
 }
 
 impl Reservations {
-    /// Takes in a later state.
+    /// Returns these figures combined with the figures of a `later` state.
     pub(crate) fn include(self, later: Self) -> Self {
         Self {
             path_count: self.path_count.min(later.path_count),
@@ -90,7 +90,7 @@ pub(crate) fn audit(
     Ok(found)
 }
 
-/// The router and port of the decoder of a `span` that starts at `exit`.
+/// Checks a `span` that starts at `exit`, and returns the router and port of its decoder.
 fn check_span(
     tables: &Tables,
     (routes, failed): (&[Routes], &[RouterPort]),

@@ -1,7 +1,7 @@
 //! Far spans: decoders beyond the next router.
 //!
-//! A coded frame takes just the ports and lanes that each of its packets would have had to take. So it
-//! waits for nothing that they would not wait for, and the proof of the routes holds for it too.
+//! A coded frame takes just the ports and lanes that each of its packets would have had to take. So it adds no channel
+//! dependency, and the deadlock proof of the routes holds for it too.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -18,7 +18,7 @@ use super::{far_end, links, port};
 /// A link, and the routing lane on it.
 type LinkLane = (RouterPort, u8);
 
-/// The channels that a packet to `host` must take after this one, as far as they join routers.
+/// Returns the channels that a packet to `host` must take after the channel `first`, as far as they join routers.
 fn forced<'a>(
     tables: &'a Tables,
     routes: impl Fn(RouterId) -> &'a Routes,
@@ -36,7 +36,7 @@ fn forced<'a>(
     std::iter::successors(Some(first), next).skip(1)
 }
 
-/// Whether packets to `host` have no other way than all of a `span` that starts at `exit`.
+/// Returns whether packets to `host` have no choice but to follow the whole `span` that starts at `exit`.
 pub(super) fn rides(
     tables: &Tables,
     routes: &[Routes],
@@ -48,7 +48,7 @@ pub(super) fn rides(
     onward.take(span.onward.len()).eq(span.onward.iter().copied())
 }
 
-/// For each port of `router`, all far spans that any packets could ride, with no paths yet.
+/// Returns, for each port of `router`, all far spans that any packets could follow. The spans have no paths yet.
 pub(super) fn candidates(tables: &Tables, router: RouterId) -> Vec<Vec<Span>> {
     let (common, table) = (&tables.common, &tables.routers[router.index()]);
     // A far group's place in the order is lost with its coded frame, and so are all its packets.
@@ -98,13 +98,13 @@ pub(super) fn candidates(tables: &Tables, router: RouterId) -> Vec<Vec<Span>> {
     found.into_iter().map(|spans| spans.into_iter().map(span).collect()).collect()
 }
 
-/// The hops by which the shortest path of a span is longer than the span.
+/// Returns the number of hops by which the shortest decoding path of `span` is longer than the span.
 fn detour(span: &Span) -> Option<usize> {
     span.paths.iter().map(|path| path.exits.len().saturating_sub(span.onward.len() + 1)).min()
 }
 
-/// The `near` span of `exit`, and those `candidates` whose detour is shorter than that of any span
-/// which ends sooner. The nearest decoders come first, and then those that serve the most hosts.
+/// Returns the `near` span of `exit`, and the `candidates` whose detour is shorter than that of any span which ends
+/// sooner. The spans with the nearest decoders come first, and then the spans that serve the most hosts.
 pub(super) fn worthwhile(
     search: &mut Search,
     exit: RouterPort,
@@ -112,7 +112,7 @@ pub(super) fn worthwhile(
     mut candidates: Vec<Span>,
     budget: Time,
 ) -> Vec<Span> {
-    // Where they do not all fit, the ports of a router each have others.
+    // If not all candidates fit, each port of a router keeps different ones.
     let turn = exit.1.index() * (MAX_SPANS - 1) % candidates.len().max(1);
     candidates.rotate_left(turn);
     candidates.sort_by_cached_key(|span| (span.onward.len(), Reverse(span.hosts.iter().count())));

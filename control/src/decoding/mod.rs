@@ -1,8 +1,7 @@
-//! What routers need to drain their queues: thresholds, spans, decoding paths, and the room that
-//! those reserve.
+//! What routers need to drain their queues: thresholds, spans, decoding paths, and the room that the paths reserve.
 //!
-//! The recovery lane never pauses, so its cycles are harmless. It can do without pauses because
-//! each path may carry only a window, and every port on the path reserves room for all of it.
+//! The recovery lane never pauses, so its cycles are harmless. It can do without pauses because each path may carry
+//! only a window, and every port on the path reserves room for all of it.
 
 mod audit;
 mod far;
@@ -24,7 +23,7 @@ pub(crate) use self::audit::audit;
 use self::search::Search;
 pub(crate) use self::settings::set;
 
-/// Groups of small packets fill a window with many more pieces than full-size ones would.
+/// The bytes of a small piece. Groups of small packets fill a window with many more pieces than full-size ones would.
 const SMALL_PIECE: u64 = 256;
 
 /// The spans of a fabric, with the paths that they have while all links work. Faults change neither
@@ -33,7 +32,7 @@ const SMALL_PIECE: u64 = 256;
 pub(crate) struct Atlas(Vec<Vec<Vec<Span>>>);
 
 impl Atlas {
-    /// Far spans follow the routes in `tables`, which code.
+    /// Finds the spans of a fabric that has coding on. Far spans follow the routes in `tables`.
     fn new(tables: &Tables, budget: Time) -> Self {
         let mut search = Search::new(tables);
         let mut of_router = |router: usize| {
@@ -64,7 +63,7 @@ impl Atlas {
         Self((0..tables.routers.len()).map(&mut of_router).collect())
     }
 
-    /// Each port's part while these links have `failed`, and these `routes` are installed.
+    /// Returns the coding table of each router port while the `failed` links are down and `routes` are installed.
     pub(crate) fn tables(
         &self,
         tables: &Tables,
@@ -124,7 +123,7 @@ fn still_riding(
     left
 }
 
-/// Both directions of those `links` that join routers, in order.
+/// Returns, sorted, the ports at both ends of each of the `links` that joins two routers.
 pub(crate) fn exits_of(tables: &Tables, links: &Links) -> Vec<RouterPort> {
     let is_listed =
         |&exit: &RouterPort| links.contains(&[exit.0.into(), port(tables, exit).peer].into());
@@ -141,25 +140,25 @@ fn port(tables: &Tables, (router, port): RouterPort) -> &PortTable {
     &tables.routers[router.index()].ports[port.index()]
 }
 
-/// The router and port at which the link of `exit` ends, unless that is at a host.
+/// Returns the router and port at the other end of the link at `exit`, or `None` if that end is a host.
 fn far_end(tables: &Tables, exit: RouterPort) -> Option<RouterPort> {
     let port = port(tables, exit);
     Some((port.peer.router()?, port.peer_port))
 }
 
-/// All links of a `span` that starts at `exit`.
+/// Returns the egress port of each link of a `span` that starts at `exit`.
 pub(crate) fn links(exit: RouterPort, span: &Span) -> Vec<RouterPort> {
     [exit].into_iter().chain(span.onward.iter().map(|onward| onward.0)).collect()
 }
 
-/// The time from the first bit of a full frame being sent to its last bit arriving, over idle `links`.
+/// Returns the time from the first bit of a full frame being sent to its last bit arriving, over idle `links`.
 fn crossing(tables: &Tables, links: &[RouterPort]) -> Time {
     let links = links.iter().map(|&exit| port(tables, exit).link);
     links
         .fold(Time::ZERO, |sum, link| sum + link.frame_time(tables.common.max_frame()) + link.delay)
 }
 
-/// Sets how much may be under way on a span.
+/// Sets the RTT of `span`, and how many bytes and groups may be in flight on it.
 fn size(tables: &Tables, exit: RouterPort, span: &mut Span, budget: Time) {
     let links = links(exit, span);
     let way_back =
@@ -201,7 +200,7 @@ fn reserve(tables: &Tables, all: &mut [Vec<PortCoding>]) {
 fn add_ends(tables: &Tables, all: &mut [Vec<PortCoding>], budget: Time) {
     let (frame, lanes) = (tables.common.max_frame(), tables.common.lanes.data().iter().count());
 
-    // A router on the way may only have stalled, for as long as its neighbours wait for it.
+    // A router on the path may only have stalled, for as long as its neighbours wait for its hellos.
     let stall = tables
         .common
         .hellos

@@ -1,5 +1,5 @@
-//! The ways around a span: the quickest ones that share no link with it or with each other. On a torus
-//! they run round the faces beside it; on a fat-tree, through sibling routers.
+//! The search for decoding paths: the quickest paths around a span that share no link with it or with each other. On a
+//! torus they run round the faces beside the span; on a fat-tree, through sibling routers.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -18,7 +18,7 @@ pub(super) struct Search<'a> {
     tables: &'a Tables,
     /// For each router and port, the next router and the time to it.
     links: Vec<Vec<Option<(RouterId, Time)>>>,
-    /// For each router, the time to it and the last link there. Only those in `reached` have any.
+    /// For each router, the time to reach it and the last link of that path. Only routers in `reached` have an entry.
     best: Vec<(Time, Option<RouterPort>)>,
     reached: Vec<RouterId>,
 }
@@ -34,8 +34,8 @@ impl<'a> Search<'a> {
         Self { tables, best: vec![UNREACHED; links.len()], links, reached: Vec::new() }
     }
 
-    /// The paths around the links of a `span` that avoid the `failed` ones, which are in order, and
-    /// that an idle fabric crosses at most `slack` later than the span.
+    /// Returns the decoding paths around the links of `span` that avoid the `failed` ports, which must be sorted. On an
+    /// idle fabric, each path takes at most `slack` longer than the span.
     pub(super) fn around(
         &mut self,
         span: &[RouterPort],
@@ -55,7 +55,7 @@ impl<'a> Search<'a> {
             let Some(exits) = found.filter(|exits| exits.len() <= MAX_TURNS + 1) else { break };
             let rates = exits.iter().map(|&exit| port(tables, exit).link.top_rate(frame));
             let rate = rates.min().unwrap_or(Rate::UNLIMITED);
-            // Enough to keep the path full until the acknowledgement of a piece that was just in time.
+            // The window keeps the path full until the ACK arrives for a piece that was just in time.
             let window = rate.bytes_in(budget.unwrap_or_default() + direct * 2);
             taken.extend(&exits);
             paths.push(DecodingPath {
@@ -70,7 +70,8 @@ impl<'a> Search<'a> {
         paths
     }
 
-    /// Dijkstra's search from the router of `start`, cut off at `limit`.
+    /// Returns the quickest path from the router of `start` to `end`, by Dijkstra's search, if it takes
+    /// at most `limit`.
     fn quickest(
         &mut self,
         start: RouterPort,

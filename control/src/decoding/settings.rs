@@ -1,4 +1,4 @@
-//! From `[coding]` to when queues are drained.
+//! Turns the `[coding]` settings into the thresholds at which queues are drained.
 
 use xorfabric_proto::congestion::Buffers;
 use xorfabric_proto::faults::Links;
@@ -15,8 +15,8 @@ const USUAL_GROUP: usize = 4;
 /// at once, and that burst alone must not start coding at the next link.
 const DRAIN_MARGIN: usize = 2;
 
-/// Fills in `settings`, and all that `tables` say of coding while these links have `failed`. A host's
-/// full packet takes `frame_time` of a usual link.
+/// Fills in `settings`, and the coding parts of `tables` for the state in which the `failed` links are down. A host's
+/// full packet takes `frame_time` on a usual link.
 pub(crate) fn set(
     settings: &mut settings::Coding,
     tables: &mut Tables,
@@ -35,7 +35,7 @@ pub(crate) fn set(
     let is_lossy = common.lossless.is_empty();
     let limit_of = |buffers: Buffers| if is_lossy { buffers.buffer } else { buffers.xoff };
     let limit = limit_of(usual_buffers);
-    // Unless it is given, only the budget limits a segment, and the room for the decoder's burst.
+    // Unless `group` is given, a segment is limited only by the budget and by the room for the decoder's burst.
     let in_room = ((limit.get() * 3 / 5) as usize / common.usual_frame()).max(USUAL_GROUP);
     let in_budget = (budget.as_nanos() / frame_time.as_nanos().max(1)) as usize;
     let (usual, most) = match drain {

@@ -19,7 +19,7 @@ fn coding_of(tables: &Tables) -> Vec<Vec<PortCoding>> {
     ports.map(|ports| ports.iter().map(|port| port.coding.clone()).collect()).collect()
 }
 
-/// The routers on each path around the span that passes these `routers`, if there is such a span.
+/// Returns the routers on each path around the span that passes these `routers`, if there is such a span.
 fn around(plan: &Plan, coding: &[Vec<PortCoding>], routers: &[usize]) -> Option<Vec<Vec<usize>>> {
     let passed = |links: &[RouterPort]| -> Vec<_> {
         links.iter().map(|&exit| far_end(&plan.tables, exit).unwrap().0.index()).collect()

@@ -1,5 +1,5 @@
-//! What following every route through the tables shows. It reads only the tables and the links, so
-//! it covers any algorithm.
+//! Proofs of deadlock freedom and reachability, by following every route through the tables. They read only the tables
+//! and the links, so they cover any algorithm.
 
 mod reach;
 mod waits;
@@ -16,11 +16,11 @@ pub(crate) use self::waits::cycle;
 /// One direction of one link, on one routing lane.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 pub struct Channel {
-    /// The sender.
+    /// The node that sends on the channel.
     pub from: NodeId,
-    /// The receiver.
+    /// The node that receives from the channel.
     pub to: NodeId,
-    /// The routing lane.
+    /// The routing lane (virtual channel).
     pub lane: usize,
 }
 
@@ -30,14 +30,14 @@ impl fmt::Display for Channel {
     }
 }
 
-/// What tables do to packets.
+/// What the proof has found about a set of tables: deadlock, reachability and path length.
 #[derive(Clone, Debug, Default)]
 pub struct Proof {
-    /// Channels that can each wait for the next, and the last for the first.
+    /// A cycle in the channel dependency graph: each channel can wait for the next, and the last for the first.
     pub cycle: Option<Vec<Channel>>,
-    /// Ordered pairs of hosts on living routers, with some choice of route that does not arrive.
+    /// The number of ordered pairs of hosts on working routers for which some choice of route does not arrive.
     pub unreachable_pairs: usize,
-    /// The most routers on any path.
+    /// The largest number of routers on any path.
     pub longest_path: usize,
 }
 
@@ -50,7 +50,7 @@ impl Proof {
     }
 }
 
-/// A mark for each set of choices of each router. It holds for one destination.
+/// A mark for each set of choices of each router. Each mark is valid for one destination.
 struct Marks<T> {
     first: Vec<usize>,
     marks: Vec<Option<(NodeId, T)>>,

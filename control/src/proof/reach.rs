@@ -1,4 +1,4 @@
-//! Whether every choice of route arrives, and so that no packet can circle for ever.
+//! Checks that every choice of route arrives, and therefore that no packet can loop for ever.
 
 use std::collections::BTreeSet;
 
@@ -9,7 +9,8 @@ use xorfabric_proto::{NodeId, PortId, RouterId};
 use super::{Marks, Proof};
 use crate::topology::Topology;
 
-/// Follows `routes` between all hosts while the `dead` links lose everything. It seeks no cycle.
+/// Follows `routes` between all hosts while the `dead` links lose everything. The returned proof has no `cycle`, since
+/// deadlock is not checked here.
 pub(crate) fn reach(topology: &Topology, routes: &[Routes], dead: &Links) -> Proof {
     let is_dead = |router: RouterId, peer: NodeId| dead.contains(&[router.into(), peer].into());
     let of_router = |router: RouterId| {
@@ -61,14 +62,14 @@ pub(crate) fn reach(topology: &Topology, routes: &[Routes], dead: &Links) -> Pro
 struct Walk<'a> {
     topology: &'a Topology,
     routes: &'a [Routes],
-    /// For each router and port.
+    /// For each router and port, whether the link is dead.
     dead: &'a [Vec<bool>],
-    /// What [`Self::follow`] has found.
+    /// The cached results of [`Self::follow`].
     marks: Marks<Option<u16>>,
 }
 
 impl Walk<'_> {
-    /// The most routers that a packet passes from `at` on, or `None` if a choice does not get it there.
+    /// Returns the most routers that a packet passes from `at` to `to`, or `None` if some choice does not arrive.
     fn follow(&mut self, at: RouterId, port: PortId, lane: usize, to: RouterId) -> Option<u16> {
         if at == to {
             return Some(1);
@@ -78,7 +79,7 @@ impl Walk<'_> {
         if let Some(routers) = self.marks.get(place, to.into()) {
             return routers;
         }
-        // A packet that comes back here before the answer is known is going round in circles.
+        // A packet that comes back here before the result is known is in a routing loop.
         self.marks.set(place, to.into(), None);
         let mut longest = None;
         for choice in routes.sets()[place.1].iter().filter(|choice| choice.role != Role::Spare) {

@@ -1,14 +1,13 @@
 //! The proof that tables cannot deadlock.
 //!
-//! A packet that came by one channel holds room there while it waits in an egress queue. From a
-//! tentative choice it moves on if the lane stays blocked, wherever in the queue it is. So it waits
-//! for good only for a committed one, and then for that alone. If the graph of "a packet on this
-//! channel may be committed to that one" has no cycle, no set of packets can wait for each other
-//! (Dally and Seitz, 1987; Duato, 1995). Only states that some packet can reach are counted.
+//! A packet that came by one channel holds room there while it waits in an egress queue. From a tentative choice it
+//! moves on if the lane stays blocked, wherever in the queue it is. So it waits indefinitely only for a committed
+//! choice, and then for that choice alone. The channel dependency graph has an edge wherever a packet on one channel
+//! may be committed to another. If that graph has no cycle, no set of packets can wait for each other (Dally and Seitz,
+//! 1987; Duato, 1995). Only states that some packet can reach are counted.
 //!
-//! Spare choices are followed as if any link might have failed. A packet that has lost all its
-//! committed choices gives up its room instead of waiting. So the proof also holds from a fault
-//! until the next tables.
+//! Spare choices are followed as if any link might have failed. A packet that has lost all its committed choices gives
+//! up its room instead of waiting. So the proof also holds from a fault until the next tables.
 
 use petgraph::algo::{astar, kosaraju_scc};
 use petgraph::graph::{DiGraph, NodeIndex};
@@ -18,7 +17,7 @@ use xorfabric_proto::{NodeId, PortId, RouterId};
 use super::{Channel, Marks};
 use crate::topology::Topology;
 
-/// A cycle of waiting, if there can be one while each router may use any of these `tables`.
+/// Returns a cycle of the channel dependency graph, if there is one while each router may use any of these `tables`.
 pub(crate) fn cycle(
     topology: &Topology,
     lanes: usize,
@@ -27,7 +26,7 @@ pub(crate) fn cycle(
     let mut walk = Walk::new(topology, lanes, tables);
     for to in topology.router_ids().filter(|&to| topology.hosts_on(to).count() > 0) {
         for at in topology.router_ids() {
-            // What a router has set aside during a swap starts afresh, as if it came by port 0.
+            // A packet that a router has set aside during a swap is routed afresh, as if it came by port 0.
             for port in topology.hosts_on(at).chain([PortId::new(0)]) {
                 walk.arrive((at, port, 0), to, None);
             }
@@ -47,7 +46,7 @@ struct Walk<'a> {
     lanes: usize,
     /// Each table, and which of its sets have been followed.
     tables: Vec<(&'a [Routes], Marks<()>)>,
-    /// In the order of router, port and lane.
+    /// All channels, ordered by router, port and lane.
     channels: Vec<Ingress>,
     /// For each router, the number of its first channel.
     first: Vec<usize>,
@@ -56,7 +55,7 @@ struct Walk<'a> {
     /// For each channel, the last destination for which a packet was on it.
     reached_for: Vec<Option<RouterId>>,
     pending: Vec<usize>,
-    /// For each channel, `words` with a bit for each port and lane that its packets may wait for.
+    /// For each channel, a bitmap of `words` words with a bit for each port and lane that its packets may wait for.
     needs: Vec<u64>,
     words: usize,
 }
@@ -90,7 +89,8 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// Routes a packet for `to`, which holds room on a channel unless it has just entered.
+    /// Routes a packet for `to`. `holds` is the channel whose buffer the packet occupies, or `None` if
+    /// it has just entered.
     fn arrive(&mut self, (at, port, lane): Ingress, to: RouterId, holds: Option<usize>) {
         let way_out = |choice: &Choice| choice.port.index() * self.lanes + usize::from(choice.lane);
         for (routes, followed) in &mut self.tables {
@@ -114,7 +114,7 @@ impl<'a> Walk<'a> {
         }
     }
 
-    /// A shortest cycle through one channel that is on any.
+    /// Returns a shortest cycle through the first channel that is on any cycle.
     fn cycle(&self) -> Option<Vec<Channel>> {
         let edges = self.needs.iter().enumerate().filter(|(_, bits)| **bits != 0).flat_map(
             |(index, bits)| {

@@ -7,7 +7,7 @@ use crate::topology::{Grid, Topology};
 /// The directions of a torus or mesh, as it is without faults.
 pub struct Compass<'a> {
     grid: &'a Grid,
-    /// For each router and dimension.
+    /// For each router and dimension, the router's coordinate and ports.
     axes: Vec<Vec<Axis>>,
 }
 
@@ -17,17 +17,17 @@ struct Axis {
     ports: [Option<PortId>; 2],
 }
 
-/// A shortest way along one dimension.
+/// A shortest path along one dimension.
 #[derive(Clone, Copy)]
 #[non_exhaustive]
 pub struct Leg {
     /// The dimension along which the leg runs.
     pub dimension: usize,
-    /// The port by which it starts.
+    /// The port by which the leg starts.
     pub port: PortId,
-    /// Its hops, negative if it leads down.
+    /// The number of hops, negative if the leg leads toward lower coordinates.
     pub offset: isize,
-    /// The hops before it takes the link that wraps around, if it does and that needs another lane.
+    /// The number of hops before the leg takes the wrap-around link, or `None` if it crosses no dateline.
     pub dateline: Option<usize>,
 }
 
@@ -61,24 +61,25 @@ impl<'a> Compass<'a> {
         self.axes[router.index()][dimension].coordinate
     }
 
-    /// In a ring of three every route is a single hop, so no packet waits within the ring.
+    /// Returns whether `dimension` needs a dateline. A ring of three does not: every route is a single hop, so no
+    /// packet waits within the ring.
     fn has_dateline(&self, dimension: usize) -> bool {
         self.grid.wraps && self.grid.dims[dimension] > 3
     }
 
-    /// The lanes that dimension order needs.
+    /// Returns the number of lanes (virtual channels) that dimension-order routing needs.
     pub fn lanes(&self) -> usize {
         1 + usize::from((0..self.dimensions()).any(|dimension| self.has_dateline(dimension)))
     }
 
-    /// The dimension along which a packet came in by `port`, and whether it was going up.
+    /// Returns the dimension along which a packet came in by `port`, and whether it was going up.
     pub fn heading(&self, at: RouterId, port: PortId) -> Option<(usize, bool)> {
         self.axes[at.index()].iter().enumerate().find_map(|(dimension, axis)| {
             Some((dimension, axis.ports.iter().position(|&own| own == Some(port))? == 0))
         })
     }
 
-    /// The shortest ways along one dimension: none, one, or both ways round.
+    /// Returns the shortest paths from `at` to `to` along one dimension: none, one, or both directions round a ring.
     pub fn legs(
         &self,
         at: RouterId,
@@ -104,7 +105,7 @@ impl<'a> Compass<'a> {
         both.into_iter().flatten()
     }
 
-    /// The legs of the first dimension in which two routers differ.
+    /// Returns the legs of the first dimension in which two routers differ.
     pub fn first_legs(&self, at: RouterId, to: RouterId) -> impl Iterator<Item = Leg> {
         let differs =
             |&dimension: &usize| self.coordinate(at, dimension) != self.coordinate(to, dimension);

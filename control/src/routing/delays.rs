@@ -1,7 +1,8 @@
-//! Keeps adaptive routers off the slower of two shortest paths, until the quicker has that much more waiting.
+//! Keeps adaptive routers off the slower of two shortest paths, until the quicker one's queue outweighs
+//! the difference in delay.
 //!
-//! A router's queues say nothing of a long link. Without this, some packets of every flow would take it, and
-//! restoring the order would give its delay to all of them.
+//! A router's queues say nothing of a long link. Without this, some packets of every flow would take it, and restoring
+//! the order would give its delay to all of them.
 
 use xorfabric_proto::routes::Choices;
 use xorfabric_proto::table::Link;
@@ -47,14 +48,14 @@ impl<'a> Delays<'a> {
         &self.graph.topology.routers[at.index()][port.index()].link
     }
 
-    /// Returns each port that leads closer to `to`, with the least delay that way.
+    /// Returns each port that leads closer to `to`, with the least delay through that port.
     fn onward(&self, at: RouterId, to: RouterId) -> impl Iterator<Item = (PortId, Time)> {
         self.graph.closer(at, to).map(move |(port, next)| {
             (port, crossing(self.link(at, port)) + self.quickest[to.index()][next.index()])
         })
     }
 
-    /// Adds to the bias of each choice the frames that the quickest way would send in the time that it takes longer.
+    /// Adds each choice's extra delay to its bias, counted in frames that the quickest choice would send in that time.
     pub(super) fn add_biases(&self, at: RouterId, to: RouterId, choices: &mut Choices) {
         let Some((best, least)) = self.onward(at, to).min_by_key(|&(_, delay)| delay) else {
             return;

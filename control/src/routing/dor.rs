@@ -16,7 +16,8 @@ pub(super) fn new<'a>(graph: &'a Graph) -> Built<'a> {
 }
 
 impl Dor<'_> {
-    /// The dimension in which a packet has crossed the dateline, if it is still on its way along it.
+    /// Returns the dimension in which a packet has crossed the dateline, if it is still travelling
+    /// along that dimension.
     fn crossed(&self, at: RouterId, arrival: Arrival) -> Option<usize> {
         Some(self.0.heading(at, arrival.port).filter(|_| arrival.lane == 1)?.0)
     }

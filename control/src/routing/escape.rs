@@ -1,10 +1,10 @@
 //! Shortest paths on lanes that may deadlock, beside escape lanes that cannot (Duato, 1995).
 //!
-//! The first lanes are tentative: a packet that is blocked there moves to its escape. On a whole
-//! torus or mesh that is dimension order, from which it may return at the next router. On any other
-//! graph it is up*/down*, on the last lane. Its paths can be longer than the shortest, so a packet
-//! stays on it, or it might circle for ever. If there is an escape lane to spare, that one takes the
-//! hops that are both shortest and allowed by up*/down*, and packets may return from it.
+//! The first lanes are tentative: a packet that is blocked there moves to its escape. On a torus or mesh without faults
+//! the escape is dimension order, from which it may return at the next router. On any other graph the escape is
+//! up*/down*, on the last lane. Up*/down* paths can be longer than the shortest, so a packet stays on that lane, or it
+//! might loop for ever. If there is an escape lane to spare, the spare lane takes the hops that are both shortest and
+//! allowed by up*/down*, and packets may return from it.
 
 use xorfabric_proto::routes::{Choice, Choices, Role};
 use xorfabric_proto::{PortId, RouterId};
@@ -14,15 +14,15 @@ use super::turns::{Model, Networks};
 use super::up_down::UpDown;
 use super::{Arrival, Graph, Routing, Style};
 
-/// The frames by which the queue straight ahead must be longer before a packet turns early.
+/// The number of frames by which the queue straight ahead must be longer before a packet turns early.
 ///
-/// A router sees only its own queues. Packets that turned at every shorter one would drift to the middle
-/// of their rectangles of shortest paths and crowd there, on patterns that dimension order spreads evenly.
-/// Packets that pick their first dimension by load and then keep straight stay spread, as in O1TURN (Seo et al., 2005).
+/// A router sees only its own queues. Packets that turned at every shorter one would drift to the middle of their
+/// rectangles of shortest paths and crowd there, on patterns that dimension order spreads evenly. Packets that pick
+/// their first dimension by load and then keep straight stay spread, as in O1TURN (Seo et al., 2005).
 const TURN_BIAS: u16 = 16;
-/// An escape in dimension order is as short as any other choice, so it is only a little less welcome.
+/// The bias, in frames, against an escape in dimension order. It is small, since that escape is a shortest path too.
 const ORDERED_ESCAPE_BIAS: u16 = 2;
-/// An escape by up*/down* may be a long way round, and is taken only if all else is blocked.
+/// The bias against an escape by up*/down*, which may be a long detour and is taken only if all else is blocked.
 const LAST_RESORT_BIAS: u16 = u16::MAX;
 
 enum Escape<'a> {
@@ -32,7 +32,7 @@ enum Escape<'a> {
 
 pub(super) struct Escaping<'a> {
     graph: &'a Graph<'a>,
-    /// What decides among two tentative lanes. Without it there is one.
+    /// The turn models that decide between two tentative lanes. With `None` there is one tentative lane.
     networks: Option<Networks<'a>>,
     /// The directions, on a torus or mesh.
     compass: Option<Compass<'a>>,
@@ -56,7 +56,7 @@ impl<'a> Escaping<'a> {
         }
     }
 
-    /// `None` if the topology is no torus or mesh.
+    /// Returns adaptive routing with escape lanes for a torus or mesh, or `None` for any other topology.
     pub(super) fn on_grid(graph: &'a Graph, networks: Option<Networks<'a>>) -> Option<Self> {
         let compass = Compass::new(graph.topology)?;
         let escape_lanes = compass.lanes();
@@ -155,7 +155,7 @@ impl<'a> Escaping<'a> {
         }
     }
 
-    /// The other neighbours from which a shortest path does not lead straight back.
+    /// Adds spare choices: the other neighbours from which a shortest path does not lead straight back.
     fn add_spares(&self, at: RouterId, to: RouterId, choices: &mut Choices) {
         let is_new = |choices: &Choices, port: PortId| choices.iter().all(|c| c.port != port);
         for (port, next) in self.graph.neighbors(at) {

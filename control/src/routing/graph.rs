@@ -1,4 +1,4 @@
-//! What is left of a topology without some links.
+//! The graph of a topology without its failed links.
 
 use std::cell::OnceCell;
 use std::collections::VecDeque;
@@ -40,23 +40,23 @@ impl<'a> Graph<'a> {
         Compass::new(self.topology)
     }
 
-    /// Whether all links between routers are there.
+    /// Returns whether all links between routers work.
     pub fn is_whole(&self) -> bool {
         self.avoided.iter().all(|link| link.ends()[1].host().is_some())
     }
 
-    /// The routers next to `router`, each with the port that leads to it.
+    /// Returns the routers next to `router`, each with the port that leads to it.
     pub fn neighbors(&self, router: RouterId) -> impl Iterator<Item = (PortId, RouterId)> {
         self.neighbors[router.index()].iter().copied()
     }
 
-    /// The hops from `router` to each router.
+    /// Returns the number of hops from `router` to each router.
     pub fn distances(&self, router: RouterId) -> &[u16] {
         let all = || self.topology.router_ids().map(|from| self.search(from)).collect();
         &self.distances.get_or_init(all)[router.index()]
     }
 
-    /// The neighbours of `at` that are one hop closer to `to`.
+    /// Returns the neighbours of `at` that are one hop closer to `to`.
     pub fn closer(&self, at: RouterId, to: RouterId) -> impl Iterator<Item = (PortId, RouterId)> {
         let here = self.distances(at)[to.index()];
         self.neighbors(at).filter(move |&(_, next)| self.distances(next)[to.index()] < here)

@@ -33,14 +33,15 @@ pub use self::graph::Graph;
 pub(crate) use self::layered::Layered;
 use crate::topology::Topology;
 
-/// A built-in algorithm, or what kind of topology it needs.
+/// A built-in algorithm, or an error that names the kind of topology that it needs.
 type Built<'a> = Result<Box<dyn Routing + 'a>, &'static str>;
 type Constructor = for<'a> fn(&'a Graph<'a>) -> Built<'a>;
 /// Makes an algorithm from its keys, for one set of faults.
 pub(crate) type RoutingFactory = dyn for<'a> Fn(&mut Keys, &'a Graph<'a>) -> Result<Box<dyn Routing + 'a>, Invalid>
     + Send
     + Sync;
-/// Makes a user's algorithm from its keys. It is called again for each set of faults, and must give the same [`Style`] for all.
+/// Makes a user's algorithm from its keys. The function is called again for each set of faults, and must return the
+/// same [`Style`] for all.
 pub type BuildRouting<C> =
     for<'a> fn(&mut C, &'a Graph<'a>) -> Result<Box<dyn Routing + 'a>, Invalid>;
 
@@ -106,9 +107,9 @@ impl Routings {
     }
 }
 
-/// It stands in for tables that fail the proof after a fault.
+/// The algorithm that replaces tables which fail the deadlock proof after a fault.
 pub(crate) const SAFE_ANYWHERE: &str = "up-down";
-/// Its tables are meant to be able to fail the proof.
+/// The algorithm whose tables are meant to be able to fail the deadlock proof.
 pub(crate) const CARELESS: &str = "shortest";
 
 /// How a packet came to a router.
@@ -138,18 +139,18 @@ pub struct Style {
 }
 
 impl Style {
-    /// One lane, on which a flow keeps to the choice of its hash, whatever fails.
+    /// The simplest style: one lane, on which a flow keeps to the choice of its hash, whatever fails.
     pub const PLAIN: Self =
         Self { lanes: 1, is_adaptive: false, reroutes: false, has_escapes: false };
 }
 
-/// A routing algorithm. The control daemon compiles its choices to tables, and proves those free of deadlock.
+/// A routing algorithm. The control daemon compiles its choices to tables, and proves the tables free of deadlock.
 pub trait Routing {
     /// Returns what the algorithm needs of the routers.
     fn style(&self) -> Style;
 
-    /// Returns a number that is the same for all arrivals at the router `_at` that get the same choices.
-    /// Only one of those is asked about, so large tables are built much faster.
+    /// Returns a number that is the same for all arrivals at the router `_at` that get the same choices. `choices` is
+    /// called for only one of those arrivals, so large tables are built much faster.
     fn kind_of(&self, _at: RouterId, arrival: Arrival) -> usize {
         arrival.port.index() << 8 | arrival.lane
     }
@@ -158,7 +159,7 @@ pub trait Routing {
     fn choices(&self, at: RouterId, to: RouterId, arrival: Arrival) -> Choices;
 }
 
-/// What `auto` stands for, where each class can have so many `lanes`.
+/// Returns the algorithm that `auto` stands for, if each class can have `lanes` lanes.
 pub(crate) fn automatic(topology: &Topology, lanes: usize) -> &'static str {
     let candidates: &[_] = match (&topology.grid, topology.groups) {
         (Some(_), _) => &["dor"],
@@ -176,12 +177,12 @@ pub(crate) fn automatic(topology: &Topology, lanes: usize) -> &'static str {
     candidates.iter().copied().find(fits).unwrap_or(SAFE_ANYWHERE)
 }
 
-/// The routes of each router.
+/// Compiles `algorithm` and returns the routes of each router.
 pub(crate) fn compile(algorithm: &dyn Routing, graph: &Graph) -> Vec<Routes> {
     compile_for(algorithm, graph, algorithm.style().lanes)
 }
 
-/// The same for a fabric with so many routing `lanes`, which may be more than it needs.
+/// Returns the routes of each router for a fabric with `lanes` routing lanes, which may be more than `algorithm` needs.
 pub(crate) fn compile_for(algorithm: &dyn Routing, graph: &Graph, lanes: usize) -> Vec<Routes> {
     let delays = algorithm.style().is_adaptive.then(|| Delays::new(graph)).flatten();
     let of_router = |at| compile_router(algorithm, graph, delays.as_ref(), lanes, at);
@@ -238,7 +239,8 @@ delays.inspect(|delays| delays.add_biases(at, to, &mut choices));
     routes.finish()
 }
 
-/// A packet without an escape does wait for good, and its table must say so to the proof.
+/// Returns `choices` with the roles that the proof must see. A packet without an escape waits indefinitely, so its
+/// tentative choices become committed. A style without escapes also loses its spare choices.
 fn settled(mut choices: Choices, style: Style) -> Choices {
     if !style.has_escapes {
         choices.retain(|choice| choice.role != Role::Spare);

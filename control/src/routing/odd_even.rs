@@ -16,7 +16,7 @@ pub(super) fn new<'a>(graph: &'a Graph) -> Built<'a> {
     Ok(Box::new(Escaping::with_turns(graph, Model { heading, allows })?))
 }
 
-/// A hop must be no forbidden turn, and must not leave only such a turn for later.
+/// Returns whether `network` allows a hop. The hop must be no forbidden turn, nor leave only such a turn for later.
 fn allows(network: usize, Hop { heading, dimension, offsets: [x, y], columns }: Hop) -> bool {
     let [here_is_odd, there_is_odd] = columns.map(|column| (column + network) % 2 == 1);
     match dimension {

@@ -1,7 +1,7 @@
-//! Any port that is one hop closer, on one lane.
+//! Shortest-path routing: a packet takes any port that leads one hop closer, on one lane.
 //!
-//! On a fat-tree or leaf-spine such paths go up and then down, so they cannot deadlock. On a graph
-//! with longer cycles they may. `shortest` takes them all the same, and `ecmp` adds an escape lane.
+//! On a fat-tree or leaf-spine such paths go up and then down, so they cannot deadlock. On a graph with longer cycles
+//! they may. `shortest` takes them all the same, and `ecmp` adds an escape lane.
 
 use xorfabric_proto::RouterId;
 use xorfabric_proto::faults::Links;
@@ -25,7 +25,7 @@ pub(super) fn ecmp<'a>(graph: &'a Graph) -> Built<'a> {
     Ok(made_safe(graph, false))
 }
 
-/// Shortest paths, with an escape lane if the topology needs one while it is whole.
+/// Returns shortest-path routing, with an escape lane if the topology needs one while it has no faults.
 pub(super) fn made_safe<'a>(graph: &'a Graph, is_adaptive: bool) -> Box<dyn Routing + 'a> {
     match is_safe(graph.topology) {
         true => Box::new(Shortest { graph, is_adaptive }),
@@ -33,7 +33,7 @@ pub(super) fn made_safe<'a>(graph: &'a Graph, is_adaptive: bool) -> Box<dyn Rout
     }
 }
 
-/// Whether the shortest paths of the whole `topology` cannot deadlock on one lane.
+/// Returns whether the shortest paths of `topology` without faults are free of deadlock on one lane.
 pub(super) fn is_safe(topology: &Topology) -> bool {
     *topology.has_safe_shortest_paths.get_or_init(|| {
         let none = Links::new();

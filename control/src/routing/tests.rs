@@ -37,7 +37,7 @@ fn links(pairs: &[[&str; 2]]) -> Links {
     pairs.iter().map(|ends| ends.map(node).into()).collect()
 }
 
-/// Every path between two hosts, each hop as `node/lanes` without the escape lanes.
+/// Returns every path between two hosts, each hop as `node/lanes` without the escape lanes.
 fn paths(plan: &Plan, from: &str, to: &str) -> Vec<String> {
     let show = |path: &crate::Path| {
         let hops = path.nodes[2..].iter().zip(&path.steps[1..]).map(|(node, step)| {
@@ -218,7 +218,7 @@ fn auto_picks_by_the_shape_and_the_lanes_that_are_left_whatever_the_faults() {
     }
 }
 
-/// An algorithm whose choices have passed through a change.
+/// An algorithm whose choices are altered by a function.
 struct Changed<'a>(Box<dyn Routing + 'a>, fn(&mut Choices));
 
 impl Routing for Changed<'_> {
@@ -233,7 +233,7 @@ impl Routing for Changed<'_> {
     }
 }
 
-/// Whether the changed tables have a cycle, and the pairs that they do not join.
+/// Returns whether the changed tables have a cycle, and the number of pairs that they do not connect.
 fn findings(shape: &str, algorithm: &str, change: fn(&mut Choices)) -> (bool, usize) {
     let (topology, none) =
         (Topology::new(&mut settings(shape).topology, &mut Vec::new()).unwrap(), Links::new());

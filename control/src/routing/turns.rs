@@ -11,22 +11,22 @@ use super::{Arrival, Graph};
 /// A hop that brings a packet closer. East and north are up.
 #[derive(Clone, Copy)]
 pub(super) struct Hop {
-    /// What the model has made of the packet's last hop.
+    /// The model's classification of the packet's last hop.
     pub(super) heading: usize,
     /// The dimension of this hop.
     pub(super) dimension: usize,
-    /// What is left to go in each dimension.
+    /// The signed number of hops that remain in each dimension.
     pub(super) offsets: [isize; 2],
-    /// The x of this router, and of the destination.
+    /// The x coordinates of this router and of the destination.
     pub(super) columns: [usize; 2],
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Model {
-    /// What matters of a packet's last hop, from its dimension and whether it led up. It is 0 for a
-    /// packet from a host.
+    /// Classifies a packet's last hop, from its dimension and whether it led up. A packet from a host
+    /// has the heading 0.
     pub(super) heading: fn(usize, bool) -> usize,
-    /// Whether a network, 0 or 1, allows a hop.
+    /// Returns whether a network, 0 or 1, allows a hop.
     pub(super) allows: fn(usize, Hop) -> bool,
 }
 
@@ -41,13 +41,13 @@ impl<'a> Networks<'a> {
         let compass = graph.compass().filter(|compass| compass.dimensions() <= 2)?;
         Some(Self { compass, model })
     }
-    /// Tells apart the arrivals that a model can.
+    /// Returns the heading of `arrival`, which is all that the turn model can distinguish about it.
     pub(super) fn kind_of(&self, at: RouterId, arrival: Arrival) -> usize {
         let heading = self.compass.heading(at, arrival.port);
         heading.map_or(0, |(dimension, up)| (self.model.heading)(dimension, up))
     }
 
-    /// Whether each network allows leaving by `port`. Both allow a way around a fault.
+    /// Returns whether each network allows leaving by `port`. Both allow a detour around a fault.
     pub(super) fn allow(
         &self,
         at: RouterId,
@@ -67,7 +67,7 @@ impl<'a> Networks<'a> {
             offsets: if dimension == 0 { [offset, other] } else { [other, offset] },
             columns: [at, to].map(|router| compass.coordinate(router, 0)),
         };
-        // Half-way round the other dimension, either way will do.
+        // Half-way round the other dimension, either direction will do.
         let mut others = legs().filter(|leg| leg.dimension != dimension).map(|leg| leg.offset);
         let hops = [Some(others.next().unwrap_or(0)), others.next()].map(|other| other.map(hop));
         [0, 1].map(|network| hops.iter().flatten().any(|&hop| (self.model.allows)(network, hop)))

@@ -1,11 +1,10 @@
 //! Adaptive routing on a Dragonfly, after UGAL-L (Kim, Dally, Scott and Abts, 2008).
 //!
-//! In its own group a packet weighs the minimal path against those through any other group, each by
-//! queue × distance. It carries no intermediate destination, so the router with the global link
-//! decides again.
+//! In its own group a packet weighs the minimal path against those through any other group, each by queue × distance.
+//! It carries no intermediate destination, so the router with the global link decides again.
 //!
-//! A path takes some of five stages, in their order: local on lane 0, global on lane 0, local on 1,
-//! global on 1, and local on 2. That rules out cycles, and leaves ways around most faults.
+//! A path takes some of five stages, in their order: local on lane 0, global on lane 0, local on 1, global on 1, and
+//! local on 2. That rules out cycles, and leaves paths around most faults.
 
 use xorfabric_proto::RouterId;
 use xorfabric_proto::routes::{Choice, Choices};
@@ -25,12 +24,12 @@ pub(super) struct Ugal<'a> {
     groups: Groups,
     /// For each stage and beyond the last, between any two routers: the least distance from that stage on.
     distances: Vec<Vec<Vec<u8>>>,
-    /// The same from the first global stage on, for paths that do take it.
+    /// Between any two routers, the least distance from the first global stage on, over paths that do take that stage.
     leaving: Vec<Vec<u8>>,
 }
 
 impl<'a> Ugal<'a> {
-    /// `None` if faults have left some routers joined only by paths that need more stages.
+    /// Returns UGAL for `graph`, or `None` if faults have left some routers joined only by paths that need more stages.
     pub(super) fn new(graph: &'a Graph, groups: Groups) -> Option<Self> {
         let routers = || graph.topology.router_ids();
         let only_itself = |at| routers().map(|to| if to == at { 0 } else { NO_PATH }).collect();
@@ -56,7 +55,8 @@ impl<'a> Ugal<'a> {
         (graph.is_whole() || routers().all(is_enough)).then_some(ugal)
     }
 
-    /// The distances from `at` by a link of `stage`, while those of the next stage are the first known.
+    /// Returns the distance from `at` to each router, over paths that start with a link of `stage`. `self.distances[0]`
+    /// must hold the distances of the next stage.
     fn taking(&self, stage: usize, at: RouterId) -> Vec<u8> {
         let mut least = vec![NO_PATH; self.graph.topology.routers.len()];
         for (_, next) in
@@ -70,7 +70,7 @@ impl<'a> Ugal<'a> {
         least
     }
 
-    /// The first stage from the `earliest` on that has the link between two routers.
+    /// Returns the first stage from `earliest` on that can use the link between two routers.
     fn stage(&self, earliest: usize, from: RouterId, to: RouterId) -> usize {
         let is_global = self.groups.of(from) != self.groups.of(to);
         earliest + usize::from((earliest % 2 == 1) != is_global)
@@ -87,7 +87,7 @@ fn length(stage: usize) -> u8 {
 
 impl Routing for Ugal<'_> {
     fn style(&self) -> Style {
-        // Where faults leave too few stages, shortest paths with escapes take its place.
+        // Where faults leave too few stages, shortest paths with escapes take the place of UGAL.
         Style { lanes: LANES, is_adaptive: true, reroutes: true, has_escapes: true }
     }
 
@@ -111,7 +111,7 @@ impl Routing for Ugal<'_> {
             };
             self.graph.neighbors(at).filter_map(choice).collect()
         };
-        // Within its own group, it goes to a global link and takes it.
+        // Within its source group, a packet goes to a global link and takes it.
         let mut choices = hops(&|stage, next| match stage {
             _ if self.groups.of(at) == self.groups.of(to) => None,
             0 => Some(self.leaving[next.index()][to.index()]),

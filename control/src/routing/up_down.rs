@@ -1,7 +1,7 @@
 //! Up*/down* (Schroeder et al., 1991), which is safe on one lane of any graph.
 //!
-//! Routers are ranked by their distance from a root. A path first goes up that order and then down,
-//! and never up again, so no cycle can close. Among such paths it takes the shortest.
+//! Routers are ranked by their distance from a root. A path first goes up that order and then down, and never up again,
+//! so no cycle can close. Among such paths a packet takes the shortest.
 
 use xorfabric_proto::routes::{Choice, Choices};
 use xorfabric_proto::{PortId, RouterId};
@@ -15,7 +15,7 @@ pub(super) struct UpDown<'a> {
     level: Vec<u16>,
     /// Between any two routers, the hops of the shortest path that only goes down.
     down: Vec<Vec<u16>>,
-    /// And those of the shortest that may first go up.
+    /// Between any two routers, the hops of the shortest path that may first go up.
     any: Vec<Vec<u16>>,
 }
 
@@ -23,8 +23,8 @@ pub(super) fn new<'a>(graph: &'a Graph) -> Built<'a> {
     Ok(Box::new(UpDown::new(graph)))
 }
 
-/// The root of each part of the graph is the most central router with hosts. In a fat-tree that is
-/// an edge router, from which every shortest path between hosts goes up and then down.
+/// Returns each router's hops from its root. The root of each connected component is its most central router with
+/// hosts. In a fat-tree that is an edge router, from which every shortest path between hosts goes up and then down.
 fn levels(graph: &Graph) -> Vec<u16> {
     let remoteness = |router| graph.distances(router).iter().map(|&d| u64::from(d)).sum::<u64>();
     let mut roots: Vec<_> = graph.topology.router_ids().collect();
@@ -48,8 +48,8 @@ impl<'a> UpDown<'a> {
         built
     }
 
-    /// Returns the hops between any two routers for each phase of a path that goes up and then down
-    /// so many `times`. The first phase goes up, and a path may skip any.
+    /// Returns the hops between any two routers for each phase of a path that goes up and then down `times` times. The
+    /// first phase goes up, and a path may skip any.
     pub(super) fn hops_by_phase(&self, times: usize) -> Vec<Vec<Vec<u16>>> {
         let mut order: Vec<_> = self.graph.topology.router_ids().collect();
         order.sort_by_key(|&router| self.rank(router));
@@ -66,7 +66,7 @@ impl<'a> UpDown<'a> {
         phases
     }
 
-    /// Shortens the `hops` from `router` by those from its neighbours below it, or above it.
+    /// Shortens the `hops` from `router` by paths through its neighbours: the lower ones if `below`, else the higher.
     fn extend(&self, hops: &mut [Vec<u16>], router: RouterId, below: bool) {
         let mut own = std::mem::take(&mut hops[router.index()]);
         for (_, next) in self.graph.neighbors(router) {
@@ -90,7 +90,7 @@ impl<'a> UpDown<'a> {
         arrival.from.is_some_and(|from| self.goes_down(from, at))
     }
 
-    /// The ports of the shortest allowed paths. A packet that `came_down` and has none was routed by
+    /// Returns the ports of the shortest allowed paths. A packet that `came_down` and has no such path was routed by
     /// earlier tables, and starts afresh. The proof of a swap sees that turn.
     pub(super) fn ports(
         &self,

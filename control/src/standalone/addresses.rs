@@ -13,7 +13,7 @@ use super::file::{List, RouterFile};
 
 const MOST_NEXT_HOPS: usize = 256;
 
-/// Each item of the list at `key`, with its own key.
+/// Returns each item of the list at `key`, together with the item's own key.
 fn items<'a>(key: &str, list: &'a List<String>) -> Result<Vec<(String, &'a str)>, Invalid> {
     match &list.0[..] {
         [] => Err(Invalid::new(key, "the list is empty", "give an address")),
@@ -31,7 +31,7 @@ fn host(key: &str, text: &str) -> Result<IpAddr, Invalid> {
     }
 }
 
-/// An address with a prefix length. The examples in an error end in this `host` number.
+/// Parses an address with a prefix length. The examples in an error end in the number `host`.
 fn prefix(key: &str, text: &str, host: u8) -> Result<IpNet, Invalid> {
     // The standard library refuses leading zeros, which some programs read as octal.
     let parsed = text
@@ -48,13 +48,13 @@ fn prefix(key: &str, text: &str, host: u8) -> Result<IpNet, Invalid> {
     })
 }
 
-/// Whether `address` is the first or last of an IPv4 `network`, which no host has.
+/// Returns whether `address` is the first or last of an IPv4 `network`, which no host has.
 fn stands_for(network: &IpNet, address: IpAddr) -> bool {
     let is_an_end = [network.network(), network.broadcast()].contains(&address);
     address.is_ipv4() && network.prefix_len() < 31 && is_an_end
 }
 
-/// The addresses of each port.
+/// Returns the addresses of each port.
 pub(super) fn of_ports(file: &RouterFile) -> Result<Vec<Vec<IpNet>>, Invalid> {
     let mut all: Vec<Vec<IpNet>> = Vec::new();
     for (index, port) in file.port.iter().enumerate() {
@@ -84,8 +84,8 @@ pub(super) fn of_ports(file: &RouterFile) -> Result<Vec<Vec<IpNet>>, Invalid> {
     Ok(all)
 }
 
-/// The neighbour at `text`: on the `interface` of the entry at `entry`, or else on the port whose
-/// network it is in.
+/// Returns the port and address of the neighbour whose address is `text`. The port is the `interface` of `entry` if
+/// that is given, or else the port whose network contains the address.
 fn next_hop(
     file: &RouterFile,
     ports: &[IpPort],
@@ -128,7 +128,7 @@ fn next_hop(
     Ok((PortId::new(port), address))
 }
 
-/// Entries for one prefix add up to its equal next hops.
+/// Returns the static routes. Several entries for one prefix add up to its ECMP next hops.
 pub(super) fn routes(
     file: &RouterFile,
     ports: &[IpPort],

@@ -16,13 +16,13 @@ use xorfabric_proto::{Bytes, Rate, Time};
 #[serde(default, deny_unknown_fields)]
 pub struct RouterFile {
     pub(super) format: i64,
-    /// The kind of socket.
+    /// The kind of socket that the ports use.
     pub backend: Backend,
-    /// The cores on which it may forward. With none, the scheduler decides.
+    /// The cores on which the router may forward. If the list is empty, the scheduler decides.
     pub cpus: Vec<usize>,
-    /// Whether it never sleeps, and runs the drivers itself.
+    /// Whether the router busy-polls: it never sleeps, and runs the NIC drivers itself.
     pub busy_poll: bool,
-    /// The frames that may wait in the kernel for each port.
+    /// The number of frames that may wait in the kernel for each port.
     pub ring: usize,
     pub(super) neighbor_timeout: Time,
     pub(super) port: Vec<Port>,
@@ -34,18 +34,18 @@ pub struct RouterFile {
 }
 
 impl RouterFile {
-    /// The version of the format.
+    /// The version of the router file format.
     pub const FORMAT: i64 = 1;
     /// The keys that stand before any section.
     pub const TOP_KEYS: &[&str] =
         &["format", "backend", "cpus", "busy_poll", "ring", "neighbor_timeout"];
 
-    /// Where its sinks send telemetry reports, if anywhere, and of one in how many packets.
+    /// Returns the address to which INT sinks send telemetry reports, if any, and N: one packet in N is reported.
     pub fn collector(&self) -> Option<(SocketAddr, u32)> {
         Some((self.telemetry.collector?, self.telemetry.report_every.get()))
     }
 
-    /// The interface of each port.
+    /// Returns the interface name of each port.
     pub fn interfaces(&self) -> impl Iterator<Item = &str> {
         self.port.iter().map(|port| port.interface.as_str())
     }
@@ -106,7 +106,7 @@ pub(super) struct Neighbor {
     pub(super) interface: Option<String>,
 }
 
-/// As in a scenario, but off unless it is asked for.
+/// The `[flow_control]` section. Its keys are as in a scenario, but flow control is off by default.
 #[derive(Clone, Debug, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(super) struct FlowControl {

@@ -1,4 +1,4 @@
-//! From a router file to the table of a router that stands alone.
+//! Turns a router file into the table of a standalone router.
 
 mod addresses;
 mod file;
@@ -22,20 +22,20 @@ use crate::{buffers, congestion, plan};
 const MOST_PORTS: usize = 64;
 const RINGS: std::ops::RangeInclusive<usize> = 128..=32_768;
 const SHORTEST_TIMEOUT: Time = Time::millis(100);
-/// From IPv4's smallest to the usual limit of NICs.
+/// The allowed MTUs in bytes, from IPv4's smallest to the usual limit of NICs.
 const MTUS: std::ops::RangeInclusive<usize> = ipv4::MIN_MTU..=9710;
 /// Unless they are given, `xoff` and the buffer hold at least this many of the longest bursts.
 const BURSTS_PER_LANE: u64 = 2;
 /// Headroom covers a full ring, and a peer that takes this long to obey a pause.
 const PEER_REACTION: Time = Time::millis(1);
 
-/// Without a rate, a pause is obeyed as if the link were this slow. A peer says when it may go on, but
-/// one in software can be milliseconds late with a refresh, and all that waits would leave at once.
+/// The link rate that is assumed for the pauses that a port without a `rate` receives. A peer sends a resume anyway,
+/// but a software peer can be milliseconds late with a refresh, and the whole queue would then leave at once.
 const PATIENT_RATE: Rate = Rate::bps(100_000_000);
 
 impl RouterFile {
-    /// Checks the file and builds its table. `interfaces` has the MAC and MTU of each port's; any
-    /// that it lacks is taken to be a usual one.
+    /// Checks the file and builds its table. `interfaces` has the MAC and MTU of each port's interface; a port that it
+    /// lacks gets a placeholder MAC and an MTU of 1500.
     pub fn table(&self, interfaces: &[(Mac, usize)]) -> Result<IpTable, Invalid> {
         self.check_top()?;
         let addresses = addresses::of_ports(self)?.into_iter().enumerate();
@@ -124,7 +124,7 @@ impl RouterFile {
         Ok(IpPort { table, mac, addresses, priority_tag: port.priority_tag, int })
     }
 
-    /// Returns what holds for all `ports`, and gives each its buffers and its marking.
+    /// Returns the settings that all `ports` share, and sets each port's buffers and ECN marking.
     fn common(&self, ports: &mut [IpPort]) -> Result<Common, Invalid> {
         let written = self.flow_control.clone();
         let mut flow_control = settings::FlowControl {

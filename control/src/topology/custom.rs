@@ -10,7 +10,7 @@ pub(super) fn shape(settings: &mut Settings) -> Result<Shape, Invalid> {
     listed(settings, "link")
 }
 
-/// One whose links have been read from a file.
+/// Builds the shape of a topology whose links have been read from a file.
 pub(super) fn imported(settings: &mut Settings) -> Result<Shape, Invalid> {
     match settings.path {
         Some(_) => listed(settings, "path"),

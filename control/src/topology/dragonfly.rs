@@ -21,7 +21,7 @@ impl Groups {
         router.index() / self.size
     }
 
-    /// The router of group `from` that has the link to group `to`. A group's links lead to the
+    /// Returns the router of group `from` that has the link to group `to`. A group's links lead to the
     /// following groups in turn.
     pub(crate) fn gateway(self, from: usize, to: usize) -> RouterId {
         let link = (to + self.count() - from - 1) % self.count();

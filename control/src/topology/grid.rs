@@ -14,7 +14,7 @@ pub(crate) struct Grid {
 }
 
 impl Grid {
-    /// The coordinates of `router`.
+    /// Returns the coordinates of `router`.
     pub(crate) fn coordinates(&self, router: RouterId) -> impl Iterator<Item = usize> {
         self.dims.iter().scan(router.index(), |rest, size| {
             let coordinate = *rest % size;
@@ -23,18 +23,18 @@ impl Grid {
         })
     }
 
-    /// The router at these coordinates.
+    /// Returns the router at these coordinates.
     pub(crate) fn router_at(&self, coordinates: &[usize]) -> RouterId {
         let outermost_first = coordinates.iter().zip(&self.dims).rev();
         RouterId::new(outermost_first.fold(0, |index, (at, size)| index * size + at))
     }
 
-    /// Whether `dimension` closes into a ring. One of 2 does not: it has a single link.
+    /// Returns whether `dimension` closes into a ring. A dimension of size 2 does not: it has a single link.
     pub(crate) fn is_ring(&self, dimension: usize) -> bool {
         self.wraps && self.dims[dimension] > 2
     }
 
-    /// The next router along `dimension`, upward or downward, if there is one.
+    /// Returns the next router along `dimension`, upward or downward, if there is one.
     pub(crate) fn step(&self, from: RouterId, dimension: usize, up: bool) -> Option<RouterId> {
         let mut coordinates: Vec<_> = self.coordinates(from).collect();
         let (at, size) = (coordinates[dimension], self.dims[dimension]);

@@ -1,4 +1,4 @@
-//! Two levels, with every leaf joined to every spine. Leaves come first.
+//! The leaf-spine topology: two levels, with every leaf joined to every spine. Leaves are numbered first.
 
 use xorfabric_proto::Invalid;
 

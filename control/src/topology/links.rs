@@ -13,7 +13,7 @@ use super::{Shape, find_node, no_link};
 const SLOWEST_LINK: Rate = Rate::bps(1000);
 const LONGEST_DELAY: Time = Time::millis(10_000);
 
-/// The properties of each of the shape's links: the topology's, changed by `[[topology.link]]`.
+/// Returns the properties of each link of `shape`: the topology's defaults, overridden by `[[topology.link]]`.
 pub(super) fn link_properties(
     settings: &mut Settings,
     shape: &Shape,
@@ -82,7 +82,7 @@ fn check_mtu(key: String, mtu: usize, of_hosts: usize, has_host: bool) -> Result
     }
 }
 
-/// The two nodes of the `[[topology.link]]` at `index`, as `find` reads each key and name.
+/// Returns the two nodes of the `[[topology.link]]` at `index`. `find` turns each key and name into a node.
 pub(super) fn ends_of(
     index: usize,
     entry: &settings::Link,

@@ -26,7 +26,7 @@ const MAX_ROUTERS: usize = 4096;
 const MAX_HOSTS: usize = 16_384;
 const MAX_PORTS: usize = 256;
 
-/// A kind of topology: its name, the keys that shape it, and what builds it.
+/// A kind of topology: its name, the keys that shape it, and the function that builds it.
 type Kind = (&'static str, &'static [&'static str], fn(&mut Settings) -> Result<Shape, Invalid>);
 
 const KINDS: &[Kind] = &[
@@ -39,7 +39,7 @@ const KINDS: &[Kind] = &[
     ("file", &["path"], custom::imported),
 ];
 
-/// The values of `topology.kind`.
+/// Returns the values of `topology.kind`.
 pub fn topology_kinds() -> Vec<&'static str> {
     KINDS.iter().map(|kind| kind.0).collect()
 }
@@ -56,20 +56,20 @@ struct Shape {
     further: FurtherAdapters,
 }
 
-/// The adapter for each link of a host but its first, by that host and router.
+/// The adapter for each of a host's links after its first, keyed by the host and the router.
 #[derive(Debug, Default)]
 pub(crate) struct FurtherAdapters(pub(crate) BTreeMap<(NodeId, NodeId), HostId>);
 
 impl FurtherAdapters {
-    /// The ends of the link between two nodes, with a host's adapter in its place.
+    /// Returns the ends of the link between two nodes, with a host replaced by its adapter for that link.
     fn resolve(&self, [a, b]: [NodeId; 2]) -> [NodeId; 2] {
         [(a, b), (b, a)].map(|ends| self.0.get(&ends).map_or(ends.0, |&adapter| adapter.into()))
     }
 }
 
 impl Shape {
-    /// `routers` routers, of which the first `edges` have hosts. Refuses what is too large before
-    /// anything of that size is built, blaming `key`.
+    /// Returns a shape with `routers` routers, of which the first `edges` have hosts. A shape that is too large is
+    /// refused before it is built, and the error blames `key`.
     fn with_hosts(
         settings: &mut Settings,
         key: &str,
@@ -112,7 +112,8 @@ fn within_limit(key: &str, count: usize, limit: usize, what: &str) -> Result<(),
     Err(Invalid::new(format!("topology.{key}"), cause, "choose a smaller topology"))
 }
 
-/// The node that `name`, the value of `key`, means among so many hosts and routers.
+/// Returns the node called `name` in a fabric of `hosts` hosts and `routers` routers. An error blames
+/// the setting `key`.
 pub fn find_node(key: &str, name: &str, hosts: usize, routers: usize) -> Result<NodeId, Invalid> {
     let all = (0..hosts).map(|host| NodeId::from(HostId::new(host)));
     let all = all.chain((0..routers).map(|router| RouterId::new(router).into()));
@@ -136,7 +137,7 @@ pub fn find_node(key: &str, name: &str, hosts: usize, routers: usize) -> Result<
     })
 }
 
-/// The nodes of a fabric with their ports, of which only the links are filled in.
+/// The nodes of a fabric with their ports, in whose tables only the links are filled in.
 #[derive(Debug)]
 pub(crate) struct Topology {
     pub(crate) routers: Vec<Vec<PortTable>>,
@@ -145,11 +146,11 @@ pub(crate) struct Topology {
     pub(crate) grid: Option<Grid>,
     /// The groups of a Dragonfly.
     pub(crate) groups: Option<Groups>,
-    /// How many hosts in a row share a pod of a fat-tree, a leaf, or a group.
+    /// The number of consecutive hosts that share a pod of a fat-tree, a leaf, or a Dragonfly group.
     pub(crate) hosts_per_pod: Option<usize>,
-    /// They are the last of `hosts`.
+    /// The extra adapters of hosts with several links. They are the last entries of `hosts`.
     pub(crate) further: FurtherAdapters,
-    /// Routing finds this out once.
+    /// Whether shortest paths are free of deadlock on one lane. Routing computes this once.
     pub(crate) has_safe_shortest_paths: OnceLock<bool>,
 }
 
@@ -212,7 +213,7 @@ impl Topology {
         })
     }
 
-    /// The hosts that have a name of their own.
+    /// Returns the number of hosts, not counting the extra adapters of hosts with several links.
     pub(crate) fn host_count(&self) -> usize {
         self.hosts.len() - self.further.0.len()
     }
@@ -230,13 +231,13 @@ impl Topology {
         (0..self.routers.len()).map(RouterId::new)
     }
 
-    /// The ports of `router` that lead to hosts.
+    /// Returns the ports of `router` that lead to hosts.
     pub(crate) fn hosts_on(&self, router: RouterId) -> impl Iterator<Item = PortId> {
         let ports = self.routers[router.index()].iter().enumerate();
         ports.filter(|(_, port)| port.peer.host().is_some()).map(|(index, _)| PortId::new(index))
     }
 
-    /// Every link, the hosts' too.
+    /// Returns every link, including the hosts' links.
     pub(crate) fn links(&self) -> impl Iterator<Item = LinkId> {
         self.router_ids().map(NodeId::from).zip(&self.routers).flat_map(|(node, ports)| {
             ports
@@ -250,7 +251,7 @@ impl Topology {
         find_node(key, name, self.hosts.len(), self.routers.len())
     }
 
-    /// The link between the nodes with these names, which are the value of `key`.
+    /// Returns the link between the nodes with these names. An error blames the setting `key`.
     pub(crate) fn find_link(&self, key: &str, [a, b]: [&str; 2]) -> Result<LinkId, Invalid> {
         let [a, b] =
             [self.find_node(&format!("{key}[0]"), a)?, self.find_node(&format!("{key}[1]"), b)?];
@@ -266,7 +267,7 @@ impl Topology {
             .ok_or_else(|| no_link(key, [a, b], peers()))
     }
 
-    /// The routers next to `router`, each with the port that leads to it.
+    /// Returns the routers next to `router`, each with the port that leads to it.
     pub(crate) fn neighbors(&self, router: RouterId) -> impl Iterator<Item = (PortId, RouterId)> {
         let ports = self.routers[router.index()].iter().enumerate();
         ports.filter_map(|(index, port)| Some((PortId::new(index), port.peer.router()?)))

@@ -10,25 +10,25 @@ use super::Grid;
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Pattern {
-    /// To any other host.
+    /// Each host sends to all the other hosts.
     Uniform,
-    /// From (x, y) to (y, x).
+    /// The host at (x, y) sends to the host at (y, x).
     Transpose,
-    /// ⌈k/2⌉−1 on in every dimension.
+    /// Each host sends to the host ⌈k/2⌉−1 steps further in every dimension, where k is the dimension's size.
     Tornado,
-    /// From host i to host n−1−i, which complements every coordinate.
+    /// Host i sends to host n−1−i, which complements every coordinate.
     BitComplement,
-    /// One on in every dimension.
+    /// Each host sends to the host one step further in every dimension.
     Neighbor,
-    /// To one host chosen at random, so that each also hears from one.
+    /// Each host sends to one host chosen at random, such that each also receives from one.
     Permutation,
-    /// To the same place in the next pod, leaf or group.
+    /// Each host sends to the host at the same position in the next pod, leaf or group.
     Shift,
 }
 
 impl Pattern {
-    /// The partner of each host, or `None` if every host sends to all the others. A topology that
-    /// is no grid counts as one ring of hosts.
+    /// Returns the partner of each host, or `None` if every host sends to all the others. A topology that is no torus
+    /// or mesh counts as one ring of hosts.
     pub(crate) fn partners(
         self,
         hosts: usize,

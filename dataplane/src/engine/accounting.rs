@@ -1,4 +1,4 @@
-//! The packets that an engine refused, and those that are still inside it.
+//! The accounting of packets: how many the adapters refused, and how many are still in flight.
 
 use std::collections::BTreeMap;
 
@@ -20,15 +20,15 @@ use crate::node::{Label, Node, segment_packets, strip_int};
 /// Counts of packets, by [`Label`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Accounting {
-    /// Those that met a full queue at their own adapter.
+    /// The packets that met a full queue at their own adapter, by label.
     pub refused: Vec<u64>,
-    /// Those that are queued, on a link, or in a group that can still be decoded.
+    /// The packets that are queued, on a link, or in a group that can still be decoded, by label.
     pub in_flight: Vec<u64>,
     /// The payloads of the coded frames that have yet to be counted. The frames of one group may lie in several shards.
     coded: Vec<Vec<u8>>,
 }
 
-/// The label of a `packet`, which has the fabric's headers if it is `in_fabric`.
+/// Returns the label of a `packet`, which has the fabric's headers if it is `in_fabric`.
 fn label_of(common: &Common, label: Label, packet: &[u8], in_fabric: bool) -> Option<usize> {
     let mut packet = packet.to_vec();
     let int = common.int.filter(|_| in_fabric);
@@ -120,8 +120,8 @@ impl Accounting {
     }
 }
 
-/// What the payload of a tagged frame carries. If that is a piece, it comes with its header, and with
-/// whether it takes the span.
+/// Returns what the payload of a tagged frame carries. For a piece of a coded group, also returns the piece's header
+/// and whether the piece takes the span rather than a decoding path.
 fn contents(payload: &[u8]) -> (&[u8], Option<(Piece, bool)>) {
     let Some(envelope) = Envelope::parse(payload) else { return (payload, None) };
     let bytes = &payload[envelope.header_len()..envelope.whole_len()];
@@ -132,7 +132,7 @@ fn contents(payload: &[u8]) -> (&[u8], Option<(Piece, bool)>) {
     }
 }
 
-/// The packets that can still be had from these `pieces` of one group.
+/// Returns the packets that can still be recovered from these `pieces` of one group.
 fn packets(pieces: &[(Piece, bool, &[u8])]) -> Vec<Vec<u8>> {
     let Piece { drain, count, .. } = pieces[0].0;
     if drain == Drain::Segment {

@@ -1,4 +1,4 @@
-//! The frames that are on their way, in a calendar queue (Brown, 1988).
+//! The frames in flight on links, in a calendar queue (Brown, 1988).
 //!
 //! Time is cut into days. What is due on a coming day is only appended to that day's list, which is sorted
 //! when the day begins. All of a day's frames are then known at once, and can be fetched into the cache together.
@@ -8,22 +8,23 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use xorfabric_proto::Time;
 
-/// The days that have a list. Any later one's entries wait in a heap.
+/// The number of days that have a list. The entries of later days wait in a heap.
 const DAYS: usize = u128::BITS as usize;
 const FIRST_CAPACITY: usize = 64;
 
-/// Things that each happen once. Those of the same time keep the order in which they were added.
+/// A queue of events by time. Events of the same time keep the order in which they were added.
 pub(super) struct Arrivals<T> {
-    /// A day has 2 to this power of nanoseconds.
+    /// The base-2 logarithm of a day's length in nanoseconds.
     shift: u32,
     today: u64,
-    /// All of today and before, in order.
+    /// The entries of today and of earlier days, in order.
     current: VecDeque<Entry<T>>,
-    /// By their number modulo [`DAYS`], each with its earliest time; and a bit for each that has entries.
+    /// The earliest time and the entries of each coming day, by its number modulo [`DAYS`]. `busy_days` has a bit for
+    /// each day that has entries.
     days: Box<[(Time, Vec<Entry<T>>); DAYS]>,
     busy_days: u128,
     later: BinaryHeap<Entry<T>>,
-    /// The earliest time after today.
+    /// The time of the earliest entry after today.
     next: Time,
     added: u64,
     len: usize,
@@ -42,7 +43,7 @@ impl<T> Entry<T> {
 }
 
 impl<T> Ord for Entry<T> {
-    /// Reversed, since the heap gives the greatest first.
+    /// Compares in reverse, since the heap returns its greatest entry first.
     fn cmp(&self, other: &Self) -> Ordering {
         other.key().cmp(&self.key())
     }
@@ -63,7 +64,7 @@ impl<T> PartialEq for Entry<T> {
 impl<T> Eq for Entry<T> {}
 
 impl<T> Arrivals<T> {
-    /// It is quickest if most things are added about this far `ahead` of their time.
+    /// Returns an empty queue, which is quickest if most items are added about this far `ahead` of their time.
     pub(super) fn new(ahead: Time) -> Self {
         Self {
             shift: (ahead.as_nanos() / (DAYS as u64 / 4)).max(1).ilog2(),
@@ -112,7 +113,7 @@ impl<T> Arrivals<T> {
         }
     }
 
-    /// Any day may be as busy as the busiest so far, so all lists grow at once.
+    /// Grows all lists at once, since any day may be as busy as the busiest so far.
     #[cold]
     fn grow(&mut self) {
         let capacity =
@@ -130,13 +131,13 @@ impl<T> Arrivals<T> {
         self.len
     }
 
-    /// In no order.
+    /// Returns all items, in no order.
     pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
         let coming = self.days.iter().flat_map(|day| &day.1);
         self.current.iter().chain(coming).chain(&self.later).map(|entry| &entry.item)
     }
 
-    /// Takes the next. Most things are shown to `foresee` a little before their turn.
+    /// Removes and returns the earliest item. Most items are passed to `foresee` a little before their turn.
     #[inline(always)]
     pub(super) fn pop(&mut self, foresee: impl FnMut(&T)) -> Option<T> {
         if self.current.is_empty() {

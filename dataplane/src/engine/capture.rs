@@ -11,16 +11,16 @@ use rtrb::{Consumer, Producer, RingBuffer};
 use xorfabric_proto::Time;
 
 const RING_BYTES: usize = 16 << 20;
-/// Each frame is preceded by its time and its length.
+/// The bytes before each frame in a ring, which hold the frame's time and length.
 const HEADER_LEN: usize = size_of::<u64>() + size_of::<u16>();
 
-/// The engine's end, for the frames that arrive at one end of the link.
+/// The engine's end of a [`Capture`]. It copies the frames that arrive at one end of the link.
 pub struct Tap {
     ring: Producer<u8>,
     missed: Arc<AtomicU64>,
 }
 
-/// The reader's end. Dropping it ends the capture.
+/// The reader's end of the capture of a link. Dropping it ends the capture.
 pub struct Capture {
     /// The ring of each tap, and the start of a frame that was read from it in part.
     rings: Vec<(Consumer<u8>, Vec<u8>)>,
@@ -39,7 +39,7 @@ impl Tap {
         }
     }
 
-    /// Counts so many `frames` as left out.
+    /// Counts this number of `frames` as missed.
     pub fn miss(&self, frames: u64) {
         self.missed.fetch_add(frames, Ordering::Relaxed);
     }
@@ -68,9 +68,9 @@ impl Capture {
         Tap { ring, missed: self.missed.clone() }
     }
 
-    /// Shows `seen` the frames that have arrived since the last call, each with its time.
+    /// Calls `seen` with the time and the bytes of each frame that has arrived since the last call.
     pub fn drain(&mut self, mut seen: impl FnMut(SystemTime, &[u8])) {
-        // Both are measured first, so that little can arrive in between and be shown out of turn.
+        // All rings are measured first, so that few frames can arrive in between and be passed on out of order.
         let waiting: Vec<_> = self.rings.iter().map(|(ring, _)| ring.slots() as u64).collect();
         for ((ring, unread), waiting) in self.rings.iter_mut().zip(waiting) {
             // Reading only what is there cannot fail.
@@ -98,7 +98,7 @@ impl Capture {
         }
     }
 
-    /// The frames that were left out because the reader was too slow.
+    /// Returns the number of frames that were left out because the reader was too slow.
     pub fn missed(&self) -> u64 {
         self.missed.load(Ordering::Relaxed)
     }

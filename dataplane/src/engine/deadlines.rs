@@ -5,15 +5,17 @@ use xorfabric_proto::Time;
 /// The most nodes that are kept out of the tree.
 const MOST_URGENT: usize = 8;
 
-/// A deadline, and in the low half whose it is.
+/// A deadline in nanoseconds in the high half, and the index of its node in the low half.
 type Key = u128;
 
 /// One deadline for each node, in a tournament tree. A node moves its deadline with nearly every
 /// frame, and in a heap each move would leave a stale entry behind.
 pub(super) struct Deadlines {
-    /// Entry i is the earlier of 2i and 2i + 1. The second half are the nodes.
+    /// The tournament tree. Entry i is the earlier of entries 2i and 2i + 1. The second half has an entry for each
+    /// node.
     tree: Vec<Key>,
-    /// Nodes that have work at once, the earliest last. After it, most have the later deadline that the tree still holds.
+    /// The nodes that have work at once, the earliest last. After that work, most return to the later deadline that the
+    /// tree still holds.
     urgent: Vec<Key>,
 }
 
@@ -25,7 +27,7 @@ impl Deadlines {
         }
     }
 
-    /// The earliest deadline, and whose it is.
+    /// Returns the earliest deadline and the index of its node.
     #[inline]
     pub(super) fn earliest(&self) -> (Time, usize) {
         let key = self.urgent.last().map_or(self.tree[1], |&urgent| urgent.min(self.tree[1]));

@@ -1,8 +1,8 @@
 //! Whether a running fabric is deadlocked.
 //!
-//! A blocked queue is stuck for good if the bytes that keep it blocked, in the next router, all
-//! wait in queues that are stuck too. Start from all blocked queues and strike out those of which
-//! that is not so. Whatever remains holds a cycle.
+//! A paused queue is stuck for good if the bytes that keep it paused, in the next router, all wait in queues that are
+//! stuck too. Start from all paused queues and strike out those of which that is not so. Whatever remains holds a
+//! cycle.
 
 use std::collections::BTreeMap;
 
@@ -17,17 +17,17 @@ use crate::node::{Charges, FlowControl, Logic, Node};
 /// A router, one of its ports, and a lane.
 type PortLane = (NodeId, PortId, Lane);
 
-/// Whether an ingress would keep its sender blocked with only these charges.
+/// A question to a shard: whether this ingress would keep its sender paused with only these charges.
 pub(super) type Question = (PortLane, Charges);
 
-/// A queue that flow control holds back.
+/// A queue that is paused or out of credit.
 #[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PausedQueue {
-    /// The ingress that it feeds.
+    /// The ingress that the queue feeds.
     feeds: PortLane,
-    /// The packets that have left it.
+    /// The number of packets that have left the queue.
     sent: u64,
-    /// The bytes in it, by the ingress to which they are charged.
+    /// The bytes in the queue, by the ingress to which they are charged.
     charges: Vec<(PortLane, u64)>,
 }
 
@@ -56,7 +56,7 @@ pub(super) fn paused_queues(shard: &Shard) -> Vec<PausedQueue> {
     all
 }
 
-/// The answer is no where the node is not here.
+/// Returns the answer to each question. The answer is no if the node is in another shard.
 pub(super) fn answer(shard: &Shard, questions: &[Question]) -> Answers {
     let holds = |&((node, port, lane), ref charges): &Question| {
         shard.port((node, port)).is_some_and(|port| port.flow.holds_peer(lane, charges))
@@ -64,7 +64,7 @@ pub(super) fn answer(shard: &Shard, questions: &[Question]) -> Answers {
     Answers(questions.iter().map(holds).collect())
 }
 
-/// Those of the blocked `queues` that are stuck for good.
+/// Returns the paused `queues` that are stuck for good.
 pub(super) fn stuck(
     mut queues: Vec<PausedQueue>,
     mut answer: impl FnMut(&[Question]) -> Answers,

@@ -30,7 +30,7 @@ pub struct Fabric<S: ?Sized> {
     faults: FaultManager,
     /// When the traffic started, on the shards' clock.
     origin: Time,
-    /// What the last call of [`Self::is_empty`] found.
+    /// The occupancy that the last call of [`Self::is_empty`] found.
     last_look: Option<Occupancy>,
     /// The shards.
     pub shards: S,
@@ -38,7 +38,7 @@ pub struct Fabric<S: ?Sized> {
 
 /// All results of a fabric that has stopped.
 pub struct Final {
-    /// The counters.
+    /// The snapshot of all counters.
     pub snapshot: Snapshot,
     /// The counters that metrics are made of.
     pub meters: Meters,
@@ -48,7 +48,7 @@ pub struct Final {
     pub flows: FlowReport,
     /// The sampling intervals of the run.
     pub series: TimeSeries,
-    /// How well a live engine has kept up.
+    /// How well a live engine has kept up with the wall clock.
     pub timing: TimingSamples,
 }
 
@@ -68,21 +68,21 @@ impl<S: Shards> Fabric<S> {
 }
 
 impl<S: Shards + ?Sized> Fabric<S> {
-    /// Announces a `run` whose traffic starts `at` this time, and plays the tables' faults from then on. Live, the
-    /// time is [`machine_time`].
+    /// Announces a `run` whose traffic starts `at` this time, and injects the tables' faults from then on. In a live
+    /// fabric, the time is a [`machine_time`].
     pub fn start_run(&mut self, at: Time, run: &RunSpec) {
         self.shards.tell_all(|| Request::Start(at, Some(run.clone())));
         self.start_faults(at);
     }
 
-    /// Plays the tables' faults, with their time zero `at` this time. Until then nothing reacts to a silent link,
-    /// since routers may still be starting.
+    /// Starts injecting the tables' faults, with their time zero `at` this time. Until this call nothing reacts to a
+    /// silent link, since routers may still be starting.
     pub fn start_faults(&mut self, at: Time) {
         self.origin = self.shards.clock_at(at).unwrap_or(at);
         self.faults.start(self.origin);
     }
 
-    /// Returns the time since the start of the traffic, on the clock of a live fabric.
+    /// Returns the time since the start of the traffic on the clock of a live fabric, or `None` in a simulation.
     pub fn elapsed(&self) -> Option<Time> {
         Some(self.shards.clock_at(machine_time(Instant::now()))? - self.origin)
     }
@@ -100,14 +100,14 @@ impl<S: Shards + ?Sized> Fabric<S> {
         events
     }
 
-    /// Takes notes on the packets that `pick` chooses. That ends any earlier feed of notes.
+    /// Returns a feed of notes on the packets that `pick` chooses, and ends any earlier feed of notes.
     pub fn follow(&mut self, pick: &Pick) -> Feed<Note> {
         let (publisher, feed) = Publisher::new(self.elapsed().is_some());
         self.shards.tell_all(|| Request::Observe(Observer::Notes(pick.clone(), publisher.clone())));
         feed
     }
 
-    /// Lets each INT sink make a telemetry report of one in `every` so many packets.
+    /// Returns a feed of telemetry reports. Each INT sink reports one packet in `every`.
     pub fn report(&mut self, every: u32) -> Feed<Vec<u8>> {
         let (publisher, feed) = Publisher::new(self.elapsed().is_some());
         self.shards.tell_all(|| Request::Observe(Observer::Reports(every, publisher.clone())));
@@ -159,13 +159,13 @@ impl<S: Shards + ?Sized> Fabric<S> {
         self.faults.retune(&mut self.shards, link, tables);
     }
 
-    /// Returns when [`Self::manage_faults`] has work, on the shards' clock, unless a link state changes before.
+    /// Returns when [`Self::manage_faults`] next has work, on the shards' clock, unless a link state changes before.
     #[inline]
     pub fn fault_deadline(&self) -> Time {
         self.faults.deadline()
     }
 
-    /// Plays the faults that are due, and goes on with a swap of tables. If that returns a report for the daemon,
+    /// Injects the faults that are due, and goes on with a swap of tables. If it returns a report for the daemon,
     /// [`Self::on_update`] must follow.
     pub fn manage_faults(&mut self) -> Option<Report> {
         self.faults.step(&mut self.shards)
@@ -177,26 +177,26 @@ impl<S: Shards + ?Sized> Fabric<S> {
         self.faults.on_update(&mut self.shards, update);
     }
 
-    /// Returns for how long [`Self::manage_faults`] had no work, when it was last called.
+    /// Returns the time from the shards' last status until [`Self::manage_faults`] next has work.
     pub(super) fn fault_idle_time(&self) -> Time {
         self.faults.deadline() - self.faults.now()
     }
 
-    /// Keeps the first thread of a live fabric on the core where it is, and returns that core.
+    /// Pins the first thread of a live fabric to its current core, and returns that core.
     pub fn pin(&mut self) -> Option<usize> {
         let (_, response) =
             self.shards.ask(&mut |shard| (shard == 0).then_some(Request::Pin)).pop()?;
         Vec::<usize>::try_from(response).ok()?.pop()
     }
 
-    /// Returns whether no shard holds a packet, and none has sent one since the last call found the same. Leave a
-    /// frame the time to pass from one shard to the next between two calls.
+    /// Returns whether no shard holds a packet, and none has sent one since the last call found the same. Between two
+    /// calls, leave enough time for a frame to pass from one shard to the next.
     pub fn is_empty(&mut self) -> bool {
         let look: Occupancy = self.shards.gather(|| Request::IsEmpty);
         self.last_look.replace(look) == Some(look) && !look.has_packets
     }
 
-    /// Returns all counters. Those of an agent's links start again when the agent does.
+    /// Returns all counters. The counters of an agent's links restart when the agent does.
     pub fn snapshot(&mut self) -> Snapshot {
         let mut snapshot = self.shards.gather::<RawSnapshot>(|| Request::Snapshot).summarise();
         snapshot.fabric.counters.merge(&self.shards.departed_counters());
@@ -237,7 +237,8 @@ impl<S: Shards + ?Sized> Fabric<S> {
             snapshot: self.snapshot(),
             meters: self.meters(),
         };
-        // A shard that answers the last request has answered all, unless it has started again. The caller knows of that.
+        // A shard that answers the last request has answered all of them, unless it has restarted. The caller knows of
+        // restarts.
         let present = self.shards.ask(&mut |_| Some(Request::Stop));
         let is_absent =
             |node| present.iter().all(|(shard, _)| *shard != self.shards.shard_of(node));

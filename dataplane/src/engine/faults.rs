@@ -1,5 +1,5 @@
-//! An engine's part in faults: it plays them, tells the daemon what the nodes notice, and installs
-//! the answer safely. Like a node, it has no clock and no sockets.
+//! The fault manager. It injects faults, reports to the daemon what the nodes detect, and installs the daemon's update
+//! safely. Like a node, it has no clock and no sockets.
 //!
 //! Two safe tables can deadlock when mixed. Unless the daemon has proven the mixture, the fault manager
 //! holds the adapters until the routers are empty, and only then swaps.
@@ -20,15 +20,16 @@ use super::shards::{Gather, Shards};
 use super::snapshot::Snapshot;
 use super::status::{Occupancy, Status};
 
-/// How an engine asks its daemon. The answer must fit the engine's tables.
+/// The function by which an engine asks its daemon for new tables. The update must fit the engine's tables.
 pub type Daemon = Box<dyn FnMut(&Report) -> io::Result<Update> + Send>;
 
-/// A daemon that did not answer is asked again after this long.
+/// The time after which a daemon that did not answer is asked again.
 const RETRY: Time = Time::millis(100);
-/// The daemon has the fabric drained before it would need to know of more.
+/// The most sets of tables that a report lists as installed. The daemon has the fabric drained before it would need to
+/// know of more.
 const REMEMBERED_TABLES: usize = 5;
-/// A drain in which no packet has moved for this many looks is given up, and tried again after ten
-/// times as long. Only a fault that no node can notice holds one up like that.
+/// The number of checks without a moving packet after which a drain is given up. The drain is tried again after ten
+/// times as long. Only a fault that no node can detect stalls a drain like that.
 const STALLED_LOOKS: u64 = 1000;
 
 /// An update that waits for the routers to empty.
@@ -36,11 +37,11 @@ struct Drain {
     update: Update,
     since: Time,
     look_at: Time,
-    /// At the last look: the frames with a packet that all links had carried, and whether the routers
-    /// were empty.
+    /// The number of frames with a packet that all links had carried at the last check. `was_empty` says whether the
+    /// routers were empty then.
     carried: u64,
     was_empty: bool,
-    /// The looks since any packet has moved.
+    /// The number of checks since any packet has moved.
     still: u64,
 }
 
@@ -49,27 +50,27 @@ pub(super) struct FaultManager {
     links: BTreeMap<LinkId, [PortId; 2]>,
     reaction: Time,
     hello_interval: Time,
-    /// No frame is on a link for longer.
+    /// The longest time that a frame spends on any link.
     longest_flight: Time,
-    /// The same for the median link.
+    /// The longest time that a frame spends on the median link.
     usual_flight: Time,
     handover: Time,
     has_watchdog: bool,
 
     script: VecDeque<Fault>,
-    /// The script's time zero.
+    /// Time zero of the fault script, on the shards' clock.
     origin: Time,
     is_running: bool,
     conditions: Conditions,
     without_carrier: Links,
 
-    /// What the nodes hold now, and what is installed.
+    /// The link states that the nodes see now, and the tables that are installed.
     report: Report,
-    /// Each change to that with when it reaches the daemon, and the latest that has.
+    /// Each changed report, with the time at which it reaches the daemon. `arrived` is the latest that has reached it.
     on_the_way: VecDeque<(Time, Report)>,
     arrived: Report,
     ask_at: Time,
-    /// What was installed when the daemon was asked, until it answers.
+    /// The tables that were installed when the daemon was asked, until the daemon answers.
     asked_with: Option<Vec<Links>>,
     drain: Option<Drain>,
     unreachable_pairs: usize,
@@ -80,7 +81,7 @@ pub(super) struct FaultManager {
     saw_deadlock: bool,
     /// What the shards last reported.
     status: Status,
-    /// When a link state first changed that has yet to be acted on.
+    /// The time of the first link-state change that has yet to be acted on.
     link_changed_at: Time,
 }
 
@@ -125,7 +126,7 @@ impl FaultManager {
         }
     }
 
-    /// Starts the work, and plays the tables' faults with their time zero at `origin`.
+    /// Starts managing faults, with time zero of the tables' faults at `origin`.
     pub(super) fn start(&mut self, origin: Time) {
         self.origin = origin;
         self.is_running = true;
@@ -157,7 +158,7 @@ impl FaultManager {
         self.script.front().map_or(Time::NEVER, due)
     }
 
-    /// When [`Self::step`] has work, unless a node has news before that.
+    /// Returns when [`Self::step`] next has work, unless a link state changes before.
     #[inline]
     pub(super) fn deadline(&self) -> Time {
         if !self.is_running {
@@ -171,7 +172,7 @@ impl FaultManager {
             .min(self.drain.as_ref().map_or(Time::NEVER, |drain| drain.look_at))
     }
 
-    /// Does all that is due. [`Self::on_update`] must follow if it has a report for the daemon.
+    /// Does all work that is due. If it returns a report for the daemon, [`Self::on_update`] must follow.
     pub(super) fn step(&mut self, shards: &mut (impl Shards + ?Sized)) -> Option<Report> {
         if !self.is_running {
             return None;
@@ -280,7 +281,7 @@ impl FaultManager {
             .apply_changes(orders.map(|(end, table)| Change::Retune(end, table.into())).collect());
     }
 
-    /// Returns the ends of all links. A router comes before its hosts.
+    /// Returns the nodes at the ends of all links. A router comes before its hosts.
     pub(super) fn nodes(&self) -> impl Iterator<Item = NodeId> {
         self.links.keys().flat_map(|link| link.ends())
     }
@@ -290,7 +291,7 @@ impl FaultManager {
         self.links.keys().copied().find(|&link| self.ends(link).any(|end| end == place))
     }
 
-    /// The nodes and ports at the ends of `link`, if there is such a link.
+    /// Returns the nodes and ports at the ends of `link`, if there is such a link.
     pub(super) fn ends(&self, link: LinkId) -> impl Iterator<Item = Place> + use<> {
         link.ends().into_iter().zip(self.links.get(&link).copied().into_iter().flatten())
     }
@@ -308,7 +309,7 @@ impl FaultManager {
         if since == Time::NEVER {
             return;
         }
-        // A watchdog may be about to break one.
+        // A PFC watchdog may be about to break a deadlock.
         self.saw_deadlock = self.saw_deadlock || self.has_watchdog && shards.is_deadlocked();
         let (mut down, mut suspected) = (Links::new(), Links::new());
         for &link in self.links.keys() {
@@ -356,7 +357,8 @@ impl FaultManager {
         }
     }
 
-    /// The fabric has drained if its routers and links are empty at two looks in a row, with no packet sent between them.
+    /// Checks the drain if that is due. The fabric has drained if its routers and links are empty at two checks in a
+    /// row, with no packet sent between them.
     fn look_at_drain(&mut self, shards: &mut (impl Shards + ?Sized)) {
         let now = self.now();
         if self.drain.as_ref().is_none_or(|drain| drain.look_at > now) {
@@ -367,10 +369,10 @@ impl FaultManager {
         self.refresh(shards);
         let now_after = self.now();
         let Some(drain) = &mut self.drain else { return };
-        // While nothing moves, the looks slow down to the pace of the longest link.
+        // While nothing moves, the checks slow down to the pace of the longest link.
         let interval =
             (self.usual_flight * (1 << (drain.still / 8).min(40))).min(self.longest_flight);
-        // The time must not be from before the look, or the next look could come too soon.
+        // The time must not be from before this check, or the next check could come too soon.
         drain.look_at = now_after + interval + self.handover;
         drain.still = if std::mem::replace(&mut drain.carried, carried) == carried {
             drain.still + 1
@@ -394,7 +396,7 @@ impl FaultManager {
         shards.apply_changes(vec![Change::Hold(false)]);
     }
 
-    /// For how long the adapters have been held so far.
+    /// Returns for how long the adapters have been held so far.
     fn held(&self, now: Time) -> Time {
         self.held + self.drain.as_ref().map_or(Time::ZERO, |drain| now - drain.since)
     }
@@ -444,7 +446,7 @@ impl FaultManager {
         });
     }
 
-    /// Adds the counters of faults to a `snapshot` of these nodes.
+    /// Returns `snapshot` with the outages and the counters of faults added.
     pub(super) fn complete(
         &mut self,
         shards: &mut (impl Shards + ?Sized),
@@ -471,7 +473,7 @@ fn install_coding(shards: &mut (impl Shards + ?Sized), update: &Update, has_rout
     shards.apply_changes(update.coding.iter().enumerate().map(order).collect());
 }
 
-/// The longest that a burst is on a link, with some room for rounding.
+/// Returns the longest time that a burst spends on the link at `port`, with some room for rounding.
 fn flight(port: &PortTable, common: &Common) -> Time {
     let link = &port.link;
     let frame = common.max_frame();

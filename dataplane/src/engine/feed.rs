@@ -12,7 +12,7 @@ use crate::node::{Env, FlowEvent, Journal, Note, Reporter};
 /// The most batches that wait for a reader. A live thread sends at most one each millisecond.
 const WAITING_BATCHES: usize = 8192;
 
-/// The reader's end of something that shards produce. Dropping it makes them stop.
+/// The reader's end of a stream of items that shards produce. Dropping it makes the shards stop producing them.
 pub struct Feed<T> {
     batches: Receiver<Vec<T>>,
     missed: Arc<AtomicU64>,
@@ -53,12 +53,12 @@ impl<T> Publisher<T> {
         (Self { batches: sender, missed: missed.clone(), is_live }, Feed { batches, missed })
     }
 
-    /// Returns whether the feed still exists. That is only known of a publisher without clones.
+    /// Returns whether the feed still exists. The answer is only reliable for a publisher without clones.
     pub fn has_reader(&self) -> bool {
         Arc::strong_count(&self.missed) > 1
     }
 
-    /// Counts so many items as left out.
+    /// Counts `count` items as missed.
     pub fn miss(&self, count: u64) {
         self.missed.fetch_add(count, Ordering::Relaxed);
     }
@@ -106,7 +106,8 @@ impl Publishers {
         self.reports = Some(publisher);
     }
 
-    /// Sends the notes, and the reports, if there are at `least` so many. Stops making those whose reader has gone.
+    /// Sends the notes if there are at `least` that many, and the reports likewise. Stops making notes or reports whose
+    /// reader has gone.
     #[inline]
     pub(super) fn publish(&mut self, env: &mut Env, least: usize) {
         if let Some((publisher, journal)) = self.notes.as_ref().zip(env.journal.as_mut())

@@ -1,5 +1,5 @@
-//! A router that stands alone, with no sockets and in virtual time, for our own tests and
-//! benchmarks. It is no part of the crate's interface.
+//! A standalone router with no sockets and in virtual time, for our own tests and benchmarks. It is no part of the
+//! crate's interface.
 
 use std::io;
 
@@ -10,13 +10,13 @@ use super::router_stats::RouterStats;
 use super::shard::{Output, POOL_BYTES, Shard};
 use crate::port::{NetDevice, umem_pool};
 
-/// The router, and its engine's queue of events.
+/// A standalone router and its queue of events.
 pub struct RouterHarness {
     shard: Shard,
 }
 
 impl RouterHarness {
-    /// Its frames lie as they do under AF_XDP, which is the harder case for the caches.
+    /// Returns a router for `table`. Its frames are laid out as under AF_XDP, which is the harder case for the caches.
     pub fn new(table: &IpTable) -> io::Result<Self> {
         let pool = umem_pool(&[] as &[NetDevice], POOL_BYTES, table.common.max_frame())?;
         Ok(Self { shard: Shard::standalone(table, pool) })
@@ -31,7 +31,7 @@ impl RouterHarness {
         }
     }
 
-    /// Runs for a `span` of time, and shows `seen` each frame that leaves, with when and where.
+    /// Runs for a `span` of time, and calls `seen` with the time, the port and the bytes of each frame that leaves.
     pub fn run_for(&mut self, span: Time, mut seen: impl FnMut(Time, usize, &[u8])) {
         let end = self.shard.env.now + span;
         while let Some(Output { io_port, mut frames }) = self.shard.advance(end) {
@@ -48,12 +48,12 @@ impl RouterHarness {
         self.shard.hold(port, if is_stalled { Time::NEVER } else { Time::ZERO });
     }
 
-    /// The frames that are not free.
+    /// Returns the number of the pool's frames that are in use.
     pub fn frames_in_use(&self) -> usize {
         self.shard.env.pool.in_use()
     }
 
-    /// The counters as they are now.
+    /// Returns the router's current counters.
     pub fn stats(&self) -> RouterStats {
         RouterStats::of(&self.shard)
     }

@@ -9,14 +9,14 @@ use super::shard::Shard;
 use crate::counters::Counters;
 use crate::node::FlowControl;
 
-/// A fabric at one moment. Unlike a [`Snapshot`](super::Snapshot), it holds the engine up for hardly any time.
+/// The counters of a fabric at one moment. Unlike a [`Snapshot`](super::Snapshot), they hardly hold the engine up.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Meters {
     /// The time that the counts cover.
     pub elapsed_ns: u64,
-    /// The totals.
+    /// The totals of the fabric.
     pub counters: Counters,
-    /// Each direction of each link.
+    /// One entry for each direction of each link.
     pub links: Vec<LinkMeters>,
 }
 
@@ -27,21 +27,21 @@ pub struct LinkMeters {
     pub from: NodeId,
     /// The receiver.
     pub to: NodeId,
-    /// What the sender holds of the link.
+    /// The state of the link, as the sender sees it.
     pub health: Health,
-    /// Frames with a packet.
+    /// The number of frames with a packet that were sent.
     pub packets: u64,
-    /// Their bytes.
+    /// The bytes of the frames with a packet.
     pub bytes: u64,
     /// For how long the link has been sending any frame, if it is paced.
     pub busy_ns: Option<u64>,
     /// For how long any lane was paused, or out of credit.
     pub paused_ns: u64,
-    /// What waits for it now.
+    /// The bytes that are queued for the link now.
     pub queue_bytes: u64,
-    /// The groups that have started here.
+    /// The number of coded groups that have started at this link.
     pub groups: u64,
-    /// The packets for which it was part of a decoding path.
+    /// The number of packets that took the link as part of a decoding path.
     pub recovery_packets: u64,
 }
 

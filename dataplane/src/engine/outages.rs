@@ -8,7 +8,7 @@ use xorfabric_proto::faults::{LinkId, Links, Report, Target};
 
 use crate::counters::{Counters, DropReason};
 
-/// A fabric that stays up forgets older ones. No scenario has more.
+/// The most outages that are kept. A persistent fabric forgets older ones, and no scenario has more.
 const MOST_KEPT: usize = 10_000;
 
 /// What began an outage.
@@ -17,38 +17,38 @@ const MOST_KEPT: usize = 10_000;
 pub enum Cause {
     /// A fault took the link or router down.
     Down,
-    /// A fault made it a black hole.
+    /// A fault made the link or router a black hole.
     Blackhole,
     /// One of the link's interfaces went down.
     NoCarrier,
-    /// The link fell silent by itself. When it did is not known, so it starts when it was noticed.
+    /// The link fell silent by itself. When it did is not known, so the outage starts when it was detected.
     Silence,
 }
 
 /// One failure of a link or a router. Its times count from the start of the traffic.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Outage {
-    /// What failed.
+    /// The link or router that failed.
     #[serde(flatten)]
     pub target: Target,
-    /// Why.
+    /// What began the outage.
     pub cause: Cause,
-    /// When.
+    /// When the outage began.
     pub start_ns: u64,
-    /// When a node noticed it.
+    /// When a node detected the outage.
     pub detected_ns: Option<u64>,
-    /// When it worked again.
+    /// When the link or router worked again.
     pub repaired_ns: Option<u64>,
-    /// From its start until all hosts that could reach each other could again: by new tables, or
-    /// after its repair. `None` while that is not so.
+    /// The time from the outage's start until all hosts that could reach each other could again: by new tables, or
+    /// after the repair. It is `None` until then.
     pub length_ns: Option<u64>,
-    /// The packets that it has cost.
+    /// The number of packets that the outage has cost.
     pub lost: u64,
-    /// For how long all adapters were held for new tables, after its start and after its repair.
+    /// For how long all adapters were held for new tables, after the outage's start and after its repair.
     pub held_ns: u64,
-    /// The packets that they refused meanwhile.
+    /// The number of packets that the adapters refused while they were held.
     pub refused: u64,
-    /// The most ordered pairs of hosts on living routers that had no route while it lasted.
+    /// The most ordered pairs of hosts on working routers that had no route during the outage.
     pub unreachable_pairs: usize,
 }
 
@@ -57,11 +57,11 @@ struct Entry {
     outage: Outage,
     links: Vec<LinkId>,
     unreachable_before: usize,
-    /// Whether it is repaired and its links are in use again.
+    /// Whether the target is repaired and its links are in use again.
     is_over: bool,
 }
 
-/// How things stand.
+/// The state of the fabric against which the ledger reviews its outages.
 pub(super) struct Situation<'a> {
     pub(super) now: Time,
     pub(super) report: &'a Report,
@@ -71,7 +71,7 @@ pub(super) struct Situation<'a> {
     pub(super) is_waiting: bool,
     pub(super) unreachable_pairs: usize,
     pub(super) has_failed: &'a dyn Fn(LinkId) -> bool,
-    /// The packets that have been lost at both ends of a link so far.
+    /// Returns the number of packets that have been lost at both ends of a link so far.
     pub(super) lost_at: &'a dyn Fn(LinkId) -> u64,
     /// For how long adapters have been held so far.
     pub(super) held: Time,
@@ -81,7 +81,7 @@ pub(super) struct Situation<'a> {
 #[derive(Clone, Default)]
 pub(super) struct Ledger {
     entries: VecDeque<Entry>,
-    /// What has been booked: the losses of each link, and the counts of the whole fabric.
+    /// The losses of each link that have been booked. `counted` and `held` are the booked totals of the fabric.
     counted_at: BTreeMap<LinkId, u64>,
     counted: Counters,
     held: Time,
@@ -129,8 +129,8 @@ impl Ledger {
         }
     }
 
-    /// Notes that from `at` on, nodes hold just these links to have `failed`. Hellos can find that out
-    /// up to `lag` after a repair.
+    /// Notes that from `at` on, the nodes see exactly these links as `failed`. Hellos can detect a failure up to `lag`
+    /// after its repair.
     pub(super) fn notice(&mut self, failed: &Links, at: Time, lag: Time, unreachable_pairs: usize) {
         for entry in self.entries.iter_mut().filter(|entry| entry.outage.detected_ns.is_none()) {
             let is_recent =
@@ -157,8 +157,8 @@ impl Ledger {
         }
     }
 
-    /// Books the losses since the last review, and ends the outages that are over. A loss at a link
-    /// goes to that link's latest outage, and one that may follow from any to the latest of all.
+    /// Books the losses since the last review, and ends the outages that are over. A loss at a link goes to that link's
+    /// latest outage. A loss that any outage may have caused goes to the latest of all.
     pub(super) fn review(&mut self, situation: &Situation) {
         // The counts may be what other processes claim.
         let add = |sum: &mut u64, more: u64| *sum = sum.saturating_add(more);

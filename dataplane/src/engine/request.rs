@@ -22,16 +22,16 @@ use super::status::{Answers, Occupancy, Status};
 use super::timing::TimingSamples;
 use crate::node::{FlowEvent, FlowSpec, Note, Pick};
 
-/// A label has 16 bits.
+/// The most labels in a run, since a label has 16 bits.
 const MOST_LABELS: usize = 1 << 16;
 const MOST_INTERVALS: usize = 1 << 20;
 
-/// What a shard is asked to do. It gives one [`Response`] to each request.
+/// What a shard is asked to do. The shard returns one [`Response`] for each request.
 #[derive(Serialize, Deserialize)]
 pub enum Request {
-    /// Change nodes.
+    /// Apply these changes to the shard's nodes.
     Apply(Vec<Change>),
-    /// Count times from this instant on, and measure this run if there is one. Live, the instant is
+    /// Count times from this instant on, and measure this run if there is one. For a live shard, the instant is a
     /// [`machine_time`](super::machine_time).
     Start(#[serde(with = "nanos")] Time, Option<RunSpec>),
     /// Send these flows, whose sources are in the shard.
@@ -67,7 +67,7 @@ pub enum Request {
     Stop,
     /// Live: take one step in the loss or the return of the carrier at a port.
     Carrier(Place, CarrierStep),
-    /// Live: keep the thread on the core where it is, and report that core.
+    /// Live: pin the thread to its current core, and report that core.
     Pin,
     /// For an agent: take the incarnation of each router. The first such request lets the agent open its links.
     Meet(Vec<u64>),
@@ -84,25 +84,25 @@ pub enum CarrierStep {
     Regain,
 }
 
-/// A reader of what a shard produces. A new one replaces the last of its kind, but captures add up.
+/// A reader of what a shard produces. A new observer replaces the last one of its kind, but captures add up.
 pub enum Observer {
-    /// Gets the notes on the packets that are picked.
+    /// Receives the notes on the packets that are picked.
     Notes(Pick, Publisher<Note>),
-    /// Gets an INT report of one in so many packets, from each sink.
+    /// Receives INT reports. Each sink reports one packet in this many.
     Reports(u32, Publisher<Vec<u8>>),
-    /// Gets the frames that arrive at a port.
+    /// Receives the frames that arrive at a port.
     Frames(Place, Tap),
-    /// Gets the events of the workloads' flows. None is ever left out.
+    /// Receives the events of the workloads' flows. No event is ever left out.
     FlowEvents(Sender<FlowEvent>),
 }
 
 /// What is measured of a run. Its times count from the start of the traffic.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct RunSpec {
-    /// When the time that distributions cover starts.
+    /// The start of the window that distributions cover.
     #[serde(with = "nanos")]
     pub warmup: Time,
-    /// When the time that distributions cover ends.
+    /// The end of the window that distributions cover.
     #[serde(with = "nanos")]
     pub duration: Time,
     /// The number of traffics, each of which has a [`Label`](crate::Label).
@@ -114,7 +114,7 @@ pub struct RunSpec {
     /// The length of one interval of the [`TimeSeries`].
     #[serde(with = "nanos")]
     pub interval: Time,
-    /// The number of those intervals.
+    /// The number of intervals in the [`TimeSeries`].
     pub intervals: usize,
 }
 
@@ -131,11 +131,11 @@ pub enum Change {
     Coding {
         /// The router.
         router: RouterId,
-        /// The decoding paths of each of its ports.
+        /// The decoding paths of each port of the router.
         ports: Vec<PortCoding>,
         /// The egress ports whose links have failed.
         failed: Vec<RouterPort>,
-        /// Whether the matching routes are installed. Spans to far decoders wait for those.
+        /// Whether the matching routes are installed. Spans to far decoders wait for those routes.
         has_routes: bool,
     },
     /// Makes all adapters keep their packets out of the fabric, or let them in again.
@@ -165,7 +165,8 @@ impl Change {
 }
 
 impl Request {
-    /// Returns whether shards with these `tables` can serve the request. Check each that has come over a socket.
+    /// Returns whether shards with these `tables` can serve the request. Check every request that has come over a
+    /// socket.
     pub fn fits(&self, tables: &Tables) -> bool {
         match self {
             Self::Apply(changes) => changes.iter().all(|change| change.fits(tables)),

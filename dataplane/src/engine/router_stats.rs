@@ -1,4 +1,4 @@
-//! The counters of a router that stands alone.
+//! The counters of a standalone router.
 
 use serde::Serialize;
 
@@ -6,29 +6,29 @@ use super::shard::Shard;
 use crate::counters::Counters;
 use crate::node::{Collector, IntStats, NeighborStats, Node, PortStats};
 
-/// All counters of a router that stands alone.
+/// All counters of a standalone router.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct RouterStats {
-    /// Drops, pauses and ICMP.
+    /// The totals of drops, pauses and ICMP.
     pub counters: Counters,
     /// One entry for each port.
     pub ports: Vec<PortStats>,
     /// The neighbours whose MAC is known.
     pub neighbors: Vec<NeighborStats>,
-    /// What its INT sinks have seen.
+    /// What the router's INT sinks have collected.
     pub int: Vec<CollectedHop>,
     /// The time that the counts cover.
     pub elapsed_ns: u64,
 }
 
-/// What INT said of one egress port of some router.
+/// The INT measurements of one egress port of some router.
 #[derive(Clone, Debug, PartialEq, Serialize)]
 pub struct CollectedHop {
     /// The router's number.
     pub node_id: u32,
     /// The port's number.
     pub port: u16,
-    /// Its latency and queue.
+    /// The port's latency and queue depth.
     #[serde(flatten)]
     pub stats: IntStats,
 }

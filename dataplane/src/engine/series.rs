@@ -44,7 +44,7 @@ impl Merge for TimeSeries {
 
 /// Records one shard's part of a [`TimeSeries`].
 pub(super) struct Sampler {
-    /// When the next sample is due. The first only starts an interval.
+    /// When the next sample is due. The first sample only starts an interval.
     pub(super) due: Time,
     interval: Time,
     samples_left: usize,

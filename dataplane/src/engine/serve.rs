@@ -14,7 +14,7 @@ use super::status::{Occupancy, Status};
 use crate::node::Node;
 
 impl Shard {
-    /// Serves a `request` that [fits](Request::fits) the tables. One that is only for live shards does nothing.
+    /// Serves a `request` that [fits](Request::fits) the tables. A request that is only for live shards does nothing.
     pub fn serve(&mut self, request: Request) -> Response {
         match request {
             Request::Status => return Status::take(self).into(),

@@ -22,26 +22,26 @@ use crate::node::{
 use crate::pool::{Batch, Pool};
 use crate::port::Intake;
 
-/// The address space for the frames of a router that stands alone. Only what is used becomes memory.
+/// The bytes of address space for the frames of a standalone router. Only the part that is used becomes memory.
 pub(super) const POOL_BYTES: usize = 4 << 30;
-/// Frames that packets from outside may not take, for each port, so that nodes can always pause,
+/// The number of frames for each port that packets from outside may not take, so that nodes can always pause,
 /// acknowledge and receive.
 const RESERVE_PER_PORT: usize = 64;
-/// The ports of other routers whose INT a router that stands alone keeps apart.
+/// The number of other routers' ports for which a standalone router keeps separate INT statistics.
 const COLLECTED_PORTS: usize = 256;
 
-/// A simulation sends notes and reports in batches of at least so many.
+/// The fewest notes or reports that a simulation sends in one batch.
 const FEED_BATCH: usize = 1024;
 
 /// A node and one of its ports.
 pub type Place = (NodeId, PortId);
 
-/// Room for all that a host's frame gains on its way, and for one more hop of any other.
+/// Returns the bytes of room for all that a host's frame gains on its way, and for one more hop of any other frame.
 fn headroom(common: &Common) -> usize {
     common.fabric_mtu - common.host_mtu + TAG_LEN + MAX_OVERHEAD
 }
 
-/// The memory that each frame takes in a fabric, however short the frame is.
+/// Returns the bytes of memory that each frame takes in a fabric, however short the frame is.
 pub fn frame_memory(common: &Common) -> usize {
     Pool::slot_size(headroom(common), common.max_frame())
 }
@@ -58,11 +58,11 @@ pub(super) struct End {
 enum Wire {
     /// To another node, in memory.
     Inside(End),
-    /// To the engine, which knows this exit by its number.
+    /// To the engine, by the I/O port with this index.
     Outside(u32),
 }
 
-/// Frames that have reached an exit.
+/// Frames that have reached an I/O port.
 pub(super) struct Output {
     pub(super) io_port: usize,
     pub(super) frames: Batch,
@@ -75,7 +75,7 @@ pub struct Shard {
     pub(super) nodes: Vec<Node>,
     /// The name of each node, in order: routers, then adapters.
     pub(super) ids: Vec<NodeId>,
-    /// The number of exits, from the first on, that lead out of the fabric.
+    /// The number of I/O ports, from the first on, that lead out of the fabric.
     pub(super) outer_io_ports: usize,
     pub(super) taps: Vec<(End, Tap)>,
     pub(super) publishers: Publishers,
@@ -89,8 +89,8 @@ pub struct Shard {
 }
 
 impl Shard {
-    /// Builds the nodes of verified `tables` that a `thread` runs, or all. The first exits are their
-    /// hosts', in order, and `router_io_ports` follow. All other ports are joined in memory.
+    /// Builds the nodes of verified `tables` that a `thread` runs, or all nodes if it is `None`. The first I/O ports
+    /// are the hosts', in order, and `router_io_ports` follow. All other ports are joined in memory.
     pub fn new(
         tables: &Tables,
         mechanisms: &Mechanisms,
@@ -160,7 +160,7 @@ impl Shard {
         }
     }
 
-    /// Does `work` on a node between two events, if the node is here.
+    /// Does `work` on a node between two events, if the node is in this shard.
     pub(super) fn with_node(&mut self, id: NodeId, work: impl FnOnce(&mut Node, &mut Env)) {
         if let Ok(node) = self.ids.binary_search(&id) {
             work(&mut self.nodes[node], &mut self.env);
@@ -180,7 +180,7 @@ impl Shard {
         });
     }
 
-    /// The same for a port, whose health that may change.
+    /// Does `work` on a port between two events, if its node is in this shard. The work may change the port's health.
     pub(super) fn with_port(
         &mut self,
         (id, port): (NodeId, PortId),
@@ -189,7 +189,7 @@ impl Shard {
         self.with_node(id, |node, env| node.change_port(env, port, work));
     }
 
-    /// Sends what a node has started, and asks for its deadline.
+    /// Puts the frames that `node` has sent on their links, and updates the node's deadline.
     #[inline(always)]
     fn follow_up(&mut self, node: usize) {
         for departure in self.env.departures.drain(..) {
@@ -258,19 +258,19 @@ impl Shard {
             && messages == pool.in_use()
     }
 
-    /// Whether the link at `io_port` has yet to open, and so carries no packet.
+    /// Returns whether the link at `io_port` has yet to open, and so carries no packet.
     pub(super) fn is_closed(&self, io_port: usize) -> bool {
         let End { node, port } = self.io_ports[io_port];
         self.nodes[node as usize].ports().get(port.index()).is_some_and(Port::is_closed)
     }
 
-    /// The number of the exit at the port of a node, if it is here and has one.
+    /// Returns the index of the I/O port at `place`, if that port is in this shard and has one.
     pub(super) fn io_port_at(&self, place: Place) -> Option<usize> {
         let end = self.end(place)?;
         self.io_ports.iter().position(|&io_port| io_port == end)
     }
 
-    /// One router with a verified `table`, whose ports are the exits.
+    /// Returns a shard of one standalone router with a verified `table`. Each of the router's ports is an I/O port.
     pub(super) fn standalone(table: &IpTable, pool: Pool) -> Self {
         let has_sink = table.ports.iter().any(|port| port.int.sink);
         let collector = Collector::new(if has_sink { COLLECTED_PORTS } else { 0 });
@@ -310,18 +310,18 @@ impl Shard {
         }
     }
 
-    /// The port of a node, if the node is here.
+    /// Returns the [`End`] of a node's port, if the node is in this shard.
     pub(super) fn end(&self, (node, port): Place) -> Option<End> {
         Some(End { node: self.ids.binary_search(&node).ok()? as u32, port })
     }
 
-    /// When the next thing happens.
+    /// Returns when the next event is due.
     #[inline]
     pub fn next_event(&self) -> Time {
         self.arrivals.next_time().min(self.deadlines.earliest().0)
     }
 
-    /// Gathers frames for [`Self::inject`] at `io_port`.
+    /// Returns an intake that gathers frames for [`Self::inject`] at `io_port`.
     #[inline]
     pub(super) fn intake(&mut self, io_port: usize) -> Intake<'_> {
         let reserve = if io_port < self.outer_io_ports { self.reserve } else { 0 };
@@ -329,7 +329,7 @@ impl Shard {
         Intake::new(pool, &mut counters.drops, self.common.max_frame(), reserve)
     }
 
-    /// Lets frames in by `io_port` at a time, or at once if that has passed.
+    /// Lets `frames` in by `io_port` `at` this time, or at once if the time has passed.
     #[inline]
     pub(super) fn inject(&mut self, at: Time, io_port: usize, frames: Batch) {
         self.arrivals.push(at.max(self.env.now), (Wire::Inside(self.io_ports[io_port]), frames));
@@ -355,8 +355,8 @@ impl Shard {
         }
     }
 
-    /// Makes the node at `io_port` keep its frames for that port until a time. False unless it
-    /// stands alone.
+    /// Makes a standalone router keep its frames for `io_port` `until` this time. Returns `false`, and does nothing,
+    /// for any other node.
     pub(super) fn hold(&mut self, io_port: usize, until: Time) -> bool {
         let End { node, port } = self.io_ports[io_port];
         let Node::IpRouter(router) = &mut self.nodes[node as usize] else { return false };
@@ -365,8 +365,8 @@ impl Shard {
         true
     }
 
-    /// Keeps a router's packets for `io_port` in its queues while the socket there `is_full`. False if it shares its
-    /// process with others, and so has only sockets that always have room.
+    /// Keeps a router's packets for `io_port` in its queues while the socket there `is_full`. Returns `false` if the
+    /// router shares its process with other routers, and so has only sockets that always have room.
     pub(super) fn set_full(&mut self, io_port: usize, is_full: bool) -> bool {
         if !self.common.is_multi_process() {
             return self.hold(io_port, if is_full { Time::NEVER } else { Time::ZERO });
@@ -380,16 +380,16 @@ impl Shard {
         true
     }
 
-    /// Runs until frames reach an exit, and gives them; or else until `horizon`, which must be
-    /// finite. At one instant, all frames arrive before any node decides what to send.
+    /// Runs until frames reach an I/O port, and returns them. Returns `None` at `horizon`, which must be finite. At one
+    /// instant, all frames arrive before any node decides what to send.
     #[inline]
     pub(super) fn advance(&mut self, horizon: Time) -> Option<Output> {
         self.advance_to(|_| horizon)
     }
 
-    /// Runs in virtual time until `stop`, which must be finite. It ends early after the instant of a link-state change,
-    /// a flow event or a sample. `receive` is shown each frame that leaves, with its time and its exit. Returns whether
-    /// flow events were published.
+    /// Runs in virtual time until `stop`, which must be finite. The run ends early after the instant of a link-state
+    /// change, a flow event or a sample. Calls `receive` with the time, the I/O port and the bytes of each frame that
+    /// leaves. Returns whether flow events were published.
     pub fn run_until(&mut self, stop: Time, receive: &mut dyn FnMut(Time, usize, &[u8])) -> bool {
         let stop = stop.min(self.sampler.due);
         while let Some(Output { io_port, mut frames }) =

@@ -17,8 +17,8 @@ pub trait Shards {
     /// Returns the number of the shard that has `node`.
     fn shard_of(&self, node: NodeId) -> usize;
 
-    /// Sends each shard what `request` returns for its number, all at once. Returns the numbers and the responses of
-    /// those that have answered. A shard that is absent does not.
+    /// Sends each shard what `request` returns for its number, all at once. Returns the number and the response of each
+    /// shard that has answered. An absent shard does not answer.
     fn ask(&mut self, request: &mut dyn FnMut(usize) -> Option<Request>) -> Vec<(usize, Response)>;
 
     /// Returns what the shards' clock reads at this [`machine_time`](super::machine_time), or `None` in virtual time.
@@ -32,7 +32,7 @@ pub trait Shards {
         self.gather(|| Request::Status)
     }
 
-    /// Returns what shards have counted that can no longer answer.
+    /// Returns the last counters of the shards that can no longer answer.
     fn departed_counters(&self) -> Counters {
         Counters::default()
     }
@@ -71,7 +71,7 @@ impl Shards for Shard {
     }
 }
 
-/// What follows from [`Shards::ask`].
+/// The operations that are built on [`Shards::ask`].
 pub(super) trait Gather: Shards {
     /// Sends all shards a request, and returns their merged result.
     fn gather<T: Merge + TryFrom<Response>>(&mut self, request: impl Fn() -> Request) -> T {
@@ -82,7 +82,7 @@ pub(super) trait Gather: Shards {
         merged
     }
 
-    /// Sends all shards a request that has no result. Returns once it has taken effect.
+    /// Sends all shards a request that has no result. Returns once the request has taken effect.
     fn tell_all(&mut self, request: impl Fn() -> Request) {
         self.ask(&mut |_| Some(request()));
     }
@@ -94,7 +94,7 @@ pub(super) trait Gather: Shards {
         self.ask(&mut |shard| request.take_if(|_| shard == owner));
     }
 
-    /// Sends each shard one request with those `items` whose node it has. An item without a node goes to all.
+    /// Sends each shard one request with the `items` whose node it has. An item without a node goes to all shards.
     fn distribute<T: Clone>(
         &mut self,
         items: Vec<T>,
@@ -118,8 +118,8 @@ pub(super) trait Gather: Shards {
         self.distribute(changes, Change::node, Request::Apply);
     }
 
-    /// Returns whether queues pause each other in a cycle. Shards are not asked at one instant, so only the queues
-    /// count that have not moved until all have been asked.
+    /// Returns whether queues pause each other in a cycle. Shards are not asked at one instant, so a queue counts only
+    /// if it has not moved by the time that all shards have been asked.
     fn is_deadlocked(&mut self) -> bool {
         let stuck = |shards: &mut Self, queues| {
             deadlock::stuck(queues, |questions| {

@@ -19,7 +19,7 @@ use crate::node::{
 /// All counters of a fabric.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Snapshot {
-    /// The totals.
+    /// The totals of the fabric.
     pub fabric: FabricStats,
     /// One entry for each direction of each link.
     pub links: Vec<LinkStats>,
@@ -30,27 +30,27 @@ pub struct Snapshot {
 /// The totals of a fabric.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct FabricStats {
-    /// Drops, pauses and coding.
+    /// The totals of drops, pauses and coding.
     #[serde(flatten)]
     pub counters: Counters,
     /// The deepest that any egress port of any router has been.
     pub peak_queue_bytes: u64,
-    /// The most that any decoder has held.
+    /// The most bytes that any decoder has held.
     pub peak_decoder_bytes: u64,
-    /// The most that any adapter has held to restore the order of packets.
+    /// The most bytes that any adapter has held to restore the order of packets.
     #[serde(default)]
     pub peak_reorder_bytes: u64,
     /// What coding has cost, if it is on.
     pub coding: Option<CodingStats>,
-    /// Frames with a packet that routers have sent.
+    /// The number of frames with a packet that routers have sent.
     pub packet_hops: u64,
     /// Whether lanes were seen to block each other in a cycle that only a fault can break.
     pub deadlocked: bool,
-    /// Ordered pairs of hosts on living routers that the installed tables do not join.
+    /// The number of ordered pairs of hosts on working routers that the installed tables do not connect.
     pub unreachable_pairs: usize,
-    /// The times that new tables were installed.
+    /// The number of times that new tables were installed.
     pub table_swaps: u64,
-    /// For how long all adapters were held for that.
+    /// For how long all adapters were held for swaps of tables.
     pub held_ns: u64,
     /// The time that all counts cover, `paused_ns` too.
     pub elapsed_ns: u64,
@@ -63,37 +63,37 @@ pub struct LinkStats {
     pub from: NodeId,
     /// The receiver.
     pub to: NodeId,
-    /// What the sender holds of the link.
+    /// The state of the link, as the sender sees it.
     pub health: Health,
-    /// Packets that the sender dropped for want of the link, and those that the link lost on their way
-    /// to the sender, while it had failed.
+    /// The number of packets lost while the link had failed: those that the sender dropped for want of the link, and
+    /// those that the link lost on their way to the sender.
     pub lost_to_faults: u64,
-    /// Frames with a packet, plain or coded, those that the link lost included.
+    /// The number of frames with a packet, plain or coded, including the frames that the link lost.
     pub packets: u64,
-    /// Their bytes, from the Ethernet header on.
+    /// The bytes of the frames with a packet, from the Ethernet header on.
     pub bytes: u64,
-    /// Those of the packets that took it as part of a decoding path.
+    /// The number of packets that took the link as part of a decoding path. They count in `packets` too.
     #[serde(default)]
     pub recovery_packets: u64,
-    /// Pauses, credits, hellos, probes and acknowledgements.
+    /// The number of pauses, credits, hellos, probes and ACKs.
     pub control_frames: u64,
     /// For how long any lane was paused, or out of credit.
     pub paused_ns: u64,
-    /// In a run: the share of the time after the warm-up for which it sent, if it is paced.
+    /// In a run, the share of the time after the warm-up for which the link sent, if the link is paced.
     #[serde(default)]
     pub load: Option<f64>,
-    /// The share of that time for which any lane was paused, or out of credit.
+    /// In a run, the share of the time after the warm-up for which any lane was paused, or out of credit.
     #[serde(default)]
     pub paused_share: Option<f64>,
-    /// What waited for the link on all lanes, over time.
+    /// The distribution over time of the bytes queued for the link on all lanes.
     pub queue_bytes: Distribution,
     /// The sender's counts for each priority that has any.
     pub lanes: Vec<LaneStats>,
-    /// What INT said of this hop, if it is on and the sender is a router.
+    /// The INT measurements of this hop, if INT is on and the sender is a router.
     pub int: Option<IntStats>,
-    /// The groups that started here, if the fabric codes and the sender is a router.
+    /// The counts of the groups that started at this link, if the fabric codes and the sender is a router.
     pub encoder: Option<EncoderStats>,
-    /// What waited at the far end, if the fabric codes and both ends are routers.
+    /// What waited in the decoder at the link's far end, if the fabric codes and both ends are routers.
     pub decoder: Option<DecoderStats>,
 }
 
@@ -160,7 +160,7 @@ impl RawSnapshot {
         }
     }
 
-    /// Returns the snapshot, but for what the fault manager knows.
+    /// Returns the snapshot, without the outages and the other counts of the fault manager.
     pub(super) fn summarise(self) -> Snapshot {
         let Self { mut fabric, mut links, int, decoders, coding } = self;
         let collectors: Vec<_> = int.into_iter().map(Collector::from).collect();

@@ -12,7 +12,7 @@ use crate::node::{Logic, Mismatch, Node};
 /// The link states and the counters of shards.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Status {
-    /// The clock of the shard that is furthest on.
+    /// The time on the clock of the shard that is furthest ahead.
     #[serde(with = "nanos")]
     pub now: Time,
     /// When a link state first changed since the last status, if one did.
@@ -76,12 +76,12 @@ impl Merge for Status {
     }
 }
 
-/// Whether shards hold packets. They are not asked at one instant, so a fabric is empty only if two looks in a row
-/// find no packet, and the same number carried.
+/// Whether shards hold packets. Shards are not asked at one instant, so a fabric is empty only if two checks in a row
+/// find no packet, and the same value of `carried`.
 #[derive(Clone, Copy, Default, PartialEq, Serialize, Deserialize)]
 pub struct Occupancy {
     pub(super) has_packets: bool,
-    /// The frames with a packet that all links have carried.
+    /// The number of frames with a packet that all links have carried.
     pub(super) carried: u64,
 }
 
@@ -111,7 +111,7 @@ impl Merge for Occupancy {
     }
 }
 
-/// The answers to a list of questions. An answer is yes if that of any shard is.
+/// The answers to a list of questions. A merged answer is yes if any shard answers yes.
 #[derive(Default, Serialize, Deserialize)]
 pub struct Answers(pub(super) Vec<bool>);
 

@@ -11,8 +11,8 @@ use crate::{DropReason, Mechanisms};
 
 const LATER: Time = Time::millis(100_000);
 
-/// A congested fabric whose links between routers all pass through `meddle`, which may change each
-/// frame, and gives the exit by which it comes back in. Gives the packets that reached hosts.
+/// Runs a congested fabric whose frames between routers all pass through `meddle`, which may change each frame and
+/// returns the I/O port by which it comes back in. Returns the shard and the number of packets that reached hosts.
 fn meddled(drain: Drain, mut meddle: impl FnMut(usize, &mut Vec<u8>) -> usize) -> (Shard, usize) {
     let tables = tables(|settings| {
         (settings.topology.host_rate, settings.coding.drain) = ("101M".parse().ok(), drain);

@@ -10,15 +10,15 @@ use xorfabric_proto::{Time, nanos};
 use super::merge::Merge;
 use crate::measure::{Distribution, Recorder};
 
-/// The most stalls that one log keeps apart. Memory is used only as the log fills.
+/// The most separate stalls that one log keeps. Memory is used only as the log fills.
 const MOST_STALLS: usize = 1 << 18;
 
-/// What the machine's monotonic clock read at `instant`. All its processes agree on that.
+/// Returns what the machine's monotonic clock read at `instant`. All processes of the machine agree on that time.
 pub fn machine_time(instant: Instant) -> Time {
     instant.saturating_duration_since(machine_start()).into()
 }
 
-/// The opposite.
+/// Returns the instant at which the machine's monotonic clock read `time`. It is the inverse of [`machine_time`].
 pub fn machine_instant(time: Time) -> Instant {
     machine_start() + Duration::from(time)
 }
@@ -33,11 +33,11 @@ pub(super) fn machine_start() -> Instant {
     *START.get_or_init(|| (0..16).filter_map(guess).max().unwrap_or_else(Instant::now))
 }
 
-/// How well a live engine has kept up.
+/// How well a live engine has kept up with the wall clock.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Timing {
-    /// For each frame that it sent, how long after it was due; and for each frame from a host, the
-    /// longest that it can have lain unread. Hellos are left out.
+    /// The distribution of lateness: how long after it was due each frame was sent, and the longest that each frame
+    /// from a host can have lain unread. Hellos are left out.
     pub lateness_ns: Distribution,
     /// For how long the fabric's clock stood still, because the engine was too far behind.
     pub slipped: Time,
@@ -95,10 +95,10 @@ pub struct Stall {
     /// When the first of the overdue packets was due.
     #[serde(with = "nanos")]
     pub start: Time,
-    /// When the last of them was handled.
+    /// When the last of the overdue packets was handled.
     #[serde(with = "nanos")]
     pub end: Time,
-    /// The longest time by which any of them was late.
+    /// The longest time by which any of the overdue packets was late.
     #[serde(with = "nanos")]
     pub delay: Time,
 }

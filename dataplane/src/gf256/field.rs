@@ -11,12 +11,12 @@ pub(super) const fn multiply(mut a: u8, mut b: u8) -> u8 {
     product
 }
 
-/// The inverse of any but 0.
+/// Returns the multiplicative inverse of `a`, which must not be 0.
 pub(super) const fn inverse(a: u8) -> u8 {
     INVERSES[a as usize]
 }
 
-/// The powers of x run through all but 0, and xⁿ times x²⁵⁵⁻ⁿ is 1.
+/// The inverse of each element. The powers of x run through all elements but 0, and xⁿ times x²⁵⁵⁻ⁿ is 1.
 static INVERSES: [u8; 256] = {
     let (mut powers, mut inverses, mut n) = ([1; 256], [0; 256], 1);
     while n < 256 {
@@ -30,8 +30,8 @@ static INVERSES: [u8; 256] = {
     inverses
 };
 
-/// For each factor, its products with every low half of a byte, and with every high half. The product
-/// with a byte is the sum of two of them, and one shuffle looks up a whole vector.
+/// For each factor, its products with every low nibble and with every high nibble. The product with a byte is the sum
+/// of two entries, and one shuffle looks up a whole vector.
 pub(super) static PRODUCTS: [[[u8; 16]; 2]; 256] = {
     let (mut products, mut index) = ([[[0; 16]; 2]; 256], 0);
     while index < 256 * 16 {

@@ -8,7 +8,8 @@ use super::field::multiply;
 
 const LEN: usize = size_of::<__m512i>();
 
-/// Multiplying by a factor is linear in a byte's bits. Byte 7 - i of its matrix picks those that sum to bit i.
+/// The bit matrix of each factor. Multiplying by a factor is linear in a byte's bits: byte 7 - i of the matrix picks
+/// the input bits that sum to output bit i.
 static MATRICES: [i64; 256] = {
     let (mut matrices, mut index) = ([0; 256], 0);
     while index < 256 * 64 {
@@ -33,8 +34,8 @@ pub(super) fn add<const N: usize>(sums: [&mut [u8]; N], factors: [u8; N], source
         matrices[n] = _mm512_set1_epi64(MATRICES[usize::from(factors[n])]);
     }
     let add = |at: usize, mask: __mmask64| {
-        // SAFETY: `mask` picks only bytes that `source` has from `at` on, and each sum is as long.
-        // The others are neither read nor written.
+        // SAFETY: `mask` picks only bytes that `source` has from `at` on, and each sum is as long. All other bytes are
+        // neither read nor written.
         unsafe {
             let chunk = _mm512_maskz_loadu_epi8(mask, source.as_ptr().add(at).cast());
             for n in 0..N {

@@ -5,7 +5,7 @@ use super::field::PRODUCTS;
 #[cfg(target_arch = "x86_64")]
 use super::gfni;
 
-/// A way to run the loop, which this processor is known to have.
+/// An implementation of the codec's loop that this processor is known to support.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Kernel(Kind);
 
@@ -23,7 +23,7 @@ enum Kind {
 }
 
 impl Kernel {
-    /// Those of this processor, the fastest first.
+    /// Returns the kernels that this processor supports, the fastest first.
     #[inline]
     fn all() -> impl Iterator<Item = Self> {
         let kinds = [
@@ -45,20 +45,20 @@ impl Kernel {
         Self::all().next().unwrap_or(Self(Kind::Scalar))
     }
 
-    /// Adds `source` times its factor to the start of each of `sums`, of which none may be shorter.
+    /// Adds `source` times `factors[n]` to the start of each `sums[n]`. No sum may be shorter than `source`.
     #[inline]
     pub(super) fn add<const N: usize>(self, sums: [&mut [u8]; N], factors: [u8; N], source: &[u8]) {
         match self.0 {
-            // SAFETY: `all` has found the feature.
+            // SAFETY: `all` has detected GFNI and AVX-512.
             #[cfg(target_arch = "x86_64")]
             Kind::Gfni => unsafe { gfni::add(sums, factors, source) },
-            // SAFETY: likewise.
+            // SAFETY: `all` has detected AVX2.
             #[cfg(target_arch = "x86_64")]
             Kind::Avx2 => unsafe { x86::avx2(sums, factors, source) },
-            // SAFETY: likewise.
+            // SAFETY: `all` has detected SSSE3.
             #[cfg(target_arch = "x86_64")]
             Kind::Ssse3 => unsafe { x86::ssse3(sums, factors, source) },
-            // SAFETY: likewise.
+            // SAFETY: `all` has detected NEON.
             #[cfg(target_arch = "aarch64")]
             Kind::Neon => unsafe { arm::neon(sums, factors, source) },
             Kind::Scalar => scalar(sums, factors, source),
@@ -75,7 +75,7 @@ fn scalar<const N: usize>(sums: [&mut [u8]; N], factors: [u8; N], source: &[u8])
     }
 }
 
-/// The products of `factor`, repeated to fill a vector.
+/// Returns the two product tables of `factor`, each repeated to fill a vector.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
 fn tables<const LEN: usize>(factor: u8) -> [[u8; LEN]; 2] {
@@ -86,7 +86,7 @@ fn tables<const LEN: usize>(factor: u8) -> [[u8; LEN]; 2] {
     tables
 }
 
-/// The first `count` vectors of each of `sums`.
+/// Returns the first `count` vectors of each of `sums`.
 #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
 #[inline(always)]
 fn chunks<'a, const N: usize, const LEN: usize>(
@@ -114,7 +114,7 @@ macro_rules! kernel {
                 unsafe { std::mem::transmute::<[u8; $len], $vector>(bytes) }
             };
             let bytes = |vector: $vector| {
-                // SAFETY: likewise.
+                // SAFETY: both types have `$len` bytes, and any bytes are a value of either.
                 unsafe { std::mem::transmute::<$vector, [u8; $len]>(vector) }
             };
             let add = |sum: &mut [u8; $len], [low, high]: [$vector; 2], source: $vector| {
@@ -123,7 +123,8 @@ macro_rules! kernel {
                     ($look_up(low, $and(source, half)), $look_up(high, $and($shift(source), half)));
                 *sum = bytes($xor(vector(*sum), $xor(low, high)));
             };
-            // Plain loops, since a closure with the feature is not inlined into an iterator without it.
+            // These are plain loops, since a closure with the target feature is not inlined into an iterator without
+            // it.
             let mut tables = [[vector([0; $len]); 2]; N];
             for n in 0..N {
                 let [low, high] = super::tables(factors[n]);
@@ -149,7 +150,7 @@ macro_rules! kernel {
                     }
                 }
             }
-            // The last vector overlaps what is done, and zeros there add nothing.
+            // The last vector overlaps bytes that are already done. The mask zeroes those, so they add nothing.
             const MASKS: [[u8; $len]; 2] = [[0; $len], [0xff; $len]];
             for n in 0..N {
                 let mask = MASKS.as_flattened()[rest.len()..].first_chunk();
@@ -186,7 +187,8 @@ mod tests {
     fn each_kernel_agrees_with_the_scalar_one_and_that_with_the_field() {
         let (mut below, kernels) = (noise(), Kernel::all().collect::<Vec<_>>());
         println!("{kernels:?}");
-        // Nothing can be installed for it, and QEMU has no AVX-512. This passes by the capture of output.
+        // No package can supply GFNI, and QEMU has no AVX-512. Writing to stderr directly bypasses the test harness's
+        // capture of output.
         #[cfg(target_arch = "x86_64")]
         if !gfni::is_there() {
             let notice =

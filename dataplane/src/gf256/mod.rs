@@ -1,10 +1,10 @@
-//! An erasure code over GF(256), for all that codes more than an XOR.
+//! An erasure code over GF(256), for every mechanism that needs more than an XOR.
 //!
 //! Packets are the columns of a Cauchy matrix, and each row gives one combination of them. Every square
 //! part of such a matrix can be inverted, so any n combinations restore any n packets. Row 0 is the
 //! plain XOR.
 //!
-//! It uses nothing but the standard library, so that `scripts/test` can build it alone for ARM.
+//! This module uses nothing but the standard library, so that `scripts/test` can build it alone for ARM.
 
 mod field;
 #[cfg(target_arch = "x86_64")]
@@ -17,7 +17,7 @@ use self::kernel::Kernel;
 
 /// The most packets that are combined.
 pub(crate) const COLUMNS: usize = 64;
-/// The most combinations of them.
+/// The most combinations that are made of one set of packets.
 pub(crate) const ROWS: usize = 32;
 const CACHE_LINE: usize = 64;
 
@@ -42,22 +42,23 @@ pub fn xor_into(sum: &mut [u8], other: &[u8]) {
 
 /// Combinations of packets, built up one packet at a time. A short packet counts as padded with zeros.
 ///
-/// A sender adds its packets and sends the rows. A receiver adds the packets that came and the
-/// combinations that came. Those rows then hold only the missing packets, which it can [`Self::solve`] for.
+/// A sender adds its packets and sends the rows. A receiver adds the packets and the combinations that arrived. The
+/// rows of those combinations then hold only the missing packets, which [`Self::solve`] finds.
 #[derive(Debug)]
 pub struct Sums {
     kernel: Kernel,
     bytes: Vec<u8>,
-    /// Where the first row starts. A vector that straddles two cache lines takes twice as long to store.
+    /// The offset of the first row, aligned because a vector that straddles two cache lines takes twice as long to
+    /// store.
     start: usize,
-    /// The room of each row, and how much of it any packet has reached.
+    /// The bytes reserved for each row. `len` is how many of them the longest packet has used.
     stride: usize,
     len: usize,
     rows: usize,
 }
 
 impl Sums {
-    /// With no rows yet, for packets of up to `max_len` bytes.
+    /// Returns sums with no rows yet, for packets of up to `max_len` bytes.
     pub fn new(max_len: usize) -> Self {
         Self {
             kernel: Kernel::best(),
@@ -69,7 +70,7 @@ impl Sums {
         }
     }
 
-    /// Starts afresh with so many `rows`, up to `ROWS`. It allocates only for more than it has ever had.
+    /// Clears the sums and sets the number of `rows`, up to `ROWS`. Allocates only for more rows than ever before.
     pub fn reset(&mut self, rows: usize) {
         let used = self.bytes[self.start..].chunks_exact_mut(self.stride).take(self.rows);
         used.for_each(|row| row[..self.len].fill(0));
@@ -78,12 +79,12 @@ impl Sums {
         self.start = self.bytes.as_ptr().addr().wrapping_neg() % CACHE_LINE;
     }
 
-    /// The number of rows.
+    /// Returns the number of rows.
     pub fn rows(&self) -> usize {
         self.rows
     }
 
-    /// One combination, as long as the longest packet.
+    /// Returns the combination in `row`, which is as long as the longest packet.
     pub fn row(&self, row: usize) -> &[u8] {
         &self.bytes[self.start + row * self.stride..][..self.len]
     }
@@ -95,7 +96,7 @@ impl Sums {
         let mut rows =
             self.bytes[self.start..].chunks_exact_mut(self.stride).zip(&FACTORS[..self.rows]);
         while let Some((first, a)) = rows.next() {
-            // Two at once share the work of reading the packet.
+            // Two rows at once share the work of reading the packet.
             match rows.next() {
                 Some((second, b)) => {
                     self.kernel.add([first, second], [a[column], b[column]], packet)
@@ -115,8 +116,8 @@ impl Sums {
         );
     }
 
-    /// Finds how the missing `columns` follow from as many `rows` whose combinations have been added.
-    /// `None` if the two differ in number, or if either has a repetition or is out of range.
+    /// Finds how the missing `columns` follow from as many `rows` whose combinations have been added. Returns `None` if
+    /// the two lists differ in length, or if either has a repetition or is out of range.
     pub fn solve(&self, columns: &[u8], rows: &[u8]) -> Option<Solution<'_>> {
         let count = Some(rows.len()).filter(|&count| count == columns.len() && count <= ROWS)?;
         // Gauss-Jordan elimination, beside a unit matrix that becomes the inverse.
@@ -145,7 +146,7 @@ impl Sums {
     }
 }
 
-/// The missing packets of some [`Sums`].
+/// A solved system of [`Sums`], from which the missing packets can be written.
 pub struct Solution<'a> {
     sums: &'a Sums,
     rows: [u8; ROWS],
@@ -154,12 +155,12 @@ pub struct Solution<'a> {
 }
 
 impl Solution<'_> {
-    /// Writes the one at this `index` among the missing columns. `packet` is as long as a row.
+    /// Writes the missing packet with this `index` among the missing columns. `packet` must be as long as a row.
     pub fn write(&self, index: usize, packet: &mut [u8]) {
         self.write_several(index, [packet]);
     }
 
-    /// Writes those from this `index` on. Two at once share the work of reading the rows.
+    /// Writes `N` missing packets, from this `index` on. Two packets at once share the work of reading the rows.
     pub fn write_several<const N: usize>(&self, index: usize, mut packets: [&mut [u8]; N]) {
         packets.iter_mut().for_each(|packet| packet.fill(0));
         for (at, &row) in self.rows[..self.count].iter().enumerate() {
@@ -174,7 +175,7 @@ impl Solution<'_> {
 mod tests {
     use super::*;
 
-    /// Numbers below a limit, the same in every run.
+    /// Returns a generator of pseudo-random numbers below a limit. They are the same in every run.
     pub(super) fn noise() -> impl FnMut(usize) -> usize {
         let mut state = 1u64;
         move |limit| {

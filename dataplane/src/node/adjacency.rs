@@ -1,8 +1,8 @@
-//! What a router that was started by itself makes of the one at the other end of a link.
+//! The adjacency check: how a router that runs as its own process verifies the router at the other end of a link.
 //!
-//! Each hello has its sender's card. Until that is the right router with the same tables, a pause and a tagged frame of the
-//! fabric's full length have come from it, and it has heard of this router's present life, the link is *closed*: the
-//! port takes nothing from it, and counts as deaf.
+//! Each hello carries its sender's `RouterIdentity`. The link is *closed* until the peer is the right router with the
+//! same tables, a pause frame and a tagged frame of the fabric's full length have come from it, and it has heard of
+//! this router's current incarnation. A port takes no packets from a closed link, and counts the peer as silent.
 
 use std::fmt;
 
@@ -18,22 +18,22 @@ use xorfabric_proto::{Lane, RouterId};
 use super::Env;
 use crate::pool::Frame;
 
-/// A trial counts as lost for good once so many hellos have come without it.
+/// A trial frame counts as lost for good once this many hellos have arrived without it.
 const MOST_TRIES: u8 = 5;
-/// Even a busy link gets a hello after so many intervals, in case its cable has been moved.
+/// Even a busy link gets a hello after this many hello intervals, in case its cable has been moved.
 const CARD_EVERY: u32 = 50;
 
 /// Why a link stays closed, though hellos come over it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Mismatch {
-    /// This other router is at its far end.
+    /// The link leads to this router, which is not the expected one.
     Cable(RouterId),
-    /// The far end has other tables.
+    /// The router at the far end has different tables.
     Settings,
     /// Pause frames do not arrive.
     Pauses,
-    /// Frames with a payload of so many bytes do not.
+    /// Frames with a payload of this many bytes do not arrive.
     LongFrames(usize),
     /// Frames arrive without their priority tags.
     Tags,
@@ -65,22 +65,22 @@ impl fmt::Display for Mismatch {
 }
 
 pub(super) struct Adjacency {
-    /// It has the life of the peer, and the verdict on that.
+    /// This router's identity. It also holds the peer's incarnation, and whether this router accepts that peer.
     own: RouterIdentity,
     expected: RouterId,
     pauses: Option<PauseEncoding>,
     mtu: usize,
-    /// Whether the router has all its orders, and so may open links.
+    /// Whether the router has received its whole configuration, and so may open links.
     pub(super) is_invited: bool,
     is_open: bool,
     pub(super) mismatch: Option<Mismatch>,
 
     has_pause: bool,
-    /// Whether the last long frame had its tag, once one has come.
+    /// Whether the last long trial frame kept its priority tag, or `None` until one has arrived.
     has_tags: Option<bool>,
     tries: u8,
     is_accepted: bool,
-    /// The trials that have gone before the next hello.
+    /// The number of trial frames already sent ahead of the next hello.
     trials_sent: u8,
     ticks: u32,
 }
@@ -109,13 +109,13 @@ impl Adjacency {
         self.is_open
     }
 
-    /// Ends an interval of hellos, and gives whether one is due in any case.
+    /// Ends a hello interval, and returns whether a hello is due even on a busy link.
     pub(super) fn tick(&mut self) -> bool {
         self.ticks = (self.ticks + 1) % CARD_EVERY;
         self.ticks == 0
     }
 
-    /// The next trial, if one must go before the hello that is owed. The pause is for no lane.
+    /// Returns the next trial frame, if one must precede the pending hello. The trial pause frame pauses no lane.
     pub(super) fn trial(&mut self, env: &mut Env, source: Mac) -> Option<Frame> {
         let count = if self.is_accepted { 0 } else { 1 + u8::from(self.pauses.is_some()) };
         (self.trials_sent < count).then_some(())?;
@@ -133,13 +133,13 @@ impl Adjacency {
         Some(frame)
     }
 
-    /// That of a hello which is about to be sent.
+    /// Returns the identity for a hello that is about to be sent, and restarts the count of trial frames.
     pub(super) fn identity(&mut self) -> RouterIdentity {
         self.trials_sent = 0;
         self.own
     }
 
-    /// Notes a control frame that is no hello. Gives whether the port has no further use for it.
+    /// Notes a control frame other than a hello. Returns whether the port has no further use for the frame.
     pub(super) fn absorbs(&mut self, frame: &[u8]) -> bool {
         if Pause::of_frame(frame).is_some() {
             self.has_pause = true;
@@ -152,7 +152,7 @@ impl Adjacency {
         trial.is_some() || !self.is_open
     }
 
-    /// Takes the card of a hello. Gives whether it is from a life of the peer that has not been heard of.
+    /// Checks the identity in a hello. Returns whether it shows a new incarnation of the peer.
     pub(super) fn on_identity(&mut self, identity: Option<RouterIdentity>) -> bool {
         let wrong = match identity {
             _ if !self.is_invited => return false,

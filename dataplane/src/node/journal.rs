@@ -1,7 +1,7 @@
-//! Notes on what nodes do with chosen packets. A reader joins them into each packet's story.
+//! The packet journal: notes on what nodes do with chosen packets. A reader joins them into each packet's trace.
 //!
-//! No packet is marked for this. Every node tells from a packet's own bytes whether it is chosen, so that holds
-//! across sockets and threads, and through coding.
+//! No packet is marked for tracing. Every node decides from a packet's own bytes whether it is chosen, so the choice
+//! holds across sockets and threads, and through coding.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use super::{Env, FlowControl, Port};
 use crate::counters::DropReason;
 use crate::pool::{Frame, FrameRef, Queue};
 
-/// The bytes at the start of a packet's payload that tell it from other packets.
+/// The number of bytes at the start of a packet's payload that are hashed to tell it from other packets.
 const TELLING_BYTES: usize = 64;
 
 /// Returns the key of a packet that is to be followed. No other packet may have that key.
@@ -30,7 +30,7 @@ pub(crate) type KeyOf = Arc<dyn Fn(&Original) -> Option<u64> + Send + Sync>;
 pub enum Pick {
     /// The packets that match a filter.
     Matching(Filter),
-    /// The packets to which a function gives a key. It cannot be sent to another process.
+    /// The packets for which a function returns a key. This variant cannot be sent to another process.
     #[serde(skip)]
     By(KeyOf),
 }
@@ -38,15 +38,15 @@ pub enum Pick {
 /// A packet matches a filter if it has all the properties that are given.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Filter {
-    /// The source.
+    /// The packet's source node.
     pub from: Option<NodeId>,
-    /// The destination.
+    /// The packet's destination node.
     pub to: Option<NodeId>,
     /// The IP protocols, of which the packet must have one.
     pub protocols: Vec<u8>,
-    /// The source or destination port.
+    /// A UDP or TCP port, which must be the packet's source or destination port.
     pub port: Option<u16>,
-    /// The class.
+    /// The packet's traffic class.
     pub class: Option<u8>,
 }
 
@@ -57,7 +57,7 @@ impl Pick {
             Self::By(key_of) => return key_of(packet),
         };
         let [from, to] = packet.addresses.map(address::node_at);
-        // A packet with other addresses is what a host says to its own link.
+        // A packet with any other addresses is link-local traffic between a host and its adapter.
         let is_routed = from.is_some()
             && ip::is_one_host(packet.addresses[1])
             && !ip::is_link_local(packet.addresses[1]);
@@ -79,29 +79,29 @@ impl Pick {
 /// One thing that a node did with a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Note {
-    /// The packet's, or that of the group whose coded frame it was.
+    /// The key of the packet, or of the coding group if the note is about a coded frame.
     pub key: u64,
-    /// Whether it is the latter.
+    /// Whether `key` identifies a coding group rather than a packet.
     pub is_of_group: bool,
-    /// On the fabric's clock, from the start of the traffic.
+    /// The time of the event on the fabric's clock, counted from the start of the traffic.
     #[serde(with = "xorfabric_proto::nanos")]
     pub at: Time,
-    /// Where.
+    /// The node at which the event happened.
     pub node: NodeId,
-    /// What.
+    /// What happened to the packet.
     pub event: Event,
 }
 
 /// An egress port and lane at one moment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct EgressState {
-    /// The node at the other end.
+    /// The node at the other end of the link.
     pub to: NodeId,
-    /// The lane.
+    /// The egress lane.
     pub lane: Lane,
-    /// Whether it is paused, or out of credit.
+    /// Whether the lane is paused or out of credit.
     pub is_paused: bool,
-    /// For how long it has been in all.
+    /// The total time for which the lane has been paused or out of credit.
     #[serde(with = "xorfabric_proto::nanos")]
     pub paused_time: Time,
 }
@@ -109,52 +109,52 @@ pub struct EgressState {
 /// What can happen to a packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Event {
-    /// Its adapter has taken it from its host.
+    /// The source's adapter has taken the packet from its host.
     Entered {
-        /// The node that it is for, if any.
+        /// The packet's destination node, if its address belongs to one.
         to: Option<NodeId>,
-        /// Its IP protocol.
+        /// The packet's IP protocol number.
         protocol: u8,
-        /// Those of UDP or TCP.
+        /// The source and destination ports, if the packet is UDP or TCP.
         ports: Option<[u16; 2]>,
-        /// Its IP bytes.
+        /// The length of the IP packet, in bytes.
         len: u16,
     },
-    /// Its adapter had no room for it.
+    /// The source's adapter had no room for the packet.
     Refused,
-    /// A router has chosen its way, and it waits.
+    /// A router has chosen the packet's egress port and lane, and has queued it there.
     Queued {
-        /// For this.
+        /// The egress port and lane that the packet waits for.
         way: EgressState,
-        /// For how long it has been in the router already: in a decoder, or in another queue.
+        /// The time that the packet has already spent in this router, in a decoder or in another queue.
         held: Time,
-        /// The bytes that wait before it on its lane.
+        /// The bytes that are queued ahead of the packet on its lane.
         ahead: u32,
     },
-    /// It has been taken out of its queue, to be routed again.
+    /// The packet has been taken out of its queue, to be routed again.
     Withdrawn(EgressState),
-    /// It has started on a link, in a frame of so many bytes.
+    /// The packet has started on a link. The number is the length of its frame, in bytes.
     Left(EgressState, u16),
-    /// It has left as part of the group with this key, and of so many packets.
+    /// The packet has left as part of a coding group. The fields are the group's key and its number of packets.
     Grouped(u64, u8),
-    /// It has come to the last adapter.
+    /// The packet has reached the destination's adapter.
     Arrived,
-    /// That adapter has all packets before it, or has stopped waiting for them.
+    /// The destination's adapter has received all earlier packets, or has stopped waiting for them.
     PutInOrder,
-    /// Its destination has it.
+    /// The packet has been delivered to its destination.
     Delivered,
-    /// It goes no further, unless it is restored.
+    /// The packet has been dropped. It goes no further unless it is restored.
     Dropped(DropReason),
 }
 
 pub(crate) struct Journal {
     pick: Pick,
     encapsulation: Encapsulation,
-    /// Where a packet keeps its slot from one adapter to the other: whether that in each was chosen. Routers then
-    /// need not read the others.
+    /// For each pool slot, whether its packet is chosen, so that routers need not parse the other packets. `None`
+    /// unless packets keep their slots from one adapter to the other.
     chosen: Option<Vec<bool>>,
     notes: Vec<Note>,
-    /// Those from here on lack their node.
+    /// The index of the first note whose node has not been filled in yet.
     signed: usize,
 }
 
@@ -171,7 +171,7 @@ impl EgressState {
 }
 
 impl Journal {
-    /// Frames may `cross_sockets` between two nodes.
+    /// Creates a journal. `cross_sockets` says whether frames may pass through a socket between two nodes.
     pub(crate) fn new(pick: Pick, common: &Common, cross_sockets: bool) -> Self {
         let keeps_slots = !cross_sockets && common.coding.is_none() && common.repair.is_none();
         let chosen = keeps_slots.then(Vec::new);
@@ -184,7 +184,7 @@ impl Journal {
         }
     }
 
-    /// Says which node has written the latest notes, on a clock whose traffic started at `origin`.
+    /// Attributes the latest notes to `node`, and makes their times relative to `origin`, the start of the traffic.
     #[inline]
     pub(crate) fn sign(&mut self, node: NodeId, origin: Time) {
         for note in &mut self.notes[self.signed..] {
@@ -203,7 +203,7 @@ impl Journal {
         std::mem::replace(&mut self.notes, room)
     }
 
-    /// The key of the packet in a `frame` if that is chosen, or of its group if it is a coded one.
+    /// Returns the key of the chosen packet in `frame`, or of the group of a coded frame. The flag is true for a group.
     fn key(&self, frame: &[u8]) -> Option<(u64, bool)> {
         let header = Header::parse(frame)?;
         if header.lane.is_none() {
@@ -247,7 +247,7 @@ impl Journal {
     }
 }
 
-/// Each costs one test while there is no journal.
+/// Each of these methods costs only one test while there is no journal.
 impl Env {
     #[inline(always)]
     pub(super) fn note(&mut self, frame: &Frame, event: impl FnOnce(FrameRef) -> Event) {
@@ -273,7 +273,7 @@ impl Env {
         }
     }
 
-    /// Like [`Self::note`], at the source of a packet, whose slot may have held another.
+    /// Like [`Self::note`], but for use at a packet's source, where its pool slot may have held another packet before.
     #[inline(always)]
     pub(super) fn note_new(&mut self, frame: &Frame, event: impl FnOnce(FrameRef) -> Event) {
         if let Some(journal) = &mut self.journal {
@@ -291,7 +291,7 @@ impl Env {
         }
     }
 
-    /// Notes that `frames` are made a group by `encode`, which gives its coded frame among other things.
+    /// Calls `encode` on `frames`, and notes that they left as one group. `encode` returns the coded frame first.
     #[inline(always)]
     pub(super) fn note_group<F: AsRef<[Frame]>, R>(
         &mut self,
@@ -323,7 +323,7 @@ fn out_of_line(work: impl FnOnce()) {
 }
 
 impl Event {
-    /// For an untagged `frame` from a host.
+    /// Returns the `Entered` event for an untagged `frame` from a host.
     pub(super) fn entered(frame: FrameRef) -> Self {
         let original = Original::parse(&frame.bytes[UNTAGGED_LEN..], Encapsulation::default());
         let (protocol, ports) =
@@ -332,7 +332,7 @@ impl Event {
         Self::Entered { to, protocol, ports, len: (frame.bytes.len() - UNTAGGED_LEN) as u16 }
     }
 
-    /// For a `frame` that joins so many bytes `ahead`.
+    /// Returns the `Queued` event for a `frame` that joins a queue of `ahead` bytes.
     pub(super) fn queued(
         now: Time,
         frame: FrameRef,

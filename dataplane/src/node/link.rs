@@ -13,45 +13,45 @@ use super::{Departure, Env};
 use crate::counters::DropReason;
 use crate::pool::{Frame, Queue};
 
-/// The link's own clock counts in these fractions of a nanosecond, so that no rounding adds up.
+/// The fractional bits of the link's clock, which counts fractions of a nanosecond so that no rounding adds up.
 const FRACTION_BITS: u32 = 32;
 
-/// What a frame is to a link.
+/// The kind of a frame, which decides how a link counts it and whether the link may lose it.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum FrameKind {
-    /// It carries a packet, plain or coded.
+    /// A frame that carries a packet, plain or coded.
     Packet,
-    /// It tests a decoding path or a span, and so is lost as a packet would be.
+    /// A frame that tests a decoding path or a span, and so is lost as a packet would be.
     Probe,
-    /// It is for the next node only.
+    /// A control frame, which is for the next node only.
     Control,
-    /// The same, but a hello. Its losses are drawn apart, so that hellos do not decide which pauses are lost.
+    /// A hello. Its losses are drawn from a separate random stream, so hellos do not affect which pauses are lost.
     Hello,
 }
 
 pub(crate) struct Link {
     port: PortId,
     settings: table::Link,
-    /// The most frames that it takes at once. Only a link with no rate, loss or jitter takes several.
+    /// The most frames that the link takes at once. Only a link with no rate, loss or jitter takes several.
     pub(super) burst: usize,
     per_byte: u64,
     per_frame: u64,
-    /// When the last frame's last bit leaves.
+    /// When the last frame's last bit leaves, in nanoseconds with `FRACTION_BITS` fractional bits.
     busy_until: u128,
     last_arrival: Time,
     /// When the last frame with a packet reaches the other end.
     pub(crate) last_packet_arrival: Time,
-    /// What all its frames have taken on the wire.
+    /// The wire bytes of all frames sent so far.
     wire_bytes: u64,
-    /// The time and the bytes of those that it sent at earlier rates.
+    /// The transmission time and the wire bytes of the frames that were sent before the last `retune`.
     sent_before: (Time, u64),
     rng: Rng,
     hello_rng: Rng,
-    /// Frames with a packet.
+    /// The number of frames sent that carried a packet.
     pub(crate) packets: u64,
-    /// The sum of their lengths.
+    /// The total bytes of the frames that carried a packet.
     pub(crate) bytes: u64,
-    /// All other frames.
+    /// The number of frames sent that carried no packet.
     pub(crate) control_frames: u64,
 }
 
@@ -78,7 +78,7 @@ impl Link {
         link
     }
 
-    /// Changes what the link is like, from the next frame on.
+    /// Changes the link's settings, from the next frame on.
     pub(super) fn retune(&mut self, settings: table::Link, burst: usize) {
         let (time, bytes) = self.sent_before;
         self.sent_before = (time + self.time_for(self.wire_bytes - bytes), self.wire_bytes);
@@ -89,13 +89,13 @@ impl Link {
         };
     }
 
-    /// The time that so many `bytes` take, if the link is paced.
+    /// Returns the time that `bytes` take on the wire, or zero if the link is not paced.
     #[inline]
     pub(super) fn time_for(&self, bytes: u64) -> Time {
         Time::nanos(((u128::from(bytes) * u128::from(self.per_byte)) >> FRACTION_BITS) as u64)
     }
 
-    /// When the next frame can start.
+    /// Returns when the next frame can start.
     #[inline]
     pub(crate) fn free_at(&self) -> Time {
         Time::nanos((self.busy_until >> FRACTION_BITS) as u64)
@@ -110,7 +110,7 @@ impl Link {
         self.settings.mtu
     }
 
-    /// For how long it has been sending up to `now`, if it is paced.
+    /// Returns the total time that the link has spent sending up to `now`, or `None` if it is not paced.
     pub(crate) fn busy_time(&self, now: Time) -> Option<Time> {
         // A link that is down is held, not busy.
         let ahead =
@@ -120,13 +120,13 @@ impl Link {
         })
     }
 
-    /// Its state for INT, if it is paced.
+    /// Returns the link's state for INT, or `None` if it is not paced.
     pub(super) fn meter(&self, now: Time) -> Option<Meter> {
         let rate = Some(self.settings.rate).filter(|&rate| rate != Rate::UNLIMITED)?;
         Some(Meter::new(rate, rate.bytes_in(now).get(), self.wire_bytes))
     }
 
-    /// Keeps the link busy until a time, whatever it was told before.
+    /// Keeps the link busy up to `until`, replacing any earlier busy time.
     pub(super) fn hold(&mut self, until: Time) {
         self.busy_until = u128::from(until.as_nanos()) << FRACTION_BITS;
     }
@@ -173,7 +173,7 @@ impl Link {
         if jitter > Time::ZERO {
             arrives += Time::nanos(rng.below(jitter.as_nanos() + 1));
         }
-        // A frame waits for the one before it, if that drew more or the delay was longer then.
+        // Frames never overtake, even if the previous one drew more jitter or left when the delay was longer.
         arrives = arrives.max(self.last_arrival);
         self.last_arrival = arrives;
         if cargo == FrameKind::Packet {
@@ -188,7 +188,7 @@ mod tests {
 
     use super::*;
 
-    /// When each of 1000 frames of 60 bytes arrives, if they are sent back to back.
+    /// Returns the arrival times, in nanoseconds, of 1000 frames of 60 bytes that are sent back to back.
     fn arrivals(settings: table::Link, cargo: FrameKind) -> Vec<u64> {
         let mut env = Env::for_tests();
         let mut link = Link::new(PortId::new(0), settings, 1, Rng::new(1, "link", 0));

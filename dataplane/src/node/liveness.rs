@@ -1,40 +1,41 @@
-//! Whether a link works: its carrier, and the hellos that find it when it has fallen silent.
+//! Link failure detection, by carrier and by hellos that find a link that has fallen silent.
 //!
-//! Intervals are counted on the fabric's clock, and a late engine ends only one for all that it has missed.
+//! Hello intervals are counted on the fabric's clock. An engine that runs late ends only one interval, however
+//! many it has missed.
 
 use xorfabric_proto::Time;
 use xorfabric_proto::faults::{Condition, Health};
 use xorfabric_proto::table::Hellos;
 use xorfabric_proto::wire::hello::Hello;
 
-/// A peer that is silent for this many intervals is asked. Its frames may be lost by chance.
+/// A peer that is silent for this many hello intervals is asked for a reply. Its frames may be lost by chance.
 const ASK_AFTER: u32 = 2;
 
 pub(crate) struct Liveness {
     health: Health,
-    /// What the link really is. The node itself goes only by its carrier.
+    /// The link's true condition. The node itself sees only whether there is a carrier.
     condition: Condition,
-    /// `None` without hellos.
+    /// The hello settings, or `None` if hellos are off.
     hellos: Option<Hellos>,
-    /// The length of this link's intervals, and when the present one ends.
+    /// The length of this link's hello interval. `tick_at` is when the current interval ends.
     interval: Time,
     tick_at: Time,
-    /// Whether the link may lose hellos and resumes at any time.
+    /// Whether the link may lose control frames, such as hellos and PFC resumes, at any time.
     loses_control: bool,
-    /// The intervals without a pause for which it is still watched after a black hole has ended.
+    /// For how many more intervals without a pause the link is still watched after a black hole has ended.
     aftercare: u8,
-    /// The intervals that fit in the link's round trip. A slow or long link may miss that many more.
+    /// The number of hello intervals in the link's RTT. A slow or long link may miss that many more hellos.
     slack: u32,
-    /// Whether any frame has come in this interval, and for how many before it none has.
+    /// Whether any frame has arrived in this interval. `misses` counts the silent intervals before it.
     pub(super) has_heard: bool,
     misses: u32,
     peer_is_deaf: bool,
-    /// The intervals since it was last up.
+    /// The number of hello intervals since the link was last up.
     doubts: u32,
-    /// The count of the link's frames at the last tick, and the hellos since.
+    /// The link's count of sent frames at the last tick, plus the hellos sent since.
     sent: u64,
     owes_hello: bool,
-    /// Only a tick raises a question, so hellos never answer each other without end.
+    /// Whether the next hello asks for a reply. Only `tick` and a new `doubt` set this, so replies cannot loop.
     has_question: bool,
     was_paused: bool,
 }
@@ -76,13 +77,13 @@ impl Liveness {
         self.owes_hello
     }
 
-    /// Returns when the present interval ends.
+    /// Returns when the current hello interval ends.
     #[inline(always)]
     pub(super) fn tick_at(&self) -> Time {
         self.tick_at
     }
 
-    /// Starts or stops the intervals, by whether there is anything to find out. Call it after any change.
+    /// Starts or stops the hello timer, according to whether there is anything to detect. Call it after any change.
     pub(super) fn schedule(&mut self, now: Time) {
         let Some(hellos) = self.hellos else { return };
         let is_unsettled = match self.condition {
@@ -92,13 +93,14 @@ impl Liveness {
         if hellos.is_on_demand && !is_unsettled {
             self.tick_at = Time::NEVER;
         } else if self.tick_at == Time::NEVER {
-            // It goes on as if it had exchanged hellos since time zero.
+            // Continue as if the link had exchanged hellos since time zero.
             self.tick_at = self.interval * (now.as_nanos() / self.interval.as_nanos() + 1);
             self.has_heard |= self.health == Health::Up;
         }
     }
 
-    /// Follows a link with this `round_trip`, which `loses_control` frames or not.
+    /// Adapts the hello interval to a link whose RTT is `round_trip`. `loses_control` says whether the link may
+    /// lose control frames.
     pub(super) fn set_link(&mut self, round_trip: Time, loses_control: bool) {
         self.loses_control = loses_control;
         self.interval = match self.hellos {
@@ -116,8 +118,8 @@ impl Liveness {
         self.hellos.is_some_and(|hellos| self.misses >= u32::from(hellos.misses) + self.slack)
     }
 
-    /// A link that has lost its carrier, or that is `known` to have failed, is given up at once. With
-    /// hellos, it is used again only when both ends have heard each other.
+    /// Sets the link's true condition. A link that has lost its carrier, or whose failure `is_known`, is declared down
+    /// at once. With hellos, it is used again only when both ends have heard each other.
     pub(super) fn set_condition(&mut self, condition: Condition, is_known: bool) {
         let before = std::mem::replace(&mut self.condition, condition);
         if before == Condition::Blackhole {
@@ -133,8 +135,8 @@ impl Liveness {
         }
     }
 
-    /// Ends an interval, by which the link has `sent` so many frames of any kind. It may be busy with one,
-    /// and a lane may be paused.
+    /// Ends a hello interval. `sent` is the link's total count of frames of any kind, `is_busy` says whether it is
+    /// sending one now, and `is_paused` whether any lane is paused.
     pub(super) fn tick(&mut self, now: Time, sent: u64, is_busy: bool, is_paused: bool) {
         self.tick_at = now + self.interval;
         self.aftercare = self.aftercare.saturating_sub(u8::from(!is_paused));
@@ -164,7 +166,7 @@ impl Liveness {
         }
     }
 
-    /// Counts the peer as silent until it is heard again, and asks it at once.
+    /// Counts the peer as silent until it is heard again, and asks it for a reply at once.
     pub(super) fn doubt(&mut self) {
         if self.hellos.is_some() && self.condition != Condition::Down {
             let is_news = !self.is_deaf();
@@ -175,12 +177,12 @@ impl Liveness {
         }
     }
 
-    /// Sends a hello, whatever else the link carries.
+    /// Schedules a hello, even if the link carries other traffic.
     pub(super) fn speak(&mut self) {
         self.owes_hello |= self.condition != Condition::Down;
     }
 
-    /// The hello that is owed.
+    /// Returns the pending hello, and counts it as sent.
     pub(super) fn take_hello(&mut self) -> Hello {
         (self.owes_hello, self.sent) = (false, self.sent + 1);
         Hello {
@@ -212,7 +214,7 @@ impl Liveness {
 mod tests {
     use super::*;
 
-    /// Two ends of a link, and the frames that each has sent.
+    /// The two ends of a link, each with the number of frames that it has sent.
     struct Ends([(Liveness, u64); 2]);
 
     impl Ends {
@@ -229,7 +231,7 @@ mod tests {
             }))
         }
 
-        /// Runs for so many intervals, in which what each end sends `passes` or not.
+        /// Runs for `intervals` hello intervals, and returns each end's health. `passes` says whose frames arrive.
         fn run(&mut self, intervals: usize, passes: [bool; 2]) -> [Health; 2] {
             for _ in 0..intervals {
                 self.0.iter_mut().for_each(|(end, sent)| end.tick(Time::ZERO, *sent, false, false));

@@ -1,4 +1,4 @@
-//! The registered mechanisms that run in nodes, and making those that a fabric's tables name.
+//! The registry of mechanisms that run in nodes. It builds the ones that a fabric's tables name.
 
 use xorfabric_proto::congestion::{Path, Signal};
 use xorfabric_proto::mechanism::{Catalog, Chosen, Config, Description, Factory, Keys};
@@ -12,7 +12,7 @@ use super::switch::{PortInfo, QueuePolicy};
 use super::transport::{AdapterInfo, AnyTransport, GoBackN, Transport};
 use crate::congestion::{self, CongestionControl, Controller};
 
-/// The congestion controls, transports and queue policies that a scenario can choose. The default has the built-in ones.
+/// The congestion controls, transports and queue policies that a scenario can choose. The default has the built-ins.
 #[derive(Clone, Debug)]
 pub struct Mechanisms {
     congestion: Catalog<Factory<Path, Controller>>,

@@ -50,25 +50,25 @@ use xorfabric_proto::{Lane, PortId, Time};
 use crate::counters::{Counters, DropReason};
 use crate::pool::{Batch, Frame, Pool};
 
-/// Sorts IP packets for the counts that are kept for each traffic. Labels are small numbers.
+/// A function that returns the label of an IP packet's traffic, for the per-traffic counts. Labels are small numbers.
 pub type Label = fn(&[u8]) -> Option<usize>;
 
 /// How an engine drives a node.
 ///
-/// It sets [`Env::now`], which never goes back, and hands over every frame that has arrived by
-/// then. Whenever the time reaches [`Self::deadline`], it calls [`Self::poll`]. After either call
-/// it takes [`Env::departures`] and asks for the deadline again.
+/// The engine sets [`Env::now`], which never goes back, and hands over every frame that has arrived by then. Whenever
+/// the time reaches [`Self::deadline`], the engine calls [`Self::poll`]. After either call it takes [`Env::departures`]
+/// and asks for the deadline again.
 #[enum_dispatch]
 pub(crate) trait Logic {
-    /// Takes frames that have arrived in full. They may hold any bytes.
+    /// Handles frames that have arrived in full at `port`. The frames may hold any bytes.
     fn on_frames(&mut self, env: &mut Env, port: PortId, frames: Batch);
 
-    /// Does all that is due, which moves the deadline past the present.
+    /// Does all work that is due, which moves the deadline past the current time.
     fn poll(&mut self, env: &mut Env);
 
     fn deadline(&self) -> Time;
 
-    /// The ports with links, in the order of the node's table.
+    /// Returns the ports that have links, in the order of the node's table.
     fn ports(&self) -> &[Port];
 }
 
@@ -81,7 +81,7 @@ pub(crate) enum Node {
 }
 
 impl Node {
-    /// Does something to a port of a fabric that may change its link's health, and acts on that.
+    /// Applies `change` to a fabric port, and reacts if the link's health has changed.
     pub(crate) fn change_port(
         &mut self,
         env: &mut Env,
@@ -108,7 +108,7 @@ impl Node {
         }
     }
 
-    /// Gives a port of a fabric a link of another rate, delay, jitter or loss.
+    /// Changes the rate, delay, jitter or loss of the link at a fabric port.
     pub(crate) fn retune(
         &mut self,
         env: &mut Env,
@@ -129,7 +129,8 @@ fn tag_packet(frame: &mut [u8], lane: Lane) {
     ethernet::emit_tagged(frame, lane, ip::ether_type(&frame[ethernet::TAGGED_LEN..]));
 }
 
-/// Has `remove` take a shim out of a host's packet in a tagged frame without padding, and gives its length.
+/// Uses `remove` to strip a shim from a host's packet in a tagged frame without padding. Returns the packet's
+/// new length in bytes.
 fn remove_shim(pool: &mut Pool, frame: &Frame, remove: fn(&mut [u8]) -> usize) -> usize {
     let bytes = pool.bytes_mut(frame);
     let (moved, len) = (remove(&mut bytes[ethernet::TAGGED_LEN..]), bytes.len());
@@ -140,12 +141,12 @@ fn remove_shim(pool: &mut Pool, frame: &Frame, remove: fn(&mut [u8]) -> usize) -
 /// Frames on their way out of a node.
 pub(crate) struct Departure {
     pub(crate) port: PortId,
-    /// When their last bit reaches the other end.
+    /// When the last bit of the frames reaches the other end of the link.
     pub(crate) arrives: Time,
     pub(crate) frames: Batch,
 }
 
-/// What an engine lends its nodes.
+/// The state that an engine shares with its nodes: the time, the frame pool, departures and counters.
 pub(crate) struct Env {
     pub(crate) now: Time,
     /// When the traffic started.
@@ -153,25 +154,26 @@ pub(crate) struct Env {
     pub(crate) pool: Pool,
     pub(crate) departures: Vec<Departure>,
     pub(crate) counters: Counters,
-    /// The time that distributions cover.
+    /// The measurement window, which is the time that distributions cover.
     pub(crate) window: Range<Time>,
     pub(crate) collector: Collector,
     pub(crate) label: Label,
-    /// Refused packets, by label.
+    /// The number of packets that adapters have refused, by label.
     pub(crate) refused: Vec<u64>,
     /// When the health of a link first changed, since the engine last looked.
     pub(crate) link_changed_at: Time,
-    /// Work that no frame stands for: flows, and segments whose repair packets have yet to be made.
+    /// The number of pending tasks that hold no frame: flows, and segments whose repair packets have yet to be made.
     pub(crate) unfinished: usize,
     /// The counts of the flows' packets, by label.
     pub(crate) flow_counts: Vec<FlowCounts>,
-    /// The labels of the traffics whose workloads react to flows, and the events that those have yet to be sent.
+    /// The labels of the traffics whose workloads react to flows. `flow_events` has the events not yet sent to them.
     pub(crate) workload_labels: Vec<u16>,
     pub(crate) flow_events: Vec<FlowEvent>,
-    /// When the first news or flow event arose that the engine has yet to pass on. A simulation stops there.
+    /// When the first link-state change or flow event arose that the engine has yet to pass on. A simulation
+    /// stops at that time.
     pub(crate) interrupt_at: Time,
     pub(crate) journal: Option<Box<Journal>>,
-    /// Under age-based arbitration, when the packet in each slot of the pool had the age zero.
+    /// For age-based arbitration: the time at which the packet in each pool slot had age zero.
     pub(crate) origins: Vec<Time>,
 }
 
@@ -218,7 +220,7 @@ impl Env {
         self.pool.free(frame);
     }
 
-    /// A frame of `len` zeros for a node's own message.
+    /// Allocates a frame of `len` zero bytes for a node's own message. Counts a drop if the pool has none.
     pub(crate) fn blank_frame(&mut self, len: usize) -> Option<Frame> {
         let frame = self.pool.alloc(len);
         match &frame {
@@ -228,7 +230,7 @@ impl Env {
         frame
     }
 
-    /// A frame from `source` for the next node only, whose payload of at least `len` bytes `emit` writes.
+    /// Returns a frame from `source` for the next node only. `emit` writes its payload, which has at least `len` bytes.
     fn link_message(
         &mut self,
         source: Mac,

@@ -5,10 +5,10 @@ use xorfabric_proto::{Rate, Time};
 /// The schedule of one paced sender. Its rate may change at any time.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Pacer {
-    /// When the last frame was due, in whole nanoseconds and the fraction that is left.
+    /// When the last frame was due, in whole nanoseconds. `fraction` has the rest of a nanosecond.
     due: Time,
     fraction: f64,
-    /// The bytes that it took on the wire.
+    /// The wire bytes of the last frame.
     bytes: u64,
 }
 
@@ -23,7 +23,7 @@ impl Pacer {
         self.due + Time::nanos(self.gap(rate) as u64)
     }
 
-    /// Notes that a frame of so many `bytes` on the wire starts `now`.
+    /// Notes that a frame of `bytes` wire bytes starts `now`.
     ///
     /// A frame that is late by at most `slack` has only waited for another on its link, and keeps its
     /// place in the schedule. After a longer silence, the schedule starts again.

@@ -1,5 +1,4 @@
-//! What routers and adapters have in common at a link: its health, flow control, the turn of lanes,
-//! and pacing.
+//! What routers and adapters have in common at a link: link health, flow control, lane scheduling and pacing.
 
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::faults::{Condition, Health};
@@ -26,15 +25,15 @@ use crate::pool::{Batch, Frame, Queue};
 /// The counts of one priority at a port.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct LaneStats {
-    /// Its 802.1Q priority.
+    /// The lane's 802.1Q priority.
     pub priority: u8,
-    /// Frames with a packet that left on it.
+    /// The number of frames with a packet that left on this priority.
     pub packets: u64,
-    /// Their bytes, from the Ethernet header on.
+    /// The bytes of the frames counted in `packets`, from the Ethernet header on.
     pub bytes: u64,
-    /// Frames that told this port to pause it, whether it is lossless or not.
+    /// The number of PFC frames that told this port to pause the priority, whether it is lossless or not.
     pub pauses_received: u64,
-    /// Frames by which this port told its peer to.
+    /// The number of PFC frames by which this port told its peer to pause the priority.
     pub pauses_sent: u64,
 }
 
@@ -46,22 +45,22 @@ pub(crate) struct Port {
     pub(crate) peer: (NodeId, PortId),
     /// The lanes with frames waiting.
     backlog: LaneSet,
-    /// All lanes, or none while the link has failed or the port `is_held`.
+    /// The lanes that may send: all of them, or none while the link has failed or the port `is_held`.
     open: LaneSet,
     is_held: bool,
     /// Whether flow control counts each frame.
     counts_frames: bool,
     liveness: Liveness,
-    /// If the peer is another process.
+    /// The adjacency check, if the peer runs in another process.
     adjacency: Option<Box<Adjacency>>,
     /// Whether the link has failed, or is closed.
     takes_nothing: bool,
-    /// Packets that were lost on the link, or for want of it, because it had failed.
+    /// The number of packets that were lost on the link, or in front of it, because it had failed.
     pub(crate) lost: u64,
     pub(super) scheduler: Scheduler,
     lanes: [LaneStats; Lane::COUNT],
     pub(super) watch: Watch,
-    /// Whether it blocks its peer for no reason, and the lanes on which it then does.
+    /// Whether the port is in a pause storm, and the peer's lanes that a storm pauses.
     storm: (bool, LaneSet),
     pub(super) mac: Mac,
     peer_mac: Mac,
@@ -109,7 +108,7 @@ impl Port {
         self.depth.set(env.now, &env.window, self.depth.level() + len as u64);
     }
 
-    /// Notes that a frame of `len` bytes waits no more, and whether it was the `last` on `lane`.
+    /// Notes that a frame of `len` bytes has left the queue of `lane`. `last` says whether that queue is now empty.
     #[inline(always)]
     pub(super) fn dequeued(&mut self, env: &Env, lane: Lane, len: usize, last: bool) {
         if last {
@@ -118,29 +117,29 @@ impl Port {
         self.depth.set(env.now, &env.window, self.depth.level() - len as u64);
     }
 
-    /// Says whether `lane` has a frame that its node would send, where not all that waits may go.
+    /// Sets whether `lane` has a frame to send, for a node in which not every queued frame may go.
     pub(super) fn set_backlog(&mut self, lane: Lane, has_frame: bool) {
         self.backlog.set(lane, has_frame);
     }
 
-    /// The lanes that have frames and may send them.
+    /// Returns the lanes that have frames and may send them.
     #[inline]
     pub(super) fn ready(&self) -> LaneSet {
         self.backlog.within(self.open).without(self.flow.rate_limited())
     }
 
-    /// Whether `lane` could send, if it had a frame.
+    /// Returns whether `lane` could send, if it had a frame.
     pub(super) fn is_open(&self, lane: Lane) -> bool {
         self.open.without(self.flow.nearly_paused()).contains(lane)
     }
 
-    /// The lanes that have frames, and that flow control holds back.
+    /// Returns the lanes that have frames but are held back by flow control.
     #[inline]
     pub(super) fn stuck(&self) -> LaneSet {
         self.backlog.within(self.open).within(self.flow.nearly_paused())
     }
 
-    /// When this port next has something to do, if its node adds work for it at `other_work`.
+    /// Returns when this port next has work, given that its node has work for it at `other_work`.
     #[inline]
     pub(super) fn deadline(&self, other_work: Time) -> Time {
         let is_idle = self.ready().is_empty() && !self.owes_message() && !self.is_dropping();
@@ -153,7 +152,7 @@ impl Port {
         self.liveness.owes_hello() || self.watch.owed.is_some()
     }
 
-    /// Whether frames wait on a lane that the watchdog has given up.
+    /// Returns whether frames are queued on a lane that the watchdog is dropping.
     #[inline]
     pub(super) fn is_dropping(&self) -> bool {
         !self.backlog.within(self.watch.dropping).is_empty()
@@ -168,7 +167,7 @@ impl Port {
         }
     }
 
-    /// The lanes of the peer that are blocked by their backlog here, and not by a storm.
+    /// Returns the peer's lanes that this port pauses for their backlog here, and not because of a pause storm.
     pub(super) fn holding(&self) -> LaneSet {
         self.storm.1.iter().filter(|&lane| !self.storm.0 && self.flow.may_hold_peer(lane)).collect()
     }
@@ -184,14 +183,14 @@ impl Port {
         self.lanes[lane.index()].packets
     }
 
-    /// The priorities that have counted anything.
+    /// Returns the counts of each priority that has any.
     pub(crate) fn lane_stats(&self) -> Vec<LaneStats> {
         let used = (0..).zip(self.lanes).filter(|(_, lane)| *lane != LaneStats::default());
         used.map(|(priority, lane)| LaneStats { priority, ..lane }).collect()
     }
 
-    /// Must see all frames that come over a link of a fabric, and takes those that the link has lost.
-    /// Gives whether they may have brought flow control any work.
+    /// Notes the arrival of `frames`, and drops those that a failed or closed link loses. Call it for all frames that
+    /// come over a fabric link. Returns whether the frames may have given flow control any work.
     #[inline(always)]
     pub(super) fn hear(&mut self, env: &mut Env, frames: &mut Batch) -> bool {
         if self.takes_nothing {
@@ -228,7 +227,8 @@ impl Port {
         *frames = kept.into_batch();
     }
 
-    /// Closes the link until its peer, a router, is known. `own` has this router's name, fabric and life.
+    /// Closes the link until its peer, a router, has passed the adjacency check. `own` has this router's name,
+    /// fabric and incarnation.
     pub(crate) fn introduce(&mut self, env: &mut Env, common: &Common, own: RouterIdentity) {
         if let Some(peer) = self.peer.0.router() {
             self.adjacency = Some(Box::new(Adjacency::new(common, own, peer)));
@@ -236,7 +236,7 @@ impl Port {
         }
     }
 
-    /// Lets it open that link.
+    /// Allows the port to open a link that `introduce` has closed.
     pub(crate) fn invite(&mut self) {
         if let Some(adjacency) = &mut self.adjacency {
             adjacency.is_invited = true;
@@ -244,7 +244,7 @@ impl Port {
         }
     }
 
-    /// Suspects the link until the peer answers.
+    /// Marks the link as suspected until the peer replies.
     pub(crate) fn doubt(&mut self, env: &mut Env) {
         self.change_liveness(env, Liveness::doubt);
     }
@@ -276,7 +276,7 @@ impl Port {
         self.liveness.health()
     }
 
-    /// Sets what the link really is. If its failure `is_known`, no hello need find it.
+    /// Sets the link's true condition. If the failure `is_known`, no hello is needed to detect it.
     pub(crate) fn set_condition(&mut self, env: &mut Env, condition: Condition, is_known: bool) {
         match (self.liveness.condition(), condition) {
             (before, after) if before == after => return,
@@ -293,11 +293,11 @@ impl Port {
         self.liveness.tick_at()
     }
 
-    /// Ends an interval of hellos.
+    /// Ends a hello interval.
     pub(super) fn tick(&mut self, env: &mut Env) {
         let (sent, is_busy) =
             (self.link.packets + self.link.control_frames, self.link.free_at() > env.now);
-        // Credits have questions of their own.
+        // Credit flow control sends its own requests when a lane stays out of credit.
         let is_paused =
             !matches!(self.flow, AnyFlowControl::Credit(_)) && !self.flow.paused().is_empty();
         let now = env.now;
@@ -324,14 +324,14 @@ impl Port {
         }
     }
 
-    /// Keeps all packets back, or lets them go again.
+    /// Holds all packets back if `is_held`, and otherwise lets them go again.
     pub(crate) fn hold(&mut self, is_held: bool) {
         self.is_held = is_held;
         self.open =
             if is_held || self.health() != Health::Up { LaneSet::EMPTY } else { LaneSet::ALL };
     }
 
-    /// Follows a change to the link's rate, delay, jitter or loss.
+    /// Applies a change to the link's rate, delay, jitter or loss.
     pub(super) fn retune(&mut self, common: &Common, table: &PortTable) {
         self.link.retune(table.link, common.burst(table));
         self.flow.retune(table);
@@ -339,7 +339,7 @@ impl Port {
         self.liveness.set_link(table.link.round_trip(common.max_frame()), loses_control);
     }
 
-    /// Takes a frame without a lane that no one else has claimed.
+    /// Handles a frame without a lane that no other part of the node has claimed.
     pub(super) fn on_control(&mut self, env: &mut Env, frame: Frame) {
         let bytes = env.pool.bytes(&frame);
         if let Some(hello) = own::link_message(bytes).and_then(Hello::parse) {
@@ -375,7 +375,7 @@ impl Port {
         }
     }
 
-    /// Reads a frame of this port's flow control or of the peer's watchdog. False if it is neither.
+    /// Applies a flow control frame, or a progress report from the peer's watchdog. Returns false for any other frame.
     pub(super) fn obey(&mut self, now: Time, frame: &[u8]) -> bool {
         if let Some(progress) = own::link_message(frame).and_then(Progress::parse) {
             self.watch.on_progress(progress);
@@ -392,7 +392,8 @@ impl Port {
         }
     }
 
-    /// Runs flow control's timers, and sends its frame or a hello if one is due. The link must be free.
+    /// Runs the flow control timers, and sends a control frame or a hello if one is due. Returns whether a frame has
+    /// started. The link must be free.
     #[inline]
     pub(super) fn send_control(&mut self, env: &mut Env) -> bool {
         (self.flow.deadline() <= env.now || self.owes_message()) && self.send_due_control(env)
@@ -422,19 +423,19 @@ impl Port {
         frame.map(|frame| self.link.send_one(env, frame, cargo)).is_some()
     }
 
-    /// How many frames `lane` may start at once, up to `most`.
+    /// Returns how many frames `lane` may start at once, up to `most`.
     #[inline(always)]
     pub(super) fn allowed_frames(&self, lane: Lane, most: usize) -> usize {
         if self.counts_frames { most.min(self.flow.allowed_frames(lane)) } else { most }
     }
 
-    /// Whose turn it is. [`Self::took_turn`] must follow, for a frame from that lane.
+    /// Returns the lane that sends next. [`Self::took_turn`] must follow, for a frame from that lane.
     #[inline(always)]
     pub(super) fn next_lane(&mut self) -> Option<Lane> {
         self.scheduler.pick(self.ready())
     }
 
-    /// Lets `lane` send in place of the lane that [`Self::next_lane`] has picked, which pays for it.
+    /// Lets `lane` send in place of the lane that [`Self::next_lane`] has picked. The picked lane is still charged.
     pub(super) fn pass_turn(&mut self, lane: Lane) {
         self.scheduler.sender = lane;
     }
@@ -450,7 +451,8 @@ impl Port {
         }
     }
 
-    /// Lets flow control write in the first of the tagged `frames` that are about to start. One that does sends no bursts.
+    /// Lets flow control write into the first of the tagged `frames` that are about to start. A mechanism that writes
+    /// into frames sends no bursts.
     #[inline(always)]
     pub(super) fn sign_first(&mut self, env: &mut Env, frames: &Queue) {
         if self.counts_frames

@@ -1,6 +1,6 @@
-//! The packets that a router makes out of others: ICMP's replies and errors, and fragments.
+//! The packets that a router derives from other packets: ICMP replies, ICMP errors and fragments.
 //!
-//! Each comes in a tagged frame without a header, and with the receipt of the packet that caused it.
+//! Each is returned in a tagged frame whose header is still blank, with the metadata of the packet that caused it.
 
 use std::net::IpAddr;
 
@@ -15,7 +15,7 @@ use xorfabric_proto::wire::{order, rate, repair};
 use super::{Env, remove_shim, telemetry};
 use crate::pool::{Frame, IntStack, Metadata, Queue};
 
-/// The errors that may be sent at once, as in Linux.
+/// The most ICMP errors that may be sent in one burst, as in Linux.
 const ERROR_BURST: u64 = 50;
 
 pub(super) struct Responder {
@@ -23,12 +23,12 @@ pub(super) struct Responder {
     int: Option<Int>,
     has_repair: bool,
     has_order_shim: bool,
-    /// The least time between two errors, over a long run.
+    /// The least time between two ICMP errors, on average over a long run.
     error_interval: Time,
-    /// Whether the fabric has rate control, and if so whether that needs marks.
+    /// Whether congestion control needs ECN marks, or `None` if the fabric has no congestion control.
     rate_control: Option<bool>,
-    /// When the errors so far would have been sent, one in each interval. Those that path MTU
-    /// discovery needs come second, so that no flood of others holds them back.
+    /// When the errors so far would have been sent, at one in each `error_interval`. The second entry is for the errors
+    /// that path MTU discovery needs, so that no flood of other errors holds them back.
     errors_until: [Time; 2],
 }
 
@@ -45,7 +45,7 @@ impl Responder {
         }
     }
 
-    /// Takes away a packet's INT and its shims, so that it is what its host sent. Gives that of rate control.
+    /// Strips a packet's INT and shims, which leaves what its host sent. Returns the rate control shim, if it had one.
     pub(super) fn restore(&self, env: &mut Env, frame: &Frame) -> Option<rate::Shim> {
         match (std::mem::take(&mut env.pool.metadata_mut(frame).int), self.int) {
             (IntStack::Ours, Some(int)) => {
@@ -69,12 +69,12 @@ impl Responder {
         shim
     }
 
-    /// The reply to the packet in `frame`, if that is an echo request.
+    /// Returns the reply to the packet in `frame`, if that packet is an echo request.
     pub(super) fn echo(&self, env: &mut Env, frame: &Frame) -> Option<Frame> {
         self.reply(env, frame, |bytes| Reply::echo(&Packet::parse(bytes)?, self.ttl))
     }
 
-    /// The error about the packet in `frame`, from `source` and within `mtu`, if one is allowed.
+    /// Returns an ICMP error about the packet in `frame`, if one is allowed. The error is from `source` and fits `mtu`.
     pub(super) fn error(
         &mut self,
         env: &mut Env,
@@ -109,8 +109,8 @@ impl Responder {
         Some(reply)
     }
 
-    /// The fragments of the packet in `frame` that fit `mtu`, if it may be cut. The last has its shim of rate
-    /// control, so that it is still answered.
+    /// Returns fragments of the packet in `frame` that fit `mtu`, if the packet may be fragmented. The last fragment
+    /// carries the rate control shim, so that the sender still gets feedback.
     pub(super) fn fragments(&self, env: &mut Env, frame: &Frame, mtu: usize) -> Option<Queue> {
         let shim = self.restore(env, frame);
         let cuts = match Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..])? {
@@ -134,7 +134,7 @@ impl Responder {
     }
 }
 
-/// A packet of `len` bytes, which `write` makes from the one in `frame`.
+/// Returns a frame with a packet of `len` bytes, which `write` makes from the packet in `frame`.
 fn derive(
     env: &mut Env,
     frame: &Frame,

@@ -18,7 +18,7 @@ pub(crate) struct Scheduler {
 }
 
 impl Scheduler {
-    /// Returns a scheduler that serves the classes of `priority` first, and gives each other class the share of its `weight`.
+    /// Returns a scheduler that serves the classes of `priority` first, and the other classes by their `weight`.
     pub(crate) fn new(common: &Common, priority: &[u8], weight: impl Fn(u8) -> u32) -> Self {
         let full = ethernet::wire_len(common.usual_frame()) as i32;
         let mut quantum = [full; Lane::COUNT];
@@ -41,7 +41,7 @@ impl Scheduler {
         }
     }
 
-    /// The lane among `ready` that sends next. [`Self::charge`] must follow.
+    /// Returns the lane among `ready` that sends next. [`Self::charge`] must follow.
     #[inline]
     pub(crate) fn pick(&mut self, ready: LaneSet) -> Option<Lane> {
         let urgent =
@@ -84,7 +84,7 @@ mod tests {
 
     use super::*;
 
-    /// The wire bytes that each lane sends when all of `lens` are always ready.
+    /// Returns the wire bytes that each lane sends if always ready. `lens` pairs each lane with its frame length.
     fn shares(lens: &[(usize, usize)]) -> Vec<f64> {
         shares_with(lens, &[], |_| 1)
     }

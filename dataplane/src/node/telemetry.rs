@@ -1,4 +1,4 @@
-//! INT on frames: the source, a transit hop, and the sink with what it has seen.
+//! INT on frames: the source, the transit hop, and the sink with its statistics.
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
@@ -14,7 +14,7 @@ use crate::pool::View;
 
 // All frames here have room for a tagged header before their packet.
 
-/// The hash of a packet's flow. INT carries the original's, so switching it on moves no flow.
+/// Returns the hash of a packet's flow. INT carries the original packet's hash, so enabling INT moves no flow.
 #[inline(always)]
 pub(super) fn flow_hash(packet: &Packet, stack: Option<Stack>) -> u16 {
     match stack {
@@ -23,14 +23,13 @@ pub(super) fn flow_hash(packet: &Packet, stack: Option<Stack>) -> u16 {
     }
 }
 
-/// The bytes that INT has added to a packet.
+/// Returns the number of bytes that INT has added to a packet.
 #[inline(always)]
 pub(super) fn added_len(stack: Option<Stack>) -> usize {
     stack.map_or(0, |stack| stack.added_len())
 }
 
-/// Adds the INT headers to a packet that is whole and has this `flow_hash`. That overwrites its
-/// Ethernet header.
+/// Adds the INT headers to an unfragmented packet that has this `flow_hash`. They overwrite its Ethernet header.
 #[inline(always)]
 pub(super) fn encapsulate(view: &mut View, flow_hash: u16, settings: Int) {
     view.grow_front(int::SOURCE_LEN);
@@ -63,13 +62,13 @@ fn push<const LEN: usize>(mut view: View, mtu: usize, hop: &Hop) {
     }
 }
 
-/// The INT of a frame whose receipt says that it has any.
+/// Returns the INT stack, from any source, of a frame whose metadata says that it has one.
 pub(super) fn foreign_of(frame: &[u8]) -> Option<Foreign<'_>> {
     let packet = Packet::parse(&frame[TAGGED_LEN..])?;
     Foreign::parse(&packet, packet.ports()?.1)
 }
 
-/// Like [`stamp`], for INT of another source.
+/// Like [`stamp`], but for an INT stack that a foreign source has started.
 #[cold]
 #[inline(never)]
 pub(super) fn stamp_foreign(mut view: View, mtu: usize, hop: Hop) {
@@ -82,7 +81,7 @@ pub(super) fn stamp_foreign(mut view: View, mtu: usize, hop: Hop) {
     }
 }
 
-/// Like [`remove`], for INT of another source.
+/// Like [`remove`], but for an INT stack that a foreign source has started.
 #[cold]
 pub(super) fn remove_foreign(view: &mut View, seen: impl FnMut(Hop)) {
     let Some(int) = foreign_of(view.bytes()) else { return };
@@ -93,8 +92,8 @@ pub(super) fn remove_foreign(view: &mut View, seen: impl FnMut(Hop)) {
     view.trim(added, view.len() - added);
 }
 
-/// Removes INT from `packet` if it has any, showing each hop to `seen`. Gives the offset at which
-/// the original packet then starts.
+/// Removes INT from `packet` if it has any, and calls `seen` for each hop. Returns the offset at which the original
+/// packet then starts.
 #[inline]
 pub(crate) fn strip(packet: &mut [u8], settings: Int, seen: impl FnMut(Hop)) -> usize {
     let Some(stack) = Packet::parse(packet).and_then(|packet| Stack::parse(&packet, settings))
@@ -116,7 +115,7 @@ pub(super) fn remove(view: &mut View, settings: Int, seen: impl FnMut(Hop)) {
     view.trim(added, view.len() - added);
 }
 
-/// Removes a frame's INT, and collects its hops if that `is_watched`.
+/// Removes a frame's INT, and records its hops in `collector` if `is_watched`.
 #[inline(never)]
 pub(super) fn sink(mut view: View, collector: &mut Collector, is_watched: bool, settings: Int) {
     remove(&mut view, settings, |hop| {
@@ -126,12 +125,12 @@ pub(super) fn sink(mut view: View, collector: &mut Collector, is_watched: bool, 
     });
 }
 
-/// What packets that left by one port told their sinks.
+/// The INT statistics of one egress port, as collected by the sinks of the packets that left by it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct IntStats {
-    /// From a packet's arrival at the router to the start of its departure.
+    /// The nanoseconds from a packet's arrival at the router to the start of its departure.
     pub hop_latency_ns: Distribution,
-    /// What waited on the packet's lane as it left.
+    /// The bytes that were queued on the packet's lane as it left.
     pub queue_bytes: Distribution,
 }
 
@@ -139,26 +138,26 @@ pub struct IntStats {
 #[derive(Clone)]
 pub(crate) struct Reporter {
     every: u32,
-    /// The packets with INT that each sink has had.
+    /// The number of packets with INT that each sink has received.
     counts: FxHashMap<u32, u64>,
     pub(crate) reports: Vec<Vec<u8>>,
 }
 
 impl Reporter {
-    /// Of what follows INT, enough for the shims and a transport's header.
+    /// The bytes after the INT stack that a report keeps: enough for the shims and a transport header.
     const KEPT_BYTES: usize = 64;
 
-    /// Each sink reports one of `every` so many packets.
+    /// Creates a reporter in which each sink reports one packet in `every`.
     pub(crate) fn new(every: u32) -> Self {
         Self { every: every.max(1), counts: FxHashMap::default(), reports: Vec::new() }
     }
 
-    /// Takes a `frame` that has come to the sink with this `node` id.
+    /// Counts a `frame` that has reached the sink with this `node` id, and reports it if it is sampled.
     #[inline(never)]
     pub(super) fn report(&mut self, node: u32, frame: &[u8], settings: Int) {
         let bytes = &frame[TAGGED_LEN..];
         let Some(packet) = Packet::parse(bytes) else { return };
-        // That takes ours too.
+        // `Foreign::parse` accepts our own INT stacks too.
         let Some(stack) = Foreign::parse(&packet, settings.udp_port) else { return };
         let (count, every) = (self.counts.entry(node).or_default(), u64::from(self.every));
         if count.is_multiple_of(every) {
@@ -175,12 +174,12 @@ impl Reporter {
 #[derive(Clone, Default)]
 pub(crate) struct Collector {
     places: FxHashMap<(u32, u16), usize>,
-    /// Latency and queue. Those that no place has yet come last.
+    /// The latency and queue recorders of each port. The recorders that no port uses yet come last.
     recorders: Vec<[Recorder; 2]>,
     pub(crate) reporter: Option<Box<Reporter>>,
 }
 
-/// What one has seen, as it travels between processes.
+/// The contents of a `Collector`, in the form that is sent between processes.
 pub(crate) type Collected = Vec<((u32, u16), [Recorder; 2])>;
 
 impl From<Collected> for Collector {
@@ -195,7 +194,7 @@ impl Collector {
         self.places.iter().map(|(&place, &index)| (place, self.recorders[index].clone())).collect()
     }
 
-    /// With room for the first so many `ports` that it hears of.
+    /// Creates a collector with room for `ports` egress ports. Any that it hears of beyond those are ignored.
     pub(crate) fn new(ports: usize) -> Self {
         Self {
             places: FxHashMap::with_capacity_and_hasher(ports, Default::default()),
@@ -224,14 +223,14 @@ impl Collector {
         }
     }
 
-    /// The routers and ports that it has heard of, in order.
+    /// Returns the router and egress port of all recorded hops, sorted.
     pub(crate) fn places(&self) -> Vec<(u32, u16)> {
         let mut places: Vec<_> = self.places.keys().copied().collect();
         places.sort_unstable();
         places
     }
 
-    /// What `all` have seen of one router's port.
+    /// Returns the statistics of one router port, merged over `all` collectors.
     pub(crate) fn stats<'a>(all: impl Iterator<Item = &'a Self>, place: (u32, u16)) -> IntStats {
         let mut sums = [Recorder::coarse(), Recorder::coarse()];
         for seen in all.filter_map(|one| one.recorders.get(*one.places.get(&place)?)) {

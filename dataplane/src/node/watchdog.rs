@@ -1,30 +1,30 @@
-//! The watchdog: it finds a lane that holds packets and stays blocked, and has them dropped until the
-//! block ends.
+//! The PFC watchdog: it finds a lane that holds packets and stays paused, and drops its packets until the pause ends.
 //!
-//! Pauses spread, so a lane may stand still for no fault of its peer. A router that blocks a lane for a real
-//! backlog therefore vouches for that, and says for how long it has been still. So only the port next to a
-//! storm fires, and congestion fires none. Where all vouch for each other in a deadlock, they fire later.
+//! Pauses spread, so a lane may stall through no fault of its peer. A router that pauses a lane for a real backlog
+//! therefore vouches for the pause in a progress report, which says how long the backlog has been stalled. So only the
+//! port next to a pause storm fires, and congestion fires none. In a deadlock, where all routers vouch for each other,
+//! the watchdogs fire later.
 
 use xorfabric_proto::wire::progress::Progress;
 use xorfabric_proto::{Lane, LaneSet};
 
 use super::Env;
 
-/// The watchdog's time has so many ticks.
+/// The number of ticks in the watchdog's timeout.
 pub(crate) const TICKS: u8 = 16;
-/// For how many the peer's word holds.
+/// The number of ticks for which a peer's progress report stays valid.
 const VOUCHED_TICKS: u8 = TICKS / 2;
 
-/// The state of one egress port.
+/// The watchdog's state for one egress port.
 #[derive(Default)]
 pub(super) struct Watch {
-    /// For each lane: its packets at the last tick, and the ticks since it or what it waits for has moved.
+    /// Each lane's packet count at the last tick. `still` has the ticks since the lane, or what it waits for, moved.
     packets: [u64; Lane::COUNT],
     still: [u8; Lane::COUNT],
-    /// The ticks for which the peer's word still holds.
+    /// For each lane, the ticks for which the peer's progress report is still valid.
     vouched: [u8; Lane::COUNT],
     pub(super) dropping: LaneSet,
-    /// What the peer has yet to be told.
+    /// The progress report that has yet to be sent to the peer.
     pub(super) owed: Option<Progress>,
 }
 
@@ -33,7 +33,7 @@ impl Watch {
         self.still[lane.index()]
     }
 
-    /// Ends a tick of a lane that has sent so many `packets` in all, and `is_stuck` or not.
+    /// Ends a tick for `lane`, which has sent `packets` in total. `is_stuck` says whether it has frames and is paused.
     pub(super) fn tick(&mut self, env: &mut Env, lane: Lane, packets: u64, is_stuck: bool) {
         let (still, vouched) = (&mut self.still[lane.index()], &mut self.vouched[lane.index()]);
         let has_moved = std::mem::replace(&mut self.packets[lane.index()], packets) != packets;
@@ -49,7 +49,7 @@ impl Watch {
         }
     }
 
-    /// Restores the lanes that are no longer `paused`.
+    /// Stops dropping on the lanes that are no longer `paused`.
     pub(super) fn review(&mut self, env: &mut Env, paused: LaneSet) {
         let was_dropping = !self.dropping.is_empty();
         self.dropping = self.dropping.within(paused);

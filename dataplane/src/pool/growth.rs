@@ -4,18 +4,18 @@ use std::io;
 
 use super::{NONE, Pool};
 
-/// The slots that a growing pool starts with.
+/// The number of slots that a growing pool starts with.
 const FIRST_CAPACITY: usize = 8192;
 /// A pool doubles until a step would take this many bytes, and then grows by steps of that size.
 const LARGEST_STEP: usize = 256 << 20;
 
 impl Pool {
-    /// A pool like [`Self::new`]'s, whose number of frames only the machine's memory limits.
+    /// Returns a pool like that of [`Self::new`], whose number of frames is limited only by the machine's memory.
     pub(crate) fn growing(headroom: usize, max_frame: usize) -> io::Result<Self> {
         Ok(Self { limit: NONE as usize, ..Self::new(FIRST_CAPACITY, headroom, max_frame)? })
     }
 
-    /// Makes room for more slots. Returns false if there is none, and never tries again after that.
+    /// Makes room for more slots. Returns false if the pool cannot grow, and never tries again after that.
     #[cold]
     pub(super) fn grow(&mut self) -> bool {
         let step = self.capacity.min(LARGEST_STEP / self.slot_size).min(self.limit - self.capacity);

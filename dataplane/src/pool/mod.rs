@@ -1,8 +1,9 @@
 //! The memory of one thread's frames, and the handles into it.
 
 //!
-//! The kernel may have some slots of a pool. Borrowing a frame's bytes is sound because of two invariants, which every
-//! function here keeps whatever it is passed: a slot that is lent has the length 0, and a frame lies within its slot.
+//! Some slots of a pool may be lent to the kernel. Borrowing a frame's bytes is sound because of two invariants, which
+//! every function here keeps whatever it is passed: a slot that is lent has the length 0, and a frame lies within its
+//! slot.
 
 #![expect(unsafe_code, reason = "part of the memory is shared with the kernel")]
 
@@ -30,7 +31,7 @@ const HUGE_PAGE: usize = 2 << 20;
 pub(crate) struct Frame(u32);
 
 impl Frame {
-    /// A small number that no other frame has while this one lives.
+    /// Returns the index of the frame's slot: a small number that no other frame has while this one lives.
     #[inline(always)]
     pub(crate) fn slot(&self) -> usize {
         self.0 as usize
@@ -40,9 +41,9 @@ impl Frame {
 /// What a node remembers about a frame while it holds it.
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Metadata {
-    /// When it arrived.
+    /// The time at which the frame arrived.
     pub(crate) since: Time,
-    /// The ingress port and lane to which it is charged.
+    /// The ingress port to which the frame is charged, on `lane`.
     pub(crate) port: PortId,
     pub(crate) lane: Lane,
     /// The bytes that were charged. The frame's length may change in the meantime.
@@ -50,11 +51,11 @@ pub(crate) struct Metadata {
     pub(crate) int: IntStack,
     /// Whether this router has made the packet.
     pub(crate) is_own: bool,
-    /// Whether it is feedback of rate control, which goes before other packets.
+    /// Whether the packet is congestion feedback (an ACK or CNP), which goes before other packets.
     pub(crate) is_feedback: bool,
 }
 
-/// The INT headers of a packet that have been checked.
+/// The kind of INT headers that a packet has been checked to carry.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(crate) enum IntStack {
     #[default]
@@ -71,14 +72,14 @@ impl IntStack {
 }
 
 impl Metadata {
-    /// For a frame that arrives now, and has not been charged yet.
+    /// Returns the metadata of a frame that arrives `now`, and has not been charged yet.
     #[inline]
     pub(crate) fn new(now: Time, port: PortId, lane: Lane) -> Self {
         Self { since: now, port, lane, ..Self::default() }
     }
 }
 
-/// A frame, for one who only looks.
+/// A read-only view of a frame's bytes and metadata.
 #[derive(Clone, Copy)]
 pub(crate) struct FrameRef<'a> {
     pub(crate) bytes: &'a [u8],
@@ -87,35 +88,35 @@ pub(crate) struct FrameRef<'a> {
 
 #[derive(Clone, Copy, Default)]
 struct Slot {
-    /// The next in a queue, or in the list of free slots.
+    /// The index of the next slot in a queue, or in the list of free slots.
     next: u32,
     start: u16,
-    /// Zero while the slot is free, or lent to the kernel.
+    /// The frame's length in bytes. It is zero while the slot is free, or lent to the kernel.
     len: u16,
     metadata: Metadata,
 }
 
-/// Slots of equal size. Their memory is only reserved until first used, and the slot freed last is
-/// used next, so what is resident follows the most frames that were ever held at once.
+/// A pool of frame slots of equal size. Their memory is only reserved until first used, and the slot freed last is used
+/// next, so resident memory follows the most frames that were ever held at once.
 pub(crate) struct Pool {
     memory: Shared,
     slots: Vec<Slot>,
     slot_size: usize,
     headroom: usize,
-    /// The slots that its memory has room for, and the most that it may grow to.
+    /// The number of slots that the memory has room for. `limit` is the most that the pool may grow to.
     capacity: usize,
     limit: usize,
     first_free: u32,
     in_use: usize,
-    /// The slots of the [`umem`], and a bit for each that is free.
+    /// The number of slots in the [`umem`]. `free_shared` has a bit for each of them that is free.
     shared: usize,
     free_shared: Vec<u64>,
-    /// 2⁶⁴ over the size of a slot.
+    /// 2⁶⁴ divided by the slot size, rounded up.
     slot_reciprocal: u64,
 }
 
 impl Pool {
-    /// A pool of `capacity` frames, each of up to `max_frame` bytes and with `headroom` before it.
+    /// Returns a pool of `capacity` frames, each of up to `max_frame` bytes and with `headroom` bytes before it.
     pub(crate) fn new(capacity: usize, headroom: usize, max_frame: usize) -> io::Result<Self> {
         Self::with_slots(capacity, headroom, Self::slot_size(headroom, max_frame))
     }
@@ -137,11 +138,11 @@ impl Pool {
     }
 
     pub(crate) fn slot_size(headroom: usize, max_frame: usize) -> usize {
-        // An odd number of lines keeps the headers of different slots in different cache sets.
+        // An odd number of cache lines keeps the headers of different slots in different cache sets.
         ((headroom + max_frame).div_ceil(CACHE_LINE) | 1) * CACHE_LINE
     }
 
-    /// Asks for huge pages throughout. Each stalls its first user, so this is not for a live engine.
+    /// Asks for huge pages for the whole pool. Each page stalls its first user, so this is not for a live engine.
     pub(crate) fn prefer_huge_pages(&self) {
         // A short frame in a slot of several pages would otherwise make all of them resident.
         if self.slot_size <= rustix::param::page_size() {
@@ -168,13 +169,14 @@ impl Pool {
         self.in_use
     }
 
-    /// Returns how many more frames can be had, unless the machine's memory ends first.
+    /// Returns how many more frames can be allocated, unless the machine runs out of memory first.
     #[inline]
     pub(crate) fn available(&self) -> usize {
         (self.limit - self.shared).saturating_sub(self.in_use)
     }
 
-    /// A frame of `len` bytes with unspecified contents, where `0 < len <= max_frame`.
+    /// Allocates a frame of `len` bytes with unspecified contents, where `0 < len <= max_frame`. Returns `None` if the
+    /// pool is exhausted.
     #[inline]
     pub(crate) fn alloc(&mut self, len: usize) -> Option<Frame> {
         // A new frame lies after all slots that are ever lent, so even one that is too long could not reach those.
@@ -194,7 +196,7 @@ impl Pool {
         Some(Frame(index))
     }
 
-    /// A frame with these bytes, which [`Self::alloc`] must be able to hold.
+    /// Allocates a frame with a copy of `bytes`, whose length must suit [`Self::alloc`].
     #[cfg(test)]
     pub(crate) fn copy_in(&mut self, bytes: &[u8]) -> Option<Frame> {
         let frame = self.alloc(bytes.len())?;
@@ -230,7 +232,7 @@ impl Pool {
 
     #[inline]
     pub(crate) fn bytes(&self, frame: &Frame) -> &[u8] {
-        // SAFETY: by the invariants, the bytes are none, or in a slot that is not lent.
+        // SAFETY: by the pool's invariants, the range is empty, or lies in a slot that is not lent.
         unsafe { self.memory.bytes(self.range(frame.0).start, self.len(frame)) }
     }
 
@@ -245,7 +247,7 @@ impl Pool {
         FrameRef { bytes: self.bytes(frame), metadata: self.metadata(frame) }
     }
 
-    /// The bytes of two frames at once.
+    /// Returns the bytes of two frames at once.
     #[inline]
     pub(crate) fn pair(&mut self, a: &Frame, b: &Frame) -> (&mut [u8], &mut [u8]) {
         // SAFETY: as in `bytes`.
@@ -262,21 +264,21 @@ impl Pool {
         &mut self.slots[frame.0 as usize].metadata
     }
 
-    /// As [`View::grow_front`], and gives the whole frame.
+    /// Adds `bytes` at the front of `frame`, as [`View::grow_front`] does, and returns the whole frame.
     #[inline]
     pub(crate) fn grow_front(&mut self, frame: &Frame, bytes: usize) -> &mut [u8] {
         self.view(frame).grow_front(bytes);
         self.bytes_mut(frame)
     }
 
-    /// As [`View::trim`], and gives what is left.
+    /// Trims `frame` as [`View::trim`] does, and returns the bytes that are left.
     #[inline]
     pub(crate) fn trim(&mut self, frame: &Frame, skip: usize, len: usize) -> &mut [u8] {
         self.view(frame).trim(skip, len);
         self.bytes_mut(frame)
     }
 
-    /// Every frame that is in use, wherever its handle is.
+    /// Returns the bytes of every frame that is in use, wherever its handle is.
     pub(crate) fn all_in_use(&self) -> impl Iterator<Item = &[u8]> {
         let frames = (0..self.slots.len() as u32).map(|index| self.bytes(&Frame(index)));
         frames.filter(|bytes| !bytes.is_empty())

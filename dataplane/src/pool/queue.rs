@@ -26,7 +26,7 @@ impl Queue {
         self.head == NONE
     }
 
-    /// The sum of the frames' lengths.
+    /// Returns the sum of the frames' lengths, in bytes.
     #[inline]
     pub(crate) fn bytes(&self) -> u64 {
         self.bytes
@@ -44,7 +44,8 @@ impl Queue {
         self.tail = frame.0;
     }
 
-    /// Adds feedback behind only the feedback at the front, or so much of it as is worth the search.
+    /// Inserts a feedback frame ahead of other packets, but behind the feedback at the front of the queue. To bound the
+    /// search, it goes behind at most 256 frames.
     pub(crate) fn push_feedback(&mut self, pool: &mut Pool, frame: Frame) {
         const MOST_PASSED: usize = 256;
         let is_feedback = |&index: &u32| pool.slots[index as usize].metadata.is_feedback;
@@ -52,7 +53,8 @@ impl Queue {
         self.insert_after(pool, before, frame);
     }
 
-    /// Adds a frame behind all frames whose key is no greater. The queue must be sorted by `key`, which is given a frame's slot.
+    /// Adds a frame behind all frames whose key is no greater. The queue must be sorted by `key`, which is passed a
+    /// frame's slot.
     pub(crate) fn insert_by_key<K: Ord>(
         &mut self,
         pool: &mut Pool,
@@ -78,7 +80,7 @@ impl Queue {
         self.bytes += pool.len(&frame) as u64;
     }
 
-    /// Adds all frames of `other`.
+    /// Appends all frames of `other`.
     #[inline]
     pub(crate) fn append(&mut self, pool: &mut Pool, other: Self) {
         match (self.head, other.head) {
@@ -112,7 +114,7 @@ impl Queue {
         Some(Frame(tail))
     }
 
-    /// The bytes of the frame that would be popped next.
+    /// Returns the bytes of the frame that would be popped next.
     #[inline]
     pub(crate) fn first_mut<'a>(&self, pool: &'a mut Pool) -> Option<&'a mut [u8]> {
         (!self.is_empty()).then(|| pool.bytes_mut(&Frame(self.head)))
@@ -124,7 +126,7 @@ impl Queue {
         pool.prefetch(self.head);
     }
 
-    /// Makes the frame at this `place` the next to be popped.
+    /// Moves the frame at position `place` to the front, so that it is popped next.
     #[inline]
     pub(crate) fn move_to_front(&mut self, pool: &mut Pool, place: usize) {
         let before = place.checked_sub(1).and_then(|before| pool.chain(self.head).nth(before));
@@ -135,7 +137,7 @@ impl Queue {
         (self.head, self.tail) = (moved, if self.tail == moved { before } else { self.tail });
     }
 
-    /// The bytes and receipts of the frames, oldest first.
+    /// Returns the bytes and metadata of each frame, from the front of the queue.
     #[inline]
     pub(crate) fn frames<'a>(
         &self,
@@ -152,7 +154,7 @@ impl Queue {
         pool.chain(self.head).map(|index| pool.frame_ref(&Frame(index)))
     }
 
-    /// The [slot](Frame::slot) of each frame.
+    /// Returns the [slot](Frame::slot) of each frame.
     #[inline(always)]
     pub(crate) fn slots(&self, pool: &Pool) -> impl Iterator<Item = usize> {
         pool.chain(self.head).map(|index| index as usize)
@@ -164,13 +166,13 @@ impl Queue {
     }
 }
 
-/// Frames that travel together, in order. Nothing can be added, so one word holds it.
+/// A list of frames that travel together, in order. No frame can be added, so the list fits one word.
 #[derive(Debug)]
 #[must_use = "frames must be queued, sent or freed"]
 pub(crate) struct Batch(u32);
 
 impl Batch {
-    /// Takes the next frame, and starts to fetch the headers of the one after it.
+    /// Removes and returns the next frame, and starts to fetch the headers of the one after it.
     #[inline(always)]
     pub(crate) fn pop_to_read(&mut self, pool: &Pool) -> Option<Frame> {
         let frame = self.pop(pool)?;
@@ -184,7 +186,7 @@ impl Batch {
         Some(Frame(std::mem::replace(&mut self.0, slot.next)))
     }
 
-    /// Starts to fetch the headers of the first frame, or the `whole` of it.
+    /// Starts to fetch the headers of the first frame, or all its bytes if `whole` is set.
     #[inline(always)]
     pub(crate) fn prefetch(&self, pool: &Pool, whole: bool) {
         if let Some(slot) = pool.slots.get(self.0 as usize) {
@@ -195,7 +197,7 @@ impl Batch {
         }
     }
 
-    /// The bytes of each frame.
+    /// Returns the bytes of each frame.
     pub(crate) fn iter<'a>(&self, pool: &'a Pool) -> impl Iterator<Item = &'a [u8]> + use<'a> {
         pool.chain(self.0).map(|index| pool.bytes(&Frame(index)))
     }
@@ -207,13 +209,13 @@ pub(crate) struct Sublist(Queue);
 impl Sublist {
     pub(crate) const EMPTY: Self = Self(Queue { head: NONE, tail: NONE, bytes: 0 });
 
-    /// The sum of the frames' lengths.
+    /// Returns the sum of the frames' lengths, in bytes.
     #[inline(always)]
     pub(crate) fn bytes(&self) -> u64 {
         self.0.bytes
     }
 
-    /// Adds the frame that was popped next, and that now has `len` bytes.
+    /// Appends `frame`, which must have been popped right after the last one. `len` is its current length in bytes.
     #[inline(always)]
     pub(crate) fn extend(&mut self, frame: Frame, len: usize) {
         let Queue { head, tail, bytes } = &mut self.0;

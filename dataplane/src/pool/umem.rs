@@ -1,7 +1,7 @@
 //! The part of a pool that the kernel reads and writes in place, as the UMEM of AF_XDP sockets.
 //!
-//! It is the first slots. They must stay in memory, so they are few. When queues hold all that a
-//! socket has, it copies what it receives to an ordinary slot, and so admission need not know of them.
+//! The UMEM is the pool's first slots. They must stay in memory, so they are few. When queues hold all the slots of a
+//! socket, the socket copies what it receives to an ordinary slot. So admission need not know of the UMEM.
 
 use std::io;
 use std::ops::Range;
@@ -10,19 +10,19 @@ use super::{Frame, HUGE_PAGE, Pool, Slot};
 
 const WORD: usize = u64::BITS as usize;
 
-/// The slots of the UMEM that one ring lends to the kernel. It goes round them in order, because the
-/// kernel keeps a record for each, and reading those in order saves it most of its cache misses.
+/// The slots of the UMEM that one ring lends to the kernel. They are lent in cyclic order, because the kernel keeps a
+/// record for each slot, and reading those records in order saves it most of its cache misses.
 pub(crate) struct Share {
-    /// Words of the map of free slots, and the one that is being used up.
+    /// The share's words in the bitmap of free slots. `word` is the one that slots are now lent from.
     words: Range<usize>,
     word: usize,
-    /// The slots of that word which come after the last that was lent.
+    /// A mask of the slots in `word` that come after the last one that was lent.
     ahead: u64,
 }
 
 impl Pool {
-    /// Like [`Self::new`], in about so many `bytes`, with the first `shared` slots set aside. Slots are
-    /// whole `chunk`s.
+    /// Returns a pool of about `bytes` bytes, like [`Self::new`], with the first `shared` slots set aside as the UMEM.
+    /// The slot size is a multiple of `chunk`.
     pub(crate) fn with_umem(
         bytes: usize,
         headroom: usize,
@@ -38,12 +38,12 @@ impl Pool {
         Ok(pool)
     }
 
-    /// The address and length of the slots that are set aside.
+    /// Returns the address of the UMEM, and its length in bytes.
     pub(crate) fn umem(&self) -> (u64, usize) {
         (self.memory.address(), self.shared * self.slot_size)
     }
 
-    /// The next so many `slots` of them, a multiple of 64.
+    /// Assigns the next `slots` slots of the UMEM to a new share. `slots` must be a multiple of 64.
     pub(crate) fn share(&mut self, slots: usize) -> Share {
         let words = self.free_shared.len()..self.free_shared.len() + slots / WORD;
         assert!(words.end * WORD <= self.shared && slots.is_multiple_of(WORD));
@@ -51,7 +51,7 @@ impl Pool {
         Share { word: words.start, ahead: u64::MAX, words }
     }
 
-    /// A free slot of `share`, to be lent to the kernel, as its offset in the UMEM.
+    /// Takes a free slot of `share` to lend to the kernel, and returns its offset in the UMEM.
     #[inline(always)]
     pub(crate) fn lend(&mut self, share: &mut Share) -> Option<u64> {
         if self.free_shared[share.word] & share.ahead == 0 {
@@ -65,7 +65,8 @@ impl Pool {
         Some(((share.word * WORD + bit as usize) * self.slot_size) as u64)
     }
 
-    /// Lends the kernel `frame` itself if it lies in the UMEM, and gives the offset of its bytes.
+    /// Lends `frame` itself to the kernel and returns the offset of its bytes. A frame outside the UMEM comes back as
+    /// the error.
     #[inline]
     pub(crate) fn lend_frame(&mut self, frame: Frame) -> Result<u64, Frame> {
         if frame.0 as usize >= self.shared {
@@ -78,7 +79,7 @@ impl Pool {
         Ok(offset as u64)
     }
 
-    /// The slot that holds `offset`, and where in it that is.
+    /// Returns the index of the slot that holds `offset`, and the offset within that slot.
     #[inline]
     fn locate(&self, offset: u64) -> (u32, usize) {
         // Multiplying by the rounded-up reciprocal divides exactly, within a pool's size.
@@ -86,7 +87,7 @@ impl Pool {
         (index as u32, offset as usize - index * self.slot_size)
     }
 
-    /// The frame of `len` bytes that the kernel has put at `offset`, in a slot that it was lent.
+    /// Returns the frame of `len` bytes that the kernel has put at `offset`, in a slot that it was lent.
     ///
     /// # Safety
     ///
@@ -117,7 +118,7 @@ impl Pool {
         self.free_shared[index as usize / WORD] |= 1 << (index as usize % WORD);
     }
 
-    /// Copies `frame` to `offset`, in a slot that is lent but not yet the kernel's, and frees it.
+    /// Copies `frame` to `offset`, in a slot that is lent but not yet the kernel's, and frees the frame.
     ///
     /// # Safety
     ///

@@ -1,4 +1,4 @@
-//! One frame with its slot, found once for all that is done to it.
+//! A view of one frame and its slot, which is looked up once for several operations.
 
 use super::{Frame, Metadata, Pool, Slot};
 use crate::memory::Shared;
@@ -6,7 +6,7 @@ use crate::memory::Shared;
 pub(crate) struct View<'a> {
     slot: &'a mut Slot,
     memory: &'a mut Shared,
-    /// Where the slot lies in the memory, and its size.
+    /// The offset of the slot in the pool's memory. `size` is the slot's size in bytes.
     base: usize,
     size: usize,
 }
@@ -27,7 +27,7 @@ impl View<'_> {
 
     #[inline(always)]
     pub(crate) fn bytes(&self) -> &[u8] {
-        // SAFETY: by the pool's invariants, the bytes are none, or in a slot that is not lent.
+        // SAFETY: by the pool's invariants, the range is empty, or lies in a slot that is not lent.
         unsafe { self.memory.bytes(self.base + usize::from(self.slot.start), self.len()) }
     }
 
@@ -67,14 +67,15 @@ impl View<'_> {
         self.slot.len = len as u16;
     }
 
-    /// The same frame, for a call that is not inlined, so that this view can stay in registers.
+    /// Reborrows the view for a call that is not inlined, so that this view can stay in registers.
     #[inline(always)]
     pub(crate) fn again(&mut self) -> View<'_> {
         View { slot: self.slot, memory: self.memory, base: self.base, size: self.size }
     }
 }
 
-/// Only a packet whose INT allows more hops than its fabric has can use up the headroom.
+/// Moves a frame to the end of its slot, to regain headroom. Only a packet whose INT allows more hops than its fabric
+/// has can use up the headroom.
 #[cold]
 fn move_to_end(slot: &mut Slot, room: &mut [u8]) {
     let new = room.len() - usize::from(slot.len);

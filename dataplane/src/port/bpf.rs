@@ -30,7 +30,7 @@ const XDP_PASS: i32 = 2;
 /// The offset of `rx_queue_index` in `struct xdp_md`.
 const RX_QUEUE_INDEX: i16 = 16;
 
-/// `struct bpf_insn`.
+/// One BPF instruction: the kernel's `struct bpf_insn`.
 #[repr(C)]
 struct Instruction {
     code: u8,
@@ -67,6 +67,8 @@ struct Update {
     flags: u64,
 }
 
+/// Makes the `bpf` system call, and returns its result.
+///
 /// # Safety
 ///
 /// `attributes` must be the start of `bpf_attr` for `command`, and any address in it must be valid.
@@ -78,11 +80,13 @@ unsafe fn bpf<T>(command: i32, attributes: &T) -> io::Result<i32> {
     if result < 0 { Err(io::Error::last_os_error()) } else { Ok(result as i32) }
 }
 
+/// Makes a `bpf` system call that creates an object, and returns the object's descriptor.
+///
 /// # Safety
 ///
 /// As for [`bpf`], and `command` must be one that makes an object.
 unsafe fn create<T>(command: i32, attributes: &T) -> io::Result<OwnedFd> {
-    // SAFETY: such a command gives a new descriptor, which nothing else owns.
+    // SAFETY: such a command returns a new descriptor, which nothing else owns.
     unsafe { bpf(command, attributes).map(|fd| OwnedFd::from_raw_fd(fd)) }
 }
 
@@ -117,7 +121,8 @@ pub(super) struct Redirect {
 }
 
 impl Redirect {
-    /// For so many `queues`. With `fragments`, it also takes frames that span several buffers.
+    /// Loads the XDP program for an interface with `queues` receive queues. With `fragments`, the program also takes
+    /// frames that span several buffers.
     pub(super) fn load(queues: usize, fragments: bool) -> io::Result<Self> {
         let map = [MAP_TYPE_XSKMAP, 4, 4, queues as u32];
         // SAFETY: these are the map's type, key size, value size and number of entries.
@@ -136,7 +141,7 @@ impl Redirect {
         Ok(Self { link: None, program, sockets })
     }
 
-    /// Gives the frames of `queue` to `socket`.
+    /// Redirects the frames of `queue` to `socket`.
     pub(super) fn register(&self, queue: u32, socket: &OwnedFd) -> io::Result<()> {
         let socket = socket.as_raw_fd();
         let (key, value) = (&raw const queue as u64, &raw const socket as u64);
@@ -147,8 +152,8 @@ impl Redirect {
             .map_err(|error| context("cannot register the socket", error))
     }
 
-    /// Puts the program in the driver of the interface with this `index`, or if that refuses or it is
-    /// to be `generic`, in the kernel's own code. Gives whether the driver has it.
+    /// Attaches the program to the interface with this `index`: in native mode, or in generic mode if the driver
+    /// refuses or `generic` is set. Returns whether the mode is native.
     pub(super) fn attach(&mut self, index: u32, generic: bool) -> io::Result<bool> {
         let attach = |mode| link(&self.program, index, ATTACH_XDP, mode);
         let native =
@@ -167,13 +172,13 @@ impl Redirect {
     }
 }
 
-/// While it lives, the kernel drops an interface's frames after packet sockets have seen them.
+/// A guard that makes the kernel drop an interface's frames after packet sockets have seen them.
 pub(super) struct Shield {
     _link: OwnedFd,
 }
 
 impl Shield {
-    /// This needs root and Linux 6.6.
+    /// Attaches the dropping program to the interface with this `index`. This needs root and Linux 6.6.
     pub(super) fn attach(index: u32) -> io::Result<Self> {
         let code = [instruction(0xb7, 0, 0, 0, TCX_DROP), instruction(0x95, 0, 0, 0, 0)];
         let program = load(PROG_TYPE_SCHED_CLS, &code, 0)?;

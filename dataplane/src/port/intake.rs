@@ -5,12 +5,12 @@ use xorfabric_proto::wire::ethernet::UNTAGGED_LEN;
 use crate::counters::{DropReason, Drops};
 use crate::pool::{Batch, Frame, Pool, Queue};
 
-/// Every frame that it refuses is counted.
+/// Collects the frames of one read from a socket, and counts every frame that it refuses as a drop.
 pub(crate) struct Intake<'a> {
     pub(crate) pool: &'a mut Pool,
     drops: &'a mut Drops,
     longest: usize,
-    /// The frames that must remain in the pool.
+    /// The number of frames that must remain free in the pool.
     reserve: usize,
     frames: Queue,
 }
@@ -26,7 +26,7 @@ impl<'a> Intake<'a> {
         Self { pool, drops, longest, reserve, frames: Queue::default() }
     }
 
-    /// Whether a frame of `len` bytes may come in.
+    /// Returns whether a frame of `len` bytes is admitted, and counts a drop if it is not.
     #[inline]
     pub(super) fn admits(&mut self, len: usize) -> bool {
         let reason = if len < UNTAGGED_LEN {
@@ -47,7 +47,7 @@ impl<'a> Intake<'a> {
         self.drops[reason] += 1;
     }
 
-    /// Room for a frame of `len` bytes, if that may come in. [`Self::push`] must follow.
+    /// Allocates a frame of `len` bytes, if such a frame is admitted. [`Self::push`] must follow.
     #[inline]
     pub(super) fn alloc(&mut self, len: usize) -> Option<Frame> {
         self.admits(len).then(|| self.pool.alloc(len))?
@@ -58,7 +58,7 @@ impl<'a> Intake<'a> {
         self.frames.push(self.pool, frame);
     }
 
-    /// Takes a frame of `len` bytes, which `write` fills in.
+    /// Adds a frame of `len` bytes, which `write` fills in, if it is admitted.
     #[inline]
     pub(crate) fn write(&mut self, len: usize, write: impl FnOnce(&mut [u8])) {
         if let Some(frame) = self.alloc(len) {
@@ -67,13 +67,13 @@ impl<'a> Intake<'a> {
         }
     }
 
-    /// Takes a copy of `frame`.
+    /// Adds a copy of `frame`, if it is admitted.
     #[inline(always)]
     pub(crate) fn copy(&mut self, frame: &[u8]) {
         self.write(frame.len(), |bytes| bytes.copy_from_slice(frame));
     }
 
-    /// Takes a copy of the frame that these `parts` make up.
+    /// Adds a copy of the frame that these `parts` make up, if it is admitted.
     pub(super) fn gather(&mut self, parts: &[&[u8]]) {
         self.write(parts.iter().map(|part| part.len()).sum(), |mut rest| {
             for part in parts {

@@ -1,9 +1,8 @@
 //! Sockets on network interfaces: AF_XDP, and AF_PACKET with a TPACKET_V2 ring.
 //!
-//! In a fabric each has small rings of its own, and frames are copied between those and the pool. A
-//! UMEM shared by a whole fabric would cost the kernel 136 bytes per chunk for every socket, and a
-//! copy is small beside the kernel's work on a veth. A router that stands alone has few ports, so
-//! its AF_XDP sockets work in its pool.
+//! In a fabric each socket has small rings of its own, and frames are copied between the rings and the pool. A UMEM
+//! shared by a whole fabric would cost the kernel 136 bytes per chunk for every socket, and a copy is small beside the
+//! kernel's work on a veth. A standalone router has few ports, so its AF_XDP sockets work in its pool.
 
 mod bpf;
 mod intake;
@@ -25,14 +24,14 @@ use self::xdp::CopyingSocket;
 pub(crate) use self::xdp::{InPlaceSocket, umem_pool};
 use crate::pool::{Frame, Pool};
 
-/// The most frames that are read from a socket at once. A socket is flushed once it has been given
-/// so many, so it must hold twice that.
+/// The most frames that are read from a socket at once. A socket is flushed once it has been passed this many frames to
+/// send, so it must hold twice as many.
 pub(crate) const BATCH: usize = LONGEST_BURST;
 
 /// The kinds of socket.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Backend {
-    /// AF_XDP, behind our own XDP program. It needs root.
+    /// AF_XDP, behind our own XDP program. This backend needs root.
     AfXdp,
     /// AF_PACKET, which also works in a user namespace.
     AfPacket,
@@ -48,12 +47,12 @@ impl fmt::Display for Backend {
 }
 
 impl Backend {
-    /// What it must do without on this kernel. That costs only speed.
+    /// Returns a message for each feature that the backend lacks on this kernel. A missing feature costs only speed.
     pub fn shortcomings(self) -> Vec<String> {
         if self == Self::AfXdp { xdp::shortcomings() } else { Vec::new() }
     }
 
-    /// Why this backend cannot carry frames of `max_frame` bytes for this process, if it cannot.
+    /// Checks that this process can use the backend for frames of `max_frame` bytes. The error says why it cannot.
     pub fn check(self, max_frame: usize) -> io::Result<()> {
         match self {
             Self::AfXdp => xdp::check(max_frame),
@@ -65,42 +64,42 @@ impl Backend {
 /// An interface that exists already, in the calling thread's network namespace.
 #[derive(Clone, Debug, Default)]
 pub struct NetDevice {
-    /// Its name.
+    /// The interface's name.
     pub name: String,
-    /// Whether it is a veth. That has no zero copy, and for long frames its own XDP code is slower than
-    /// the kernel's generic one.
+    /// Whether the interface is a veth. A veth has no zero copy, and for long frames its native XDP is slower than the
+    /// kernel's generic XDP.
     pub is_veth: bool,
-    /// Its receive queues. AF_XDP binds them all.
+    /// The number of the interface's receive queues. AF_XDP binds them all.
     pub queues: usize,
-    /// The frames that may wait to be read: a power of two.
+    /// The number of frames that may wait to be read: a power of two.
     pub ring: usize,
     /// Whether AF_XDP sockets run the driver themselves, in place of its interrupts.
     pub busy_poll: bool,
 }
 
-/// What an engine asks of a socket. Nothing blocks.
+/// The operations that an engine needs from a socket. None of them blocks.
 #[enum_dispatch]
 pub(crate) trait Rings {
-    /// Gives `intake` about a [`BATCH`] of frames at most, and says how many it has read.
+    /// Reads at most about a [`BATCH`] of frames into `intake`, and returns how many were read.
     fn receive(&mut self, intake: &mut Intake) -> usize;
 
-    /// Takes a frame, unless it is full. The frame leaves on [`Self::flush`].
+    /// Queues a frame, which leaves on [`Self::flush`]. If the socket is full, the frame comes back as the error.
     fn send(&mut self, pool: &mut Pool, frame: Frame) -> Result<(), Frame>;
 
-    /// Frames that must wait are tried again next time.
+    /// Sends the queued frames. Frames that must wait are tried again by the next flush.
     fn flush(&mut self, pool: &mut Pool) -> Flushed;
 
-    /// Whether any frame must be tried again.
+    /// Returns whether any frame still waits for another flush.
     fn has_unsent(&self) -> bool;
 
-    /// The frames that the kernel has dropped at this socket so far.
+    /// Returns the counts of frames that the kernel has dropped at this socket so far.
     fn dropped(&mut self) -> Dropped;
 
-    /// One of them becomes readable when a frame arrives.
+    /// Returns the file descriptors to poll. One of them becomes readable when a frame arrives.
     fn descriptors(&self) -> Vec<BorrowedFd<'_>>;
 }
 
-/// The frames that one flush is done with.
+/// The numbers of frames that one flush has sent, and that the interface has refused.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Flushed {
     pub(crate) sent: usize,
@@ -113,12 +112,12 @@ impl Flushed {
     }
 }
 
-/// Frames that the kernel has dropped.
+/// The numbers of frames that the kernel has dropped at a socket.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Dropped {
-    /// On their way in, for want of room.
+    /// Incoming frames that were dropped for lack of room.
     pub(crate) overflowed: u64,
-    /// On their way out, because the interface refused them.
+    /// Outgoing frames that the interface refused.
     pub(crate) refused: u64,
 }
 
@@ -135,8 +134,8 @@ pub(crate) enum AnySocket {
 pub struct Socket(pub(crate) AnySocket);
 
 impl Socket {
-    /// Opens `interface` in the calling thread's network namespace, for frames of up to `max_frame`
-    /// bytes, with a ring for at least `receive_slots` of them.
+    /// Opens `interface` in the calling thread's network namespace, for frames of up to `max_frame` bytes, with a ring
+    /// for at least `receive_slots` frames.
     pub fn open(
         backend: Backend,
         interface: &str,
@@ -151,7 +150,7 @@ impl Socket {
         socket.map(Self).map_err(|error| context(interface, error))
     }
 
-    /// Like [`Self::open`] with AF_PACKET, toward a host that keeps its offloads.
+    /// Opens an AF_PACKET socket like [`Self::open`], toward a host that keeps its checksum and segmentation offloads.
     pub fn open_offloading(
         interface: &str,
         max_frame: usize,
@@ -162,31 +161,31 @@ impl Socket {
         socket.map(|socket| Self(socket.into())).map_err(|error| context(interface, error))
     }
 
-    /// Closes many sockets at once. Each waits for an RCU grace period, of about 15 ms.
+    /// Closes many sockets in parallel, because each close waits for an RCU grace period of about 15 ms.
     pub(crate) fn close_all(mut sockets: Vec<Self>) {
         let share = sockets.len().div_ceil(128);
         std::thread::scope(|scope| {
             while !sockets.is_empty() {
                 let some = sockets.split_off(sockets.len().saturating_sub(share));
-                // If no thread can be had, they are closed right here.
+                // If no thread can be spawned, these sockets are closed right here.
                 let _ = std::thread::Builder::new().spawn_scoped(scope, || drop(some));
             }
         });
     }
 }
 
-/// `error`, saying what it happened to.
+/// Returns `error` with `what` put before its message.
 pub(crate) fn context(what: impl fmt::Display, error: impl Into<io::Error>) -> io::Error {
     let error = error.into();
     io::Error::new(error.kind(), format!("{what}: {error}"))
 }
 
-/// `error`, and what to do about it.
+/// Returns `error` with `remedy` appended to its message.
 fn advise(error: io::Error, remedy: impl fmt::Display) -> io::Error {
     io::Error::new(error.kind(), format!("{error}; {remedy}"))
 }
 
-/// The index of an interface in the calling thread's network namespace.
+/// Returns the index of an interface in the calling thread's network namespace.
 fn index_of(interface: &str) -> io::Result<u32> {
     use rustix::net::{AddressFamily, SocketFlags, SocketType, netdevice, socket_with};
     let any = socket_with(AddressFamily::INET, SocketType::DGRAM, SocketFlags::CLOEXEC, None)?;

@@ -15,7 +15,8 @@ fn outcome(result: c_int) -> io::Result<usize> {
     usize::try_from(result).map_err(|_| io::Error::last_os_error())
 }
 
-/// A socket option whose value is a `T`. Only this module makes them, and none holds a pointer that the kernel would follow.
+/// A socket option whose value is a `T`. Only this module defines options, and no value holds a pointer that the kernel
+/// would follow.
 pub(super) struct SocketOption<T> {
     level: c_int,
     name: c_int,
@@ -43,7 +44,7 @@ pub(super) const PACKET_RX_RING: SocketOption<libc::tpacket_req> =
     option(SOL_PACKET, libc::PACKET_RX_RING);
 pub(super) const PACKET_ADD_MEMBERSHIP: SocketOption<libc::packet_mreq> =
     option(SOL_PACKET, libc::PACKET_ADD_MEMBERSHIP);
-/// The frames that one kick sends, on Linux 6.17 and later.
+/// The socket option for the most frames that one kick (`send` call) sends, on Linux 6.17 and later.
 pub(super) const XDP_MAX_TX_SKB_BUDGET: SocketOption<u32> = option(libc::SOL_XDP, 9);
 
 pub(super) fn set_option<T>(
@@ -57,7 +58,7 @@ pub(super) fn set_option<T>(
     outcome(unsafe { libc::setsockopt(socket.as_raw_fd(), level, name, value, len) }).map(drop)
 }
 
-/// The frames that a packet socket's ring has had no room for, since this was last called.
+/// Returns the number of frames that a packet socket's ring has had no room for since the last call.
 pub(super) fn take_packet_drops(socket: &OwnedFd) -> u32 {
     let mut stats = libc::tpacket_stats { tp_packets: 0, tp_drops: 0 };
     let mut len = size_of_val(&stats) as socklen_t;
@@ -69,7 +70,7 @@ pub(super) fn take_packet_drops(socket: &OwnedFd) -> u32 {
     stats.tp_drops
 }
 
-/// The number by which the kernel polls the driver for this socket, or 0 if it cannot.
+/// Returns the NAPI id by which the kernel polls the driver for this socket, or 0 if it cannot poll.
 pub(super) fn napi_id(socket: &OwnedFd) -> u32 {
     let (mut id, mut len, name) = (0u32, size_of::<u32>() as socklen_t, libc::SO_INCOMING_NAPI_ID);
     // SAFETY: the kernel writes no more than `len` bytes of `id`.
@@ -85,7 +86,7 @@ pub(super) fn napi_id(socket: &OwnedFd) -> u32 {
     id
 }
 
-/// False if the `interface` with this name, in the socket's namespace, is known to pass no frames.
+/// Returns false if the `interface` with this name, in the socket's namespace, is known to pass no frames.
 pub(super) fn may_be_running(socket: &OwnedFd, interface: &str) -> bool {
     let mut ifr_name = [0; libc::IFNAMSIZ];
     ifr_name[..libc::IFNAMSIZ - 1]
@@ -94,7 +95,8 @@ pub(super) fn may_be_running(socket: &OwnedFd, interface: &str) -> bool {
         .for_each(|(to, byte)| *to = byte as _);
     let mut request =
         libc::ifreq { ifr_name, ifr_ifru: libc::__c_anonymous_ifr_ifru { ifru_flags: 0 } };
-    // SAFETY: the kernel reads the name, which ends in a zero, and writes only within `request`. Its flags are set.
+    // SAFETY: the kernel reads the name, which ends in a zero, and writes only within `request`. The union's flags
+    // field is initialized.
     unsafe {
         libc::ioctl(socket.as_raw_fd(), libc::SIOCGIFFLAGS as _, &raw mut request) < 0
             || c_int::from(request.ifr_ifru.ifru_flags) & libc::IFF_RUNNING != 0
@@ -117,15 +119,16 @@ pub(super) fn bind_packet(socket: &OwnedFd, index: u32) -> io::Result<()> {
     outcome(unsafe { libc::bind(socket.as_raw_fd(), (&raw const address).cast(), len) }).map(drop)
 }
 
-/// Sends each of `messages`, which is made of its parts, and gives how many of the first have gone.
-/// An error is the first message's.
+/// Sends `messages`, each a list of parts, in order, and returns how many were sent. An error means that the first
+/// message failed.
 #[inline]
 pub(super) fn send_messages<'a>(
     socket: &OwnedFd,
     messages: impl Iterator<Item = &'a [IoSlice<'a>]>,
 ) -> Result<usize, Errno> {
     let header = |parts: &[IoSlice]| {
-        // SAFETY: all its fields are numbers or pointers, and some are private on some systems.
+        // SAFETY: all fields of `mmsghdr` are numbers or pointers, so zeros are valid. Some are private on some
+        // systems.
         let mut header: libc::mmsghdr = unsafe { std::mem::zeroed() };
         header.msg_hdr.msg_iov = parts.as_ptr().cast_mut().cast();
         header.msg_hdr.msg_iovlen = parts.len() as _;

@@ -5,11 +5,11 @@ use std::os::fd::BorrowedFd;
 use super::{Dropped, Flushed, Intake, Rings, Socket};
 use crate::pool::{Frame, Pool};
 
-/// It has the number of frames that it has swallowed since the last flush.
+/// A socket on no interface. It holds the number of frames that it has discarded since the last flush.
 pub(crate) struct Unplugged(usize);
 
 impl Socket {
-    /// One that swallows all frames, and receives none.
+    /// Returns a socket that discards all frames, and receives none.
     pub fn unplugged() -> Self {
         Self(Unplugged(0).into())
     }

@@ -29,7 +29,7 @@ pub struct AgentOptions<'a> {
     pub fabric: u64,
     /// The mechanisms that the tables name.
     pub mechanisms: &'a Mechanisms,
-    /// Sorts packets by their traffic.
+    /// The function that labels each packet with its traffic.
     pub label: Label,
     /// The cores on which the agent may forward. With none, the scheduler decides.
     pub cores: &'a [usize],
@@ -72,8 +72,8 @@ impl State {
 }
 
 impl Agent {
-    /// Starts `router` of these verified `tables`. It calls `notify` with each flow event, and with its status when
-    /// a link state changes and once a second.
+    /// Starts `router` of these verified `tables`. The agent calls `notify` with each flow event, and with its status
+    /// when a link state changes and once a second.
     pub fn start(
         tables: Arc<Tables>,
         router: RouterId,
@@ -142,7 +142,8 @@ impl Agent {
         Ok(Message::Status(state.status(), Some(reply)))
     }
 
-    /// Goes on without a daemon: lets the adapters send, and closes the feeds. Returns whether the agent still forwards.
+    /// Goes on without a daemon: lets the adapters send, and closes the feeds. Returns whether the agent still
+    /// forwards.
     pub fn detach(&self) -> bool {
         let mut state = lock(&self.state);
         state.sources = Sources::default();
@@ -154,7 +155,7 @@ impl Agent {
         lock(&self.state).fabric.snapshot()
     }
 
-    /// Returns those of the counters that are cheap to read.
+    /// Returns the agent's counters that are cheap to read.
     pub fn meters(&self) -> Meters {
         lock(&self.state).fabric.meters()
     }
@@ -163,7 +164,7 @@ impl Agent {
 impl Drop for Agent {
     fn drop(&mut self) {
         self.bell.ring(Wake::Stop);
-        // A panic of that thread has been printed.
+        // A panic of the notifier thread has been printed.
         let _ = self.notifier.take().map(JoinHandle::join);
     }
 }

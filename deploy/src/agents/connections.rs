@@ -14,7 +14,7 @@ use super::messages::{Call, Reply};
 use super::statuses::Statuses;
 use crate::lock;
 
-/// An agent that takes longer to reply is disconnected, and must join again.
+/// The time after which an agent that has not replied is disconnected, and must join again.
 const TIMEOUT: Duration = Duration::from_secs(5);
 /// The timeout of an agent whose links are all down at its neighbours.
 const TIMEOUT_IF_SILENT: Duration = Duration::from_millis(250);
@@ -53,7 +53,7 @@ impl Connections {
                 if let Call::Request(Request::Start(at, _)) = &mut call {
                     *at = Time::nanos(at.as_nanos().saturating_add_signed(connection.lead));
                 }
-                // A connection that has broken gives no reply.
+                // A broken connection shows as a missing reply.
                 let _ = (connection.caller)(&call);
                 called.push(router);
             }

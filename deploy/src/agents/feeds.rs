@@ -11,11 +11,11 @@ use xorfabric_dataplane::{
 };
 use xorfabric_proto::Time;
 
-/// The feeds that a daemon wants. Each has a number that no other has had.
+/// The feeds that a daemon wants. Each feed has a number that no other has had.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Wanted {
     notes: Option<(u64, Pick)>,
-    /// One in how many packets is reported.
+    /// The number of the feed of INT reports, and the number of packets for each report.
     reports: Option<(u64, u32)>,
     captures: BTreeMap<u64, Place>,
 }
@@ -114,7 +114,7 @@ impl Sinks {
         }
     }
 
-    /// Returns what the next round is to ask for, if there need be one.
+    /// Returns what the next round is to ask for, or `None` if no round is needed.
     pub(super) fn wanted(&mut self) -> Option<Wanted> {
         self.notes.take_if(|publisher| !publisher.has_reader());
         self.reports.take_if(|publisher| !publisher.has_reader());
@@ -126,7 +126,8 @@ impl Sinks {
         (std::mem::replace(&mut self.are_open, wants_any) || wants_any).then(|| self.wanted.clone())
     }
 
-    /// Passes on one agent's `reading`, but for its notes. That agent's clock is ahead by `lead` nanoseconds.
+    /// Passes on one agent's `reading`, and holds its notes for [`Self::end_round`]. The agent's clock is ahead by
+    /// `lead` nanoseconds.
     pub(super) fn take(&mut self, reading: Reading, lead: i64) {
         let Reading { notes: (notes, missed_notes), reports: (reports, missed_reports), captures } =
             reading;

@@ -1,4 +1,4 @@
-//! What a daemon and its agents say to each other. Instants are on the agent's clock.
+//! The messages between a daemon and its agents. Instants are on the agent's clock.
 
 use serde::{Deserialize, Serialize};
 use xorfabric_dataplane::{FlowEvent, Mismatch, Request, Response, Status};
@@ -34,7 +34,7 @@ pub enum Message {
 /// The state of one agent.
 #[derive(Clone, Default, Serialize, Deserialize)]
 pub struct AgentStatus {
-    /// Rises with each status, since a notification and a reply can overtake each other.
+    /// A number that rises with each status, since a notification and a reply can overtake each other.
     pub(super) sequence: u64,
     /// A random number that is new whenever the agent starts.
     pub(super) incarnation: u64,

@@ -1,7 +1,7 @@
 //! A fabric whose routers are processes of their own, on any machines.
 //!
 //! Each process is an [`Agent`]: one shard, with one router and its hosts' adapters. In the daemon, [`Agents`] are the
-//! shards of a fabric. Whoever uses them carries each [`Call`] to its agent, and each [`Message`] back, in order.
+//! shards of a fabric. The user of this module carries each [`Call`] to its agent, and each [`Message`] back, in order.
 
 mod agent;
 mod connections;

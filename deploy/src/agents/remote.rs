@@ -26,7 +26,7 @@ use crate::lock;
 const HANDOVER: Time = Time::millis(5);
 /// How often feeds are fetched.
 const READ_EVERY: Duration = Duration::from_millis(20);
-/// An agent's shard has published the notes on any instant within this time.
+/// An agent's shard is taken to have published each note within this time.
 const NOTES_LAG: Time = Time::millis(5);
 
 /// The agents of a fabric, present or not. Clones share them.
@@ -35,7 +35,8 @@ pub struct Agents {
     /// The fabric's tables.
     pub tables: Arc<Tables>,
     state: Arc<Mutex<State>>,
-    /// These two have locks of their own, so that messages get through while a reply is awaited.
+    /// The agents' statuses. They and `flow_events` have locks of their own, so that messages get through while a reply
+    /// is awaited.
     statuses: Arc<Mutex<Statuses>>,
     flow_events: Arc<Mutex<Option<Sender<FlowEvent>>>>,
     bell: Bell,
@@ -59,7 +60,7 @@ struct Router {
     is_outdated: bool,
     /// The last incarnation that has joined, or 0.
     incarnation: u64,
-    /// Whether the agent has started again during a run.
+    /// Whether the agent has restarted during a run.
     has_restarted: bool,
 }
 
@@ -89,8 +90,8 @@ impl State {
         }
     }
 
-    /// Brings the agent of `router` up to date, and then lets it open its links. Returns whether the fabric needs
-    /// new tables, because that agent's may not mix with the others'.
+    /// Brings the agent of `router` up to date, and then lets it open its links. Returns whether the fabric needs new
+    /// tables, because that agent's tables may not mix safely with the others'.
     fn admit(&mut self, router: usize, status: &AgentStatus) -> bool {
         let own = &mut self.routers[router];
         let known = std::mem::replace(&mut own.incarnation, status.incarnation);
@@ -99,7 +100,7 @@ impl State {
         let is_outdated = std::mem::take(&mut own.is_outdated);
         let changes = Request::Apply(own.changes.values().cloned().collect());
         let meet = || Request::Meet(self.routers.iter().map(|router| router.incarnation).collect());
-        // Its own links open without waiting for any other agent, which may have stalled.
+        // The agent's own links open without waiting for any other agent, which may have stalled.
         for request in [changes, Request::Start(self.start, self.run.clone()), meet()] {
             let mut request = Some(request);
             self.connections.ask(|one| request.take_if(|_| one == router));
@@ -123,8 +124,8 @@ impl State {
 }
 
 impl Agents {
-    /// Returns the agents for these verified `tables`, of which none has joined yet, and their fabric. The agents
-    /// must sort packets by the same `label`. The `daemon` answers faults.
+    /// Returns the agents for these verified `tables`, of which none has joined yet, and their fabric. The agents must
+    /// label packets with the same `label`. The `daemon` answers faults with new tables.
     pub fn start(
         tables: Arc<Tables>,
         label: Label,
@@ -158,7 +159,7 @@ impl Agents {
     }
 
     /// Admits the agent of `router`, which has this `status` and whose clock is ahead by `lead` nanoseconds. `listen`
-    /// must start to give the inbox all that agent's messages, and return. It fails if another agent has the router.
+    /// must start putting all that agent's messages into the inbox, and return. Fails if another agent has the router.
     pub fn join(
         &self,
         router: RouterId,
@@ -211,7 +212,7 @@ impl Agents {
             .collect()
     }
 
-    /// Returns the routers whose agents have started again during the run.
+    /// Returns the routers whose agents have restarted during the run.
     pub fn restarted(&self) -> Vec<RouterId> {
         let state = lock(&self.state);
         (0..self.count())
@@ -221,7 +222,7 @@ impl Agents {
     }
 
     /// Returns a line for each end of a link between present agents that carries nothing, though the scenario has no
-    /// fault there from the start. Those with a known cause come first.
+    /// fault there from the start. Lines with a known cause come first.
     pub fn closed_links(&self) -> Vec<String> {
         let statuses = lock(&self.statuses);
         let conditions = self.tables.first_conditions();
@@ -318,7 +319,7 @@ impl Shards for Agents {
     }
 }
 
-/// Takes the messages of one agent. Dropping it says that the agent's connection has broken.
+/// Takes the messages of one agent. Dropping it signals that the agent's connection has broken.
 pub struct Inbox {
     agents: Agents,
     router: RouterId,
@@ -327,7 +328,7 @@ pub struct Inbox {
 }
 
 impl Inbox {
-    /// Takes the agent's next message. One that nobody waits for any more is dropped.
+    /// Takes the agent's next message. A message that nobody waits for any more is dropped.
     pub fn put(&self, message: Message) {
         match message {
             Message::FlowEvent(event) => {
@@ -353,7 +354,7 @@ impl Drop for Inbox {
         let connections = &mut lock(&self.agents.state).connections;
         if connections.routers[index].as_ref().is_none_or(|own| own.number == self.connection) {
             connections.disconnect(index);
-            // If the agent has died, its neighbours need not send it more until their hellos find that out.
+            // If the agent has died, its neighbours can stop sending to it now, before their hellos find that out.
             let ports = &self.agents.tables.routers[index].ports;
             let is_neighbor =
                 |other| ports.iter().any(|port| port.peer == RouterId::new(other).into());

@@ -15,7 +15,7 @@ pub(super) struct Statuses {
     pub(super) routers: Vec<Entry>,
     /// When a link state or the set of agents first changed since the last [`Self::take`].
     pub(super) changed_at: Option<Time>,
-    /// Whether an agent has joined since then whose tables may differ from those of the rest.
+    /// Whether an agent whose tables may differ from the others' has joined since the last [`Self::take`].
     pub(super) has_unknown_tables: bool,
 }
 
@@ -71,7 +71,7 @@ impl Statuses {
         entry.connection.and(entry.status.shard.port(place))
     }
 
-    /// Returns the best state that any present neighbour of `router` sees its link to that router in.
+    /// Returns the best state in which any present neighbour of `router` sees its link to that router.
     pub(super) fn seen_by_neighbors(&self, tables: &Tables, router: usize) -> Option<Health> {
         let ports = tables.routers[router].ports.iter().filter(|port| port.peer.router().is_some());
         ports.filter_map(|port| Some(self.port(tables, (port.peer, port.peer_port))?.health)).min()
@@ -89,7 +89,8 @@ impl Statuses {
         counters
     }
 
-    /// Returns the status of the whole fabric. An absent agent has no say in the state of its links.
+    /// Returns the status of the whole fabric, and resets the notes of change. The ports of an absent agent count as
+    /// up, so that the other end alone decides the state of each link.
     pub(super) fn take(&mut self) -> Status {
         let mut counters = Counters::default();
         let mut ports = Vec::new();

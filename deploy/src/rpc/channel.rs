@@ -1,7 +1,7 @@
-//! A lasting connection between a daemon and a process that has joined it, over which either may speak.
+//! A persistent connection between a daemon and a process that has joined it, over which either end may send.
 //!
-//! It starts as a request to upgrade HTTP, which names the version. Each message is then four bytes of length and
-//! that much JSON. An empty one says only that its sender is still there.
+//! The connection starts as an HTTP upgrade request, which names the version. Each message is then four bytes of length
+//! and that much JSON. An empty message is a heartbeat.
 
 use std::io;
 use std::time::Duration;
@@ -22,23 +22,24 @@ use super::endpoint::{Dialer, Stream};
 use super::{http, tls};
 
 const PATH: &str = "/v1/join";
-/// Tables and counters are not promised to stay as they are, so each release speaks only to itself.
+/// The protocol's name. The formats of tables and counters are not stable, so each release connects only to itself.
 const VERSION: &str = concat!("xorfabric/", env!("CARGO_PKG_VERSION"));
-/// The tables of the largest fabric that can run apart take less.
+/// The most bytes in one message. The tables of the largest multi-process fabric take less.
 const LARGEST_MESSAGE: usize = 256 << 20;
-/// Messages that have been read, and wait to be heard.
+/// The most messages that have been read from the stream and wait for the [`Receiver`].
 const UNHEARD: usize = 4;
 const HEARTBEAT: Duration = Duration::from_secs(1);
-/// After this long without a byte, the other end has gone.
+/// The time without a byte after which the other end counts as gone.
 const SILENCE: Duration = Duration::from_secs(10);
-/// A daemon's machine that does not answer by then is tried anew.
+/// The timeout of one attempt to connect to the daemon's machine, which is then tried anew.
 const CONNECTING: Duration = Duration::from_secs(5);
 
-/// One end's way to speak. When the last of its clones is dropped, it hangs up after what has been said.
+/// The sending half of a channel. When its last clone is dropped, the channel closes after the queued messages are
+/// sent.
 #[derive(Clone)]
 pub struct Sender(mpsc::UnboundedSender<Vec<u8>>);
 
-/// One end's way to listen.
+/// The receiving half of a channel.
 pub struct Receiver(mpsc::Receiver<io::Result<Vec<u8>>>);
 
 fn too_large(len: usize) -> io::Error {
@@ -52,7 +53,7 @@ fn hung_up() -> io::Error {
 }
 
 impl Sender {
-    /// It never waits.
+    /// Queues `message` for sending. The call never blocks.
     pub fn send(&self, message: &impl Serialize) -> io::Result<()> {
         let mut bytes = vec![0; 4];
         serde_json::to_writer(&mut bytes, message)?;
@@ -70,7 +71,7 @@ impl Receiver {
     }
 }
 
-/// Both ways, and the future that carries them over `stream` until either end hangs up.
+/// Returns both halves of a channel, and the future that carries their messages over `stream` until either end closes.
 fn over(stream: impl Stream) -> (Sender, Receiver, impl Future<Output = ()>) {
     let ((sender, mut said), (heard, receiver)) =
         (mpsc::unbounded_channel::<Vec<u8>>(), mpsc::channel(UNHEARD));
@@ -90,7 +91,7 @@ fn over(stream: impl Stream) -> (Sender, Receiver, impl Future<Output = ()>) {
             let message = read_message(&mut reader).await;
             let is_last = message.is_err();
             let is_heartbeat = message.as_ref().is_ok_and(Vec::is_empty);
-            // With nobody to hear, it still reads, so that what is yet to be said gets there.
+            // Reading goes on without a receiver, so that the messages still to be sent get through.
             if !is_heartbeat {
                 let _ = heard.send(message).await;
             }
@@ -102,7 +103,7 @@ fn over(stream: impl Stream) -> (Sender, Receiver, impl Future<Output = ()>) {
     let carry = async {
         let mut read = std::pin::pin!(read);
         tokio::select! {
-            // What the other end said before it went is still to be heard.
+            // What the other end sent before it closed must still be received.
             written = write => if written.is_err() { _ = timeout(HEARTBEAT, read).await },
             () = &mut read => {}
         }
@@ -125,7 +126,7 @@ async fn read_message(reader: &mut (impl AsyncReadExt + Unpin)) -> io::Result<Ve
     Ok(bytes)
 }
 
-/// The part of an API by which processes join. `welcome` is given each on a thread of its own.
+/// Returns the part of an API by which processes join. `welcome` gets each new channel on a thread of its own.
 pub fn api(welcome: impl Fn(Sender, Receiver) + Clone + Send + Sync + 'static) -> axum::Router {
     let join = async move |mut request: Request| {
         if request.headers().get(header::UPGRADE).is_none_or(|version| version != VERSION) {
@@ -192,7 +193,7 @@ mod tests {
 
     use super::*;
 
-    /// One end of a channel, and the socket at its other.
+    /// Returns one end of a channel, and the socket at its other end.
     fn pair() -> (Sender, Receiver, UnixStream) {
         let ((ours, theirs), runtime) = (UnixStream::pair().unwrap(), http::runtime().unwrap());
         ours.set_nonblocking(true).unwrap();

@@ -13,10 +13,11 @@ use xorfabric_proto::table::Tables;
 
 use super::http;
 
-/// Far longer than the largest fabric's tables take. A daemon that has been stopped never answers.
+/// The time to wait for an update, which is far longer than the largest fabric's tables take. A daemon that has been
+/// stopped never answers.
 const TIMEOUT: Duration = Duration::from_secs(300);
 
-/// Returns the verified tables of the daemon at `path`, and the most routers on any path of theirs.
+/// Returns the verified tables of the daemon at `path`, and the most routers on any path in those tables.
 pub fn fetch_tables(path: &Path) -> io::Result<(Tables, usize)> {
     http::runtime()?.block_on(async {
         let tables: Tables = http::get_json(UnixStream::connect(path)?, TABLES).await?;
@@ -58,7 +59,7 @@ mod tests {
 
     use super::*;
 
-    /// Returns a plan that `change` has had, with the tables that a daemon for it hands out.
+    /// Returns a plan after `change` has edited it, with the tables that a daemon for that plan serves.
     fn served(change: fn(&mut Plan)) -> (Arc<Plan>, io::Result<Tables>) {
         let topology =
             r#"{"kind": "torus", "dims": [4, 3], "loss": 0.1, "host_rate": "unlimited"}"#;

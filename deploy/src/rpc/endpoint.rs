@@ -17,17 +17,17 @@ use tokio_rustls::{TlsAcceptor, TlsConnector};
 
 use super::{http, tls};
 
-/// A client that has not shown its certificate by then is hung up on.
+/// The time after which a client that has not shown its certificate is disconnected.
 const HANDSHAKE: Duration = Duration::from_secs(5);
-/// Strangers can take no more descriptors than this.
+/// The most TLS handshakes at once, which limits the descriptors that unauthenticated clients can take.
 const MOST_HANDSHAKES: usize = 256;
 
-/// `unix:PATH` or `tcp:HOST:PORT`.
+/// The address of a daemon: `unix:PATH` or `tcp:HOST:PORT`.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Address {
-    /// The path.
+    /// The path of a Unix socket.
     Unix(PathBuf),
-    /// The host and the port.
+    /// The host and the port of a TCP socket.
     Tcp(String),
 }
 
@@ -61,11 +61,11 @@ impl fmt::Display for Address {
 pub(crate) trait Stream: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Stream for T {}
 
-/// An address to listen at, with what it takes to let clients in.
+/// An address to listen at, with the TLS settings that admit clients over TCP.
 #[derive(Clone)]
 pub struct Endpoint(Transport<TlsAcceptor>);
 
-/// TCP never comes without TLS.
+/// A Unix socket's path, or a TCP address with its TLS settings. TCP never comes without TLS.
 #[derive(Clone)]
 enum Transport<T> {
     Unix(PathBuf),
@@ -93,23 +93,22 @@ impl<T> Transport<T> {
     }
 }
 
-/// An open one.
+/// An [`Endpoint`] that is listening.
 pub struct Listener(Socket);
 
 enum Socket {
-    /// Its file is removed at the end.
-    /// With its path, and the inode of its file there.
+    /// A Unix socket with its path and the inode of its file. The file is removed when the listener is dropped.
     Unix(UnixListener, PathBuf, u64),
     Tcp(TcpListener, TlsAcceptor),
 }
 
 impl Endpoint {
-    /// Reads the folder of `certificates`, which TCP must have.
+    /// Returns an endpoint at `address`. TCP needs the folder of `certificates`, which is read now.
     pub fn new(address: Address, certificates: Option<&Path>) -> io::Result<Self> {
         Transport::new(address, certificates, tls::acceptor).map(Self)
     }
 
-    /// Where it is.
+    /// Returns the address that the endpoint listens at.
     pub fn address(&self) -> Address {
         self.0.address()
     }
@@ -182,17 +181,17 @@ impl Drop for Listener {
     }
 }
 
-/// An address to connect to, with what it takes to be let in.
+/// An address to connect to, with the TLS settings that a client needs over TCP.
 #[derive(Clone)]
 pub struct Dialer(Transport<TlsConnector>);
 
 impl Dialer {
-    /// Reads the folder of `certificates`, which TCP must have.
+    /// Returns a dialer for `address`. TCP needs the folder of `certificates`, which is read now.
     pub fn new(address: Address, certificates: Option<&Path>) -> io::Result<Self> {
         Transport::new(address, certificates, tls::connector).map(Self)
     }
 
-    /// Where it leads.
+    /// Returns the address that the dialer connects to.
     pub fn address(&self) -> Address {
         self.0.address()
     }

@@ -14,7 +14,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 use socket2::{Domain, SockAddr, Socket, Type};
 
-/// A runtime for the calling thread alone. No API here has work for a second one.
+/// Returns a runtime for the calling thread alone. No API here has work for a second thread.
 pub fn runtime() -> io::Result<tokio::runtime::Runtime> {
     tokio::runtime::Builder::new_current_thread().enable_all().build()
 }
@@ -48,7 +48,7 @@ pub async fn serve(
     }
 }
 
-/// Catches SIGINT and SIGTERM from now on, and gives a future that completes on either.
+/// Catches SIGINT and SIGTERM from now on, and returns a future that completes on either.
 pub fn termination() -> io::Result<impl Future<Output = ()>> {
     use tokio::signal::unix::{SignalKind, signal};
     let mut interrupt = signal(SignalKind::interrupt())?;
@@ -61,7 +61,7 @@ pub fn termination() -> io::Result<impl Future<Output = ()>> {
     })
 }
 
-/// Asks for `path`, and gives the body as it comes. A failure's body becomes the error.
+/// Sends a GET request for `path`, and returns the body as a stream. The body of a failure becomes the error.
 pub async fn get(stream: UnixStream, path: &str) -> io::Result<Incoming> {
     send(stream, hyper::Request::get(path), Bytes::new()).await
 }
@@ -82,12 +82,12 @@ async fn send(stream: UnixStream, request: Builder, body: Bytes) -> io::Result<I
     Err(io::Error::other(String::from_utf8_lossy(&body.to_bytes())))
 }
 
-/// Asks for `path`, and reads the answer as JSON.
+/// Sends a GET request for `path`, and parses the response as JSON.
 pub async fn get_json<T: DeserializeOwned>(stream: UnixStream, path: &str) -> io::Result<T> {
     read_json(get(stream, path).await?).await
 }
 
-/// Sends `value` to `path` as JSON, and reads the answer likewise.
+/// Posts `value` to `path` as JSON, and parses the response as JSON.
 pub async fn post_json<T: DeserializeOwned>(
     stream: UnixStream,
     path: &str,
@@ -96,7 +96,7 @@ pub async fn post_json<T: DeserializeOwned>(
     read_json(post(stream, path, value).await?).await
 }
 
-/// Sends `value` to `path` as JSON, and gives the answer's body as it comes.
+/// Posts `value` to `path` as JSON, and returns the response's body as a stream.
 pub async fn post(stream: UnixStream, path: &str, value: &impl Serialize) -> io::Result<Incoming> {
     let request =
         hyper::Request::post(path).header(hyper::header::CONTENT_TYPE, "application/json");

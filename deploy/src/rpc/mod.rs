@@ -1,4 +1,4 @@
-//! How xorfabric's processes talk to each other: HTTP on Unix sockets or over mutual TLS, and lasting channels.
+//! RPC between xorfabric's processes: HTTP on Unix sockets or over mutual TLS, and persistent channels.
 
 pub mod channel;
 pub mod daemon;

@@ -1,7 +1,8 @@
 //! Mutual TLS for the control channel, and the certificates for it.
 //!
-//! Each set has an authority of its own, whose key is thrown away. Only the daemon's certificate is good for a
-//! server, and only the other for a client, so no router can pose as the daemon. The daemon's names no address.
+//! Each set of certificates has an authority of its own, whose key is thrown away. Only the daemon's certificate is
+//! valid for a server, and only the client certificate for a client, so no router can pose as the daemon. The daemon's
+//! certificate names no address.
 
 use std::fs::{DirBuilder, File};
 use std::io::{self, Write};
@@ -29,7 +30,7 @@ pub(crate) const SERVER: &str = "control.pem";
 /// The file of every client's certificate and key.
 pub const CLIENT: &str = "client.pem";
 
-/// Writes a new set into `folder`, for its owner alone. It replaces no file.
+/// Writes a new set of certificates into `folder`, readable by its owner alone. No existing file is replaced.
 pub fn make_certificates(folder: &Path) -> io::Result<()> {
     let files = issue().map_err(io::Error::other)?;
     if let Some((name, _)) =
@@ -81,7 +82,7 @@ fn provider() -> Arc<CryptoProvider> {
 
 type Identity = (Vec<CertificateDer<'static>>, PrivateKeyDer<'static>);
 
-/// The authority in `folder`, and the certificates and key in its file `own`.
+/// Returns the authority in `folder`, and the certificates and the key in that folder's file `own`.
 fn read(folder: &Path, own: &str) -> io::Result<(Arc<RootCertStore>, Identity)> {
     let [authority, own] = [AUTHORITY, own].map(|name| folder.join(name));
     let failed = |path: &Path, error: &dyn std::fmt::Display| {
@@ -95,7 +96,7 @@ fn read(folder: &Path, own: &str) -> io::Result<(Arc<RootCertStore>, Identity)> 
     Ok((roots.into(), identity.map_err(|error| failed(&own, &error))?))
 }
 
-/// It takes only clients with a certificate of the authority in `folder`.
+/// Returns an acceptor that admits only clients with a certificate of the authority in `folder`.
 pub(crate) fn acceptor(folder: &Path) -> io::Result<TlsAcceptor> {
     let (roots, (chain, key)) = read(folder, SERVER)?;
     let clients = WebPkiClientVerifier::builder_with_provider(roots, provider())
@@ -121,7 +122,7 @@ pub(crate) fn connector(folder: &Path) -> io::Result<TlsConnector> {
     Ok(Arc::new(config.map_err(io::Error::other)?).into())
 }
 
-/// Whether `error`, or anything that caused it, is one end's refusal of the other.
+/// Returns whether `error`, or anything that caused it, is one end's refusal of the other.
 pub(crate) fn is_refusal(error: &(dyn std::error::Error + 'static)) -> bool {
     let inner = error.downcast_ref::<io::Error>().and_then(io::Error::get_ref);
     error.is::<tokio_rustls::rustls::Error>()

@@ -1,4 +1,4 @@
-//! The HTTP API of a fabric that stays up. The engine of `up` and the daemon of a testbed both serve it.
+//! The HTTP API of a persistent fabric. The engine of `up` and the daemon of a testbed both serve it.
 
 mod monitor;
 mod trace;
@@ -30,7 +30,7 @@ use crate::fidelity::Fidelity;
 use crate::pcap::Encoder;
 use crate::scenario::Scenario;
 
-/// The line with which a process says that it serves its API.
+/// The line that a process prints once it serves its API.
 pub(crate) const READY: &str = "ready";
 pub(crate) const COUNTERS: &str = "/v1/counters";
 pub(crate) const METERS: &str = "/v1/meters";
@@ -41,14 +41,14 @@ pub(crate) const TRACE: &str = "/v1/trace";
 /// How often a capture's frames are sent.
 const CAPTURE_EVERY: Duration = Duration::from_millis(10);
 
-/// The answer at [`COUNTERS`].
+/// The response at [`COUNTERS`].
 #[derive(Serialize, Deserialize)]
 pub(crate) struct Counters {
     pub(crate) engine: EngineInUse,
     /// Whether hosts have IPv6 addresses.
     pub(crate) ipv6: bool,
     pub(crate) metrics: Option<SocketAddr>,
-    /// The process of each router, if the engine has started one for each.
+    /// The process id of each router's agent, if the engine has started agents.
     pub(crate) routers: Vec<u32>,
     pub(crate) fidelity: Fidelity,
     #[serde(flatten)]
@@ -60,11 +60,11 @@ pub(crate) struct Counters {
 #[serde(rename_all = "snake_case")]
 pub(crate) enum LinkChange {
     Condition(Target, Condition),
-    /// New tables for the link's ends, in their order.
+    /// New port tables for the link's two ends, in the order of `LinkId::ends`.
     Tables(LinkId, Box<[PortTable; 2]>),
 }
 
-/// A fabric that stays up, with all that its API tells of it.
+/// A persistent fabric, with all the state that its API reports.
 pub(crate) struct Service {
     pub(crate) deployment: Deployment,
     tables: Arc<Tables>,
@@ -109,7 +109,7 @@ impl Service {
         Ok(service)
     }
 
-    /// Returns the routes. They answer for as long as the service lives.
+    /// Returns the API's routes. They respond for as long as the service lives.
     pub(crate) fn api(self: &Arc<Self>) -> Router {
         let meters = |service: &Self| Ok(Json(service.deployment.fabric.lock()?.meters()));
         let capture = async |own: Shared, Path(place): Path<Place>| {
@@ -153,7 +153,7 @@ impl Service {
         let fidelity = self.fidelity()?;
         let mut snapshot = self.deployment.fabric.lock()?.snapshot();
         if let Some(namespaces) = &self.namespaces {
-            // What a program's own UDP socket has no room for counts as delivered.
+            // A packet that a program's own UDP socket drops still counts as delivered.
             let in_hosts = fabric::host_drops(namespaces, self.tables.adapters.len())?;
             snapshot.fabric.counters.drops[DropReason::KernelRing] +=
                 in_hosts.iter().map(|host| host.sending).sum::<u64>();
@@ -212,7 +212,7 @@ impl Service {
     }
 }
 
-/// Answers by `work`, on a thread that may wait for the shards.
+/// Responds with the result of `work`, which runs on a blocking thread since it may wait for the shards.
 async fn answer<T: IntoResponse + Send + 'static>(
     State(service): Shared,
     work: impl FnOnce(&Service) -> io::Result<T> + Send + 'static,

@@ -1,4 +1,4 @@
-//! The verdict on a fabric that stays up, over its last seconds.
+//! The fidelity verdict on a persistent fabric, over its last few seconds.
 
 use std::collections::VecDeque;
 use std::io;
@@ -18,7 +18,7 @@ const WINDOW: Duration = Duration::from_secs(5);
 /// How often the engine is read, and so how exactly the window is kept.
 pub(super) const READ_EVERY: Duration = Duration::from_secs(1);
 
-/// About a second of the fabric's life.
+/// The measurements of about one second.
 struct Period {
     started: Instant,
     /// The fabric's counters when the period started.
@@ -33,7 +33,7 @@ pub(super) struct Monitor {
     /// The most routers on a path.
     hops: usize,
     is_multi_process: bool,
-    /// Oldest first. The last one is still open.
+    /// The periods of the window, oldest first. The last one is still open.
     periods: VecDeque<Period>,
 }
 
@@ -60,7 +60,7 @@ impl Monitor {
         })
     }
 
-    /// Takes note of new `tables` for the ends of `link`, in their order.
+    /// Records new `tables` for the two ends of `link`, in the order of `LinkId::ends`.
     pub(super) fn retune(&mut self, link: LinkId, tables: &[PortTable; 2]) {
         for (node, table) in link.ends().into_iter().zip(tables) {
             self.links.insert([node, table.peer], table.link);

@@ -1,4 +1,4 @@
-//! The engine's side of `trace`: it streams the stories of the next packets that match a filter.
+//! The engine's side of `trace`: it streams the traces of the next packets that match a filter.
 
 use std::collections::VecDeque;
 use std::io;
@@ -12,9 +12,9 @@ use xorfabric_proto::Time;
 use crate::journey::{Journeys, Trace};
 
 const LOOK_EVERY: Duration = Duration::from_millis(10);
-/// By then, every thread has sent its notes on a packet that has ended.
+/// The wait after a packet's end, within which every thread has sent its notes on that packet.
 const SETTLED: Duration = Duration::from_millis(50);
-/// A story without an end is told as it is after this long without a note.
+/// The trace of a packet that has not ended is sent incomplete after this long without a note.
 const PATIENCE: Duration = Duration::from_secs(12);
 /// Which packets to trace, and how many.
 #[derive(Serialize, Deserialize)]
@@ -23,12 +23,12 @@ pub(crate) struct TraceRequest {
     pub(crate) count: usize,
 }
 
-/// Tells the stories of the first packets that enter, in that order.
+/// Builds the traces of the first packets that enter the fabric, in the order of their entry.
 struct Tracer {
     feed: Feed<Note>,
     journeys: Journeys,
     unchosen: usize,
-    /// Each that is chosen: its key, and when it is told unless a note comes before.
+    /// For each chosen packet: its key, and when its trace is sent unless another note arrives first.
     chosen: VecDeque<(u64, Instant)>,
     has_repair: bool,
     /// Notes that may have overtaken those of the packet's own adapter.
@@ -38,7 +38,7 @@ struct Tracer {
 }
 
 impl Tracer {
-    /// A line of JSON for each story that is over. `None` after the last.
+    /// Returns a line of JSON for each trace that is complete, or `None` after the last trace.
     fn lines(&mut self) -> Option<Vec<u8>> {
         (self.unchosen > 0 || !self.chosen.is_empty()).then_some(())?;
         let (now, mut fresh) = (Instant::now(), Vec::new());
@@ -78,7 +78,7 @@ impl Tracer {
     }
 }
 
-/// Returns the response that tells of the first `count` packets in `feed`.
+/// Returns a response body that streams the traces of the first `count` packets in `feed`.
 pub(super) fn body(
     count: usize,
     feed: Feed<Note>,

@@ -1,7 +1,8 @@
-//! The flows of a broadcast: each piece of a message from a host to a child, each ping and each answer is one.
+//! The flows of a broadcast. Each piece of a message from a host to a child, each ping and each reply is one flow.
 //!
-//! An adapter lets its flows take turns. A host that started them all at once would so finish all its children late,
-//! which would wrong the binomial tree. So the pieces that share a bottleneck go one after another, at its rate.
+//! An adapter serves its flows round-robin. If a host started them all at once, all its children would
+//! finish late, which would be unfair to the binomial tree. So pieces that share a bottleneck are sent
+//! one after another, at its rate.
 
 use rustc_hash::FxHashMap;
 use xorfabric_proto::{FlowId, HostId, NodeId, Time};
@@ -11,19 +12,19 @@ use crate::workload::{Context, NewFlow};
 
 /// The UDP source port of all flows, so that two hosts keep to one path.
 const ENTROPY: u16 = 9100;
-/// A flow is given up after `drain_timeout` and so many base RTTs without progress.
+/// A flow is given up after `drain_timeout` plus this number of base RTTs without progress.
 const PATIENT_RTTS: u64 = 8;
 
 /// What a flow carries.
 #[derive(Clone, Copy)]
 pub(super) enum Content {
-    /// So many `bytes` of the message with this number.
+    /// A piece of `bytes` bytes of the message with this number.
     Piece { message: u64, bytes: u64 },
-    /// An empty message that is to be answered.
+    /// An empty message that asks for a reply.
     Ping,
-    /// Tells the root that a ping or a whole message has come.
+    /// The reply that tells the root that a ping or a whole message has arrived.
     Answer,
-    /// Only finds out whether its receiver can still be reached.
+    /// An empty message that only tests whether its receiver can still be reached.
     Probe,
 }
 
@@ -32,7 +33,7 @@ pub(super) enum Content {
 pub(super) struct Running {
     pub(super) hosts: [HostId; 2],
     pub(super) content: Content,
-    /// The events that end it and have yet to come: its arrival, and its completion. Live, either may come first.
+    /// How many of the flow's two end events, `Received` and `Completed`, are outstanding. Live, either may be first.
     awaited: u8,
 }
 
@@ -72,7 +73,7 @@ impl<'a> Flows<'a> {
             flow.rate = route.rate;
             flow.after = self.last_pieces.get(&queue).copied();
         }
-        // A flow that the run is too short for never ends, and so neither does its step.
+        // A flow that would start after the run never ends, so neither does its step.
         let id = context.add_flow(flow).unwrap_or(FlowId(u32::MAX));
         self.running.insert(id, Running { hosts, content, awaited: 2 });
         if matches!(content, Content::Piece { .. }) {
@@ -87,7 +88,7 @@ impl<'a> Flows<'a> {
         }
     }
 
-    /// Notes that a flow has arrived, or has completed.
+    /// Counts a flow's `Received` or `Completed` event, and forgets the flow once it has had both.
     pub(super) fn count_end(&mut self, id: FlowId) {
         if let Some(flow) = self.running.get_mut(&id) {
             flow.awaited -= 1;

@@ -25,10 +25,10 @@ use crate::traffic::Application;
 use crate::{Case, Error, Override, Source, fabric, print, print_json};
 
 const LARGEST_SIZE: Bytes = Bytes::new(10_000_000_000);
-/// Of one message, for all receivers together. Each waits in a list.
+/// The most pieces of one message, for all receivers together. Each piece is a flow that waits in a list.
 const MOST_PIECES: u64 = 1 << 20;
 const MOST_ROUNDS: u64 = 10_000;
-/// For how long the traffic goes on, unless it has flows that must be drawn beforehand.
+/// The duration of the background traffic, unless it has flows that must be drawn before the run.
 const ENDLESS: Time = Time::millis(100_000_000);
 
 /// Times each algorithm at each size, and prints the result. If one fails or is interrupted, those that are done are
@@ -58,7 +58,7 @@ pub fn broadcast(source: &Source, options: &BroadcastOptions) -> Result<(), Erro
     ended.and_then(|()| report.verdict())
 }
 
-/// The scenario, with traffic that lasts long enough.
+/// The scenario of a broadcast, with background traffic that lasts long enough.
 struct Stage<'a> {
     source: &'a Source,
     sets: Vec<Override>,
@@ -87,7 +87,8 @@ impl<'a> Stage<'a> {
         Ok(())
     }
 
-    /// A measurement that outlasts the traffic would flatter, so it starts again with more.
+    /// Times one algorithm at one size. A measurement that outlasts the background traffic would be too good, so it is
+    /// repeated with a longer duration.
     fn measure(
         &mut self,
         algorithm: &'static str,

@@ -7,7 +7,7 @@ use std::num::NonZero;
 pub struct BroadcastOptions {
     /// Run in virtual time.
     pub sim: bool,
-    /// `KEY=VALUE` for the scenario.
+    /// The `KEY=VALUE` overrides for the scenario.
     pub set: Vec<String>,
     /// The names of the algorithms, or `all`.
     pub algorithms: Vec<String>,
@@ -21,7 +21,7 @@ pub struct BroadcastOptions {
     pub piece: Option<String>,
     /// The class of all packets, if not 0.
     pub class: Option<u8>,
-    /// The broadcasts that are timed for each receiver.
+    /// The number of broadcasts that are timed for each receiver.
     pub rounds: Option<NonZero<u64>>,
     /// Send telemetry reports even to a collector beyond loopback.
     pub allow_remote_collector: bool,

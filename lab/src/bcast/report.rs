@@ -17,10 +17,10 @@ use crate::traffic::Counts;
 use crate::{Case, Error};
 use crate::{report, units};
 
-/// A measured time that is further from the true one than this share is remarked on.
+/// The relative error of the measured time above which the report remarks on it.
 const NOTABLE_ERROR: f64 = 0.1;
 
-/// One algorithm at one size.
+/// The result of one algorithm at one size.
 #[derive(Serialize)]
 pub(super) struct Outcome {
     algorithm: &'static str,
@@ -57,7 +57,7 @@ impl Outcome {
         }
     }
 
-    /// The measured time's, as a share of the true one, if it is notable.
+    /// Returns the measured time's error relative to the true time, if it is above `NOTABLE_ERROR`.
     fn error(&self) -> Option<f64> {
         let error = self.times.measured_ns as f64 / self.times.true_ns as f64 - 1.0;
         (error.abs() > NOTABLE_ERROR).then_some(error)
@@ -71,7 +71,7 @@ impl Outcome {
 #[derive(Serialize)]
 struct Level<'a> {
     name: &'a str,
-    /// Those that have a host of the broadcast.
+    /// The number of the level's parts that have a host of the broadcast.
     parts: usize,
 }
 
@@ -127,7 +127,7 @@ impl<'a> Report<'a> {
         }
     }
 
-    /// Fails for wrong bytes, and under `--strict` for a run that was not faithful.
+    /// Returns an error if wrong bytes arrived, or under `--strict` if a run was not faithful.
     pub(super) fn verdict(&self) -> Result<(), Error> {
         let (options, all) = (self.context.1, self.results.len());
         for outcome in self.results.iter().filter(|_| options.json) {
@@ -152,7 +152,7 @@ impl<'a> Report<'a> {
         }
     }
 
-    /// A row for each size, and a column for each algorithm.
+    /// Returns a table with a row for each size, and a column for each algorithm.
     fn overview(&self) -> String {
         let rows = self.results.chunks(self.algorithms.len()).map(|row| {
             let times = row.iter().map(|outcome| {

@@ -10,19 +10,19 @@ use xorfabric_proto::{HostId, NodeId, Rate, Time};
 use crate::map::Map;
 use crate::{Case, Error};
 
-/// An error names no more hosts than this.
+/// The most hosts that an error names.
 const MOST_NAMED: usize = 24;
 
-/// What a host knows of the first path to another that the tables have at the start.
+/// The first path from one host to another in the initial tables.
 pub(super) struct Route {
     pub(super) adapters: [HostId; 2],
     /// The ends of the first of the path's slowest links.
     pub(super) bottleneck: [NodeId; 2],
-    /// The rate of that link, unless it is the host's own.
+    /// The rate of the bottleneck link, or `None` if that is the sending host's own link.
     pub(super) rate: Option<Rate>,
     /// The RTT of a full packet over idle links.
     pub(super) base_rtt: Time,
-    /// The longest IP packet that passes.
+    /// The path MTU, in IP bytes.
     mtu: usize,
 }
 
@@ -106,10 +106,10 @@ impl Group {
         self.routes.values().map(|route| route.mtu).fold(usize::MAX, usize::min)
     }
 
-    /// Returns an error that names the receivers which `pairs` of hosts that cannot talk have cut off, and one such pair.
+    /// Returns an error for `pairs` of hosts that cannot talk. It names the receivers that are cut off, and one pair.
     pub(super) fn unreachable(&self, pairs: &[[HostId; 2]], cause: &str) -> Error {
         let root = self.root;
-        // A host that the root cannot reach is no fault of its children.
+        // The children of a host that the root cannot reach are not to blame.
         let direct: Vec<_> = pairs.iter().copied().filter(|pair| pair.contains(&root)).collect();
         let pairs = if direct.is_empty() { pairs } else { &direct };
         let all: BTreeSet<_> =

@@ -1,4 +1,4 @@
-//! A measurement whose flows the test carries.
+//! Tests of the broadcast timing, in which the test supplies the flows' events.
 
 use std::collections::VecDeque;
 
@@ -12,7 +12,7 @@ use super::timing::Times;
 use super::*;
 use crate::workload::{Context, NewFlow, Workload};
 
-/// Lets each flow have the events that `fate` returns for it, 1 ms after its start.
+/// Times a broadcast in which each flow has the events that `fate` returns for it, 1 ms after its start.
 fn measure(mut fate: impl FnMut(&NewFlow) -> &'static [FlowEventKind]) -> Result<Times, Error> {
     let case =
         Source::parse("test".into(), b"topology = { kind='mesh', dims=[4] }", &Default::default())?

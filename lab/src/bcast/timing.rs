@@ -1,8 +1,8 @@
 //! Timing a broadcast by the root's clock alone (de Supinski and Karonis, 1999).
 //!
-//! For each receiver i, the root times an empty round trip, and then a broadcast that only i answers. With the means
-//! of those, RTTᵢ and Eᵢ, the result is the largest Eᵢ − RTTᵢ/2. All hosts here share a clock, so the true time is
-//! known as well.
+//! For each receiver i, the root times an empty round trip, and then a broadcast to which only i
+//! replies. With their means, RTTᵢ and Eᵢ, the result is the largest Eᵢ − RTTᵢ/2. All hosts here share
+//! a clock, so the true time is known as well.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,17 +17,17 @@ use crate::traffic::Application;
 use crate::workload::{Context, Workload};
 use crate::{Case, Error, units};
 
-/// The broadcasts that the naive figure is taken from.
+/// The number of back-to-back broadcasts from which the naive time is taken.
 pub(super) const BACK_TO_BACK: u64 = 10;
 const USUAL_ROUNDS: u64 = 3;
-/// Live, a short broadcast has more rounds: as many as take this long for each receiver, within reason.
+/// Live, a short broadcast gets as many rounds as fit in this time for each receiver, up to `MOST_LIVE_ROUNDS`.
 const LIVE_TIME: Time = Time::millis(50);
 const MOST_LIVE_ROUNDS: u64 = 100;
 
-/// Each starts when the one before is over on every host, so that none overlaps another.
+/// One step of a measurement. It starts when the previous step is over on every host, so that no two overlap.
 #[derive(Clone, Copy)]
 enum Step {
-    /// The root pings all at once, to find those that it cannot reach.
+    /// The root pings all receivers at once, to find those that it cannot reach.
     RollCall,
     /// A broadcast that is not timed.
     Rehearsal,
@@ -36,7 +36,7 @@ enum Step {
     BackToBack,
 }
 
-/// What is measured.
+/// The parameters of one measurement.
 #[derive(Clone, Copy)]
 pub(super) struct Task {
     pub(super) size: u64,
@@ -46,7 +46,7 @@ pub(super) struct Task {
     pub(super) is_live: bool,
 }
 
-/// What was found. `docs/broadcast.md` describes every field.
+/// The result of one measurement. `docs/broadcast.md` describes every field.
 #[derive(Debug, Serialize)]
 pub(super) struct Times {
     pub(super) measured_ns: u64,
@@ -79,23 +79,24 @@ pub(super) struct Timing<'a> {
     flows: Flows<'a>,
     receivers: Vec<HostId>,
     rounds: u64,
-    /// The steps that have started. The last of them is under way.
+    /// The number of steps that have started. The last of them is under way.
     steps: u64,
     started_at: Time,
-    /// When it was answered, and when the latest message came.
+    /// When the root got the reply of the current step.
     answered_at: Option<Time>,
     arrived_at: Time,
-    /// The bytes that each host has of each message that it lacks a piece of.
+    /// The bytes received so far of each incomplete message, by host and message number.
     partial: BTreeMap<(HostId, u64), u64>,
     damaged: BTreeSet<HostId>,
-    /// The messages that the root has sent.
+    /// The number of messages that the root has sent.
     messages: u64,
     sums: BTreeMap<HostId, Sums>,
     true_sum: Time,
     back_to_back: Time,
-    /// The messages that came and their bytes, for each level.
+    /// For each level, the number of messages that arrived and their bytes.
     by_level: Vec<[u64; 2]>,
-    /// The hosts between which a flow was given up. From the first on, the root only finds out whom it can still reach.
+    /// The pairs of hosts between which a flow was given up. After the first, the root only probes which receivers it
+    /// can still reach.
     silent: Vec<[HostId; 2]>,
 }
 
@@ -126,7 +127,7 @@ impl<'a> Timing<'a> {
         3 + 2 * self.rounds * self.receivers.len() as u64
     }
 
-    /// The step that is under way. Receivers take turns, so that a change in the fabric meets all alike.
+    /// Returns the step that is under way. Receivers take turns, so that a change in the fabric affects all alike.
     fn step(&self) -> Option<Step> {
         let receiver = || self.receivers[(self.steps as usize - 3) / 2 % self.receivers.len()];
         Some(match self.steps {
@@ -159,7 +160,7 @@ impl<'a> Timing<'a> {
         }
     }
 
-    /// Lets the root send its next message.
+    /// Sends the root's next message.
     fn broadcast(&mut self, context: &mut Context) {
         let size = self.task.size;
         let piece = self.task.piece.unwrap_or(size).max(1);
@@ -170,7 +171,7 @@ impl<'a> Timing<'a> {
         self.messages += 1;
     }
 
-    /// Lets the receiver of a `flow` act on it. The flow has arrived `at` this time.
+    /// Handles a `flow` that reached its receiver `at` this time.
     fn on_arrival(&mut self, context: &mut Context, flow: Running, at: Time) {
         let [_, host] = flow.hosts;
         let to_root = [host, self.flows.group.root];
@@ -218,7 +219,7 @@ impl<'a> Timing<'a> {
         }
     }
 
-    /// Returns what was found, once the measurement is done. Its flows have sent so many packets again.
+    /// Returns the result, once the measurement is done. `resent_packets` counts its flows' retransmissions.
     pub(super) fn finish(mut self, resent_packets: u64) -> Result<Times, Error> {
         self.silent.sort();
         if let Some(&hosts) = self.silent.first() {

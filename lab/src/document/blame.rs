@@ -1,4 +1,4 @@
-//! From a bad setting to the line or flag that gave it.
+//! Traces a bad setting to the line or flag that set it.
 
 use std::fmt::Display;
 use std::ops::Range;
@@ -47,7 +47,8 @@ pub(crate) fn reword(key: &str, message: &str, is_top: impl Fn(&str) -> bool) ->
     Invalid::new(key, cause, format!("give {expected}"))
 }
 
-/// The error for `invalid`. `changed` has the keys that flags have set, as [`Invalid`] spells them.
+/// Returns the error for `invalid`, pointing at its flag or line. `changed` has the keys that flags have set, as
+/// [`Invalid`] spells them.
 pub(super) fn locate(
     invalid: &Invalid,
     file: &str,
@@ -72,8 +73,8 @@ pub(super) fn locate(
     }
 }
 
-/// The place of `key` in the file, or else of the nearest table around it; and whether it is the
-/// key's own.
+/// Returns the span of `key` in the file, or else of the nearest table around it, and whether the span
+/// is the key's own.
 fn find(text: &str, key: &str) -> (Option<Range<usize>>, bool) {
     let Ok(root) = DeTable::parse(text) else { return (None, false) };
     let root = DeValue::Table(root.into_inner());

@@ -21,7 +21,7 @@ fn find(value: &Spanned<DeValue>, text: &str, spans: &mut Vec<Range<usize>>) {
     }
 }
 
-/// Returns `text` with NaN for each such float among its `values`.
+/// Returns `text` with NaN in place of each float among its `values` that is written like `200.000`.
 fn masked<'a>(text: &str, values: impl IntoIterator<Item = &'a Spanned<DeValue<'a>>>) -> String {
     let mut spans = Vec::new();
     values.into_iter().for_each(|value| find(value, text, &mut spans));
@@ -36,7 +36,7 @@ fn masked<'a>(text: &str, values: impl IntoIterator<Item = &'a Spanned<DeValue<'
     masked + &text[copied..]
 }
 
-/// Returns the text of one TOML value with NaN for each such float.
+/// Returns the text of one TOML value with NaN in place of each float that is written like `200.000`.
 pub(crate) fn masked_value(text: &str) -> String {
     masked(text, &DeValue::parse(text).ok())
 }

@@ -14,7 +14,7 @@ use xorfabric_proto::Invalid;
 pub(crate) use self::blame::reword;
 use crate::Error;
 
-/// The bytes of the file at `path`, unless it has more than so many `mebibytes`.
+/// Returns the bytes of the file at `path`, or an error if the file is larger than `mebibytes` MiB.
 pub(crate) fn read(path: &Path, mebibytes: u64) -> io::Result<Vec<u8>> {
     let (mut bytes, limit) = (Vec::new(), mebibytes << 20);
     File::open(path)?.take(limit + 1).read_to_end(&mut bytes)?;
@@ -25,13 +25,14 @@ pub(crate) fn read(path: &Path, mebibytes: u64) -> io::Result<Vec<u8>> {
 }
 
 pub(crate) struct Document {
-    /// What messages call it.
+    /// The name of the file in messages.
     pub(crate) name: String,
     pub(crate) text: String,
 }
 
 impl Document {
-    /// The document, and what it says. `repeated` names a table of which the file has several.
+    /// Parses `bytes`, and returns the document and its TOML table. `repeated` names a table of which the file may have
+    /// several, for the hint on a duplicate key.
     pub(crate) fn parse(
         name: String,
         bytes: &[u8],
@@ -61,13 +62,14 @@ impl Document {
         Ok((Self { name, text }, table))
     }
 
-    /// The error for `invalid`. `changed` has the keys that flags have set, and those flags.
+    /// Returns the error for `invalid`, pointing at its flag or line. `changed` has the keys that flags
+    /// have set, each with its flag.
     pub(crate) fn blame(&self, invalid: &Invalid, changed: &[(String, impl Display)]) -> Error {
         blame::locate(invalid, &self.name, &self.text, changed)
     }
 }
 
-/// Refuses a `table` of another `format`. That has other keys, and complaints about those would mislead.
+/// Refuses a `table` of another `format`. Another format has other keys, and errors about those keys would mislead.
 pub(crate) fn check_format(table: &toml::Table, format: i64) -> Result<(), Invalid> {
     let written = table.get("format").and_then(toml::Value::as_integer);
     let Some(other) = written.filter(|&written| written != format) else { return Ok(()) };
@@ -75,7 +77,7 @@ pub(crate) fn check_format(table: &toml::Table, format: i64) -> Result<(), Inval
     Err(Invalid::new("format", cause, "use the version of xorfabric that the file was written for"))
 }
 
-/// Reads a `table` of this `format`. `is_top` knows the keys that stand before any section.
+/// Deserializes a `table` of this `format`. `is_top` says whether a key belongs before any section.
 pub(crate) fn interpret<T: DeserializeOwned>(
     table: toml::Table,
     format: i64,

@@ -9,7 +9,7 @@ use crate::Case;
 use crate::scenario::{Kind, Scenario};
 use crate::units;
 
-/// The frames that one core passes over veths in a second. It stands in until the engine has been measured.
+/// The frames per second that one core forwards over veths. It is assumed until the engine has been measured.
 const USUAL_CAPACITY: f64 = 400_000.0;
 /// The engine's capacity is measured only if it was busy for this share of the time. Below, timers outweigh frames.
 const TELLING_BUSY_SHARE: f64 = 0.05;
@@ -38,7 +38,7 @@ pub(crate) fn peak_pps(case: &Case) -> f64 {
         let asked = stream.bps.map_or(f64::INFINITY, |bps| bps / 8.0 / stream.size as f64);
         match stream.kind {
             Kind::Packets => open_loop += sources * asked,
-            // Each packet may be answered by an ACK.
+            // Each packet may cause an ACK.
             Kind::Flows(_) => {
                 let busy_links = (sources * asked * FLOW_PEAK / line_rate).min(sources).max(1.0);
                 closed_loop += 2.0 * busy_links * line_rate;
@@ -91,7 +91,7 @@ fn slowdown_for(tolerance: Time, path: &MeanPath) -> f64 {
 /// A slower fabric to run in place of a scenario's.
 struct Slower {
     rate: Rate,
-    /// How to get it, as an instruction.
+    /// The instruction that tells the user how to get this fabric.
     instruction: String,
 }
 
@@ -143,7 +143,8 @@ impl Advice {
             engine_load.max(generator_load)
         };
 
-        // An overloaded engine is late by its backlog, which says nothing of the stalls that a slower fabric would meet.
+        // An overloaded engine is late by its backlog, which says nothing of the stalls that a slower
+        // fabric would meet.
         let is_overloaded = load > 1.0;
         let worst_p99 = timing.lateness_ns.p99.max(evidence.source_lateness.p99).unwrap_or(0);
         let stalls = if is_overloaded { Time::ZERO } else { Time::nanos(worst_p99) * 2 };

@@ -22,9 +22,9 @@ use crate::units;
 const LEAST_OFFERED: f64 = 0.99;
 /// The share of a run for which the fabric's clock may stand still. Rates are low by that share.
 const MOST_SLIP: f64 = 0.01;
-/// An engine that is usually behind by the time of so many full frames holds the queue that a link should hold.
+/// An engine whose median lateness is this number of full frame times holds the queue that a link should hold.
 const BACKLOG_FRAMES: u64 = 8;
-/// Lateness counts as a stall from the base RTT divided by this on, which is about one full frame's time on a link.
+/// The base RTT divided by this is the least lateness that counts as a stall. That is about one full frame time.
 const STALLS_PER_RTT: u64 = 10;
 
 /// What was measured of the machine while a live fabric ran.
@@ -39,7 +39,7 @@ pub(crate) struct Evidence {
     pub(crate) unexplained_losses: u64,
     /// The most routers on a path.
     pub(crate) hops: usize,
-    /// Whether each router was a process of its own. None then makes up for another's lateness.
+    /// Whether each router was a process of its own. The routers' lateness then adds up along a path.
     pub(crate) is_multi_process: bool,
     pub(crate) source_lateness: Distribution,
     pub(crate) timing: Timing,
@@ -92,7 +92,7 @@ impl Evidence {
         let median = engine.p50.unwrap_or(0);
         let on_a_path =
             p99 + (self.hops.saturating_sub(1) as f64 * engine.mean.unwrap_or(0.0)) as u64;
-        // The usual lateness is added on every link, and it is where an engine that is the bottleneck keeps its backlog.
+        // The median lateness is added on every link. An engine that is the bottleneck also keeps its backlog there.
         let backlog = self.path.per_link(self.path.sending) * BACKLOG_FRAMES;
         let usual_limit = self.path.per_link(tolerance / 2).min(backlog.max(StallLog::SHORTEST));
 
@@ -131,9 +131,9 @@ pub(crate) struct Fidelity {
     /// The p99 lateness that was allowed. It is `None` where nothing was timed.
     #[serde(default)]
     pub(crate) tolerance_ns: Option<u64>,
-    /// Of the packets that were due, the share that was offered.
+    /// The share of the due packets that was offered.
     offered_share: f64,
-    /// For how long the fabric's clock stood still.
+    /// The nanoseconds for which the fabric's clock stood still.
     slipped_ns: u64,
     /// A `topology.rate` that this machine keeps up with, if the traffic's rates are scaled alike.
     suggested_rate: Option<Rate>,
@@ -221,7 +221,8 @@ impl Fidelity {
         self.reasons.insert(0, reason);
     }
 
-    /// Whether the machine's lateness could make up a good part of a `mean` time over so many `paths` in a row.
+    /// Returns whether the machine's lateness could make up `NOISE_SHARE` of a `mean` time in nanoseconds, which covers
+    /// `paths` crossings of the fabric in a row.
     pub(crate) fn could_explain_mean(&self, mean: u64, paths: usize) -> bool {
         self.mean_added_ns > 0.0 && paths as f64 * self.mean_added_ns >= NOISE_SHARE * mean as f64
     }

@@ -13,11 +13,12 @@ use crate::traffic::{FlowRecord, TrafficResult};
 
 /// A figure is marked if the machine makes up this share of it.
 pub(crate) const NOISE_SHARE: f64 = 0.25;
-/// The share at which a median is marked, where it was measured packet by packet. Crossing the hosts' kernels adds
-/// some tens of microseconds to every packet even on an idle machine, and a median is not at the mercy of a few packets.
+/// The machine's share at which a median is marked, if it was measured packet by packet. It is higher
+/// because the hosts' kernels add tens of microseconds to every packet even on an idle machine, and a
+/// few packets cannot decide a median.
 const MEDIAN_NOISE_SHARE: f64 = 0.45;
-/// A median can lie where the packets that wait begin, and then moves far with a few of them. It is therefore compared
-/// with this quantile of the undisturbed packets.
+/// The quantile of the undisturbed packets with which a median is compared. It is below 0.5 because a median can lie
+/// just where packets begin to queue, and a few packets then move it far.
 const BELOW_MEDIAN: f64 = 0.45;
 /// With less than this share of the packets undisturbed, the stalls may have changed how the fabric behaves throughout.
 const LEAST_UNDISTURBED: f64 = 0.2;
@@ -47,7 +48,7 @@ pub(crate) struct Noise {
     pub(crate) timing: Timing,
     pub(crate) source_lateness: Distribution,
     pub(crate) path: MeanPath,
-    /// From the end of the warm-up to the end of the traffic.
+    /// The measured time, from the end of the warm-up to the end of the traffic.
     pub(crate) window: Range<Time>,
 }
 
@@ -55,11 +56,11 @@ pub(crate) struct Noise {
 pub(super) struct Undisturbed {
     /// For each packet that was followed, whether a stall disturbed it.
     pub(super) disturbed: Vec<bool>,
-    /// The time in the fabric of the others. It is empty if they are too few to stand for the run.
+    /// The time in the fabric of the undisturbed packets. It is empty if they are too few to represent the run.
     pub(super) latency: Recorder,
-    /// The part of that time which they spent on wires.
+    /// The time that the undisturbed packets spent on wires.
     on_wires: Recorder,
-    /// What the machine added to each of them.
+    /// The latency that the machine added to each undisturbed packet.
     added: Recorder,
 }
 
@@ -130,20 +131,20 @@ fn measured_marks(
     PERCENTILES.iter().filter(is_noisy).map(|percentile| percentile.name.into()).collect()
 }
 
-/// Whether a machine that usually `added` so many nanoseconds on `path` is late by several frames on each link. It
-/// then sends frames in bunches, which queue where evenly spaced ones would not.
+/// Returns whether a machine that usually `added` this many nanoseconds on `path` is several frames late on each link.
+/// It then sends frames in bunches, which queue where evenly spaced ones would not.
 fn bunches_packets(added: f64, path: &MeanPath) -> bool {
     added > 2.0 * path.sending.as_nanos() as f64
 }
 
-/// Whether the adapters make and take the packets of `stream` themselves, on the fabric's clock.
+/// Returns whether the adapters send and receive the packets of `stream` themselves, on the fabric's clock.
 fn is_in_adapters(stream: &Stream) -> bool {
     stream.flows().is_some_and(|flows| flows.tcp.is_none())
 }
 
 impl Noise {
-    /// Gives each of the `results` its latency without the machine's share, and marks its percentiles. Each traffic
-    /// has the `passages` of its followed packets, by due time. Returns for each of those whether it was disturbed.
+    /// Gives each of the `results` its latency without the machine's share, and marks its percentiles. `passages` has
+    /// each traffic's followed packets, sorted by due time. Returns for each passage whether it was disturbed.
     pub(crate) fn judge(
         mut self,
         case: &Case,
@@ -205,7 +206,7 @@ impl Noise {
         (self.path.links + 1.0) * self.timing.lateness_ns.p50.unwrap_or(0) as f64
     }
 
-    /// Whether stalls took so much of the run that they may have changed how the fabric behaves throughout.
+    /// Returns whether stalls took so much of the run that they may have changed the fabric's behaviour throughout.
     fn is_pervasive(&self, stalls: &Stalls) -> bool {
         stalls.disturbed_share(&self.window, Time::ZERO, SHORT_RECOVERY) > 1.0 - LEAST_UNDISTURBED
     }
@@ -264,11 +265,11 @@ impl Noise {
     }
 }
 
-/// The completion time of one flow.
+/// The FCT of one flow.
 struct Fct {
     bytes: u64,
     measured: Time,
-    /// The least that it can have been without the machine's share.
+    /// The lowest that the FCT can have been without the machine's share.
     least: Time,
     ideal: Time,
 }

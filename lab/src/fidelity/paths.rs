@@ -23,9 +23,9 @@ pub(super) fn full_frame_time(link: &Link) -> Time {
 /// The path of the average packet from one host to another.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct MeanPath {
-    /// The number of its links, those of both hosts included.
+    /// The number of links on the path, including those of both hosts.
     pub(super) links: f64,
-    /// The time that a full frame takes to be sent on each of those links in turn.
+    /// The serialisation time of a full frame, summed over the path's links.
     pub(super) sending: Time,
     /// The sum of the links' propagation delays.
     pub(super) propagation: Time,
@@ -69,7 +69,7 @@ impl MeanPath {
         }
     }
 
-    /// Returns the time that a full frame takes there and back on an idle fabric. It is the default tolerance.
+    /// Returns the RTT of a full frame on an idle fabric. It is the default tolerance.
     pub(super) fn base_rtt(&self) -> Time {
         (self.sending + self.propagation) * 2
     }

@@ -10,17 +10,17 @@ use xorfabric_proto::Time;
 
 /// A stall disturbs the fabric for at least this multiple of its delay after it has ended.
 pub(super) const SHORT_RECOVERY: u64 = 4;
-/// The multiple that is assumed where recovery cannot be measured, or must not be taken on trust.
+/// The multiple of a stall's delay that recovery is assumed to take, where it cannot be measured or trusted.
 pub(super) const LONG_RECOVERY: u64 = 16;
 /// After this multiple of its delay, no queue is blamed on a stall. A link at 99% load takes as long to recover.
 const LONGEST_RECOVERY: u64 = 100;
 /// A stall can lengthen a packet's wait by up to this multiple of its delay. A longer wait is real congestion.
 pub(super) const AMPLIFICATION: u64 = 8;
-/// The usual wait is the mean of so many undisturbed packets before a stall.
+/// The number of undisturbed packets before a stall whose mean wait is the usual wait.
 const PACKETS_BEFORE: usize = 32;
-/// The fabric has recovered once the mean of so many packets is back at the usual wait.
+/// The number of packets whose mean wait must be back at the usual wait for the fabric to have recovered.
 const PACKETS_AFTER: usize = 8;
-/// A traffic's wait is also usual if it is near the lowest that the traffic has for one part in so many of the run.
+/// A wait is also usual if it is near the traffic's lowest, which is the quantile 1/`LOWEST_PART` of its mean waits.
 const LOWEST_PART: usize = 50;
 
 /// One packet that was followed through the fabric.
@@ -87,7 +87,7 @@ impl Stalls {
         Self::new(self.all, self.shortest)
     }
 
-    /// Returns the stalls as a fabric's clock may have seen them, which `slipped` by so much during the run.
+    /// Returns the stalls as a fabric's clock may have seen them, if it fell behind by `slipped` during the run.
     pub(super) fn on_slipped_clock(&self, slipped: Time) -> Self {
         let mut all = self.all.clone();
         all.iter_mut().for_each(|stall| stall.start = stall.start - slipped);
@@ -112,7 +112,7 @@ impl Stalls {
         disturbed.as_secs() / (window.end - window.start).as_secs().max(1e-9)
     }
 
-    /// Returns a function that gives how much the stalls can have delayed a flow that ran from one time to another.
+    /// Returns a function from a flow's start and end to the most that the stalls can have delayed the flow.
     pub(super) fn delay_of_flows(&self) -> impl Fn(Time, Time) -> Time {
         let mut stalled_before = vec![Time::ZERO];
         let mut recovered_at = Vec::<Time>::new();
@@ -128,9 +128,9 @@ impl Stalls {
         }
     }
 
-    /// Returns for each of one traffic's `passages`, which are in the order of their due times, whether it was
-    /// disturbed. A disturbance lasts from the start of a stall for the multiple `recovery` of its delay, and then until
-    /// packets wait no longer than they did before it.
+    /// Returns for each of one traffic's `passages`, which are sorted by due time, whether it was disturbed. A
+    /// disturbance lasts from the start of a stall for the multiple `recovery` of its delay, and then until packets
+    /// wait no longer than they did before it.
     pub(super) fn disturbed(&self, passages: &[Passage], recovery: u64) -> Vec<bool> {
         // A run may begin with a stall, and so have no wait before it to compare with.
         let lowest = lowest_wait(passages);

@@ -75,7 +75,7 @@ impl Draft {
         Ok(Self { name: name.into(), target, temporary })
     }
 
-    /// Returns the path that the file will have, from its folder.
+    /// Returns the path that the file will have, relative to its folder.
     pub(crate) fn name(&self) -> &str {
         &self.name
     }

@@ -10,7 +10,7 @@ use super::draft::{self, Draft};
 use crate::Error;
 
 const MANIFEST: &str = ".xorfabric-files.json";
-/// Stands in the manifest for the hash of a file that another program is writing for us.
+/// The placeholder in the manifest for the hash of a file that another program is writing for us.
 const ANY_CONTENT: &str = "any";
 /// The most files that one error names.
 const MOST_NAMED: usize = 10;
@@ -18,7 +18,7 @@ const MOST_NAMED: usize = 10;
 /// For the path of each file, its SHA-256. A file has two while it is being replaced.
 type Manifest = BTreeMap<String, BTreeSet<String>>;
 
-/// Whose file has a name.
+/// Who owns the file that has a given name.
 #[derive(Clone, Copy, PartialEq)]
 enum Ownership {
     Absent,
@@ -29,7 +29,8 @@ enum Ownership {
     Foreign,
 }
 
-/// A folder that no other command can write to until this is dropped. Names are paths from the folder.
+/// A folder that no other command can write to until this value is dropped. File names are paths
+/// relative to the folder.
 pub(crate) struct Folder {
     path: PathBuf,
     manifest: Manifest,
@@ -109,7 +110,7 @@ impl Folder {
         paths.filter_map(|path| path.into_os_string().into_string().ok()).collect()
     }
 
-    /// Returns the subfolder on the way to `name` that is a link or a file, if any. Nothing is written through a link.
+    /// Returns the subfolder in the path of `name` that is a link or a file, if any. Nothing is written through a link.
     fn obstacle<'a>(&self, name: &'a str) -> Option<&'a str> {
         name.match_indices('/').map(|(end, _)| &name[..end]).find(|subfolder| {
             self.path.join(subfolder).symlink_metadata().is_ok_and(|found| !found.is_dir())
@@ -148,7 +149,7 @@ impl Folder {
         self.save_manifest()
     }
 
-    /// Returns an error that lists those of `names` which must not be replaced or removed.
+    /// Returns an error if any of `names` must not be replaced or removed. The error lists those files.
     pub(crate) fn check_replaceable(
         &self,
         names: impl IntoIterator<Item = impl AsRef<str>>,

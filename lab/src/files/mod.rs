@@ -13,8 +13,8 @@ pub(crate) use self::draft::Draft;
 pub(crate) use self::folder::{Folder, read_regular};
 pub(crate) use self::seal::Seal;
 
-/// `text` as part of a file's name: ASCII letters, digits and these `signs`, and not much over the `longest`. Where
-/// that changes it, a hash keeps it apart from others.
+/// Returns `text` as part of a file name: only ASCII letters, digits and `signs`, cut to `longest` characters. If that
+/// changes the text, a hash is appended to keep the label distinct from others.
 pub(crate) fn label_for(text: &str, signs: &str, longest: usize) -> String {
     let is_kept = |c: char| c.is_ascii_alphanumeric() || signs.contains(c);
     let label: String =
@@ -22,7 +22,7 @@ pub(crate) fn label_for(text: &str, signs: &str, longest: usize) -> String {
     if label == text { label } else { format!("{label}-{:.12x}", Sha256::digest(text)) }
 }
 
-/// `text` as a cell of CSV that no spreadsheet runs as a formula.
+/// Returns `text` as a CSV cell that no spreadsheet runs as a formula.
 pub(crate) fn inert(text: &str) -> String {
     format!("{}{text}", if text.trim_start().starts_with(['=', '+', '-', '@']) { "'" } else { "" })
 }

@@ -30,7 +30,7 @@ impl Seal {
         (seal == self.of(body).as_bytes()).then_some(bytes)
     }
 
-    /// Writes `body` and its seal to `name` in `folder`. It replaces only a file whose seal is intact.
+    /// Writes `body` and its seal to `name` in `folder`. An existing file is replaced only if its seal is intact.
     pub(crate) fn write(&self, folder: &Path, name: &str, body: &str) -> Result<(), Error> {
         let draft =
             Draft::write(folder, name, |out| write!(out, "{body}{}", self.of(body.as_bytes())))?;

@@ -7,7 +7,7 @@ use super::{LARGEST_FLOW, Reading, Text, Unit};
 use crate::Error;
 
 const FORMS: &str = "each line is `size probability`, or `packets 1 probability`";
-/// The payload of NetSys's packets.
+/// The payload of NetSys's packets, in bytes.
 const PACKET_BYTES: u64 = 1460;
 /// No published distribution in bytes ends below this size, and web search in packets does.
 const SMALL_MAXIMUM: f64 = 50_000.0;
@@ -17,28 +17,28 @@ const SMALL_MINIMUM: f64 = 100.0;
 const SMALL_MEDIAN: f64 = 8.0;
 /// No published distribution in packets reaches this size, and most in bytes do.
 const LARGE_MAXIMUM: f64 = 1_000_000.0;
-/// By how much a declared mean may differ from that of the points.
+/// The share by which a declared mean may differ from the mean of the points.
 const MEAN_TOLERANCE: f64 = 0.01;
 
-/// What lies between two points.
+/// Which flow sizes occur between two points of a distribution.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Interpolation {
-    /// All sizes, equally often.
+    /// All sizes between two points occur equally often.
     Linear,
-    /// Nothing: only the listed sizes occur.
+    /// Only the listed sizes occur.
     Steps,
 }
 
 #[derive(Debug, PartialEq)]
 pub(crate) struct Cdf {
-    /// Bytes, and the share of flows that have no more. The last share is 1.
+    /// Each point is a size in bytes and the share of flows that are no larger. The last share is 1.
     points: Vec<[f64; 2]>,
     interpolation: Interpolation,
 }
 
 /// Returns whether the sizes of these `points` can be taken to count the `usual` unit of their form. Tools keep
-/// distributions in bytes and in packets side by side: those of Homa, which start with a mean, do so in one folder.
+/// distributions in bytes and in packets side by side: Homa's files, which start with a mean, mix both in one folder.
 fn fits_unit(points: &[[f64; 2]], usual: Unit, has_mean: bool) -> bool {
     let [largest, end] = points[points.len() - 1];
     if usual == Unit::Packets {
@@ -133,12 +133,12 @@ impl Cdf {
         Ok(cdf)
     }
 
-    /// One in which all flows have so many `bytes`.
+    /// Returns a distribution in which every flow has `bytes` bytes.
     pub(crate) fn constant(bytes: u64) -> Self {
         Self { points: vec![[bytes as f64, 1.0]], interpolation: Interpolation::Steps }
     }
 
-    /// In bytes.
+    /// Returns the mean flow size, in bytes.
     pub(crate) fn mean(&self) -> f64 {
         let parts = self.points.windows(2).map(|pair| {
             let [[from, before], [to, after]] = [pair[0], pair[1]];
@@ -148,7 +148,7 @@ impl Cdf {
         self.points[0][0] * self.points[0][1] + parts.sum::<f64>()
     }
 
-    /// The size that this `share` of flows, below 1, does not exceed. It is at least a byte.
+    /// Returns the size in bytes, at least 1, that this `share` of flows does not exceed. `share` must be below 1.
     pub(crate) fn size_at(&self, share: f64) -> u64 {
         let at = self.points.partition_point(|point| point[1] <= share).min(self.points.len() - 1);
         let [to, after] = self.points[at];

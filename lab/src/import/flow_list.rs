@@ -7,7 +7,7 @@ use super::text::{Row, counted};
 use super::{Heading, LARGEST_FLOW, Reading, Scale, Text, Unit};
 use crate::Error;
 
-/// The payload of a packet in DCQCN's simulator.
+/// The payload of a packet in DCQCN's simulator, in bytes.
 const PACKET_BYTES: u64 = 1000;
 const FORMS: &str = "a line is `src dst class port bytes start`, the same without the port, or `src dst class packets start stop`";
 
@@ -15,11 +15,11 @@ const FORMS: &str = "a line is `src dst class port bytes start`, the same withou
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Columns {
-    /// `port bytes start`
+    /// The columns are `port bytes start`.
     Hpcc,
-    /// `bytes start`
+    /// The columns are `bytes start`.
     Conweave,
-    /// `packets start stop`
+    /// The columns are `packets start stop`.
     Dcqcn,
 }
 
@@ -33,7 +33,7 @@ impl Columns {
     }
 }
 
-/// What a file's times count.
+/// The unit of the times in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum TimeUnit {
@@ -49,7 +49,7 @@ impl TimeUnit {
         [1e-3, 1.0, 1e3, 1e6, 1e9][self as usize]
     }
 
-    /// Returns the field at `index`, which is the row's `what` in this unit, in nanoseconds.
+    /// Returns the field at `index`, converted from this unit to nanoseconds. Errors call the field `what`.
     fn read(self, row: &Row, index: usize, what: &str) -> Result<f64, Error> {
         // Three decimals are usual in the larger units.
         if matches!(self, Self::Ps | Self::Ns) {
@@ -59,7 +59,7 @@ impl TimeUnit {
     }
 }
 
-/// One line.
+/// One flow of a list, read from one line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct Listed {
     pub(crate) ends: [HostId; 2],
@@ -74,7 +74,7 @@ pub(crate) struct Listed {
 #[derive(Clone, Copy)]
 pub(crate) struct Hosts<'a> {
     pub(crate) count: usize,
-    /// The number of each in the topology's file, rising, if there is such a file.
+    /// Each host's number in the topology's file, in ascending order, if the topology came from a file.
     pub(crate) numbers: Option<&'a [u64]>,
 }
 
@@ -131,7 +131,7 @@ fn size(row: &Row, index: usize, unit: f64) -> Result<u64, Error> {
     }
 }
 
-/// Which of the two forms of six columns all these `rows` have, the `first` among them.
+/// Guesses which of the two six-column forms the `rows` have. `first` is the first of them, and is blamed for a tie.
 fn guess_columns<'a>(first: &Row, rows: impl Iterator<Item = Row<'a>>) -> Result<Columns, Error> {
     let (mut as_hpcc, mut as_dcqcn) = (0, 0);
     for row in rows {

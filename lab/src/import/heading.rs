@@ -1,10 +1,11 @@
-//! A row of column names. It settles nothing, since it may be any prose, but a file is not read against it.
+//! A header row of column names. A header is only checked, since it may be any prose: it never chooses the column order
+//! or the unit, but a file whose header contradicts them is refused.
 
 use super::text::Row;
 use super::{Reading, Text, TimeUnit, Unit};
 use crate::Error;
 
-/// The words that name each column of a list of flows, ours first.
+/// For each column of a list of flows, the words that can name it. Our own name comes first.
 const NAMES: [&[&str]; 7] = [
     &["src", "source", "from", "sender"],
     &["dst", "dest", "destination", "to", "receiver"],
@@ -29,7 +30,7 @@ pub(super) struct Heading<'a> {
     cells: Vec<Vec<String>>,
 }
 
-/// `sizeKB`, `size_kb` and `size (kB)` have the same.
+/// Splits `cell` into lower-case words. `sizeKB`, `size_kb` and `size (kB)` all have the same words.
 fn words(cell: &str) -> Vec<String> {
     let (mut parted, mut lower_run) = (String::new(), 0);
     for letter in cell.chars() {
@@ -50,7 +51,7 @@ impl<'a> Heading<'a> {
             let first = text.rows().find(is_data)?;
             let comment = Self::new(text.comment_above(&first).filter(Row::is_heading)?);
             let is_name = |word: &String| NAMES.iter().any(|names| names.contains(&&word[..]));
-            // Prose has few such words. A distribution has only one column that could have them.
+            // Prose has few words that name a column. A distribution has only one column that such words could name.
             let unnamed = comment.cells.iter().filter(|cell| !cell.iter().any(is_name)).count();
             (comment.cells.len() == first.fields.len() && unnamed <= 1).then_some(comment)
         })
@@ -70,7 +71,7 @@ impl<'a> Heading<'a> {
         self.cells.iter().flatten().find(|word| among.contains(&&word[..]))
     }
 
-    /// Refuses names that are not in the places of these `columns`.
+    /// Refuses a header whose names are not in the order of `columns`.
     pub(super) fn check_order(&self, columns: &[&str]) -> Result<(), Error> {
         let known = |cell: &[String]| -> Vec<_> {
             let is_named = |names: &&[&str]| cell.iter().any(|word| names.contains(&&word[..]));
@@ -89,7 +90,7 @@ impl<'a> Heading<'a> {
         Ok(())
     }
 
-    /// Refuses another unit of size than the `usual` one, unless the scenario has settled that.
+    /// Refuses a header that names another unit of size than the `usual` one, unless the scenario sets the unit.
     pub(super) fn check_sizes(&self, reading: &Reading, usual: Unit) -> Result<(), Error> {
         let (others, assumed) = match usual {
             Unit::Bytes => (&["packets", "pkts"][..], "bytes"),
@@ -105,7 +106,7 @@ impl<'a> Heading<'a> {
         }
     }
 
-    /// The same for times, which are seconds as a rule.
+    /// Refuses a header that names another unit of time than seconds, unless the scenario sets the unit.
     pub(super) fn check_times(&self, reading: &Reading) -> Result<(), Error> {
         let said =
             PARTS_OF_SECONDS.iter().find_map(|(unit, names)| Some((unit, self.find(names)?)));

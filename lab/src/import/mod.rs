@@ -21,7 +21,7 @@ pub(crate) use self::text::Text;
 pub(crate) use self::topology::{Imported, topology};
 use crate::Error;
 
-/// `[scale]`: what the rates and times of imported files are multiplied by.
+/// `[scale]`: the factors by which the rates and times of imported files are multiplied.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Scale {
@@ -40,7 +40,7 @@ impl Scale {
         *self == Self::default()
     }
 
-    /// A warning for each factor that finds nothing to scale.
+    /// Returns a warning for each factor that has nothing to scale.
     pub(crate) fn unused(self, has_rates: bool, has_times: bool) -> impl Iterator<Item = String> {
         let factors = [("rates", self.rates, has_rates), ("times", self.times, has_times)];
         factors.into_iter().filter(|&(_, factor, is_used)| factor != 1.0 && !is_used).map(|(key, ..)| {
@@ -73,7 +73,7 @@ impl Scale {
     }
 }
 
-/// What the sizes in a file count.
+/// The unit of the sizes in a file.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub(crate) enum Unit {
@@ -81,7 +81,7 @@ pub(crate) enum Unit {
     Packets,
 }
 
-/// What a scenario has settled about a file of flows or sizes. Reading the file settles the rest.
+/// How to read a file of flows or sizes, as far as the scenario says. Reading the file fills in the rest.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub(crate) struct Reading {
     pub(crate) unit: Option<Unit>,
@@ -92,7 +92,8 @@ pub(crate) struct Reading {
 }
 
 impl Reading {
-    /// The bytes of one unit, in a form whose sizes are as a rule `usual`, or else packets of so many bytes.
+    /// Returns the bytes in one unit of the file's sizes. `usual` is the default unit of the file's form, and
+    /// `packet_bytes` the default size of a packet.
     fn unit_bytes(
         &mut self,
         text: &Text,
@@ -115,7 +116,7 @@ impl Reading {
 }
 
 impl fmt::Display for Reading {
-    /// As the keys that would say so.
+    /// Writes the reading as the scenario keys that would select it.
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let keys = [
             self.unit.map(|unit| format!("unit = {unit:?}")),
@@ -128,5 +129,5 @@ impl fmt::Display for Reading {
     }
 }
 
-/// The most bytes of a flow.
+/// The size of the largest flow, in bytes.
 pub(crate) const LARGEST_FLOW: u64 = 1_000_000_000_000_000;

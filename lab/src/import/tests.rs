@@ -1,4 +1,4 @@
-//! Each form, clean and as people really save it, and what is refused.
+//! Tests of each file form, clean and as people really save it, and of what is refused.
 
 use proptest::prelude::*;
 use xorfabric_proto::{HostId, settings};
@@ -43,7 +43,7 @@ fn links(text: &Text) -> Result<Vec<String>, Error> {
     Ok(imported.links.iter().map(show).collect())
 }
 
-/// The same file in other hands.
+/// Returns the `clean` file as various editors and spreadsheets might have saved it.
 fn resaved(clean: &str) -> Vec<Text> {
     let wide: Vec<_> =
         format!("\u{feff}{clean}").encode_utf16().flat_map(u16::to_le_bytes).collect();

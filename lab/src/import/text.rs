@@ -11,7 +11,7 @@ use crate::Error;
 
 #[derive(Clone, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Text {
-    /// What messages call it.
+    /// The name of the file in messages.
     pub(super) name: String,
     text: String,
     /// The columns in which a point certainly marks decimals.
@@ -28,7 +28,8 @@ pub(super) struct Row<'a> {
 }
 
 impl Text {
-    /// Reads UTF-8, or UTF-16 with its mark. Other bytes can only be in comments, or in what is then refused.
+    /// Decodes UTF-8, or UTF-16 with a byte order mark. Invalid bytes can only be in comments, or in
+    /// fields that are then refused.
     pub(crate) fn new(name: String, bytes: &[u8]) -> Self {
         let wide = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
             String::from_utf16_lossy(
@@ -61,7 +62,7 @@ impl Text {
         })
     }
 
-    /// Returns the comment on the line above `row`, without its mark. NumPy writes a table's header so.
+    /// Returns the comment on the line above `row`, without its mark. NumPy writes a table's header as such a comment.
     pub(super) fn comment_above(&self, row: &Row) -> Option<Row<'_>> {
         let before = self.text[..row.span.start].trim_end();
         let line = before.rsplit('\n').next()?.trim_start();
@@ -86,7 +87,7 @@ impl Text {
         self.decimal_columns.get_or_init(find).contains(&column)
     }
 
-    /// The error for a file that has nothing of what `remedy` describes.
+    /// Returns the error for a file that has no `what`. `remedy` describes the expected form.
     pub(super) fn lacks(&self, what: &str, remedy: &str) -> Error {
         Error::bad_input(format!("it has no {what}"), remedy).at(&self.name, &self.text, 0..0)
     }
@@ -96,8 +97,9 @@ fn is_gap(c: char) -> bool {
     c.is_whitespace() || ",;\"".contains(c)
 }
 
-/// A comma between two digits stays in its field if that is quoted, or if the line parts numbers by something else.
-/// It is then a decimal comma or one of thousands, and the number is refused where it would have counted as two.
+/// Splits `line` into fields. A comma between two digits stays in its field if the field is quoted, or if the line
+/// separates numbers by something else. Such a comma marks decimals or thousands, so the number is later refused
+/// instead of being read as two.
 fn fields(line: &str) -> Vec<&str> {
     let is_digit = |c: char| c.is_ascii_digit();
     let has_other_gaps = line.contains(',')
@@ -137,29 +139,29 @@ impl Row<'_> {
         &self.text.text[self.span.clone()]
     }
 
-    /// The file and line.
+    /// Returns the row's file and line number, as `name:line`.
     pub(super) fn place(&self) -> String {
         let line = self.text.text[..self.span.start].matches('\n').count() + 1;
         format!("{}:{line}", self.text.name)
     }
 
-    /// Whether it names columns. A row with a slip in one number does not.
+    /// Returns whether the row is a header of column names. A row with a typo in one number is not.
     pub(super) fn is_heading(&self) -> bool {
         !self.fields.iter().any(|field| field.starts_with(|c: char| c.is_ascii_digit() || c == '.'))
     }
 
-    /// Whether the field at `index` is this word, in any case.
+    /// Returns whether the field at `index` is this word, in any case.
     pub(super) fn says(&self, index: usize, word: &str) -> bool {
         self.fields.get(index).is_some_and(|field| field.eq_ignore_ascii_case(word))
     }
 
-    /// The field at `index`, which is the row's `what`.
+    /// Returns the field at `index`. Errors call the field `what`.
     pub(super) fn field(&self, index: usize, what: &str) -> Result<&str, Error> {
         let lacking = || self.refuse(format!("its {what} is missing"), "complete the line");
         self.fields.get(index).copied().ok_or_else(lacking)
     }
 
-    /// That field as a number that is not negative.
+    /// Returns the field at `index` as a number that is not negative. Errors call the field `what`.
     pub(super) fn number(&self, index: usize, what: &str) -> Result<f64, Error> {
         let field = self.field(index, what)?;
         number(field).filter(|&number| number >= 0.0).ok_or_else(|| {
@@ -170,7 +172,7 @@ impl Row<'_> {
         })
     }
 
-    /// That field as a whole number.
+    /// Returns the field at `index` as a whole number. Errors call the field `what`.
     pub(super) fn whole(&self, index: usize, what: &str) -> Result<u64, Error> {
         self.check_ungrouped(index, what)?;
         self.whole_in(self.field(index, what)?, what)
@@ -182,7 +184,7 @@ impl Row<'_> {
             && !self.text.has_three_decimals(index)
     }
 
-    /// Refuses such a field. It is the row's `what`, which could well be a thousand times as large.
+    /// Refuses the field at `index` if its point may separate thousands, as in `200.000`. Errors call the field `what`.
     pub(super) fn check_ungrouped(&self, index: usize, what: &str) -> Result<(), Error> {
         if !self.may_be_grouped(index) {
             return Ok(());
@@ -201,7 +203,7 @@ impl Row<'_> {
         ))
     }
 
-    /// Any `part` of the row as one.
+    /// Returns `part`, any piece of the row's text, as a whole number. Errors call the piece `what`.
     pub(super) fn whole_in(&self, part: &str, what: &str) -> Result<u64, Error> {
         let whole =
             number(part).filter(|number| (0.0..1e18).contains(number) && number.fract() == 0.0);
@@ -212,8 +214,8 @@ impl Row<'_> {
     }
 }
 
-/// Reads the `count` of `rows` that the row `declaring` promises. Like the programs that these files were written
-/// for, it stops there.
+/// Calls `read` for the `count` rows that the row `declaring` announces. Further rows are ignored with a warning, since
+/// the programs that these files were written for stop there too.
 pub(super) fn counted<'a>(
     (declaring, count): (&Row, u64),
     what: &str,

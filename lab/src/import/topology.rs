@@ -12,14 +12,14 @@ use crate::Error;
 const FORMS: &str =
     "an ns-3 topology starts `nodes switches links`, and an anynet file `router 0 node 0 …`";
 
-/// Whether it is a host, and its number in the file.
+/// A node: whether it is a host, and its number in the file.
 type Node = (bool, u64);
 
-/// What a file has.
+/// A topology that has been read from a file.
 pub(crate) struct Imported {
-    /// Hosts and routers are each numbered from 0, in the order of the file's numbers.
+    /// The links. Hosts and routers are each numbered from 0, in the order of the file's numbers.
     pub(crate) links: Vec<Link>,
-    /// The file's number of each host.
+    /// Each host's number in the file.
     pub(crate) numbers: Vec<u64>,
 }
 
@@ -65,7 +65,7 @@ fn check_ends(row: &Row, [a, b]: [Node; 2]) -> Result<(), Error> {
     }
 }
 
-/// The fields of a link, with any unit that stands alone joined to its number.
+/// Returns the fields of a link, with any unit that stands alone joined to its number.
 fn with_units(row: &Row) -> Vec<String> {
     row.fields.iter().fold(Vec::new(), |mut fields, field| {
         let is_bare = |last: &&mut String| {

@@ -16,7 +16,7 @@ pub(crate) use self::tail::{Parts, Split, Tail};
 #[derive(Default)]
 struct Ride {
     notes: Vec<Note>,
-    /// The open journeys that it is part of.
+    /// The number of open journeys that the coded frame is part of.
     riders: usize,
 }
 
@@ -25,7 +25,7 @@ pub(crate) struct Journeys {
     has_repair: bool,
     open: FxHashMap<u64, Vec<Note>>,
     rides: FxHashMap<u64, Ride>,
-    /// When each ride was first heard of, and when each journey ended.
+    /// The time of each ride's first note. `ended` has the time at which each journey ended.
     started_rides: VecDeque<(Time, u64)>,
     ended: VecDeque<(Time, u64)>,
     latest: Time,
@@ -60,7 +60,7 @@ impl Journeys {
         })
     }
 
-    /// Drops the notes on groups that have had no chosen packet for `lag`.
+    /// Drops the notes on groups that are older than `lag` and contain no traced packet.
     pub(crate) fn forget_rides(&mut self, lag: Time) {
         while let Some((_, group)) =
             self.started_rides.pop_front_if(|ride| ride.0 < self.latest - lag)
@@ -71,7 +71,8 @@ impl Journeys {
         }
     }
 
-    /// A journey that ended at least `lag` before the latest note. Threads send theirs in their own time.
+    /// Removes and returns a journey that ended at least `lag` before the latest note. The lag is needed because
+    /// threads send their notes independently.
     pub(crate) fn pop_ended(&mut self, lag: Time) -> Option<Vec<Note>> {
         let until = self.latest - lag;
         self.forget_rides(lag);
@@ -83,7 +84,7 @@ impl Journeys {
         }
     }
 
-    /// All notes on a packet so far and on the groups that it rode in, in order.
+    /// Removes and returns all notes so far on the packet with this `key`, with the notes on its groups, in time order.
     pub(crate) fn take(&mut self, key: u64) -> Option<Vec<Note>> {
         let mut notes = self.open.remove(&key)?;
         for at in 0..notes.len() {

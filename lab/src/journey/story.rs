@@ -16,18 +16,18 @@ pub(crate) struct Trace {
     protocol: String,
     ports: Option<[u16; 2]>,
     bytes: u16,
-    /// `delivered`, `refused`, the reason of a drop, or `unknown`.
+    /// How the journey ended: `delivered`, `refused`, the reason of a drop, or `unknown`.
     outcome: String,
     steps: Vec<Step>,
 }
 
 #[derive(Debug, Serialize, Deserialize)]
 struct Step {
-    /// Since the adapter took the packet.
+    /// The nanoseconds since the adapter took the packet.
     at_ns: u64,
     node: NodeId,
     event: String,
-    /// The next node and the priority, where the step has them.
+    /// The next node, if the step has one. `lane` is then the priority on the link to it.
     to: Option<NodeId>,
     lane: Option<usize>,
     text: String,
@@ -38,7 +38,7 @@ fn time(time: Time) -> String {
 }
 
 impl Trace {
-    /// `None` unless the `notes` start where the packet did.
+    /// Returns the trace of a packet from its `notes`, or `None` unless they start where the packet entered the fabric.
     pub(crate) fn of(notes: &[Note]) -> Option<Self> {
         let first = notes.first()?;
         let Event::Entered { to, protocol, ports, len, .. } = first.event else { return None };
@@ -51,7 +51,7 @@ impl Trace {
         let outcome = "unknown".into();
         let mut story =
             Self { from: first.node, to, protocol, ports, bytes: len, outcome, steps: Vec::new() };
-        // Where and since when it waits.
+        // `waiting` says since when the packet has been queued, and at which egress.
         let (mut waiting, mut is_withdrawn) = ((first.at, None::<EgressState>), false);
         for note in notes {
             let it = if note.is_of_group { "its coded frame: " } else { "" };

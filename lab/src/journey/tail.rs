@@ -11,12 +11,12 @@ use xorfabric_proto::{NodeId, Time};
 
 use crate::units;
 
-/// A part that is less than this share of the whole is not worth a word.
+/// A part that is less than this share of the latency is left out of the summary sentence.
 const NOTABLE: f64 = 0.005;
-/// The worst hop is named if it has this share of the whole.
+/// The worst hop is named if it accounts for at least this share of the latency.
 const TELLING_HOP: f64 = 0.1;
 
-/// Nanoseconds, by what they were spent on. `docs/observing.md` defines each.
+/// A latency in nanoseconds, split by what the time was spent on. `docs/observing.md` defines each part.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Parts {
     source_ns: u64,
@@ -28,7 +28,7 @@ pub(crate) struct Parts {
 }
 
 impl Parts {
-    /// The name of each as results have it, and in words.
+    /// For each part, its name in results and its description in words.
     pub(crate) const NAMES: [(&str, &str); 6] = [
         ("source", "waiting at the source"),
         ("queueing", "queueing"),
@@ -67,21 +67,22 @@ pub(crate) struct Split {
     pub(crate) started: Time,
     pub(crate) took: Time,
     hops: SmallVec<[([NodeId; 2], Parts); 1]>,
-    /// The part of its queueing that it spent in the last adapter, behind earlier packets.
+    /// The part of the packet's queueing that it spent in the last adapter, waiting for earlier packets.
     reordering: Time,
 }
 
 impl Split {
-    /// That of a journey from a source to a destination. Only a fabric that `is_live` can be late.
+    /// Returns the split of a journey from its `notes`, or `None` unless they lead from a source host to delivery. Time
+    /// counts as the machine's lateness only if the fabric `is_live`.
     pub(crate) fn of(notes: &[Note], tables: &Tables, is_live: bool) -> Option<Self> {
         let first = notes.first().filter(|first| first.node.host().is_some())?;
         let end = notes.iter().position(|note| note.event == Event::Delivered)?;
         matches!(first.event, Event::Entered { .. } | Event::Left(..)).then_some(())?;
 
         let mut hops = SmallVec::<[([NodeId; 2], Parts); 1]>::new();
-        // What the packet has waited at its node, and since when it has been accounted for.
+        // What the packet has waited at its current node, and the time up to which it has been accounted for.
         let (mut waited, mut until, mut paused_before) = (Parts::default(), first.at, Time::ZERO);
-        // While it is on a link: the longest that this can take, and whether the link lost it.
+        // While the packet is on a link: the longest that the crossing can take, and whether the link lost it.
         let (mut crossing, mut is_lost) = (None, false);
         let mut reordering = Time::ZERO;
         for note in &notes[..=end] {
@@ -124,7 +125,7 @@ impl Split {
                         });
                     }
                 }
-                // Only repair gets a packet past a drop, so the rest of its way counts as that.
+                // Only repair gets a packet past a drop, so the rest of its path counts as decoding.
                 Event::Dropped(_) => (is_lost, crossing) = (true, crossing.or(Some(0))),
                 _ => {}
             }
@@ -180,10 +181,10 @@ fn longest_crossing(tables: &Tables, [from, to]: [NodeId; 2], len: usize) -> Opt
 /// The means over the slowest 1% of a traffic's packets.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Tail {
-    /// The packets that were followed to their end, and those of them that make the tail.
+    /// The number of packets that were followed to their end. `packets` is the number of them that make the tail.
     pub(crate) followed: usize,
     pub(crate) packets: usize,
-    /// As it was measured, apart from the parts.
+    /// The mean latency of the tail's packets, as measured independently of the parts.
     pub(crate) latency_ns: u64,
     #[serde(flatten)]
     pub(crate) parts: Parts,
@@ -197,15 +198,15 @@ pub(crate) struct Tail {
 pub(crate) struct WorstHop {
     pub(crate) from: NodeId,
     pub(crate) to: NodeId,
-    /// All that it cost, and the largest part of that with its name.
+    /// All the nanoseconds that the hop cost. `cause` names the largest part of them, and `cause_ns` is its size.
     total_ns: u64,
     cause: String,
     cause_ns: u64,
 }
 
 impl Tail {
-    /// That of `all` packets that were followed, each with its measured latency. Live, what that has beyond
-    /// the time in the fabric is the machine's.
+    /// Returns the tail of `all` packets that were followed, each with its measured latency. In a live run, latency
+    /// beyond the time in the fabric counts as the machine's lateness.
     pub(crate) fn of(mut all: Vec<(Time, Split)>, is_live: bool) -> Option<Self> {
         all.sort_by_key(|(latency, split)| (std::cmp::Reverse(*latency), split.started));
         let (slowest, mut parts) = (&all[..all.len().div_ceil(100)], Parts::default());
@@ -235,7 +236,7 @@ impl Tail {
         })
     }
 
-    /// What follows the traffic's name, with this `arrow` between the ends of a hop.
+    /// Returns the summary that follows the traffic's name, with `arrow` between the ends of a hop.
     pub(crate) fn sentence(&self, arrow: &str) -> String {
         let share = |nanos: u64| nanos as f64 / self.latency_ns.max(1) as f64;
         let mut parts: Vec<_> = self.parts.all().into_iter().zip(Parts::NAMES).collect();

@@ -1,4 +1,4 @@
-//! The end that asks for a test.
+//! The `perf` client, which requests a test.
 
 use std::io;
 use std::net::{SocketAddr, TcpStream, ToSocketAddrs};

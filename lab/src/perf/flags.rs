@@ -13,19 +13,19 @@ const USUAL_UDP_BPS: u64 = 1 << 20;
 /// The flags of `perf`.
 #[derive(Clone, Debug)]
 pub struct PerfOptions {
-    /// The server to test against. Without one, this is the server.
+    /// The server to test against. If this is `None`, the process runs as the server.
     pub client: Option<String>,
     /// The server's port.
     pub port: u16,
-    /// The address of this end.
+    /// The local address to bind to.
     pub bind: Option<IpAddr>,
-    /// Whether to use only IPv6, or only IPv4.
+    /// `Some(true)` to use only IPv6, `Some(false)` to use only IPv4, or `None` for either.
     pub ipv6: Option<bool>,
     /// Serve one test only.
     pub one_off: bool,
     /// Use UDP, not TCP.
     pub udp: bool,
-    /// Bits of payload a second for each stream, as in `50M`. With 0 there is no limit.
+    /// The payload rate of each stream in bits per second, as in `50M`. With 0 there is no limit.
     pub bitrate: Option<String>,
     /// The seconds for which to send.
     pub time: f64,
@@ -39,11 +39,11 @@ pub struct PerfOptions {
     pub interval: f64,
     /// Print one JSON document for each test.
     pub json: bool,
-    /// A number, or a name such as `AF31`.
+    /// The DSCP of the packets: a number, or a name such as `AF31`.
     pub dscp: Option<String>,
-    /// TCP's congestion control.
+    /// The name of TCP's congestion control algorithm.
     pub congestion: Option<String>,
-    /// Measure round trips even where both ends share a clock.
+    /// Measure the RTT even where both ends share a clock.
     pub round_trip: bool,
 }
 
@@ -70,7 +70,7 @@ impl Default for PerfOptions {
     }
 }
 
-/// A number that K, M, G or T may multiply by a power of `base`. A unit may follow, if it is one of these.
+/// Parses a number with an optional K, M, G or T, which multiplies it by a power of `base`. One of `units` may follow.
 fn scaled(text: &str, base: f64, units: &[&str]) -> Option<u64> {
     let text = text.trim().to_lowercase();
     let text = units.iter().find_map(|unit| text.strip_suffix(unit)).unwrap_or(&text);
@@ -82,7 +82,7 @@ fn scaled(text: &str, base: f64, units: &[&str]) -> Option<u64> {
     (number == 0.0 || (1.0..1e18).contains(&number)).then_some(number as u64)
 }
 
-/// RFC 2474, 2597 and 3246.
+/// Parses a DSCP, which is a number or a name from RFC 2474, 2597 or 3246.
 fn dscp(text: &str) -> Option<u8> {
     match text.to_lowercase().as_bytes() {
         b"ef" => Some(46),
@@ -117,7 +117,8 @@ impl PerfOptions {
         }
     }
 
-    /// The test that they ask for. Where the length of a datagram is left to the path, it is the shortest.
+    /// Returns the test that the flags ask for. A UDP test without `-l` gets the shortest length, which the client
+    /// later replaces with one that fits the path.
     pub(super) fn test(&self) -> Result<Test, Error> {
         let bps = read(
             "-b",

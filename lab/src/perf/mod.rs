@@ -1,6 +1,6 @@
-//! `perf`: a traffic generator between any two machines, with iperf3's flags and output, and latency beside.
+//! `perf`: a traffic generator between any two machines, with iperf3's flags and output, plus latency.
 //!
-//! [`client`] and [`server`] agree on a test and open its sockets. From there both play a [`session`].
+//! [`client`] and [`server`] agree on a test and open its sockets. From there both run a [`session`].
 
 mod client;
 mod flags;
@@ -24,10 +24,10 @@ pub fn perf(options: &PerfOptions) -> Result<(), Error> {
     interrupt.check()
 }
 
-/// As iperf3 does, this says so in the JSON too.
+/// With `--json`, prints `error` as a JSON document too, as iperf3 does.
 fn report_failure(options: &PerfOptions, error: &Error) {
     if options.json {
-        // The failure itself is what matters.
+        // An error in printing is ignored, since the original failure is what matters.
         let _ = print_json(
             &serde_json::json!({ "start": {}, "intervals": [], "end": {}, "error": error.to_string() }),
         );

@@ -1,4 +1,4 @@
-//! What the two ends tell each other: a line of JSON for each message, on a TCP connection of its own.
+//! The control protocol between client and server: a line of JSON for each message, on a TCP connection of its own.
 
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
@@ -11,9 +11,9 @@ use xorfabric_dataplane::Distribution;
 use xorfabric_proto::{Invalid, Time};
 
 pub(super) const VERSION: u32 = 1;
-/// Each block or datagram starts with its number, and when it was due.
+/// The bytes of the header that starts each block or datagram: its sequence number, and the time when it was due.
 pub(super) const HEADER_LEN: usize = 16;
-/// For how long an end waits for an answer that takes no work.
+/// How long an end waits for a response that takes no work.
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 const LONGEST_MESSAGE: usize = 1 << 17;
 const LONGEST_TEST: Time = Time::millis(86_400_000);
@@ -21,7 +21,7 @@ const LONGEST_TEST: Time = Time::millis(86_400_000);
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Test {
     pub(super) is_udp: bool,
-    /// Of each stream, or 0 for no limit.
+    /// The payload rate of each stream in bits per second, or 0 for no limit.
     pub(super) bps: u64,
     pub(super) duration: Time,
     pub(super) length: usize,
@@ -32,7 +32,7 @@ pub(super) struct Test {
 }
 
 impl Test {
-    /// Its keys are the client's flags.
+    /// Checks the test's parameters. The key of an error is the client's flag.
     pub(super) fn check(&self) -> Result<(), Invalid> {
         let longest = if self.is_udp { 65_507 } else { 1 << 20 };
         let (flag, cause, remedy) = match self {
@@ -58,7 +58,7 @@ impl Test {
         Err(Invalid::new(flag, cause, remedy))
     }
 
-    /// A socket for one of its streams.
+    /// Creates a socket for one of the test's streams.
     pub(super) fn socket(&self, domain: Domain) -> io::Result<Socket> {
         let socket =
             Socket::new(domain, if self.is_udp { Type::DGRAM } else { Type::STREAM }, None)?;
@@ -85,19 +85,19 @@ impl Test {
     }
 }
 
-/// What one end has counted of one stream, or of all.
+/// What one end has counted of one stream, or of all streams together.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(super) struct Totals {
-    /// Of payload.
+    /// The payload bytes that were sent or received.
     pub(super) bytes: u64,
     pub(super) packets: u64,
-    /// Those that it knows to have been sent.
+    /// The number of packets that this end knows to have been sent.
     pub(super) expected: u64,
     pub(super) out_of_order: u64,
     pub(super) duplicated: u64,
     pub(super) jitter_ns: f64,
     pub(super) retransmits: u64,
-    /// From the start of the test.
+    /// The time at which the stream ended or was last active, from the start of the test.
     pub(super) end: Time,
     pub(super) latency: Distribution,
 }
@@ -105,20 +105,20 @@ pub(super) struct Totals {
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub(super) enum Message {
-    /// The client's first. Under UDP it has the port of each stream.
+    /// The client's first message. Under UDP it has the port of each stream.
     Hello {
         version: u32,
         test: Test,
         ports: Vec<u16>,
     },
     Refused(String),
-    /// The server's answer, with the name of its clock and what that reads.
+    /// The server's response to `Hello`, with the name of the server's clock and its current time in nanoseconds.
     Accepted {
         cookie: u64,
         clock: Option<String>,
         now: u64,
     },
-    /// The first on each TCP stream.
+    /// The first message on each TCP stream.
     Join {
         cookie: u64,
     },
@@ -128,9 +128,9 @@ pub(super) enum Message {
     Go,
     /// Ends the test early.
     Stop,
-    /// The sender has finished, with so many datagrams for each stream.
+    /// The sender has finished. The values are the number of datagrams that it sent on each stream.
     Sent(Vec<u64>),
-    /// The receiver's and then the sender's: of each stream, and last of all together.
+    /// One end's totals: an entry for each stream, and last their sum. The receiver sends its totals first.
     Totals(Vec<Totals>),
 }
 
@@ -139,7 +139,7 @@ impl Message {
         to.write_all((serde_json::to_string(self)? + "\n").as_bytes())
     }
 
-    /// Reads no byte beyond it.
+    /// Reads one message, and no byte beyond it.
     pub(super) fn receive(mut from: &TcpStream) -> io::Result<Self> {
         let (mut line, mut byte) = (Vec::new(), [0]);
         while line.last() != Some(&b'\n')
@@ -156,7 +156,7 @@ impl Message {
             .map_err(|_| io::Error::other("the other end is not `xorfabric perf` of this version"))
     }
 
-    /// The error for one that was not awaited.
+    /// Returns the error for a message that was not expected. For `Refused`, the error is the other end's reason.
     pub(super) fn out_of_turn(self) -> io::Error {
         io::Error::other(if let Self::Refused(why) = self {
             why
@@ -166,7 +166,7 @@ impl Message {
     }
 }
 
-/// Makes a connection fit for messages.
+/// Configures a connection for control messages: blocking, with timeouts and without Nagle's algorithm.
 pub(super) fn prepare(control: &TcpStream) -> io::Result<()> {
     control.set_nodelay(true)?;
     SockRef::from(control).set_nonblocking(false)?;
@@ -174,7 +174,7 @@ pub(super) fn prepare(control: &TcpStream) -> io::Result<()> {
     control.set_read_timeout(Some(PATIENCE))
 }
 
-/// Two processes with the same name for their clock read the same time.
+/// Returns a name for this process's monotonic clock. Two processes with the same name read the same time.
 pub(super) fn clock_name() -> Option<String> {
     let offsets = std::fs::read_to_string("/proc/self/timens_offsets").unwrap_or_default();
     Some(std::fs::read_to_string("/proc/sys/kernel/random/boot_id").ok()? + &offsets)

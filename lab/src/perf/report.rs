@@ -1,4 +1,4 @@
-//! A test's lines or its JSON, in iperf3's form.
+//! The report of a test, as text or JSON in iperf3's form.
 
 use std::net::SocketAddr;
 use std::os::fd::AsRawFd;
@@ -22,16 +22,16 @@ pub(super) struct Report {
     is_udp: bool,
     is_sender: bool,
     is_one_way: bool,
-    /// The number by which each stream goes.
+    /// The ID under which each stream is shown, which is its socket's file descriptor.
     ids: Vec<i32>,
     start: Value,
     intervals: Vec<Value>,
-    /// The end of the last interval, and the totals then.
+    /// The end of the last interval. `before` has the totals at that time.
     covered: Time,
     before: Vec<Totals>,
 }
 
-/// Three digits, and a prefix for a power of `base`.
+/// Formats `value` with three digits, a prefix for a power of `base`, and the `unit`.
 fn scaled(value: f64, base: f64, unit: &str) -> String {
     let power = (0..4).find(|&power| value < base.powi(power + 1)).unwrap_or(4);
     let value = value / base.powi(power);
@@ -39,7 +39,7 @@ fn scaled(value: f64, base: f64, unit: &str) -> String {
     format!("{value:4.decimals$} {}{unit}", ["", "K", "M", "G", "T"][power as usize])
 }
 
-/// The line for an `entry` of the JSON.
+/// Returns the line of text for an `entry` of the JSON.
 fn line(entry: &Value) -> String {
     let number = |key: &str| entry[key].as_f64().unwrap_or(0.0);
     let id = entry["socket"].as_i64().map_or("SUM".into(), |id| id.to_string());
@@ -167,7 +167,8 @@ impl Report {
         self.covered
     }
 
-    /// What one side has counted of the stream with this `index`, or after the last of all, between two times.
+    /// Returns the JSON entry for what one side counted between two times. `index` is a stream's, or one past the last
+    /// stream's for the sum of all.
     fn entry(
         &self,
         index: usize,
@@ -183,7 +184,7 @@ impl Report {
             json!({ "start": start.as_secs(), "end": end.as_secs(), "seconds": seconds, "bytes": bytes, "bits_per_second": bps }),
         );
         let packets = after.expected.saturating_sub(before.expected);
-        // An interval in which a late datagram comes has lost less than none.
+        // The loss is negative in an interval in which a late datagram arrives.
         let lost = (packets as i64).saturating_sub_unsigned(after.packets - before.packets);
         let more = match (self.is_udp, of_sender) {
             (true, true) => json!({ "packets": packets }),
@@ -205,7 +206,7 @@ impl Report {
         entry
     }
 
-    /// With one stream, the sum says nothing new.
+    /// Returns the number of entries to print: one for each stream, and their sum if there are several streams.
     fn shown(&self) -> usize {
         self.ids.len() + usize::from(self.ids.len() > 1)
     }
@@ -250,7 +251,7 @@ impl Report {
         Ok(())
     }
 
-    /// Prints the end, with the totals of the sender and of the receiver.
+    /// Prints the final summary, with the totals of the sender and of the receiver.
     pub(super) fn finish(self, [sent, received]: &[Vec<Totals>; 2]) -> Result<(), Error> {
         let whole = |index: usize, of_sender, all: &[Totals]| {
             self.entry(
@@ -320,7 +321,7 @@ impl Report {
     }
 }
 
-/// iperf3's one entry for both ends of a UDP stream: this end's bytes, and the receiver's losses.
+/// Returns iperf3's single entry for both ends of a UDP stream: this end's bytes, and the receiver's losses.
 fn udp([sender, mut receiver]: [Value; 2], is_sender: bool) -> Value {
     for key in ["end", "seconds", "bytes", "bits_per_second"].into_iter().filter(|_| is_sender) {
         receiver[key] = sender[key].clone();

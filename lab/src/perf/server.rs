@@ -1,4 +1,4 @@
-//! The end that waits for tests. It sends to no address but that of the client.
+//! The `perf` server, which waits for tests. It sends to no address but the client's.
 
 use std::hash::{BuildHasher, RandomState};
 use std::io;
@@ -36,7 +36,7 @@ fn listen(options: &PerfOptions) -> io::Result<TcpListener> {
     }
 }
 
-/// The next connection, if one comes within a tenth of a second.
+/// Returns the next connection, if one comes within a tenth of a second.
 fn accept(listener: &TcpListener) -> Option<TcpStream> {
     let timeout = Timespec { tv_sec: 0, tv_nsec: 100_000_000 };
     rustix::event::poll(&mut [PollFd::new(listener, PollFlags::IN)], Some(&timeout)).ok()?;
@@ -63,7 +63,7 @@ pub(super) fn serve(
             if options.json { tracing::info!("{line}") } else { print(line + "\n")? }
         }
         let Some(control) = accept(&listener) else { continue };
-        // What only looks whether the port is open is no test.
+        // A connection that only probes whether the port is open is no test.
         let hello = match Message::receive(&control) {
             Ok(hello) => hello,
             Err(error) => {
@@ -94,7 +94,7 @@ fn open(listener: &TcpListener, control: &TcpStream, hello: Message) -> io::Resu
     test.check().map_err(|invalid| io::Error::other(invalid.cause))?;
     let (own, mut client, mut sockets) = (control.local_addr()?, control.peer_addr()?, Vec::new());
     for &port in ports.iter().take(test.streams).filter(|_| test.is_udp) {
-        // All share the server's port, and the kernel tells them apart by the client's.
+        // All UDP streams share the server's port, and the kernel tells them apart by the client's port.
         let socket = test.socket(Domain::for_address(own))?;
         client.set_port(port);
         socket.set_reuse_address(true)?;
@@ -114,7 +114,7 @@ fn open(listener: &TcpListener, control: &TcpStream, hello: Message) -> io::Resu
             let socket = stream.into();
             sockets.push(test.configure(&socket).map(|()| socket)?);
         } else {
-            // It is not this test's, so its fate is not either.
+            // This connection does not belong to the test, so an error on it must not fail the test.
             let _ = Message::Refused(BUSY.into()).send(&stream);
         }
     }

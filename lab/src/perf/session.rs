@@ -18,13 +18,13 @@ use super::stream::{LOOK_EVERY, Stream};
 use crate::Error;
 use crate::console::Interrupt;
 
-/// Once the sender has finished, what is missing counts as lost after this much silence.
+/// Once the sender has finished, missing datagrams count as lost after this much silence.
 const UDP_SILENCE: Time = Time::millis(1000);
 const TCP_SILENCE: Time = Time::millis(5000);
-/// An end that has said nothing this long after the test is given up.
+/// How long after the test's duration an end waits for the other before it gives up.
 const LONGEST_DRAIN: Time = Time::millis(120_000);
 
-/// The main thread's part.
+/// The main thread's part of a session: it handles control messages and reports the intervals.
 struct Watch<'a, F> {
     session: &'a Session,
     streams: &'a [Stream<'a>],
@@ -38,7 +38,7 @@ struct Watch<'a, F> {
 }
 
 impl Session {
-    /// Plays it, and prints its report. `meanwhile` is called now and then.
+    /// Runs the test, and prints its report. `meanwhile` is called now and then.
     pub(super) fn run(
         self,
         options: &PerfOptions,
@@ -115,7 +115,7 @@ fn join(workers: Workers) -> io::Result<()> {
 }
 
 impl<F: FnMut()> Watch<'_, F> {
-    /// Of each stream, and last of all together.
+    /// Returns the totals of each stream, followed by their sum.
     fn totals(&self) -> Vec<Totals> {
         let (mut sum, mut latency, mut all) = (Totals::default(), Recorder::fine(), Vec::new());
         for stream in self.streams {
@@ -153,7 +153,7 @@ impl<F: FnMut()> Watch<'_, F> {
     /// Waits a little for a message, and does all that is due.
     fn turn(&mut self) -> io::Result<Option<Message>> {
         let (duration, elapsed) = (self.session.test.duration, now() - self.start);
-        // The last interval takes in the drain.
+        // The last interval includes the drain.
         let tick = Some(self.report.covered() + self.interval)
             .filter(|&tick| tick + self.interval / 10 < duration)
             .unwrap_or(Time::NEVER);
@@ -182,7 +182,7 @@ impl<F: FnMut()> Watch<'_, F> {
             .unwrap_or(Ok(Message::Stop))
     }
 
-    /// Turns until the `workers` have ended, or it `is_over`.
+    /// Calls `turn` until the `workers` have ended, or until `is_over` returns true.
     fn await_workers(
         &mut self,
         workers: &Workers,
@@ -201,7 +201,7 @@ impl<F: FnMut()> Watch<'_, F> {
         }
     }
 
-    /// Both give the sender's totals, and the receiver's.
+    /// Runs the sending end. Like `receive`, it returns the sender's totals and then the receiver's.
     fn send(mut self, workers: Workers) -> io::Result<[Vec<Totals>; 2]> {
         self.await_workers(&workers, |_| false)?;
         join(workers)?;

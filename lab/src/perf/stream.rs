@@ -14,7 +14,7 @@ use xorfabric_proto::Time;
 use super::protocol::{HEADER_LEN, Test, Totals, now};
 use crate::traffic::Seen;
 
-/// How soon a loop that waits notices that it is to stop.
+/// The longest time that a waiting loop takes to notice that it must stop.
 pub(super) const LOOK_EVERY: Time = Time::millis(20);
 /// The least time between two echoes, so that they add little load.
 const ECHO_GAP: Time = Time::micros(500);
@@ -31,7 +31,7 @@ pub(super) struct Stream<'a> {
     meter: Mutex<Meter>,
 }
 
-/// Whether the call may just be made again. UDP hears of a closed port, or of a full queue, that way too.
+/// Returns whether the failed call may simply be retried. For UDP that includes a closed port and a full queue.
 fn is_passing(error: &io::Error, test: &Test) -> bool {
     matches!(error.kind(), ErrorKind::WouldBlock | ErrorKind::Interrupted)
         || test.is_udp
@@ -95,8 +95,8 @@ impl<'a> Stream<'a> {
         if test.is_udp { Ok(()) } else { self.socket.shutdown(Shutdown::Write) }
     }
 
-    /// Reads until the stream ends, or it is told to `stop`. `take` gets the time, the bytes that have come, and the
-    /// headers that they complete. Over TCP those are `length` apart.
+    /// Reads until the stream ends or `stop` is set. `take` gets the time, the number of bytes that have arrived, and
+    /// the headers that those bytes complete. Over TCP the headers are `length` bytes apart.
     fn read(
         &self,
         length: usize,
@@ -128,7 +128,8 @@ impl<'a> Stream<'a> {
         Ok(())
     }
 
-    /// Counts what comes. Unless latency `is_one_way`, it echoes headers for the sender to time.
+    /// Receives and counts the stream. Unless latency `is_one_way`, headers are echoed so that the
+    /// sender can time them.
     pub(super) fn receive(&self, is_one_way: bool, stop: &AtomicBool) -> io::Result<()> {
         let (mut seen, mut transit, mut echo_at, mut owed) =
             (Seen::default(), None, Time::ZERO, Vec::new());
@@ -171,7 +172,7 @@ impl<'a> Stream<'a> {
         })
     }
 
-    /// Times the echoes of what it has sent.
+    /// Records the RTT of each header that the receiver echoes.
     pub(super) fn time_echoes(&self, stop: &AtomicBool) -> io::Result<()> {
         self.read(HEADER_LEN, stop, |now, _, headers| {
             headers.iter().for_each(|header| {

@@ -1,4 +1,4 @@
-//! `capture` on a running fabric. The engine's process streams the pcapng to the command.
+//! `capture` on a persistent fabric. The engine's process streams the pcapng to the command.
 
 use std::io;
 use std::path::Path;

@@ -10,7 +10,7 @@ use super::lifecycle::{Planned, ScenarioText, hear_from_up};
 use super::state::State;
 use crate::{Case, Error, Override, Registry, Source, fidelity};
 
-/// A fabric keeps its own copy of a topology's file, which may be gone before the fabric is.
+/// The name of a fabric's own copy of its topology file. The original may be gone before the fabric is.
 const TOPOLOGY_COPY: &str = "topology.txt";
 
 /// Plans the fabric that `up` is starting under `name`, and serves its tables until SIGINT or SIGTERM.

@@ -69,7 +69,7 @@ pub fn serve_engine(
     })?)
 }
 
-/// Tells the engine of each carrier that is lost or comes back, for as long as it runs.
+/// Tells the engine of each carrier that is lost or comes back, for as long as the `service` lives.
 fn follow_carriers(mut carriers: Carriers, service: &Weak<Service>) -> io::Result<()> {
     let mut known = Links::new();
     loop {

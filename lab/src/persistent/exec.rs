@@ -8,8 +8,8 @@ use std::process::Command;
 use super::state::State;
 use crate::Error;
 
-/// Replaces this process, which must have one thread, with `program` on `node` of the fabric
-/// `name`. So its exit code, signals and standard streams are the program's own.
+/// Replaces this process, which must have one thread, with `program` on `node` of the fabric `name`. The exit code,
+/// signals and standard streams are therefore the program's own.
 pub fn exec(
     name: &str,
     node: &str,

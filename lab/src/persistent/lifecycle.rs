@@ -19,7 +19,7 @@ use crate::{Error, Source, collector, fabric};
 /// How often `up` looks for Ctrl-C while it waits for one of its processes.
 const LOOK_EVERY: Timespec = Timespec { tv_sec: 0, tv_nsec: 50_000_000 };
 
-/// What `up` tells its daemon to plan.
+/// The scenario and overrides that `up` sends its daemon to plan.
 #[derive(Serialize, Deserialize)]
 pub(super) struct ScenarioText {
     pub(super) name: String,
@@ -27,23 +27,23 @@ pub(super) struct ScenarioText {
     pub(super) sets: Vec<String>,
 }
 
-/// What the daemon answers: its warnings, or why the scenario cannot run.
+/// The daemon's response to `up`: its warnings, or why the scenario cannot run.
 pub(super) type Planned = Result<Vec<String>, Error>;
 
 /// The flags of `up`.
 #[derive(Clone, Debug, Default)]
 pub struct UpOptions {
-    /// `KEY=VALUE` for the scenario.
+    /// The `KEY=VALUE` overrides for the scenario.
     pub set: Vec<String>,
     /// A port on loopback, or an address, at which to serve Prometheus metrics.
     pub metrics: Option<String>,
     /// Send telemetry reports even to a collector beyond loopback.
     pub allow_remote_collector: bool,
-    /// The flags by which the fabric's own processes log.
+    /// The logging flags to pass to the fabric's own processes.
     pub log_flags: Vec<String>,
 }
 
-/// Starts a fabric and leaves it running. If that fails, nothing of it is left.
+/// Starts a persistent fabric. If that fails, nothing of the fabric is left.
 pub fn up(source: &Source, name: &str, options: &UpOptions) -> Result<(), Error> {
     let metrics = options.metrics.as_deref().map(crate::metrics::address).transpose()?;
     let interrupt = Interrupt::catch()?;
@@ -119,13 +119,13 @@ fn spawn(state: &State, verb: &str, flags: &[String]) -> Result<Child, Error> {
         .map_err(Error::during("start a process"))
 }
 
-/// Returns the message that lets a process of `up` begin. It fails if `up` was killed before it could write the
-/// process down.
+/// Waits for the message with which `up` lets its child process begin, and returns it. Fails if `up` was killed before
+/// it could record the process in the manifest.
 pub(super) fn hear_from_up<T: DeserializeOwned>() -> Result<T, Error> {
     serde_json::from_reader(io::stdin()).map_err(Error::during("hear from `up`"))
 }
 
-/// Lets a `child` that has been written down begin with a `message`, and returns the line that it answers.
+/// Sends `message` to a `child` that is already in the manifest, and returns the line that the child responds with.
 fn begin(
     state: &State,
     mut child: Child,

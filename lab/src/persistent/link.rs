@@ -1,4 +1,4 @@
-//! `link`: changes one link of a running fabric.
+//! `link`: changes one link of a persistent fabric.
 
 use xorfabric_proto::faults::{Condition, LinkId, Target};
 use xorfabric_proto::table::PortTable;
@@ -75,7 +75,8 @@ pub fn link(
     state.record_scenario(&changed.scenario)
 }
 
-/// Plans the fabric again with `values` for the link between these `names`. So they get a file's checks, and their headroom.
+/// Plans the fabric again with `values` for the link between these `names`. The values thus get the checks of a
+/// scenario file, and the headroom that they need.
 fn with_values(
     case: Case,
     state: &State,
@@ -83,7 +84,7 @@ fn with_values(
     values: &[String],
 ) -> Result<Case, Error> {
     let mut scenario = case.scenario.into_input();
-    // A standing fabric has no flows, and their timeout need not outlast the new round trip.
+    // A persistent fabric has no flows, so their RTO need not exceed the new RTT.
     scenario.reliable = settings::Reliable::default();
     let (entries, ends) = (&mut scenario.topology.link, names.map(String::from));
     let index = entries.iter().position(|entry| ends.iter().all(|end| entry.ends.contains(end)));

@@ -1,7 +1,7 @@
-//! Fabrics that are left running: `up`, `down`, and all that is done with one in between.
+//! Persistent fabrics: `up`, `down`, and the commands that act on a fabric in between.
 //!
-//! Such a fabric is its named namespaces, two processes (the control daemon and the engine), and a
-//! folder that records them. If each router is a process of its own, those are the engine's children.
+//! A persistent fabric consists of named namespaces, two processes (the control daemon and the engine), and a folder
+//! that records them. In a multi-process fabric, the routers' agents are children of the engine.
 
 mod capture;
 mod daemon;

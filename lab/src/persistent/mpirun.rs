@@ -1,4 +1,4 @@
-//! `mpirun`: Open MPI on the hosts of a running fabric.
+//! `mpirun`: Open MPI on the hosts of a persistent fabric.
 
 use std::convert::Infallible;
 use std::ffi::OsString;
@@ -13,7 +13,7 @@ use super::state::State;
 use crate::Error;
 use crate::Registry;
 
-/// Debian's `mpirun` may be MPICH's.
+/// The names under which Open MPI's launcher is looked for. Debian's `mpirun` may be MPICH's.
 const LAUNCHERS: [&str; 2] = ["mpirun", "mpirun.openmpi"];
 
 /// Open MPI's settings. They go in the environment, so the user's own and any `--mca` win.
@@ -24,7 +24,7 @@ const SETTINGS: [(&str, &str); 8] = [
     ("osc", "pt2pt"),
     ("btl_tcp_if_include", HOST_INTERFACE),
     ("oob_tcp_if_include", HOST_INTERFACE),
-    // Each rank believes that it has a machine to itself. It would spin there, and all on the first core.
+    // Each rank believes that it has a machine to itself. All would otherwise busy-poll, bound to the first core.
     ("mpi_yield_when_idle", "1"),
     ("hwloc_base_binding_policy", "none"),
     ("plm_rsh_no_tree_spawn", "1"),

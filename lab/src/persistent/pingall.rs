@@ -21,9 +21,9 @@ use crate::Registry;
 use crate::{Error, print};
 
 const ATTEMPTS: usize = 3;
-/// Each host has one ping out at a time, unless its answer takes longer than this.
+/// Each host has one ping in flight at a time, unless the reply takes longer than this.
 const ROUND: Duration = Duration::from_millis(10);
-/// What queues and the machine may add to a round trip.
+/// The time that queues and the machine may add to an RTT.
 const SLACK: Time = Time::millis(700);
 const PAIRS_SHOWN: usize = 20;
 
@@ -32,11 +32,11 @@ type Pairs = BTreeSet<(usize, usize)>;
 struct Pinger {
     sockets: Vec<Socket>,
     identifier: u16,
-    /// Pairs of hosts that have been sent a ping, and have not answered.
+    /// The pairs of hosts whose ping has been sent, and has had no reply.
     waiting: Pairs,
 }
 
-/// Pings every ordered pair of hosts of the fabric `name`, and fails if any does not answer.
+/// Pings every ordered pair of hosts of the fabric `name`, and fails if any does not reply.
 pub fn pingall(registry: &Registry, name: &str) -> Result<(), Error> {
     let state = State::open(name)?;
     let plan = state.case(registry)?.plan;
@@ -60,7 +60,7 @@ pub(super) fn refuse_silence(name: &str, silent: &Pairs) -> Result<(), Error> {
     }
 }
 
-/// Of the pairs of hosts that are `wanted`, those whose second does not answer the first.
+/// Pings the `wanted` pairs of hosts, and returns the pairs whose second host does not reply to the first.
 pub(super) fn silent_pairs(
     state: &State,
     plan: &Plan,
@@ -102,12 +102,12 @@ impl Pinger {
             echo.set_identifier(self.identifier);
             echo.set_checksum(util::checksum(echo.packet(), 1));
         }
-        // A ping that cannot be sent is not answered, and is reported as that.
+        // A ping that cannot be sent is reported like one without a reply.
         let _ = self.sockets[from]
             .send_to(&bytes, &SocketAddrV4::new(address::of_host(HostId::new(to)), 0).into());
     }
 
-    /// Takes answers for up to `time`, while `unfinished` holds of the pairs that still wait.
+    /// Receives replies for up to `time`, while `unfinished` is true of the pairs that still wait.
     fn wait(&mut self, time: Duration, unfinished: impl Fn(&Pairs) -> bool) -> io::Result<()> {
         let (deadline, mut buffer) = (Instant::now() + time, [0; 256]);
         while unfinished(&self.waiting)
@@ -126,7 +126,7 @@ impl Pinger {
         Ok(())
     }
 
-    /// The host that sent `packet`, if that answers one of our pings.
+    /// Returns the host that sent `packet`, if the packet is a reply to one of our pings.
     fn answerer(&self, packet: &[u8]) -> Option<HostId> {
         let packet = Packet::parse(packet)?;
         let echo = EchoReplyPacket::new(packet.payload())?;

@@ -1,4 +1,4 @@
-//! The folder that records a running fabric. It is all that `down` needs.
+//! The folder that records a persistent fabric. It is all that `down` needs.
 
 use std::fs::{self, DirBuilder, File};
 use std::io;
@@ -23,17 +23,17 @@ const ROOT: &str = "/run/xorfabric";
 const LONGEST_NAME: usize = 48;
 const TIMEOUT: Duration = Duration::from_secs(10);
 
-/// What `up` has made. Each thing is written down before, or as soon as, it exists.
+/// What `up` has created. Each item is recorded before, or as soon as, it exists.
 #[derive(Default, Serialize, Deserialize)]
 pub(super) struct Manifest {
-    /// Routers first.
+    /// The namespace of each node, routers first.
     pub(super) namespaces: Vec<Name>,
     pub(super) control: Option<Process>,
     pub(super) engine: Option<Process>,
 }
 
 impl Manifest {
-    /// The namespace of the node called `name`.
+    /// Returns the namespace of the node called `name`.
     pub(super) fn find(&self, name: &str) -> Result<&Name, Error> {
         let routers = self.namespaces.iter().filter(|name| name.node().router().is_some()).count();
         let hosts = self.namespaces.len() - routers;
@@ -72,7 +72,7 @@ impl State {
         Ok(Self { name: name.into(), folder: Path::new(ROOT).join(name) })
     }
 
-    /// Takes `name` for a new fabric. Of two that try at once, one fails.
+    /// Claims `name` for a new fabric. If two processes try at once, one fails.
     pub(super) fn claim(name: &str) -> Result<Self, Error> {
         let state = Self::at(name)?;
         match fs::create_dir_all(ROOT)
@@ -86,7 +86,7 @@ impl State {
         }
     }
 
-    /// The fabric called `name`.
+    /// Returns the state of the existing fabric called `name`.
     pub(super) fn open(name: &str) -> Result<Self, Error> {
         Some(Self::at(name)?).filter(|state| state.folder.is_dir()).ok_or_else(|| {
             Error::failed(format!("no fabric called {name} is up"))
@@ -94,7 +94,7 @@ impl State {
         })
     }
 
-    /// The names of all fabrics, sorted.
+    /// Returns the names of all persistent fabrics, sorted.
     pub(super) fn names() -> Vec<String> {
         let entries = fs::read_dir(ROOT).into_iter().flatten().flatten();
         let mut names: Vec<_> =
@@ -103,13 +103,13 @@ impl State {
         names
     }
 
-    /// Keeps `up`, `link` and `down` of this fabric apart, until the result is dropped.
+    /// Locks the fabric's folder until the result is dropped, so that `up`, `link` and `down` exclude each other.
     pub(super) fn lock(&self) -> io::Result<File> {
         let folder = File::open(&self.folder)?;
         folder.lock().map(|()| folder)
     }
 
-    /// The scenario, with every setting resolved.
+    /// Returns the path of the fabric's scenario, in which every setting is resolved.
     pub(super) fn scenario(&self) -> PathBuf {
         self.folder.join("scenario.toml")
     }
@@ -128,12 +128,12 @@ impl State {
         self.source(registry)?.load(&[])
     }
 
-    /// The files that programs on the nodes see in place of those in `/etc`.
+    /// Returns the folder of the files that programs on the nodes see in place of those in `/etc`.
     pub(super) fn etc(&self) -> PathBuf {
         self.folder.join("etc")
     }
 
-    /// The standard error of both processes.
+    /// Returns the path of the log, which is the standard error of the daemon and the engine.
     pub(super) fn log(&self) -> PathBuf {
         self.folder.join("log")
     }
@@ -154,7 +154,7 @@ impl State {
         UnixStream::connect(self.engine_socket()).map_err(|error| self.no_engine(&error))
     }
 
-    /// Asks the engine for `path`, or sends it a `change` there.
+    /// Sends the engine a GET for `path`, or a POST if there is a `change`, and returns the response.
     pub(super) fn ask_engine<T: DeserializeOwned>(
         &self,
         path: &str,

@@ -15,7 +15,7 @@ use crate::fabric::EngineInUse;
 use crate::fidelity::Fidelity;
 use crate::{report, units};
 
-/// The text shows this many of the busiest links. JSON has them all.
+/// The number of busiest links that the text shows. JSON has all links.
 const SHOWN: usize = 10;
 
 /// All fabrics that are up.
@@ -33,7 +33,7 @@ struct Summary {
 }
 
 impl Overview {
-    /// Reads their records.
+    /// Reads the manifests of all persistent fabrics.
     pub fn read() -> Result<Self, Error> {
         let summary = |name: String| {
             let manifest = State::open(&name)?.manifest()?;
@@ -90,12 +90,12 @@ pub struct Status {
 
 #[derive(Serialize)]
 struct Pids {
-    /// If each router has one, they are in the routers' order.
+    /// The engine's process id, or in a multi-process fabric that of each router's agent, in the routers' order.
     engine: Vec<u32>,
-    /// The process that then starts them.
+    /// In a multi-process fabric, the id of the process that starts the agents.
     #[serde(skip_serializing_if = "Option::is_none")]
     supervisor: Option<u32>,
-    /// Absent if the daemon has died.
+    /// The control daemon's process id, or `None` if the daemon has died.
     control: Option<u32>,
 }
 
@@ -110,7 +110,7 @@ fn by_name<S: Serializer>(hosts: &[(NodeId, Addresses)], serializer: S) -> Resul
 }
 
 impl Status {
-    /// Asks the engine of the fabric called `name`.
+    /// Fetches the status from the engine of the fabric called `name`.
     pub fn read(name: &str) -> Result<Self, Error> {
         let state = State::open(name)?;
         let manifest = state.manifest()?;

@@ -1,4 +1,4 @@
-//! `top`: links, queues, pauses, coding and drops of a running fabric, as they change.
+//! `top`: links, queues, pauses, coding and drops of a persistent fabric, as they change.
 
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
@@ -32,7 +32,7 @@ const HEADER: [&str; 9] = [
     "coded/s",
     "recovery/s",
 ];
-/// Without a terminal, so many links are shown.
+/// The number of links that are shown without a terminal.
 const PLAIN_ROWS: usize = 20;
 const SHORTEST_INTERVAL: Time = Time::millis(50);
 const KEYS: &str = "sort: (t)hroughput (u) queue (p)aused (c)oding   up/down scroll   (q)uit";
@@ -55,7 +55,7 @@ struct Link {
     now: LinkMeters,
     load: Option<f64>,
     paused: f64,
-    /// For each second: bits, packets, groups and recovery packets.
+    /// The link's bits, packets, coding groups and recovery packets per second.
     rates: [f64; 4],
 }
 
@@ -112,7 +112,7 @@ impl View {
         Self { summary, links: before.links.iter().zip(&now.links).map(link).collect() }
     }
 
-    /// Links that have failed come first.
+    /// Sorts the links by `order`, highest first. Failed links come before all others.
     fn sort(&mut self, order: Order) {
         let figure = |link: &Link| match order {
             Order::Throughput => link.rates[0],
@@ -176,8 +176,8 @@ impl Link {
     }
 }
 
-/// Shows the fabric `name` anew after each `interval`, such as `1s`, until `q`. With a `count`, or without a
-/// terminal, it prints so many tables, or one.
+/// Redraws the fabric `name` after each `interval`, such as `1s`, until `q` is pressed. With a `count`, it prints that
+/// many tables instead. Without a terminal, `count` defaults to one.
 pub fn top(name: &str, interval: &str, count: Option<u64>) -> Result<(), Error> {
     let interval = interval.parse().and_then(|time: Time| {
         (time >= SHORTEST_INTERVAL).then_some(time).ok_or(format!("{time} is too short"))

@@ -16,19 +16,19 @@ const ICMP: [u8; 2] = [1, 58];
 /// The flags of `trace`. A packet must match all that are given.
 #[derive(Clone, Debug, Default)]
 pub struct TraceOptions {
-    /// The name of its source.
+    /// The name of the packet's source.
     pub from: Option<String>,
-    /// That of its destination.
+    /// The name of the packet's destination.
     pub to: Option<String>,
     /// `tcp`, `udp`, `icmp`, or a protocol's number.
     pub protocol: Option<String>,
-    /// Either of its ports.
+    /// The packet's source or destination port.
     pub port: Option<u16>,
-    /// Its class.
+    /// The packet's traffic class.
     pub class: Option<u8>,
     /// How many packets to show.
     pub count: usize,
-    /// For how long to wait for them, such as `10s`, if not until Ctrl-C.
+    /// How long to wait for the packets, such as `10s`. Without it, the wait lasts until Ctrl-C.
     pub timeout: Option<String>,
     /// Print one JSON document at the end.
     pub json: bool,

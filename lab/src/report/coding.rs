@@ -6,7 +6,8 @@ use crate::units;
 const HEADER: [&str; 7] =
     ["run", "declined for", "mean group", "largest", "far decoded", "extra byte-hops", "added p99"];
 
-/// Each run has its title, whose column is left out if `skip` is 1. Empty if none codes.
+/// Returns the table of coding, or an empty string if no run codes. Each run comes with its title,
+/// whose column is left out if `skip` is 1.
 pub(super) fn table<'a>(runs: impl Iterator<Item = (String, &'a Run)>, skip: usize) -> String {
     let row = |(title, run): (String, &Run)| {
         let coding = run.snapshot.fabric.coding?;

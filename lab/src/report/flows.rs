@@ -18,7 +18,7 @@ const BY_SIZE: [&str; 9] = [
     "slowdown p50",
     "p99",
 ];
-/// With fewer, a p99 is the maximum.
+/// With fewer samples than this, a p99 is the maximum.
 const FEW: usize = 100;
 const SHOWN_LINES: usize = 20;
 
@@ -26,7 +26,8 @@ fn cell<T>(value: Option<T>, show: impl Fn(T) -> String) -> String {
     value.map_or("-".into(), show)
 }
 
-/// Each run has its title, whose column is left out if `skip` is 1. Empty if none has flows.
+/// Returns the tables of flow totals and of FCT by size, or an empty string if no run has flows. Each run comes with
+/// its title, whose column is left out if `skip` is 1.
 pub(super) fn tables<'a>(runs: impl Iterator<Item = (String, &'a Run)>, skip: usize) -> String {
     let (mut totals, mut by_size) = (Vec::new(), Vec::new());
     for (title, run) in runs {
@@ -83,7 +84,7 @@ pub(super) fn tables<'a>(runs: impl Iterator<Item = (String, &'a Run)>, skip: us
     }
 }
 
-/// What should be known of the flows of the traffic with this `name`.
+/// Returns a warning about the flows of the traffic called `name`, if some did not finish or there are too few.
 pub(super) fn caveat(name: &str, result: &TrafficResult) -> Option<String> {
     result.flows.as_ref().and_then(|flows| {
         let is_few = |times: &Times| (2..FEW).contains(&times.slowdown.samples);
@@ -95,7 +96,7 @@ pub(super) fn caveat(name: &str, result: &TrafficResult) -> Option<String> {
     })
 }
 
-/// How each of its programs has ended.
+/// Returns a note on how each program of the traffic called `name` has ended.
 pub(super) fn programs(name: &str, result: &TrafficResult) -> impl Iterator<Item = String> {
     result.commands.iter().flatten().map(move |ended| program(name, ended))
 }

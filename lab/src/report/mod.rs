@@ -26,7 +26,7 @@ pub(crate) const STAR_NOTE: &str =
     "* This machine's own lateness could explain much of this figure.";
 const WITHOUT_MACHINE_NOTE: &str = "\"Measured\" is what hosts saw. \"Without machine\" is the time in the fabric of this run's packets that met no stall, nor the queues that one left behind.";
 
-/// A table whose first `labels` columns are words, and the rest figures.
+/// Formats a table whose first `labels` columns are words, and the rest figures.
 pub(crate) fn table(
     labels: usize,
     header: &[&str],
@@ -41,7 +41,7 @@ pub(crate) fn table(
     table.trim_fmt() + "\n"
 }
 
-/// The reasons for which anything was dropped, with their counts.
+/// Returns the reasons for which anything was dropped, with their counts.
 pub(crate) fn drops(drops: &Drops) -> String {
     let reasons: Vec<_> = drops
         .iter()
@@ -81,7 +81,7 @@ fn percentile_headings(has_live_runs: bool) -> &'static [&'static str] {
     }
 }
 
-/// Whether a table shows any figure of `result` with a star.
+/// Returns whether a table shows any figure of `result` with a star.
 fn has_star(result: &TrafficResult) -> bool {
     let is_shown = |name: &String| name != "max" && name != "p95";
     let of_flows = result.flows.iter().flat_map(|flows| {
@@ -90,7 +90,7 @@ fn has_star(result: &TrafficResult) -> bool {
     result.noisy_percentiles.iter().chain(of_flows).any(is_shown)
 }
 
-/// Values that set a run apart.
+/// Returns the varied values that set a run apart, as `key=value` pairs.
 fn varied(values: &[Override]) -> String {
     values
         .iter()
@@ -112,7 +112,7 @@ fn verdict_of(is_faithful: bool, has_deadlocked: bool, mode: Mode) -> &'static s
     }
 }
 
-/// A table of each traffic, and one of the fabric.
+/// Returns the text report of `results`: a table of each traffic, one of the fabric, and further tables and notes.
 pub(crate) fn runs(results: &Results) -> String {
     let runs = &results.runs[..];
     let titles: Vec<_> = runs.iter().map(|run| varied(&run.varied)).collect();
@@ -180,8 +180,8 @@ pub(crate) fn runs(results: &Results) -> String {
     format!("{traffic}{flows}\n{fabric}{coding}{outages}{seeds}{tails}{notes}")
 }
 
-/// A row for each mechanism: what the victim and the heavy flows get. Each combination of other
-/// varied values has a table of its own.
+/// Returns the demo's text report, with a row for each mechanism that shows what the victim and the heavy flows get.
+/// Each combination of other varied values has a table of its own.
 pub(crate) fn demo(runs: &[&Run]) -> String {
     const COLUMNS: [&str; 6] = ["heavy flows", "pauses", "drops", "refused", "backend", "verdict"];
     let is_live = runs.iter().any(|run| run.mode == Mode::Live);
@@ -237,7 +237,7 @@ pub(crate) fn demo(runs: &[&Run]) -> String {
     )
 }
 
-/// A line for each traffic that is `shown`, on where its tail went.
+/// Returns a line for each traffic that `shown` picks, which says where its tail latency went.
 fn tails(runs: &[&Run], titles: &[String], shown: fn(&str) -> bool) -> String {
     let mut lines = titles.iter().zip(runs).flat_map(|(title, run)| {
         let prefix = if title.is_empty() { String::new() } else { format!("{title}: ") };
@@ -253,7 +253,7 @@ fn tails(runs: &[&Run], titles: &[String], shown: fn(&str) -> bool) -> String {
     }
 }
 
-/// What the tables have no column for. `shown` picks the traffic whose latency they show.
+/// Returns the notes for which the tables have no column. `shown` picks the traffic whose latency the tables show.
 fn notes(runs: &[&Run], titles: &[String], shown: fn(&str) -> bool) -> String {
     let mut notes = Vec::new();
     let results = || runs.iter().flat_map(|run| &run.traffic).filter(|(name, _)| shown(name));
@@ -288,7 +288,8 @@ fn notes(runs: &[&Run], titles: &[String], shown: fn(&str) -> bool) -> String {
     if notes.is_empty() { String::new() } else { format!("\n{}\n", notes.join("\n")) }
 }
 
-/// What a reader of the figures of the traffic with this `name` must know. Its latency may not be `shown`.
+/// Returns the warnings about the figures of the traffic called `name`. Warnings about its latency are left out unless
+/// the latency is `shown`.
 fn caveats(name: &str, result: &TrafficResult, shown: bool) -> Vec<String> {
     let mut notes = Vec::new();
     if shown && result.saturated == Some(true) {

@@ -8,10 +8,11 @@ use xorfabric_proto::faults::Health;
 use super::table;
 use crate::units;
 
-/// A table of so many of the latest. JSON has them all.
+/// The number of latest outages that the table shows. The JSON has them all.
 const SHOWN: usize = 20;
 
-/// What failed in a fabric and what that cost, after an empty line; or nothing if nothing did.
+/// Returns a report of what failed in a fabric and what that cost, after an empty line. The text is
+/// empty if nothing failed.
 pub(crate) fn outages(
     title: &str,
     (outages, fabric, links): (&[Outage], &FabricStats, &[LinkStats]),
@@ -60,7 +61,7 @@ pub(crate) fn outages(
     text
 }
 
-/// Whether the links that are not down leave some hosts on living routers apart.
+/// Returns whether some hosts on working routers are disconnected from each other by links that are down.
 fn is_partitioned(links: &[LinkStats]) -> bool {
     let mut neighbors = BTreeMap::<_, Vec<_>>::new();
     for link in links.iter().filter(|link| link.health != Health::Down) {

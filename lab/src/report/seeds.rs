@@ -9,13 +9,13 @@ use crate::units;
 const HEADER: [&str; 7] =
     ["runs", "traffic", "figure", "seeds", "mean", "95% interval", "unfinished"];
 
-/// Returns a star if the p99 of these `figures` was marked with any seed.
+/// Returns a star if the p99 of these `figures` was marked as noisy under any seed.
 fn star_of_p99(figures: &Value) -> &'static str {
     let mut noisy = figures["noisy_percentiles"].as_array().into_iter().flatten();
     if noisy.any(|name| name == "p99") { "* " } else { "" }
 }
 
-/// Empty if no seed was varied.
+/// Returns the table of means and confidence intervals over seeds, or an empty string if no seed was varied.
 pub(super) fn table(summaries: &[Summary]) -> String {
     let skip = usize::from(summaries.iter().all(|summary| summary.varied.is_empty()));
     let mut rows = Vec::new();

@@ -29,7 +29,7 @@ pub(crate) struct Results<'a> {
 }
 
 impl<'a> Results<'a> {
-    /// Those of the `runs` of a sweep that are done.
+    /// Returns the results of a sweep's finished `runs`.
     pub(crate) fn of(runs: &'a [Option<Run>]) -> Self {
         let runs: Vec<_> = runs.iter().flatten().collect();
         Self { format: FORMAT, version: VERSION, over_seeds: seeds::summarise(&runs), runs }

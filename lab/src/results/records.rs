@@ -26,7 +26,7 @@ pub(crate) const CSV_HEADER: [&str; 9] = [
     "slowdown",
 ];
 
-/// The format of a record of flows.
+/// The format of a file of flow records.
 #[derive(Clone, Copy)]
 pub(crate) enum Format {
     Csv,
@@ -72,7 +72,7 @@ pub(crate) fn write(
     }
 }
 
-/// All flows in the order of their starts. What an unfinished one lacks is empty.
+/// Writes all flows as CSV, in the order of their starts. An unfinished flow has an empty FCT and slowdown.
 fn csv(case: &Case, flows: &[FlowRecord], out: &mut dyn Write) -> io::Result<()> {
     let mut writer = csv::Writer::from_writer(out);
     writer.write_record(CSV_HEADER)?;
@@ -93,7 +93,7 @@ fn csv(case: &Case, flows: &[FlowRecord], out: &mut dyn Write) -> io::Result<()>
     writer.flush()
 }
 
-/// The finished flows in the order of their ends: `sip dip sport dport size start_ns fct_ns standalone_ns`.
+/// Writes the finished flows in the order of their ends: `sip dip sport dport size start_ns fct_ns standalone_ns`.
 fn hpcc(case: &Case, flows: &[FlowRecord], out: &mut dyn Write) -> io::Result<()> {
     let number = |host: HostId| {
         case.topology_file.as_ref().map_or(host.index() as u64, |file| file.numbers[host.index()])

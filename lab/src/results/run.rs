@@ -22,7 +22,7 @@ pub(crate) enum Mode {
     Sim,
 }
 
-/// What an engine and the traffic found.
+/// All that the engine and the hosts measured in one run.
 pub(crate) struct Measured {
     pub(crate) mode: Mode,
     pub(crate) engine: EngineInUse,
@@ -64,7 +64,7 @@ impl ScenarioRecord {
     }
 }
 
-/// What is read back of a saved run. The rest is known from the command that it is a run of.
+/// The fields that are read back from a saved run. The others follow from the command that is being resumed.
 #[derive(Deserialize)]
 struct Saved {
     mode: Mode,
@@ -116,7 +116,7 @@ impl Run {
         }
     }
 
-    /// Reads a `saved` run, if it is one of this `case` in all that it says.
+    /// Reads a `saved` run. Returns `None` unless it matches `case` and `varied` in every field.
     pub(crate) fn restore(case: &Case, varied: &[Override], saved: &Value) -> Option<Self> {
         let Saved { mode, engine, fidelity, mut traffic, fairness, snapshot, timeline } =
             Saved::deserialize(saved).ok()?;

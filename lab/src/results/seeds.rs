@@ -10,24 +10,24 @@ use super::run::{Run, by_key};
 use crate::Override;
 
 const CONFIDENCE: f64 = 0.95;
-/// It names a bucket, and is no figure.
+/// The field that names a size bucket. It is copied, not averaged.
 const LABEL: &str = "up_to_bytes";
 
 #[derive(Serialize)]
 pub(crate) struct Summary {
-    /// All but the seed.
+    /// The varied values other than the seed.
     #[serde(serialize_with = "by_key")]
     pub(crate) varied: Vec<Override>,
     pub(crate) seeds: Vec<u64>,
-    /// Whether all its runs were.
+    /// Whether all the summarised runs were faithful.
     pub(crate) faithful: bool,
     confidence: f64,
-    /// As in a run, with an interval in place of each number.
+    /// The `traffic` of a run, with a confidence interval in place of each number.
     pub(crate) traffic: Value,
     fabric: Value,
 }
 
-/// The chance that Student's t with so many `degrees` of freedom lies within ±tan(`angle`) times their root
+/// Returns the probability that Student's t with `degrees` degrees of freedom lies within ±tan(`angle`) × √`degrees`
 /// (Abramowitz and Stegun, 26.7.3 and 26.7.4).
 fn within(angle: f64, degrees: usize) -> f64 {
     let (sin, cos) = libm::sincos(angle);
@@ -39,7 +39,7 @@ fn within(angle: f64, degrees: usize) -> f64 {
     if degrees % 2 == 1 { 2.0 / PI * (angle + sum) } else { sum }
 }
 
-/// The standard errors on either side of the mean of so many `samples`, two or more.
+/// Returns the half-width of the confidence interval in standard errors, for two or more `samples`.
 fn errors(samples: usize) -> f64 {
     let halve = |[low, high]: [f64; 2], _| {
         let middle = (low + high) / 2.0;
@@ -48,8 +48,8 @@ fn errors(samples: usize) -> f64 {
     libm::tan((0..60).fold([0.0, PI / 2.0], halve)[1]) * ((samples - 1) as f64).sqrt()
 }
 
-/// One value of the same shape as `all`. A figure that any lacks is null, a flag is set if any has it set, and text
-/// is left out.
+/// Merges `all` into one value of the same shape, with a confidence interval for each number. A number that any value
+/// lacks is null, a flag is set if any value has it set, and text is left out.
 fn merge(all: &[&Value], errors: f64) -> Option<Value> {
     match all.iter().find(|value| !value.is_null()) {
         None => Some(Value::Null),
@@ -100,7 +100,7 @@ fn union<'a>(lists: impl Iterator<Item = &'a Value>) -> Value {
     items.into()
 }
 
-/// One for each combination of the other varied values that has several seeds.
+/// Returns a summary for each combination of the other varied values that was run with several seeds.
 pub(crate) fn summarise(runs: &[&Run]) -> Vec<Summary> {
     let others = |run: &Run| {
         run.varied.iter().filter(|varied| varied.key != "seed").cloned().collect::<Vec<_>>()

@@ -7,11 +7,11 @@ use xorfabric_proto::NodeId;
 use crate::Case;
 use crate::traffic::Intervals;
 
-/// So many links have a series for being the deepest, and so many for being paused the most.
+/// The number of links that get a time series for having the deepest queues, and again for being paused the most.
 const LINKS_OF_A_KIND: usize = 3;
 const MOST_TRAFFICS: usize = 32;
 
-/// `docs/results.md` describes every field. Each series has a value for each interval.
+/// The time series of a run, each with one value per interval. `docs/results.md` describes every field.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Timeline {
     pub(crate) interval_ns: u64,
@@ -45,7 +45,8 @@ fn sum(intervals: &[Interval], figure: fn(&Interval) -> f32) -> f64 {
 }
 
 impl Timeline {
-    /// Gives all `links` their load too. Hosts have counted these `bytes` for each stream and interval.
+    /// Builds the timeline, and fills in the load and paused share of all `links`. `bytes` has what hosts received for
+    /// each stream and interval. Returns `None` if no interval was sampled.
     pub(crate) fn new(
         case: &Case,
         sampled: &TimeSeries,

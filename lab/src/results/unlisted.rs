@@ -10,7 +10,7 @@ use crate::files::read_regular;
 
 const RESULT_KEYS: [&str; 4] = ["format", "version", "runs", "over_seeds"];
 
-/// What both records say of a finished flow: its bytes, and its start, FCT and ideal FCT in nanoseconds.
+/// What both record formats say of a finished flow: its bytes, and its start, FCT and ideal FCT in nanoseconds.
 type FinishedFlow = [u64; 4];
 
 /// Returns the names of `result` and of its runs' records, as far as they have exactly the form in which we write them.

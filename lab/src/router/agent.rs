@@ -1,4 +1,4 @@
-//! `router` as part of a fabric. It gets its tables from a daemon, and goes on forwarding without one.
+//! `router` as an agent in a fabric. It gets its tables from a daemon, and keeps forwarding if the daemon goes away.
 
 use std::io::{self, Write};
 use std::path::Path;
@@ -29,7 +29,7 @@ struct Process {
     document: Document,
     dialer: Dialer,
     running: Mutex<Option<Running>>,
-    /// While a daemon listens for news.
+    /// The channel for notifications to the daemon, while one is connected.
     sender: Arc<Mutex<Option<Sender>>>,
 }
 
@@ -38,7 +38,7 @@ struct Running {
     fabric: u64,
     backend: Backend,
     interfaces: Vec<Interface>,
-    // The sockets close before their interfaces are given back.
+    // The sockets must close before the guards restore their interfaces.
     agent: Agent,
     _guards: Vec<InterfaceGuard>,
 }
@@ -90,7 +90,7 @@ pub(crate) fn serve_agent(
                 (!std::mem::replace(&mut is_ready, true)).then(|| process::say_ready(json));
             });
             *lock(&own.sender) = None;
-            // One that a run has halted is of no more use.
+            // An engine that a run has halted cannot be used again.
             lock(&own.running).take_if(|running| !running.agent.detach());
             disconnect
         })
@@ -100,7 +100,7 @@ pub(crate) fn serve_agent(
         match events.next() {
             Event::Show => drop(io::stderr().write_all(process.render(json)?.as_bytes())),
             Event::End(outcome) => break outcome,
-            // A supervisor could not make it again.
+            // A supervisor could not create a lost interface again, so its agents do not check.
             Event::Look if options.parent.is_some() => {}
             Event::Look => {
                 let running = lock(&process.running);
@@ -115,7 +115,7 @@ pub(crate) fn serve_agent(
     let counters = process.render(json);
     let mut running = lock(&process.running);
     *running = None;
-    // So the other thread starts no engine, whose interfaces nobody would give back.
+    // The lock stays held, so that the other thread cannot start an engine whose interfaces nobody would restore.
     std::mem::forget(running);
     outcome.and_then(|()| console::print(counters?))
 }
@@ -125,7 +125,7 @@ impl Process {
         self.document.blame(&invalid, &[] as &[(String, &str)])
     }
 
-    /// As they are now, in the order of the file.
+    /// Returns the current state of the ports' interfaces, in the order of the file.
     fn interfaces(&self) -> Result<Vec<Interface>, Error> {
         let names = self.file.port.iter().map(|port| &port.interface[..]);
         let found = process::find_interfaces(names, &Interface::all()?)
@@ -142,7 +142,8 @@ impl Process {
         Err(self.blame(Invalid::new(format!("port[{at}].interface"), cause, remedy)))
     }
 
-    /// Talks to a daemon for as long as that lasts. It calls `taken_in` after each call.
+    /// Serves one connection to the daemon until it ends. Calls `taken_in` whenever it responds with a status that says
+    /// that the router is admitted.
     fn visit(
         &self,
         sender: &Sender,
@@ -226,7 +227,7 @@ impl Process {
     }
 }
 
-/// A socket for each of the `peers`, on these `interfaces`. They are opened at once, since each takes a while.
+/// Opens a socket for each of the `peers`, on these `interfaces`. They are opened in parallel, since each is slow.
 fn open(
     tables: &Tables,
     peers: &[NodeId],
@@ -261,8 +262,8 @@ fn open(
     })
 }
 
-/// Returns what passes an agent's messages on to its daemon, and warns of each new mismatch. The agent's ports have
-/// these `ends`, each an interface and a peer.
+/// Returns a function that forwards an agent's messages to its daemon, and warns of each new mismatch. `ends` has the
+/// interface and the peer of each of the agent's ports.
 fn notifier(
     sender: Arc<Mutex<Option<Sender>>>,
     ends: Arc<[(String, NodeId)]>,
@@ -277,7 +278,7 @@ fn notifier(
                 tracing::warn!("{interface}: the link to {peer} stays closed: {mismatch}");
             }
         }
-        // The thread that listens finds out if the daemon has gone.
+        // The receiving thread finds out if the daemon has gone.
         lock(&sender).iter().for_each(|sender| drop(sender.send(message)));
     }
 }
@@ -287,7 +288,7 @@ fn notifier(
 struct Report {
     format: i64,
     name: NodeId,
-    /// Absent while it is in no fabric.
+    /// The socket backend, or `None` while the router is in no fabric.
     backend: Option<String>,
     #[serde(flatten)]
     fabric: FabricStats,

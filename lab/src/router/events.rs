@@ -1,4 +1,4 @@
-//! What the main thread of a process that serves until it is ended waits for.
+//! The events that the main thread of a router or a traffic generator waits for.
 
 use std::io;
 use std::sync::mpsc::{self, Receiver, Sender};
@@ -13,7 +13,7 @@ use crate::Error;
 const LOOK_EVERY: Duration = Duration::from_millis(250);
 
 pub(crate) enum Event {
-    /// A while has passed.
+    /// `LOOK_EVERY` has passed without another event.
     Look,
     /// SIGUSR1 asks for the counters.
     Show,
@@ -37,7 +37,7 @@ impl Events {
         Ok(Self(sender, receiver))
     }
 
-    /// Does `work` on another thread. It returns only to end the process.
+    /// Runs `work` on another thread. When `work` returns its error or panics, an `End` event follows.
     pub(crate) fn beside(&self, work: impl FnOnce() -> Error + Send + 'static) -> io::Result<()> {
         let sender = self.0.clone();
         let report = move || {

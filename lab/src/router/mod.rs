@@ -27,7 +27,7 @@ use crate::collector::Export;
 use crate::document::{self, Document};
 use crate::{Error, Registry, console, cores, fabric, metrics};
 
-/// In MiB. It is enough for the Internet's routes.
+/// The largest router file, in MiB. It is enough for the Internet's routes.
 const LARGEST_FILE: u64 = 128;
 /// Forwards as the file at `path` says, until a signal asks it to end, and then prints the
 /// counters. SIGUSR1 shows them on standard error.
@@ -54,7 +54,7 @@ pub fn serve_router(
     }
     let (file, interfaces, table) = load(&document, written)?;
     crate::collector::admit(file.collector().map(|(to, _)| to), options.allow_remote_collector)?;
-    // From here on, a signal must not keep the interfaces from being given back.
+    // From here on, a signal must not keep the interfaces from being restored.
     let events = Events::catch()?;
     let start = |backend| Running::start(&file, &interfaces, &table, backend);
     let (backend, running) = fabric::with_backend(file.backend, start);
@@ -96,12 +96,12 @@ fn load(
     let is_top = |key: &str| RouterFile::TOP_KEYS.contains(&key);
     let read = |table| document::interpret::<RouterFile>(table, RouterFile::FORMAT, is_top);
     let file = read(written).map_err(blame)?;
-    // A file with the Internet's routes is read again only if it could have such a number.
+    // A file can be huge, so it is parsed again only if it could have a number with grouped digits.
     if document.text.split([' ', '\t', '\r', '\n', '=', ',', '}', '#']).any(may_group_thousands) {
         document::grouped::check(&document.text, read, |_| false).map_err(blame)?;
     }
 
-    // A mistake in the file is told first, and on any machine.
+    // A mistake in the file is reported first, and on any machine.
     let found = find_interfaces(file.interfaces(), &Interface::all()?);
     let facts = found.iter().flatten().filter_map(|one| Some((one.mac?, one.mtu)));
     let table = file.table(&facts.collect::<Vec<_>>()).map_err(blame)?;
@@ -111,7 +111,7 @@ fn load(
 }
 
 struct Running {
-    // The sockets close before their interfaces are given back.
+    // The sockets must close before the guards restore their interfaces.
     router: Arc<LiveRouter>,
     guards: RefCell<Vec<InterfaceGuard>>,
 }

@@ -1,4 +1,4 @@
-//! What a router's process does whether it stands alone or is an agent.
+//! What a router's process does whether it is standalone or an agent.
 
 use std::io::{self, Write};
 use std::path::PathBuf;
@@ -9,7 +9,8 @@ use xorfabric_proto::Invalid;
 
 use crate::Error;
 
-/// One thread reads them all, and each costs the kernel memory for every frame of the UMEM.
+/// The most receive queues of one interface. One thread reads them all, and each costs the kernel memory for every
+/// frame of the UMEM.
 pub(super) const MOST_QUEUES: usize = 32;
 
 /// The flags of `router`.
@@ -23,11 +24,11 @@ pub struct RouterOptions {
     pub certificates: Option<PathBuf>,
     /// Send telemetry reports even to a collector beyond loopback.
     pub allow_remote_collector: bool,
-    /// The process that has started it, and with which it is to end.
+    /// The id of the parent process. The router ends when that process does.
     pub parent: Option<u32>,
 }
 
-/// With nobody to read it, the router is still of use.
+/// Prints "ready". A failed write is ignored, since the router is of use even if nobody reads its output.
 pub(crate) fn say_ready(is_json: bool) {
     let _ = if is_json { writeln!(io::stderr(), "ready") } else { writeln!(io::stdout(), "ready") };
 }
@@ -57,7 +58,7 @@ pub(crate) fn check_present<'a>(
     })
 }
 
-/// Those of a file's ports, by their `names`.
+/// Returns the interfaces with the `names` that a file's ports give, from among `all`.
 pub(crate) fn find_interfaces<'a>(
     names: impl Iterator<Item = &'a str>,
     all: &[Interface],

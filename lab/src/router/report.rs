@@ -11,7 +11,7 @@ use xorfabric_deploy::Interface;
 
 use crate::{report, units};
 
-/// The version of the JSON.
+/// The version of the JSON format.
 const FORMAT: u32 = 1;
 
 #[derive(Serialize)]

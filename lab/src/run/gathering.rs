@@ -1,4 +1,4 @@
-//! The end of a live run: what its engine and its hosts have seen, as one result.
+//! The end of a live run: merges what the engine and the hosts measured into one result.
 
 use std::io;
 
@@ -14,16 +14,16 @@ use crate::traffic::{FlowList, FlowRecord, Lateness, Programs, Tally, judge_satu
 use crate::units;
 use crate::{Case, Error};
 
-/// Of the links that have failed by themselves.
+/// The most unplanned link outages that a verdict names.
 const SHOWN: usize = 3;
 
 pub(super) struct Gathering {
     results: Final,
-    /// The flows that workloads have started, and how late those reacted.
+    /// The flows that workloads have started.
     started: Vec<FlowRecord>,
     of_workloads: Lateness,
     restarted: Vec<RouterId>,
-    /// One for each machine with hosts.
+    /// One report from each machine that has hosts.
     pub(super) reports: Vec<HostReport>,
     /// The packets that were followed, if any were.
     pub(super) followed: Option<Followed>,
@@ -143,7 +143,7 @@ impl Gathering {
     }
 }
 
-/// Whether neither a fault nor the loss of hellos in the scenario can explain an `outage`.
+/// Returns whether neither a fault nor the loss of hellos in the scenario can explain an `outage`.
 fn is_unplanned(case: &Case, outage: &Outage) -> bool {
     let mut ports = case
         .plan

@@ -18,7 +18,7 @@ use crate::traffic::Intervals;
 use crate::traffic::{Application, Driver, FlowList, Sample, Shared, Tally, Tcp};
 use crate::{Case, Error, fabric};
 
-/// Time for the threads that built the fabric to be gone before the traffic starts.
+/// The wait before the traffic starts, in which the threads that built the fabric exit.
 const SETTLE: Duration = Duration::from_millis(50);
 
 pub(crate) fn run(
@@ -85,15 +85,14 @@ pub(crate) fn run(
     measured
 }
 
-/// While it lives, the engine and the calling thread each keep to a core of their own. The scheduler
-/// would at times put both on one, since each wakes the other. And a thread that moves can overtake
-/// its own frames, which the kernel queues for each core.
+/// A guard that pins the engine and the calling thread to separate cores. The scheduler would at times put both on one,
+/// since each wakes the other. Also, a thread that moves can overtake its own frames, which the kernel queues per core.
 struct OwnCore {
     allowed: CpuSet,
 }
 
 impl OwnCore {
-    /// `None` if the engine leaves no core free. The run's verdict then shows whether that mattered.
+    /// Pins the threads. Returns `None` if the engine leaves no core free; the verdict shows whether that mattered.
     fn beside(engine: &LiveFabric, settings: &Engine) -> Option<Self> {
         let allowed = sched_getaffinity(None).ok().filter(|cores| cores.count() > 1)?;
         let (restore, mut others) = (Self { allowed }, allowed);
@@ -108,7 +107,7 @@ impl OwnCore {
 
 impl Drop for OwnCore {
     fn drop(&mut self) {
-        // If this fails, the next run finds one core and says how that went.
+        // If this fails, the next run has only one core, and its verdict shows the effect.
         let _ = sched_setaffinity(None, &self.allowed);
     }
 }

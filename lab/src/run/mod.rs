@@ -26,13 +26,13 @@ use crate::{Case, Error, Override, Source, print, print_json, report};
 pub struct RunOptions {
     /// Run in virtual time.
     pub sim: bool,
-    /// `KEY=VALUE` for every run.
+    /// The `KEY=VALUE` overrides for every run.
     pub set: Vec<String>,
-    /// `KEY=V1,V2` to multiply the runs by.
+    /// The `KEY=V1,V2` lists. There is one run for each combination of their values.
     pub vary: Vec<String>,
     /// The folder for `result.json`.
     pub out: Option<PathBuf>,
-    /// Replace a result that is there.
+    /// Replace a result that is already in the `out` folder.
     pub force: bool,
     /// Print the result as JSON, not as tables.
     pub json: bool,
@@ -40,15 +40,15 @@ pub struct RunOptions {
     pub strict: bool,
     /// Send telemetry reports even to a collector beyond loopback.
     pub allow_remote_collector: bool,
-    /// The most simulated runs at once, if not one for each core.
+    /// The most simulations that run at once. The default is one for each core.
     pub jobs: Option<NonZero<usize>>,
-    /// Be the daemon of a testbed at this address, and run on that.
+    /// The address at which to listen as the daemon of a testbed. The runs then use that testbed.
     pub listen: Option<String>,
-    /// The folder of the certificates, which that needs over TCP.
+    /// The folder of the certificates, which `listen` needs over TCP.
     pub certificates: Option<PathBuf>,
     /// Simulate as a job array of Slurm, with these further options for `sbatch`.
     pub slurm: Option<String>,
-    /// Do only the run with this number, as a task of that, and leave it in this folder.
+    /// Do only the run with this number, as a task of a Slurm job array, and leave its result in this folder.
     pub task: Option<(usize, PathBuf)>,
 }
 
@@ -63,12 +63,12 @@ pub struct Experiment {
 }
 
 impl Experiment {
-    /// The runs of `source` that `options` ask for.
+    /// Returns the experiment with the runs of `source` that `options` ask for.
     pub fn new(source: Source, options: RunOptions) -> Result<Self, Error> {
         Self::crossed_with(vec![Vec::new()], source, options)
     }
 
-    /// The built-in hot spot under each mechanism.
+    /// Returns the experiment of `demo`: the built-in `hotspot` scenario under each mechanism.
     pub fn demo(options: RunOptions, registry: &Registry) -> Result<Self, Error> {
         let variant = |(_, values): (_, [&str; 3])| {
             DEMO_KEYS
@@ -118,7 +118,7 @@ impl Experiment {
     fn load(&self, variant: &[Override]) -> Result<Case, Error> {
         let overrides = [&self.sets[..], variant].concat();
         match self.options.listen {
-            // The cores that it names are not this machine's.
+            // On a testbed, the cores that the scenario names are not this machine's.
             Some(_) => self.source.load(&overrides),
             None => self.source.load_to_run(&overrides, !self.options.sim),
         }

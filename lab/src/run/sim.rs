@@ -17,13 +17,14 @@ use crate::results::{Measured, Mode};
 use crate::traffic::{self, Application, Driver, FlowList, Intervals, Sample, Schedule, Tally};
 use crate::{Case, Error, probe};
 
-/// Progress is shown, and Ctrl-C noticed, after this many steps.
+/// The number of steps after which progress is shown and Ctrl-C is noticed.
 const STEPS_PER_LOOK: usize = 4096;
 
-/// Flows need no steps of the hosts, so progress is also shown whenever the fastest host could have sent so many bytes.
+/// Flows need no steps of the hosts, so progress is also shown each time the fastest host could have
+/// sent this number of bytes.
 const BYTES_PER_LOOK: u64 = 100_000;
 
-/// Takes what has been captured, and returns whether it wants more.
+/// A callback that takes the captured frames, and returns whether it wants more.
 type Reader<'a> = &'a mut dyn FnMut(&mut Capture) -> bool;
 
 pub(crate) fn run(
@@ -69,7 +70,7 @@ pub(crate) fn run(
     })
 }
 
-/// Does a run only for the frames on the link at `place`, for as long as their `reader` wants more.
+/// Simulates `case` only to capture the link at `place`, for as long as `reader` wants more frames.
 pub(crate) fn capture(
     case: &Case,
     progress: &Progress,
@@ -133,7 +134,8 @@ impl<'a> Hosts<'a> {
         if self.fabric.is_out_of_memory() { Err(Error::out_of_frames()) } else { Ok(()) }
     }
 
-    /// Ends a `step`, after this `share` of the run. It fails on Ctrl-C, and once the tap's reader has enough.
+    /// Checks memory, feeds the capture and shows progress after a `step`, at this `share` of the run. Fails on Ctrl-C,
+    /// and once the capture's reader has enough.
     #[inline]
     fn look(&mut self, step: usize, share: f64) -> Result<(), Error> {
         self.check_memory()?;

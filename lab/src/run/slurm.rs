@@ -1,5 +1,5 @@
-//! A simulated sweep as job arrays of Slurm. Each task leaves its run in a folder that all machines share, and the
-//! command that submitted them merges those.
+//! A simulated sweep as Slurm job arrays. Each task leaves its run in a folder that all machines share, and the
+//! submitting command merges the runs.
 
 use std::ffi::OsString;
 use std::io;
@@ -20,12 +20,12 @@ use crate::{Error, collector};
 
 const SCRIPT: &str = include_str!("../../../deploy/job.sh");
 const SCRIPT_NAME: &str = "job.sh";
-/// The tasks' folder in the working one, if there is no `--out`.
+/// The name of the tasks' folder in the working directory, if there is no `--out`.
 const FOLDER_WITHOUT_OUT: &str = "xorfabric-slurm";
-/// Slurm's default `MaxArraySize` allows indices up to this.
+/// The most tasks in one job array. Slurm's default `MaxArraySize` allows indices up to this.
 const ARRAY: usize = 1000;
 const LOOK_EVERY: Duration = Duration::from_millis(200);
-/// The controller is asked after a tenth of the time so far, within these bounds.
+/// The bounds on the time between queries of Slurm's controller. Within them, it is a tenth of the time so far.
 const ASK_EVERY: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(30)];
 /// A shared file system may show a file this much later than its task has ended.
 const LAG: Duration = Duration::from_secs(3);
@@ -34,7 +34,7 @@ const SHOWN: usize = 5;
 #[derive(Clone)]
 struct Job {
     number: String,
-    /// Unless it is the default one.
+    /// The job's cluster, unless that is the default one.
     cluster: Option<String>,
 }
 
@@ -89,7 +89,7 @@ pub(super) fn run_task(experiment: &Experiment, number: usize, folder: &Path) ->
     TaskResult { version: VERSION.into(), run, records }.write(folder, number)
 }
 
-/// Does the runs that are missing. Those that are done are saved even if others fail, or on Ctrl-C.
+/// Submits the missing runs, and waits for them. Finished runs are saved even if others fail, or on Ctrl-C.
 pub(super) fn submit(sweep: &mut Sweep) -> Result<(), Error> {
     let (experiment, interrupt) = (sweep.experiment, Interrupt::catch()?);
     let options = &experiment.options;
@@ -155,7 +155,7 @@ fn missing(sweep: &Sweep) -> Vec<usize> {
     (0..sweep.runs.len()).filter(|&index| sweep.runs[index].is_none()).collect()
 }
 
-/// Takes the runs that tasks have left, if they are of this very sweep and version.
+/// Adds the runs that tasks have left in `folder` to the `sweep`, if they are of this sweep and version.
 fn merge(sweep: &mut Sweep, folder: &Path) -> Result<(), Error> {
     for task in missing(sweep) {
         let Some(left) = TaskResult::read(folder, task).filter(|left| left.version == VERSION)
@@ -219,7 +219,7 @@ fn script(experiment: &Experiment, folder: &Path) -> io::Result<Vec<u8>> {
     .concat())
 }
 
-/// Runs one of Slurm's programs, and gives what it prints.
+/// Runs one of Slurm's programs, and returns its standard output.
 fn slurm(name: &str, command: &mut Command) -> Result<String, Error> {
     let output = command.stdin(Stdio::null()).output();
     let remedy = "run this where Slurm's commands are, or leave out `--slurm`";
@@ -234,7 +234,7 @@ fn slurm(name: &str, command: &mut Command) -> Result<String, Error> {
     }
 }
 
-/// That of a task at `index` in the array which starts at `first`.
+/// Returns the name of the log of the task at `index` in the array that starts at task `first`.
 fn log_name(first: usize, index: impl std::fmt::Display) -> String {
     if first == 0 { format!("{index}.log") } else { format!("{first}+{index}.log") }
 }
@@ -244,7 +244,7 @@ fn log_of(task: usize) -> String {
     log_name(task / ARRAY * ARRAY, task % ARRAY)
 }
 
-/// Submits `tasks` that fit one array, of which at `most` so many run at once.
+/// Submits `tasks` that fit one array. `most` limits how many of them run at once.
 fn sbatch(
     folder: &Path,
     tasks: &[usize],
@@ -290,7 +290,7 @@ fn wait(jobs: &[Job], folder: &Path, tasks: &[usize], interrupt: Interrupt) -> R
     loop {
         if Instant::now() >= ask_at {
             let mut failure = None;
-            // A controller that does not answer now may later.
+            // A controller that does not respond now may do so later.
             jobs.retain(|job| {
                 job.is_listed().map_err(|error| failure = Some(error)).unwrap_or(true)
             });

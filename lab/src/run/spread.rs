@@ -1,4 +1,5 @@
-//! One run on a testbed. This process is the daemon, and others are the routers and play the hosts.
+//! One run on a testbed. This process is the daemon; the routers' agents and the traffic generators are
+//! other processes.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -22,14 +23,14 @@ use crate::traffic::LOOK_EVERY;
 use crate::traffic::{Driver, FlowList, Shared};
 use crate::{Case, Error, probe};
 
-/// Time for all machines to hear of the start.
+/// The time that all machines get to learn of the run's start.
 const NOTICE: Duration = Duration::from_millis(300);
-/// How often the machines are asked whether they are done.
+/// How often the traffic generators are asked, during the drain, whether they are idle.
 const ASK_EVERY: Duration = Duration::from_millis(50);
-/// And before that, so that one which has gone ends a long run.
+/// How often the traffic generators are polled before the drain, so that the loss of one ends a long run early.
 const CALL_EVERY: Time = Time::millis(5000);
 
-/// For each stream: the hosts that a process must play, and the adapters that send and receive for it themselves.
+/// Returns for each stream the hosts that need a traffic generator, and the adapters that run its flows themselves.
 fn ends(case: &Case, flow_list: &FlowList) -> Vec<[BTreeSet<HostId>; 2]> {
     let mut all = vec![[BTreeSet::new(), BTreeSet::new()]; case.streams.len()];
     for (stream, [played, _]) in case.streams.iter().zip(&mut all) {

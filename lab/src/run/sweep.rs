@@ -1,4 +1,4 @@
-//! Doing the runs of one command: one after another live, side by side in virtual time, and none twice.
+//! Runs a command's sweep: live runs one after another, simulations in parallel, and no run twice.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::num::NonZero;
@@ -13,7 +13,7 @@ use crate::results::{Mode, Results, Run};
 use crate::traffic::FlowRecord;
 use crate::{Case, Error, collector, fabric, metrics, testbed};
 
-/// Saving takes at most one part in so many of the time. The whole result is written anew each time.
+/// Saving takes at most 1/`SAVING_SHARE` of a simulated sweep's time. Each save rewrites the whole result.
 const SAVING_SHARE: u32 = 20;
 const REPLACE: &str = "choose another folder, or add `--force` to replace it";
 
@@ -22,7 +22,7 @@ pub(super) struct Sweep<'a> {
     pub(super) output: Option<Output>,
     /// For each variant, its run once that is done.
     pub(super) runs: Vec<Option<Run>>,
-    /// The only case, if there is but one.
+    /// The loaded case, if the sweep has only one run.
     only: Option<Case>,
     /// Whether some of `runs` have yet to reach the folder.
     pub(super) has_unsaved_runs: bool,
@@ -32,7 +32,7 @@ pub(super) struct Sweep<'a> {
 struct Finished {
     run: Run,
     flows: Vec<FlowRecord>,
-    /// Its case, unless that is the sweep's only one.
+    /// The run's case, unless that is the sweep's only one.
     case: Option<Case>,
 }
 
@@ -224,8 +224,8 @@ impl<'a> Sweep<'a> {
     }
 }
 
-/// Returns an error unless the folder has no result, or an unfinished part of this sweep. Of its `earlier` runs, so
-/// many were `recognised` as this sweep's, and those with all their records are in `runs`.
+/// Returns an error unless the folder has no result, or an unfinished part of this sweep. `recognised` counts the
+/// `earlier` runs that belong to this sweep, and `runs` has those of them whose records are complete.
 fn check_resumable(
     output: &Output,
     earlier: Option<&Earlier>,

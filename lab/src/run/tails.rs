@@ -1,4 +1,4 @@
-//! Following a sample of a run's packets, on a thread of its own, to find where each traffic's tail went.
+//! Follows a sample of a run's packets on a thread of its own, to find where each traffic's tail latency arises.
 
 use std::io;
 use std::thread::JoinHandle;
@@ -85,7 +85,7 @@ pub(super) struct Followed {
 }
 
 impl Followed {
-    /// Returns what a run of `case` has that follows no packet.
+    /// Returns the empty set of followed packets, for a run of `case` that follows none.
     pub(super) fn none(case: &Case) -> Self {
         Self { by_stream: case.streams.iter().map(|_| Vec::new()).collect() }
     }
@@ -110,7 +110,7 @@ impl Followed {
             self.by_stream.iter().map(|all| all.iter().map(passage).collect()).collect();
         let disturbed = noise.judge(case, &passages, flows, results);
 
-        // What a disturbed packet waited beyond the longest wait of any other is the queue that a stall left behind.
+        // A disturbed packet's wait beyond the longest undisturbed wait is due to a queue that a stall left behind.
         for (all, disturbed) in self.by_stream.iter_mut().zip(disturbed) {
             let others = all.iter().zip(&disturbed).filter(|(_, disturbed)| !**disturbed);
             if let Some(longest) = others.map(|((_, split), _)| split.waited()).max() {

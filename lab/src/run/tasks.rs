@@ -11,17 +11,17 @@ use serde_json::Value;
 use crate::Error;
 use crate::files::{Folder, Seal};
 
-/// The folder's name under that of `--out`.
+/// The name of the tasks' folder inside the folder of `--out`.
 pub(super) const SUBFOLDER: &str = "slurm";
 /// The seal is the last field of a JSON object.
 const SEAL: Seal = Seal { before: ",\"sha256\":\"", after: "\"}\n" };
 
-/// What one task leaves.
+/// The result that one task leaves in the shared folder.
 #[derive(Serialize, Deserialize)]
 pub(super) struct TaskResult {
     pub(super) version: String,
     pub(super) run: Value,
-    /// The text of each record of the run's flows. It is empty without `--out`.
+    /// The text of each file of flow records. The list is empty without `--out`.
     pub(super) records: Vec<String>,
 }
 

@@ -31,7 +31,7 @@ pub struct Case {
 }
 
 impl Case {
-    /// Where nobody says whether it `is_live`, it is only if its routers are processes of their own.
+    /// Checks `scenario` and plans its fabric. If `is_live` is `None`, only a multi-process fabric is planned as live.
     pub(super) fn new(
         mut scenario: Scenario,
         is_live: Option<bool>,
@@ -116,7 +116,7 @@ impl Case {
         })
     }
 
-    /// Refuses traffic that needs a kernel.
+    /// Returns an error for traffic that needs a kernel, and so cannot be simulated.
     pub(super) fn check_simulated(&self) -> Result<(), Invalid> {
         self.streams.iter().enumerate().try_for_each(|(index, stream)| {
             let (key, cause, remedy) = match &stream.kind {
@@ -134,12 +134,12 @@ impl Case {
         })
     }
 
-    /// Logs what was accepted but may not do what was meant.
+    /// Logs the warnings about settings that were accepted, but may not do what was meant.
     pub fn warn(&self) {
         self.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
     }
 
-    /// An error that shows the cycle, if the tables can deadlock.
+    /// Returns an error that shows the cycle, if the tables can deadlock.
     pub(crate) fn deadlock(&self) -> Result<(), Error> {
         let Some(cycle) = self.plan.deadlock() else { return Ok(()) };
         let channels: Vec<_> = cycle.iter().map(ToString::to_string).collect();
@@ -156,13 +156,13 @@ impl Case {
         }))
     }
 
-    /// The daemon of a fabric that `run` plays, which is in this process.
+    /// Returns a control daemon that computes new tables after faults in this process.
     pub(crate) fn daemon(&self) -> Daemon {
         let plan = self.plan.clone();
         Box::new(move |report| plan.update(report).map_err(std::io::Error::other))
     }
 
-    /// Like [`Self::deadlock`], unless the scenario allows that.
+    /// Returns the error of [`Self::deadlock`], unless the scenario sets `routing.allow_deadlock`.
     pub(crate) fn may_run(&self) -> Result<(), Error> {
         if self.scenario.routing.allow_deadlock { Ok(()) } else { self.deadlock() }
     }

@@ -22,12 +22,12 @@ const EXAMPLES: &[(&str, &str)] = examples![
     "pod-shift"
 ];
 
-/// Those of all.
+/// Returns the names of all built-in scenarios.
 pub fn names() -> impl Iterator<Item = &'static str> {
     EXAMPLES.iter().map(|example| example.0)
 }
 
-/// The text of one.
+/// Returns the TOML text of the built-in scenario `name`.
 pub fn text(name: &str) -> Result<&'static str, Error> {
     EXAMPLES.iter().find(|example| example.0 == name).map(|example| example.1).ok_or_else(|| {
         let remedy = format!("{}`xorfabric examples` lists them", did_you_mean(name, names()));
@@ -35,7 +35,7 @@ pub fn text(name: &str) -> Result<&'static str, Error> {
     })
 }
 
-/// A line for each: its name, and the first sentence of its opening comment.
+/// Returns a line for each built-in scenario: its name, and the first sentence of its opening comment.
 pub fn list() -> String {
     let width = names().map(str::len).max().unwrap_or(0);
     let line = |(name, text): &(&str, &str)| {

@@ -12,13 +12,13 @@ use xorfabric_proto::Invalid;
 use crate::import::Text;
 use crate::{Error, document};
 
-/// In MiB.
+/// The largest file that a scenario may name, in MiB.
 const LARGEST_FILE: u64 = 512;
 
 /// A file that a result depends on.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Input {
-    /// Without its folder, so that a result does not depend on where it was made.
+    /// The file's name without its folder, so that a result does not depend on where it was made.
     name: String,
     sha256: String,
 }
@@ -33,7 +33,7 @@ impl Input {
 /// Why a scenario is not accepted.
 pub(super) enum Refusal {
     Setting(Invalid),
-    /// It points into another file.
+    /// An error that points into a file which the scenario names.
     File(Error),
 }
 
@@ -49,17 +49,17 @@ impl From<Error> for Refusal {
     }
 }
 
-/// Each file as it was first read, by its path and whether a flag gave that. So all runs of a sweep have the same,
-/// whatever becomes of it meanwhile.
+/// A cache of each file as it was first read, by its path and whether a flag gave that path. All runs of a sweep thus
+/// get the same content, even if the file changes meanwhile.
 #[derive(Default)]
 pub(super) struct Shelf {
     files: Mutex<BTreeMap<(String, bool), Shelved>>,
-    /// Whether it has come from elsewhere, and so gives no right to read this machine's files.
+    /// Whether the cache came from elsewhere, as in a bundle. No file of this machine may then be read.
     is_closed: bool,
 }
 type Shelved = (Input, Arc<Text>);
 
-/// The same, as it travels.
+/// The content of a `Shelf`, in the form that is sent to another machine.
 pub(super) type Stock = Vec<((String, bool), Input, Text)>;
 
 impl Shelf {
@@ -82,11 +82,11 @@ impl From<Stock> for Shelf {
 
 pub(super) struct Files<'a> {
     pub(super) shelf: &'a Shelf,
-    /// The scenario's.
+    /// The scenario's folder, to which its paths are relative.
     pub(super) folder: &'a Path,
     /// The keys that flags have set.
     pub(super) flagged: Vec<&'a str>,
-    /// All that have been read.
+    /// All files that have been read so far.
     pub(super) inputs: Vec<Input>,
 }
 
@@ -95,7 +95,8 @@ impl Files<'_> {
         self.flagged.iter().any(|flagged| key.starts_with(flagged))
     }
 
-    /// Where `path`, the value of `key`, is. A shell completes a flag's from the working folder, so that comes first.
+    /// Returns the location of `path`, the value of `key`. A flag's path is first looked for in the working directory,
+    /// since a shell completes it from there.
     pub(super) fn find(&self, key: &str, path: &str) -> PathBuf {
         if self.is_flagged(key) && Path::new(path).exists() {
             path.into()

@@ -12,7 +12,7 @@ use crate::import::{
 use crate::workload::WorkloadInfo;
 
 const MOST_BUCKETS: usize = 1000;
-/// The sizes over which the part of a flow's last packet that stays empty is averaged.
+/// The number of quantiles of a size distribution over which the unused part of a flow's last packet is averaged.
 const STRATA: u32 = 4096;
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -37,7 +37,7 @@ pub(super) struct Written {
     buckets: Option<Vec<Bytes>>,
 }
 
-/// Returns the powers of ten from 1,000 on that divide flows of up to the `largest` size.
+/// Returns the default size buckets: the powers of ten from 1,000 up to the first that holds `largest` bytes.
 pub(crate) fn decades(largest: u64) -> Vec<u64> {
     (3..).map(|power| 10u64.pow(power)).take_while(|&edge| edge / 10 < largest.max(1000)).collect()
 }
@@ -47,20 +47,20 @@ pub(crate) fn decades(largest: u64) -> Vec<u64> {
 pub(crate) enum Supply {
     Drawn(Cdf),
     Listed(Vec<Listed>),
-    /// A registered workload starts them while the run goes on, or without one, the run's application does.
+    /// A registered workload starts the flows during the run. With `None`, the run's application does.
     Workload(Option<Box<(Chosen, WorkloadInfo)>>),
 }
 
 #[derive(Debug)]
 pub(crate) struct Flows {
     pub(crate) supply: Supply,
-    /// The kernel's congestion control, if they are TCP.
+    /// The kernel's congestion control, if the flows use TCP.
     pub(crate) tcp: Option<String>,
-    /// Otherwise, the number of their transport in the tables.
+    /// The number of the flows' transport in the tables, unless they use TCP. 0 is go-back-N.
     pub(crate) transport: u8,
-    /// The largest size of each class by which they are reported, rising. The last holds all that are left.
+    /// The upper edge in bytes of each size bucket of the report, rising. The last bucket holds all remaining flows.
     pub(crate) buckets: Vec<u64>,
-    /// What was settled about their file, for people.
+    /// A description for people of how the flows' file was read, such as its units.
     pub(crate) reading: String,
 }
 
@@ -83,7 +83,7 @@ impl Supply {
         }
     }
 
-    /// The same with the headers of packets that have so many IP bytes.
+    /// Returns the mean IP bytes of a flow, headers included, if a full packet has `packet_len` IP bytes.
     pub(super) fn mean_ip_bytes(&self, packet_len: usize) -> f64 {
         let payload = (packet_len - HEADERS_LEN) as u64;
         let unused = |bytes: u64| (bytes.next_multiple_of(payload) - bytes) as f64;
@@ -116,7 +116,7 @@ impl Written {
         self.file.is_some()
     }
 
-    /// Reads its file, and fills in what that settles. It is the value of `key`.
+    /// Checks this table, which is the value of `key`, reads the file that it names, and fills in its defaults.
     pub(super) fn resolve(
         &mut self,
         key: &str,

@@ -1,4 +1,4 @@
-//! Reading a scenario together with the keys of the registered mechanisms, which its type cannot know.
+//! Reads a scenario together with the keys of the registered mechanisms, which the `Scenario` type cannot know.
 
 use xorfabric_proto::mechanism::{Description, Keys};
 use xorfabric_proto::settings::MechanismKeys;

@@ -32,7 +32,7 @@ pub(crate) use traffic::{Arrivals, Burst};
 pub(crate) mod testing {
     use super::{Source, Stream};
 
-    /// The streams of a scenario of two seconds on four hosts, whose one traffic has these keys.
+    /// Returns the streams of a two-second scenario on four hosts, whose one traffic has these `keys`.
     pub(crate) fn streams(keys: &str) -> Vec<Stream> {
         let text =
             format!("topology = {{ kind='mesh', dims=[4] }}\ntraffic = [{{ name='t', {keys} }}]");

@@ -9,7 +9,7 @@ use crate::Error;
 
 const MAX_RUNS: usize = 10_000;
 
-/// Keys of a traffic that rule each other out. Setting one clears the file's others.
+/// The keys of a traffic that exclude each other. Setting a key on the left removes those on its right from the file.
 const ALTERNATIVES: &[(&str, &[&str])] = &[
     ("rate", &["load"]),
     ("load", &["rate"]),
@@ -26,7 +26,7 @@ const ALTERNATIVES: &[(&str, &[&str])] = &[
 pub struct Override {
     flag: &'static str,
     pub(crate) key: String,
-    /// As it was typed.
+    /// The value as it was typed.
     pub(crate) text: String,
     pub(crate) value: Value,
 }
@@ -38,7 +38,7 @@ impl fmt::Display for Override {
 }
 
 impl Override {
-    /// A value is TOML if it reads as that, and otherwise a bare word or a list of them.
+    /// Returns the override of `key` by `text`. The text is read as TOML, or else as a bare word or a list of them.
     pub(crate) fn new(flag: &'static str, key: &str, text: &str) -> Self {
         fn read(text: &str) -> Value {
             let inner = text
@@ -55,7 +55,7 @@ impl Override {
         Self { flag, key: key.trim().into(), text: text.trim().into(), value: read(text.trim()) }
     }
 
-    /// What holds wherever routers are started one by one.
+    /// Returns the override that makes a fabric multi-process, as every testbed is.
     pub(crate) fn per_router() -> Self {
         Self::new("on a testbed,", "engine.processes", "per-router")
     }
@@ -68,7 +68,7 @@ impl Override {
         arguments.iter().map(read).collect()
     }
 
-    /// Every combination of one of `first` with a value of each `--vary`. The last varies fastest.
+    /// Returns every combination of one of `first` with a value of each `--vary`. The last varies fastest.
     pub(crate) fn combinations(
         first: Vec<Vec<Self>>,
         varies: &[String],
@@ -103,7 +103,7 @@ impl Override {
         })
     }
 
-    /// Changes `table`, and gives each override with its key as errors spell it.
+    /// Applies `all` overrides to `table`, and returns each with its key as errors spell it.
     pub(super) fn apply_all<'a>(
         all: &'a [Self],
         table: &mut Table,
@@ -189,7 +189,7 @@ fn name_of(item: &Value) -> Option<&str> {
     item.get("name")?.as_str()
 }
 
-/// The item whose name or number starts `key`, and the rest of the key. A name may have dots.
+/// Returns the index of the item whose name or number starts `key`, and the rest of the key. A name may have dots.
 fn find_item<'a>(items: &[Value], key: &'a str) -> Option<(usize, &'a str)> {
     let after = |start: &str| {
         key.strip_prefix(start)

@@ -1,4 +1,4 @@
-//! The JSON Schema of scenario files. It has their shape; only `check` knows whether the values fit each other.
+//! The JSON Schema of scenario files. It describes their shape; only `check` knows whether the values fit each other.
 
 use schemars::Schema;
 use schemars::generate::SchemaSettings;

@@ -10,26 +10,26 @@ use xorfabric_proto::{HostId, Invalid};
 use super::traffic::Traffic;
 use crate::map::Map;
 
-/// The largest share by which a gap of a constant source differs from the mean.
+/// The largest share by which a constant source's inter-packet gap differs from the mean.
 const MOST_DRIFT: f64 = 0.05;
 
 /// One host's part in a stream.
 #[derive(Clone, Debug)]
 pub(crate) struct Sender {
     pub(crate) host: HostId,
-    /// Sorted, and shared among senders. It may hold `host`, which is then passed over.
+    /// The destinations, sorted and shared among senders. If they include `host`, it is skipped.
     targets: Arc<[HostId]>,
-    /// The largest share by which a gap between its constant arrivals differs from the mean.
+    /// The largest share by which a gap between the sender's constant arrivals differs from the mean.
     pub(crate) drift: f64,
 }
 
 impl Sender {
-    /// One that needs no targets.
+    /// Returns a sender without targets.
     pub(crate) fn alone(host: HostId) -> Self {
         Self { host, targets: [].into(), drift: 0.0 }
     }
 
-    /// The same between adapters: one of its host's, and the nearest of each target's.
+    /// Returns this sender in terms of adapters: one adapter of its host, and the nearest adapter of each target.
     pub(super) fn on_one_link(&self, map: &mut Map, rng: &mut Rng) -> Self {
         let host = map.adapters_between([self.host, self.target(0)], rng)[0];
         let nearest = |index| map.nearest_adapter(host, self.target(index), rng);
@@ -37,10 +37,10 @@ impl Sender {
         Self { host, targets: targets.into_iter().collect(), drift: self.drift }
     }
 
-    /// Lets its gaps vary as far as they can without its own packets, at `wire_bps`, queueing for each other.
+    /// Sets the drift as high as it can be without the sender's own packets, at `wire_bps`, queueing for each other.
     pub(super) fn set_drift(&mut self, map: &mut Map, wire_bps: f64) {
         let links = map.paths([self.host, self.target(0)]).next().unwrap_or_default();
-        // With several targets, only its own link carries all that it sends.
+        // With several targets, only the sender's own link carries all of its packets.
         let shared = if self.target_count() > 1 { 1 } else { links.len() };
         let narrowest = links.iter().take(shared).map(|link| link.rate.as_bps()).min();
         let load = narrowest.map_or(0.0, |bps| wire_bps / bps as f64);
@@ -55,7 +55,7 @@ impl Sender {
         self.targets.len() - usize::from(self.own_position().is_some())
     }
 
-    /// The target with this `index`, below [`Self::target_count`].
+    /// Returns the target with this `index`, which must be below [`Self::target_count`].
     pub(crate) fn target(&self, index: usize) -> HostId {
         self.targets
             [index + usize::from(self.targets[index] >= self.host && self.own_position().is_some())]
@@ -63,7 +63,7 @@ impl Sender {
 }
 
 impl Traffic {
-    /// Among so many hosts.
+    /// Returns the traffic's senders in a fabric of `count` hosts. `prefix` is the traffic's key, for errors.
     pub(super) fn senders(
         &self,
         prefix: &str,
@@ -119,7 +119,7 @@ impl Traffic {
     }
 }
 
-/// The hosts with these `names`, sorted.
+/// Returns the hosts with these `names`, sorted.
 pub(super) fn hosts(key: &str, names: &[String], count: usize) -> Result<Vec<HostId>, Invalid> {
     let mut hosts = BTreeSet::new();
     for (index, name) in names.iter().enumerate() {

@@ -19,13 +19,13 @@ const MOST_INTERVALS: u64 = 10_000;
 pub(crate) struct Scenario {
     /// The version of the format, 1.
     format: i64,
-    /// All that is random follows from it.
+    /// The seed from which all random choices are derived.
     pub(crate) seed: u64,
-    /// For how long traffic is offered.
+    /// How long traffic is offered.
     pub(crate) duration: Time,
-    /// The start that latency and throughput leave out.
+    /// The time at the start that latency and throughput leave out.
     pub(crate) warmup: Time,
-    /// How long the fabric then has to empty.
+    /// How long the fabric has to empty after `duration`.
     pub(crate) drain_timeout: Time,
     pub(crate) topology: settings::Topology,
     #[serde(skip_serializing_if = "Scale::is_usual")]
@@ -55,7 +55,7 @@ fn is_default<T: Default + PartialEq>(value: &T) -> bool {
     *value == T::default()
 }
 
-/// Declares what has to name each section of a scenario that describes the fabric.
+/// Implements the methods of `Scenario` that must name each section which describes the fabric.
 macro_rules! fabric_sections {
     ($($section:ident),*) => {
         impl Default for Scenario {
@@ -115,7 +115,7 @@ fabric_sections!(
 );
 
 impl Scenario {
-    /// Checks what the daemon is not told.
+    /// Checks the keys that planning the fabric does not check.
     pub(super) fn check(&self) -> Result<(), Invalid> {
         if self.duration == Time::ZERO {
             return Err(Invalid::new("duration", "it cannot be 0", "give a time such as \"2s\""));
@@ -154,8 +154,8 @@ impl Scenario {
         self.scale.check()
     }
 
-    /// Leaves a table under `[transport]` for just the registered transports that a traffic uses. Returns a warning
-    /// for each that was written in vain.
+    /// Keeps a table under `[transport]` for exactly the registered transports that some traffic uses. Returns a
+    /// warning for each table that was written but is unused.
     pub(super) fn choose_transports(&mut self) -> Vec<String> {
         let mut written = std::mem::take(&mut self.transport);
         let used = self.traffic.iter().filter_map(|traffic| traffic.transport.as_deref());
@@ -179,10 +179,10 @@ impl Scenario {
 pub(crate) struct Engine {
     pub(crate) backend: settings::Backend,
     pub(crate) wiring: Wiring,
-    /// The threads among which the routers are split.
+    /// The number of threads among which the routers are split.
     pub(crate) threads: usize,
     pub(crate) processes: Processes,
-    /// With a process for each router, the frames that may wait in the kernel for each port.
+    /// In a multi-process fabric, the number of frames that may wait in the kernel for each port.
     pub(crate) ring: Option<usize>,
     /// The core of each thread, or of each router's process, in turn.
     pub(crate) cpus: Vec<usize>,
@@ -208,9 +208,9 @@ impl Default for Engine {
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Report {
-    /// About how many packets of each traffic are followed, to find where its tail went.
+    /// About how many packets of each traffic are followed, to find where its tail latency arises.
     pub(crate) followed: u64,
-    /// The intervals into which `duration` is cut, for figures over time.
+    /// The number of intervals into which `duration` is cut for the time series.
     pub(crate) intervals: usize,
 }
 
@@ -228,7 +228,7 @@ pub(crate) enum Processes {
     PerRouter,
 }
 
-/// What joins two routers.
+/// What connects two routers in a live fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub(crate) enum Wiring {

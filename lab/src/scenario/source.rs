@@ -16,16 +16,16 @@ use crate::document::{self, Document, grouped};
 use crate::registry::Registry;
 use crate::{Error, cores};
 
-/// In MiB.
+/// The largest scenario file, in MiB.
 const LARGEST_FILE: u64 = 16;
 
 /// A scenario as it is written.
 pub struct Source {
     pub(crate) document: Document,
-    /// What a command line calls it.
+    /// The path or built-in name by which a command line refers to the scenario.
     pub(crate) argument: PathBuf,
     input: Input,
-    /// Where its paths start.
+    /// The folder to which the scenario's paths are relative.
     folder: PathBuf,
     table: toml::Table,
     shelf: Shelf,
@@ -38,7 +38,7 @@ pub(crate) struct Bundle {
     name: String,
     text: String,
     files: Stock,
-    /// Each key and value.
+    /// The key and the value of each override.
     overrides: Vec<[String; 2]>,
 }
 
@@ -54,7 +54,7 @@ impl Bundle {
 }
 
 impl Source {
-    /// For a case that has been loaded with these `overrides`.
+    /// Returns the bundle of a case that has already been loaded with these `overrides`.
     pub(crate) fn bundle(&self, overrides: &[Override]) -> Bundle {
         Bundle {
             name: self.document.name.clone(),
@@ -64,7 +64,7 @@ impl Source {
         }
     }
 
-    /// Lets it read no file but one with this `name` and these `bytes`.
+    /// Returns this source, restricted to reading one file with this `name` and these `bytes`.
     #[cfg(feature = "fuzzing")]
     pub(crate) fn with_only(self, name: &str, bytes: &[u8]) -> Self {
         let text = crate::import::Text::new(name.into(), bytes);
@@ -90,14 +90,14 @@ impl Source {
         Ok(Self { argument: path.into(), ..Self::parse(name, &bytes, registry)? })
     }
 
-    /// The built-in scenario `name`.
+    /// Returns the built-in scenario `name`.
     pub(crate) fn built_in(name: &str, registry: &Registry) -> Result<Self, Error> {
         let source =
             Self::parse(format!("{name}.toml"), examples::text(name)?.as_bytes(), registry)?;
         Ok(Self { argument: name.into(), ..source })
     }
 
-    /// Reads a scenario from its `bytes`. Messages call it `name`, and its paths start in the folder of that.
+    /// Parses a scenario from its `bytes`. Messages call it `name`, and its paths are relative to the folder of `name`.
     pub fn parse(name: String, bytes: &[u8], registry: &Registry) -> Result<Self, Error> {
         let (input, folder) = (
             Input::new(name.as_ref(), bytes),
@@ -121,21 +121,21 @@ impl Source {
             .map_err(|invalid| self.document.blame(&invalid, &[] as &[(String, &str)]))
     }
 
-    /// Applies `overrides` in order, checks the result and plans its fabric. A file that it names is read only
-    /// the first time.
+    /// Applies `overrides` in order, checks the result and plans its fabric. A file that the scenario names is read
+    /// only the first time.
     pub fn load(&self, overrides: &[Override]) -> Result<Case, Error> {
         self.load_for(overrides, false)
     }
 
-    /// Like [`Self::load`]. A fabric that `is_live` has some other defaults, and must fit this machine's
-    /// cores.
+    /// Loads the scenario like [`Self::load`]. A fabric that `is_live` has some other defaults, and must fit this
+    /// machine's cores.
     pub fn load_for(&self, overrides: &[Override], is_live: bool) -> Result<Case, Error> {
         self.load_checked(overrides, is_live.then_some(true), |case| {
             cores::check("engine.cpus", if is_live { &case.scenario.engine.cpus } else { &[] })
         })
     }
 
-    /// Like [`Self::load`], for traffic that is to be played live or else in virtual time.
+    /// Loads the scenario like [`Self::load`], for a run that `is_live` or else is simulated.
     pub(crate) fn load_to_run(&self, overrides: &[Override], is_live: bool) -> Result<Case, Error> {
         match is_live {
             true => self.load_for(overrides, true),
@@ -183,7 +183,8 @@ impl Source {
     }
 }
 
-/// Returns the whole seconds in which every listed flow of `case` starts, if its duration leaves some out.
+/// Returns a duration in whole seconds within which every listed flow of `case` starts, or `None` if the case's own
+/// duration is long enough.
 fn duration_for_lists(case: &Case) -> Option<Time> {
     const SECOND: u64 = 1_000_000_000;
     let duration = case.scenario.duration;

@@ -23,21 +23,21 @@ pub(crate) enum Kind {
 pub(crate) struct Stream {
     pub(crate) name: String,
     pub(crate) kind: Kind,
-    /// `None` where each flow has its own.
+    /// The traffic class, or `None` if each flow has its own.
     pub(crate) class: Option<u8>,
     /// IP bytes of each full packet.
     pub(crate) size: usize,
-    /// IP bits per second of each sender while it is on, if anything arrives at a rate.
+    /// The IP bits per second of each sender while it is on, if packets or flows arrive at a rate.
     pub(crate) bps: Option<f64>,
     pub(crate) arrivals: Arrivals,
 
     pub(crate) burst: Option<Burst>,
     pub(crate) start: Time,
-    /// When its running flows are given up, or never.
+    /// When the stream's running flows are given up, or `Time::NEVER`.
     pub(crate) give_up: Time,
-    /// No later than the scenario's duration, or for a program the end of its drain.
+    /// When the stream stops. That is no later than the scenario's duration, or for a program the end of the drain.
     pub(crate) stop: Time,
-    /// Those of packets are adapters. A list of flows has none.
+    /// The senders. For a stream of packets they are adapters, not hosts. A flow list has none.
     pub(crate) senders: Vec<Sender>,
 }
 
@@ -55,14 +55,14 @@ impl Stream {
         self.flows().is_some_and(|flows| matches!(flows.supply, Supply::Workload(_)))
     }
 
-    /// The mean nanoseconds between one sender's packets or flows.
+    /// Returns the mean nanoseconds between one sender's packets or flows, if they arrive at a rate.
     pub(crate) fn gap(&self) -> Option<f64> {
         let bytes =
             self.flows().map_or(self.size as f64, |flows| flows.supply.mean_ip_bytes(self.size));
         self.bps.map(|bps| bytes * 8e9 / bps)
     }
 
-    /// The hosts that send.
+    /// Returns the number of hosts that send.
     pub(crate) fn source_count(&self) -> usize {
         match self.flows().map(|flows| &flows.supply) {
             Some(Supply::Listed(all)) => {
@@ -72,7 +72,7 @@ impl Stream {
         }
     }
 
-    /// At most so many flows are to be expected.
+    /// Returns an estimate of the most flows that the stream starts. A workload counts as one for each sender.
     pub(super) fn flow_count(&self) -> f64 {
         match (self.flows().map(|flows| &flows.supply), self.gap()) {
             (None, _) => 0.0,
@@ -84,7 +84,7 @@ impl Stream {
         }
     }
 
-    /// Why it may not do what was meant.
+    /// Returns a warning if the stream may not do what was meant.
     pub(super) fn doubt(&self, scenario: &Scenario) -> Option<String> {
         let (span, end) = (self.stop - self.start, scenario.duration + scenario.drain_timeout);
         let (supply, host_rate) =

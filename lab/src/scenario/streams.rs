@@ -1,4 +1,4 @@
-//! Checking each `[[traffic]]`, and making the stream that it stands for.
+//! Checks each `[[traffic]]`, and builds its stream.
 
 use std::collections::BTreeSet;
 
@@ -21,17 +21,17 @@ use crate::probe;
 use crate::registry::Registry;
 use crate::workload::WorkloadInfo;
 
-/// Each has a record until the run ends.
+/// The most flows in a run. Each flow keeps a record in memory until the run ends.
 pub(crate) const MOST_FLOWS: f64 = 20e6;
-/// Not the machine's own default, which differs from one to the next.
+/// The default TCP congestion control. The kernel's own default is not used, since it differs between machines.
 const USUAL_CONGESTION: &str = "cubic";
 
 const USUAL_SIZE: u64 = 1500;
-/// A source may offer more than its link takes, but this much more is a slip, such as 80 for 80%.
+/// The highest `load`. A source may offer more than its link takes, but more than this is a slip, such as 80 for 80%.
 const HIGHEST_LOAD: f64 = 10.0;
 
-/// The default classes: 0, and those that the traffic or its lists name. The hosts are not known yet, but for
-/// their `numbers` in a file.
+/// Returns the default classes: 0, and those that the traffic or its flow lists name. The hosts are not known yet,
+/// except for their `numbers` in a topology file.
 pub(super) fn classes(
     scenario: &Scenario,
     numbers: Option<&[u64]>,
@@ -47,7 +47,7 @@ pub(super) fn classes(
             ));
         }
         classes.extend(traffic.class);
-        // What is wrong with a list is said when it is read again, for the real hosts.
+        // Errors in a list are reported when it is read again, with the real hosts.
         let hosts = Hosts { count: u16::MAX.into(), numbers };
         if let Some(mut flows) =
             traffic.flows.clone().filter(|flows| flows.is_listed() && traffic.class.is_none())

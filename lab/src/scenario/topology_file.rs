@@ -13,15 +13,15 @@ const KEY: &str = "topology.path";
 
 pub(crate) struct TopologyFile {
     pub(crate) path: PathBuf,
-    /// The file's number of each host.
+    /// Each host's number in the file.
     pub(crate) numbers: Vec<u64>,
     pub(super) has_rates: bool,
-    /// The scenario's own entries, and the place of each among the file's links.
+    /// The scenario's own `topology.link` entries. `places` has the index of each among the file's links.
     pub(super) entries: Vec<Link>,
     places: Vec<usize>,
 }
 
-/// The value that occurs most often.
+/// Returns the value that occurs most often.
 fn commonest<T: Ord>(values: impl Iterator<Item = T>) -> Option<T> {
     let mut counts = BTreeMap::new();
     values.for_each(|value| *counts.entry(value).or_insert(0) += 1);
@@ -29,7 +29,7 @@ fn commonest<T: Ord>(values: impl Iterator<Item = T>) -> Option<T> {
 }
 
 impl TopologyFile {
-    /// Puts the links of its file into `topology`, if it has one.
+    /// Reads the file that `topology` names, if any, and puts its links into `topology`.
     pub(super) fn expand(
         topology: &mut Topology,
         scale: Scale,
@@ -65,7 +65,7 @@ impl TopologyFile {
         Ok(Some(Self { path: files.find(KEY, &path), numbers, has_rates, entries, places }))
     }
 
-    /// Makes a complaint about one of all links point at what the user has written.
+    /// Points an error about one of the expanded links at what the user wrote: the link's entry, or `topology.path`.
     pub(super) fn blame(&self, mut invalid: Invalid) -> Invalid {
         if let Some((place, rest)) =
             invalid.key.strip_prefix("topology.link[").and_then(|rest| rest.split_once(']'))
@@ -77,7 +77,8 @@ impl TopologyFile {
     }
 }
 
-/// Defaults and loads go by the topology's rates and delay. Where a file has its own, those are its commonest.
+/// Sets the topology's rates and delay to the commonest among a file's `links`, if those have their own. Defaults and
+/// loads are derived from these values.
 fn adopt_usual(topology: &mut Topology, links: &[Link], warnings: &mut Vec<String>) {
     let rate = |of_hosts| {
         let is_wanted = |link: &&Link| link.ends.iter().any(|end| end.starts_with('h')) == of_hosts;

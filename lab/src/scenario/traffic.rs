@@ -12,17 +12,17 @@ use super::flows;
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Traffic {
-    /// What results call it.
+    /// The traffic's name in results.
     pub(crate) name: String,
-    /// 0 to 7.
+    /// The traffic class, 0 to 7.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) class: Option<u8>,
-    /// When it starts.
+    /// When the traffic starts.
     #[serde(default)]
     pub(super) start: Time,
-    /// When it stops, if before the end. Flows that are still running then are given up.
+    /// When the traffic stops, if before the end of the run. Flows that are still running then are given up.
     pub(super) stop: Option<Time>,
-    /// The sources.
+    /// The hosts that send.
     #[schemars(with = "Option<Hosts>")]
     #[serde(default, deserialize_with = "one_or_more", skip_serializing_if = "Option::is_none")]
     pub(super) from: Option<Vec<String>>,
@@ -35,7 +35,7 @@ pub(crate) struct Traffic {
     /// The IP bits per second of each source.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) rate: Option<Rate>,
-    /// Or that as a share of `topology.host_rate`.
+    /// The rate of each source as a share of `topology.host_rate`, in place of `rate`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) load: Option<f64>,
     /// The IP bytes of a packet.
@@ -45,7 +45,7 @@ pub(crate) struct Traffic {
     pub(super) arrivals: Option<Arrivals>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) burst: Option<Burst>,
-    /// Flows in place of packets.
+    /// The flows to send, in place of single packets.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) flows: Option<flows::Written>,
     /// A registered workload that starts the flows: its `kind`, and its own keys.

@@ -17,16 +17,16 @@ use crate::collector::{self, Export};
 use crate::fabric::{Deployment, EngineInUse};
 use crate::{Case, Error, Override, Source, probe};
 
-/// From the first router's joining, the others have this long before they count as failed.
+/// How long the other routers have to join after the first, before they count as failed.
 const TO_ASSEMBLE: Duration = Duration::from_secs(10);
 const LOOK_EVERY: Duration = Duration::from_millis(50);
 
 /// The flags of `control`.
 #[derive(Clone, Debug, Default)]
 pub struct ControlOptions {
-    /// `KEY=VALUE`, each.
+    /// The `KEY=VALUE` overrides for the scenario.
     pub set: Vec<String>,
-    /// `unix:PATH` or `tcp:HOST:PORT`.
+    /// The address to listen at: `unix:PATH` or `tcp:HOST:PORT`.
     pub listen: String,
     /// The folder of the certificates, which TCP needs.
     pub certificates: Option<PathBuf>,
@@ -34,7 +34,7 @@ pub struct ControlOptions {
     pub allow_remote_collector: bool,
 }
 
-/// The place that `--listen` and `--certificates` give.
+/// Returns the endpoint that `--listen` and `--certificates` describe.
 pub(crate) fn endpoint(listen: &str, certificates: Option<&Path>) -> Result<Endpoint, Error> {
     let address: Address = listen.parse().map_err(|cause| {
         Error::bad_input(format!("--listen: {cause}"), "give `unix:PATH` or `tcp:HOST:PORT`")

@@ -1,4 +1,4 @@
-//! `hosts`: plays the hosts of one machine, in each run of a daemon that it joins.
+//! `hosts`: the traffic generator for the hosts of one machine. It joins a daemon, and takes part in each of its runs.
 
 use std::io;
 use std::path::Path;
@@ -21,10 +21,11 @@ use crate::scenario::Kind;
 use crate::traffic::{FlowList, Hosts, Intervals, Sample, Tally, Tcp};
 use crate::{Case, Error, Registry};
 
-/// In MiB.
+/// The largest file of hosts, in MiB.
 const LARGEST_FILE: u64 = 16;
 
-/// Serves the hosts of the file at `path` until a signal ends it. `certificates` stand in for those that it names.
+/// Generates traffic for the hosts of the file at `path` until a signal ends the process. `certificates` replaces the
+/// folder that the file names.
 pub fn serve_hosts(
     registry: &Registry,
     path: &Path,
@@ -91,7 +92,7 @@ fn mtu_of(host: &Host) -> io::Result<usize> {
     })
 }
 
-/// Refuses a `case` that these `hosts` would play wrongly, or may not.
+/// Returns an error if these `hosts` would run `case` wrongly, or are not allowed to run its programs.
 fn check(file: &HostsFile, hosts: &[&Host], case: &Case) -> Result<(), Error> {
     let is_here = |node: NodeId| hosts.iter().any(|host| host.name == node);
     let mut commands = case.streams.iter().filter(|stream| matches!(stream.kind, Kind::Command(_)));
@@ -192,7 +193,7 @@ fn generate(
     })?;
     let (played, _) = hosts.finish()?;
     answer(sender, (played, flow_list.tcp_part()))?;
-    // The daemon hangs up once it has all.
+    // The daemon closes the connection once it has all reports.
     let _ = receiver.receive::<Command>();
     Ok(())
 }

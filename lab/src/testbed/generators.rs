@@ -1,4 +1,4 @@
-//! The daemon's hold on the processes that play hosts.
+//! The daemon's side of its connections to the traffic generators.
 
 use std::io;
 use std::time::Instant;
@@ -13,7 +13,7 @@ use crate::Error;
 use crate::scenario::Bundle;
 use crate::traffic::{HostReport, TcpPart};
 
-/// What the daemon tells a traffic generator. Each command is answered by a `Result` whose error is text.
+/// A command from the daemon to a traffic generator. The response to each is a `Result` whose error is text.
 #[derive(Serialize, Deserialize)]
 pub(super) enum Command {
     Prepare(Bundle),
@@ -23,11 +23,11 @@ pub(super) enum Command {
     Finish,
 }
 
-/// Those of one run. Dropping them ends it for them.
+/// The traffic generators of one run. Dropping this ends the run for them.
 pub(crate) struct Generators(Vec<Generator>);
 
 impl Generators {
-    /// Has all open their sockets for the case in `bundle`.
+    /// Tells `all` generators to open their sockets for the case in `bundle`, and waits until they have.
     pub(crate) fn prepare(all: Vec<Generator>, bundle: &Bundle) -> Result<Self, Error> {
         let mut generators = Self(all);
         generators.ask::<()>(|_| Command::Prepare(bundle.clone())).map(|_| generators)
@@ -37,7 +37,7 @@ impl Generators {
         &mut self,
         command: impl Fn(&Generator) -> Command,
     ) -> Result<Vec<T>, Error> {
-        // One that cannot be told gives no answer either.
+        // A failed send is ignored, since receiving the response then fails too.
         self.0.iter().for_each(|generator| drop(generator.sender.send(&command(generator))));
         let answer = |generator: &mut Generator| {
             let answer = generator
@@ -62,7 +62,7 @@ impl Generators {
             .map(drop)
     }
 
-    /// Whether none has anything more to send.
+    /// Returns whether no generator has anything more to send.
     pub(crate) fn are_idle(&mut self) -> Result<bool, Error> {
         Ok(self.ask(|_| Command::IsIdle)?.into_iter().all(|is_idle: bool| is_idle))
     }

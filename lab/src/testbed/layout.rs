@@ -22,21 +22,22 @@ use crate::{Case, Error, Override, Source, report};
 const USUAL_PORT: u16 = 7700;
 const CERTIFICATES: &str = "certificates";
 const SCRIPT: &str = include_str!("../../../deploy/links.sh");
-/// Over IPv4 and IPv6: the outer IP, UDP and VXLAN headers, and the inner Ethernet header with its tag.
+/// The bytes that a tunnel adds, over IPv4 and over IPv6: the outer IP, UDP and VXLAN headers, and the inner Ethernet
+/// header with its tag.
 const TUNNEL_OVERHEAD: [usize; 2] = [20 + 8 + 8 + 18, 40 + 8 + 8 + 18];
 
 /// The flags of `testbed`.
 #[derive(Clone, Debug, Default)]
 pub struct LayoutOptions {
-    /// `KEY=VALUE`, each.
+    /// The `KEY=VALUE` overrides for the scenario.
     pub set: Vec<String>,
-    /// `NAME=ADDRESS`, each.
+    /// The machines, each as `NAME=ADDRESS`.
     pub machines: Vec<String>,
-    /// `ROUTER=MACHINE`, each. Other routers are spread evenly.
+    /// The routers that are placed by the user, each as `ROUTER=MACHINE`. Other routers are spread evenly.
     pub places: Vec<String>,
     /// Where the daemon will listen, if not on the first machine.
     pub control: Option<String>,
-    /// Each host's namespace is called `NAME-HOST`.
+    /// The prefix of the hosts' namespaces, each of which is called `NAME-HOST`.
     pub name: String,
     /// The folder to make.
     pub out: PathBuf,
@@ -46,13 +47,13 @@ struct Layout<'a> {
     case: &'a Case,
     tables: &'a Tables,
     machines: Vec<(&'a str, IpAddr)>,
-    /// For each router.
+    /// For each router, the index of its machine.
     machine_of: Vec<usize>,
     control: String,
     name: &'a str,
 }
 
-/// Such a name is safe in a path, and as a word of the shell.
+/// Returns whether `name` is safe in a path, and as a word of the shell.
 fn is_plain(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_alphanumeric())
         && name.len() <= 48
@@ -120,7 +121,7 @@ fn placement(
     Ok(machine_of)
 }
 
-/// Makes a folder with the certificates and a folder for each machine, and gives what to tell the user.
+/// Writes a folder with the certificates and a subfolder for each machine. Returns the instructions for the user.
 pub fn write_layout(source: &Source, options: &LayoutOptions) -> Result<String, Error> {
     let sets = [Override::from_sets(&options.set)?, vec![Override::per_router()]].concat();
     let (case, machines) = (source.load(&sets).inspect(Case::warn)?, machines(&options.machines)?);
@@ -150,7 +151,7 @@ pub fn write_layout(source: &Source, options: &LayoutOptions) -> Result<String, 
         name: &options.name,
     };
 
-    // It appears whole or not at all, and in place of nothing but an empty folder.
+    // The folder appears whole or not at all, and can replace only an empty folder.
     let out = &options.out;
     let write = || {
         let parent = std::path::absolute(out)?.parent().map(Path::to_owned).unwrap_or_default();

@@ -1,6 +1,6 @@
 //! The backlog of a traffic: what has been offered and not delivered.
 //!
-//! Below saturation it keeps returning to a floor, however high bursts and chance drive it in between. Past
+//! Below saturation the backlog keeps returning to a floor, however high bursts and chance drive it in between. Past
 //! saturation that floor itself rises steadily.
 
 use std::collections::BTreeMap;
@@ -11,25 +11,26 @@ use xorfabric_proto::{HostId, Time};
 
 use crate::scenario::Stream;
 
-/// The backlog is sampled so many times while a traffic is measured.
+/// The number of times that the backlog is sampled while a traffic is measured.
 pub(super) const BINS: usize = 64;
-/// The floor of the backlog is compared between so many parts of that time.
+/// The number of parts of the measured time between which the backlog's floor is compared.
 const PARTS: usize = 4;
 /// The floor must rise by at least this share of what was offered meanwhile.
 const LEAST_SHORTFALL: f64 = 0.002;
 /// Below saturation, full buffers can drop this share of the packets by chance.
 const CHANCE_DROPS: f64 = 0.01;
-/// Below saturation, one queue stays within so many standard deviations of what arrives at random.
+/// The standard deviations of the random arrivals within which one queue stays below saturation.
 const DEVIATIONS: f64 = 2.0;
-/// The worst of many queues goes further: by so many deviations, times the logarithm of their number.
+/// The further standard deviations that the worst of n queues reaches, per unit of ln n.
 const DEVIATIONS_OF_WORST: f64 = 0.25;
-/// Many queues that start empty each fill to so many standard deviations in the mean.
+/// The mean level, in standard deviations, to which each of many queues fills if they start empty.
 const MEAN_DEVIATIONS: f64 = 0.45;
 /// Constant arrivals vary only by the choice of paths and turns. This is their deviation, as a share of Poisson's.
 pub(super) const CONSTANT_DEVIATION: f64 = 0.2;
-/// The same share for flows. Those that meet slow each other for as long as they last, well below saturation.
+/// The deviation of flow arrivals, as a share of Poisson's. Flows that meet slow each other for as long as they last,
+/// well below saturation.
 pub(super) const FLOW_DEVIATION: f64 = 1.25;
-/// A source's backlog of packets varies by so many with the instants at which it is sampled.
+/// The packets by which a source's backlog varies with the instants at which it is sampled.
 pub(super) const ROUNDING: f64 = 2.0;
 
 /// The backlog of one source, in packets or in bytes.
@@ -40,7 +41,7 @@ pub(super) struct Series {
     pub(super) offered: f64,
     /// The variance of `offered` under Poisson arrivals: the sum of the squares of the arrivals' sizes.
     pub(super) variance: f64,
-    /// The shortest latency so far. For that long a packet is on its way, and no backlog.
+    /// The shortest latency so far. For that long a packet is in flight, and does not count as backlog.
     #[serde(skip)]
     quickest: Option<Time>,
 }
@@ -67,8 +68,8 @@ impl Series {
         }
     }
 
-    /// Returns by how much the floor of the backlog rose over the last so many `bins`, if it rose over every
-    /// `stride` parts of that time.
+    /// Returns by how much the floor of the backlog rose over the last `bins` bins, if it rose over every `stride`
+    /// parts of that time.
     fn steady_rise(&self, bins: usize, stride: usize) -> Option<f64> {
         let mut level = 0.0;
         let mut floors = [f64::INFINITY; PARTS];
@@ -116,13 +117,13 @@ pub(crate) struct Backlog {
 pub(super) struct Allowance {
     /// The deviation of the arrivals in the fabric, as a share of that of Poisson arrivals.
     pub(super) randomness: f64,
-    /// The backlog may stand still for fewer than so many parts in a row, and yet be rising.
+    /// The number of parts over which the backlog must rise. It may stand still for fewer parts in a row.
     pub(super) stride: usize,
     /// The share of what was offered by which bursts can beat with the sampling.
     pub(super) burst_share: f64,
     /// The share of what was offered by which a live machine fell behind.
     pub(super) machine_share: f64,
-    /// What each source is granted for rounding.
+    /// The packets that each source is allowed for rounding.
     pub(super) rounding: f64,
     /// The packets that the traffic lost to full buffers.
     pub(super) congestion_losses: f64,
@@ -174,7 +175,8 @@ impl Backlog {
         self.keeps_rising(&Allowance { machine_share, ..allowance }).then_some(true)
     }
 
-    /// Whether the backlog of all sources together, or of any one, rose steadily by more than the `allowance` explains.
+    /// Returns whether the backlog of all sources together, or of any one, rose steadily by more than
+    /// the `allowance` explains.
     fn keeps_rising(&self, allowance: &Allowance) -> bool {
         // The order of a sum decides its last bits.
         let sources: Vec<_> = BTreeMap::from_iter(&self.sources).into_values().collect();

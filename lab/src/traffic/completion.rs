@@ -1,18 +1,18 @@
-//! How long flows took, over all and by size.
+//! FCTs and slowdowns, over all flows and by flow size.
 
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::Time;
 
 use super::FlowRecord;
 
-/// A figure of some flows. Percentiles are exact: each is the least sample that so many do not exceed.
+/// The distribution of the FCT or the slowdown of some flows. Percentiles are exact, by the nearest-rank method.
 ///
 /// A flow that the run did not wait for ranks after all that finished, since leaving it out would flatter
 /// the tail. A figure that would be such a flow's is absent. Flows that were stopped have no rank.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Spread<T> {
     pub(crate) samples: usize,
-    /// Those that would have been samples.
+    /// The number of flows that gave no sample, because they did not finish.
     pub(crate) unfinished: usize,
     mean: Option<f64>,
     pub(crate) p50: Option<T>,
@@ -52,7 +52,7 @@ fn mean(values: impl ExactSizeIterator<Item = f64>) -> Option<f64> {
     (count > 0).then(|| values.sum::<f64>() / count as f64)
 }
 
-/// The times of some flows.
+/// The FCTs and slowdowns of some flows.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Times {
     pub(crate) completion_ns: Spread<u64>,
@@ -72,42 +72,43 @@ impl Times {
     }
 }
 
-/// The flows that are larger than those of the bucket before.
+/// The flows of up to `up_to_bytes` that are larger than those of the previous bucket.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Bucket {
     pub(crate) up_to_bytes: u64,
     #[serde(flatten)]
     pub(crate) times: Times,
-    /// The percentiles of those times that the machine could explain.
+    /// The percentiles of `times` that the machine's lateness could explain.
     #[serde(default)]
     pub(crate) noisy_percentiles: Vec<String>,
 }
 
-/// Counts cover the whole run. Times leave out the flows that started in the warm-up.
+/// The result of one traffic's flows. Counts cover the whole run. Times leave out flows that started in the warm-up.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct FlowResult {
     pub(crate) started: usize,
     pub(crate) finished: usize,
     pub(crate) unfinished: usize,
-    /// Those of the unfinished that were given up at their `stop`.
+    /// The number of unfinished flows that were given up at their `stop`.
     #[serde(default)]
     pub(crate) stopped: usize,
     pub(super) mean_bytes: Option<f64>,
-    /// The IP bytes of the flows that started, and those that arrived, as shares of their sources' links.
+    /// The IP bytes of the flows that started, as a share of their sources' links. `achieved_load` is that share for
+    /// the bytes that arrived.
     pub(crate) offered_load: Option<f64>,
     pub(crate) achieved_load: Option<f64>,
-    /// Packets that were sent again.
+    /// The number of retransmitted packets, or `None` for the kernel's TCP.
     pub(crate) retransmitted: Option<u64>,
     #[serde(flatten)]
     pub(crate) times: Times,
-    /// The percentiles of those times that the machine could explain.
+    /// The percentiles of `times` that the machine's lateness could explain.
     #[serde(default)]
     pub(crate) noisy_percentiles: Vec<String>,
     pub(crate) by_size: Vec<Bucket>,
 }
 
 impl FlowResult {
-    /// All that follows from the flows alone. The `buckets` hold all sizes.
+    /// Returns the part of the result that follows from the `flows` alone. The `buckets` must cover all their sizes.
     pub(super) fn of(flows: &[&FlowRecord], warmup: Time, buckets: &[u64]) -> Self {
         let finished = flows.iter().filter(|flow| flow.completion.is_some()).count();
         let mut watched: Vec<_> =

@@ -1,4 +1,4 @@
-//! Running the workloads that react to their flows, in virtual time or beside a live fabric.
+//! Runs the workloads that react to their flows, in virtual time or beside a live fabric.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::Receiver;
@@ -14,11 +14,11 @@ use crate::error::Error;
 use crate::scenario::{Case, MOST_FLOWS, Supply};
 use crate::workload::{Context, NewFlow, Workload};
 
-/// The longest that the thread of a live driver waits, before it looks whether the run is over.
+/// The longest that a live driver's thread waits before it checks whether the run is over.
 const LONGEST_WAIT: Time = Time::millis(10);
 
-/// A workload with an end of its own, such as the timing of a broadcast. Its run ends without a drain once it is done.
-/// It is the workload of the case's last stream.
+/// A workload with an end of its own, such as the timing of a broadcast. It drives the case's last stream, and the run
+/// ends without a drain once it is done.
 pub(crate) trait Application: Workload {
     /// Returns the share of the work that is done.
     fn progress(&self) -> f64;
@@ -30,7 +30,7 @@ pub(crate) trait Application: Workload {
 pub(crate) struct Driver<'a> {
     case: &'a Case,
     builder: FlowBuilder<'a>,
-    /// The number of the first flow of these workloads. The open-loop flows come before it.
+    /// The id of the first flow of these workloads. The open-loop flows have the ids below it.
     first_id: usize,
     flows: Vec<FlowRecord>,
     running: Vec<Running>,
@@ -41,7 +41,7 @@ pub(crate) struct Driver<'a> {
 
 struct Running {
     stream: u16,
-    /// `None` for the application.
+    /// The stream's workload, or `None` if that is the driver's application.
     workload: Option<Box<dyn Workload>>,
     has_started: bool,
 }
@@ -49,7 +49,7 @@ struct Running {
 /// What a live driver shares with the thread that runs the hosts.
 #[derive(Default)]
 pub(crate) struct Shared {
-    /// The bits of the application's progress.
+    /// The application's progress, as the bits of an `f64`.
     progress: AtomicU64,
     /// Whether the application is done, or the driver has failed.
     pub(crate) is_done: AtomicBool,
@@ -63,7 +63,7 @@ impl Shared {
 }
 
 impl<'a> Driver<'a> {
-    /// Builds the workloads of the case of `open_loop`.
+    /// Builds the workloads of the case that `open_loop` belongs to.
     pub(crate) fn new(
         open_loop: &FlowList<'a>,
         application: Option<&'a mut dyn Application>,
@@ -100,7 +100,7 @@ impl<'a> Driver<'a> {
         self.application.as_deref()
     }
 
-    /// Returns the flows that the workloads have started, in the order of their numbers.
+    /// Returns the flows that the workloads have started, in the order of their ids.
     pub(crate) fn into_flows(self) -> Vec<FlowRecord> {
         self.flows
     }
@@ -113,7 +113,7 @@ impl<'a> Driver<'a> {
     ) -> Result<Vec<FlowSpec>, Error> {
         let mut specs = Vec::new();
         for event in events {
-            // An agent may claim any flow.
+            // An event from an agent may name any flow, so its id is checked.
             let flow = (event.flow.0 as usize)
                 .checked_sub(self.first_id)
                 .and_then(|index| self.flows.get(index));
@@ -153,7 +153,7 @@ impl<'a> Driver<'a> {
         Ok(specs)
     }
 
-    /// Lets `work` call one workload, and adds the flows that it starts to `specs`.
+    /// Calls `work` with the workload at `index`, and adds the flows that the workload starts to `specs`.
     fn call(
         &mut self,
         index: usize,

@@ -1,4 +1,4 @@
-//! The flows of a run: which start when, how long each would take alone, and what became of it.
+//! The flows of a run: when each starts, its ideal FCT, and its outcome.
 
 use std::collections::BTreeMap;
 use std::iter::Cycle;
@@ -28,23 +28,23 @@ const PORTS: Range<u16> = 10_000..60_000;
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct FlowRecord {
     pub(crate) stream: u16,
-    /// Its hosts, and the adapter of each that it uses.
+    /// The source and destination hosts. `adapters` has the adapter that the flow uses on each.
     pub(crate) ends: [HostId; 2],
     pub(crate) adapters: [HostId; 2],
     pub(crate) class: u8,
     pub(crate) port: u16,
-    /// The destination port that its list gives it. That only names it.
+    /// The destination port that a flow list gives the flow. It is only a label in the records.
     pub(crate) listed_port: Option<u16>,
     pub(crate) bytes: u64,
     pub(crate) start: Time,
     pub(super) stop: Time,
-    /// Its time alone, if a path joins its hosts.
+    /// The flow's FCT if it were alone in the fabric, or `None` if no path joins its hosts.
     pub(crate) ideal: Option<Time>,
-    /// From its start until its source knew that all had come.
+    /// The FCT: the time from the flow's start until its source knew that all had arrived.
     pub(crate) completion: Option<Time>,
-    /// Whether it was given up at its `stop`.
+    /// Whether the flow was given up at its `stop`.
     pub(super) was_stopped: bool,
-    /// The IP bytes that its destination took between the warm-up and the end of the duration.
+    /// The IP bytes that the destination accepted between the warm-up and the end of the duration.
     pub(super) watched_bytes: u64,
 }
 
@@ -67,13 +67,13 @@ impl FlowRecord {
     }
 }
 
-/// The IP bytes that carry a `payload` in packets of `packet_len`.
+/// Returns the IP bytes that carry `payload` bytes in packets of up to `packet_len` IP bytes.
 pub(super) fn ip_bytes(payload: u64, packet_len: usize) -> u64 {
     payload + payload.div_ceil((packet_len - HEADERS_LEN) as u64) * HEADERS_LEN as u64
 }
 
-/// The time until `bytes` in packets of `packet_len` have crossed idle `links`, and the answer is back. Each
-/// router stores and forwards.
+/// Returns the ideal FCT: the time until `bytes` in packets of `packet_len` have crossed idle `links`, and the last ACK
+/// is back. Each router stores and forwards.
 fn ideal(links: &[Link], bytes: u64, packet_len: usize, has_int: bool) -> Time {
     let payload = (packet_len - HEADERS_LEN) as u64;
     let (before, last_len) =
@@ -82,7 +82,7 @@ fn ideal(links: &[Link], bytes: u64, packet_len: usize, has_int: bool) -> Time {
         let len = TAGGED_LEN + len;
         ethernet::wire_len(len) as f64 * 8e9 / link.top_rate(len).as_bps() as f64
     };
-    // When the first packet and the last have left each link, but for its delay; and the gap between full ones.
+    // When the first and the last packet have left each link, without propagation; and the gap between full packets.
     let (mut first, mut last, mut gap, mut fixed) = (0.0, 0.0, 0f64, 0.0);
     for (routers, link) in links.iter().enumerate() {
         let added = if has_int { int::SOURCE_LEN + routers * int::HOP_LEN } else { 0 };
@@ -96,11 +96,11 @@ fn ideal(links: &[Link], bytes: u64, packet_len: usize, has_int: bool) -> Time {
     Time::nanos((last + fixed) as u64)
 }
 
-/// Gives the flows that workloads start their adapters, their source ports and their FCTs alone.
+/// Gives each flow that a workload starts its adapters, its source port and its ideal FCT.
 pub(super) struct FlowBuilder<'a> {
     case: &'a Case,
     map: Map<'a>,
-    /// For each stream, what chooses among a host's adapters.
+    /// For each stream, the random numbers that choose among a host's adapters.
     rngs: Vec<Rng>,
     ports: Vec<Cycle<Range<u16>>>,
 }
@@ -181,7 +181,7 @@ pub(crate) struct FlowList<'a> {
 /// What the hosts of one machine know of the flows over TCP.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct TcpPart {
-    /// The number of each, its completion if its source is there, and its watched bytes if its destination is.
+    /// For each flow: its id, its FCT if its source is on the machine, and its `watched_bytes` if its destination is.
     flows: Vec<(usize, Option<Time>, u64)>,
     bytes: Vec<Vec<u64>>,
 }
@@ -212,7 +212,7 @@ impl<'a> FlowList<'a> {
         let mut builder = FlowBuilder::new(case);
         let mut flows = Vec::new();
         for (index, stream) in case.streams.iter().enumerate() {
-            // The flows get their numbers once they are sorted. An open-loop workload has no use for those.
+            // The flows get their ids once they are sorted. An open-loop workload has no use for ids.
             let add = &mut |new| {
                 flows.push(builder.build(index as u16, &new, None));
                 FlowId(0)
@@ -233,7 +233,7 @@ impl<'a> FlowList<'a> {
         &self.case.streams[usize::from(flow.stream)]
     }
 
-    /// The kernel's congestion control for a flow, if it is TCP.
+    /// Returns the kernel's congestion control for `flow`, if the flow uses TCP.
     pub(super) fn congestion(&self, flow: &FlowRecord) -> Option<&'a str> {
         self.stream(flow).flows()?.tcp.as_deref()
     }
@@ -261,8 +261,8 @@ impl<'a> FlowList<'a> {
         }
     }
 
-    /// Takes the flows that workloads have `started` since, and the adapters' `report`. Replaces the `results` of all
-    /// streams of flows, and returns all flows in the order of their starts.
+    /// Merges in the flows that workloads have `started` during the run, and the adapters' `report`. Replaces the
+    /// `results` of all streams of flows, and returns all flows in the order of their starts.
     pub(crate) fn finish(
         mut self,
         started: Vec<FlowRecord>,

@@ -1,4 +1,4 @@
-//! The hosts of a live run that are on this machine. One thread plays them all, but for their TCP.
+//! The traffic generator for this machine's hosts in a live run. One thread serves all hosts, and another their TCP.
 
 use std::io;
 use std::num::NonZeroU64;
@@ -29,7 +29,7 @@ const LONGEST_SLEEP: Time = Time::micros(100);
 /// How often progress is shown and Ctrl-C noticed, and a draining fabric is asked if it is empty.
 pub(crate) const LOOK_EVERY: Time = Time::millis(10);
 
-/// Is shown the share of the traffic's time that has passed. An error ends the run.
+/// A progress callback, which is given the share of the traffic's time that has passed. An error ends the run.
 type Look<'a> = &'a dyn Fn(f64) -> Result<(), Error>;
 
 pub(crate) struct Hosts<'a> {
@@ -40,24 +40,24 @@ pub(crate) struct Hosts<'a> {
     programs: Programs,
     schedule: Schedule<'a>,
     tally: Tally,
-    /// The traffic's time zero, and when it ended.
+    /// The traffic's time zero, from which `ended` counts.
     start: Instant,
     ended: Time,
     /// How long after they were due packets were sent.
     lateness: Recorder,
     /// When the traffic generator was held up.
     stalls: StallLog,
-    /// When the thread that plays TCP was held up.
+    /// When the TCP thread was held up.
     tcp_stalls: Vec<Stall>,
     /// Packets that a host's kernel did not take.
     unsent: u64,
-    /// What those kernels had dropped before the run.
+    /// The packets that the hosts' kernels had dropped before the run.
     dropped_before: u64,
     /// If an application runs: whether it is done, which ends the run at once.
     application_done: Option<&'a AtomicBool>,
 }
 
-/// What they have seen of it.
+/// What the hosts of one machine measured in a run.
 #[derive(Serialize, Deserialize)]
 pub(crate) struct HostReport {
     pub(crate) counted: Counted,
@@ -66,13 +66,13 @@ pub(crate) struct HostReport {
     pub(crate) stalls: Vec<Stall>,
     /// Packets that were due, but never sent.
     pub(crate) not_offered: u64,
-    /// Those that the hosts' kernels have dropped.
+    /// Packets that the hosts' kernels dropped.
     pub(crate) in_kernel: u64,
     pub(crate) ended: Time,
 }
 
 impl<'a> Hosts<'a> {
-    /// Makes all hosts ready that have `namespaces`. `interface_of` names the interface of each.
+    /// Prepares all hosts that are in `namespaces`. `interface_of` returns the name of a host's interface.
     pub(crate) fn open(
         case: &'a Case,
         (namespaces, interface_of): (&'a Namespaces, &'a dyn Fn(NodeId) -> String),
@@ -110,8 +110,8 @@ impl<'a> Hosts<'a> {
         Ok(all.iter().map(|host| host.sending + host.udp_buffers).sum())
     }
 
-    /// Plays the traffic from `start` on, and then receives until all `is_over`. That is told whether these hosts
-    /// have nothing more to send.
+    /// Generates the traffic from `start` on, and then receives until `is_over` returns true. `is_over` is told whether
+    /// these hosts have nothing more to send.
     pub(crate) fn run(
         &mut self,
         (tcp, start): (Tcp, Instant),
@@ -140,7 +140,7 @@ impl<'a> Hosts<'a> {
         Ok(())
     }
 
-    /// Takes the last packets, once the engine has halted. With all else, it gives the latencies of those that were followed.
+    /// Receives the last packets, once the engine has halted. Returns the report, and the followed packets' latencies.
     pub(crate) fn finish(mut self) -> Result<(HostReport, Vec<Timed>), Error> {
         self.receive_until(self.now() + LOOK_EVERY);
         let (ended, in_kernel) =
@@ -169,7 +169,7 @@ impl<'a> Hosts<'a> {
     /// Sends each packet when it is due, until the scenario's duration is over or the application is done.
     fn generate(&mut self, look: Look) -> Result<(), Error> {
         let Scenario { warmup, duration, .. } = *self.case.scenario;
-        // The default slack would make every sleep 50 µs longer. Without it, we only send later.
+        // The default timer slack would make every sleep 50 µs longer. If this call fails, packets are only sent later.
         let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1));
         std::thread::sleep(self.start.saturating_duration_since(Instant::now()));
         let mut look_at = Time::ZERO;
@@ -194,7 +194,8 @@ impl<'a> Hosts<'a> {
         }
     }
 
-    /// Receives until all `is_over`, or the time for that is. That is told whether all programs here have ended.
+    /// Receives until `is_over` returns true or `drain_timeout` has passed. `is_over` is told whether all programs on
+    /// this machine have ended.
     fn drain(
         &mut self,
         look: Look,
@@ -239,7 +240,7 @@ impl<'a> Hosts<'a> {
         })
     }
 
-    /// Receives until `end`, and then for as long as anything is waiting, within reason.
+    /// Receives until `end`, and then for as long as packets are waiting, up to 1,000 batches.
     fn receive_until(&mut self, end: Time) {
         while self.now() < end {
             self.sockets.wait(end - self.now());

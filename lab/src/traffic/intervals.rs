@@ -4,10 +4,10 @@ use xorfabric_proto::Time;
 
 use crate::scenario::Case;
 
-/// Intervals times links, which the engine keeps until the run ends.
+/// The most samples, as intervals times link directions. The engine keeps them all until the run ends.
 const MOST_RECORDS: usize = 1 << 21;
 
-/// How a run's `duration` is cut up.
+/// The length and the number of the sampling intervals into which a run's `duration` is cut.
 #[derive(Clone, Copy)]
 pub(crate) struct Intervals {
     pub(crate) length: Time,
@@ -26,7 +26,7 @@ impl Intervals {
         }
     }
 
-    /// Adds `bytes` that came at `now` to the `sums` of each interval.
+    /// Adds `bytes` that arrived at `now` to that interval's entry in `sums`.
     #[inline]
     pub(crate) fn add(self, sums: &mut Vec<u64>, now: Time, bytes: u64) {
         sums.resize(self.count, 0);

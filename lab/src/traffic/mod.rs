@@ -1,6 +1,6 @@
 //! A run's traffic: when packets and flows are due, and what became of them.
 //!
-//! All of it is the same live and simulated, but for [`sockets`], [`tcp`] and [`programs`].
+//! The same code runs live and simulated, except for the live-only `hosts`, [`sockets`], [`tcp`] and [`programs`].
 
 mod backlog;
 mod completion;

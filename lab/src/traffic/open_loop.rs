@@ -6,7 +6,7 @@ use super::schedule::Schedule;
 use crate::scenario::{Stream, Supply};
 use crate::workload::{Context, NewFlow, Workload};
 
-/// The workload of a traffic with `flows`. It adds all of them at its start.
+/// The workload of a traffic with `flows`. It adds all the flows when it starts.
 pub(super) struct OpenLoop<'a> {
     /// The traffic's number.
     pub(super) index: usize,

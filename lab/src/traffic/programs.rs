@@ -18,20 +18,20 @@ use super::resident::{Launch, Status};
 use crate::scenario::Kind;
 use crate::{Case, fabric};
 
-/// The most that is kept of each output.
+/// The most bytes that are kept of a program's standard output, and of its standard error.
 const KEPT_BYTES: u64 = 16 << 20;
 
-/// What a program left behind on one host.
+/// The exit status and the output of a program on one host.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Ended {
     pub(crate) host: NodeId,
     pub(crate) exit_code: Option<i32>,
     pub(crate) signal: Option<i32>,
-    /// Whether it was still running when its time was over.
+    /// Whether the program was still running when its time was over.
     pub(crate) stopped: bool,
     pub(crate) stdout: String,
     pub(crate) stderr: String,
-    /// What it wrote beyond that.
+    /// The bytes of output that were left out of `stdout` and `stderr`.
     pub(crate) omitted_bytes: u64,
 }
 
@@ -53,7 +53,7 @@ struct Program {
     outputs: [JoinHandle<(String, u64)>; 2],
 }
 
-/// Dropping it ends them all.
+/// The programs of one run. Dropping this ends them all.
 pub(crate) struct Programs(Vec<Program>);
 
 fn keep(output: Option<impl Read + Send + 'static>) -> io::Result<JoinHandle<(String, u64)>> {
@@ -117,13 +117,13 @@ impl Program {
         } else {
             self.stage
         };
-        // A resident that has gone needs no word.
+        // A resident that has already exited need not be told.
         let _ = self.channel.get_ref().shutdown(Shutdown::Write);
     }
 }
 
 impl Programs {
-    /// Makes all ready to start.
+    /// Starts a resident for each program of `case` whose host is in `namespaces`. The programs do not start yet.
     pub(crate) fn prepare(case: &Case, namespaces: &Namespaces) -> io::Result<Self> {
         let mut all = Vec::new();
         for (index, stream) in
@@ -147,7 +147,7 @@ impl Programs {
         Ok(Self(all))
     }
 
-    /// Starts and stops those whose time has come. Gives whether any has yet to end.
+    /// Starts and stops the programs whose time has come. Returns whether any program has yet to end.
     pub(crate) fn tend(&mut self, now: Time) -> bool {
         for program in &mut self.0 {
             match program.stage {
@@ -163,13 +163,13 @@ impl Programs {
         self.0.iter().any(|program| matches!(program.stage, Stage::Waiting | Stage::Running))
     }
 
-    /// Ends all, and gives what they left behind with the number of their stream.
+    /// Ends all programs, and returns the result of each with the number of its stream.
     pub(crate) fn finish(mut self) -> Vec<(usize, Ended)> {
         self.0.iter_mut().for_each(Program::stop);
         let collect = |mut program: Program| {
             let line = program.channel.lines().map_while(Result::ok).next();
             let own = program.resident.wait().ok().and_then(|status| status.code());
-            // Without a word from the resident, its own failure is the program's.
+            // If the resident reported no status, its own failure counts as the program's.
             let [exit_code, signal] = line
                 .and_then(|line| serde_json::from_str::<Status>(&line).ok())
                 .unwrap_or([own.filter(|&code| code != 0), None]);

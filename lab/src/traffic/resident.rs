@@ -1,5 +1,5 @@
-//! The first process of a `command`'s own namespace of processes. It becomes the host, runs the program, and
-//! says how that ended. When its standard input closes, for whatever reason, nothing of the program is left.
+//! The resident: PID 1 of a `command`'s own PID namespace. It becomes the host, runs the program, and reports how the
+//! program ended. When its standard input closes, for whatever reason, nothing of the program is left.
 
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
@@ -18,7 +18,8 @@ use crate::Error;
 /// How long a program is given to end, once it is asked to.
 const PATIENCE: Duration = Duration::from_secs(1);
 
-/// The first line that it reads. It answers with an empty one when it is ready, and starts the program at the next.
+/// The first line that a resident reads. It responds with an empty line when it is ready, and starts the program at the
+/// next line that it reads.
 #[derive(Serialize, Deserialize)]
 pub(super) struct Launch {
     pub(super) host: NodeId,
@@ -26,10 +27,10 @@ pub(super) struct Launch {
     pub(super) words: Vec<String>,
 }
 
-/// The last line that it writes: the program's exit code, or the signal that ended it.
+/// The last line that a resident writes: the program's exit code, or the signal that ended the program.
 pub(super) type Status = [Option<i32>; 2];
 
-/// Plays that part. Only `run` starts it.
+/// Runs this process as the resident of one program. Only `run` starts a resident.
 pub fn serve_resident() -> Result<(), Error> {
     if getpid() != Pid::INIT {
         return Err(Error::failed("only `run` starts a resident"));
@@ -38,7 +39,7 @@ pub fn serve_resident() -> Result<(), Error> {
     let mut lines = BufReader::new(channel.try_clone()?).lines().map_while(Result::ok);
     let launch: Launch =
         serde_json::from_str(&lines.next().unwrap_or_default()).map_err(Error::failed)?;
-    // What is mounted outlives its folder.
+    // The mounted files outlive their temporary folder.
     let etc = tempfile::tempdir()?;
     launch.etc.iter().try_for_each(|(name, text)| std::fs::write(etc.path().join(name), text))?;
     xorfabric_deploy::become_node(launch.host, etc.path())?;
@@ -65,7 +66,7 @@ pub fn serve_resident() -> Result<(), Error> {
         report.send(serde_json::to_string(&status).map(|status| writeln!(channel, "{status}")))
     });
     lines.for_each(drop);
-    // It may have ended long ago. What it has left running ends with this process.
+    // The program may have ended long ago. Whatever it has left running ends with this process.
     for signal in [Signal::TERM, Signal::KILL] {
         let _ = kill_process_group(group, signal);
         if ended.recv_timeout(PATIENCE).is_ok() {

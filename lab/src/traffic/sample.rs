@@ -12,14 +12,16 @@ use xorfabric_proto::{HostId, Rate, address};
 use super::flows::FlowList;
 use crate::{Case, probe};
 
-/// Many traffics together get no more packets followed than so many would, but each gets some.
+/// All traffics together follow at most this multiple of `report.followed` packets, unless
+/// `LEAST_FOLLOWED` for each is more.
 const FULL_SHARES: u64 = 5;
 const LEAST_FOLLOWED: u64 = 100;
 
-/// It goes by a hash of each packet's number, so its choice is blind to what becomes of the packet.
+/// The choice of the packets to follow. It uses a hash of each packet's number, so it is independent of
+/// the packet's fate.
 #[derive(Clone, Default)]
 pub(crate) struct Sample {
-    /// For each stream, the share that is followed, of 2³².
+    /// For each stream, the share of packets that is followed, in units of 2⁻³².
     shares: Arc<[u64]>,
 }
 
@@ -71,7 +73,7 @@ impl Sample {
         self.shares.iter().all(|&share| share == 0)
     }
 
-    /// The key of a stream's packet with this `number`, from this `sender`, if it is followed.
+    /// Returns the key of a stream's packet with this `number` from this `sender`, if the packet is followed.
     #[inline]
     fn key(&self, stream: usize, sender: u64, number: u64) -> Option<u64> {
         let hash = mix(mix(0, sender << 16 | stream as u64), number);

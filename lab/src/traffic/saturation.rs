@@ -38,8 +38,8 @@ fn backlog_of(case: &Case, stream: &Stream, flows: &[&FlowRecord]) -> Backlog {
     backlog
 }
 
-/// Says of each of the `results` whether its traffic was past saturation. A program's traffic gets no answer, and
-/// neither does one that fell no further behind than a live machine did, which was by `machine_share` of the run.
+/// Sets `saturated` in each of the `results`. It is `None` for a program's traffic, and for a traffic that fell no
+/// further behind than the live machine did, which was by `machine_share` of the run.
 pub(crate) fn judge_saturation(
     case: &Case,
     flows: &[FlowRecord],

@@ -1,4 +1,4 @@
-//! When each packet or flow is due. It depends on the scenario alone, never on what the fabric does.
+//! When each packet or flow is due. The schedule depends on the scenario alone, never on what the fabric does.
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
@@ -19,7 +19,7 @@ struct Source<'a> {
     gap: f64,
     /// When the next packet is due, in nanoseconds of the time that the stream is on.
     clock: f64,
-    /// Where in its gap a constant source sends, from 0 to 1, and by how much that moves with each packet.
+    /// Where in its gap a constant source sends, from 0 to 1. It moves by `drift` with each packet.
     ///
     /// Real senders have clocks of their own. With fixed phases, sources of equal rate would meet in
     /// the same order for the whole run, and the seed would decide which waits or is dropped.
@@ -49,7 +49,7 @@ impl<'a> Source<'a> {
         source
     }
 
-    /// Moves the phase on. It sweeps from one end of the gap to the other and back, at a new speed each time.
+    /// Advances the phase. The phase sweeps from one end of the gap to the other and back, at a new speed each time.
     fn drift(&mut self) {
         let next = self.phase + self.drift;
         if self.drift != 0.0 && (0.0..1.0).contains(&next) {
@@ -96,7 +96,7 @@ impl<'a> Source<'a> {
         probe
     }
 
-    /// The expected number of packets from the next one on.
+    /// Returns the expected number of packets that are left, including the next one.
     fn remaining(&self) -> f64 {
         let span = (self.stream.stop - self.stream.start).as_nanos();
         let on_time = self.stream.burst.map_or(span, |Burst { on, off }| {
@@ -118,7 +118,8 @@ impl<'a> Schedule<'a> {
         Self::of(streams.iter().enumerate().filter(|(_, stream)| stream.is_packets()), seed)
     }
 
-    /// The arrivals of any `streams` that have a rate. Each has its number.
+    /// Returns the schedule of the packet or flow arrivals of those `streams` that have a rate. Each
+    /// stream comes with its index.
     pub(super) fn of(streams: impl Iterator<Item = (usize, &'a Stream)>, seed: u64) -> Self {
         let of_stream = |(index, stream): (usize, &'a Stream)| {
             let gap = stream.gap();
@@ -146,7 +147,7 @@ impl<'a> Schedule<'a> {
         self.next.peek().map_or(Time::NEVER, |next| next.0.0)
     }
 
-    /// About how many packets are left. Counting them could take longer than the run.
+    /// Returns about how many packets are left. Counting them could take longer than the run.
     pub(crate) fn remaining(&self) -> u64 {
         self.next.iter().map(|next| self.sources[next.0.1].remaining()).sum::<f64>() as u64
     }

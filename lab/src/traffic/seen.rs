@@ -1,11 +1,11 @@
-//! Which of a sender's sequence numbers have come.
+//! Which of a sender's sequence numbers have arrived.
 
 use std::collections::VecDeque;
 
-/// A gap further back than so many words is given up. What then fills it counts as having come before.
+/// The most 64-bit words that are kept. An older gap is forgotten, and a packet that fills it counts as a duplicate.
 const MOST_WORDS: usize = 1 << 20;
 
-/// It keeps a bit for each number from the first that is missing on.
+/// The set of sequence numbers that have arrived, as a bitmap that starts at the first missing number.
 #[derive(Default)]
 pub(crate) struct Seen {
     first_word: u64,
@@ -13,7 +13,7 @@ pub(crate) struct Seen {
 }
 
 impl Seen {
-    /// Whether `sequence` is new.
+    /// Adds `sequence` to the set, and returns whether it was new.
     pub(crate) fn insert(&mut self, sequence: u64) -> bool {
         let first_word = self.first_word.max((sequence / 64 + 1).saturating_sub(MOST_WORDS as u64));
         self.words.drain(..self.words.len().min((first_word - self.first_word) as usize));

@@ -16,9 +16,10 @@ use xorfabric_proto::{HostId, NodeId, Time};
 use crate::probe::{self, Probe};
 use crate::scenario::Stream;
 
-/// Holds half a second of full-size packets at 100 Mbit/s. Memory is used only as it fills.
+/// The bytes of a receiving socket's buffer: half a second of full-size packets at 100 Mbit/s. Memory is used only as
+/// the buffer fills.
 const RECEIVE_BUFFER: usize = 8 << 20;
-/// The most that is read from one socket before the senders get a turn.
+/// The most packets that are read from one socket before the senders get a turn.
 const READ_BATCH: usize = 64;
 
 /// One stream's socket on one host.
@@ -85,7 +86,7 @@ impl Sockets {
         self.receivers.is_empty()
     }
 
-    /// Sends a packet now. False if the host's kernel did not take it.
+    /// Sends a packet now. Returns false if the host's kernel did not take it.
     pub(crate) fn send(&mut self, probe: &Probe) -> bool {
         let payload = &mut self.buffer[..self.sizes[probe.stream] - Datagram::LEN];
         probe.emit_payload(payload);
@@ -93,8 +94,8 @@ impl Sockets {
         socket.send_to(payload, probe::destination(probe.stream, probe.to)).is_ok()
     }
 
-    /// Shows `take` what has arrived: for whom, the source, the receiver and the payload. Gives
-    /// the number of packets.
+    /// Calls `take` with the stream, the source address, the receiving host and the payload of each packet that has
+    /// arrived. Returns the number of packets.
     pub(crate) fn receive(
         &mut self,
         mut take: impl FnMut(usize, Ipv4Addr, HostId, &[u8]),

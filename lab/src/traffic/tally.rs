@@ -26,22 +26,22 @@ pub(crate) struct TrafficResult {
     /// Whether the fabric fell ever further behind what was offered.
     #[serde(default)]
     pub(crate) saturated: Option<bool>,
-    /// What a traffic of packets is judged by for that.
+    /// The backlog from which `saturated` is judged, for a traffic of packets.
     #[serde(skip)]
     pub(super) backlog: Backlog,
-    /// Jain's index of the throughputs of its sources.
+    /// Jain's index of the throughputs of the traffic's sources.
     pub(crate) fairness: Option<f64>,
-    /// Those throughputs, in the order of the hosts.
+    /// The throughput of each source in bits per second, in the order of the hosts.
     #[serde(skip)]
     pub(crate) shares: Vec<f64>,
     pub(crate) latency_ns: Option<Distribution>,
-    /// Latencies, each with the share of packets that took at least as long.
+    /// The latency's CCDF: nanoseconds, each with the share of packets that took at least as long.
     #[serde(default)]
     pub(crate) latency_curve: Vec<(u64, f64)>,
     /// In a live run, the time in the fabric of the followed packets that no stall disturbed.
     #[serde(default)]
     pub(crate) latency_without_machine_ns: Option<Distribution>,
-    /// Those times, each with the share of packets that took at least as long.
+    /// The CCDF of `latency_without_machine_ns`, in the form of `latency_curve`.
     #[serde(default)]
     pub(crate) latency_without_machine_curve: Vec<(u64, f64)>,
     #[serde(default)]
@@ -73,7 +73,7 @@ pub(crate) struct Timed {
     pub(crate) latency: Time,
 }
 
-/// Of packets. `offered = refused + sent`, and `sent = delivered + lost + stuck`.
+/// The packet counts of one traffic. `offered = refused + sent`, and `sent = delivered + lost + stuck`.
 #[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Counts {
     pub(crate) offered: u64,
@@ -91,7 +91,7 @@ pub(crate) struct Counts {
 }
 
 impl Counts {
-    /// Works out the rest, given what the fabric refused and still holds of this `stream`.
+    /// Returns the counts with `refused`, `sent`, `stuck` and `lost` filled in from the `accounting` of this `stream`.
     pub(super) fn settled(self, accounting: &Accounting, stream: usize) -> Self {
         let (refused, stuck) = (accounting.refused[stream], accounting.in_flight[stream]);
         let sent = self.offered.saturating_sub(refused);
@@ -108,7 +108,7 @@ fn or_nulls<S: Serializer>(counts: &Option<Counts>, serializer: S) -> Result<S::
     counts.serialize(serializer)
 }
 
-/// Jain's index: 1 if all `shares` are equal, and 1/n if one of n has all. `None` if none has anything.
+/// Returns Jain's index: 1 if all `shares` are equal, and 1/n if one of n has all. It is `None` if all are zero.
 pub(crate) fn fairness<'a>(shares: impl IntoIterator<Item = &'a f64>) -> Option<f64> {
     let add = |[count, sum, squares]: [f64; 3], share: &f64| {
         [count + 1.0, sum + share, squares + share * share]
@@ -121,12 +121,12 @@ pub(crate) fn fairness<'a>(shares: impl IntoIterator<Item = &'a f64>) -> Option<
 struct StreamTally {
     size: usize,
     counts: Counts,
-    /// For each sender, its deliveries within the window. One that neither offers nor delivers then has none.
+    /// For each sender, its deliveries within the window. A sender that neither offers nor delivers in it has no entry.
     in_window: BTreeMap<HostId, u64>,
     latency: Recorder,
     backlog: Backlog,
     bytes_by_interval: Vec<u64>,
-    /// For each sender, the sequence number after its latest, and those that were delivered.
+    /// For each sender, its next sequence number, and the sequence numbers that were delivered.
     #[serde(skip)]
     delivered: FxHashMap<HostId, (u64, Seen)>,
     /// The highest sequence number delivered between two hosts.
@@ -141,11 +141,11 @@ pub(crate) struct Counted(Vec<StreamTally>);
 pub(crate) struct Tally {
     streams: Vec<StreamTally>,
     host_count: usize,
-    /// From the end of the warm-up to the end of the traffic.
+    /// The measured time, from the end of the warm-up to the end of the traffic.
     window: Range<Time>,
     intervals: Intervals,
     sample: Sample,
-    /// The packets of that sample which have arrived.
+    /// The packets of `sample` that have arrived.
     pub(crate) followed: Vec<Timed>,
 }
 
@@ -166,12 +166,13 @@ impl Tally {
         Self { streams, host_count, window, intervals, sample, followed: Vec::new() }
     }
 
-    /// Lets it keep what a report needs too.
+    /// Returns a tally that also keeps what a report needs: the bytes in these `intervals`, and the
+    /// `sample`'s latencies.
     pub(crate) fn observing(self, intervals: Intervals, sample: Sample) -> Self {
         Self { intervals, sample, ..self }
     }
 
-    /// Takes the word of any packet from a host that is not `here` for its having been sent.
+    /// Accepts any sequence number from senders that are not `here`, since this tally does not see what they send.
     pub(crate) fn trust_others(&mut self, streams: &[Stream], here: impl Fn(HostId) -> bool) {
         for (tally, stream) in self.streams.iter_mut().zip(streams) {
             let others =
@@ -211,7 +212,7 @@ impl Tally {
         stream.delivered.entry(probe.from).or_default().0 = probe.sequence + 1;
     }
 
-    /// Takes a UDP payload that came to the port of `stream` on the host `to`.
+    /// Counts a UDP payload that arrived at the port of `stream` on the host `to`.
     pub(crate) fn receive(
         &mut self,
         now: Time,
@@ -245,7 +246,7 @@ impl Tally {
         if self.window.contains(&now) {
             *tally.in_window.entry(probe.from).or_default() += 1;
         }
-        // By when it was due, so that a packet that only arrives during the drain counts too.
+        // The due time decides, so that a packet that arrives only during the drain counts too.
         if probe.due >= self.window.start {
             tally.latency.record(latency.as_nanos());
             let key = self.sample.key_of_probe(stream, probe.from, probe.sequence);
@@ -254,7 +255,8 @@ impl Tally {
         self.intervals.add(&mut tally.bytes_by_interval, now, tally.size as u64);
     }
 
-    /// The result of each stream, given what the fabric refused and still holds.
+    /// Returns the result of each stream, given the `accounting` of the packets that were refused or
+    /// are still in flight.
     pub(crate) fn finish(self, accounting: &Accounting) -> Vec<TrafficResult> {
         let seconds = (self.window.end - self.window.start).as_secs();
         let result = |(index, tally): (usize, StreamTally)| {

@@ -1,4 +1,4 @@
-//! Flows over the kernel's TCP, in a live run. One thread plays all their ends on this machine.
+//! Flows over the kernel's TCP, in a live run. One thread serves all their ends on this machine.
 //!
 //! A source connects when its flow is due, writes it, and closes its half. The destination reads all and closes
 //! too, which tells the source that the flow has finished.
@@ -25,21 +25,21 @@ use super::{FlowList, FlowRecord};
 use crate::Error;
 use crate::traffic::Intervals;
 
-/// Each class has a listener of its own, so that its answers go in that class.
+/// The port of the listener for class 0. Each class has its own listener, so that its ACKs travel in that class.
 const FIRST_PORT: u16 = 9000;
-/// The most that is written or read at once, before others get a turn.
+/// The most bytes that are written or read at once, before other sockets get a turn.
 const BLOCK: usize = 256 << 10;
 const LONGEST_SLEEP: Time = Time::millis(1);
 
 enum Role {
     Listener,
-    /// With the number of its flow, and the bytes that are still to be written.
+    /// A sender, with the id of its flow and the bytes that it has yet to write.
     Source(usize, u64),
-    /// With that number, and the bytes that it has read.
+    /// A receiver, with the id of its flow and the bytes that it has read.
     Destination(usize, u64),
 }
 
-/// How well the thread that plays TCP kept up.
+/// How well a thread that starts flows kept up: the TCP thread, or that of the workloads.
 pub(crate) struct Lateness {
     /// How long after they were due the flows after the warm-up were started.
     pub(crate) lateness: Recorder,
@@ -50,13 +50,13 @@ pub(crate) struct Tcp<'a, 'b> {
     flow_list: &'a mut FlowList<'b>,
     namespaces: &'a Namespaces,
     epoll: OwnedFd,
-    /// By descriptor.
+    /// The open sockets, by file descriptor.
     sockets: FxHashMap<i32, (Socket, Role)>,
-    /// Each flow's two addresses and its number, until it is accepted.
+    /// The two addresses and the id of each flow whose connection has not been accepted yet.
     connecting: BTreeSet<([SocketAddr; 2], usize)>,
-    /// Whether any comes from another machine.
+    /// Whether any flow comes from a host on another machine.
     has_guests: bool,
-    /// Flows that have started, and neither finished nor failed.
+    /// The number of flows that have started, and neither finished nor failed.
     open: usize,
     buffer: Vec<u8>,
     intervals: Intervals,
@@ -147,8 +147,8 @@ impl<'a, 'b> Tcp<'a, 'b> {
         Ok(())
     }
 
-    /// Plays all flows from `origin` on, until they have ended or it is told to `stop`. It says when those that start
-    /// here `have_ended`. The thread is left in some host.
+    /// Generates all TCP flows from `origin` on, until they have ended or `stop` is set. Sets `have_ended` once the
+    /// flows that start on this machine have ended. The calling thread is left in some host's namespace.
     pub(crate) fn generate(
         mut self,
         origin: Instant,
@@ -212,7 +212,7 @@ impl<'a, 'b> Tcp<'a, 'b> {
             socket(flow.class, self.flow_list.congestion(&flow))?,
             address::of_host(flow.adapters[0]),
         );
-        // Its own port gives it the same path in every run.
+        // A fixed source port gives the flow the same ECMP path in every run.
         let bind = |port| socket.bind(&SocketAddr::from((own, port)).into());
         bind(flow.port).or_else(|_| bind(0))?;
         match socket.connect(&listener_of(&flow).into()) {

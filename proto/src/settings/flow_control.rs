@@ -1,4 +1,4 @@
-//! `[flow_control]`.
+//! The `[flow_control]` section of a scenario.
 
 use serde::{Deserialize, Serialize};
 
@@ -8,31 +8,31 @@ use crate::{Bytes, Time};
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct FlowControl {
-    /// The mechanism.
+    /// The mechanism of hop-by-hop flow control.
     pub kind: FlowControlKind,
     /// The classes that get lanes of their own.
     pub classes: Option<Vec<u8>>,
     /// The classes that are paused rather than dropped.
     pub lossless: Option<Vec<u8>>,
-    /// Bytes for each router port, not counting PFC headroom.
+    /// The bytes of buffer for each router port, not counting PFC headroom.
     pub buffer: Option<Bytes>,
-    /// How the lossless lanes of a port share that.
+    /// How the lossless lanes of a port share its buffer.
     pub sharing: Option<Sharing>,
     /// Under dynamic sharing, the bytes that each lane has to itself.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub reserve: Option<Bytes>,
-    /// Beyond those, a lane may take this many times what is left of the pool.
+    /// Under dynamic sharing, a lane may take this many times what is left of the pool, beyond its reserve.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub alpha: Option<f64>,
-    /// The bytes from one ingress port and lane above which it is paused, or gets no more credit.
+    /// The bytes from one ingress port and lane above which the lane is paused, or gets no more credit.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub xoff: Option<Bytes>,
-    /// The bytes at or below which it resumes.
+    /// The bytes at or below which a paused lane resumes.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub xon: Option<Bytes>,
     /// For how long a lane may be blocked before its packets are dropped.
     pub watchdog: Watchdog,
-    /// The frames that pauses are sent in.
+    /// The frame format in which pauses are sent.
     pub pause_encoding: PauseEncoding,
     /// The settings of F-PFC.
     #[serde(skip_serializing_if = "FinePfc::is_empty")]
@@ -48,11 +48,11 @@ pub enum FlowControlKind {
     /// Priority flow control, IEEE 802.1Qbb.
     #[default]
     Pfc,
-    /// Tail drop.
+    /// No flow control: a full buffer drops arriving packets (tail drop).
     None,
-    /// A sender is told a rate that keeps its backlog low, with PFC as the backstop.
+    /// F-PFC: a sender is told a rate that keeps its backlog low, with PFC as the backstop.
     FPfc,
-    /// A sender is granted the bytes for which its receiver has room.
+    /// Credit-based flow control: a sender is granted the bytes for which its receiver has room.
     Credit,
 }
 
@@ -62,20 +62,20 @@ pub enum FlowControlKind {
 pub enum Sharing {
     /// Each lane has a small reserve, and draws on a pool beyond that.
     Dynamic,
-    /// Each lane has an equal part to itself.
+    /// Each lane has an equal part of the buffer to itself.
     Static,
 }
 
-/// The frames that pauses are sent in. A node obeys either.
+/// The frame format in which pauses are sent. A node obeys either format.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema,
 )]
 #[serde(rename_all = "kebab-case")]
 pub enum PauseEncoding {
-    /// MAC control frames.
+    /// Standard IEEE MAC control frames.
     #[default]
     Ieee,
-    /// The same body under our own EtherType, for NICs that swallow MAC control frames.
+    /// The body of a PFC frame under our own EtherType, for NICs that swallow MAC control frames.
     Private,
 }
 
@@ -83,9 +83,9 @@ pub enum PauseEncoding {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct FinePfc {
-    /// The backlog at which it holds an ingress port's lane.
+    /// The backlog at which F-PFC holds each lane of an ingress port.
     pub target: Option<Bytes>,
-    /// The round trips of a link within which it means to reach that.
+    /// The number of link RTTs within which F-PFC aims to reach the target backlog.
     pub round_trips: Option<u32>,
 }
 
@@ -95,7 +95,7 @@ impl FinePfc {
     }
 }
 
-/// The watchdog's time. It is written `off`, or as a time.
+/// The watchdog's timeout. It is written `off`, or as a time.
 #[derive(
     Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema,
 )]
@@ -105,7 +105,7 @@ pub enum Watchdog {
     /// A lane may be blocked for ever.
     #[default]
     Off,
-    /// For this long.
+    /// A lane may be blocked for this long before its packets are dropped.
     After(Time),
 }
 

@@ -1,6 +1,6 @@
 //! The sections of a scenario that describe the fabric.
 //!
-//! An `Option` is a setting whose default depends on others. Planning fills it in.
+//! An `Option` is a setting whose default depends on others. Planning fills the default in.
 
 mod flow_control;
 
@@ -17,7 +17,7 @@ use crate::condition::Condition;
 use crate::mechanism::Keys;
 use crate::{Bytes, Rate, Time};
 
-/// The keys of the registered mechanisms of one section, by name. The reader of a scenario fills these in.
+/// The keys of the registered mechanisms of one section, by name. The reader of a scenario fills them in.
 pub type MechanismKeys = BTreeMap<String, Keys>;
 
 /// Settings that have passed their checks, and have every default filled in that holds for the whole fabric.
@@ -27,7 +27,7 @@ pub type MechanismKeys = BTreeMap<String, Keys>;
 pub struct Resolved<T>(T);
 
 impl<T> Resolved<T> {
-    /// Seals `settings`. Only the code that has resolved them calls this.
+    /// Marks `settings` as resolved. Only the code that has resolved them calls this.
     pub fn seal(settings: T) -> Self {
         Self(settings)
     }
@@ -49,48 +49,48 @@ impl<T> std::ops::Deref for Resolved<T> {
 /// Everything that the control daemon needs to plan a fabric.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Settings {
-    /// Seeds the choice among equal paths, and the links' jitter and loss.
+    /// The seed for the ECMP hash, and for the links' jitter and loss.
     pub seed: u64,
-    /// The threads among which the routers are split. Zero counts as one.
+    /// The number of threads among which the routers are split. Zero counts as one.
     pub threads: usize,
     /// The lag of the engine, if the fabric runs on the wall clock. Some defaults depend on that.
     pub live: Option<EngineLag>,
     /// Whether each router is a process of its own.
     #[serde(default)]
     pub is_multi_process: bool,
-    /// The frames that may then wait in the kernel for each port.
+    /// In a multi-process fabric, the number of frames that may wait in the kernel for each port.
     #[serde(default)]
     pub ring: Option<usize>,
-    /// `[topology]`
+    /// The `[topology]` section.
     pub topology: Topology,
-    /// `[adapter]`
+    /// The `[adapter]` section.
     pub adapter: Adapter,
-    /// `[routing]`
+    /// The `[routing]` section.
     pub routing: Routing,
-    /// `[flow_control]`
+    /// The `[flow_control]` section.
     pub flow_control: FlowControl,
-    /// `[ecn]`
+    /// The `[ecn]` section.
     pub ecn: Ecn,
-    /// `[rate_control]`
+    /// The `[rate_control]` section.
     pub rate_control: RateControl,
-    /// `[coding]`
+    /// The `[coding]` section.
     pub coding: Coding,
-    /// `[repair]`
+    /// The `[repair]` section.
     pub repair: Repair,
-    /// `[reliable]`
+    /// The `[reliable]` section.
     pub reliable: Reliable,
-    /// `[transport]`, with a table for each registered transport that a traffic uses.
+    /// The `[transport]` section, with a table for each registered transport that a traffic uses.
     #[serde(skip_deserializing)]
     pub transport: MechanismKeys,
-    /// `[queue]`
+    /// The `[queue]` section.
     #[serde(default)]
     pub queue: Queue,
-    /// `[telemetry]`
+    /// The `[telemetry]` section.
     pub telemetry: Telemetry,
-    /// `[broadcast]`
+    /// The `[broadcast]` section.
     #[serde(default)]
     pub broadcast: Broadcast,
-    /// `[[fault]]`
+    /// The `[[fault]]` entries.
     pub fault: Vec<Fault>,
 }
 
@@ -98,7 +98,7 @@ pub struct Settings {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Topology {
-    /// The name of the shape.
+    /// The name of the topology's shape.
     pub kind: String,
     /// Routers along each dimension of a torus or mesh.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -121,7 +121,7 @@ pub struct Topology {
     /// Hosts on each router that has any.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub hosts_per_router: Option<usize>,
-    /// The file that lists the links. Whoever reads it puts them in `link`.
+    /// The file that lists the links. The code that reads the file puts them in `link`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub path: Option<String>,
     /// The rate of links between routers.
@@ -169,26 +169,26 @@ pub(crate) fn as_number<S: serde::Serializer>(
     serializer.serialize_u64(size.get())
 }
 
-/// One `[[topology.link]]`. Its values hold in both directions.
+/// One `[[topology.link]]` entry, which makes or changes a link. Its values hold in both directions.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Link {
-    /// The names of the two nodes.
+    /// The names of the two nodes that the link joins.
     pub ends: Vec<String>,
-    /// In place of the topology's rate.
+    /// The link's rate, in place of the topology's.
     pub rate: Option<Rate>,
-    /// In place of the topology's delay.
+    /// The link's propagation delay, in place of the topology's.
     pub delay: Option<Time>,
     /// The delay from the second end to the first, where an imported file gives each direction its own.
     #[serde(skip)]
     pub return_delay: Option<Time>,
-    /// The most that is added, uniformly at random, to a frame's delay.
+    /// The most delay that is added to a frame, uniformly at random.
     pub jitter: Time,
-    /// In place of the topology's loss.
+    /// The share of frames that the link loses, in place of the topology's `loss`.
     pub loss: Option<f64>,
     /// Whether loss also hits hop-by-hop control frames.
     pub loss_control: bool,
-    /// The longest packet that crosses it whole, if that is less than the hosts' MTU.
+    /// The longest packet that crosses the link whole, if that is less than the hosts' MTU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mtu: Option<Bytes>,
 }
@@ -201,7 +201,7 @@ pub struct Adapter {
     pub buffer: Bytes,
     /// Whether hosts leave checksums and segmentation to the adapter.
     pub offload: bool,
-    /// The most by which an adapter's clock is ahead of the fabric's. Each draws its own offset.
+    /// The most by which an adapter's clock is ahead of the fabric's. Each adapter draws its own offset.
     pub clock_offset: Time,
 }
 
@@ -215,30 +215,30 @@ impl Default for Adapter {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Routing {
-    /// The name of the algorithm, or `auto`.
+    /// The name of the routing algorithm, or `auto`.
     pub algorithm: String,
     /// Whether faults lead to new routes.
     pub reroute: Option<bool>,
-    /// What a path is chosen for.
+    /// Whether a path is chosen for each packet or for each flowlet.
     pub granularity: Option<Granularity>,
     /// Whether the last adapter restores the order of packets that took different paths.
     pub in_order: Option<bool>,
-    /// The most bytes that an adapter holds for that.
+    /// The most bytes that an adapter holds to restore the order of packets.
     pub reorder_buffer: Option<Bytes>,
     /// Whether a link sends the packet of a class that has waited longest in routers. It needs `in_order`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub oldest_first: Option<bool>,
-    /// The silence that ends a flowlet.
+    /// The idle time that ends a flowlet.
     pub flowlet_gap: Option<Time>,
-    /// Whether to run tables that fail the proof.
+    /// Whether to run tables that fail the deadlock proof.
     pub allow_deadlock: bool,
     /// The interval of hellos on a silent link, or zero for none.
     pub hello: Option<Time>,
-    /// The intervals without any frame after which a link is suspected.
+    /// The number of hello intervals without any frame after which a link is suspected.
     pub hello_misses: u8,
-    /// From a node's noticing a fault until the daemon acts on it.
+    /// The time from a node's detecting a fault until the daemon acts on it.
     pub reaction: Option<Time>,
-    /// The keys of registered algorithms.
+    /// The keys of registered routing algorithms.
     #[serde(flatten, skip_deserializing)]
     #[schemars(skip)]
     pub keys: MechanismKeys,
@@ -263,29 +263,29 @@ impl Default for Routing {
     }
 }
 
-/// What an adaptive choice is made for.
+/// The unit of traffic for which adaptive routing chooses a path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Granularity {
-    /// The packets of a flow up to its next silence, which so keep their order.
+    /// A path is chosen for each flowlet: the packets of a flow up to its next idle gap, which so keep their order.
     Flowlet,
-    /// Each packet.
+    /// A path is chosen for each packet.
     Packet,
 }
 
-/// One `[[fault]]`.
+/// One `[[fault]]` entry, which changes the condition of a link or a router.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Fault {
-    /// The names of the ends of the link that it hits.
+    /// The names of the ends of the link that the fault hits.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub link: Option<Vec<String>>,
-    /// Or the name of the router.
+    /// The name of the router that the fault hits, in place of a `link`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub router: Option<String>,
-    /// What that becomes.
+    /// The condition that the link or router is put in.
     pub action: Condition,
-    /// When.
+    /// The time at which the fault happens.
     pub at: Time,
 }
 
@@ -293,15 +293,15 @@ pub struct Fault {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Ecn {
-    /// Whether they do.
+    /// Whether routers mark packets with ECN.
     pub marking: Option<bool>,
     /// The bytes on a lane up to which no packet is marked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub min: Option<Bytes>,
-    /// The bytes above which all are.
+    /// The bytes on a lane above which every packet is marked.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub max: Option<Bytes>,
-    /// The chance of a mark at `max`. It rises in a straight line from `min`.
+    /// The probability of a mark at `max`. It rises linearly from zero at `min`.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub probability: Option<f64>,
 }
@@ -310,12 +310,12 @@ pub struct Ecn {
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct RateControl {
-    /// The name of the algorithm, or `none`.
+    /// The name of the congestion control algorithm, or `none`.
     pub algorithm: String,
     /// The base RTT by which the algorithm's defaults are scaled.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub round_trip: Option<Time>,
-    /// The keys of the algorithms.
+    /// The keys of the congestion control algorithms.
     #[serde(flatten, skip_deserializing)]
     #[schemars(skip)]
     pub keys: MechanismKeys,
@@ -336,7 +336,7 @@ pub struct Queue {
     /// The name of a registered queue policy for all router ports.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub policy: Option<String>,
-    /// The keys of the policies.
+    /// The keys of the queue policies.
     #[serde(flatten, skip_deserializing)]
     #[schemars(skip)]
     pub keys: MechanismKeys,
@@ -346,7 +346,7 @@ pub struct Queue {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Coding {
-    /// The mechanism.
+    /// The mechanism that drains a congested queue.
     pub drain: Drain,
     /// The most packets in a group or segment.
     pub group: Option<usize>,
@@ -362,7 +362,7 @@ pub struct Coding {
 )]
 #[serde(rename_all = "kebab-case")]
 pub enum Drain {
-    /// At the rate of its link only.
+    /// No coding: a queue drains only at the rate of its link.
     #[default]
     Off,
     /// A group's XOR takes the link, and all its packets but one take decoding paths.
@@ -373,11 +373,11 @@ pub enum Drain {
     Detour,
 }
 
-/// End-to-end repair of lost packets.
+/// End-to-end repair of lost packets by forward error correction (FEC).
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Repair {
-    /// What ends a segment.
+    /// What ends a segment, which is the run of packets that repair packets protect together.
     pub segment: Segment,
     /// The most delay that repair may add.
     pub budget: Option<Time>,
@@ -389,9 +389,9 @@ pub enum Segment {
     /// There is no repair.
     #[default]
     Off,
-    /// The budget.
+    /// The delay budget ends a segment.
     Dynamic,
-    /// This many packets.
+    /// A segment ends after this many packets.
     Packets(u64),
 }
 
@@ -443,7 +443,7 @@ impl<'de> Deserialize<'de> for Segment {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Reliable {
-    /// The IP bytes that a flow may have unacknowledged. Without it there is no limit.
+    /// The IP bytes that a flow may have unacknowledged. If this is not set, there is no limit.
     pub window: Option<Bytes>,
     /// The RTO: for how long a flow waits for an ACK before it asks what has arrived.
     pub timeout: Option<Time>,
@@ -460,7 +460,7 @@ pub struct Telemetry {
     /// Where sinks send their telemetry reports by UDP, such as "127.0.0.1:32766".
     #[serde(skip_serializing_if = "Option::is_none")]
     pub collector: Option<SocketAddr>,
-    /// Each sink reports one in so many packets.
+    /// Each sink reports one packet out of this many.
     pub report_every: NonZero<u32>,
 }
 
@@ -474,15 +474,15 @@ impl Default for Telemetry {
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Broadcast {
-    /// The levels, slowest first. With none, they are found from the links.
+    /// The levels of the topology, slowest first. If none are given, they are found from the links.
     pub level: Vec<Level>,
 }
 
-/// One `[[broadcast.level]]`.
+/// One `[[broadcast.level]]` entry, which divides the hosts into parts.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Level {
-    /// What results call it.
+    /// The name of the level in results.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub name: Option<String>,
     /// The hosts of each part. A router stands for its hosts.
@@ -498,9 +498,9 @@ pub enum Backend {
     /// AF_XDP, or AF_PACKET if that is not available.
     #[default]
     Auto,
-    /// AF_XDP.
+    /// AF_XDP sockets only.
     AfXdp,
-    /// AF_PACKET.
+    /// AF_PACKET sockets only.
     AfPacket,
 }
 

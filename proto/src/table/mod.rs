@@ -1,4 +1,4 @@
-//! Tables: all that a node is told. The control daemon builds them, and sends them as JSON.
+//! The tables that configure every node. The control daemon builds them, and sends them as JSON.
 
 mod paths;
 mod verify;
@@ -20,32 +20,32 @@ use crate::{Bytes, HostId, LanePlan, LaneSet, NodeId, PortId, Rate, RouterId, Ti
 /// The most frames that a link sends at once, and that are read from a socket at once.
 pub const LONGEST_BURST: usize = 64;
 
-/// On a link that is not paced, frames still follow each other this far apart. No machine comes
-/// near that, but it bounds what can be in flight, and so the headroom.
+/// The time between frames on a link that is not paced. No machine comes near this rate, but the gap bounds the bytes
+/// in flight, and so the headroom.
 pub const UNPACED_FRAME_GAP: Time = Time::nanos(10);
 
-/// On a saturated link, a class's lane sends this many bytes for each of the recovery lane's.
+/// On a saturated link, a class's lane sends this many bytes for each byte of the recovery lane.
 pub const RECOVERY_WEIGHT: u64 = 32;
 
 /// The tables of a whole fabric.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Tables {
-    /// What holds for every node.
+    /// The settings that hold for every node.
     pub common: Common,
     /// One table for each router, in order.
     pub routers: Vec<RouterTable>,
     /// The port of each host's adapter, in order.
     pub adapters: Vec<PortTable>,
-    /// The faults that the engine plays, in order.
+    /// The faults that the engine injects, in order.
     pub faults: Vec<Fault>,
     /// The links that the routes avoid.
     pub avoided: Links,
-    /// Ordered pairs of hosts on living routers that the routes do not join.
+    /// The number of ordered pairs of hosts on working routers that have no route.
     pub unreachable_pairs: usize,
 }
 
 impl Tables {
-    /// What the faults that are there from the start make of the links.
+    /// Returns the conditions of links and routers after the faults of time zero.
     pub fn first_conditions(&self) -> Conditions {
         let mut conditions = Conditions::default();
         for fault in self.faults.iter().filter(|fault| fault.at == Time::ZERO) {
@@ -54,14 +54,14 @@ impl Tables {
         conditions
     }
 
-    /// The thread that runs `node`.
+    /// Returns the index of the thread that runs `node`.
     pub fn thread_of(&self, node: NodeId) -> usize {
         let router = node.host().map_or(node, |host| self.adapters[host.index()].peer);
         self.routers[router.position(0)].thread
     }
 
-    /// The most by which a live engine may hand over a frame between these nodes later than their
-    /// link delivered it, on the fabric's clock. A simulation is never late.
+    /// Returns the most by which a live engine may hand over a frame between nodes `a` and `b` later than their link
+    /// delivered it, on the fabric's clock. A simulation is never late.
     pub fn handover_delay(&self, a: NodeId, b: NodeId) -> Time {
         match self.common.live {
             None => Time::ZERO,
@@ -70,12 +70,12 @@ impl Tables {
         }
     }
 
-    /// The number of threads.
+    /// Returns the number of threads.
     pub fn thread_count(&self) -> usize {
         self.routers.iter().map(|router| router.thread + 1).max().unwrap_or(1)
     }
 
-    /// Every link, with the ports at its ends.
+    /// Returns every link, with the ports at its ends.
     pub fn links(&self) -> impl Iterator<Item = (LinkId, [PortId; 2])> {
         self.nodes().flat_map(|(node, ports)| {
             let once = ports.iter().enumerate().filter(move |(_, port)| node < port.peer);
@@ -93,7 +93,7 @@ impl Tables {
         self.routers.iter_mut().flat_map(|router| &mut router.ports).chain(&mut self.adapters)
     }
 
-    /// Every node with its ports: the routers, then the adapters.
+    /// Returns every node with its ports: the routers, then the adapters.
     pub fn nodes(&self) -> impl Iterator<Item = (NodeId, &[PortTable])> {
         let routers = self.routers.iter().enumerate();
         let adapters = self.adapters.iter().enumerate();
@@ -103,7 +103,7 @@ impl Tables {
     }
 }
 
-/// What holds for every node of a fabric.
+/// The settings that hold for every node of a fabric.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Common {
     /// The scenario's seed.
@@ -112,38 +112,38 @@ pub struct Common {
     pub live: Option<EngineLag>,
     /// The number of hosts.
     pub host_count: usize,
-    /// The largest IP packet that a host may send.
+    /// The length in bytes of the largest IP packet that a host may send.
     pub host_mtu: usize,
     /// A TTL that carries a host's packet along the longest path.
     pub host_ttl: u8,
-    /// The largest payload of a frame between nodes, with room for all headers that nodes add.
+    /// The largest payload of a frame between nodes, in bytes, with room for all headers that nodes add.
     pub fabric_mtu: usize,
-    /// The part of that which only INT on a detour around a fault can use.
+    /// The bytes of `fabric_mtu` that only INT on a detour around a fault can use.
     pub detour_room: usize,
-    /// The priorities.
+    /// The assignment of the eight priorities to classes and recovery.
     pub lanes: LanePlan,
     /// The classes that links serve with strict priority, highest first. The others share what is left.
     pub priority: Vec<u8>,
     /// The queue policy of each router port, if the scenario has chosen one.
     pub queue_policy: Option<Chosen>,
-    /// The transports besides go-back-N, which has the number 0. These have the numbers from 1 on.
+    /// The transports besides go-back-N. They are numbered from 1, since go-back-N has the number 0.
     pub transports: Vec<Chosen>,
     /// How a router picks among its choices.
     pub steering: Steering,
-    /// The restoring of order at the last adapter, if it is on.
+    /// The settings for restoring the order of packets at the last adapter, if that is on.
     pub reordering: Option<Reordering>,
     /// The least time between two ICMP errors of a router, over a long run.
     pub icmp_interval: Time,
-    /// Hellos, if they are sent.
+    /// The settings of hellos, if they are sent.
     pub hellos: Option<Hellos>,
-    /// From a node's noticing a fault until the daemon is asked about it.
+    /// The time from a node's detecting a fault until the fault is reported to the daemon.
     pub reaction: Time,
     /// The mechanism of flow control.
     pub flow_control: FlowControlKind,
-    /// The lanes that it protects.
+    /// The lanes that flow control keeps lossless.
     pub lossless: LaneSet,
 
-    /// The frames that pauses are sent in.
+    /// The frame format in which pauses are sent.
     pub pause_encoding: PauseEncoding,
     /// For how long a router's lane may be blocked before its packets are dropped.
     pub watchdog: Option<Time>,
@@ -156,15 +156,15 @@ pub struct Common {
     pub adapter_buffer: Bytes,
     /// Whether a live adapter does its host's checksums and segmentation.
     pub offload: bool,
-    /// INT, if it is on.
+    /// The settings of INT, if it is on.
     pub int: Option<Int>,
-    /// The draining of queues, if it is on.
+    /// The settings for draining queues by coding, if that is on.
     pub coding: Option<Coding>,
-    /// End-to-end repair, if it is on.
+    /// The settings of end-to-end repair (FEC), if it is on.
     pub repair: Option<Repair>,
     /// The reliable transport, for the flows that adapters are given.
     pub reliable: Reliable,
-    /// If each router is a process of its own: the frames that may wait in the kernel for each port.
+    /// The number of frames that may wait in the kernel for each port. It is set only in a multi-process fabric.
     #[serde(default)]
     pub ring: Option<usize>,
 }
@@ -172,12 +172,12 @@ pub struct Common {
 impl Common {
     /// The largest `fabric_mtu`.
     pub(crate) const LARGEST_MTU: usize = 1 << 14;
-    /// What `ring` may be, as a power of two.
+    /// The allowed range of `ring`, which is a power of two.
     pub const RINGS: std::ops::RangeInclusive<usize> = 256..=65_536;
 
-    /// The frames that the link of `port` sends at once. Only one that is neither paced nor random sends
-    /// several, never so many that they alone fill a buffer, and not where a queue's depth starts
-    /// coding or sets a rate.
+    /// Returns the number of frames that the link of `port` sends at once. Only a link without pacing, loss or jitter
+    /// sends several. It never sends enough to fill a buffer alone, and sends single frames where a queue's depth
+    /// starts coding or sets a rate.
     pub fn burst(&self, port: &PortTable) -> usize {
         let link = &port.link;
         let Buffers { buffer, xoff, .. } = port.buffers;
@@ -190,34 +190,36 @@ impl Common {
         if is_plain && !is_fine { fitting as usize } else { 1 }
     }
 
-    /// What makes one router's hashing of flows independent of the others'.
+    /// Returns the salt that makes the ECMP hash of `router` independent of the other routers' hashes.
     pub fn salt(&self, router: RouterId) -> u64 {
         mix(mix(0, self.seed), router.index() as u64)
     }
 
-    /// The least credit that is worth a frame, for a lane with this `room`. Smaller parts would take more
-    /// of the way back, and an empty lane must have one to grant whenever its sender is blocked.
+    /// Returns the fewest bytes of credit that are worth a credit frame, for a lane with `room` bytes of buffer.
+    /// Smaller grants would take more of the reverse link, and an empty lane must be able to grant this much whenever
+    /// its sender is out of credit.
     #[inline]
     pub fn credit_part(room: u64, max_frame: usize) -> u64 {
         (room / 6).min(room.saturating_sub(max_frame as u64)).max(1)
     }
 
-    /// Whether each router is a process of its own.
+    /// Returns whether each router is a process of its own.
     pub fn is_multi_process(&self) -> bool {
         self.ring.is_some()
     }
 
-    /// Whether the hosts' MTU is enough for IPv6.
+    /// Returns whether the hosts' MTU is enough for IPv6.
     pub fn carries_ipv6(&self) -> bool {
         self.host_mtu >= ipv6::MIN_MTU
     }
 
-    /// The longest frame while no link has failed. Thresholds that count in frames go by this.
+    /// Returns the length of the longest frame while no link has failed. Thresholds that count in frames use this
+    /// length.
     pub fn usual_frame(&self) -> usize {
         self.max_frame().saturating_sub(self.detour_room).max(1)
     }
 
-    /// The longest frame between nodes, without its check sequence.
+    /// Returns the longest frame between nodes, without its check sequence.
     pub fn max_frame(&self) -> usize {
         self.fabric_mtu + ethernet::TAGGED_LEN
     }
@@ -226,78 +228,80 @@ impl Common {
 /// How a router picks among its choices.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Steering {
-    /// By what.
+    /// The rule that selects among the choices of one role.
     pub selection: Selection,
     /// Whether any tables may have tentative choices.
     pub has_escapes: bool,
-    /// A packet with a lower TTL takes no spare choice. It has come so far that it is circling.
+    /// The lowest TTL with which a packet may take a spare choice. A packet with less has come so far that it is
+    /// circling.
     pub least_spare_ttl: u8,
     /// Whether links send the packet that has waited longest in routers, and not the one that came first.
     pub is_oldest_first: bool,
-    /// The silence that ends a flowlet.
+    /// The idle time that ends a flowlet.
     pub flowlet_gap: Time,
 }
 
 /// How the last adapter restores the order of packets that took different paths.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reordering {
-    /// The most bytes of frames that one adapter holds.
+    /// The most bytes of frames that one adapter holds to restore their order.
     pub buffer: Bytes,
-    /// A packet with a lower TTL might not arrive, and gets no sequence number.
+    /// The lowest TTL with which a packet gets a sequence number. A packet with less might not arrive.
     pub least_ttl: u8,
 }
 
-/// What decides among the choices of one role.
+/// The rule by which a router selects among the choices of one role.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Selection {
-    /// The flow's hash, even if that link has failed.
+    /// ECMP by the flow's hash, even if the selected link has failed.
     #[default]
     Fixed,
-    /// The flow's hash, among the links that work.
+    /// ECMP by the flow's hash, among the links that work.
     Hash,
-    /// Chance, for each packet, among the links that work.
+    /// Packet spraying: a random choice for each packet, among the links that work.
     Spray,
-    /// The least load at the start of each flowlet.
+    /// The least loaded choice at the start of each flowlet.
     Flowlet,
-    /// The least load for each packet.
+    /// The least loaded choice for each packet.
     Packet,
 }
 
 impl Selection {
-    /// Whether the packets of one flow may each take another path.
+    /// Returns whether the packets of one flow may each take another path.
     pub fn is_by_packet(self) -> bool {
         matches!(self, Self::Spray | Self::Packet)
     }
 }
 
-/// How a link that has fallen silent is found.
+/// The settings of hellos, by which nodes detect a link that has fallen silent.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Hellos {
-    /// The time between two on a link that carries nothing else.
+    /// The time between two hellos on a link that carries nothing else.
     pub interval: Time,
-    /// Whether only the links that have something to find out send any, each at the interval of
-    /// four of its own round trips. That spares a simulation the hellos of healthy links.
+    /// Whether hellos are sent only on links that have something to find out, each at an interval of four of its own
+    /// RTTs. That spares a simulation the hellos of healthy links.
     pub is_on_demand: bool,
-    /// The intervals without any frame after which a link is suspected.
+    /// The number of hello intervals without any frame after which a link is suspected.
     pub misses: u8,
 }
 
 impl Hellos {
-    /// A link is given up after this many times `misses`. A peer that only stalls is back by then.
+    /// A silent link is declared down after this many times `misses` intervals. A peer that only stalls is back by
+    /// then.
     pub const GIVE_UP: u32 = 5;
 
-    /// The round trips in an interval that follows its link.
+    /// The number of a link's RTTs in a hello interval that is derived from the link.
     pub const ROUND_TRIPS: u64 = 4;
 
-    /// For how long a link is silent before it is given up.
+    /// Returns how long a link is silent before it is declared down.
     pub fn patience(self) -> Time {
         self.interval * u64::from(u32::from(self.misses) * Self::GIVE_UP)
     }
 }
 
 impl Int {
-    /// The bytes that each router adds.
+    /// Returns the bytes of INT that each router adds to a packet.
     #[inline(always)]
     pub fn hop_len(&self) -> usize {
         if self.has_meters { int::METERED_HOP_LEN } else { int::HOP_LEN }
@@ -311,36 +315,36 @@ pub struct Coding {
     pub drain: Drain,
     /// The most packets in a group or segment.
     pub group: usize,
-    /// Whether each has one piece to spare.
+    /// Whether each group or segment has one piece to spare.
     pub protect: bool,
     /// The depth of a lane's queue above which it is drained.
     pub threshold: Bytes,
-    /// A backlog that neither draining nor a decoder's bursts explain. Coding keeps away from it.
+    /// The backlog that neither draining nor a decoder's bursts explain. Coding avoids queues that are this congested.
     pub congested: Bytes,
     /// The most delay that a decoding path may add.
     pub budget: Time,
-    /// What paces acknowledgements, probes and settlements: the budget, unless that is unusually long.
+    /// The interval that paces coding's ACKs, probes and settlements. It is the budget, unless that is unusually long.
     pub retry: Time,
 }
 
-/// How adapters repair lost packets.
+/// How adapters repair lost packets by forward error correction (FEC).
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Repair {
-    /// The most delay that it may add to a dynamic segment.
+    /// The most delay that repair may add to a dynamic segment.
     pub budget: Time,
-    /// The packets of each segment, if that is fixed: up to [`crate::wire::repair::MAX_PACKETS`].
+    /// The number of packets in each segment, if that is fixed: up to [`crate::wire::repair::MAX_PACKETS`].
     pub packets: Option<usize>,
     /// The least time between two reports of one source's loss.
     pub report_every: Time,
-    /// A packet with a lower TTL might not get there, and is not protected.
+    /// The lowest TTL with which a packet is protected. A packet with less might not arrive.
     pub least_ttl: u8,
-    /// Nor is one that is longer, and might not fit a link.
+    /// The length in bytes of the longest packet that is protected. A longer one might not fit a link.
     pub longest_packet: usize,
 }
 
 impl Repair {
-    /// A segment of a fixed size stays open for up to this many base RTTs. That is half the default
-    /// RTO, so a lost packet is repaired before its sender asks.
+    /// A segment of a fixed size stays open for up to this many base RTTs. That is half the default RTO, so a lost
+    /// packet is repaired before its sender times out.
     const ROUND_TRIPS: u64 = 16;
 
     /// Returns the longest that a packet on this `path` waits for the repair of an earlier one.
@@ -349,7 +353,7 @@ impl Repair {
     }
 }
 
-/// How adapters send flows.
+/// The settings of the reliable transport, by which adapters send flows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reliable {
     /// The IP bytes that a flow may have unacknowledged, if that is limited.
@@ -359,7 +363,7 @@ pub struct Reliable {
 }
 
 impl Reliable {
-    /// The base RTTs in the default RTO.
+    /// The number of base RTTs in the default RTO.
     const ROUND_TRIPS: u64 = 32;
 
     /// Returns the RTO of a flow whose path has this base RTT.
@@ -371,41 +375,41 @@ impl Reliable {
 /// The table of one router.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct RouterTable {
-    /// Its ports.
+    /// The router's ports.
     pub ports: Vec<PortTable>,
-    /// Where plain packets go.
+    /// The routes of plain packets, which are not coded.
     pub routes: Routes,
-    /// The thread of a live engine that runs it and its hosts' adapters.
+    /// The thread of a live engine that runs the router and its hosts' adapters.
     pub thread: usize,
 }
 
-/// One port, and the link behind it.
+/// The table of one port, and of the link behind it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct PortTable {
-    /// The node at the other end.
+    /// The node at the other end of the link.
     pub peer: NodeId,
-    /// The port at the other end.
+    /// The peer's port at the other end of the link.
     pub peer_port: PortId,
     /// What the link does to the frames that leave by this port.
     pub link: Link,
-    /// The limits on what waits here. Both ends of a link have the same.
+    /// The port's buffer limits. Both ends of a link have the same limits.
     pub buffers: Buffers,
-    /// F-PFC, if it is on.
+    /// The settings of F-PFC, if it is on.
     pub fine_pfc: Option<FinePfc>,
-    /// ECN marking, if it is on.
+    /// The settings of ECN marking, if it is on.
     pub marking: Option<Marking>,
     /// At an adapter, the paths to all hosts.
     pub paths: PathTable,
     /// The bytes that may still arrive on a lane after it has passed `xoff`.
     pub headroom: Bytes,
-    /// The rate by which the pauses that it obeys are measured, if that is not the link's.
+    /// The rate by which the port converts received pause quanta to time, if that is not the link's rate.
     pub pause_rate: Option<Rate>,
-    /// Its spans and decoding paths.
+    /// The port's spans and decoding paths.
     pub coding: PortCoding,
-    /// What may wait on a lane in the decoder of the incoming link before that counts toward `xoff`:
-    /// all that arrives while decoding paths meet their budget.
+    /// The bytes that may wait on a lane in the decoder of the incoming link before they count toward `xoff`. This
+    /// covers all that arrives while decoding paths meet their budget.
     pub decoder_allowance: Bytes,
-    /// The most that may wait there.
+    /// The most bytes that may wait in the decoder of the incoming link.
     pub decoder_reserve: Bytes,
 }
 
@@ -419,7 +423,7 @@ impl PortTable {
 /// What a link does to frames.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Link {
-    /// The longest packet, not counting what INT and coding add within a fabric.
+    /// The length in bytes of the longest packet, not counting what INT and coding add within a fabric.
     pub mtu: usize,
     /// The rate on the wire, framing included.
     pub rate: Rate,
@@ -427,7 +431,7 @@ pub struct Link {
     pub delay: Time,
     /// The propagation delay of the other direction, if that differs.
     pub return_delay: Option<Time>,
-    /// The most that is added to the delay at random.
+    /// The most delay that is added to a frame at random.
     pub jitter: Time,
     /// The share of frames that are lost.
     pub loss: f64,
@@ -454,23 +458,24 @@ impl Link {
             loss_control: false,
         }
     }
-    /// The rate that a stream of `max_frame` frames reaches: finite even if the link is not paced.
+    /// Returns the rate that a stream of frames of `max_frame` bytes reaches. It is finite even if the link is not
+    /// paced.
     pub fn top_rate(&self, max_frame: usize) -> Rate {
         let unpaced = ethernet::wire_len(max_frame) * 8_000_000_000 / UNPACED_FRAME_GAP.as_nanos();
         if self.rate == Rate::UNLIMITED { Rate::bps(unpaced) } else { self.rate }
     }
 
-    /// The rate by which pauses are measured. A link that is not paced counts as 10 Gbit/s.
+    /// Returns the rate by which pause quanta are measured. A link that is not paced counts as 10 Gbit/s.
     pub fn nominal_rate(&self) -> Rate {
         if self.rate == Rate::UNLIMITED { Rate::bps(10_000_000_000) } else { self.rate }
     }
 
-    /// The length of a pause of so many `quanta`.
+    /// Returns the duration of a PFC pause of `quanta` quanta.
     pub fn pause_time(&self, quanta: u16) -> Time {
         self.nominal_rate().time_for(u64::from(quanta) * pfc::QUANTUM_BYTES)
     }
 
-    /// The time that a frame of `len` bytes occupies the link, rounded down.
+    /// Returns the time that a frame of `len` bytes occupies the link, rounded down.
     pub fn frame_time(&self, len: usize) -> Time {
         self.top_rate(len).time_for(ethernet::wire_len(len))
     }
@@ -496,14 +501,15 @@ impl Link {
         self.frame_time(len) * 2 + self.two_way_delay()
     }
 
-    /// The longest time from the first bit of such a frame being sent to its last bit arriving.
+    /// Returns the longest time from sending the first bit of a frame of `len` bytes until its last bit arrives.
     pub fn longest_crossing(&self, len: usize) -> Time {
         self.frame_time(len) + self.delay + self.jitter
     }
 }
 
 impl RateControl {
-    /// Returns a path for each of the [base RTTs](crate::table::PathTable::round_trips) of the adapter with this `port`.
+    /// Returns a path for each of the [base RTTs](crate::table::PathTable::round_trips) of the adapter with this
+    /// `port`.
     pub fn paths_of(&self, port: &PortTable) -> Vec<Path> {
         let path = |own: Time| {
             let base_rtt = self.base_rtt.unwrap_or(own.min(Self::LONGEST_BASE_RTT));

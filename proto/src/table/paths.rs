@@ -1,4 +1,4 @@
-//! What an adapter knows of the paths to other hosts. The defaults of its timers follow from that.
+//! What an adapter knows of the paths to other hosts. The defaults of its timers follow from these paths.
 
 use std::ops::Range;
 
@@ -8,7 +8,7 @@ use crate::{HostId, Time};
 
 /// The shortest paths between two hosts, while no link has failed.
 ///
-/// No time is less than that of the longest path over the topology's usual links. So the hosts of a
+/// No time in a profile is less than that of the longest path over the topology's usual links. So the hosts of a
 /// uniform fabric all have the same settings, and an unusual link changes only the pairs that use it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PathProfile {
@@ -27,7 +27,7 @@ pub struct PathProfile {
 pub struct PathRange {
     /// The numbers of the hosts.
     pub hosts: Range<usize>,
-    /// The paths to each of them.
+    /// The profile of the paths to each host in the range.
     pub profile: PathProfile,
 }
 

@@ -69,7 +69,8 @@ impl Tables {
         .ok_or_else(|| "the tables' common settings contradict each other".into())
     }
 
-    /// Does the same for an `update` of these tables.
+    /// Checks that `update` fits these tables: every router, port and lane that its routes and coding tables name
+    /// exists.
     pub fn verify_update(&self, update: &Update) -> Result<(), String> {
         let routers = || (0..).map(RouterId::new);
         let routes_fit = update.routes.as_ref().is_none_or(|all| {
@@ -82,12 +83,12 @@ impl Tables {
         (routes_fit && coding_fits).then_some(()).ok_or("the update is for another fabric".into())
     }
 
-    /// Whether `router` could go by these `routes`.
+    /// Returns whether `routes` fit the fabric and the ports of `router`, so that they can be installed there.
     pub fn takes_routes(&self, router: RouterId, routes: &Routes) -> bool {
         self.routers.get(router.index()).is_some_and(|table| self.fits(routes, &table.ports))
     }
 
-    /// Whether it could code by these tables for its `ports`.
+    /// Returns whether the coding tables in `ports` fit `router`, so that they can be installed there.
     pub fn takes_coding(&self, router: RouterId, ports: &[PortCoding]) -> bool {
         let shape = |port: &PortCoding| (port.spans.len(), port.ends.len());
         self.routers.get(router.index()).is_some_and(|old| {

@@ -2,20 +2,20 @@ use std::fmt;
 use std::ops::{Add, AddAssign, Div, Mul};
 use std::str::FromStr;
 
-/// A size. Arithmetic saturates at the largest size that can be written down.
+/// A size in bytes. Arithmetic saturates at the largest size that can be written down.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Bytes(u64);
 
 impl Bytes {
     const LARGEST: u64 = 1_000_000_000_000_000;
 
-    /// This many bytes.
+    /// Returns a size of `bytes` bytes, capped at the largest size.
     #[inline]
     pub const fn new(bytes: u64) -> Self {
         Self(if bytes < Self::LARGEST { bytes } else { Self::LARGEST })
     }
 
-    /// The number of bytes.
+    /// Returns the number of bytes.
     #[inline]
     pub const fn get(self) -> u64 {
         self.0

@@ -49,7 +49,8 @@ fn check_ungrouped(text: &str, unit: &str) -> Result<(), String> {
     Ok(())
 }
 
-/// Rounds `amount` of the base unit, refusing what would round to nothing or exceeds `most`.
+/// Rounds `amount` to a whole number of the base unit. Refuses an amount that exceeds `most`, or is above zero but
+/// would round to zero.
 fn whole(text: &str, amount: f64, base: &str, most: (u64, &str)) -> Result<u64, String> {
     if amount > most.0 as f64 {
         Err(format!("`{text}` is above the limit of {}", most.1))
@@ -60,7 +61,7 @@ fn whole(text: &str, amount: f64, base: &str, most: (u64, &str)) -> Result<u64, 
     }
 }
 
-/// Writes `amount` exactly, in the largest of `units` that it reaches. Their sizes are powers of ten.
+/// Writes `amount` exactly, in the largest of `units` that it reaches. The units' sizes are powers of ten.
 fn write_exact(f: &mut fmt::Formatter<'_>, amount: u64, units: &[(&str, u64)]) -> fmt::Result {
     let &(unit, size) = units.iter().find(|unit| amount >= unit.1).unwrap_or(&units[0]);
     let decimals = format!("{:01$}", amount % size, size.ilog10() as usize);
@@ -70,7 +71,7 @@ fn write_exact(f: &mut fmt::Formatter<'_>, amount: u64, units: &[(&str, u64)]) -
     }
 }
 
-/// Reads a quantity from a string or a bare number. The string says what is expected.
+/// Reads a quantity from a string or a bare number. The first field says what is expected, for error messages.
 struct QuantityVisitor<T>(&'static str, PhantomData<T>);
 
 impl<T: FromStr<Err = String>> de::Visitor<'_> for QuantityVisitor<T> {

@@ -12,38 +12,38 @@ const UNITS: [(&str, u64); 5] = [
 ];
 const BIT_NANOS_PER_BYTE: u128 = 8 * 1_000_000_000;
 
-/// Bits per second, never zero.
+/// A rate in bits per second, which is never zero.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Rate(u64);
 
 impl Rate {
-    /// No pacing.
+    /// The rate of a link or sender that is not paced.
     pub const UNLIMITED: Self = Self(u64::MAX);
 
-    /// This many bits per second, and at least one.
+    /// Returns a rate of `bps` bits per second. Zero becomes one.
     #[inline]
     pub const fn bps(bps: u64) -> Self {
         Self(if bps == 0 { 1 } else { bps })
     }
 
-    /// In bits per second.
+    /// Returns the rate in bits per second.
     #[inline]
     pub const fn as_bps(self) -> u64 {
         self.0
     }
 
-    /// The time that `bytes` take, rounded down.
+    /// Returns the time that `bytes` bytes take at this rate, rounded down.
     #[inline]
     pub fn time_for(self, bytes: u64) -> Time {
         let scaled = u128::from(bytes) * BIT_NANOS_PER_BYTE;
-        // A division of 128 bits is a call, and only gigabytes need it.
+        // A 128-bit division is a function call, and only gigabytes need it.
         Time::nanos(u64::try_from(scaled).map_or_else(
             |_| (scaled / u128::from(self.0)).try_into().unwrap_or(u64::MAX),
             |scaled| scaled / self.0,
         ))
     }
 
-    /// The bytes that pass in `time`, rounded up.
+    /// Returns the bytes that pass in `time` at this rate, rounded up.
     pub fn bytes_in(self, time: Time) -> Bytes {
         let bytes = (u128::from(self.0) * u128::from(time.as_nanos())).div_ceil(BIT_NANOS_PER_BYTE);
         Bytes::new(bytes.try_into().unwrap_or(u64::MAX))

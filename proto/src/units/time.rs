@@ -5,41 +5,41 @@ use std::time::Duration;
 
 const UNITS: [(&str, u64); 4] = [("s", 1_000_000_000), ("ms", 1_000_000), ("us", 1000), ("ns", 1)];
 
-/// Nanoseconds: a span, or an instant counted from the start of an engine. Arithmetic saturates.
+/// A time in nanoseconds: a duration, or an instant counted from the start of an engine. Arithmetic saturates.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Time(u64);
 
 impl Time {
-    /// No time, or the start.
+    /// A duration of zero, or the instant at which an engine starts.
     pub const ZERO: Self = Self(0);
-    /// The deadline of something that is not waiting.
+    /// An instant that never comes, as the deadline of a timer that is not set.
     pub const NEVER: Self = Self(u64::MAX);
     /// The longest time that can be written down.
     pub const LONGEST: Self = Self::millis(1_000_000_000);
 
-    /// This many nanoseconds.
+    /// Returns a time of `nanos` nanoseconds.
     #[inline]
     pub const fn nanos(nanos: u64) -> Self {
         Self(nanos)
     }
 
-    /// This many microseconds.
+    /// Returns a time of `micros` microseconds.
     pub const fn micros(micros: u64) -> Self {
         Self(micros * 1000)
     }
 
-    /// This many milliseconds.
+    /// Returns a time of `millis` milliseconds.
     pub const fn millis(millis: u64) -> Self {
         Self(millis * 1_000_000)
     }
 
-    /// In nanoseconds.
+    /// Returns the time in nanoseconds.
     #[inline]
     pub const fn as_nanos(self) -> u64 {
         self.0
     }
 
-    /// In seconds.
+    /// Returns the time in seconds.
     pub fn as_secs(self) -> f64 {
         self.0 as f64 / 1e9
     }

@@ -1,13 +1,13 @@
 //! The Internet checksum (RFC 1071).
 
-/// The bytes of a vector.
+/// The bytes in one SIMD vector.
 const BLOCK: usize = 32;
 
-/// The ones' complement sum of `parts`, of which only the last may have an odd length, and none is
-/// longer than an IP packet. Bytes that include their own right checksum sum to 0xffff.
+/// Returns the ones' complement sum of `parts`. Only the last part may have an odd length, and none may be longer than
+/// an IP packet. Bytes that include their own correct checksum sum to 0xffff.
 #[inline(always)]
 pub(super) fn sum<const N: usize>(parts: [&[u8]; N]) -> u16 {
-    // The sum of swapped words is the swapped sum, so they are read as this machine has them.
+    // The sum of swapped words is the swapped sum, so the words are read in native byte order.
     let mut total = 0;
     for part in parts {
         total += if part.len() <= 2 * BLOCK { short_sum(part) } else { long_sum(part) };
@@ -37,14 +37,14 @@ fn long_sum(bytes: &[u8]) -> u64 {
             vector_sum(bytes)
         }
         #[expect(unsafe_code, reason = "the build does not assume AVX2")]
-        // SAFETY: this processor has it.
+        // SAFETY: this processor has AVX2, as checked above.
         return unsafe { wide_sum(bytes) };
     }
     vector_sum(bytes)
 }
 
-/// Written so that it compiles to three vector instructions for each load. The wrapped sum of the
-/// words, less what their upper halves gave, is the sum of their lower halves.
+/// Returns the unfolded sum of `bytes`, in code that compiles to three vector instructions for each load. The wrapped
+/// sum of the words, less what their upper halves contributed, is the sum of their lower halves.
 #[inline(always)]
 fn vector_sum(bytes: &[u8]) -> u64 {
     let (blocks, tail) = bytes.as_chunks::<BLOCK>();
@@ -56,7 +56,7 @@ fn vector_sum(bytes: &[u8]) -> u64 {
     u64::from(whole.wrapping_sub(upper << 16)) + u64::from(upper) + short_sum(tail)
 }
 
-/// Adds the carries back in.
+/// Folds `sum` to 16 bits by adding the carries back in.
 #[inline]
 pub(super) fn fold(sum: u64) -> u16 {
     // The upper half of a number plus its rotation is the sum of its halves, carry included.

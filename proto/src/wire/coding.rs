@@ -1,7 +1,7 @@
 //! The messages with which routers drain a queue, under our own EtherType.
 //!
-//! Each starts with a version, a kind and its *course*: the turn that it takes at each router on its
-//! way. So those routers need no table for it. `docs/coding.md` says how the messages work together.
+//! Each message starts with a version, a kind and its *source route*: the turn that it takes at each router on its way.
+//! So those routers need no table for it. `docs/coding.md` says how the messages work together.
 
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -15,14 +15,14 @@ use crate::{Lane, LaneSet, PortId, RouterId};
 
 /// The most packets in a segment.
 pub const MAX_SEGMENT: usize = 32;
-/// The most packets in any other group.
+/// The most packets in a group that is not a segment.
 pub const MAX_GROUP: usize = 8;
-/// A turn can name the ports below this one.
+/// The number of ports that a turn can name.
 pub const PORT_LIMIT: usize = 1 << 13;
-/// The most that messages add to the packet they carry, beyond the INT of the routers that it rides past.
+/// The most bytes that a message adds to the packet it carries, beyond the INT of the routers that it passes.
 pub const MAX_OVERHEAD: usize =
     body_start(MAX_TURNS) + size_of::<RawRoute>() + size_of::<RawPiece>();
-/// What a follower adds.
+/// The bytes that a follower's header adds to a frame.
 pub const FOLLOWER_LEN: usize = body_start(0) + size_of::<RawFollower>();
 
 const DRAINS: [Drain; 3] = [Drain::Detour, Drain::Xor, Drain::Segment];
@@ -87,17 +87,17 @@ struct RawAck {
     orphans: u8,
 }
 
-/// How a message leaves one router on its way.
+/// One step of a source route: how a message leaves one router on its way.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Turn {
-    /// The port, below [`PORT_LIMIT`].
+    /// The egress port, below [`PORT_LIMIT`].
     pub port: PortId,
-    /// The lane, if the message is on one of a class's.
+    /// The egress lane, if the message travels on a lane of a class.
     pub lane: Lane,
 }
 
 impl Turn {
-    /// By `port`, on `lane`.
+    /// Returns the turn that leaves by `port` on `lane`.
     #[inline]
     pub fn new(port: PortId, lane: Lane) -> Self {
         Self { port, lane }
@@ -107,32 +107,32 @@ impl Turn {
 /// The place of one frame in its group.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Piece {
-    /// Where the group was made, and where it is decoded.
+    /// The span, which says where the group was encoded and where it is decoded.
     pub span: SpanId,
     /// The lane whose queue was drained.
     pub lane: Lane,
-    /// The group's number on that span and lane. It wraps.
+    /// The group's number on its span and lane. It wraps.
     pub group: u32,
-    /// How its pieces are made of its packets.
+    /// How the group's pieces are made of its packets.
     pub drain: Drain,
-    /// Whether it has a piece to spare.
+    /// Whether the group has a piece to spare.
     pub protected: bool,
-    /// Whether a coded frame has room for the INT of each router that it rides past.
+    /// Whether a coded frame has room for the INT of each router that it passes.
     pub stamped: bool,
-    /// Whether one of those has marked it as congested.
+    /// Whether a router that the coded frame passed has marked it as congested.
     pub marked: bool,
-    /// The packets in the group, at least 2.
+    /// The number of packets in the group, at least 2.
     pub count: u8,
-    /// The packet's position in the queue's order, or a segment's row. The spare piece has `count`.
+    /// The packet's position in the queue's order, or a segment's row. The spare piece has the index `count`.
     pub index: u8,
-    /// The length of what follows the header.
+    /// The length in bytes of what follows the header.
     pub len: usize,
 }
 
-/// What a frame on a decoding path learns and tells of it.
+/// The header of a frame on a decoding path, which names the path and collects its spare capacity.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Route {
-    /// The path's number among its span's, below [`MAX_PATHS`].
+    /// The path's number among the decoding paths of its span, below [`MAX_PATHS`].
     pub path: u8,
     /// The frame's number on its path. It wraps.
     pub sequence: u32,
@@ -140,7 +140,7 @@ pub struct Route {
     pub spare_kbps: u32,
 }
 
-/// What a decoder has seen of one span. Each says all that is known, so a lost one does no harm.
+/// A decoder's ACK for one span. Each ACK carries the decoder's whole state, so a lost one does no harm.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ack {
     /// For each path, the `sequence` and `spare_kbps` of the newest frame on it.
@@ -149,47 +149,48 @@ pub struct Ack {
     pub released: [u32; Lane::COUNT],
     /// The lanes whose packets pile up in the decoder's router. Draining would only add to that.
     pub backed_up: LaneSet,
-    /// The groups that were given up because a far span lost their coded frame. It wraps.
+    /// The number of groups that were dropped because a far span lost their coded frame. It wraps.
     pub orphans: u8,
 }
 
-/// One message.
+/// One coding message between routers.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Message {
     /// The piece of a group that takes the span.
     Coded(Piece),
-    /// Any other piece, on a decoding path.
+    /// A piece of a group that takes a decoding path instead of the span.
     Recovery(Route, Piece),
-    /// Another frame on a congested link, which must not overtake that link's earlier groups.
+    /// An ordinary frame on a congested link, which must not overtake that link's earlier groups.
     Follower {
-        /// The number of the first group that it precedes.
+        /// The number of the first group that the follower precedes.
         next_group: u32,
         /// The length of the frame's payload: a packet, or a coded frame of a far span.
         len: usize,
     },
-    /// A test of a decoding path.
+    /// A probe that tests a decoding path.
     Probe(Route, SpanId),
-    /// From the decoder, back along the span.
+    /// An ACK from the decoder, which travels back along the span.
     Ack(SpanId, Ack),
-    /// To the decoder: for each lane, no more will come by the paths of the groups before this number.
+    /// Tells the decoder, for each lane, that the decoding paths will bring no more pieces of groups before this
+    /// number.
     Settle(SpanId, [u32; Lane::COUNT]),
-    /// Behind the coded frames of a far span and lane: none before this number is still to come.
+    /// Follows the coded frames of a far span and lane, and says that no group before this number is still to come.
     Marker(SpanId, Lane, u32),
 }
 
-/// A message that has been read, and how far it has come.
+/// A parsed message, with its progress along its source route.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Envelope {
-    /// The message.
+    /// The message, without its source route.
     pub message: Message,
-    /// The turns in its whole course.
+    /// The number of turns in the message's whole source route.
     pub turns: usize,
-    /// The first that it has not taken. Without one, it has arrived.
+    /// The first turn that the message has not taken, or `None` if it has arrived.
     pub next: Option<Turn>,
 }
 
 impl Envelope {
-    /// Reads a frame's payload. The packet that the message carries is then known to be there.
+    /// Parses a frame's payload. If this succeeds, the packet that the message carries is known to be there.
     #[inline]
     pub fn parse(payload: &[u8]) -> Option<Self> {
         let (&[VERSION, kind, source_route], rest) = payload.split_first_chunk()? else {
@@ -205,31 +206,31 @@ impl Envelope {
         (envelope.whole_len() <= payload.len()).then_some(envelope)
     }
 
-    /// The length of all before the packet.
+    /// Returns the length in bytes of all that precedes the packet.
     #[inline]
     pub fn header_len(&self) -> usize {
         self.message.header_len(self.turns)
     }
 
-    /// The length with the packet, and without any padding.
+    /// Returns the length in bytes of the message with its packet, and without any padding.
     #[inline]
     pub fn whole_len(&self) -> usize {
         self.header_len() + self.message.packet_len().unwrap_or(0)
     }
 
-    /// Notes in the `payload` of a message that it takes its next turn.
+    /// Advances the source route in the `payload` of a message by one turn.
     #[inline]
     pub fn take_turn(payload: &mut [u8]) {
         payload[PREFIX_LEN] += 1;
     }
 
-    /// Where the INT of the routers that a coded frame rides past lies in its payload.
+    /// Returns the range of a coded frame's payload that holds the INT of the routers that the frame passes.
     #[inline]
     fn stamps(&self) -> std::ops::Range<usize> {
         self.header_len() - self.message.stamps_len(self.turns)..self.header_len()
     }
 
-    /// Writes the `hop` of the router whose turn this `payload` took last, if it has room for it.
+    /// Writes the INT `hop` of the router whose turn this `payload` took last, if the frame has room for INT.
     #[inline]
     pub fn stamp(&self, payload: &mut [u8], hop: &Hop) {
         let taken = usize::from(payload[PREFIX_LEN] & 15);
@@ -246,7 +247,7 @@ impl Envelope {
         }
     }
 
-    /// All that [`Self::stamp`] has written, oldest first.
+    /// Returns the INT hops that [`Self::stamp`] has written, oldest first.
     pub fn hops<'a>(&self, payload: &'a [u8]) -> impl Iterator<Item = Hop> + use<'a> {
         payload[self.stamps()].as_chunks().0.iter().map(Hop::from_bytes)
     }
@@ -293,7 +294,7 @@ impl Message {
         })
     }
 
-    /// The length of the message with a course of so many `turns`, and without its packet.
+    /// Returns the length in bytes of the message with a source route of `turns` turns, and without its packet.
     #[inline]
     pub fn header_len(&self, turns: usize) -> usize {
         let body = match self {
@@ -313,7 +314,7 @@ impl Message {
         if matches!(self, Self::Coded(Piece { stamped: true, .. })) { turns * HOP_LEN } else { 0 }
     }
 
-    /// The length of what follows the header, if anything does.
+    /// Returns the length in bytes of what follows the header, or `None` if the message carries nothing.
     #[inline]
     pub fn packet_len(&self) -> Option<usize> {
         match *self {
@@ -323,7 +324,7 @@ impl Message {
         }
     }
 
-    /// Writes the header at the start of `payload`, with a `source_route` of up to [`MAX_TURNS`].
+    /// Writes the header at the start of `payload`, with a `source_route` of up to [`MAX_TURNS`] turns.
     #[inline]
     pub fn emit(&self, source_route: &[Turn], payload: &mut [u8]) {
         let (start, body) = payload.split_at_mut(body_start(source_route.len()));
@@ -371,13 +372,13 @@ impl Message {
     }
 }
 
-/// Whether a frame's `payload` is a message, where it could also be an IP packet.
+/// Returns whether a frame's `payload` is a coding message rather than an IP packet.
 #[inline]
 pub fn is_message(payload: &[u8]) -> bool {
     payload.first() == Some(&VERSION)
 }
 
-/// Whether the message in `payload` is of a kind that carries a packet.
+/// Returns whether the message in `payload` is of a kind that carries a packet.
 #[inline]
 pub fn has_packet(payload: &[u8]) -> bool {
     matches!(payload, [VERSION, CODED | RECOVERY | FOLLOWER, ..])
@@ -445,8 +446,7 @@ impl Route {
             .then_some((Self { path: raw.path, sequence, spare_kbps }, rest))
     }
 
-    /// Tells a recovery packet or probe of a link with only so much to spare. Other payloads stay as
-    /// they are.
+    /// Lowers `spare_kbps` in a recovery packet or probe to `kbps`, if it is higher. Other payloads stay as they are.
     #[inline]
     pub fn limit_spare(payload: &mut [u8], kbps: u32) {
         if let [VERSION, RECOVERY | PROBE, source_route, ..] = *payload

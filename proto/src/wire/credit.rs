@@ -8,25 +8,25 @@ use super::own::{self, PREFIX_LEN};
 use crate::{Lane, LaneSet};
 
 const ASKS: u8 = 1;
-/// The prefix, the flags and the lanes. Each of those lanes then has its two counts.
+/// The bytes of the prefix, the flags and the set of lanes. Two counts then follow for each lane in the set.
 const HEADER_LEN: usize = PREFIX_LEN + 2;
 type RawCounts = [U32; 2];
 
-/// What one end of a link says of both directions.
+/// A credit frame, in which one end of a link reports on both directions.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Credits {
-    /// Whether the sender wants such a frame back at once.
+    /// Whether the sender wants a credit frame back at once.
     pub asks: bool,
-    /// The lanes that it speaks of.
+    /// The lanes for which the frame has counts.
     pub lanes: LaneSet,
-    /// For each, the bytes that the receiver may have sent in all.
+    /// For each lane, the total bytes that this frame's receiver may have sent.
     pub limit: [u32; Lane::COUNT],
-    /// For each, the bytes that the sender has sent before this frame.
+    /// For each lane, the total bytes that this frame's sender has sent before it.
     pub sent: [u32; Lane::COUNT],
 }
 
 impl Credits {
-    /// Reads a frame's payload.
+    /// Parses a frame's payload. Returns `None` unless it is a complete credit message.
     pub fn parse(payload: &[u8]) -> Option<Self> {
         let (&[flags, lanes], mut rest) = own::body(own::CREDIT, payload)?.split_first_chunk()?;
         let (asks, lanes) = (flags & ASKS != 0, LaneSet::from_bits(lanes));
@@ -38,12 +38,12 @@ impl Credits {
         Some(credits)
     }
 
-    /// The length of the payload.
+    /// Returns the length in bytes of the credit frame's payload.
     pub fn payload_len(&self) -> usize {
         HEADER_LEN + self.lanes.iter().count() * size_of::<RawCounts>()
     }
 
-    /// Writes the payload.
+    /// Writes the credit frame's payload, which takes [`Self::payload_len`] bytes.
     pub fn emit(&self, payload: &mut [u8]) {
         own::emit_prefix(own::CREDIT, payload);
         let (header, rest) = payload.split_at_mut(HEADER_LEN);

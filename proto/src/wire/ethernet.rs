@@ -7,20 +7,20 @@ use crate::Lane;
 /// A MAC address.
 pub type Mac = [u8; 6];
 
-/// The address of all stations.
+/// The broadcast MAC address.
 pub(crate) const BROADCAST: Mac = [0xff; 6];
 
-/// The length of the two addresses.
+/// The length in bytes of the destination and source addresses.
 pub const ADDRESSES_LEN: usize = 12;
-/// The length of a header without a tag.
+/// The length in bytes of an Ethernet header without a tag.
 pub const UNTAGGED_LEN: usize = 14;
-/// The length of a header with a tag.
+/// The length in bytes of an Ethernet header with an 802.1Q tag.
 pub const TAGGED_LEN: usize = 18;
-/// The length of a tag.
+/// The length in bytes of an 802.1Q tag.
 pub const TAG_LEN: usize = TAGGED_LEN - UNTAGGED_LEN;
-/// The shortest frame, without its check sequence.
+/// The length in bytes of the shortest frame, without its check sequence.
 pub const MIN_FRAME: usize = 60;
-/// Check sequence, preamble, start delimiter and the gap between frames.
+/// The bytes of the check sequence, preamble, start delimiter and gap between frames.
 const FRAMING: usize = 4 + 7 + 1 + 12;
 
 /// The EtherType of IPv4.
@@ -36,34 +36,34 @@ pub(crate) const MAC_CONTROL: u16 = 0x8808;
 /// The EtherType of our own frames: the first of IEEE 802's local experimental ones.
 pub const XORFABRIC: u16 = 0x88B5;
 
-/// The byte times for which a frame of `len` bytes occupies a link.
+/// Returns the byte times for which a frame of `len` bytes occupies a link.
 #[inline]
 pub fn wire_len(len: usize) -> u64 {
     (len.max(MIN_FRAME) + FRAMING) as u64
 }
 
-/// Whether `mac` is a multicast address, or the broadcast address.
+/// Returns whether `mac` is a multicast address, or the broadcast address.
 #[inline]
 pub fn is_group(mac: Mac) -> bool {
     mac[0] & 1 != 0
 }
 
-/// The VLAN of a frame whose [`Header`] has a lane. It is 0 if the tag only gives a priority.
+/// Returns the VLAN id of a frame whose [`Header`] has a lane. The id is 0 if the tag only gives a priority.
 pub fn vlan(frame: &[u8]) -> u16 {
     u16::from_be_bytes([frame[UNTAGGED_LEN], frame[UNTAGGED_LEN + 1]]) & 0xfff
 }
 
-/// What follows the addresses.
+/// The part of an Ethernet header that follows the addresses.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header {
     /// The tag's priority, if there is a tag.
     pub lane: Option<Lane>,
-    /// The type of the payload.
+    /// The EtherType of the payload.
     pub ether_type: u16,
 }
 
 impl Header {
-    /// Reads the header of `frame`, which is then known to be at least as long as it.
+    /// Parses the header of `frame`. If this succeeds, the frame is known to hold the whole header.
     #[inline]
     pub fn parse(frame: &[u8]) -> Option<Self> {
         match *frame.get(ADDRESSES_LEN..)? {
@@ -78,20 +78,20 @@ impl Header {
     }
 }
 
-/// Writes the addresses.
+/// Writes the destination and source addresses at the start of `frame`.
 #[inline]
 pub fn emit_addresses(frame: &mut [u8], destination: Mac, source: Mac) {
     frame[..6].copy_from_slice(&destination);
     frame[6..ADDRESSES_LEN].copy_from_slice(&source);
 }
 
-/// Writes the rest of a header without a tag.
+/// Writes the EtherType after the addresses of a frame without a tag.
 #[inline]
 pub fn emit_untagged(frame: &mut [u8], ether_type: u16) {
     frame[ADDRESSES_LEN..UNTAGGED_LEN].copy_from_slice(&ether_type.to_be_bytes());
 }
 
-/// Writes the rest of a header with a priority tag.
+/// Writes a priority tag and the EtherType after the addresses of `frame`.
 #[inline]
 pub fn emit_tagged(frame: &mut [u8], lane: Lane, ether_type: u16) {
     let [a, b] = ether_type.to_be_bytes();
@@ -99,7 +99,7 @@ pub fn emit_tagged(frame: &mut [u8], lane: Lane, ether_type: u16) {
     frame[ADDRESSES_LEN..TAGGED_LEN].copy_from_slice(&[0x81, 0x00, tag, 0, a, b]);
 }
 
-/// The address of every pause frame.
+/// The destination address of every IEEE pause frame.
 pub const PAUSE_DESTINATION: Mac = [0x01, 0x80, 0xc2, 0x00, 0x00, 0x01];
 
 #[cfg(test)]

@@ -4,7 +4,8 @@
 //! IP | UDP | the common header | the transport's header | payload, or an ACK's congestion feedback
 //! ```
 //!
-//! The common header is the adapter's. It names the flow apart from the UDP source port, which is the ECMP entropy.
+//! The common header belongs to the adapter. It names the flow separately from the UDP source port, which is the ECMP
+//! entropy.
 
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -30,7 +31,7 @@ pub const MOST_TRANSPORTS: usize = 16;
 /// The timestamp has 48 bits of nanoseconds, which wrap after 78 hours.
 const TIMESTAMP_MASK: u64 = (1 << 48) - 1;
 
-/// What a packet of a flow is.
+/// The kind of a flow's packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Kind {
     /// Payload from the sender.
@@ -41,9 +42,9 @@ pub enum Kind {
     Trimmed,
     /// A message of the transport from the sender, such as a probe.
     ToReceiver,
-    /// A message of the transport from the receiver that answers no data packet, such as a grant.
+    /// A message of the transport from the receiver that acknowledges no data packet, such as a grant.
     ToSender,
-    /// The receiver's answer to a data packet. It echoes that packet's timestamp.
+    /// The receiver's ACK for a data packet. It echoes that packet's timestamp.
     Ack,
     /// An ACK that also echoes an ECN mark. Under DCQCN it is the CNP.
     MarkedAck,
@@ -89,7 +90,7 @@ struct Raw {
 /// The headers that follow UDP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Header<'a> {
-    /// What the packet is.
+    /// The kind of the packet.
     pub kind: Kind,
     /// The number of the flow's transport in the fabric's tables.
     pub transport: u8,
@@ -113,7 +114,8 @@ impl<'a> Header<'a> {
         Self::parse_udp_payload(packet.payload().get(UDP_LEN..)?)
     }
 
-    /// Like [`Self::parse`], for the bytes that follow the UDP header.
+    /// Returns a flow's headers and the bytes after them, like [`Self::parse`], from the bytes that follow the UDP
+    /// header.
     #[inline]
     pub fn parse_udp_payload(bytes: &'a [u8]) -> Option<(Self, &'a [u8])> {
         let (raw, rest) =
@@ -164,7 +166,8 @@ impl<'a> Header<'a> {
         rest
     }
 
-    /// Returns the word of payload for each index. It follows from the header, so a receiver can check every byte.
+    /// Returns a function from an index to that word of the payload. The words follow from the header, so a receiver
+    /// can check every byte.
     #[inline]
     fn filler(&self) -> impl Fn(usize) -> [u8; 8] + use<> {
         let packet = u64::from(self.flow.0) << 32 | u64::from(self.serial);

@@ -5,7 +5,7 @@ use std::ops::Range;
 use super::ipv4::{self, FRAGMENT, MORE_FRAGMENTS, OFFSET, Packet};
 use super::options;
 
-/// Offsets count in this many bytes.
+/// The unit of fragment offsets, in bytes.
 const UNIT: usize = 8;
 
 /// A part of a packet's payload, under a copy of its header.
@@ -18,8 +18,8 @@ pub struct Fragment {
 }
 
 impl Fragment {
-    /// The fewest fragments of `packet` that each fit `mtu`, in order. `None` if its offset puts its
-    /// end beyond the longest packet, or the MTU is below IPv4's smallest.
+    /// Returns the fewest fragments of `packet` that each fit `mtu`, in order. Returns `None` if the packet's offset
+    /// puts its end beyond the longest IP packet, or the MTU leaves no room for 8 bytes of payload.
     pub fn cut(packet: &Packet, mtu: usize) -> Option<impl Iterator<Item = Self> + use<>> {
         let (len, place) = (packet.payload().len(), packet.fragment_word());
         let header_len = packet.total_len() - len;
@@ -34,7 +34,7 @@ impl Fragment {
         }))
     }
 
-    /// The length of header and payload.
+    /// Returns the length in bytes of the fragment's header and payload.
     pub fn total_len(&self) -> usize {
         self.header_len + self.payload.len()
     }

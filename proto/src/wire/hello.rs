@@ -1,5 +1,5 @@
-//! The hello, with which the ends of a silent link find out whether it still works, and routers that were
-//! started apart find out whom they are wired to.
+//! The hello, with which the ends of a silent link find out whether it still works, and routers in separate processes
+//! find out which router they are wired to.
 
 use zerocopy::network_endian::{U16, U64};
 use zerocopy::{FromBytes, Immutable, IntoBytes};
@@ -12,31 +12,31 @@ const DEAF: u8 = 2;
 const HAS_CARD: u8 = 4;
 const ACCEPTS: u8 = 8;
 
-/// One hello. After the prefix it has a byte of flags, one of lanes, and then perhaps a card.
+/// One hello. After the prefix it has a byte of flags, a byte of lanes, and then perhaps a [`RouterIdentity`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Hello {
-    /// Whether the sender wants one back at once.
+    /// Whether the sender wants a hello back at once.
     pub asks: bool,
     /// Whether the sender has stopped hearing the receiver.
     pub is_deaf: bool,
-    /// The lanes that the sender has paused. Any other resumes, in case that has been lost.
+    /// The lanes that the sender has paused. Every other lane resumes, in case its resume frame was lost.
     pub paused: LaneSet,
-    /// Who the sender is, if it is a process of its own.
+    /// The sender's identity, if the sender is a process of its own.
     pub identity: Option<RouterIdentity>,
 }
 
-/// What a router says of itself to a neighbour.
+/// The identity that a router announces to a neighbour in its hellos.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct RouterIdentity {
-    /// Its name.
+    /// The id of the sending router.
     pub router: RouterId,
     /// A hash of the fabric's tables.
     pub fabric: u64,
-    /// A number that it draws each time it starts. It is never 0.
+    /// The sender's incarnation: a number that it draws each time it starts. It is never 0.
     pub incarnation: u64,
-    /// The life of the receiver that it has last heard from, or 0.
+    /// The receiver's incarnation that the sender has last heard from, or 0.
     pub knows: u64,
-    /// Whether it has found nothing wrong with that one, and all trials have come.
+    /// Whether the sender has found nothing wrong with the incarnation in `knows`, and all trial frames have arrived.
     pub accepts: bool,
 }
 
@@ -50,7 +50,7 @@ struct RawIdentity {
 }
 
 impl Hello {
-    /// Reads a frame's payload.
+    /// Parses a frame's payload. Returns `None` unless it is a complete hello.
     pub fn parse(payload: &[u8]) -> Option<Self> {
         let (&[flags, paused], rest) = own::body(own::HELLO, payload)?.split_first_chunk()?;
         let identity = |(raw, _): (RawIdentity, _)| RouterIdentity {
@@ -70,7 +70,7 @@ impl Hello {
         })
     }
 
-    /// Writes the payload of a frame, of which the shortest has room.
+    /// Writes the hello into a frame's payload. The shortest Ethernet frame has room for it.
     pub fn emit(&self, payload: &mut [u8]) {
         own::emit_prefix(own::HELLO, payload);
         payload[PREFIX_LEN] = (ASKS * u8::from(self.asks)) | (DEAF * u8::from(self.is_deaf));
@@ -86,12 +86,13 @@ impl Hello {
     }
 }
 
-/// Makes a payload of zeros a trial: a message that only shows that a frame of its length gets through, with its tag.
+/// Turns a payload of zeros into a trial: a message that only shows that a frame of its length gets through, with its
+/// tag.
 pub fn emit_trial(payload: &mut [u8]) {
     own::emit_prefix(own::TRIAL, payload);
 }
 
-/// Whether a frame's payload is one.
+/// Returns whether a frame's payload is a trial, as [`emit_trial`] writes it.
 pub fn is_trial(payload: &[u8]) -> bool {
     own::body(own::TRIAL, payload).is_some()
 }

@@ -1,4 +1,4 @@
-//! What a router says by ICMP (RFC 792, RFC 1812 section 4.3) and ICMPv6 (RFC 4443).
+//! The messages that a router sends by ICMP (RFC 792, RFC 1812 section 4.3) and ICMPv6 (RFC 4443).
 
 use std::net::IpAddr;
 
@@ -7,32 +7,32 @@ use super::{checksum, ipv4, ipv6};
 
 const ICMP: u8 = 1;
 pub(super) const ICMPV6: u8 = 58;
-/// Type, code, checksum, and four bytes that depend on the type.
+/// The bytes of an ICMP header: type, code, checksum, and four bytes that depend on the type.
 const HEADER_LEN: usize = 8;
-/// The longest error over IPv4 (RFC 1812 section 4.3.2.3).
+/// The length in bytes of the longest ICMP error over IPv4 (RFC 1812 section 4.3.2.3).
 const LONGEST_V4_ERROR: usize = 576;
 
 /// Why a packet was not delivered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Problem {
-    /// Its TTL ran out.
+    /// The packet's TTL ran out.
     TimeExceeded,
-    /// There is no route to its destination.
+    /// There is no route to the packet's destination.
     NoRoute,
-    /// Its next hop did not answer.
+    /// The packet's next hop did not reply to ARP or neighbour discovery.
     NoNeighbor,
-    /// It may not be cut to fit a link with this MTU.
+    /// The packet is too long for a link with this MTU, and may not be fragmented.
     TooBig(u16),
-    /// Its source address holds on one link only.
+    /// The packet's source address is valid on one link only.
     BeyondScope,
-    /// The byte of its header at this offset is impossible.
+    /// The byte at this offset in the packet's header is invalid.
     BadHeader(u8),
-    /// It was for the router itself, which has no ports and no other protocol than ICMP.
+    /// The packet was for the router itself, which has no open ports and no other protocol than ICMP.
     NoService,
 }
 
 impl Problem {
-    /// The type and code of the error about `packet`, and the four bytes after its checksum.
+    /// Returns the type and code of the error about `packet`, and the four bytes after the error's checksum.
     fn encode(self, packet: &Packet) -> Option<([u8; 2], u32)> {
         let (v6, protocol) = match packet {
             Packet::V4(v4) => (false, Some(v4.protocol())),
@@ -58,7 +58,7 @@ impl Problem {
     }
 }
 
-/// A message that a router sends.
+/// An ICMP error or echo reply that a router sends.
 #[derive(Clone, Copy, Debug)]
 pub struct Reply<'a> {
     header: Header,
@@ -74,8 +74,8 @@ impl<'a> Reply<'a> {
         Header { addresses: [source, packet.source()], protocol, class: packet.class(), ttl }
     }
 
-    /// The error about the packet in `bytes`, from a `source` of its version, within `mtu`. `None`
-    /// where the standards forbid one.
+    /// Returns the ICMP error about the packet in `bytes`, cut to fit `mtu`. `source` must have the packet's IP
+    /// version. Returns `None` where the standards forbid an error.
     pub fn error(
         bytes: &'a [u8],
         problem: Problem,
@@ -96,7 +96,7 @@ impl<'a> Reply<'a> {
         Some(Self { header, kind, rest: rest.to_be_bytes(), body: &bytes[..quoted] })
     }
 
-    /// The answer to `packet`, if that is an echo request.
+    /// Returns the echo reply to `packet`, if `packet` is an echo request.
     pub fn echo(packet: &Packet<'a>, ttl: u8) -> Option<Self> {
         let (request, reply) = if packet.source().is_ipv6() { (128, 129) } else { (8, 0) };
         let (&rest, body) = message(packet, request)
@@ -106,7 +106,7 @@ impl<'a> Reply<'a> {
         Some(Self { header, kind: [reply, 0], rest, body })
     }
 
-    /// The length of the whole IP packet.
+    /// Returns the length in bytes of the whole IP packet.
     pub fn total_len(&self) -> usize {
         let header =
             if self.header.protocol == ICMPV6 { ipv6::HEADER_LEN } else { ipv4::MIN_HEADER_LEN };
@@ -123,13 +123,13 @@ impl<'a> Reply<'a> {
     }
 }
 
-/// Fills in the checksum of a message in which it is zero.
+/// Fills in the checksum of an ICMP `message`, whose checksum field must be zero.
 pub(super) fn seal(addresses: [IpAddr; 2], message: &mut [u8]) {
     let checksum = !sum(addresses, message);
     message[2..4].copy_from_slice(&checksum.to_be_bytes());
 }
 
-/// The sum of a message, which for ICMPv6 covers a pseudo-header too.
+/// Returns the ones' complement sum of a message, which for ICMPv6 covers a pseudo-header too.
 fn sum(addresses: [IpAddr; 2], message: &[u8]) -> u16 {
     if addresses[0].is_ipv4() {
         return checksum::sum([message]);
@@ -138,8 +138,8 @@ fn sum(addresses: [IpAddr; 2], message: &[u8]) -> u16 {
     checksum::sum([addresses.map(ip::octets).as_flattened(), &[a, b, 0, ICMPV6], message])
 }
 
-/// What follows the checksum in `packet`, if it is an intact message of this type and code 0. That
-/// is at least four bytes.
+/// Returns the bytes after the checksum, at least four, if `packet` is an intact ICMP message of the type `kind` and
+/// code 0.
 pub(super) fn message<'a>(packet: &Packet<'a>, kind: u8) -> Option<&'a [u8]> {
     let (message, addresses) = (packet.payload(), [packet.source(), packet.destination()]);
     let is_icmp = packet.is_whole()
@@ -152,11 +152,11 @@ pub(super) fn message<'a>(packet: &Packet<'a>, kind: u8) -> Option<&'a [u8]> {
     (is_icmp && is_intact()).then(|| &message[4..])
 }
 
-/// RFC 1812 section 4.3.2.7 and RFC 4443 section 2.4 (e): no error about an error, a later
-/// fragment of IPv4, or a packet that is not between two single hosts.
+/// Returns whether an ICMP error may be sent about `packet`. RFC 1812 section 4.3.2.7 and RFC 4443 section 2.4 (e)
+/// forbid one about an error, a later fragment of IPv4, or a packet that is not between two single hosts.
 fn may_draw_error(packet: &Packet) -> bool {
     let is_no_error = match packet {
-        // Of the types that are known, these are queries and their answers.
+        // Of the types that are known, these are queries and their replies.
         Packet::V4(v4) if v4.protocol() == ICMP && v4.starts_payload() => {
             matches!(v4.payload().first(), Some(0 | 8..=10 | 13..=18))
         }
@@ -183,7 +183,7 @@ mod tests {
         ["198.19.0.1", "2001:2::1:1"].map(|text| text.parse().unwrap())
     }
 
-    /// The reply's bytes, once another implementation has agreed with its checksum.
+    /// Returns the reply's bytes, after checking its checksum against another implementation.
     fn emitted(reply: Reply) -> Vec<u8> {
         let mut bytes = vec![0; reply.total_len()];
         reply.emit(&mut bytes);
@@ -205,7 +205,7 @@ mod tests {
         router().into_iter().find_map(about).map(emitted)
     }
 
-    /// An ICMP message from the first host to the second.
+    /// Returns an ICMP message from the first host to the second.
     fn request(v6: bool, kind: u8, ttl: u8, body: &[u8]) -> Vec<u8> {
         let other = packet(v6, 0, &[], 60);
         let other = Packet::parse(&other).unwrap();

@@ -17,9 +17,9 @@ pub const TCP: u8 = 6;
 /// A packet whose header has passed its checks.
 #[derive(Clone, Copy, Debug)]
 pub enum Packet<'a> {
-    /// Version 4.
+    /// An IPv4 packet.
     V4(ipv4::Packet<'a>),
-    /// Version 6.
+    /// An IPv6 packet.
     V6(ipv6::Packet<'a>),
 }
 
@@ -37,7 +37,7 @@ macro_rules! of_either {
 }
 
 impl<'a> Packet<'a> {
-    /// Checks the packet at the start of `bytes`.
+    /// Parses and checks the packet at the start of `bytes`.
     #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         if is_v6(bytes) {
@@ -47,8 +47,8 @@ impl<'a> Packet<'a> {
         }
     }
 
-    /// Like [`Self::parse`], for one version and without IPv4's options. What follows is then
-    /// compiled for that case alone.
+    /// Parses a packet like [`Self::parse`], but only of one IP version and without IPv4's options. The caller's code
+    /// is then compiled for that case alone.
     #[inline(always)]
     pub fn parse_plain<const V6: bool>(bytes: &'a [u8]) -> Option<Self> {
         match V6 {
@@ -61,24 +61,24 @@ impl<'a> Packet<'a> {
     }
 
     of_either! {
-        /// The length of header and payload.
+        /// Returns the length in bytes of the header and payload.
         fn total_len() -> usize;
-        /// The top three bits of the DSCP.
+        /// Returns the packet's class: the top three bits of the DSCP.
         fn class() -> u8;
-        /// The time to live, or hop limit.
+        /// Returns the time to live, or hop limit.
         fn ttl() -> u8;
-        /// The type of the payload.
+        /// Returns the IP protocol of the payload.
         fn protocol() -> u8;
-        /// The source address.
+        /// Returns the source address.
         fn source() -> IpAddr;
-        /// The destination address.
+        /// Returns the destination address.
         fn destination() -> IpAddr;
-        /// What follows the header, without the frame's padding.
+        /// Returns the bytes that follow the header, without the frame's padding.
         fn payload() -> &'a [u8];
     }
 
-    /// Whether the payload is a whole message of the layer above, before which another header may
-    /// be put. A fragment's is not.
+    /// Returns whether the payload is a whole message of the layer above, before which another header may be put. A
+    /// fragment's payload is not.
     #[inline]
     pub fn is_whole(&self) -> bool {
         match self {
@@ -87,7 +87,7 @@ impl<'a> Packet<'a> {
         }
     }
 
-    /// The source and destination ports of a whole TCP or UDP packet.
+    /// Returns the source and destination ports of a whole TCP or UDP packet.
     #[inline(always)]
     pub fn ports(&self) -> Option<(u16, u16)> {
         let &[a, b, c, d] = self.payload().first_chunk()?;
@@ -95,7 +95,8 @@ impl<'a> Packet<'a> {
             .then(|| (u16::from_be_bytes([a, b]), u16::from_be_bytes([c, d])))
     }
 
-    /// All that [`Self::flow_hash`] depends on, where that fits one number. Its lowest 16 bits are free.
+    /// Returns all that [`Self::flow_hash`] depends on as one number, whose lowest 16 bits are free. Returns `None` for
+    /// IPv6, which does not fit, and for a payload under four bytes.
     #[inline(always)]
     pub fn flow_key(&self) -> Option<u128> {
         let Self::V4(packet) = self else { return None };
@@ -107,8 +108,8 @@ impl<'a> Packet<'a> {
         Some(half(addresses[0], addresses[1]) << 64 | half(start, rest))
     }
 
-    /// A hash that is the same for all packets of a flow. It lies among the dynamic ports, because
-    /// INT sends it as a source port.
+    /// Returns a hash that is the same for all packets of a flow. The hash lies among the dynamic ports, because INT
+    /// sends it as a source port.
     #[inline(always)]
     pub fn flow_hash(&self) -> u16 {
         let addresses = match self {
@@ -129,7 +130,7 @@ impl<'a> Packet<'a> {
 /// The header of a packet that a node makes. It has no options, and forbids fragmenting.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Header {
-    /// Source and destination, which must be of one version.
+    /// The source and destination addresses, which must be of one IP version.
     pub(super) addresses: [IpAddr; 2],
     pub(super) protocol: u8,
     pub(super) class: u8,
@@ -137,7 +138,7 @@ pub(super) struct Header {
 }
 
 impl Header {
-    /// Writes the header of a packet that fills `packet`, and gives the room for the payload.
+    /// Writes the header of a packet that fills `packet`, and returns the room for the payload.
     pub(super) fn emit<'p>(&self, packet: &'p mut [u8]) -> &'p mut [u8] {
         let Self { protocol, class, ttl, .. } = *self;
         if let [IpAddr::V4(source), IpAddr::V4(destination)] = self.addresses {
@@ -162,8 +163,7 @@ impl Header {
     }
 }
 
-/// Whether `address` can name a single host to another: it is not a group's, the loopback's or
-/// reserved.
+/// Returns whether `address` can name a single host to another: it is not multicast, loopback or reserved.
 #[inline]
 pub fn is_one_host(address: IpAddr) -> bool {
     match address {
@@ -172,13 +172,14 @@ pub fn is_one_host(address: IpAddr) -> bool {
     }
 }
 
-/// Whether a router may forward a packet from this `source`: RFC 1812 section 5.3.7, RFC 3927 section 7 and RFC 4291 section 2.5.6.
+/// Returns whether a router may forward a packet from this `source`: RFC 1812 section 5.3.7, RFC 3927 section 7 and RFC
+/// 4291 section 2.5.6.
 #[inline(always)]
 pub fn may_forward_from(source: IpAddr) -> bool {
     is_one_host(source) && !is_link_local(source)
 }
 
-/// Whether `address` holds on one link only.
+/// Returns whether `address` is link-local, and so valid on one link only.
 #[inline]
 pub fn is_link_local(address: IpAddr) -> bool {
     match address {
@@ -187,7 +188,7 @@ pub fn is_link_local(address: IpAddr) -> bool {
     }
 }
 
-/// An address as IPv6 writes it.
+/// Returns the 16 bytes of `address`. An IPv4 address is mapped into IPv6.
 pub(super) fn octets(address: IpAddr) -> [u8; 16] {
     match address {
         IpAddr::V4(address) => address.to_ipv6_mapped().octets(),
@@ -200,32 +201,32 @@ fn is_v6(packet: &[u8]) -> bool {
     packet.first().is_some_and(|byte| byte >> 4 == 6)
 }
 
-/// The EtherType under which `packet` travels.
+/// Returns the EtherType under which `packet` travels.
 #[inline]
 pub fn ether_type(packet: &[u8]) -> u16 {
     if is_v6(packet) { ethernet::IPV6 } else { ethernet::IPV4 }
 }
 
-/// Takes one from the TTL, which must not be zero.
+/// Decrements the packet's TTL, which must not be zero.
 #[inline(always)]
 pub fn decrement_ttl(packet: &mut [u8]) {
     if is_v6(packet) { packet[ipv6::HOP_LIMIT] -= 1 } else { ipv4::decrement_ttl(packet) }
 }
 
-/// The ECN field (RFC 3168) of a packet that does not take part.
+/// The ECN field (RFC 3168) of a packet that is not ECN-capable.
 pub const NOT_ECT: u8 = 0;
-/// That of one that does.
+/// The ECN field of an ECN-capable packet: ECT(0).
 pub const ECT: u8 = 2;
-/// That of one that has met congestion.
+/// The ECN field of a packet that has experienced congestion.
 pub const CE: u8 = 3;
 
-/// The ECN field.
+/// Returns the ECN field of `packet`.
 #[inline]
 pub fn ecn(packet: &[u8]) -> u8 {
     packet[1] >> Marks::places(packet).1 & 3
 }
 
-/// Changes the ECN field.
+/// Sets the ECN field of `packet`, and updates IPv4's checksum.
 #[inline]
 pub fn set_ecn(packet: &mut [u8], ecn: u8) {
     let (shift, len) = (Marks::places(packet).1, header_len(packet));
@@ -243,23 +244,24 @@ pub struct Marks {
 }
 
 impl Marks {
-    /// Those of a packet that does not take part in ECN.
+    /// Returns the marks of a packet that has this `ttl` and is not ECN-capable.
     pub fn new(ttl: u8) -> Self {
         Self { ttl, ecn: 0 }
     }
 
-    /// What they are after so many more `routers`, of which some may have been `congested` (RFC 3168).
+    /// Returns the marks after `routers` more routers. `congested` says whether any of them would set CE (RFC 3168).
     pub fn after(self, routers: u8, congested: bool) -> Self {
         let ecn = if congested && self.ecn != NOT_ECT { CE } else { self.ecn };
         Self { ttl: self.ttl.saturating_sub(routers), ecn }
     }
 
-    /// The offset of the TTL, and the shift of the ECN field in the second byte.
+    /// Returns the offset of the TTL, and the shift of the ECN field in the second byte.
     fn places(packet: &[u8]) -> (usize, u8) {
         if is_v6(packet) { (ipv6::HOP_LIMIT, 4) } else { (ipv4::TTL, 0) }
     }
 
-    /// Takes them out of `packet`, with IPv4's checksum. What is left is the same at every hop.
+    /// Zeroes the TTL, the ECN field and IPv4's checksum in `packet`, and returns the marks. What is left of the packet
+    /// is the same at every hop.
     pub fn take(packet: &mut [u8]) -> Self {
         let (at, shift) = Self::places(packet);
         let marks = Self { ttl: std::mem::take(&mut packet[at]), ecn: packet[1] >> shift & 3 };
@@ -270,7 +272,7 @@ impl Marks {
         marks
     }
 
-    /// Puts them into a packet that has none. Bytes that are too few for their header stay as they are.
+    /// Writes the marks into a packet that has none. A packet that is too short for its header stays as it is.
     pub fn put(self, packet: &mut [u8]) {
         let len =
             packet.first().map(|_| header_len(packet)).filter(|&len| len >= ipv4::MIN_HEADER_LEN);
@@ -283,13 +285,13 @@ impl Marks {
     }
 }
 
-/// The offset of the payload.
+/// Returns the offset of the payload.
 #[inline]
 pub fn header_len(packet: &[u8]) -> usize {
     if is_v6(packet) { ipv6::HEADER_LEN } else { usize::from(packet[0] & 0xf) * 4 }
 }
 
-/// The version of a header, and its length.
+/// The version of an IP header, and its length in bytes.
 #[derive(Clone, Copy)]
 pub(super) struct Shape {
     is_v6: bool,
@@ -297,8 +299,8 @@ pub(super) struct Shape {
 }
 
 impl Shape {
-    /// Does `work` with the shape of the header that starts with the `first` byte. It is compiled
-    /// once for each usual shape, and there has neither loops nor many bounds to check.
+    /// Calls `work` with the shape of the header that starts with the `first` byte. `work` is compiled once for each
+    /// usual shape, where it has no loops and few bounds to check.
     #[inline(always)]
     pub(super) fn with<R>(first: u8, work: impl FnOnce(Self) -> R) -> R {
         match first {
@@ -314,8 +316,8 @@ impl Shape {
         work(Self { is_v6: false, len: header_len(&[first]) })
     }
 
-    /// Gives `header` a total length, and changes the type of its payload if there is a `protocol`.
-    /// Gives the old type.
+    /// Sets the total length in `header`, and the protocol of its payload if there is a `protocol`. Returns the old
+    /// protocol.
     #[inline(always)]
     pub(super) fn refit(self, header: &mut [u8], total_len: usize, protocol: Option<u8>) -> u8 {
         if !self.is_v6 {
@@ -341,7 +343,7 @@ pub(crate) mod tests {
 
     use super::*;
 
-    /// A packet of `len` bytes and class 3 between two hosts, whose payload starts with `start`.
+    /// Returns a packet of `len` bytes and class 3 between two hosts, whose payload starts with `start`.
     pub(crate) fn packet(v6: bool, protocol: u8, start: &[u8], len: usize) -> Vec<u8> {
         let addresses = if v6 { ["2001:2::1", "2001:2::2"] } else { ["198.18.0.1", "198.18.0.2"] };
         let mut packet: Vec<u8> = (0..len).map(|i| i as u8).collect();

@@ -4,10 +4,10 @@ use std::net::Ipv4Addr;
 
 use super::checksum;
 
-/// The length of a header without options.
+/// The length in bytes of an IPv4 header without options.
 pub(crate) const MIN_HEADER_LEN: usize = 20;
 
-/// The smallest MTU of a link.
+/// The smallest MTU of a link that carries IPv4, in bytes.
 pub const MIN_MTU: usize = 68;
 
 /// The first byte of a header without options.
@@ -22,7 +22,7 @@ pub(super) const OFFSET: u16 = 0x1fff;
 pub(super) const MORE_FRAGMENTS: u16 = 0x2000;
 const DO_NOT_FRAGMENT: u16 = 0x4000;
 
-/// A packet whose version, lengths and header checksum are right.
+/// An IPv4 packet whose version, lengths and header checksum are right.
 #[derive(Clone, Copy, Debug)]
 pub struct Packet<'a> {
     fixed: &'a [u8; MIN_HEADER_LEN],
@@ -30,7 +30,7 @@ pub struct Packet<'a> {
 }
 
 impl<'a> Packet<'a> {
-    /// Checks the packet at the start of `bytes`, as RFC 1812 section 5.2.2 asks.
+    /// Parses and checks the packet at the start of `bytes`, as RFC 1812 section 5.2.2 asks.
     #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let fixed: &[u8; MIN_HEADER_LEN] = bytes.first_chunk()?;
@@ -46,84 +46,84 @@ impl<'a> Packet<'a> {
         valid.then_some(Self { fixed, payload })
     }
 
-    /// Whether the header has options.
+    /// Returns whether the header has options.
     #[inline]
     pub(crate) fn has_options(&self) -> bool {
         self.fixed[0] != PLAIN
     }
 
-    /// Whether a router may cut it into fragments: DF is not set.
+    /// Returns whether a router may fragment the packet: DF is not set.
     pub fn may_fragment(&self) -> bool {
         self.fragment_word() & DO_NOT_FRAGMENT == 0
     }
 
-    /// The flags and the offset.
+    /// Returns the header's word with the flags and the fragment offset.
     #[inline]
     pub(super) fn fragment_word(&self) -> u16 {
         word(self.fixed, FRAGMENT)
     }
 
-    /// The length of header and payload.
+    /// Returns the length in bytes of the header and payload.
     #[inline]
     pub fn total_len(&self) -> usize {
         word(self.fixed, TOTAL_LEN).into()
     }
 
-    /// The top three bits of the DSCP.
+    /// Returns the packet's class: the top three bits of the DSCP.
     #[inline]
     pub fn class(&self) -> u8 {
         self.fixed[1] >> 5
     }
 
-    /// Whether this is any fragment of a larger packet, the first included.
+    /// Returns whether this is any fragment of a larger packet, the first included.
     #[inline]
     pub(crate) fn is_fragment(&self) -> bool {
         self.fragment_word() & (MORE_FRAGMENTS | OFFSET) != 0
     }
 
-    /// The time to live.
+    /// Returns the time to live.
     #[inline]
     pub fn ttl(&self) -> u8 {
         self.fixed[TTL]
     }
 
-    /// The protocol of the payload.
+    /// Returns the protocol of the payload.
     #[inline]
     pub fn protocol(&self) -> u8 {
         self.fixed[PROTOCOL]
     }
 
-    /// The source address.
+    /// Returns the source address.
     #[inline]
     pub fn source(&self) -> Ipv4Addr {
         self.fixed.as_chunks().0[3].into()
     }
 
-    /// The destination address.
+    /// Returns the destination address.
     #[inline]
     pub fn destination(&self) -> Ipv4Addr {
         self.fixed.as_chunks().0[4].into()
     }
 
-    /// What follows the header, without the frame's padding.
+    /// Returns the bytes that follow the header, without the frame's padding.
     #[inline]
     pub fn payload(&self) -> &'a [u8] {
         self.payload
     }
 
-    /// Whether the payload starts where the original's did: this is no fragment, or the first.
+    /// Returns whether the payload starts where the original's did: the packet is no fragment, or the first one.
     pub(super) fn starts_payload(&self) -> bool {
         self.fragment_word() & OFFSET == 0
     }
 }
 
-/// What would be the destination of `packet`, without any check.
+/// Returns the destination address of `packet`, without checking that it is valid IPv4.
 #[inline]
 pub fn peek_destination(packet: &[u8]) -> Option<Ipv4Addr> {
     packet.get(16..)?.first_chunk().map(|&octets| Ipv4Addr::from(octets))
 }
 
-/// Takes one from the TTL of a parsed packet, which must not be zero.
+/// Decrements the TTL of a parsed packet, and updates its checksum. The TTL must not be zero.
 #[inline(always)]
 pub(super) fn decrement_ttl(packet: &mut [u8]) {
     let header = &mut packet[..MIN_HEADER_LEN];
@@ -133,7 +133,7 @@ pub(super) fn decrement_ttl(packet: &mut [u8]) {
     set_word(header, CHECKSUM, (sum + u32::from(sum >= 0xffff)) as u16);
 }
 
-/// Changes the total length of a parsed header, and perhaps its protocol. Gives the old protocol.
+/// Changes the total length of a parsed header, and perhaps its protocol. Returns the old protocol.
 #[inline(always)]
 pub(super) fn refit(header: &mut [u8], total_len: u16, protocol: Option<u8>) -> u8 {
     let old = header[PROTOCOL];
@@ -148,7 +148,7 @@ pub(super) fn refit(header: &mut [u8], total_len: u16, protocol: Option<u8>) -> 
     old
 }
 
-/// Gives `header` its checksum.
+/// Computes and writes the checksum of `header`.
 #[inline]
 pub(super) fn seal(header: &mut [u8]) {
     set_word(header, CHECKSUM, 0);

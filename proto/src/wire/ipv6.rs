@@ -2,7 +2,7 @@
 
 use std::net::Ipv6Addr;
 
-/// The length of the fixed header.
+/// The length in bytes of the fixed IPv6 header.
 pub(crate) const HEADER_LEN: usize = 40;
 pub(super) const NO_NEXT_HEADER: u8 = 59;
 /// The smallest MTU of a link that carries IPv6.
@@ -17,7 +17,7 @@ const ROUTING: u8 = 43;
 const FRAGMENT: u8 = 44;
 const DESTINATION_OPTIONS: u8 = 60;
 
-/// A packet whose version and length are right.
+/// An IPv6 packet whose version and length are right.
 #[derive(Clone, Copy, Debug)]
 pub struct Packet<'a> {
     header: &'a [u8; HEADER_LEN],
@@ -25,7 +25,7 @@ pub struct Packet<'a> {
 }
 
 impl<'a> Packet<'a> {
-    /// Checks the packet at the start of `bytes`.
+    /// Parses and checks the packet at the start of `bytes`.
     #[inline(always)]
     pub fn parse(bytes: &'a [u8]) -> Option<Self> {
         let (header, rest) = bytes.split_first_chunk::<HEADER_LEN>()?;
@@ -34,56 +34,57 @@ impl<'a> Packet<'a> {
         (header[0] >> 4 == 6).then_some(Self { header, payload })
     }
 
-    /// The length of header and payload.
+    /// Returns the length in bytes of the header and payload.
     #[inline]
     pub fn total_len(&self) -> usize {
         HEADER_LEN + self.payload.len()
     }
 
-    /// The top three bits of the DSCP.
+    /// Returns the packet's class: the top three bits of the DSCP.
     #[inline]
     pub fn class(&self) -> u8 {
         self.header[0] >> 1 & 7
     }
 
-    /// The hop limit.
+    /// Returns the hop limit.
     #[inline]
     pub fn ttl(&self) -> u8 {
         self.header[HOP_LIMIT]
     }
 
-    /// The type of the header after the fixed one.
+    /// Returns the type of the header after the fixed one.
     #[inline]
     pub fn protocol(&self) -> u8 {
         self.header[NEXT_HEADER]
     }
 
-    /// Whether an extension header follows that routers must find there, or that marks a fragment.
+    /// Returns whether the fixed header is followed by an extension header that routers must find there, or that marks
+    /// a fragment.
     #[inline]
     pub(super) fn has_network_extension(&self) -> bool {
         matches!(self.protocol(), HOP_BY_HOP | ROUTING | FRAGMENT)
     }
 
-    /// The source address.
+    /// Returns the source address.
     #[inline]
     pub fn source(&self) -> Ipv6Addr {
         std::array::from_fn::<u8, 16, _>(|i| self.header[8 + i]).into()
     }
 
-    /// The destination address.
+    /// Returns the destination address.
     #[inline]
     pub fn destination(&self) -> Ipv6Addr {
         std::array::from_fn::<u8, 16, _>(|i| self.header[24 + i]).into()
     }
 
-    /// What follows the fixed header, without the frame's padding.
+    /// Returns the bytes that follow the fixed header, without the frame's padding.
     #[inline]
     pub fn payload(&self) -> &'a [u8] {
         self.payload
     }
 
-    /// The protocol and bytes behind all extension headers. `None` if those are cut short, or this
-    /// is a later fragment.
+    /// Returns the protocol and bytes behind all extension headers. Returns `None` if those headers are cut short, or
+    /// the packet is a later fragment.
     pub(super) fn upper_layer(&self) -> Option<(u8, &'a [u8])> {
         let (mut protocol, mut rest) = (self.protocol(), self.payload);
         loop {

@@ -1,7 +1,7 @@
 //! Bytes on the wire, one file for each protocol.
 //!
-//! Each has the raw layout, a `parse` that checks every length before it reads, and an `emit` into
-//! a buffer that the caller has sized by the file's constants.
+//! Each file has the raw layout, a `parse` that checks every length before it reads, and an `emit` into a buffer that
+//! the caller has sized by the file's constants.
 
 mod checksum;
 pub mod coding;
@@ -41,8 +41,8 @@ pub(crate) mod testing {
         }
     }
 
-    /// `valid` with a few bytes changed and its end perhaps cut off. Pure noise would rarely pass
-    /// a parser's first check.
+    /// Returns a strategy that yields `valid` with a few bytes changed and its end perhaps cut off. Pure noise would
+    /// rarely pass a parser's first check.
     pub(crate) fn damaged(valid: Vec<u8>) -> impl Strategy<Value = Vec<u8>> {
         let changes = prop::collection::vec((0..valid.len(), any::<u8>()), 0..4);
         (changes, 0..valid.len() * 2).prop_map(move |(changes, keep)| {

@@ -1,6 +1,6 @@
 //! Finding a neighbour's MAC: ARP (RFC 826), and solicitation and advertisement (RFC 4861).
 //!
-//! The two say the same things, so they parse to one [`Message`].
+//! The two protocols carry the same information, so they parse to one [`Message`].
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -9,7 +9,8 @@ use super::icmp::{self, ICMPV6};
 use super::ip::{self, Header, Packet};
 use super::ipv6;
 
-/// Ethernet and IPv4, the lengths of their addresses, and the upper byte of the operation.
+/// The fixed start of an ARP message: Ethernet and IPv4, the lengths of their addresses, and the upper byte of the
+/// operation.
 const ARP_START: [u8; 7] = [0, 1, 8, 0, 6, 4, 0];
 const ARP_LEN: usize = 28;
 const ARP_REQUEST: u8 = 1;
@@ -17,7 +18,7 @@ const ARP_REPLY: u8 = 2;
 
 const SOLICITATION: u8 = 135;
 const ADVERTISEMENT: u8 = 136;
-/// Type, code, checksum, flags, target, and one option with a MAC.
+/// The bytes of a solicitation or advertisement: type, code, checksum, flags, target, and one option with a MAC.
 const DISCOVERY_LEN: usize = 4 + 4 + 16 + 8;
 const FROM_ROUTER: u8 = 0x80;
 const SOLICITED: u8 = 0x40;
@@ -27,33 +28,34 @@ const TARGET_MAC: u8 = 2;
 const ALL_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 0, 0, 1);
 const SOLICITED_NODES: Ipv6Addr = Ipv6Addr::new(0xff02, 0, 0, 0, 0, 1, 0xff00, 0);
 
-/// A question for an address's MAC, or an answer.
+/// A request for the MAC of an IP address, or the reply, in ARP or neighbour discovery.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Message {
-    /// Whether it asks.
+    /// Whether the message is a request rather than a reply.
     pub is_question: bool,
-    /// The address of which it tells. A question has none if it only checks that `other` is free.
+    /// The IP address whose MAC the message announces. It is unspecified in a request that only checks that `other` is
+    /// free.
     pub sender: IpAddr,
     /// The MAC of `sender`. IPv6 may leave it out.
     pub mac: Option<Mac>,
-    /// The address that is asked for, or that is answered. Both are of one version.
+    /// The address that a request asks for, or that a reply goes to. It has the same IP version as `sender`.
     pub other: IpAddr,
-    /// Whether `mac` replaces one that is known.
+    /// Whether `mac` replaces a MAC that the receiver already knows.
     pub overrides: bool,
 }
 
 impl Message {
-    /// The question from `sender` at `mac` for `wanted`.
+    /// Returns the request from `sender` at `mac` for the MAC of `wanted`.
     pub fn question(sender: IpAddr, mac: Mac, wanted: IpAddr) -> Self {
         Self { is_question: true, sender, mac: Some(mac), other: wanted, overrides: true }
     }
 
-    /// The answer to this question, from a router that has the address at `mac`.
+    /// Returns the reply to this request, from a router that has the wanted address at `mac`.
     pub fn answer(&self, mac: Mac) -> Self {
         Self { is_question: false, ..Self::question(self.other, mac, self.sender) }
     }
 
-    /// Reads what follows the EtherType of ARP.
+    /// Parses the payload of an ARP frame.
     pub fn parse_arp(bytes: &[u8]) -> Option<Self> {
         let (&[start @ .., operation], rest) = bytes.split_first_chunk::<8>()?;
         let (&mac, rest) = rest.split_first_chunk::<6>()?;
@@ -67,7 +69,7 @@ impl Message {
         is_valid.then_some(Self { is_question, ..Self::question(sender, mac, other) })
     }
 
-    /// Whether `packet` claims to be a solicitation or an advertisement, valid or not.
+    /// Returns whether `packet` claims to be a solicitation or an advertisement, valid or not.
     #[inline]
     pub fn is_discovery(packet: &Packet) -> bool {
         matches!(packet, Packet::V6(v6) if v6.protocol() == ICMPV6
@@ -110,7 +112,7 @@ impl Message {
         })
     }
 
-    /// The length of its frame.
+    /// Returns the length in bytes of the message's frame.
     pub fn frame_len(&self) -> usize {
         match self.sender {
             IpAddr::V4(_) => MIN_FRAME,
@@ -118,8 +120,8 @@ impl Message {
         }
     }
 
-    /// Writes the whole frame over [`Self::frame_len`] zeros. It goes to the MAC `to`, or without
-    /// one to all who may be meant.
+    /// Writes the whole frame over [`Self::frame_len`] zeros. The frame goes to the MAC `to`, or is broadcast or
+    /// multicast if `to` is `None`.
     pub fn emit(&self, frame: &mut [u8], to: Option<Mac>) {
         let mac = self.mac.unwrap_or_default();
         let (header, payload) = frame.split_at_mut(UNTAGGED_LEN);
@@ -138,7 +140,7 @@ impl Message {
         ethernet::emit_untagged(header, ether_type);
     }
 
-    /// Gives the MAC to which the packet goes.
+    /// Writes the solicitation or advertisement into `packet`, and returns the MAC to which it goes.
     fn emit_discovery(&self, packet: &mut [u8], mac: Mac, to: Option<Mac>) -> Mac {
         let other = Ipv6Addr::from(ip::octets(self.other));
         let destination = match to {
@@ -169,7 +171,7 @@ fn fill<const N: usize>(bytes: &mut [u8], fields: [&[u8]; N]) {
     bytes.iter_mut().zip(fields.into_iter().flatten()).for_each(|(to, from)| *to = *from);
 }
 
-/// The link-local address of the interface with this MAC (RFC 4291 appendix A).
+/// Returns the link-local address of the interface with this MAC (RFC 4291 appendix A).
 pub fn link_local([a, b, c, d, e, f]: Mac) -> Ipv6Addr {
     [0xfe, 0x80, 0, 0, 0, 0, 0, 0, a ^ 2, b, c, 0xff, 0xfe, d, e, f].into()
 }
@@ -221,7 +223,7 @@ mod tests {
         assert_eq!((arp.get_operation().0, arp.get_sender_hw_addr().octets()), (2, ROUTER));
         assert_eq!(arp.get_target_proto_addr(), Ipv4Addr::new(198, 18, 0, 1));
 
-        // One who only checks that the address is free has none at which to be answered.
+        // A node that only checks that the address is free has no address of its own to reply to.
         for (asker, flags, to) in [("2001:2::1", 0xe0, ASKER), ("::", 0xa0, [51, 51, 0, 0, 0, 1])] {
             let bytes = frame(question(asker, "2001:2::2").answer(ROUTER), Some(ASKER));
             let theirs = NeighborAdvertPacket::new(&bytes[54..]).unwrap();

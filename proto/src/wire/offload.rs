@@ -1,5 +1,5 @@
-//! What a NIC does for its host: it finishes checksums, cuts long frames into packets, and merges
-//! packets of one TCP stream. The host asks and is told by `virtio_net_hdr`.
+//! The offloads that a NIC does for its host: it finishes checksums, segments long frames into packets, and merges
+//! packets of one TCP stream. A `virtio_net_hdr` describes the work in both directions.
 //!
 //! All frames here have no tag.
 
@@ -10,7 +10,7 @@ use super::ip::{self, Packet, Shape, TCP, UDP, UDP_LEN};
 use super::ipv4::{self, IDENTIFICATION, set_word, word};
 use super::{checksum, ipv6};
 
-/// The longest headers of a frame that is merged.
+/// The most bytes of headers in a merged frame.
 pub const LONGEST_HEADERS: usize = UNTAGGED_LEN + ipv6::HEADER_LEN + 60;
 
 const NEEDS_CHECKSUM: u8 = 1;
@@ -18,7 +18,7 @@ const CUT_NOTHING: u8 = 0;
 const CUT_TCP_V4: u8 = 1;
 const CUT_TCP_V6: u8 = 4;
 const CUT_UDP: u8 = 5;
-/// Added to the kind of cut if the first packet has CWR.
+/// The flag that is added to the kind of segmentation if the first packet has CWR.
 const WITH_ECN: u8 = 0x80;
 
 const TCP_LEN: usize = 20;
@@ -47,18 +47,19 @@ pub struct Work {
     checksum_offset: u16,
 }
 
-/// The packets into which a host's frame is cut. Mostly that is one.
+/// The packets into which a host's frame is segmented. Most frames make one packet.
 #[derive(Clone, Copy, Debug)]
 pub struct Cut<'a> {
     work: Work,
-    /// Empty if the frame stays whole.
+    /// The headers that each packet repeats. They are empty if the frame stays whole.
     headers: &'a [u8],
     payload: &'a [u8],
     segment_len: usize,
 }
 
 impl<'a> Cut<'a> {
-    /// `None` if `work` does not fit `frame`, or is of a kind that hosts are not offered.
+    /// Returns the segmentation of `frame`, or `None` if `work` does not fit `frame`, or is of a kind that hosts are
+    /// not offered.
     #[inline]
     pub fn new(work: Work, frame: &'a [u8]) -> Option<Self> {
         let start = usize::from(work.checksum_start);
@@ -80,13 +81,13 @@ impl<'a> Cut<'a> {
         (start >= ip_end && segment_len > 0).then_some(Self { work, headers, payload, segment_len })
     }
 
-    /// The length of each packet's frame.
+    /// Returns the length of each packet's frame.
     #[inline]
     pub fn lens(&self) -> impl Iterator<Item = usize> {
         self.payload.chunks(self.segment_len).map(|segment| self.headers.len() + segment.len())
     }
 
-    /// Writes the frame with this `index` among [`Self::lens`], which has that length.
+    /// Writes the packet with this `index` into `frame`, which must have the length that [`Self::lens`] returns for it.
     #[inline(always)]
     pub fn emit(&self, index: usize, frame: &mut [u8]) {
         let (offset, start) = (index * self.segment_len, usize::from(self.work.checksum_start));
@@ -131,7 +132,7 @@ pub struct Merge<'a> {
 }
 
 impl<'a> Merge<'a> {
-    /// Starts with `frame`, if more could follow it.
+    /// Starts a merge with `frame`. Returns `None` if no packet could be merged after it.
     #[inline]
     pub fn new(frame: &'a [u8]) -> Option<Self> {
         let first = Segment::parse(frame).filter(|first| first.tcp[TCP_FLAGS] & PSH == 0)?;
@@ -139,13 +140,13 @@ impl<'a> Merge<'a> {
         Some(Self { first, count: 1, payload_len, is_pushed: false, is_closed: false })
     }
 
-    /// The payload of the first frame.
+    /// Returns the payload of the first frame.
     pub fn first_payload(&self) -> &'a [u8] {
         self.first.payload
     }
 
-    /// Adds `frame` if it comes next, and gives its payload. The host will check no checksum of what
-    /// is merged, so a damaged packet is left alone.
+    /// Adds `frame` if it comes next in the stream, and returns its payload. The host checks no checksum of a merged
+    /// frame, so a damaged packet is not merged.
     #[inline(always)]
     pub fn add(&mut self, frame: &'a [u8]) -> Option<&'a [u8]> {
         let (first, next) = (self.first, Segment::parse(frame).filter(|_| !self.is_closed)?);
@@ -164,7 +165,7 @@ impl<'a> Merge<'a> {
         Some(next.payload)
     }
 
-    /// Writes the headers that go before all payloads, and gives their length.
+    /// Writes the headers that go before all payloads. Returns the frame's [`Work`], and the headers' length in bytes.
     pub fn emit(&self, headers: &mut [u8; LONGEST_HEADERS]) -> (Work, usize) {
         let Segment { frame, ip, tcp, payload } = self.first;
         let (start, len) = (UNTAGGED_LEN + ip.len(), UNTAGGED_LEN + ip.len() + tcp.len());
@@ -206,7 +207,8 @@ impl<'a> Segment<'a> {
         is_plain.then_some(Self { frame, ip, tcp, payload })
     }
 
-    /// Whether `other`, so many packets `later`, has the headers that cutting would give it.
+    /// Returns whether `other`, which comes `later` packets after this one, has the headers that segmentation would
+    /// give it.
     #[inline(always)]
     fn is_like(&self, other: &Self, later: u16) -> bool {
         let ([a, b], [s, t]) = ([self.ip, other.ip], [self.tcp, other.tcp]);
@@ -232,7 +234,7 @@ impl<'a> Segment<'a> {
     }
 }
 
-/// Whether the sender of `frame` has left its TCP or UDP checksum to a NIC that was not there.
+/// Returns whether the sender of `frame` has left its TCP or UDP checksum to a NIC that was not there.
 #[inline]
 pub fn is_unfinished(frame: &[u8]) -> bool {
     let Some(packet) = packet_in(frame).filter(|packet| packet.ports().is_some()) else {
@@ -262,8 +264,7 @@ fn sequence(tcp: &[u8]) -> u32 {
     u32::from(word(tcp, TCP_SEQUENCE)) << 16 | u32::from(word(tcp, TCP_SEQUENCE + 2))
 }
 
-/// Gives the IP header at the start of `packet` a total length, and an identification that is so
-/// many packets `later`.
+/// Sets the total length of the IP header at the start of `packet`, and advances IPv4's identification by `later`.
 #[inline(always)]
 fn set_len(packet: &mut [u8], len: usize, later: u16) {
     if ip::ether_type(packet) == ethernet::IPV6 {
@@ -274,7 +275,7 @@ fn set_len(packet: &mut [u8], len: usize, later: u16) {
     Shape::with(packet[0], |shape| ipv4::seal(&mut packet[..shape.len]));
 }
 
-/// The sum of the pseudo-header, which is what a host leaves in a checksum that is to be finished.
+/// Returns the sum of the pseudo-header, which is what a host leaves in a checksum that is to be finished.
 #[inline(always)]
 fn pseudo_sum(packet: &[u8], protocol: u8, len: usize) -> u16 {
     let [a, b] = (len as u16).to_be_bytes();
@@ -300,7 +301,7 @@ mod tests {
     use crate::wire::ip::tests::packet;
     use crate::wire::testing::{damaged, seeded};
 
-    /// A frame as a host hands it over, with 12 bytes of TCP options.
+    /// Returns a frame as a host hands it over, with 12 bytes of TCP options.
     fn long_frame(v6: bool, protocol: u8, payload: usize, segment_len: u16) -> (Work, Vec<u8>) {
         let tcp = [0, 7, 0, 9, 255, 255, 255, 0, 0, 0, 0, 1, 0x80, ACK | PSH, 1, 0, 0, 0, 0, 0];
         let (ip_len, cut) = if v6 { (40, CUT_TCP_V6) } else { (20, CUT_TCP_V4) };
@@ -330,7 +331,7 @@ mod tests {
         cut.lens().enumerate().map(emit).collect()
     }
 
-    /// Whether another implementation agrees with the checksum.
+    /// Returns whether another implementation agrees with the frame's checksum.
     fn is_right(frame: &[u8]) -> bool {
         let packet = packet_in(frame).unwrap();
         let [as_tcp, as_udp] = [packet.payload(); 2];

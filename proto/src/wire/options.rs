@@ -12,21 +12,21 @@ const RECORD_ROUTE: u8 = 7;
 const TIMESTAMP: u8 = 68;
 const LOOSE_SOURCE_ROUTE: u8 = 131;
 const STRICT_SOURCE_ROUTE: u8 = 137;
-/// An option with this bit goes into every fragment.
+/// The bit in an option's type that says to copy the option into every fragment.
 const COPIED: u8 = 0x80;
-/// Marks a timestamp that does not count from midnight.
+/// The bit that marks a timestamp as not counting from midnight.
 const NONSTANDARD_TIME: u32 = 1 << 31;
 
 /// Why a packet's options keep it from being forwarded.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum OptionError {
-    /// The byte at this offset is impossible.
+    /// The byte at this offset in the header is invalid.
     Malformed(u8),
-    /// It chooses its own route, which RFC 7126 section 4.3 advises against allowing.
+    /// The packet has a source route option, which RFC 7126 section 4.3 advises against allowing.
     SourceRoute,
 }
 
-/// The place of the first option from `at` on, or the offset of a length that does not fit.
+/// Returns the range of the first option from `at` on. The error has the offset of a length that does not fit.
 fn next_option(header: &[u8], at: usize) -> Result<Option<Range<usize>>, OptionError> {
     let start = (at..header.len()).find(|&at| header[at] != NO_OPERATION);
     let Some(start) = start.filter(|&at| header[at] != END) else { return Ok(None) };
@@ -36,8 +36,8 @@ fn next_option(header: &[u8], at: usize) -> Result<Option<Range<usize>>, OptionE
     }
 }
 
-/// Checks the options of a parsed packet that a router forwards, and adds the router's `address`
-/// and the time in `millis` where they ask for it. After an objection the packet is unchanged.
+/// Checks the options of a parsed packet that a router forwards, and adds the router's `address` and the time in
+/// `millis` where the options ask for them. After an error the packet is unchanged.
 pub fn process(packet: &mut [u8], address: Ipv4Addr, millis: u32) -> Result<(), OptionError> {
     let original = &packet[..ip::header_len(packet)];
     let mut copy = [0; 60];
@@ -63,15 +63,15 @@ pub fn process(packet: &mut [u8], address: Ipv4Addr, millis: u32) -> Result<(), 
     Ok(())
 }
 
-/// What [`process`] would object to in a parsed packet of either version.
+/// Returns the error that [`process`] would find in a parsed packet of either IP version, without changing the packet.
 pub fn check(packet: &[u8]) -> Result<(), OptionError> {
     let (len, mut copy) = (ip::header_len(packet), [0; 60]);
     copy[..len].copy_from_slice(&packet[..len]);
     if packet[0] >> 4 == 4 { process(&mut copy, Ipv4Addr::UNSPECIFIED, 0) } else { Ok(()) }
 }
 
-/// Where an entry of `len` bytes goes in an option whose entries begin at `first`, unless it is
-/// full. The error is the offset of the byte that is wrong.
+/// Returns the offset for an entry of `len` bytes in an option whose entries begin at `first`, or `None` if the option
+/// is full. The error is the offset of the byte that is wrong.
 fn room(option: &[u8], first: usize, len: usize) -> Result<Option<usize>, u8> {
     // The pointer counts from 1.
     match option.get(2).filter(|_| option.len() >= first).map(|&pointer| usize::from(pointer)) {
@@ -126,7 +126,7 @@ pub(super) mod tests {
     use crate::wire::ipv4::tests::datagram;
     use crate::wire::testing::seeded;
 
-    /// A packet of `len` bytes with these options, whose length is a multiple of four.
+    /// Returns a packet of `len` bytes with these options, whose length is a multiple of four.
     pub(in crate::wire) fn with_options(options: &[u8], len: usize) -> Vec<u8> {
         let mut packet = datagram(1, 9, len);
         packet[0] += options.len() as u8 / 4;

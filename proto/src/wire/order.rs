@@ -15,10 +15,10 @@ use crate::Time;
 pub const PROTOCOL: u8 = 63;
 /// The bytes that the shim adds to a packet: 8 bits of original protocol, 10 of age and 22 of sequence number.
 pub const LEN: usize = 5;
-/// Sequence numbers wrap here.
+/// The modulus at which sequence numbers wrap.
 pub const SEQUENCES: u32 = 1 << 22;
 
-/// An age is a floating-point number of nanoseconds, with 5 bits of exponent and these bits of fraction.
+/// The bits of fraction in an age, which is a floating-point number of nanoseconds with 5 bits of exponent.
 const FRACTION_BITS: u32 = 5;
 const LARGEST_AGE: u64 = 1023;
 

@@ -9,20 +9,20 @@ use super::rate;
 use super::repair;
 use crate::table::{Common, Int};
 
-/// What of a packet stays the same all the way.
+/// The parts of a host's packet that stay the same along its whole path.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Original<'a> {
-    /// Its source and destination.
+    /// The packet's source and destination addresses.
     pub addresses: [IpAddr; 2],
-    /// Its IP protocol.
+    /// The packet's original IP protocol.
     pub protocol: u8,
-    /// Its class.
+    /// The packet's class.
     pub class: u8,
-    /// What followed its IP header.
+    /// The bytes that followed the IP header when the host sent the packet.
     pub payload: &'a [u8],
 }
 
-/// What may have been put into a packet.
+/// The headers that the fabric may have put into a packet: INT and the shims.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Encapsulation {
     int: Option<Int>,
@@ -32,7 +32,7 @@ pub struct Encapsulation {
 }
 
 impl Encapsulation {
-    /// That of packets between the nodes of a fabric. The default is that of packets at a host.
+    /// Returns the encapsulation of packets between the nodes of a fabric. The default has no headers, as at a host.
     pub fn of(common: &Common) -> Self {
         Self {
             int: common.int,
@@ -87,7 +87,8 @@ impl Encapsulation {
 }
 
 impl<'a> Original<'a> {
-    /// Reads an IP packet. `None` also for the feedback and the repair packets of adapters.
+    /// Parses an IP packet through its `encapsulation`. Returns `None` if it is malformed, or is an adapter's own
+    /// feedback or repair packet.
     pub fn parse(bytes: &'a [u8], encapsulation: Encapsulation) -> Option<Self> {
         let packet = Packet::parse(bytes)?;
         let (mut protocol, mut payload) = encapsulation.peel(&packet)?;
@@ -99,7 +100,7 @@ impl<'a> Original<'a> {
         Some(Self { addresses, protocol, class: packet.class(), payload })
     }
 
-    /// The source and destination port of UDP or TCP.
+    /// Returns the source and destination ports of a UDP or TCP packet.
     #[inline]
     pub fn ports(&self) -> Option<[u16; 2]> {
         let &[a, b, c, d] = self.payload.first_chunk()?;

@@ -1,9 +1,9 @@
-//! What all messages under our own EtherType start with: a version, and one of these kinds.
+//! The prefix of all messages under our own EtherType: a version, and one of the kinds listed here.
 
 use super::ethernet::{self, Header, Mac, TAGGED_LEN, UNTAGGED_LEN};
 
-/// Where all that is for the next node only is sent: a local group address. Unlike the reserved one of a pause, it
-/// passes the bridges that join virtual machines.
+/// The destination MAC of messages that are for the next node only: a local group address. Unlike the reserved address
+/// of a pause frame, it passes the bridges that join virtual machines.
 pub const NEXT_NODE: Mac = [0x03, 0x00, 0x00, 0x00, 0x88, 0xb5];
 
 pub(super) const VERSION: u8 = 1;
@@ -22,7 +22,7 @@ pub(super) const PROGRESS: u8 = 10;
 pub(super) const PAUSE: u8 = 11;
 pub(super) const TRIAL: u8 = 12;
 
-/// What follows the prefix, if `payload` is a message of this `kind`.
+/// Returns the bytes that follow the prefix, if `payload` is a message of this `kind`.
 pub(super) fn body(kind: u8, payload: &[u8]) -> Option<&[u8]> {
     payload.strip_prefix(&[VERSION, kind])
 }
@@ -31,8 +31,8 @@ pub(super) fn emit_prefix(kind: u8, payload: &mut [u8]) {
     payload[..PREFIX_LEN].copy_from_slice(&[VERSION, kind]);
 }
 
-/// The payload of a frame that is a hello or a trial, or has credits, progress or a private pause. Those keep a link going, and say nothing
-/// of any packet.
+/// Returns the payload of `frame` if it is a hello, trial, credit, progress or private pause message. These messages
+/// keep a link going, and say nothing of any packet.
 #[inline]
 pub fn link_message(frame: &[u8]) -> Option<&[u8]> {
     let header = Header::parse(frame)?;
@@ -44,7 +44,7 @@ pub fn link_message(frame: &[u8]) -> Option<&[u8]> {
     (is_message && header.ether_type == ethernet::XORFABRIC).then_some(payload)
 }
 
-/// Whether a frame of any kind is for the next node only, and so holds no host's packet.
+/// Returns whether a frame of any kind is for the next node only, and so holds no host's packet.
 #[inline]
 pub fn is_for_next_node(frame: &[u8]) -> bool {
     matches!(frame.first_chunk(), Some(&(NEXT_NODE | ethernet::PAUSE_DESTINATION)))

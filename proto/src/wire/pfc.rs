@@ -8,7 +8,7 @@ use super::own;
 use crate::settings::PauseEncoding;
 use crate::{Lane, LaneSet};
 
-/// The unit of a pause: 512 bit times.
+/// The pause quantum in bytes, which is 512 bit times.
 pub(crate) const QUANTUM_BYTES: u64 = 64;
 const OPCODE: u16 = 0x0101;
 
@@ -23,9 +23,9 @@ struct Raw {
 /// A request to pause or resume some lanes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Pause {
-    /// The lanes that the frame speaks of.
+    /// The lanes that the frame pauses or resumes.
     pub lanes: LaneSet,
-    /// For how long each of those pauses. Zero resumes.
+    /// The pause time of each lane in `lanes`, in quanta. Zero resumes the lane.
     pub quanta: [u16; Lane::COUNT],
 }
 
@@ -40,7 +40,8 @@ impl Pause {
         })
     }
 
-    /// Reads a whole frame in either encoding. One to another address may have crossed a bridge, and is no pause.
+    /// Parses a whole pause frame in either encoding. A frame to another address may have crossed a bridge, and is no
+    /// pause.
     pub fn of_frame(frame: &[u8]) -> Option<Self> {
         let header = Header::parse(frame).filter(|header| header.lane.is_none())?;
         match header.ether_type {
@@ -54,7 +55,7 @@ impl Pause {
         }
     }
 
-    /// Writes the whole frame.
+    /// Writes the whole pause frame, from the MAC `source` and in this `encoding`.
     pub fn emit(
         &self,
         source: Mac,

@@ -3,23 +3,24 @@
 use super::own::{self, PREFIX_LEN};
 use crate::{Lane, LaneSet};
 
-/// One such message. After the prefix it has a byte of lanes, and one for each of the eight.
+/// A progress message, which tells a neighbour's watchdog whether the backlogs that block it still move. After the
+/// prefix it has a byte for the set of lanes, and a byte of ticks for each of the eight lanes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Progress {
     /// The lanes that are blocked for a real backlog.
     pub lanes: LaneSet,
-    /// For each, the watchdog's ticks since that backlog moved, or anything that it waits for.
+    /// For each lane, the watchdog's ticks since its backlog, or anything that the backlog waits for, last moved.
     pub ticks: [u8; Lane::COUNT],
 }
 
 impl Progress {
-    /// Reads a frame's payload.
+    /// Parses a frame's payload. Returns `None` unless it is a complete progress message.
     pub fn parse(payload: &[u8]) -> Option<Self> {
         let (&lanes, rest) = own::body(own::PROGRESS, payload)?.split_first()?;
         Some(Self { lanes: LaneSet::from_bits(lanes), ticks: *rest.first_chunk()? })
     }
 
-    /// Writes the payload of a frame, of which the shortest has room.
+    /// Writes the message into a frame's payload. The shortest Ethernet frame has room for it.
     pub fn emit(&self, payload: &mut [u8]) {
         own::emit_prefix(own::PROGRESS, payload);
         payload[PREFIX_LEN] = self.lanes.bits();

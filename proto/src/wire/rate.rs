@@ -1,5 +1,5 @@
-//! The shim of rate control, and the feedback that answers it. Both go from one adapter to another, under
-//! a protocol number for experiments (RFC 3692).
+//! The shim of rate control, and its feedback (ACKs and CNPs). Both go from one adapter to another, under a protocol
+//! number for experiments (RFC 3692).
 //!
 //! ```text
 //! IP | INT | this shim | repair's shim | the original payload
@@ -14,15 +14,15 @@ use super::ip::{self, Header, Packet, Shape};
 use super::ipv4;
 use crate::{HostId, Time, address};
 
-/// The IP protocol that marks both.
+/// The IP protocol that marks both the shim of rate control and its feedback.
 pub const PROTOCOL: u8 = 254;
-/// What the shim adds to a host's packet.
+/// The bytes that the shim adds to a host's packet.
 pub const LEN: usize = size_of::<Raw>();
-/// The most links that one feedback reports, so that it fits the smallest MTU.
+/// The most links that one feedback packet reports, so that it fits the smallest MTU.
 pub const MAX_LINKS: usize = 32;
 
 const IS_FEEDBACK: u8 = 0x80;
-/// In a shim it asks for feedback, and in feedback it tells of a mark.
+/// The flag that asks for feedback in a shim, and echoes an ECN mark in feedback.
 const SIGNAL: u8 = 0x40;
 
 const ECN: u8 = 3;
@@ -54,7 +54,7 @@ pub struct Stamp(u64);
 impl Stamp {
     const SPARE_BITS: u32 = 24;
 
-    /// That of a `time`.
+    /// Returns the stamp of `time`, modulo 2^40 nanoseconds.
     #[inline]
     pub fn new(time: Time) -> Self {
         Self::wrap(time.as_nanos())
@@ -65,13 +65,13 @@ impl Stamp {
         Self(nanos & u64::MAX >> Self::SPARE_BITS)
     }
 
-    /// What is left of it without `other`. Between two clocks, that has their offset in it.
+    /// Returns `self - other`, modulo 2^40. If the stamps are from two clocks, the result includes their offset.
     #[inline]
     pub fn minus(self, other: Self) -> Self {
         Self::wrap(self.0.wrapping_sub(other.0))
     }
 
-    /// By how much it is ahead of `other`, unless it is behind.
+    /// Returns the time by which this stamp is ahead of `other`, or `None` if it is behind.
     #[inline]
     pub fn lead(self, other: Self) -> Option<Time> {
         let lead = self.minus(other).0;
@@ -79,17 +79,17 @@ impl Stamp {
     }
 }
 
-/// What a shim says of its packet, and feedback repeats.
+/// The fields that identify a packet in its shim, and that feedback echoes.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ticket {
-    /// The hash by which routers choose.
+    /// The flow hash by which routers choose a path (ECMP).
     pub flow_hash: u16,
 
-    /// The host whose adapter wrote it.
+    /// The host whose adapter wrote the ticket.
     pub host: HostId,
-    /// When the packet left its source.
+    /// The time at which the packet left its sender, on the sender's clock.
     pub stamp: Stamp,
-    /// The bytes that the source has sent under that rate or window, up to the packet's end.
+    /// The bytes that the sender has sent under the packet's rate or window, up to the packet's end.
     pub sequence: u32,
 }
 
@@ -119,33 +119,33 @@ impl Ticket {
     }
 }
 
-/// The hash of a packet without INT that has a shim or is feedback.
+/// Returns the flow hash of a packet without INT that has a shim or is feedback.
 #[inline]
 pub fn flow_hash(packet: &Packet) -> Option<u16> {
     Ticket::parse(packet).map(|(ticket, ..)| ticket.flow_hash)
 }
 
-/// Whether a packet is feedback.
+/// Returns whether a packet is feedback: an ACK or CNP of rate control.
 #[inline(always)]
 pub fn is_feedback(packet: &Packet) -> bool {
     packet.protocol() == PROTOCOL && packet.payload().get(2).is_some_and(|f| f & IS_FEEDBACK != 0)
 }
 
-/// The protocol of the host's packet behind the shim that starts `payload`. `None` for feedback.
+/// Returns the protocol of the host's packet behind the shim that starts `payload`, or `None` for feedback.
 #[inline]
 pub fn inner_protocol(payload: &[u8]) -> Option<u8> {
     let (raw, _) = Raw::ref_from_prefix(payload).ok()?;
     (raw.flags & IS_FEEDBACK == 0).then_some(raw.protocol)
 }
 
-/// The shim on a host's packet.
+/// The shim of rate control on a host's packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Shim {
-    /// Which packet it is.
+    /// The fields that identify the packet.
     pub ticket: Ticket,
-    /// Whether its source wants feedback.
+    /// Whether the sender wants feedback for the packet.
     pub asks: bool,
-    /// The packet's TTL as it left.
+    /// The packet's TTL as it left the sender.
     pub ttl: u8,
 }
 
@@ -157,8 +157,8 @@ impl Shim {
         Some(Self { ticket, asks: raw.flags & SIGNAL != 0, ttl: raw.ttl })
     }
 
-    /// Puts it into a packet, which takes part in ECN from here on if it `wants_marks`. `buffer` is
-    /// [`LEN`] bytes of room, then a parsed packet.
+    /// Puts the shim into a packet, and makes the packet ECN-capable if `wants_marks` is set. `buffer` is [`LEN`] bytes
+    /// of room, then a parsed packet.
     #[inline]
     pub fn insert(&self, buffer: &mut [u8], wants_marks: bool) {
         let ecn = ip::ecn(&buffer[LEN..]);
@@ -175,9 +175,8 @@ impl Shim {
     }
 }
 
-/// Takes the shim out of a host's packet that has no padding, which then starts [`LEN`] bytes in. A mark
-/// stays unless the host's own packet took no part in ECN. Gives the bytes by which it has moved, which
-/// are none for any other packet.
+/// Takes the shim out of a host's packet that has no padding. An ECN mark stays unless the host's own packet was not
+/// ECN-capable. Returns the bytes by which the packet's start has moved: [`LEN`], or 0 for any other packet.
 #[inline]
 pub fn remove(packet: &mut [u8]) -> usize {
     let raw = Packet::parse(packet).as_ref().and_then(Ticket::parse).map(|found| found.1);
@@ -195,19 +194,19 @@ pub fn remove(packet: &mut [u8]) -> usize {
     LEN
 }
 
-/// What INT said of one link that a packet left by.
+/// The INT metadata of one link that a packet left by.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct LinkReport {
-    /// Its router and port.
+    /// The link's id: the router's node id in the upper 16 bits, and the egress port in the lower 16.
     pub id: u32,
-    /// What waited on the packet's lane.
+    /// The bytes that waited on the packet's lane.
     pub queue_bytes: u32,
-    /// Its rate and counts.
+    /// The link's rate and byte counts.
     pub meter: Meter,
 }
 
 impl LinkReport {
-    /// That of a `hop` with a meter.
+    /// Returns the report for the egress link of `hop`, or `None` if the hop has no meter.
     #[inline]
     pub fn of(hop: &Hop) -> Option<Self> {
         let id = hop.node << 16 | u32::from(hop.egress_port);
@@ -219,14 +218,14 @@ impl LinkReport {
 /// 4 bytes of queueing delay, and 16 for each link.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Measurement {
-    /// By how much the packet took longer than the quickest like it. The field saturates at 4.29 s.
+    /// The time by which the packet took longer than the quickest like it. The field saturates at 4.29 s.
     pub queueing_delay: Time,
-    /// What INT said of the packet's links.
+    /// The INT metadata of the packet's links.
     pub links: SmallVec<[LinkReport; MAX_LINKS]>,
 }
 
 impl Measurement {
-    /// Returns the bytes that a measurement of so many `links` takes.
+    /// Returns the bytes that a measurement with `links` link reports takes.
     pub fn len_with(links: usize) -> usize {
         size_of::<U32>() + links * size_of::<RawLink>()
     }
@@ -268,7 +267,7 @@ pub struct Feedback {
 }
 
 impl Feedback {
-    /// Returns the length of a feedback packet with so many `links`.
+    /// Returns the length in bytes of a feedback packet with `links` link reports.
     pub fn packet_len(links: usize) -> usize {
         ipv4::MIN_HEADER_LEN + LEN + Measurement::len_with(links)
     }
@@ -280,7 +279,7 @@ impl Feedback {
         Some((Self { ticket, is_marked: raw.flags & SIGNAL != 0 }, Measurement::parse(rest)?))
     }
 
-    /// Fills `packet`, of [`Self::packet_len`] bytes, which goes `to` a host.
+    /// Writes the feedback for the host `to` into `packet`, which has [`Self::packet_len`] bytes.
     pub fn emit(
         &self,
         to: HostId,

@@ -1,7 +1,7 @@
-//! The shim of end-to-end repair. It stands between a packet's IP header and its payload, from one
-//! adapter to the other, under a protocol number for experiments (RFC 3692).
+//! The shim of end-to-end repair (FEC). It stands between a packet's IP header and its payload, from one adapter to the
+//! other, under a protocol number for experiments (RFC 3692).
 //!
-//! With INT, its headers come before the shim.
+//! If the packet has INT, the INT headers come before the shim.
 
 use zerocopy::network_endian::U16;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -10,22 +10,22 @@ use super::ip::{self, Header, Packet, Shape};
 use super::ipv4;
 use crate::{HostId, address};
 
-/// The IP protocol that marks it.
+/// The IP protocol that marks the shim of repair.
 pub const PROTOCOL: u8 = 253;
-/// What it adds to a host's packet.
+/// The bytes that the shim adds to a host's packet.
 pub const SHIM_LEN: usize = size_of::<Raw>();
-/// By how much a repair packet is longer than the longest packet of its segment.
+/// The bytes by which a repair packet is longer than the longest packet of its segment.
 pub const MAX_OVERHEAD: usize = ipv4::MIN_HEADER_LEN + SHIM_LEN;
 /// The most packets in a segment.
 pub const MAX_PACKETS: usize = 64;
-/// The most repair packets after one.
+/// The most repair packets that follow one segment.
 pub const MAX_ROWS: usize = 15;
-/// The kinds of shim. Each takes the two high bits of its byte.
+/// The first of the four kinds of shim. The kind takes the two high bits of the `place` byte.
 const DATA: u8 = 0;
 const REPAIR: u8 = 1;
 const REPORT: u8 = 2;
 const CONGESTED_DATA: u8 = 3;
-/// Sequence numbers wrap here.
+/// The modulus at which sequence numbers wrap.
 pub const SEQUENCES: u16 = 1 << 12;
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
@@ -40,45 +40,45 @@ struct Raw {
     counts: U16,
 }
 
-/// What a packet is to its segment.
+/// The role of a packet in its segment.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Part {
-    /// A host's packet, with this place among them.
+    /// A data packet from a host.
     Data {
-        /// Below [`MAX_PACKETS`].
+        /// The packet's position in its segment, below [`MAX_PACKETS`].
         index: u8,
-        /// Whether a router has found it a place only in a nearly full buffer.
+        /// Whether a router has queued the packet in a nearly full buffer.
         met_congestion: bool,
     },
-    /// A combination of them all.
+    /// A repair packet: a combination of all data packets of the segment.
     Repair {
-        /// Which, below the segment's `rows`.
+        /// The combination's row, below the segment's `rows`.
         row: u8,
-        /// The packets that the segment has come to.
+        /// The final number of data packets in the segment.
         count: u8,
     },
 }
 
-/// Where a packet belongs.
+/// The flow and segment that a packet belongs to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Place {
-    /// The hash of its flow, by which routers choose.
+    /// The hash of the packet's flow, by which routers choose a path (ECMP).
     pub flow_hash: u16,
-    /// The number of its segment among those between its two hosts, in its class. It wraps.
+    /// The number of the packet's segment among those between its two hosts, in its class. It wraps.
     pub segment: u16,
-    /// The most repair packets that may follow the segment; in one of them, how many do. With none, the packet is in no segment,
-    /// and comes after all with a lower number.
+    /// In a data packet, the most repair packets that may follow the segment. In a repair packet, how many do follow.
+    /// If this is 0, the packet is in no segment, and comes after all segments with a lower number.
     pub rows: u8,
-    /// Its number among the packets of its flow, by which loss is measured.
+    /// The packet's number among the packets of its flow, by which loss is measured.
     pub sequence: u16,
 }
 
-/// One shim.
+/// The contents of one repair shim.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Shim {
-    /// On a packet of a segment.
+    /// The shim on a data or repair packet of a segment.
     Packet(Place, Part),
-    /// Back to the source: the share of its packets that is lost, in 65,536ths.
+    /// A report back to the sender: the share of its packets that is lost, in 65,536ths.
     Report(u16),
 }
 
@@ -109,7 +109,7 @@ impl Shim {
         }
     }
 
-    /// The hash by which routers choose for its packet.
+    /// Returns the hash by which routers choose a path for the shim's packet.
     #[inline]
     pub fn flow_hash(&self) -> u16 {
         match self {
@@ -136,7 +136,7 @@ impl Shim {
         }
     }
 
-    /// Puts it into a host's packet. `buffer` is [`SHIM_LEN`] bytes of room, then a parsed packet.
+    /// Puts the shim into a host's packet. `buffer` is [`SHIM_LEN`] bytes of room, then a parsed packet.
     pub fn insert(&self, buffer: &mut [u8]) {
         Shape::with(buffer[SHIM_LEN], |shape| {
             let (len, start) = (buffer.len(), &mut buffer[..shape.len + SHIM_LEN]);
@@ -146,7 +146,7 @@ impl Shim {
         });
     }
 
-    /// Fills `packet`, of [`MAX_OVERHEAD`] bytes more than `payload`, with one of an adapter's own.
+    /// Writes a repair packet or a loss report into `packet`, which has [`MAX_OVERHEAD`] bytes more than `payload`.
     pub fn emit(
         &self,
         hosts: [HostId; 2],
@@ -163,7 +163,8 @@ impl Shim {
     }
 }
 
-/// The protocol of the host's packet behind the shim that starts `payload`. `None` for an adapter's own.
+/// Returns the protocol of the host's packet behind the shim that starts `payload`, or `None` for a repair packet or a
+/// loss report.
 #[inline]
 pub(super) fn inner_protocol(payload: &[u8]) -> Option<u8> {
     let (raw, _) = Raw::ref_from_prefix(payload).ok()?;
@@ -179,8 +180,8 @@ pub fn mark_congested(payload: &mut [u8]) {
     }
 }
 
-/// Takes the shim out of a host's packet that has no padding, which then starts [`SHIM_LEN`] bytes in.
-/// Gives the bytes by which it has moved, which are none for any other packet.
+/// Takes the shim out of a host's packet that has no padding. Returns the bytes by which the packet's start has moved:
+/// [`SHIM_LEN`], or 0 for any other packet.
 pub fn remove(packet: &mut [u8]) -> usize {
     let Some(Shim::Packet(_, Part::Data { .. })) =
         Packet::parse(packet).as_ref().and_then(Shim::parse)

@@ -17,7 +17,7 @@ const INNER_IPV6: u8 = 5;
 const TRACKED_FLOW: u8 = 0x20;
 /// The words of the INT contents, which the report's length counts.
 const CONTENTS_WORDS: usize = 2;
-/// The most bytes of a packet that the length can count, short of all ones.
+/// The most bytes of a packet that the report's length field can count, short of all ones.
 const LONGEST_INNER: usize = (254 - CONTENTS_WORDS) * 4;
 
 #[derive(IntoBytes, Immutable)]
@@ -29,12 +29,12 @@ struct Raw {
     words: u8,
     metadata_words: u8,
     flags: u8,
-    /// The sink adds nothing of its own: every hop is in the packet.
+    /// Zero, because the sink adds no metadata of its own: every hop is in the packet.
     metadata_bits: U16,
     domain: [U16; 3],
 }
 
-/// The payload of a datagram in which `node` reports the start of an IP `packet`. That is cut to whole words.
+/// Returns the payload of a datagram in which `node` reports the start of an IP `packet`, cut to whole 4-byte words.
 pub fn emit(node: u32, sequence: u32, packet: &[u8]) -> Vec<u8> {
     let inner = &packet[..packet.len().min(LONGEST_INNER) / 4 * 4];
     let is_v6 = ip::ether_type(packet) == ethernet::IPV6;

@@ -19,7 +19,7 @@ pub struct Datagram {
 }
 
 impl Datagram {
-    /// The length of both headers.
+    /// The length in bytes of the IPv4 and UDP headers together.
     pub const LEN: usize = MIN_HEADER_LEN + UDP_LEN;
 
     /// Writes the headers of a datagram that fills `packet`.

@@ -19,13 +19,13 @@ pub enum Wake {
 pub struct Bell(Sender<Wake>);
 
 impl Bell {
-    /// Returns a bell, and the receiver on which that thread waits.
+    /// Returns a bell, and the receiver on which the fault manager's thread waits.
     pub fn new() -> (Self, Receiver<Wake>) {
         let (sender, receiver) = mpsc::channel();
         (Self(sender), receiver)
     }
 
-    /// Wakes the thread, unless it has ended.
+    /// Wakes the fault manager's thread, unless that thread has ended.
     pub fn ring(&self, wake: Wake) {
         let _ = self.0.send(wake);
     }

@@ -1,10 +1,11 @@
 //! The fabric's clock, which follows the wall clock but can be made to stand still.
 //!
-//! After a stall the engine replays the missed time, event by event, so every pause takes effect
-//! when it should and no headroom is exceeded. But hosts get that time's frames in a burst, so only
-//! so much is replayed. For the rest, the fabric's clock slips behind the wall clock for good.
+//! After a stall the engine replays the missed time, event by event, so every pause takes effect when it should and no
+//! headroom is exceeded. But hosts get that time's frames in a burst, so the replay is limited. For the rest, the
+//! fabric's clock slips behind the wall clock for good.
 //!
-//! Routers that are processes of their own cannot slip together. Their clocks are the machine's, and they skip the rest.
+//! Agents are separate processes and cannot slip together. They use the machine's clock, and skip the time that they do
+//! not replay.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -15,14 +16,14 @@ use xorfabric_proto::settings::EngineLag;
 
 use crate::engine::timing::machine_start;
 
-/// By how much the live engine can be late. A live fabric's headroom and timers are planned for it.
+/// The limits on how late the live engine can be. A live fabric's headroom and timers are planned for them.
 pub const ENGINE_LAG: EngineLag = EngineLag {
     step: Time::micros(20),
     thread_lead: Time::micros(100),
     catch_up: Time::millis(10),
 };
 
-/// Its clones, one for each thread, slip together.
+/// The fabric's clock. Each thread has a clone, and all clones slip together.
 #[derive(Clone)]
 pub(super) struct Clock {
     started: Instant,
@@ -45,7 +46,7 @@ impl Clock {
         Self { started: machine_start(), ..Self::start() }
     }
 
-    /// The wall clock, counted from the start.
+    /// Returns the wall-clock time since the clock's start.
     #[inline]
     pub(super) fn wall(&self) -> Time {
         self.wall_at(Instant::now())
@@ -56,14 +57,14 @@ impl Clock {
         instant.saturating_duration_since(self.started).into()
     }
 
-    /// What the fabric's clock should read at this time of the wall clock.
+    /// Returns what the fabric's clock should read at the wall-clock time `wall`.
     #[inline]
     pub(super) fn fabric(&self, wall: Time) -> Time {
         wall - self.slipped()
     }
 
-    /// When a frame that is read from a host at `wall` enters the fabric, if that is to be by `latest`.
-    /// Neither that nor a slip may let the frame overtake those read before it.
+    /// Returns when a frame that is read from a host at `wall` enters the fabric, which should be by `latest`. Neither
+    /// that limit nor a slip may let the frame overtake frames that were read before it.
     #[inline]
     pub(super) fn entry(&mut self, wall: Time, latest: Time) -> Time {
         self.last_entry = self.last_entry.max(self.fabric(wall).min(latest));
@@ -75,7 +76,7 @@ impl Clock {
         Time::nanos(self.slipped.load(Relaxed))
     }
 
-    /// Slips as much as it takes for an event at `oldest` to be within catching up at `wall`.
+    /// Slips the clock until an event at `oldest` is at most `longest_catch_up` overdue at `wall`.
     #[inline]
     pub(super) fn limit_lag(&self, wall: Time, oldest: Time) {
         let needed = wall - oldest - self.longest_catch_up;

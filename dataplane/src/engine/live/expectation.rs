@@ -4,17 +4,18 @@ use xorfabric_proto::Time;
 
 /// How long the fabric's clock waits for a frame that the kernel is carrying.
 const PATIENCE: Time = Time::millis(5);
-/// After so many waits in vain in a row, the link is taken to have failed, and the clock waits no more.
+/// The number of timeouts in a row after which the link is taken to have failed, and the clock waits no more.
 const MOST_WAITS: u8 = 2;
 
 #[derive(Default)]
 pub(super) struct Expectation {
     frames: usize,
-    /// When a read first brought none of them. Sending may have taken long, and does not count.
+    /// When a read first brought none of the expected frames. Sending may have taken long, and does not count.
     since: Option<Time>,
-    /// Frames that were waited for in vain, and have not come since.
+    /// The number of frames whose wait timed out, and that have not come since.
     missing: usize,
-    /// Since the last frame came: the waits in vain, and the frames that went missing or were refused.
+    /// The number of timeouts since the last frame came. `unanswered` counts the frames that went missing or were
+    /// refused in that time.
     vain_waits: u8,
     unanswered: usize,
 }
@@ -25,7 +26,7 @@ impl Expectation {
         self.frames
     }
 
-    /// Whether the last frame that was sent has come.
+    /// Returns whether the last frame that was sent has come.
     pub(super) fn is_met(&self) -> bool {
         self.frames + self.unanswered == 0 && self.vain_waits == 0
     }
@@ -45,7 +46,7 @@ impl Expectation {
         self.unanswered += refused;
     }
 
-    /// Stops waiting, and gives the frames that have failed to come since the last that did.
+    /// Stops waiting, and returns the number of frames that have failed to come since the last one that did.
     pub(super) fn write_off(&mut self) -> usize {
         self.give_up();
         self.vain_waits = MOST_WAITS;
@@ -58,8 +59,8 @@ impl Expectation {
             (self.missing + frames, self.unanswered + frames, None);
     }
 
-    /// Notes a read at `wall` that brought so many frames. Only a surplus counts as late ones, or
-    /// one that was really lost would make every later burst seem one short.
+    /// Notes a read at `wall` that brought `received` frames. Only a surplus counts as late frames, or a frame that was
+    /// really lost would make every later burst seem one short.
     #[inline]
     pub(super) fn settle(&mut self, wall: Time, received: usize) {
         self.missing = self.missing.saturating_sub(received.saturating_sub(self.frames));

@@ -14,9 +14,9 @@ use crate::engine::fabric::Fabric;
 use crate::engine::faults::Daemon;
 use crate::engine::shards::Shards;
 
-/// The fault manager asks the shards no more often than this.
+/// The shortest sleep of the fault manager's thread, which limits how often its timers make it ask the shards.
 const SHORTEST_SLEEP: Time = Time::micros(100);
-/// The stack of the thread that asks the daemon. The proof follows each path by recursion.
+/// The stack size in bytes of the thread that asks the daemon. The proof of new tables follows each path by recursion.
 const DAEMON_STACK: usize = 16 << 20;
 
 type AnyFabric = Fabric<dyn Shards + Send>;
@@ -66,7 +66,7 @@ impl LiveFabric {
 impl Drop for LiveFabric {
     fn drop(&mut self) {
         self.bell.ring(Wake::Stop);
-        // A panic of that thread has been printed.
+        // A panic of the fault manager's thread has been printed.
         let _ = self.manager.take().map(JoinHandle::join);
     }
 }
@@ -83,7 +83,7 @@ fn manage_faults(fabric: &Mutex<AnyFabric>, wakes: &Receiver<Wake>, to_daemon: &
             Ok(Wake::Change) | Err(_) => {}
         }
         if let Some(report) = fabric.manage_faults() {
-            // The other thread ends only after this one, or by a panic that has been printed.
+            // The daemon's client thread ends only after this one, or by a panic that has been printed.
             let _ = to_daemon.send(report);
         }
         idle_time = fabric.fault_idle_time();

@@ -1,4 +1,4 @@
-//! A socket, and what the engine keeps track of for it.
+//! An I/O port: a socket, and the state that the engine keeps for it.
 
 use xorfabric_proto::Time;
 
@@ -9,14 +9,14 @@ use crate::engine::shard::Shard;
 use crate::pool::{Batch, Queue};
 use crate::port::{Rings, Socket};
 
-/// An interface that has taken no frame for this long is down.
+/// The time after which an interface that has taken no frame counts as down.
 const LONGEST_STALL: Time = Time::millis(200);
 
-/// Who is at the other end of an exit's link.
+/// The kind of peer at the other end of an I/O port's link.
 pub(super) enum PeerKind {
-    /// A host, or anything else that is not of this process. It sends when it likes.
+    /// A host, or anything else outside this process. Such a peer sends unannounced.
     Outside,
-    /// The exit of this thread with this number.
+    /// The I/O port of this thread that has this index.
     Here(usize),
     /// A router of another thread.
     Thread(CrossThreadLink),
@@ -25,23 +25,24 @@ pub(super) enum PeerKind {
 pub(super) struct IoPort {
     pub(super) socket: Socket,
     pub(super) peer_kind: PeerKind,
-    /// Frames that were given to the socket since it was last flushed.
+    /// The number of frames that were given to the socket since it was last flushed.
     pub(super) unflushed: usize,
     pub(super) expectation: Expectation,
-    /// Counts those that it is given, round and round.
+    /// The number of hellos sent by this port, modulo `HELLOS_PER_CROSSING`.
     pub(super) hellos: usize,
-    /// Frames that were dropped because the socket did not take them, and that no outage has claimed.
+    /// The number of frames that were dropped because the socket did not take them, and that no outage has claimed.
     pub(super) untaken: u64,
-    /// Frames that the interface refused while the link was closed. They only asked whether it works.
+    /// The number of frames that the interface refused while the link was closed. They only tested whether the link
+    /// works.
     pub(super) excused: u64,
     /// The last time of the wall clock at which nothing waited in the socket.
     pub(super) empty_at: Time,
-    /// Frames for which the socket had no room, and since when it has had none.
+    /// The frames for which the socket had no room. `full_since` says since when it has had none.
     backlog: Queue,
     full_since: Time,
     /// Whether a frame has come whose sender left its checksum unfinished.
     pub(super) saw_unfinished: bool,
-    /// Whether its link is known to have no carrier.
+    /// Whether the port's link is known to have no carrier.
     pub(super) is_cut: bool,
 }
 
@@ -63,16 +64,17 @@ impl IoPort {
         }
     }
 
-    /// Reads the socket, which is exit number `index`. Gives how many frames it had, and those of
-    /// them that may come in.
+    /// Reads the socket of this port, which is I/O port `index`. Returns the number of frames read, and the frames that
+    /// may enter the shard.
     #[inline]
     pub(super) fn receive(&mut self, shard: &mut Shard, index: usize) -> (usize, Option<Batch>) {
         let mut intake = shard.intake(index);
         (self.socket.0.receive(&mut intake), intake.finish())
     }
 
-    /// The same, from a router of ours. What comes over a cut link has been counted as lost, and stays
-    /// so: AF_XDP keeps the frames for an interface that is down, and sends them when it is up.
+    /// Reads as [`Self::receive`] does, from a router of this process. Frames that come over a link without carrier
+    /// have been counted as lost, and are discarded: AF_XDP keeps the frames for an interface that is down, and sends
+    /// them when it is up.
     #[inline]
     pub(super) fn receive_expected(
         &mut self,
@@ -90,9 +92,9 @@ impl IoPort {
         (0, None)
     }
 
-    /// Gives `frames` to the socket, and says how many it took. While it is full, they wait here
-    /// and all later ones in their router's queues. Those for a host all wait here: its adapter
-    /// releases at once what it has kept to restore the order.
+    /// Passes `frames` to the socket, and returns how many it took. While the socket is full, the rest wait in the
+    /// backlog, and later frames wait in their router's queues. All frames for a host wait in the backlog, because its
+    /// adapter releases at once what it has kept to restore the order.
     #[inline]
     pub(super) fn send(&mut self, shard: &mut Shard, index: usize, mut frames: Batch) -> usize {
         let mut taken = 0;
@@ -122,19 +124,19 @@ impl IoPort {
         taken
     }
 
-    /// Lets the router send by this exit again from a time on, unless frames still wait here.
+    /// Lets the router send by this I/O port again `from` this time on, unless frames still wait in the backlog.
     #[inline]
     pub(super) fn release(&self, shard: &mut Shard, index: usize, from: Time) {
         shard.hold(index, if self.backlog.is_empty() { from } else { Time::NEVER });
     }
 
-    /// Whether [`Self::retry`] has work.
+    /// Returns whether [`Self::retry`] has work.
     #[inline]
     pub(super) fn is_behind(&self) -> bool {
         !self.backlog.is_empty() || self.socket.0.has_unsent()
     }
 
-    /// Tries again what could not be sent, and gives whether that is worth doing at once again.
+    /// Retries the frames that could not be sent, and returns whether another retry at once is worthwhile.
     pub(super) fn retry(&mut self, shard: &mut Shard, index: usize, wall: Time) -> bool {
         let mut moved = self.socket.0.flush(&mut shard.env.pool).total();
         if !self.backlog.is_empty() {
@@ -156,7 +158,8 @@ impl IoPort {
         self.is_behind() && wall - self.full_since <= LONGEST_STALL
     }
 
-    /// The frames that the kernel has lost on their way in, and those that it refused to send.
+    /// Returns the numbers of frames that the kernel has lost on their way in and has refused to send, each with its
+    /// drop reason.
     pub(super) fn dropped(&mut self) -> [(DropReason, u64); 2] {
         let dropped = self.socket.0.dropped();
         // A frame that a socket dropped is also missing, but a veth can lose one unseen. Between
@@ -166,7 +169,7 @@ impl IoPort {
                 (DropReason::LinkDown, dropped.refused.saturating_sub(self.excused))
             }
             PeerKind::Here(_) => (DropReason::KernelRing, dropped.refused),
-            // The other thread misses it.
+            // The receiving thread counts the frame as missing.
             PeerKind::Thread(_) => (DropReason::KernelRing, 0),
         };
         [

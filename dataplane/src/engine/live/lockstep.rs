@@ -1,8 +1,8 @@
-//! What keeps the threads of one fabric together.
+//! Keeps the workers of one fabric in lockstep.
 //!
-//! Each publishes a *floor*: it will do nothing before that time of the fabric's clock, and no frame
-//! that it sent earlier is still unread. None runs more than the `thread_lead` of [`ENGINE_LAG`] past the lowest floor. So
-//! when one thread stalls, all do, and a pause between threads still takes effect within the headroom.
+//! Each worker publishes a *time bound*: it will do nothing before that time of the fabric's clock, and no frame that
+//! it sent earlier is still unread. No worker runs more than the `thread_lead` of [`ENGINE_LAG`] past the lowest time
+//! bound. So when one worker stalls, all do, and a pause between threads still takes effect within the headroom.
 
 use std::sync::Arc;
 use std::sync::atomic::AtomicU64;
@@ -12,7 +12,7 @@ use xorfabric_proto::Time;
 
 use super::clock::ENGINE_LAG;
 
-/// Frames that may be unread in the socket of another thread. Its ring must hold twice that.
+/// The number of frames that may be unread in the socket of another thread. That socket's ring must hold twice as many.
 pub const CROSS_THREAD_WINDOW: usize = 512;
 
 /// A number with a cache line to itself.
@@ -34,11 +34,11 @@ impl Shared {
 
 struct TimeBounds {
     time_bounds: Vec<Shared>,
-    /// Counts the times that one thread has taken over frames from another's floor.
+    /// The number of times that a worker has taken over frames that another worker's time bound covered.
     handovers: Shared,
 }
 
-/// One thread's place in its team.
+/// One thread's handle on the time bounds of all workers.
 pub(super) struct Worker {
     bounds: Arc<TimeBounds>,
     thread: usize,
@@ -56,12 +56,12 @@ impl Worker {
         self.bounds.time_bounds[self.thread].set(time_bound.as_nanos());
     }
 
-    /// How far this thread may run.
+    /// Returns the time up to which this worker may run.
     #[inline]
     pub(super) fn limit(&self) -> Time {
         loop {
-            // In a handover one floor falls and then another rises. Reading both at the wrong
-            // moments would miss the frames.
+            // In a handover one time bound falls and then another rises. Reading both at the wrong moments would miss
+            // the frames.
             let before = self.bounds.handovers.get();
             let lowest = self.bounds.time_bounds.iter().map(Shared::get).fold(u64::MAX, u64::min);
             if self.bounds.handovers.get() == before {
@@ -77,7 +77,7 @@ struct Direction {
     sent: Shared,
     /// The sender's clock when it last sent.
     sent_at: Shared,
-    /// Those that the receiver has read, or given up on.
+    /// The number of frames that the receiver has read, or given up on.
     taken: Shared,
 }
 
@@ -85,7 +85,7 @@ struct Direction {
 pub(super) struct CrossThreadLink {
     outward: Arc<Direction>,
     inward: Arc<Direction>,
-    /// The earliest that any unread frame of ours can have been sent.
+    /// The earliest time at which any unread frame of this end can have been sent.
     unread_since: Time,
     /// The other end's count of sent frames, as we last saw it.
     seen: u64,
@@ -102,7 +102,7 @@ impl CrossThreadLink {
         })
     }
 
-    /// Must come before the frames are sent. They were due between these two times.
+    /// Announces a number of `frames` that were due between `first` and `last`. Call it before the frames are sent.
     #[inline]
     pub(super) fn announce(&mut self, frames: usize, [first, last]: [Time; 2]) {
         self.unread_since = self.unread_since.min(first);
@@ -110,7 +110,7 @@ impl CrossThreadLink {
         self.outward.sent.0.fetch_add(frames as u64, SeqCst);
     }
 
-    /// The floor that our unread frames set, and whether they leave room for more.
+    /// Returns the time bound that this end's unread frames set, and whether they leave room for more frames.
     #[inline]
     pub(super) fn check(&mut self) -> (Time, bool) {
         let unread = self.outward.sent.get() - self.outward.taken.get();
@@ -120,8 +120,8 @@ impl CrossThreadLink {
         (self.unread_since, unread < CROSS_THREAD_WINDOW as u64)
     }
 
-    /// After a read of the socket: the frames that have been announced since the last call, and a
-    /// time that is not before any of those that were read were due.
+    /// Returns the number of frames announced since the last call, and a time by which all frames that were read were
+    /// due. Call it after a read of the socket.
     #[inline]
     pub(super) fn take_announced(&mut self) -> (usize, Time) {
         let sent = self.inward.sent.get();
@@ -129,8 +129,8 @@ impl CrossThreadLink {
         (new as usize, Time::nanos(self.inward.sent_at.get()))
     }
 
-    /// Says that only so many announced frames are still `expected`. The floor of `worker` must
-    /// cover the others by now.
+    /// Tells the sender that all announced frames but `expected` have been taken. The time bound of `worker` must cover
+    /// the taken frames by now.
     #[inline]
     pub(super) fn acknowledge(&self, worker: &Worker, expected: usize) {
         let taken = self.seen - expected as u64;

@@ -20,7 +20,8 @@ use crate::port::{
     AnySocket, Backend, InPlaceSocket, NetDevice, PacketSocket, Socket, context, umem_pool,
 };
 
-/// Room before a frame for a tag, and for INT's headers and a hop, or for the longest hop that another source can ask for.
+/// The bytes before a frame: room for a tag, and for INT's headers and a hop, or for the longest hop that another
+/// source can ask for.
 const HEADROOM: usize = TAG_LEN + foreign::LONGEST_HOP;
 
 /// How a port's sockets are attached.
@@ -37,12 +38,12 @@ pub enum Attachment {
     Packet,
 }
 
-/// What only running shows about a port.
+/// Facts about a port that show only while the router runs.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Findings {
-    /// A frame has come whose sender left its TCP or UDP checksum unfinished.
+    /// Whether a frame has come whose sender left its TCP or UDP checksum unfinished.
     pub unfinished_checksums: bool,
-    /// Busy polling runs the driver, which so needs no interrupts.
+    /// Whether busy polling runs the driver, which then needs no interrupts.
     pub polls_driver: bool,
 }
 
@@ -53,8 +54,8 @@ pub struct LiveRouter {
 }
 
 impl LiveRouter {
-    /// Starts forwarding by a verified `table` between `nics`, one for each of its ports. It keeps
-    /// to these `cores`, if any are given.
+    /// Starts forwarding by a verified `table` between `nics`, one for each port of the table. The router's thread is
+    /// pinned to these `cores`, if any are given.
     pub fn start(
         table: &IpTable,
         backend: Backend,
@@ -101,12 +102,12 @@ impl LiveRouter {
         Ok(Self { threads, attachments })
     }
 
-    /// One for each port.
+    /// Returns how the sockets of each port are attached.
     pub fn attachments(&self) -> &[Attachment] {
         &self.attachments
     }
 
-    /// One for each port.
+    /// Returns the findings of each port.
     pub fn findings(&self) -> io::Result<Vec<Findings>> {
         let of_one = |io_port: &IoPort| Findings {
             unfinished_checksums: io_port.saw_unfinished,
@@ -115,7 +116,7 @@ impl LiveRouter {
         self.threads.call_one(0, move |poller| poller.io_ports.iter().map(of_one).collect())
     }
 
-    /// Lets its INT sinks make a telemetry report of one in `every` so many packets.
+    /// Returns a feed of telemetry reports. Each of the router's INT sinks reports one packet in `every`.
     pub fn report(&self, every: u32) -> io::Result<Feed<Vec<u8>>> {
         let (publisher, feed) = Publisher::new(true);
         self.threads.call_one(0, move |poller| {
@@ -124,7 +125,7 @@ impl LiveRouter {
         Ok(feed)
     }
 
-    /// The counters as they are now.
+    /// Returns the router's current counters.
     pub fn stats(&self) -> io::Result<RouterStats> {
         self.threads.call_one(0, |poller| {
             let mut stats = RouterStats::of(&poller.shard);

@@ -11,14 +11,14 @@ use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use smallvec::SmallVec;
 use xorfabric_proto::Time;
 
-/// Up to so many sockets are only watched during a sleep. A socket that is always watched makes the
-/// kernel announce its every frame, but naming many for each sleep would cost more.
+/// The most sockets that are watched only during a sleep. A socket that is always watched makes the kernel announce its
+/// every frame, but naming many sockets for each sleep would cost more.
 const FEW: usize = 16;
 
 pub(super) struct Sleeper {
     doorbell: OwnedFd,
     sockets: Vec<OwnedFd>,
-    /// In place of `sockets`, if they are many.
+    /// The epoll instance that replaces `sockets` if there are more than [`FEW`].
     epoll: Option<OwnedFd>,
 }
 
@@ -38,7 +38,8 @@ impl Sleeper {
         Ok(Self { doorbell, sockets: Vec::new(), epoll: Some(epoll) })
     }
 
-    /// Whatever ends the sleep, a signal too, the engine's next turn finds out what there is to do.
+    /// Sleeps for at most `longest`. Whatever ends the sleep, a signal too, the engine's next turn finds out what there
+    /// is to do.
     pub(super) fn sleep(&self, longest: Time) {
         let all = [&self.doorbell].into_iter().chain(&self.sockets).chain(&self.epoll);
         let mut watched: SmallVec<[_; FEW + 1]> =
@@ -68,7 +69,7 @@ pub(super) struct CoreWait {
 }
 
 impl CoreWait {
-    /// For the calling thread, unless the kernel keeps no such count.
+    /// Starts measuring the calling thread. Returns `None` if the kernel keeps no such count.
     pub(super) fn new() -> Option<Self> {
         Self::of(File::open("/proc/thread-self/schedstat").ok()?)
     }
@@ -83,20 +84,20 @@ impl CoreWait {
         Some(Time::nanos(str::from_utf8(&line[..len]).ok()?.split(' ').nth(1)?.parse().ok()?))
     }
 
-    /// Since the last call.
+    /// Returns how long the thread has waited for a core since the last call.
     pub(super) fn take(&mut self) -> Time {
         let total = Self::read(&self.file).unwrap_or(self.total);
         total - std::mem::replace(&mut self.total, total)
     }
 }
 
-/// Keeps the calling thread on the core where it is, and gives its number.
+/// Pins the calling thread to its current core, and returns the number of that core.
 pub fn pin_to_current_core() -> io::Result<usize> {
     let core = sched_getcpu();
     pin_to(&[core]).map(|()| core)
 }
 
-/// Keeps the calling thread on these cores.
+/// Pins the calling thread to these cores.
 pub(super) fn pin_to(cores: &[usize]) -> io::Result<()> {
     let mut set = CpuSet::new();
     cores.iter().filter(|&&core| core < CpuSet::MAX_CPU).for_each(|&core| set.set(core));

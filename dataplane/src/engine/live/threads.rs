@@ -1,4 +1,4 @@
-//! The threads of a live engine, and how others ask something of them.
+//! The threads of a live engine, and how other threads send them commands.
 
 use std::io;
 use std::num::NonZeroU64;
@@ -14,7 +14,7 @@ use super::sleep::pin_to;
 /// Work for a thread, done between two turns of its loop.
 type Command = Box<dyn FnOnce(&mut Poller) + Send>;
 
-/// Dropping it stops the threads and closes their sockets.
+/// The threads of a live engine. Dropping this value stops them and closes their sockets.
 #[derive(Default)]
 pub(super) struct Threads {
     inboxes: Vec<Sender<Command>>,
@@ -23,7 +23,8 @@ pub(super) struct Threads {
 }
 
 impl Threads {
-    /// Starts one more, on some of these `cores` or on any. Its poller is made with its doorbell.
+    /// Starts one more thread, on these `cores`, or on any if none is given. `poller` builds the thread's poller from
+    /// the thread's doorbell.
     pub(super) fn add(
         &mut self,
         cores: &[usize],
@@ -46,7 +47,7 @@ impl Threads {
         self.handles.len()
     }
 
-    /// Returns whether no thread has ended. One only does by a panic.
+    /// Returns whether no thread has ended. A thread ends early only by a panic.
     pub(super) fn are_alive(&self) -> bool {
         !self.handles.iter().any(JoinHandle::is_finished)
     }
@@ -60,14 +61,14 @@ impl Threads {
         self.send(thread, work).recv().map_err(|_| io::Error::other("the engine has stopped"))
     }
 
-    /// Starts `work` on one thread, and returns where its result will come.
+    /// Starts `work` on one thread, and returns the receiver of its result.
     pub(super) fn send<R: Send + 'static>(
         &self,
         thread: usize,
         work: impl FnOnce(&mut Poller) -> R + Send + 'static,
     ) -> Receiver<R> {
         let (reply, result) = mpsc::channel();
-        // If the thread has gone, receiving says so.
+        // If the thread has gone, the receiver reports that.
         let _ = self.inboxes[thread].send(Box::new(move |poller| drop(reply.send(work(poller)))));
         ring(&self.doorbells[thread]);
         result
@@ -88,9 +89,9 @@ fn ring(doorbell: &OwnedFd) {
     let _ = rustix::io::write(doorbell, &1u64.to_ne_bytes());
 }
 
-/// Forwards until it is told to stop or its handle has gone.
+/// Runs one thread's loop, which forwards until it is told to stop or [`Threads`] is dropped.
 fn run(mut poller: Poller, commands: &Receiver<Command>) {
-    // The default slack would make every sleep 50 µs longer. Without it, we only run later.
+    // The default timer slack would make every sleep 50 µs longer. If this call fails, we only run later.
     let _ = rustix::thread::set_current_timer_slack(NonZeroU64::new(1));
     while !poller.is_stopped {
         poller.turn();

@@ -27,11 +27,11 @@ use crate::port::Socket;
 pub struct WorkerOptions<'a> {
     /// The mechanisms that the tables name.
     pub mechanisms: &'a Mechanisms,
-    /// Sorts packets for the [`Accounting`](crate::Accounting).
+    /// The function that labels packets for the [`Accounting`](crate::Accounting).
     pub label: Label,
     /// The core of each thread in turn, or all cores of an agent's one thread. With none, the scheduler decides.
     pub cores: &'a [usize],
-    /// Is rung when a link state changes.
+    /// The bell that is rung when a link state changes.
     pub bell: Bell,
 }
 
@@ -55,11 +55,12 @@ pub struct Workers {
 #[derive(Default)]
 struct Share {
     io_ports: Vec<IoPort>,
-    /// The ports of those that are not the hosts'.
+    /// The router ports of the sockets that do not lead to hosts.
     router_ports: Vec<(NodeId, PortId)>,
 }
 
-/// Gives each thread its sockets: the hosts', then those to other threads, then the rest.
+/// Returns each thread's sockets: the hosts', then those to other threads, then the rest. Returns `None` if the sockets
+/// do not match the tables.
 fn share_out(
     tables: &Tables,
     hosts: Vec<Socket>,
@@ -134,9 +135,9 @@ impl Workers {
         Ok(Self { threads, tables, clock })
     }
 
-    /// Starts the one router with this `identity` and its hosts' adapters, as the agent of a fabric whose other routers
-    /// are other processes. It has one of the `sockets` for each port, and never sleeps if it `is_busy`. Its links
-    /// stay closed until [`Request::Meet`].
+    /// Starts the one router with this `identity` and its hosts' adapters, as an agent of a multi-process fabric. The
+    /// agent has one of the `sockets` for each port, and never sleeps if it `is_busy`. Its links stay closed until
+    /// [`Request::Meet`].
     pub fn start_agent(
         tables: Arc<Tables>,
         identity: RouterIdentity,
@@ -151,7 +152,7 @@ impl Workers {
             .routers
             .get(router.index())
             .filter(|table| is_split && table.ports.len() == sockets.len());
-        // A shard's exits are its hosts' in order, and then those that it is given.
+        // A shard's I/O ports are its hosts' in order, and then the router ports that it is given.
         let mut ends: Vec<_> =
             table.ok_or_else(mismatch)?.ports.iter().zip(0..).zip(sockets).collect();
         ends.sort_by_key(|((port, _), _)| (port.peer.router().is_some(), port.peer));
@@ -203,7 +204,7 @@ impl Shards for Workers {
         Some(self.clock.fabric(self.clock.wall_at(machine_instant(machine_time))))
     }
 
-    /// The fault manager's clock is that of the thread that is furthest on.
+    /// Returns the longest handover. It allows for the fault manager's clock being that of the thread furthest ahead.
     fn handover(&self) -> Time {
         (ENGINE_LAG.step + ENGINE_LAG.thread_lead) * 2
     }

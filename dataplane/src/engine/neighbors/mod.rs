@@ -1,4 +1,4 @@
-//! How a router that was started by itself comes to know the others, and copes when one starts again.
+//! How an agent's router learns the incarnations of the other routers, and copes when one of them restarts.
 
 #[cfg(test)]
 mod tests;
@@ -13,7 +13,7 @@ use xorfabric_proto::{HostId, PortId, RouterId};
 use super::shard::Shard;
 use crate::node::{Env, Node, Port};
 
-/// The life of each router as one knows it, or 0.
+/// The incarnation of each router as one agent knows it, or 0 where it knows none.
 pub(super) struct KnownRouters {
     tables: Arc<Tables>,
     own: RouterId,
@@ -21,7 +21,8 @@ pub(super) struct KnownRouters {
 }
 
 impl KnownRouters {
-    /// Closes the links of the router with this `identity`, which has just been made.
+    /// Closes the links of the newly built router with this `identity`, and returns a value that knows only that
+    /// router.
     pub(super) fn new(shard: &mut Shard, tables: &Arc<Tables>, identity: RouterIdentity) -> Self {
         let mut known_routers = Self {
             tables: tables.clone(),
@@ -63,8 +64,8 @@ impl KnownRouters {
         self.with_ports(shard, |port, _| port.invite());
     }
 
-    /// Drops all counts that are shared with a router that `is_new`. A span's numbers follow from the lives of its
-    /// ends, so both choose the same, and far from any that are still under way.
+    /// Resets all state that is shared with a router that `is_new`. A span's sequence numbers follow from the
+    /// incarnations of its ends, so both ends choose the same numbers, far from any that are still in flight.
     fn start_afresh(&self, shard: &mut Shard, is_new: &[bool]) {
         for (end, table) in self.tables.routers.iter().enumerate() {
             for span in table.ports.iter().flat_map(|port| &port.coding.ends).map(|end| end.id) {

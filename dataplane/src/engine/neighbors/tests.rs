@@ -19,9 +19,9 @@ const LEN: usize = 1400;
 struct Process {
     shard: Shard,
     known_routers: KnownRouters,
-    /// The node at each exit.
+    /// The node at the other end of each I/O port.
     peers: Vec<NodeId>,
-    /// What waits in its sockets, each with its exit.
+    /// The frames that wait in the process's sockets, each with its I/O port.
     rings: VecDeque<(usize, Vec<u8>)>,
     is_stopped: bool,
 }
@@ -32,7 +32,7 @@ struct Apart {
     processes: Vec<Process>,
     incarnations: Vec<u64>,
     now: Time,
-    /// Whether a frame gets from one router to another, and who it then seems to be from.
+    /// Returns the router that a frame between two routers seems to be from, or `None` if the frame does not arrive.
     cable: fn([usize; 2], &[u8]) -> Option<usize>,
     sent: u16,
     delivered: BTreeSet<u16>,
@@ -98,7 +98,7 @@ impl Apart {
         self.introduce();
     }
 
-    /// Runs for so many `millis`. If it is `loaded`, h0 and h2 each send 75 Mbit/s over the link from r1 to r4.
+    /// Runs for `millis` milliseconds. If `is_loaded`, h0 and h2 each send 75 Mbit/s over the link from r1 to r4.
     fn run(&mut self, millis: u64, is_loaded: bool) {
         for step in 0..Time::millis(millis).as_nanos() / STEP.as_nanos() {
             self.now += STEP;
@@ -173,7 +173,7 @@ impl Apart {
         u64::from(self.sent) - self.delivered.len() as u64 - self.counters().refused
     }
 
-    /// What `router` holds of its link to `peer`.
+    /// Returns the state of the link from `router` to `peer`, as `router` sees it.
     fn view(&self, router: usize, peer: usize) -> (Health, Option<Mismatch>) {
         let port = self.tables.routers[router]
             .ports

@@ -28,7 +28,7 @@ impl Flows {
     }
 }
 
-/// Calls a method of the transport with the number `$number`, with the adapter as its first argument.
+/// Calls a method of the transport with the number `$number`, with a `Nic` as the method's first argument.
 macro_rules! call {
     ($flows:expr, $env:expr, $number:expr, $method:ident($($argument:expr),*)) => {{
         let Flows { table, transports, .. } = &mut *$flows;
@@ -54,7 +54,7 @@ impl Adapter {
         self.flows.table.outcomes()
     }
 
-    /// Returns the channel of a flow: its own, unless congestion control keeps one state for each destination.
+    /// Returns a flow's channel. Each flow has its own, unless congestion control keeps one state per destination.
     fn channel_of(&self, spec: &FlowSpec) -> QueueKey {
         let is_alone = self.rate_control.as_ref().is_none_or(|rate| rate.limiter.is_per_flow);
         QueueKey {
@@ -81,8 +81,8 @@ impl Adapter {
         self.act(env, None);
     }
 
-    /// Does what a transport or the table has asked for. If that was in answer to an ACK, congestion control gets
-    /// the ACK's `sample` with the bytes that the transport has found acknowledged.
+    /// Performs the actions that a transport or the flow table has queued. If an ACK caused them, congestion control
+    /// gets the ACK's `sample` together with the bytes that the transport has found acknowledged.
     #[inline]
     fn act(&mut self, env: &mut Env, mut sample: Option<(QueueKey, &Sample)>) {
         while let Some(action) = self.flows.table.actions.pop_front() {
@@ -167,7 +167,7 @@ impl Adapter {
         } else if spec.is_none()
             && let Some(rate) = &mut self.rate_control
         {
-            // The turn of a flow that has ended has made the limiter start afresh.
+            // The flow has ended, but its turn has made the limiter create new state for it. Free that state.
             rate.limiter.on_flow_end(channel, 0);
         }
         self.port.set_backlog(lane, !self.queues.is_empty(lane));
@@ -175,7 +175,7 @@ impl Adapter {
         frame
     }
 
-    /// Takes a packet from the fabric if it belongs to a flow, and returns any other.
+    /// Consumes a packet from the fabric if it belongs to a reliable flow, and returns any other packet.
     #[inline(always)]
     pub(super) fn intercept(&mut self, env: &mut Env, frame: Frame) -> Option<Frame> {
         if !self.has_flows {

@@ -1,9 +1,9 @@
 //! The adapter: a host's NIC. The fabric is lossless from here on.
 //!
-//! It trusts nothing from its host. Only IP packets pass, each under a new Ethernet header.
+//! The adapter trusts nothing from its host. Only IP packets pass, each under a new Ethernet header.
 //!
-//! A packet goes out by `receive`, `accept`, its [`Queues`], `send_packets` and, if it gets shims, `encapsulation`. It comes in by
-//! `receive`, `deliver`, `decapsulate` and `hand_over`.
+//! A packet goes out by `receive`, `accept`, the [`Queues`], `send_packets` and, if it gets shims, `encapsulate`. It
+//! comes in by `receive`, `deliver`, `decapsulate` and `hand_over`.
 
 mod flows;
 mod neighbor;
@@ -35,12 +35,12 @@ use crate::congestion::Controller;
 use crate::counters::DropReason;
 use crate::pool::{Batch, Frame, Queue};
 
-/// The link to the router, which is the one in the adapter's table.
+/// The adapter's port to its router, which is the port that the adapter's table describes.
 const FABRIC_PORT: PortId = PortId::new(0);
-/// The way to the host. It is not paced, like the bus of a real NIC.
+/// The adapter's port to its host. Like the bus of a real NIC, it is not paced.
 pub(crate) const HOST_PORT: PortId = PortId::new(1);
 
-/// The node id of the first adapter in reports. Those of routers are their numbers.
+/// The node id of the first adapter in INT reports. A router's node id is its number.
 const FIRST_SINK: u32 = 1 << 16;
 
 pub(crate) struct Adapter {
@@ -48,9 +48,10 @@ pub(crate) struct Adapter {
     host_count: usize,
     host_mtu: usize,
     host_mac: Mac,
-    /// The intervals until it next asks for that, where the host is not of our making and has yet to say.
+    /// The hello intervals until the adapter next asks for the host's MAC. `Some` only for an external host whose
+    /// MAC is not known yet.
     ask_in: Option<u8>,
-    /// To its host, an adapter is the router's end of the link.
+    /// The MAC that the adapter shows its host, which is that of the router's end of the link.
     gateway_mac: Mac,
     lanes: LanePlan,
     int: Option<Int>,
@@ -66,9 +67,10 @@ pub(crate) struct Adapter {
     rate_control: Option<Box<RateControl>>,
     flows: Box<Flows>,
     has_flows: bool,
-    /// Whether it restores order, repairs, controls rates or has flows. Packets then get their INT only as they leave.
+    /// Whether the adapter restores order, repairs, controls rates or has flows. If so, packets get their INT
+    /// only as they leave.
     has_shims: bool,
-    /// What the frames that are being handled have for the host.
+    /// The frames for the host that the current call has produced so far.
     to_host: Queue,
 }
 
@@ -161,7 +163,7 @@ impl Adapter {
         }
     }
 
-    /// Does something to the port that may change its link's health. Nothing waits for one that is down.
+    /// Applies `change` to the port. If the link is then down, drops all frames that are queued for it.
     pub(super) fn change_port(&mut self, env: &mut Env, change: impl FnOnce(&mut Port, &mut Env)) {
         change(&mut self.port, env);
         if self.port.health() != Health::Down {
@@ -178,7 +180,7 @@ impl Adapter {
         }
     }
 
-    /// Forgets what it has had from the hosts whose adapters `are_new`.
+    /// Forgets the state kept for the hosts whose adapters have restarted, which `are_new` selects.
     pub(crate) fn forget(&mut self, env: &mut Env, are_new: impl Fn(HostId) -> bool) {
         self.rate_control.iter_mut().for_each(|rate| rate.feedback.forget(&are_new));
         if let Some(order) = &mut self.order {
@@ -192,12 +194,12 @@ impl Adapter {
         self.send_to_host(env);
     }
 
-    /// Returns the most bytes that it has held to restore the order of packets.
+    /// Returns the most bytes that the adapter has held to restore the order of packets.
     pub(super) fn peak_reorder_bytes(&self) -> u64 {
         self.order.as_ref().map_or(0, |order| order.peak_bytes)
     }
 
-    /// Keeps all packets out of the fabric, or lets them in because the answer to a fault is in place.
+    /// Keeps all packets out of the fabric, or lets them in again once the response to a fault is in place.
     pub(crate) fn hold(&mut self, now: Time, is_held: bool) {
         self.port.hold(is_held);
         if let Some(order) = self.order.as_mut().filter(|_| !is_held) {
@@ -290,12 +292,12 @@ impl Adapter {
             let message = Message::parse_discovery(&{ packet });
             return self.answer(env, frame, message);
         }
-        // All that is for no host shares one queue, so a scan of addresses makes no more of them.
+        // All packets that are not for a host share one queue, so an address scan creates no more queues.
         let is_host =
             |node: &NodeId| node.host().is_some_and(|host| host.index() < self.host_count);
         let destination = address::node_at(to).filter(is_host).unwrap_or(self.port.peer.0);
         let (len, lane) = (packet.total_len(), self.lanes.entry(packet.class()));
-        // RFC 1812 section 5.3.4. And packets from routers are not charged, so one that posed as such would escape all pauses.
+        // RFC 1812 section 5.3.4. Also, routers' packets are not charged, so one that posed as such would escape PFC.
         let is_martian = view.bytes()[0] & 1 != 0 && ip::is_one_host(to)
             || !ip::may_forward_from(packet.source())
             || address::node_at(packet.source()).is_some_and(|node| node.router().is_some());
@@ -337,7 +339,7 @@ impl Adapter {
         self.queues.push(&mut env.pool, destination, lane, len, frame);
     }
 
-    /// Gives the host a packet from the fabric.
+    /// Decapsulates a packet from the fabric, and passes it on towards the host.
     #[inline(always)]
     fn deliver(&mut self, env: &mut Env, mut frame: Frame, mut lane: Lane) {
         if self.has_queue_policy
@@ -365,16 +367,16 @@ impl Adapter {
         self.collect_in_order(env);
     }
 
-    /// Gives the host a packet that has no other shim left than repair's.
+    /// Passes on towards the host a packet that has no shim left except repair's.
     #[inline(always)]
     fn deliver_in_order(&mut self, env: &mut Env, frame: Frame, lane: Lane) {
         let Some(repair) = &mut self.repair else { return self.hand_over(env, frame) };
-        // The last router sends on lane 0 of the packet's class, where it entered too.
+        // The last router sends on routing lane 0 of the packet's class, where the packet entered too.
         repair.receive(env, frame, lane);
         self.collect_from_repair(env);
     }
 
-    /// Gives the host a packet that is what its source sent.
+    /// Hands a fully decapsulated packet to its flow's transport, or else to the host.
     #[inline(always)]
     fn hand_over(&mut self, env: &mut Env, frame: Frame) {
         env.note(&frame, |_| Event::Delivered);

@@ -5,7 +5,7 @@ use xorfabric_proto::wire::neighbor::Message;
 
 use super::{Adapter, Env, Frame};
 
-/// A host that has not said its MAC is asked again after so many intervals of hellos.
+/// A host whose MAC is not known is asked again after this many hello intervals.
 const ASK_EVERY: u8 = 5;
 
 impl Adapter {
@@ -22,8 +22,8 @@ impl Adapter {
         }
     }
 
-    /// Takes a frame for the link itself. All else is behind the adapter, so it answers for every
-    /// address but the host's. Any other such frame, like a search for routers, needs no answer.
+    /// Handles a link-local frame from the host. All other nodes are behind the adapter, so it replies to ARP and
+    /// neighbour discovery for every address but the host's. Other frames, such as router solicitations, get no reply.
     #[cold]
     pub(super) fn answer(&mut self, env: &mut Env, frame: Frame, message: Option<Message>) {
         env.pool.free(frame);

@@ -1,9 +1,9 @@
 //! Restores the order of packets that routers have sent along different paths.
 //!
-//! The source's adapter numbers its packets for each destination and class. The destination's adapter holds
-//! a packet until all before it have come. It cannot tell a late packet from a lost one, so it gives up a
-//! gap after a time. That follows how late packets have been, with a wide margin while the path has not been
-//! seen to lose anything. A packet that comes after that is delivered out of order.
+//! The source's adapter numbers its packets for each destination and class. The destination's adapter holds a packet
+//! until all earlier ones have arrived. It cannot tell a late packet from a lost one, so it gives up a gap after a
+//! timeout. The timeout follows how late packets have been, with a wide margin while the path has not been seen to lose
+//! anything. A packet that arrives after the timeout is delivered out of order.
 //!
 //! All frames here have a tagged header, and neither INT nor the shim of rate control.
 
@@ -21,12 +21,12 @@ use crate::counters::DropReason;
 use crate::node::{Env, Event, remove_shim};
 use crate::pool::{Frame, Queue};
 
-/// Pauses can hold a packet for longer than full buffers alone explain. On a lossless class, a gap may stay
-/// open for twice that long, plus this many times the longest that one lately has.
+/// On a lossless class, a gap may stay open for twice the path's delay with full buffers, plus this many times the
+/// longest recent gap. Pauses can hold a packet for longer than full buffers alone explain.
 const PAUSE_FACTOR: u64 = 16;
-/// A late packet is remembered for this many crossings behind full buffers.
+/// A late packet is remembered for this many times the path's delay with full buffers.
 const SKEW_MEMORY: u64 = 16;
-/// A loss makes further losses likely for this many.
+/// After a loss, further losses count as likely for this many times the path's delay with full buffers.
 const LOSS_MEMORY: u64 = 256;
 /// A sequence number that is further than this from the expected one means that an adapter has restarted.
 const WINDOW: u32 = SEQUENCES / 4;
@@ -37,9 +37,9 @@ type Peer = (HostId, Lane);
 /// The packets of one source that wait behind a gap.
 #[derive(Default)]
 struct Held {
-    /// A place for each sequence number from the expected one on. The first is empty.
+    /// An entry for each sequence number from the expected one on. The first entry is empty.
     frames: VecDeque<Option<Frame>>,
-    /// When each arrived, with its sequence number, oldest first. Those that have left are dropped from the front.
+    /// The arrival time and sequence number of each packet, oldest first. Released ones are removed from the front.
     arrivals: VecDeque<(Time, u32)>,
 }
 
@@ -48,7 +48,7 @@ struct Held {
 struct Source {
     expected: u32,
     held: Option<Box<Held>>,
-    /// The longest that a gap has stayed open before it closed, and when that was.
+    /// The longest that a gap has stayed open before it closed. `skew_seen_at` is when that happened.
     skew: Time,
     skew_seen_at: Time,
     /// When the gap that was last given up had opened.
@@ -68,7 +68,7 @@ impl Source {
         self.held.as_ref()?.arrivals.front().map(|&(at, _)| at)
     }
 
-    /// Notes that a packet has come `now`, `skew` after a later one. An old maximum is forgotten after `memory`.
+    /// Notes that a packet has arrived `now`, `skew` after a later one. An old maximum is forgotten after `memory`.
     fn note_skew(&mut self, now: Time, skew: Time, memory: Time) {
         if skew >= self.skew || now > self.skew_seen_at + memory {
             self.skew = skew;
@@ -77,7 +77,7 @@ impl Source {
     }
 }
 
-/// Both directions at one adapter.
+/// Both directions of resequencing at one adapter: it numbers outgoing packets and reorders incoming ones.
 pub(super) struct Resequencer {
     host: HostId,
     host_count: usize,
@@ -87,7 +87,7 @@ pub(super) struct Resequencer {
     /// The next sequence number for each destination.
     next: FxHashMap<Peer, u32>,
     sources: FxHashMap<Peer, Source>,
-    /// For each source with a gap, a time no later than when that is given up. Some entries are stale.
+    /// For each source with a gap, a time no later than the gap's timeout. Some entries are stale.
     timers: BinaryHeap<Reverse<(Time, Peer)>>,
     #[expect(clippy::vec_box, reason = "they move to and from `sources`")]
     spare: Vec<Box<Held>>,
@@ -96,7 +96,7 @@ pub(super) struct Resequencer {
     held_bytes: u64,
     /// The most that `held_bytes` has been.
     pub(super) peak_bytes: u64,
-    /// The packets that are in order, each with its lane in its receipt.
+    /// The packets that are back in order, each with its lane in its metadata.
     pub(super) released: Queue,
 }
 
@@ -140,7 +140,7 @@ impl Resequencer {
         order::insert(&mut env.pool.grow_front(frame, order::LEN)[TAGGED_LEN..], sequence);
     }
 
-    /// Takes a packet from the fabric, whose class enters it on `lane`.
+    /// Handles a packet from the fabric. `lane` is the entry lane of the packet's class.
     pub(super) fn receive(&mut self, env: &mut Env, frame: Frame, lane: Lane) {
         env.pool.metadata_mut(&frame).lane = lane;
         let packet = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..]);
@@ -164,7 +164,7 @@ impl Resequencer {
         self.receive_out_of_turn(env, peer, sequence, frame);
     }
 
-    /// Takes a packet that opens a gap, falls into one or behind one, or comes after its gap was given up.
+    /// Handles a packet that opens a gap, falls into one or behind one, or arrives after its gap was given up.
     fn receive_out_of_turn(&mut self, env: &mut Env, peer: Peer, sequence: u32, frame: Frame) {
         let memory = self.paths.to(peer.0).loaded_delay * SKEW_MEMORY;
         let mut source = self.sources.remove(&peer).unwrap_or_default();
@@ -176,7 +176,7 @@ impl Resequencer {
         let had_gap = source.gap_since();
         let is_taken = |held: &Held| held.frames.get(place).is_some_and(Option::is_some);
         if place >= WINDOW as usize || source.held.as_deref().is_some_and(is_taken) {
-            // It was only late, so the gap was no sign of loss. But a wait through a fault says nothing of the path.
+            // The packet was only late, so the gap was no loss. But a wait through a fault says nothing of the path.
             if source.given_up_since >= self.rerouted_at {
                 source.lossy_until = Time::ZERO;
                 source.note_skew(env.now, env.now - source.given_up_since, memory);
@@ -275,7 +275,7 @@ impl Resequencer {
         self.timers.peek().map_or(Time::NEVER, |Reverse((at, _))| *at)
     }
 
-    /// Gives up the gaps whose time is over.
+    /// Gives up the gaps that have timed out.
     pub(super) fn poll(&mut self, env: &mut Env) {
         while self.deadline() <= env.now
             && let Some(Reverse((_, peer))) = self.timers.pop()
@@ -290,7 +290,7 @@ impl Resequencer {
         }
     }
 
-    /// Notes that a fault has just been routed around or repaired, so any gap that opens about `now` is likely to be a loss.
+    /// Notes that a fault has just been routed around or repaired, so a gap that opens about `now` is probably a loss.
     pub(super) fn expect_loss(&mut self, now: Time) {
         self.rerouted_at = now;
         let mut sources = std::mem::take(&mut self.sources);
@@ -303,7 +303,7 @@ impl Resequencer {
         self.sources = sources;
     }
 
-    /// Starts afresh with the `hosts` whose adapters have restarted.
+    /// Resets the sequence numbers for the `hosts` whose adapters have restarted, and releases their held packets.
     pub(super) fn forget(&mut self, env: &mut Env, hosts: impl Fn(HostId) -> bool) {
         self.next.retain(|peer, _| !hosts(peer.0));
         let mut sources = std::mem::take(&mut self.sources);
@@ -361,7 +361,7 @@ mod tests {
             Self { env, receiver, sent }
         }
 
-        /// Lets these packets arrive `after` a time, and returns those that are released.
+        /// Advances the time by `after`, lets the packets with these `indices` arrive, and returns the released ones.
         fn arrive(&mut self, after: Time, indices: &[u8]) -> Vec<u8> {
             self.env.now += after;
             self.receiver.poll(&mut self.env);

@@ -1,5 +1,5 @@
-//! An adapter's bounded queue for each channel. Channels take turns, but for those that rate control has
-//! parked. Within one, so do the host's packets and each flow that the adapter sends itself.
+//! An adapter's bounded queue for each channel (a `QueueKey`). Channels take turns, except those that rate control has
+//! parked. Within a channel, the host's packets take turns with each flow that the adapter itself sends.
 
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
@@ -12,17 +12,17 @@ use crate::pool::{Frame, Pool, Queue};
 /// The bytes of its own packets that an adapter keeps for a lane, however long that is paused.
 const MOST_AHEAD: u64 = 4 << 20;
 
-/// What has one queue, and one rate or window.
+/// Identifies a channel: the traffic that shares one queue, and one rate or window.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub(super) struct QueueKey {
     pub(super) destination: NodeId,
     pub(super) lane: Lane,
-    /// The number of the reliable flow that has it to itself.
+    /// The reliable flow that has this channel to itself, or `None` if the channel is shared.
     pub(super) flow: Option<FlowId>,
 }
 
 impl QueueKey {
-    /// That of the host's packets.
+    /// Returns the key of the channel that carries the host's own packets to `destination` on `lane`.
     #[inline(always)]
     pub(super) fn shared(destination: NodeId, lane: Lane) -> Self {
         Self { destination, lane, flow: None }
@@ -34,9 +34,9 @@ struct Backlog {
     key: QueueKey,
     frames: Queue,
     ip_bytes: u64,
-    /// When its turns start again, if it has none.
+    /// When the channel's turns start again, if it is parked.
     parked_until: Option<Time>,
-    /// The flows that have a packet to make, and whether the first is to go before the next frame.
+    /// The flows that have a packet to make. `is_flows_turn` says whether the first goes before the next frame.
     flows: VecDeque<FlowId>,
     is_flows_turn: bool,
 }
@@ -48,18 +48,18 @@ impl Backlog {
     }
 }
 
-/// Only queues that hold something have a place, since a host seldom talks to all the others at once.
+/// The queues of one adapter. Only those in use have an entry, since a host seldom talks to all others at once.
 pub(super) struct Queues {
     limit: u64,
     backlogs: Vec<Backlog>,
     places: FxHashMap<QueueKey, usize>,
     free: Vec<usize>,
-    /// The place that was pushed to last. Packets come in bursts, so this saves most searches.
+    /// The index of the backlog that was pushed to last. Packets come in bursts, so this saves most lookups.
     latest: usize,
     turns: [VecDeque<usize>; Lane::COUNT],
-    /// The adapter's own packets, which go before all turns.
+    /// The adapter's own packets, which are sent before those of any channel.
     ahead: [Queue; Lane::COUNT],
-    /// The places that were parked, with until when. Some have been woken since.
+    /// The wake time and index of each parked backlog. Some of them have been woken since.
     parked: BinaryHeap<Reverse<(Time, usize)>>,
 }
 
@@ -90,7 +90,7 @@ impl Queues {
         self.find(channel).is_some()
     }
 
-    /// The channel whose turn it is, unless a packet of the adapter's own comes first.
+    /// Returns the channel whose turn it is on `lane`, unless one of the adapter's own packets comes first.
     #[inline]
     pub(super) fn next_channel(&self, lane: Lane) -> Option<QueueKey> {
         Some(self.next(lane)?.key)
@@ -103,7 +103,7 @@ impl Queues {
         Some(&self.backlogs[*place])
     }
 
-    /// The flow whose turn it is, in place of [`Self::pop`]. [`Self::end_turn`] must follow.
+    /// Returns the flow whose turn it is on `lane`, if any. Then call [`Self::end_turn`] in place of [`Self::pop`].
     #[inline]
     pub(super) fn next_flow(&self, lane: Lane) -> Option<FlowId> {
         let backlog =
@@ -111,7 +111,7 @@ impl Queues {
         backlog.flows.front().copied()
     }
 
-    /// Gives a flow turns, until it has no more to send at the end of one.
+    /// Adds `flow` to the round robin of `channel`, where it stays until it ends a turn with no more to send.
     pub(super) fn enrol(&mut self, channel: QueueKey, flow: FlowId) {
         let place = self.find(channel).unwrap_or_else(|| self.open(channel));
         self.backlogs[place].flows.push_back(flow);
@@ -127,7 +127,7 @@ impl Queues {
         self.pass_turn(lane, place);
     }
 
-    /// Takes the next channel out of the turns `until` a time.
+    /// Parks the next channel of `lane`, which gets no turns before `until`.
     pub(super) fn park_next(&mut self, lane: Lane, until: Time) {
         if let Some(place) = self.turns[lane.index()].pop_front() {
             self.backlogs[place].parked_until = Some(until);
@@ -135,7 +135,7 @@ impl Queues {
         }
     }
 
-    /// No later than when a parked one is due.
+    /// Returns a time no later than when the first parked channel is due.
     #[inline]
     pub(super) fn wake_at(&self) -> Time {
         self.parked.peek().map_or(Time::NEVER, |first| first.0.0)
@@ -163,7 +163,7 @@ impl Queues {
         }
     }
 
-    /// Whether [`Self::pop`] would give nothing.
+    /// Returns whether `lane` has nothing to send, not counting parked channels.
     #[inline]
     pub(super) fn is_empty(&self, lane: Lane) -> bool {
         self.turns[lane.index()].is_empty() && self.ahead[lane.index()].is_empty()
@@ -220,7 +220,7 @@ impl Queues {
         Some(frame)
     }
 
-    /// Takes all frames of a lane on which nothing is parked. Flows keep their turns.
+    /// Removes and returns all frames of `lane`, on which no channel may be parked. Flows keep their turns.
     pub(super) fn flush(&mut self, pool: &mut Pool, lane: Lane) -> Queue {
         let mut all = std::mem::take(&mut self.ahead[lane.index()]);
         for place in self.turns[lane.index()].clone() {
@@ -231,7 +231,7 @@ impl Queues {
         all
     }
 
-    /// Moves on from the `place` whose turn it was.
+    /// Ends the turn of the backlog at index `place`, and frees that backlog if it is empty.
     #[inline(always)]
     fn pass_turn(&mut self, lane: Lane, place: usize) {
         let (turns, backlog) = (&mut self.turns[lane.index()], &self.backlogs[place]);

@@ -1,5 +1,5 @@
-//! Where an adapter's packets meet repair and rate control: as they leave their queue, and as they come
-//! from the fabric. Repair's shim goes in first, then the sequence number, the shim of rate control, and INT.
+//! Encapsulation and decapsulation at an adapter, as packets leave their queue and as they come from the fabric.
+//! Repair's shim goes in first, then the sequence number, the rate control shim, and INT.
 
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::Packet;
@@ -10,13 +10,13 @@ use super::rate::Limiter;
 use super::{Adapter, DropReason, Env, Frame, Health, Lane, QueueKey, Time, tag_packet, telemetry};
 use crate::node::remove_shim;
 
-/// Routers give no feedback.
+/// Returns whether congestion control applies to `channel`. It does only towards hosts, as routers send no feedback.
 fn is_controlled(channel: &QueueKey) -> bool {
     channel.destination.host().is_some()
 }
 
 impl Adapter {
-    /// Sets aside each queue that would be next on its lane, and may not send yet.
+    /// Parks each channel that would be next on its lane but is rate-limited.
     #[inline(never)]
     pub(super) fn park(&mut self, now: Time) {
         let Some(rate) = &mut self.rate_control else { return };
@@ -32,7 +32,7 @@ impl Adapter {
         }
     }
 
-    /// Lets `work` give the limiter feedback for `channel`, which may then send again.
+    /// Calls `work` to give the limiter feedback for `channel`, and then wakes the channel in case it may send again.
     pub(super) fn tell_limiter(&mut self, channel: QueueKey, work: impl FnOnce(&mut Limiter)) {
         if let Some(rate) = &mut self.rate_control {
             work(&mut rate.limiter);
@@ -41,8 +41,9 @@ impl Adapter {
         }
     }
 
-    /// Gives a packet its shims and its INT as it leaves, and returns the frame's length. A packet that has waited for
-    /// its turn has a `channel`. One that `is_of_flow` has been counted by the limiter, and needs no shim for it.
+    /// Adds a packet's shims and INT as it leaves, and returns the frame's length in bytes. `channel` is
+    /// `None` for the adapter's own packets. A packet that `is_of_flow` has been counted by the limiter,
+    /// and gets no rate control shim.
     #[inline(never)]
     pub(super) fn encapsulate(
         &mut self,
@@ -85,7 +86,8 @@ impl Adapter {
         view.len()
     }
 
-    /// Takes a packet's INT and its shim of rate control, and answers it. Gives it back unless it is feedback.
+    /// Strips a packet's INT and rate control shim, and sends any ACK or CNP that is due. Returns the packet, unless it
+    /// is itself feedback, which goes to the limiter.
     #[inline(never)]
     pub(super) fn decapsulate(&mut self, env: &mut Env, frame: Frame, lane: Lane) -> Option<Frame> {
         let Some(rate) = &mut self.rate_control else { return Some(frame) };
@@ -114,7 +116,7 @@ impl Adapter {
         Some(frame)
     }
 
-    /// Sends on the packets whose order has been restored.
+    /// Passes on the packets that the resequencer has released.
     #[inline(never)]
     pub(super) fn collect_in_order(&mut self, env: &mut Env) {
         let Some(order) = &mut self.order else { return };
@@ -125,7 +127,7 @@ impl Adapter {
         }
     }
 
-    /// Sends on what repair is done with.
+    /// Passes on repair's output, to the host and to the fabric.
     pub(super) fn collect_from_repair(&mut self, env: &mut Env) {
         let Some(repair) = &mut self.repair else { return };
         let mut output = std::mem::take(&mut repair.output);
@@ -137,7 +139,7 @@ impl Adapter {
         }
     }
 
-    /// Queues a packet of the adapter's before all of the host's, on the lane of its receipt.
+    /// Queues one of the adapter's own packets ahead of all the host's, on the lane in its metadata.
     pub(super) fn send_own(&mut self, env: &mut Env, frame: Frame) {
         let lane = env.pool.metadata(&frame).lane;
         if self.port.health() == Health::Down {

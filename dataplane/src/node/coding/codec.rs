@@ -1,5 +1,5 @@
-//! From the packets of a group to its pieces, and back. All frames here are tagged and have no message
-//! before their payload. A group's frames are kept by their `index`.
+//! Encodes the packets of a group into pieces, and decodes them again. All frames here are tagged and have no coding
+//! message before their payload. A group's frames are ordered by their `index`.
 
 use smallvec::SmallVec;
 use xorfabric_proto::settings::Drain;
@@ -15,7 +15,7 @@ use crate::pool::{Frame, Pool};
 
 /// All packets or pieces of a group.
 pub(crate) type Frames = SmallVec<[Frame; MAX_SEGMENT]>;
-/// Those that have come.
+/// The pieces of a group by index, with `None` for each that has not arrived.
 pub(super) type Arrivals = SmallVec<[Option<Frame>; MAX_SEGMENT]>;
 
 const COLUMNS: [u8; MAX_SEGMENT] = {
@@ -34,7 +34,7 @@ fn xor_frames<'a>(pool: &mut Pool, sum: &Frame, others: impl Iterator<Item = &'a
     }
 }
 
-/// How the packets of a segment follow from as many of its `pieces`, each with its row.
+/// Solves for the `count` packets of a segment from as many `pieces`, each of which comes with its row.
 fn solve<'a, 'b>(
     sums: &'a mut Sums,
     count: usize,
@@ -49,7 +49,7 @@ fn solve<'a, 'b>(
     sums.solve(&COLUMNS[..count], &rows)
 }
 
-/// The padded packets of a segment of `count`, if these `pieces` are enough. It allocates.
+/// Returns the `count` padded packets of a segment, or none if `pieces` are not enough. This function allocates.
 pub(crate) fn segment_packets(count: usize, pieces: &[(u8, &[u8])]) -> Vec<Vec<u8>> {
     let len = pieces.iter().map(|piece| piece.1.len()).max().unwrap_or(0);
     let mut sums = Sums::new(len);
@@ -68,7 +68,7 @@ pub(super) struct Ride {
 }
 
 impl Ride {
-    /// That of a coded `frame` which has this `envelope`.
+    /// Returns the ride of a coded `frame` that has this `envelope`.
     pub(super) fn of(envelope: &Envelope, frame: &[u8]) -> Self {
         Self {
             routers: envelope.turns as u8,
@@ -78,11 +78,11 @@ impl Ride {
     }
 }
 
-/// One router's, for all its ports.
+/// The coding settings and working memory of one router, shared by all its ports.
 pub(crate) struct Codec {
     pub(super) settings: Coding,
     pub(super) int: Option<Int>,
-    /// The longest packet that leaves room for coding's headers.
+    /// The longest packet, in bytes, that leaves room for coding's headers.
     pub(super) mtu: usize,
     sums: Sums,
 }
@@ -94,8 +94,8 @@ impl Codec {
         Self { settings, int: common.int, mtu, sums }
     }
 
-    /// Makes pieces of the first `count` frames, and of one more of zeros if there is one. That which
-    /// is to be `coded` must be as long as any.
+    /// Turns the first `count` frames into pieces, along with one more frame of zeros if `frames` has it. The frame at
+    /// index `coded` must be at least as long as every other.
     #[inline]
     pub(super) fn combine(
         &mut self,
@@ -123,8 +123,8 @@ impl Codec {
         }
     }
 
-    /// Turns at least `count` pieces into the packets, which may then have padding. Gives the piece
-    /// that was not needed, if any. `coded` is the index of the one that took the span, if that came.
+    /// Turns at least `count` pieces into the packets, which may then have padding. Returns the piece that was not
+    /// needed, if any. `coded` is the index of the piece that took the span, if it has arrived.
     #[inline]
     pub(super) fn restore(
         &mut self,
@@ -165,7 +165,7 @@ impl Codec {
         pieces[count].take()
     }
 
-    /// Cuts a restored packet to its own length, and does to it what its `ride` has spared it.
+    /// Trims a restored packet to its own length, and applies the TTL, ECN mark and INT hops of its `ride`.
     #[inline]
     pub(super) fn finish(&self, pool: &mut Pool, frame: &Frame, ride: &Ride) {
         let mut view = pool.view(frame);

@@ -1,8 +1,8 @@
 //! The far end of a link: restores the groups of all spans that end there, and keeps each lane's order.
 //!
-//! A coded frame holds its group's place in the order. While the group waits for pieces, all that
-//! comes behind it on its lane waits in a *line*. That holds at every router, so spans may overlap in
-//! any way. A line waits only for the recovery lane, which never pauses.
+//! A coded frame holds its group's place in the order. While the group waits for pieces, all frames behind it on its
+//! lane wait in a *line*. Every router does this, so spans may overlap in any way. A line waits only for the recovery
+//! lane, which never pauses.
 
 use xorfabric_proto::spans::{PortCoding, SpanId};
 use xorfabric_proto::table::PortTable;
@@ -18,7 +18,7 @@ use crate::counters::DropReason;
 use crate::measure::{Gauge, Recorder};
 use crate::pool::{Frame, Metadata, Queue};
 
-/// The frames of one lane that have come, and cannot go on yet.
+/// The frames of one lane that have arrived but cannot go on yet.
 #[derive(Default)]
 struct Line {
     first: Option<Frame>,
@@ -28,19 +28,19 @@ struct Line {
 
 pub(crate) struct Decoder {
     port: PortId,
-    /// That of the link itself comes first.
+    /// A decoder for each span that ends here. The span of the link itself comes first.
     span_decoders: Vec<SpanDecoder>,
     lines: [Line; Lane::COUNT],
     /// The lanes whose line is not empty.
     waiting: LaneSet,
     allowance: u64,
     reserve: u64,
-    /// The backlog in the router that its own bursts can explain. A line may leave all at once.
+    /// The backlog in the router, in bytes, that the decoder's own bursts can explain. A line may leave all at once.
     burst: u64,
-    /// Twice the longest that any of its paths has been able to take.
+    /// Twice the longest time that any decoding path to this decoder has been able to take.
     patience: Time,
-    /// When a line has waited for that long. Only a damaged frame leads to that, or a fault that also
-    /// keeps the encoder's settlement away.
+    /// For each lane, when its line will have waited for `patience`. Only a damaged frame causes such a wait, or a
+    /// fault that also stops the encoder's settlement.
     overdue_at: [Time; Lane::COUNT],
     ack_at: Time,
     /// The bytes held on all lanes.
@@ -71,7 +71,7 @@ impl Decoder {
         }
     }
 
-    /// Follows a change in the paths. Nothing more is waited for on a span that is cut.
+    /// Installs new decoding paths. The decoder stops waiting for anything on a span that is cut.
     pub(crate) fn install(
         &mut self,
         env: &mut Env,
@@ -88,13 +88,13 @@ impl Decoder {
         self.give_up(env, codec, |span_decoder| span_decoder.table.is_cut, outcome);
     }
 
-    /// The lanes on which a plain packet must be [pushed](Self::push) too.
+    /// Returns the lanes on which a plain packet must be [pushed](Self::push) too.
     #[inline]
     pub(crate) fn waiting(&self) -> LaneSet {
         self.waiting
     }
 
-    /// Whether it can hold `len` more bytes on `lane` without their being charged to the link.
+    /// Returns whether the decoder can hold `len` more bytes on `lane` without charging them to the link.
     #[inline]
     pub(crate) fn has_allowance(&self, lane: Lane, len: usize) -> bool {
         self.lines[lane.index()].bytes + len as u64 <= self.allowance
@@ -105,13 +105,13 @@ impl Decoder {
         self.span_decoders.iter().position(|span_decoder| span_decoder.id() == span)
     }
 
-    /// Whether all packets of the group of `piece` are known to have gone on.
+    /// Returns whether all packets of the group of `piece` are known to have been released.
     pub(crate) fn has_released(&self, piece: &Piece) -> bool {
         self.find(piece.span)
             .is_some_and(|at| self.span_decoders[at].has_released(piece.lane, piece.group))
     }
 
-    /// Takes a frame that has come over the link on a class's lane, and has its receipt.
+    /// Handles a frame that has come over the link on a class's lane. The frame's metadata must be set.
     #[inline]
     pub(crate) fn push(
         &mut self,
@@ -137,7 +137,7 @@ impl Decoder {
         self.find(span).into_iter().for_each(|at| self.span_decoders[at].note_arrival(route));
     }
 
-    /// Takes a recovery packet.
+    /// Handles a recovery packet that has reached the end of its path.
     #[inline]
     pub(crate) fn on_piece(
         &mut self,
@@ -164,7 +164,7 @@ impl Decoder {
         }
     }
 
-    /// Gives up waiting for the pieces of each lane's groups before the given one.
+    /// Handles a settlement: stops waiting for the pieces of each lane's groups before that lane's entry in `settled`.
     pub(crate) fn on_settle(
         &mut self,
         (env, codec): (&mut Env, &mut Codec),
@@ -176,13 +176,13 @@ impl Decoder {
         self.advance_all(env, codec, outcome);
     }
 
-    /// Gives up waiting for any group, and releases what there is.
+    /// Stops waiting for any group, and releases whatever has arrived.
     pub(crate) fn flush(&mut self, env: &mut Env, codec: &mut Codec, outcome: &mut Outcome) {
         LaneSet::ALL.iter().for_each(|lane| self.advance(env, codec, lane, true, outcome));
         self.give_up(env, codec, |_| true, outcome);
     }
 
-    /// Releases what there is of the groups of `span`, and counts its next from `first`.
+    /// Releases whatever has arrived of the groups of `span`, and numbers its next groups from `first`.
     pub(crate) fn renumber(
         &mut self,
         (env, codec): (&mut Env, &mut Codec),
@@ -194,7 +194,7 @@ impl Decoder {
         self.advance_all(env, codec, outcome);
     }
 
-    /// Ends all open groups of some inlets, whose coded frames have not come.
+    /// Ends all open groups of the span decoders that `which` selects. The groups' coded frames have not arrived.
     fn give_up(
         &mut self,
         env: &mut Env,
@@ -211,8 +211,8 @@ impl Decoder {
         }
     }
 
-    /// Ends the first group of an inlet and lane, whose coded frame is lost. On a single link, every
-    /// later frame has said that it is later, so the group still has its place.
+    /// Ends the first group on `lane` of span decoder `at`, whose coded frame is lost. On a single link, every later
+    /// frame names the groups before it, so the group still has its place in the order.
     fn end_without_coded(
         &mut self,
         env: &mut Env,
@@ -228,12 +228,12 @@ impl Decoder {
         }
     }
 
-    /// Lets all go on that can.
+    /// Releases the frames of all lanes that no longer have to wait.
     pub(crate) fn advance_all(&mut self, env: &mut Env, codec: &mut Codec, outcome: &mut Outcome) {
         LaneSet::ALL.iter().for_each(|lane| self.advance(env, codec, lane, false, outcome));
     }
 
-    /// Lets the frames of one line go on, up to the first that must wait. None must if it is `hurried`.
+    /// Releases the frames of one lane's line, up to the first that must wait. If `hurried` is set, no frame waits.
     fn advance(
         &mut self,
         env: &mut Env,
@@ -268,7 +268,7 @@ impl Decoder {
         }
     }
 
-    /// Deals with the first frame of a line, or gives it back to wait.
+    /// Handles the first frame of a line. Returns the frame if it must go on waiting.
     #[inline]
     fn pass(
         &mut self,
@@ -324,8 +324,8 @@ impl Decoder {
         None
     }
 
-    /// Ends the groups of an inlet and lane before `group`, whose coded frames are now known to be
-    /// lost. False if one must wait for more pieces.
+    /// Ends the groups before `group` on `lane` of span decoder `at`, whose coded frames are now known to be lost.
+    /// Returns false if one of those groups must wait for more pieces.
     #[inline]
     fn end_earlier(
         &mut self,
@@ -345,7 +345,7 @@ impl Decoder {
         true
     }
 
-    /// Releases the group of a `coded` frame, or gives that back to wait.
+    /// Releases the group of a `coded` frame. Returns the frame if the group must go on waiting.
     fn decode(
         &mut self,
         (env, codec): (&mut Env, &mut Codec),
@@ -392,7 +392,7 @@ impl Decoder {
         self.held.level() == 0
     }
 
-    /// Must follow whatever it is handed.
+    /// Updates the held bytes and the ACK deadline. Call it after handing the decoder anything.
     #[inline]
     pub(crate) fn review(&mut self, env: &Env) {
         let lines = self.waiting.iter().map(|lane| self.lines[lane.index()].bytes).sum();
@@ -406,20 +406,20 @@ impl Decoder {
         }
     }
 
-    /// When [`Self::advance_all`] must be called, if nothing comes before.
+    /// Returns when [`Self::advance_all`] must be called, if nothing arrives before.
     #[inline]
     pub(crate) fn overdue_at(&self) -> Time {
         self.waiting.iter().map(|lane| self.overdue_at[lane.index()]).fold(Time::NEVER, Time::min)
     }
 
-    /// When [`Self::poll_ack`] has something.
+    /// Returns when [`Self::poll_ack`] next has an ACK to send.
     #[inline]
     pub(crate) fn ack_at(&self) -> Time {
         self.ack_at
     }
 
-    /// An acknowledgement that is due. A lane is backed up if more than a burst of the bytes that are
-    /// `charged` to it have left the decoder, and wait in the router's queues.
+    /// Returns an ACK that is due, with its source route. The ACK reports a lane as backed up if more than a burst of
+    /// the bytes that are `charged` to the lane have left the decoder, and wait in the router's queues.
     pub(crate) fn poll_ack(
         &mut self,
         env: &Env,
@@ -443,7 +443,7 @@ impl Decoder {
         }
     }
 
-    /// The most that it has ever held.
+    /// Returns the most bytes that the decoder has ever held.
     pub(crate) fn peak_bytes(&self) -> u64 {
         self.held.peak()
     }
@@ -453,7 +453,7 @@ fn patience(table: &PortCoding) -> Time {
     table.ends.iter().map(|end| end.patience * 2).max().unwrap_or_default()
 }
 
-/// Whether an encoder of this fabric could have made `piece`.
+/// Returns whether an encoder of this fabric could have made `piece`.
 #[inline]
 fn is_plausible(codec: &Codec, piece: &Piece) -> bool {
     let settings = codec.settings;

@@ -19,7 +19,7 @@ use super::{Env, wrap};
 use crate::measure::Recorder;
 use crate::pool::{Frame, Pool, Queue};
 
-/// The least that grouping looks at, if the queue is as long.
+/// The fewest packets that grouping looks at, if the queue has that many.
 const SHORTEST_WINDOW: usize = 8;
 
 /// Recovery frames with their ports, in the order in which they must leave.
@@ -44,17 +44,17 @@ pub(crate) struct Encoder {
     last_hop: LastHop,
     deadline: Time,
 
-    /// All but the sizes.
+    /// The encoder's statistics, except for the group sizes, which are in `sizes`.
     pub(super) counts: EncoderStats,
     pub(super) sizes: Recorder,
-    /// Those of the warm-up too.
+    /// The number of groups sent, including those of the warm-up.
     groups: u64,
 }
 
 impl Encoder {
     pub(crate) fn new(common: &Common, codec: &Codec, exit: RouterPort, port: &PortTable) -> Self {
         let (settings, spans) = (codec.settings, 0..port.coding.spans.len());
-        // It holds a whole number of groups, so that a long queue leaves in full ones.
+        // The window holds a whole number of groups, so that a long queue leaves in full groups.
         let depth = (settings.group * 2).max(SHORTEST_WINDOW.next_multiple_of(settings.group));
         let mut encoder = Self {
             lanes: common.lanes.clone(),
@@ -77,7 +77,7 @@ impl Encoder {
         encoder
     }
 
-    /// Takes new paths and hosts for its spans. What is on a path over a `failed` link is lost.
+    /// Installs new paths and hosts for the encoder's spans. Pieces on a path over a `failed` link count as lost.
     pub(crate) fn install(&mut self, now: Time, table: &PortCoding, failed: &[RouterPort]) {
         for ((span_encoder, span), price) in
             self.span_encoders.iter_mut().zip(&table.spans).zip(&mut self.prices)
@@ -95,7 +95,7 @@ impl Encoder {
         self.span_encoders.iter_mut().for_each(SpanEncoder::close_if_far);
     }
 
-    /// Forgets the groups of `span`, and counts its next from `first`.
+    /// Forgets the groups of `span`, and numbers its next groups from `first`.
     pub(crate) fn renumber(&mut self, now: Time, span: SpanId, first: u32) {
         if let Some(span_encoder) = self.span_encoders.get_mut(usize::from(span.number)) {
             span_encoder.renumber(now, first);
@@ -103,7 +103,7 @@ impl Encoder {
         }
     }
 
-    /// Follows a change to the link's rate.
+    /// Applies a change to the link's rate.
     pub(crate) fn retune(&mut self, table: &PortCoding) {
         self.outruns_hosts = table.outruns_hosts;
     }
@@ -114,8 +114,8 @@ impl Encoder {
         self.last_hop.count_frame(lane, len);
     }
 
-    /// The group of the first packet of a congested `queue`, unless that is to leave alone. `backlog` gives
-    /// what waits on the recovery lane of a port.
+    /// Returns the group for the first packet of a congested `queue`, or `None` if that packet is to leave alone.
+    /// `backlog` returns the bytes that wait on the recovery lane of a port.
     #[inline]
     pub(crate) fn choose(
         &mut self,
@@ -157,7 +157,7 @@ impl Encoder {
             return Err(Decline::LastHop);
         }
 
-        // The largest group that each span has room for. Its packets have yet to be stamped.
+        // Find the largest group that each span has room for. The packets have yet to get their INT stamp.
         let (longest, head) = (window.longest() + HOP_LEN + MAX_OVERHEAD, &mut window.packets[0].1);
         let (mut sizes, mut reason, on_link) =
             ([0; MAX_SPANS], Decline::NoPath, usize::from(!settings.protect));
@@ -189,7 +189,7 @@ impl Encoder {
         let span_encoders = &self.span_encoders[1..];
         self.window.read((&env.pool, queue), self.depth, |host: HostId, packet| {
             let can_ride = |span_encoder: &SpanEncoder| {
-                // A router that is ridden past can neither report a TTL nor refuse a stamp.
+                // A router inside the span can neither report an expired TTL nor refuse an INT stamp.
                 Some(span_encoder.lane()) == routing_lane
                     && span_encoder.carries(host)
                     && usize::from(packet.ttl()) >= span_encoder.hops()
@@ -201,7 +201,7 @@ impl Encoder {
         });
     }
 
-    /// Of two that are as large, the one with the shorter detour.
+    /// Returns the largest segment that any span has room for. In a tie, the span with the shorter detour wins.
     fn largest_segment(&self, sizes: [usize; MAX_SPANS]) -> Option<Group> {
         let spans = members(self.window.packets[0].1.spans.into());
         let segments =
@@ -222,8 +222,8 @@ impl Encoder {
         })
     }
 
-    /// Makes a frame ready that is no piece of this link's own span. It stays as it is unless it could
-    /// overtake a group.
+    /// Prepares a frame that is not a piece of this link's own span. The frame is encapsulated as a follower if it
+    /// could overtake a group, and otherwise stays as it is.
     #[inline]
     pub(crate) fn send_alone(&mut self, pool: &mut Pool, lane: Lane, frame: &Frame) {
         if let Some(next_group) =
@@ -235,8 +235,8 @@ impl Encoder {
         }
     }
 
-    /// The frame for the congested link and the recovery frames, made of the `frames` of a group that
-    /// has just been chosen. If there is no frame for a spare piece, that counts as lost.
+    /// Encodes the `frames` of a group that has just been chosen. Returns the frame for the congested link, and the
+    /// recovery frames. If the pool has no frame for a spare piece, that piece counts as lost.
     pub(crate) fn encode(
         &mut self,
         env: &mut Env,
@@ -316,13 +316,13 @@ impl Encoder {
         }
     }
 
-    /// When [`Self::poll`] has something.
+    /// Returns when [`Self::poll`] may next have a control message.
     #[inline]
     pub(crate) fn deadline(&self) -> Time {
         self.deadline
     }
 
-    /// A message that is due.
+    /// Returns a control message that is due, if any.
     pub(crate) fn poll(&mut self, now: Time) -> Option<ControlMessage> {
         let control_message =
             self.span_encoders.iter_mut().find_map(|span_encoder| span_encoder.poll(now));

@@ -1,4 +1,4 @@
-//! Which packets of a window go together.
+//! Chooses which packets of a window are coded together.
 //!
 //! The window is cut into as few groups as can hold it, so that it is drained at the full rate, and no
 //! flow is reordered. Among those cuts, the best wastes the fewest byte-hops. A group wastes the detours
@@ -7,20 +7,20 @@
 
 use xorfabric_proto::spans::MAX_SPANS;
 
-/// The most packets that are looked at.
+/// The most packets that grouping looks at.
 pub(super) const WINDOW: usize = 16;
 const IMPOSSIBLE: u32 = 1 << 26;
 
-/// Packets of a window, with a bit for each.
+/// A set of packets of a window, with a bit for each.
 pub(super) type Set = u16;
 
 /// What grouping knows of a packet.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Candidate {
     pub(super) len: u16,
-    /// The spans that it can ride, with a bit for each.
+    /// The spans that the packet can ride, with a bit for each.
     pub(super) spans: u8,
-    /// Packets that share this keep their order.
+    /// The packet's flow. Packets of one flow keep their order.
     pub(super) flow: u32,
 }
 
@@ -60,14 +60,14 @@ impl Tally {
 
 pub(super) struct Grouper<'a> {
     packets: [Candidate; WINDOW],
-    /// For each packet, the one before it in its flow, if there is one.
+    /// For each packet, the previous packet of its flow, if there is one.
     after: [Set; WINDOW],
     all: Set,
     prices: &'a [Price; MAX_SPANS],
 }
 
 impl<'a> Grouper<'a> {
-    /// For up to [`WINDOW`] packets, in the order of their queue.
+    /// Creates a grouper for up to [`WINDOW`] packets, given in the order of their queue.
     pub(super) fn new(
         window: impl Iterator<Item = Candidate>,
         prices: &'a [Price; MAX_SPANS],
@@ -89,7 +89,7 @@ impl<'a> Grouper<'a> {
         members(group).fold(Tally::EMPTY, |tally, member| tally.with(self.packets[member]))
     }
 
-    /// The least waste of a group, and the span that gives it.
+    /// Returns the least waste of a group, in byte-hops, and the span that achieves it.
     #[inline]
     fn price(&self, Tally { count, bytes, longest, spans }: Tally) -> (u32, usize) {
         let of_span = |span: usize| {
@@ -108,13 +108,13 @@ impl<'a> Grouper<'a> {
         self.price(self.tally(group)).0
     }
 
-    /// The span that a group should ride.
+    /// Returns the span that `group` should ride.
     pub(super) fn span(&self, group: Set) -> usize {
         self.price(self.tally(group)).1
     }
 
-    /// The group of the first packet, of `most` at most. Only that is sent now: the rest will be cut
-    /// afresh, with the packets that have come in the meantime.
+    /// Returns the group of the first packet, with at most `most` packets. Only this group is sent now: the rest are
+    /// cut afresh, together with the packets that arrive in the meantime.
     pub(super) fn first_group(&self, most: usize) -> Set {
         let twins = self.twins(most);
         if twins.count_ones() as usize == most || twins == self.all {
@@ -133,7 +133,7 @@ impl<'a> Grouper<'a> {
         cut[0]
     }
 
-    /// The first packet and its equals. They waste nothing that another group would not.
+    /// Returns the first packet and up to `most` - 1 like it in length and spans. No other group would waste less.
     fn twins(&self, most: usize) -> Set {
         let (head, mut group) = (self.packets[0], 1);
         for index in members(self.all & !1) {
@@ -148,7 +148,7 @@ impl<'a> Grouper<'a> {
         group
     }
 
-    /// The first packet that is `left`, and again and again the one that adds the least waste.
+    /// Returns a group that starts with the first packet in `left`, and grows by whichever packet adds the least waste.
     fn greedy_group(&self, left: Set, most: usize) -> Set {
         let mut group = left & left.wrapping_neg();
         let mut tally = self.tally(group);
@@ -165,7 +165,7 @@ impl<'a> Grouper<'a> {
         group
     }
 
-    /// Whether these groups can be sent in some order, from the first on, that keeps every flow's.
+    /// Returns whether the groups of `cut` can be sent in some order, starting with the first, that reorders no flow.
     fn keeps_order(&self, cut: &[Set]) -> bool {
         let is_free = |group: Set, sent: Set| {
             members(group).all(|member| self.after[member] & !(sent | group) == 0)
@@ -178,8 +178,8 @@ impl<'a> Grouper<'a> {
         is_free(cut[0], 0) && cut.iter().all(|group| group & !sent == 0)
     }
 
-    /// For each two groups, makes the best swap of two packets or move of one. Gives whether there was
-    /// any. Groups keep to `most` packets, and the first keeps its first and the `least`.
+    /// For each pair of groups, makes the best swap of two packets or move of one. Returns whether anything changed. No
+    /// group grows beyond `most` packets. The first group keeps its first packet, and at least `least` packets.
     fn improve(&self, cut: &mut [Set], (least, most): (u32, u32)) -> bool {
         let mut has_changed = false;
         for (a, b) in (1..cut.len()).flat_map(|b| (0..b).map(move |a| (a, b))) {
@@ -211,7 +211,7 @@ mod tests {
 
     use super::*;
 
-    /// The next router, and a tree of decoders beyond it. The deeper they are, the shorter the detour.
+    /// The span sets of the next router and of a tree of decoders beyond it. A deeper decoder has a shorter detour.
     const BRANCHES: [u8; 6] = [0b1, 0b11, 0b101, 0b1011, 0b1_0011, 0b10_0101];
 
     fn prices() -> [Price; MAX_SPANS] {
@@ -219,7 +219,7 @@ mod tests {
             .map(|(per_byte, hops)| Price { per_byte, per_piece: hops * 31 })
     }
 
-    /// What the groups waste that a router would send, one after another.
+    /// Returns the total waste of the groups that a router would send, one after another.
     fn as_sent(window: &[Candidate], most: usize) -> u32 {
         let (prices, mut left, mut waste, mut groups) = (prices(), window.to_vec(), 0, 0);
         while !left.is_empty() {
@@ -237,7 +237,7 @@ mod tests {
         waste
     }
 
-    /// The least waste of all cuts into as few groups, in any order that keeps that of the flows.
+    /// Returns the least waste of all cuts into the fewest groups, in any order that reorders no flow.
     fn optimum(window: &[Candidate], most: usize) -> u32 {
         let prices = prices();
         let grouper = Grouper::new(window.iter().copied(), &prices);

@@ -11,12 +11,12 @@ const PERIOD_FRAMES: u64 = 32;
 pub(crate) struct LoadMeter {
     kbps: u64,
     period: Time,
-    /// Wire bytes that fit in a period.
+    /// The wire bytes that the link can send in one period.
     capacity: u64,
     period_ends: Time,
-    /// Wire bytes in this period.
+    /// The wire bytes sent in the current period.
     current: u64,
-    /// Wire bytes in earlier periods, each weighing half as much as the next.
+    /// The average wire bytes of earlier periods, each period weighing half as much as the next.
     average: u64,
 }
 
@@ -35,7 +35,7 @@ impl LoadMeter {
         }
     }
 
-    /// Counts a frame that goes before recovery packets.
+    /// Counts a frame of `len` bytes that has priority over recovery packets.
     #[inline]
     pub(crate) fn record(&mut self, now: Time, len: usize) {
         self.advance(now);

@@ -1,9 +1,9 @@
 //! Draining a congested queue: by XOR, by segments, or by detour.
 //!
-//! A port's [`Encoder`] looks at a [`window`] of its queue, picks a group by [`grouping`], and has the
-//! [`codec`] make its pieces. One takes the span, and the others take decoding paths. At the span's
-//! end, the [`Decoder`] restores the group in the place that this one piece has kept for it. An
-//! [`span_encoder`] and an [`span_decoder`] are the two ends of a span. `docs/coding.md` has the protocol.
+//! A port's [`Encoder`] looks at a [`window`] of its queue, picks a group by [`grouping`], and has the [`codec`] make
+//! the group's pieces. One piece takes the span, and the others take decoding paths. At the span's end, the [`Decoder`]
+//! restores the group in the place that this one piece has kept for it. A [`span_encoder`] and a [`span_decoder`] are
+//! the two ends of a span. `docs/coding.md` has the protocol.
 
 mod codec;
 mod decoder;
@@ -39,13 +39,13 @@ use super::link::FrameKind;
 use super::{Env, tag_packet};
 use crate::pool::{Frame, Pool};
 
-/// Whether the wrapping number `a` comes before `b`.
+/// Returns whether the wrapping number `a` comes before `b`.
 #[inline]
 fn precedes(a: u32, b: u32) -> bool {
     (a.wrapping_sub(b) as i32) < 0
 }
 
-/// Gives a list all the room that it will ever need, on its first use. Most spans never have one.
+/// Reserves `most` entries, all that `list` will ever need, on its first use. Most spans are never used.
 #[inline]
 fn claim<T>(list: &mut VecDeque<T>, most: usize) {
     if list.capacity() == 0 {
@@ -53,7 +53,7 @@ fn claim<T>(list: &mut VecDeque<T>, most: usize) {
     }
 }
 
-/// The message in a tagged frame, unless that has a plain packet.
+/// Returns the coding message in a tagged frame, or `None` if the frame has a plain packet.
 #[inline]
 pub(super) fn envelope(frame: &[u8]) -> Option<Envelope> {
     Envelope::parse(&frame[TAGGED_LEN..])
@@ -78,7 +78,7 @@ fn unwrap(pool: &mut Pool, frame: &Frame, lane: Lane, envelope: &Envelope) {
     }
 }
 
-/// A frame with a message that carries no packet.
+/// Returns a frame with a coding message that carries no packet.
 pub(super) fn bare(
     env: &mut Env,
     lane: Option<Lane>,
@@ -97,13 +97,13 @@ pub(super) fn bare(
     Some(frame)
 }
 
-/// Whether a tagged frame is under our own EtherType.
+/// Returns whether a tagged frame has xorfabric's own EtherType.
 #[inline]
 pub(super) fn is_ours(frame: &[u8]) -> bool {
     Header::parse(frame).is_some_and(|header| header.ether_type == ethernet::XORFABRIC)
 }
 
-/// What a tagged frame is to its link.
+/// Returns whether a link treats a tagged frame as a packet or as a probe.
 #[inline]
 pub(super) fn cargo(frame: &[u8]) -> FrameKind {
     if is_ours(frame) && !coding::has_packet(&frame[TAGGED_LEN..]) {
@@ -115,6 +115,6 @@ pub(super) fn cargo(frame: &[u8]) -> FrameKind {
 
 pub(crate) type SourceRoute = SmallVec<[Turn; MAX_TURNS]>;
 
-/// Acknowledgements go before all classes, and small packets would each draw one. At this pace they
-/// take 3.6% of the link at most, with the default budget.
+/// The most ACKs that a span decoder sends per budget. ACKs go before all classes, and small packets would each draw
+/// one. At this pace they take at most 3.6% of the link, with the default budget.
 const ACKS_PER_BUDGET: u64 = 8;

@@ -1,4 +1,4 @@
-//! What an encoder knows of one decoding path: what is on it, and how long the next piece would take.
+//! What an encoder knows of one decoding path: which pieces are in flight, and how long the next would take.
 //!
 //! A path delivers in order. So an acknowledged sequence number says that every earlier frame has
 //! either arrived or is lost for good.
@@ -15,13 +15,13 @@ use super::ACKS_PER_BUDGET;
 use super::stats::Decline;
 use super::{claim, precedes};
 
-/// What was heard of a path is trusted for this many round trips.
+/// An ACK's report on a path is trusted for this many RTTs.
 const FRESH_FOR: u64 = 4;
-/// Unanswered probes come further and further apart, up to this many round trips.
+/// Unacknowledged probes back off exponentially, up to this many RTTs apart.
 const LONGEST_BACKOFF: u64 = 8;
 
-/// A path that has missed the budget rests for this many times the excess, or of a round trip if that is
-/// less. Probes are too small to show what a piece would wait.
+/// A path that has missed the budget rests for this many times the excess delay, or this many RTTs if that is less.
+/// Probes are too small to show how long a piece would wait.
 const REST: u64 = 64;
 
 /// The group to which a piece belongs.
@@ -32,19 +32,19 @@ struct Sent {
     owner: Owner,
     len: u16,
     at: Time,
-    /// The delay that load and idle path alone would explain.
+    /// The delay that the idle path and its reported load alone would explain.
     expected: Time,
 }
 
 pub(super) struct Path {
-    /// It has no links while this number is not in use.
+    /// The path's links and timing. There are no links while this path number is unused.
     table: DecodingPath,
     source_route: Vec<Turn>,
-    /// What takes its place once nothing is on it. Until then, a gap would prove no loss.
+    /// The path that replaces this one once no piece is in flight. If it did so sooner, a gap would prove no loss.
     successor: Option<DecodingPath>,
     budget: Time,
     retry: Time,
-    /// Of the time to an acknowledgement, the part that the span would have taken too.
+    /// The span's own RTT: the part of the time to an ACK that the span would have taken too.
     direct_round_trip: Time,
 
     sent: u32,
@@ -52,18 +52,18 @@ pub(super) struct Path {
     outstanding: VecDeque<Sent>,
     outstanding_bytes: u64,
     max_outstanding: usize,
-    /// Since when `outstanding` has waited for any news.
+    /// Since when the pieces in `outstanding` have waited for any ACK.
     silent_since: Time,
 
-    /// What the classes leave free at the path's tightest link, if anything.
+    /// The rate that the classes leave free at the path's bottleneck, or `None` if they leave nothing.
     spare: Option<Rate>,
     fresh_until: Time,
-    /// When that spare capacity will have carried all that was sent.
+    /// When the `spare` rate will have carried all pieces sent so far.
     busy_until: Time,
     /// Delay that was measured lately and that `spare` does not explain, such as the recovery
     /// packets of other encoders.
     unexplained: Time,
-    /// What a piece may wait for a gap in the classes' traffic, at that load.
+    /// How long a piece may wait for a gap in the classes' traffic, at the reported load.
     gap_wait: Time,
     rests_until: Time,
 
@@ -73,7 +73,7 @@ pub(super) struct Path {
 }
 
 impl Path {
-    /// It has no links until [`Self::replace`].
+    /// Creates a path that has no links until [`Self::replace`] is called.
     pub(super) fn new(
         [budget, retry]: [Time; 2],
         direct_round_trip: Time,
@@ -104,7 +104,7 @@ impl Path {
         }
     }
 
-    /// Takes another `table`: at once if its links are the same, or if nothing is on the path.
+    /// Switches to another `table`: at once if its links are the same, and otherwise when no piece is in flight.
     pub(super) fn replace(&mut self, table: DecodingPath) {
         self.successor = None;
         if table.exits == self.table.exits {
@@ -136,7 +136,8 @@ impl Path {
         &self.table.exits
     }
 
-    /// The number of its links, or of its successor's.
+    /// Returns the number of links of the path, or of its successor if it has one. `None` means that
+    /// there are no links.
     pub(super) fn planned_hops(&self) -> Option<usize> {
         Some(self.successor.as_ref().unwrap_or(&self.table).exits.len()).filter(|&hops| hops > 0)
     }
@@ -151,18 +152,17 @@ impl Path {
         &self.source_route
     }
 
-    /// The time to the acknowledgement of a piece that just meets the budget.
+    /// Returns the RTT of a piece that just meets the budget, from sending it to its ACK.
     fn round_trip(&self) -> Time {
         self.budget + self.direct_round_trip
     }
 
-    /// The silence after which it is probed.
+    /// Returns how long the path may be silent before it is probed.
     fn probe_wait(&self) -> Time {
         self.retry.max(self.table.extra_delay) + self.direct_round_trip
     }
 
-    /// When the spare capacity would be done with a piece of `len` bytes, and the delay that
-    /// follows from that.
+    /// Returns when the `spare` rate would finish carrying a piece of `len` bytes, and the delay that this implies.
     fn model(&self, now: Time, len: usize, spare: Rate) -> (Time, Time) {
         let wire = ethernet::wire_len(len);
         let done = self.busy_until.max(now) + spare.time_for(wire);
@@ -172,15 +172,15 @@ impl Path {
         )
     }
 
-    /// Twice the mean wait behind classes that arrive at random and leave this much to `spare`, which is
-    /// ρ / 2(1 − ρ)² full frames. The guaranteed share ends any longer one.
+    /// Returns twice the mean wait behind classes that arrive at random and leave the `spare` rate free. The mean is ρ
+    /// / 2(1 − ρ)² full frames. The recovery lane's guaranteed share ends any longer wait.
     fn gap_wait(&self, spare: Rate) -> Time {
         let free = (spare.as_bps() as f64 / self.table.rate.as_bps() as f64).min(1.0);
         let frames = ((1.0 - free) / (free * free)).min(RECOVERY_WEIGHT as f64);
         Time::nanos((self.table.frame_time.as_nanos() as f64 * frames) as u64)
     }
 
-    /// The capacity that it has to spare, and the pieces of `len` bytes that its window still holds.
+    /// Returns the path's spare rate and how many more pieces of `len` bytes fit its window, or why it is unusable.
     #[inline]
     fn state(&self, now: Time, len: usize) -> Result<(Rate, usize), Decline> {
         let is_overdue =
@@ -198,15 +198,15 @@ impl Path {
         }
     }
 
-    /// The delay that this path would add to a piece of `len` bytes. It never comes if there is no room.
+    /// Returns the delay that this path would add to a piece of `len` bytes, or `Time::NEVER` if it has no room.
     #[inline]
     pub(super) fn delay(&self, now: Time, len: usize) -> Time {
         let state = self.state(now, len);
         state.map_or(Time::NEVER, |(spare, _)| self.model(now, len, spare).1 + self.unexplained)
     }
 
-    /// How many pieces of `len` bytes it would carry within the budget. If none, it asks for news.
-    /// At its first port, the recovery lane has a `backlog` of this path's and of others.
+    /// Returns how many pieces of `len` bytes the path would carry within the budget, and plans a probe if none.
+    /// `backlog` is the bytes on the recovery lane of the path's first port, from this path and from others.
     #[inline]
     pub(super) fn room(&mut self, now: Time, len: usize, backlog: u64) -> Result<usize, Decline> {
         let room = self.state(now, len).and_then(|(spare, pieces)| {
@@ -225,7 +225,7 @@ impl Path {
         room.inspect_err(|_| self.ask_for_news(now))
     }
 
-    /// Plans a probe, unless something on the path will bring news anyway.
+    /// Plans a probe, unless a piece in flight will bring an ACK anyway.
     pub(super) fn ask_for_news(&mut self, now: Time) {
         if self.outstanding.is_empty() && !self.table.exits.is_empty() && now >= self.rests_until {
             let allowed =
@@ -234,7 +234,7 @@ impl Path {
         }
     }
 
-    /// Takes up [room](Self::room) for a piece of `len` bytes. The path has this `number`.
+    /// Takes up [room](Self::room) for a piece of `len` bytes, and returns its route. `number` is the path's number.
     #[inline]
     pub(super) fn send(&mut self, now: Time, number: usize, len: usize, owner: Owner) -> Route {
         let (done, expected) = self.model(now, len, self.spare.unwrap_or(self.table.rate));
@@ -261,8 +261,7 @@ impl Path {
         Route { path: number as u8, sequence: self.sent, spare_kbps: u32::MAX }
     }
 
-    /// Takes what an acknowledgement says of this path. Calls `settled` for each piece of which no
-    /// more will be heard.
+    /// Applies an ACK's report on this path. Calls `settled` for each piece that has now either arrived or been lost.
     pub(super) fn on_ack(
         &mut self,
         now: Time,
@@ -283,7 +282,7 @@ impl Path {
                 self.rests_until = self.rests_until.max(now + excess.min(self.round_trip()) * REST);
             }
         }
-        // A frame that is no longer on record took longer than a whole round trip.
+        // A frame that is no longer on record took longer than a whole RTT.
         let late = timed
             .map_or(self.budget, |(at, expected)| now - at - self.direct_round_trip - expected);
         self.unexplained = late.max(self.unexplained * 3 / 4).min(self.budget * 2);
@@ -297,14 +296,14 @@ impl Path {
         self.hand_over();
     }
 
-    /// Calls `settled` for all that is on the path, which has failed.
+    /// Gives up a path that has failed, and calls `settled` for each piece in flight on it.
     pub(super) fn give_up(&mut self, settled: impl FnMut(Owner)) {
         self.outstanding.drain(..).map(|piece| piece.owner).for_each(settled);
         (self.outstanding_bytes, self.fresh_until) = (0, Time::ZERO);
         self.hand_over();
     }
 
-    /// Forgets all that is on it, and counts on from `first`.
+    /// Forgets all pieces in flight, and restarts the sequence numbers from `first`.
     pub(super) fn renumber(&mut self, first: u32) {
         self.give_up(|_| {});
         (self.sent, self.acked, self.last_probe, self.backoff) = (first, first, None, 1);
@@ -314,8 +313,8 @@ impl Path {
         self.probe_at
     }
 
-    /// The probe that is due, if any. A path that has answered none for longer than any queue could
-    /// explain has failed, and `settled` is called for all that was on it.
+    /// Returns the probe that is due, if any. A path whose probes stay unacknowledged for longer than any queue could
+    /// explain has failed, and `settled` is called for each piece that was in flight on it.
     pub(super) fn poll_probe(
         &mut self,
         now: Time,

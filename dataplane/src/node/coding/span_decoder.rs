@@ -1,5 +1,5 @@
-//! The end of one span: keeps the pieces that come by its paths until their group's turn, and tells
-//! the encoder what it has seen.
+//! The end of one span: keeps the pieces that arrive by its paths until their group's turn, and sends
+//! ACKs to the encoder.
 
 use std::collections::VecDeque;
 
@@ -14,18 +14,18 @@ use super::{ACKS_PER_BUDGET, Env, claim, envelope, precedes, tag_packet, unwrap}
 use crate::counters::DropReason;
 use crate::pool::{Frame, Metadata, Pool, Queue};
 
-/// The recovery packets of one group. They stay as they arrived until it is released.
+/// The recovery packets of one group. They stay as they arrived until the group is released.
 #[derive(Default)]
 struct Slot {
-    /// What all its pieces must agree on, as one of them says it.
+    /// The header of one of the group's pieces, with which all the others must agree.
     shape: Option<Piece>,
-    /// A bit for each index.
+    /// A bit for the index of each piece that has arrived.
     arrived: u64,
     frames: Queue,
 }
 
 impl Slot {
-    /// Whether it can take `piece`.
+    /// Returns whether `piece` is new to this group, and agrees with the pieces that have arrived.
     fn fits(&self, piece: &Piece) -> bool {
         self.arrived >> piece.index & 1 == 0
             && self.shape.is_none_or(|shape| {
@@ -39,10 +39,10 @@ impl Slot {
 #[derive(Default)]
 struct Groups {
     first: u32,
-    /// No more will come by the paths of the groups before this one.
+    /// No more pieces will arrive by the paths for the groups before this number.
     settled: u32,
     slots: VecDeque<Slot>,
-    /// How many of the groups just before `first` were complete, in a row.
+    /// The number of consecutive groups just before `first` that were complete.
     complete: u32,
 }
 
@@ -81,7 +81,7 @@ impl SpanDecoder {
         self.table.id
     }
 
-    /// Does as its outlet does. No group may be open.
+    /// Restarts the group and path sequence numbers from `first`, as the span's encoder does. No group may be open.
     pub(super) fn renumber(&mut self, first: u32) {
         for groups in &mut self.lanes {
             (groups.first, groups.settled, groups.complete) = (first, first, 0);
@@ -91,15 +91,15 @@ impl SpanDecoder {
         self.ack.paths.fill((first, 0));
     }
 
-    /// The lane on which the coded frames of the encoder's `lane` arrive.
+    /// Returns the lane on which the coded frames of the encoder's `lane` arrive.
     #[inline]
     pub(super) fn arrival(&self, lane: Lane) -> Lane {
         let [first, last] = self.table.lanes.map(usize::from);
         Lane::new(lane.index() + Lane::COUNT + last - first % Lane::COUNT)
     }
 
-    /// By how many groups this one is behind the first that is open, if it is not too many. `None`
-    /// for one that is over, too.
+    /// Returns how many groups `group` is behind the first open one. Returns `None` if it is more than `max_groups`
+    /// behind, or has already ended.
     #[inline]
     pub(super) fn place(&self, lane: Lane, group: u32) -> Option<usize> {
         let place = group.wrapping_sub(self.lanes[lane.index()].first) as usize;
@@ -111,13 +111,13 @@ impl SpanDecoder {
         precedes(group, self.lanes[lane.index()].first)
     }
 
-    /// Whether all packets of `group` are known to have gone on.
+    /// Returns whether all packets of `group` are known to have been released.
     pub(super) fn has_released(&self, lane: Lane, group: u32) -> bool {
         let Groups { first, complete, .. } = self.lanes[lane.index()];
         precedes(group, first) && first.wrapping_sub(group) <= complete
     }
 
-    /// The groups of `lane` up to the last of which anything has come by a path.
+    /// Returns the number of open groups of `lane`, up to the last for which a piece has arrived by a path.
     pub(super) fn open_groups(&self, lane: Lane) -> usize {
         self.lanes[lane.index()].slots.len()
     }
@@ -142,7 +142,7 @@ impl SpanDecoder {
         self.owes_ack = true;
     }
 
-    /// Keeps a recovery packet, or says why not.
+    /// Stores a recovery packet, or returns it with the reason to drop it.
     #[inline]
     pub(super) fn keep(
         &mut self,
@@ -152,7 +152,7 @@ impl SpanDecoder {
     ) -> Result<(), (Frame, DropReason)> {
         let len = pool.len(&frame) as u64;
         let place = match self.place(piece.lane, piece.group) {
-            // Later packets have gone on, and this one may not follow them.
+            // Later packets have been released, and this one may not follow them.
             _ if self.is_over(piece.lane, piece.group) || self.table.is_cut => {
                 Err(DropReason::Undecodable)
             }
@@ -173,14 +173,15 @@ impl SpanDecoder {
         Ok(())
     }
 
-    /// Whether no more will come by the paths of the first group.
+    /// Returns whether no more pieces will arrive by the paths for the first group of `lane`.
     #[inline]
     pub(super) fn is_settled(&self, lane: Lane) -> bool {
         let Groups { first, settled, .. } = self.lanes[lane.index()];
         precedes(first, settled) || self.table.is_cut
     }
 
-    /// Whether the first group has nothing to wait for, given that its coded frame has come or is lost.
+    /// Returns whether the first group of `lane` has nothing left to wait for. Its coded frame has arrived if
+    /// `has_coded`, and is lost otherwise.
     #[inline]
     pub(super) fn is_ready(&self, lane: Lane, has_coded: bool) -> bool {
         let is_enough = |slot: &Slot| {
@@ -192,7 +193,7 @@ impl SpanDecoder {
         self.lanes[lane.index()].slots.front().is_some_and(is_enough) || self.is_settled(lane)
     }
 
-    /// Whether `piece` can be the coded one of the first group.
+    /// Returns whether `piece` can be the coded piece of its lane's first group.
     #[inline]
     pub(super) fn fits_first(&self, piece: &Piece) -> bool {
         piece.protected == (piece.index == piece.count)
@@ -219,8 +220,8 @@ impl SpanDecoder {
         self.ack.orphans = self.ack.orphans.wrapping_add(1);
     }
 
-    /// Releases what there is of the first group, as if it had come as this `metadata` says, and gives
-    /// the number of its packets.
+    /// Releases whatever has arrived of the first group of `lane`, and returns the number of packets released. The
+    /// packets count as having arrived with this `metadata`.
     pub(super) fn release_first(
         &mut self,
         (env, codec): (&mut Env, &mut Codec),
@@ -282,13 +283,13 @@ impl SpanDecoder {
         released
     }
 
-    /// When [`Self::poll_ack`] has something.
+    /// Returns when [`Self::poll_ack`] next has an ACK to send.
     #[inline]
     pub(super) fn deadline(&self) -> Time {
         if self.owes_ack && !self.table.is_cut { self.ack_allowed_at } else { Time::NEVER }
     }
 
-    /// The acknowledgement that is due, if any. Packets that came on the `backed_up` lanes pile up here.
+    /// Returns the ACK that is due, if any. `backed_up` returns the ingress lanes whose packets pile up in this router.
     pub(super) fn poll_ack(
         &mut self,
         now: Time,
@@ -315,7 +316,7 @@ pub(crate) struct Outcome {
     /// Pieces of protected groups that were not needed, and markers.
     pub(crate) surplus: Queue,
     pub(crate) malformed: Queue,
-    /// Those for which there was no room.
+    /// Frames for which the decoder had no room.
     pub(crate) excess: Queue,
 }
 

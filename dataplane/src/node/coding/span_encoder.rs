@@ -14,21 +14,21 @@ use super::stats::Decline;
 use super::{Env, SourceRoute, claim, precedes, wrap};
 use crate::pool::Frame;
 
-/// A far span that has lost a coded frame is not used for this many round trips.
+/// A far span that has lost a coded frame is not used for this many RTTs.
 const SHUNNED_FOR: u64 = 256;
-/// The round trips before the first marker, and the most between two.
+/// The RTTs before the first marker, and the most RTTs between two markers.
 const MARKER_WAITS: [u64; 2] = [4, 256];
 
-/// No acknowledgement is as many groups behind, unless it is from before the span was renumbered.
+/// An ACK that is more than this many groups behind is from before the span was renumbered, and is ignored.
 const FOREIGN: u32 = 1 << 16;
 
-/// A message without a packet, and its course.
+/// A coding message that carries no packet, with its source route.
 pub(crate) enum ControlMessage {
-    /// It leaves by this port, on the recovery lane.
+    /// A probe of a decoding path. It leaves by this port, on the recovery lane.
     Probe(PortId, Message, SourceRoute),
-    /// It takes the span, before all lanes.
+    /// A settlement. It takes the span, ahead of all lanes.
     Settle(Message, SourceRoute),
-    /// It takes the span, behind all that waits on this lane.
+    /// A marker. It takes the span, behind all frames that are queued on this lane.
     Marker(Lane, Message, SourceRoute),
 }
 
@@ -36,11 +36,11 @@ pub(crate) enum ControlMessage {
 #[derive(Default)]
 struct Groups {
     next: u32,
-    /// No more will come by the paths of the groups before this one.
+    /// No more pieces will arrive by the paths for the groups before this number.
     settled: u32,
     released: u32,
-    /// The latest, back to the first that is not both: their pieces that may still be on a path, and
-    /// the bytes of all that took one.
+    /// The latest groups, back to the first that is not both settled and released. Each entry has the number of pieces
+    /// that may still be on a path, and the bytes of all pieces that took a path.
     open: VecDeque<(u8, u32)>,
 }
 
@@ -58,7 +58,7 @@ impl Groups {
         self.forget();
     }
 
-    /// Gives the bytes that this frees.
+    /// Marks the groups before `group` as released, and returns the bytes that this frees at the decoder.
     fn release_before(&mut self, group: u32) -> u64 {
         let mut bytes = 0;
         while precedes(self.released, group) && self.released != self.next {
@@ -74,7 +74,7 @@ impl Groups {
         self.open.drain(..self.open.len() - open as usize);
     }
 
-    /// Whether the decoder still holds a group for which it need not wait.
+    /// Returns whether the decoder still holds a settled group, for which it need not wait.
     fn is_waiting(&self) -> bool {
         precedes(self.released, self.settled)
     }
@@ -82,7 +82,7 @@ impl Groups {
 
 pub(super) struct SpanEncoder {
     id: SpanId,
-    /// Without its paths.
+    /// The span's table, without its paths, which are in `paths`.
     table: Span,
     budget: Time,
     retry: Time,
@@ -93,10 +93,10 @@ pub(super) struct SpanEncoder {
     last_ack: Ack,
     shunned_until: Time,
 
-    /// What the last settlement said.
+    /// The group numbers that the last settlement announced, one for each lane.
     announced: [u32; Lane::COUNT],
     settle_at: Time,
-    /// When the next marker is due, the round trips to the one after it, and the lane that had the last.
+    /// When the next marker is due. `mark_wait` is the RTTs between markers, and `marked` the lane of the last one.
     mark_at: Time,
     mark_wait: u64,
     marked: usize,
@@ -104,7 +104,7 @@ pub(super) struct SpanEncoder {
 }
 
 impl SpanEncoder {
-    /// It has no path until [`Self::install`].
+    /// Creates a span encoder that has no path until [`Self::install`] is called.
     pub(super) fn new(id: SpanId, settings: Coding) -> Self {
         Self {
             id,
@@ -125,7 +125,7 @@ impl SpanEncoder {
         }
     }
 
-    /// A path that stays keeps its number, and all that is known of it.
+    /// Installs a new table for the span. A path that stays keeps its number and all that is known of it.
     pub(super) fn install(&mut self, now: Time, span: &Span, failed: &[RouterPort]) {
         self.table = span.clone();
         let mut new = std::mem::take(&mut self.table.paths);
@@ -144,7 +144,7 @@ impl SpanEncoder {
         self.plan_settlement(now);
     }
 
-    /// Forgets all groups, and counts them and the frames of each path from `first`.
+    /// Forgets all groups, and restarts the group numbers and each path's sequence numbers from `first`.
     pub(super) fn renumber(&mut self, now: Time, first: u32) {
         self.paths.iter_mut().for_each(|path| path.renumber(first));
         for groups in &mut self.lanes {
@@ -164,25 +164,25 @@ impl SpanEncoder {
         self.id
     }
 
-    /// The number of its links.
+    /// Returns the number of links in the span.
     #[inline]
     pub(super) fn hops(&self) -> usize {
         self.table.onward.len() + 1
     }
 
-    /// The routing lane of a far span.
+    /// Returns the routing lane of a far span.
     #[inline]
     pub(super) fn lane(&self) -> usize {
         self.table.lane.into()
     }
 
-    /// Whether packets to `host` can ride a far span.
+    /// Returns whether packets to `host` can ride this span, if it is a far span.
     #[inline]
     pub(super) fn carries(&self, host: HostId) -> bool {
         self.table.hosts.contains(host)
     }
 
-    /// That of a frame which takes the span, and starts on `lane`.
+    /// Returns the source route of a frame that takes the span and starts on `lane`.
     #[inline]
     pub(super) fn source_route(&self, lane: Lane) -> SourceRoute {
         let first_lane = lane.index() + Lane::COUNT - self.lane();
@@ -192,7 +192,7 @@ impl SpanEncoder {
         self.table.onward.iter().map(turn).collect()
     }
 
-    /// Without a path, it is higher than any other.
+    /// Returns the waste of a recovery packet on the span's shortest path. A span without a path costs the most.
     pub(super) fn price(&self) -> Price {
         let hops = self.paths.iter().filter_map(Path::planned_hops).min().unwrap_or(MAX_TURNS * 2);
         let header = Message::Recovery(Route::default(), Piece::default()).header_len(hops - 1);
@@ -202,16 +202,16 @@ impl SpanEncoder {
         }
     }
 
-    /// The number of the next group of `lane`, if the decoder may still hold an earlier one.
+    /// Returns the number of the next group of `lane`, if the decoder may still hold an earlier one.
     #[inline]
     pub(super) fn next_if_any_open(&self, lane: Lane) -> Option<u32> {
         let Groups { next, released, .. } = self.lanes[lane.index()];
         (released != next).then_some(next)
     }
 
-    /// How many recovery frames of `len` bytes the next group of `lane` may have, from 1 to `most`, so
-    /// that it still decodes within the budget. Paths that take none are asked for news. `backlog` gives
-    /// what waits on the recovery lane of a port.
+    /// Returns how many recovery frames of `len` bytes the next group of `lane` may have, from 1 to `most`, so that it
+    /// still decodes within the budget. Paths that can take none are probed. `backlog` returns the bytes that wait on
+    /// the recovery lane of a port.
     pub(super) fn room(
         &mut self,
         now: Time,
@@ -224,7 +224,7 @@ impl SpanEncoder {
         if now < self.shunned_until {
             return Err(reason);
         } else if self.last_ack.backed_up.contains(lane) {
-            // The congestion has its root further on. The answer to a probe says when that is over.
+            // The congestion has its root further on. The ACK of a probe will show when it has ended.
             self.paths.iter_mut().for_each(|path| path.ask_for_news(now));
             reason = Decline::BackedUp;
         } else if self.lanes[lane.index()].open.len() >= self.table.max_groups
@@ -243,7 +243,7 @@ impl SpanEncoder {
         Some(pieces.min(fitting).min(most)).filter(|&pieces| pieces > 0).ok_or(reason)
     }
 
-    /// Opens the next group of `lane`, of which so many `pieces` take paths, and gives its number.
+    /// Opens the next group of `lane`, and returns its number. `pieces` is how many of its pieces take paths.
     pub(super) fn begin(&mut self, lane: Lane, pieces: usize) -> u32 {
         let groups = &mut self.lanes[lane.index()];
         claim(&mut groups.open, self.table.max_groups);
@@ -253,8 +253,8 @@ impl SpanEncoder {
         group
     }
 
-    /// Makes a recovery packet of a `piece` for which there is [room](Self::room), on the path that
-    /// adds the least delay. Gives that path's port, and its number of links.
+    /// Makes a recovery packet of a `piece` for which there is [room](Self::room), on the path that adds the least
+    /// delay. Returns that path's port and its number of links.
     pub(super) fn send_piece(
         &mut self,
         env: &mut Env,
@@ -300,13 +300,13 @@ impl SpanEncoder {
         self.retry + self.table.round_trip
     }
 
-    /// When [`Self::poll`] may have something.
+    /// Returns when [`Self::poll`] may next have a control message.
     #[inline]
     pub(super) fn deadline(&self) -> Time {
         self.deadline
     }
 
-    /// A message that is due.
+    /// Returns a control message that is due, if any.
     pub(super) fn poll(&mut self, now: Time) -> Option<ControlMessage> {
         if now < self.deadline {
             return None;
@@ -333,8 +333,8 @@ impl SpanEncoder {
         probe
     }
 
-    /// Over a single link it follows every coded frame that it speaks of, so the decoder knows that
-    /// those too have arrived or are lost.
+    /// Returns the settlement that is due, if any. Over a single link it follows every coded frame that it covers, so
+    /// the decoder knows that those frames too have arrived or are lost.
     fn poll_settle(&mut self, now: Time) -> Option<ControlMessage> {
         (self.settle_at <= now).then(|| {
             self.announced = self.lanes.each_ref().map(|groups| groups.settled);
@@ -346,7 +346,8 @@ impl SpanEncoder {
         })
     }
 
-    /// On a far span a settlement overtakes them, and only a marker can show that the last is lost.
+    /// Returns the marker that is due, if any. On a far span a settlement overtakes coded frames, so only a marker can
+    /// show that the last coded frame is lost.
     fn poll_marker(&mut self, now: Time) -> Option<ControlMessage> {
         if now < self.mark_at {
             return None;
@@ -363,8 +364,8 @@ impl SpanEncoder {
         ))
     }
 
-    /// A decoder that still holds a settled group may wait for a piece that is lost, and must be told:
-    /// at once, and then again until it has answered.
+    /// Schedules settlements and markers. A decoder that still holds a settled group may be waiting for a lost piece,
+    /// so it is told at once, and then again until its ACK shows the group released.
     fn plan_settlement(&mut self, now: Time) {
         let mut waiting =
             self.lanes.iter().zip(self.announced).filter(|lane| lane.0.is_waiting()).peekable();

@@ -1,12 +1,12 @@
-//! What coding has cost, and why there was no more of it.
+//! Statistics on what coding has cost, and on why packets were not coded.
 
 use serde::{Deserialize, Serialize};
 
 use super::{Decoder, Encoder};
 use crate::measure::{Distribution, Recorder};
 
-/// Why a congested queue's first packet left alone. The reasons are in the order in which they are
-/// looked for, and each span or path counts by the last that it reaches.
+/// Why a congested queue's first packet left uncoded. The reasons are in the order in which they are checked, and each
+/// span or path counts by the last check that it reaches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Decline {
     NoPath,
@@ -18,12 +18,12 @@ pub(super) enum Decline {
     NoPartner,
 }
 
-/// Packets that left a congested queue alone, by the reason.
+/// The number of packets that left a congested queue uncoded, by reason.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Declined {
-    /// The link has no way around it. A host's never has.
+    /// The link had no decoding path around it. A host's link never has one.
     pub no_path: u64,
-    /// Its host's own link could not have taken more.
+    /// The destination host's own link could not have taken more.
     pub last_hop: u64,
     /// Packets were piling up in the decoder's router.
     pub backed_up: u64,
@@ -31,19 +31,19 @@ pub struct Declined {
     pub probing: u64,
     /// All that is reserved on the paths or at the decoder was in use.
     pub no_room: u64,
-    /// No path was expected to meet the budget.
+    /// No path was expected to meet the delay budget.
     pub over_budget: u64,
-    /// No other packet could go with it.
+    /// No other packet could be grouped with the first.
     pub no_partner: u64,
 }
 
 impl Declined {
-    /// The name and count of every reason.
+    /// Returns the name and count of every reason.
     pub fn iter(mut self) -> impl Iterator<Item = (&'static str, u64)> {
         self.counts().map(|(name, count)| (name, *count)).into_iter()
     }
 
-    /// In the order of [`Decline`].
+    /// Returns the name and counter of every reason, in the order of [`Decline`].
     #[inline]
     fn counts(&mut self) -> [(&'static str, &mut u64); 7] {
         [
@@ -63,43 +63,43 @@ impl Declined {
     }
 }
 
-/// What draining did at the start of a link, or of all links.
+/// The statistics of the encoder of one link, or their sums over all links.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct EncoderStats {
-    /// The sizes of groups or segments.
+    /// The sizes of groups or segments, in packets.
     pub group_packets: Distribution,
-    /// Those that were decoded beyond the next router.
+    /// The number of groups that were decoded beyond the next router.
     pub far_groups: u64,
     /// The bytes that links carried beyond what plain packets would have put on them: detours, headers,
     /// padding and spare pieces. Control frames are left out.
     pub extra_byte_hops: i64,
     /// The bytes by which packets were shorter than the longest of their group.
     pub padding_bytes: u64,
-    /// Why there were no more groups.
+    /// The packets that left a congested queue uncoded, by reason.
     pub declined: Declined,
 }
 
-/// What waited in the decoder of one link. No queue's depth shows it.
+/// What waited in the decoder of one link. No queue depth includes it.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct DecoderStats {
-    /// Pieces, and the packets behind them, over time.
+    /// The bytes held over time, in pieces and in the packets behind them.
     pub held_bytes: Distribution,
-    /// For each packet of a group, the time from the arrival of its coded frame to its release. For
-    /// each other packet that waited behind one, the time that it did.
+    /// The delay in the decoder, in nanoseconds. For a packet of a group, it runs from the arrival of the coded frame
+    /// to the packet's release. For any other packet that waited behind a group, it is that wait.
     pub added_delay_ns: Distribution,
 }
 
-/// Coding in the whole fabric.
+/// The coding statistics of the whole fabric.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct CodingStats {
-    /// The sums over all links.
+    /// The encoder statistics, summed over all links.
     #[serde(flatten)]
     pub encoders: EncoderStats,
-    /// As for one decoder, with the samples of all.
+    /// The delay in decoders, in nanoseconds: `DecoderStats::added_delay_ns` with the samples of all decoders.
     pub added_delay_ns: Distribution,
 }
 
-/// The same while more can be added.
+/// Coding statistics in a form that can still be merged. `stats` turns them into `CodingStats`.
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct CodingSums {
     counts: EncoderStats,
@@ -108,7 +108,7 @@ pub(crate) struct CodingSums {
 }
 
 impl CodingSums {
-    /// Those of all these ports, if there are any.
+    /// Returns the sums over `ports`, or `None` if there are no ports.
     pub(crate) fn of<'a>(ports: impl Iterator<Item = (&'a Encoder, &'a Decoder)>) -> Option<Self> {
         let mut ports = ports.peekable();
         ports.peek()?;
@@ -126,7 +126,7 @@ impl CodingSums {
     fn add(&mut self, counts: EncoderStats, sizes: &Recorder, delays: &Recorder) {
         self.sizes.merge(sizes);
         self.delays.merge(delays);
-        // The counts may be what another process claims.
+        // The counts may come from another process, so the sums saturate.
         let sums = &mut self.counts;
         sums.far_groups = sums.far_groups.saturating_add(counts.far_groups);
         sums.extra_byte_hops = sums.extra_byte_hops.saturating_add(counts.extra_byte_hops);

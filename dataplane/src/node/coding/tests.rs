@@ -1,4 +1,4 @@
-//! An encoder and a decoder, joined by hand.
+//! Tests that connect an encoder and a decoder directly.
 
 use proptest::prelude::*;
 use xorfabric_proto::settings::Drain;
@@ -22,7 +22,7 @@ struct Pair {
     encoder: Encoder,
     decoder: Decoder,
     span: usize,
-    /// The most that the decoder may hold.
+    /// The most bytes that the decoder may hold.
     bound: u64,
     table: PortTable,
     sent: Vec<Vec<u8>>,
@@ -35,7 +35,7 @@ impl Pair {
         Self::new(drain, false, 0)
     }
 
-    /// A pair whose paths have all been probed, and were found idle. Span 1 goes on to a third router.
+    /// Returns a pair whose paths have all been probed and found idle. Span 1 goes on to a third router.
     fn new(drain: Drain, protect: bool, span: usize) -> Self {
         let tables = tables(|settings| {
             (settings.coding.drain, settings.coding.protect) = (drain, protect);
@@ -75,7 +75,7 @@ impl Pair {
         (self.env.pool.copy_in(&frame).unwrap(), packet)
     }
 
-    /// Whether a congested queue would be drained over this pair's span.
+    /// Returns whether a congested queue would be drained over this pair's span.
     fn would_code(&mut self) -> bool {
         let mut queue = Queue::default();
         for number in 0..2 {
@@ -89,7 +89,7 @@ impl Pair {
         group.is_some_and(|group| group.span == self.span)
     }
 
-    /// Sends packets of these lengths as one group. The frame on the span comes first.
+    /// Sends packets of these lengths as one group, and returns the frames. The frame on the span comes first.
     fn send(&mut self, lens: &[usize]) -> Vec<Vec<u8>> {
         let mut frames = Frames::new();
         for &len in lens {
@@ -108,7 +108,7 @@ impl Pair {
         all.into_iter().map(|frame| self.take(frame)).collect()
     }
 
-    /// The bytes of a frame, once it has taken all its turns.
+    /// Frees `frame`, and returns its bytes as they are at the end of its source route.
     fn take(&mut self, frame: Frame) -> Vec<u8> {
         let mut bytes = self.env.pool.bytes(&frame).to_vec();
         self.env.pool.free(frame);
@@ -184,7 +184,7 @@ impl Pair {
         }
     }
 
-    /// The numbers of the released packets, each of which must be as it was sent, but for its marks.
+    /// Returns the numbers of the released packets. Each must be as it was sent, except for its marks.
     fn released(&self) -> Vec<usize> {
         let bare = |packet: &Vec<u8>| {
             let mut packet = packet.clone();
@@ -227,7 +227,7 @@ fn a_later_packet_waits_for_a_late_piece_and_nothing_is_dropped() {
         let (group, later) = (pair.send(&[500, 500]), pair.send(&[500]));
         pair.deliver(&group[0]);
         pair.deliver(&later[0]);
-        // Twenty times the budget. A probe cannot pass the piece, so it stays unanswered too.
+        // This is twenty times the budget. A probe cannot pass the piece, so it gets no ACK either.
         pair.run_until(Time::millis(1000), false);
         assert!(pair.released.is_empty());
         pair.deliver(&group[1]);
@@ -354,18 +354,18 @@ fn a_decoder_holds_no_more_than_is_reserved_whatever_it_is_sent() {
     assert!(pair.released.is_empty() && (pair.bound - 3000..=pair.bound).contains(&peak), "{peak}");
 }
 
-/// For each group and each of its packets: a length, a fate and a time.
+/// Generates groups in which each packet has a length, a fate and an arrival time.
 fn groups() -> impl Strategy<Value = Vec<Vec<(usize, u8, usize)>>> {
     prop::collection::vec(prop::collection::vec((28..1500usize, 0..12u8, 0..40usize), 1..=8), 1..12)
 }
 
-/// Each frame is lost, or comes once, or if it is a piece twice. Recovery packets come whenever they
-/// like, and so do the frames on the span unless it `keeps_order`. Gives how many packets must come out.
+/// Sends `groups`, and returns how many packets must be released. Each frame is lost or arrives once, and a piece may
+/// arrive twice. Recovery packets arrive in any order, and so do the frames on the span unless `keeps_order`.
 fn play(pair: &mut Pair, groups: &[Vec<(usize, u8, usize)>], keeps_order: bool) -> usize {
     let (mut arrivals, mut expected) = (Vec::new(), 0);
     for (number, group) in groups.iter().enumerate() {
         let frames = pair.send(&group.iter().map(|entry| entry.0).collect::<Vec<_>>());
-        // A spare piece has the first one's fate, moved on a little.
+        // A spare piece's fate is derived from the first packet's.
         let spare = (0, (group[0].1 + group[0].2 as u8) % 12, group[0].2);
         let fates: Vec<_> = group.iter().copied().chain([spare]).take(frames.len()).collect();
         let (arrived, has_coded) =

@@ -1,4 +1,4 @@
-//! The packets at the head of a congested queue, as far as they could join its first.
+//! The packets at the head of a congested queue that could be grouped with its first packet.
 
 use smallvec::SmallVec;
 use xorfabric_proto::wire::coding::{self, MAX_SEGMENT};
@@ -9,11 +9,11 @@ use xorfabric_proto::{HostId, PortId, address};
 use super::grouping::Candidate;
 use crate::pool::{Pool, Queue};
 
-/// Places in a queue, in order.
+/// Positions in a queue, in rising order.
 pub(crate) type Places = SmallVec<[u8; MAX_SEGMENT]>;
 
 impl Candidate {
-    /// Its destination. A flow here is all that goes from one host to another.
+    /// Returns the packet's destination. For grouping, a flow is all traffic from one host to another.
     #[inline]
     pub(super) fn host(&self) -> HostId {
         HostId::new((self.flow & 0xffff) as usize)
@@ -22,10 +22,10 @@ impl Candidate {
 
 #[derive(Default)]
 pub(super) struct Window {
-    /// Each with its place in the queue. Empty if the first frame is no host's plain packet.
+    /// The candidate packets, each with its queue position. Empty if the first frame is not a host's plain packet.
     pub(super) packets: Vec<(u8, Candidate)>,
-    /// The ingress ports of the other frames. They may hold earlier packets of any flow that comes
-    /// by the same port, so nothing from there may pass them.
+    /// The ingress ports of the coding messages in the window. Those frames may hold earlier packets of any flow that
+    /// comes by the same port, so no packet from such a port may pass them.
     barred: SmallVec<[PortId; 8]>,
 }
 
@@ -34,7 +34,7 @@ impl Window {
         Self { packets: Vec::with_capacity(depth), ..Self::default() }
     }
 
-    /// Reads the first `depth` frames. `spans_of` gives those that a packet to a host can ride.
+    /// Reads the first `depth` frames of `queue`. `spans_of` returns the spans that a packet to a host can ride.
     #[inline]
     pub(super) fn read(
         &mut self,
@@ -62,13 +62,13 @@ impl Window {
         }
     }
 
-    /// The length of the longest frame.
+    /// Returns the length of the longest candidate's frame, in bytes.
     pub(super) fn longest(&self) -> usize {
         self.packets.iter().map(|packet| packet.1.len).max().unwrap_or(0).into()
     }
 
-    /// The first packet and the next of its flow, up to `most`, while they can ride `span`. Each piece
-    /// of a segment is as long as its longest packet, so it ends before it is mostly padding.
+    /// Returns the positions of the first packet and the next ones of its flow, up to `most`, while they can ride
+    /// `span`. Each piece is as long as the longest packet, so the segment ends before it is mostly padding.
     pub(super) fn segment(&self, span: usize, most: usize) -> Places {
         let flow = self.packets.first().map(|first| first.1.flow);
         let (mut places, mut bytes, mut longest) = (Places::new(), 0, 0);

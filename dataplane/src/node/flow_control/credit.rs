@@ -1,11 +1,11 @@
-//! Credits, with a fixed room for each lane or a pool that they share.
+//! Credit-based flow control, with a fixed buffer for each lane or a pool that the lanes share.
 //!
-//! A receiver tells its sender how many bytes it may have sent in all: those received so far, and the
-//! room that is free. The sender in turn says how many it has sent, so what a link has lost counts as
-//! received. A sender that stays blocked asks, so neither does a lost grant stall it.
+//! A receiver tells its sender how many bytes it may have sent in total: those received so far, plus the free room. The
+//! sender in turn says how many it has sent, so bytes that the link has lost count as received. A sender that stays out
+//! of credit requests more, so a lost grant does not stall it either.
 //!
-//! Credit cannot be taken back, so a pool is not granted in parts. Each lane is granted all that it may have
-//! alone, and the sender, which knows what each holds, keeps them to their ceilings.
+//! Credit cannot be taken back, so a pool is not granted in parts. Each lane is granted all that it could have alone.
+//! The sender, which knows what each lane holds, keeps the lanes to their ceilings.
 
 use xorfabric_proto::congestion::Pooling;
 use xorfabric_proto::table::{Common, PortTable};
@@ -16,11 +16,10 @@ use xorfabric_proto::{Lane, LaneSet, Time};
 
 use super::{Charges, Env, FlowControl, Frame};
 
-/// While the answer is that there is no room, questions come further and further apart, up to this
-/// many times the first wait.
+/// While the peer replies that it has no room, credit requests back off, up to this many times the first wait.
 const LONGEST_BACKOFF: u64 = 64;
 
-/// By how much one wrapping count is ahead of another.
+/// Returns by how much the wrapping count `a` is ahead of `b`.
 #[inline]
 fn lead(a: u32, b: u32) -> i64 {
     (a.wrapping_sub(b) as i32).into()
@@ -32,30 +31,30 @@ pub(crate) struct Credit {
     pooling: Option<Pooling>,
     frame: i64,
 
-    // Granting.
-    /// The most that may be charged to a lane. Only a decoder needs more than the room.
+    // State for granting credit to the peer.
+    /// The most bytes that may be charged to a lane. Only a decoder needs more than `room`.
     most: u64,
     charged: [u64; Lane::COUNT],
     received: [u32; Lane::COUNT],
     granted: [u32; Lane::COUNT],
-    /// The lanes with a part to grant.
+    /// The lanes that have freed enough room to be worth a grant.
     freed: LaneSet,
     must_speak: bool,
-    /// The lanes that get no grants.
+    /// The lanes that get no grants, because of a pause storm.
     storm: LaneSet,
 
-    // Sending.
+    // State for sending with the peer's credit.
     sent: [u32; Lane::COUNT],
     told: [u32; Lane::COUNT],
     limit: [u32; Lane::COUNT],
     /// The lanes without credit for the longest frame.
     paused: LaneSet,
-    /// The time that any lane has been blocked, counted up to `counted_until`.
+    /// The time for which any lane has been out of credit, counted up to `counted_until`.
     paused_time: Time,
     lane_paused_time: [Time; Lane::COUNT],
     counted_until: Time,
     first_wait: Time,
-    /// Questions to a peer that has stalled must not fill its ring.
+    /// The least time between credit requests, so that they do not fill the ring of a peer that has stalled.
     least_wait: Time,
     backoff: u64,
     ask_at: Time,
@@ -108,7 +107,7 @@ impl Credit {
         self.pooling.map_or(self.room as u64, |pooling| pooling.ceiling(lane, held))
     }
 
-    /// The lanes whose credit depends on what `lane` holds.
+    /// Returns the lanes whose credit depends on what `lane` holds.
     #[inline]
     fn affected(&self, lane: Lane) -> LaneSet {
         self.pooling
@@ -116,7 +115,7 @@ impl Credit {
             .within(self.lossless)
     }
 
-    /// What the peer takes a lane to hold, once all that it has sent is here.
+    /// Returns the bytes that the peer believes `lane` to hold here, once all that it has sent has arrived.
     #[inline]
     fn ungranted(&self, lane: Lane) -> u64 {
         (self.room - lead(self.granted[lane.index()], self.received[lane.index()])).max(0) as u64
@@ -142,7 +141,7 @@ impl Credit {
         lead(self.limit[lane.index()], self.sent[lane.index()]) - denied
     }
 
-    /// Those of these `lanes` that have no credit for the longest frame.
+    /// Returns the subset of `lanes` that has no credit for the longest frame.
     #[inline]
     fn lacking(&self, lanes: LaneSet) -> LaneSet {
         lanes.iter().filter(|&lane| self.available(lane) < self.frame).collect()
@@ -193,7 +192,7 @@ impl FlowControl for Credit {
         held(lane) + self.frame as u64 > self.ceiling(lane, held)
     }
 
-    /// What other lanes have on their way may leave it no more than its reserve.
+    /// Assumes the worst case, in which other lanes' bytes in flight leave `lane` no more than its reserve.
     fn may_hold_peer(&self, lane: Lane) -> bool {
         self.lossless.contains(lane)
             && self.ungranted(lane) + self.frame as u64 > self.ceiling(lane, |_| u32::MAX.into())
@@ -229,7 +228,7 @@ impl FlowControl for Credit {
             let sent = &mut self.sent[lane.index()];
             *sent = sent.wrapping_add(len as u32);
             let untold = sent.wrapping_sub(self.told[lane.index()]);
-            // So what the link loses is given back before the lane runs dry.
+            // Report the sent count, so that credit for lost frames returns before the lane runs out.
             self.must_speak |= i64::from(untold) >= self.room;
             let paused = self.paused.with(self.lacking(self.affected(lane)));
             if paused != self.paused {
@@ -287,7 +286,7 @@ impl FlowControl for Credit {
         self.must_speak = true;
     }
 
-    /// Neither end has credit until the other grants it. What this one still holds is no part of that.
+    /// Resets the counts, so neither end has credit until the other grants it. Bytes still held here are not granted.
     fn forget_peer(&mut self, now: Time) {
         [self.received, self.granted, self.sent, self.told, self.limit] = Default::default();
         self.set_blocked(now, self.lossless);
@@ -314,7 +313,7 @@ mod tests {
 
     const LANE: Lane = Lane::new(2);
 
-    /// A receiver and its sender, with room for six frames of 1000 bytes. Their counts soon wrap.
+    /// Returns a receiver and its sender, with room for six frames of 1000 bytes. Their counts soon wrap.
     fn pair() -> [Credit; 2] {
         let (xoff, lossless) = (Bytes::new(6000), [LANE].into_iter().collect());
         let common = Common { lossless, fabric_mtu: 982, ..Default::default() };
@@ -327,7 +326,7 @@ mod tests {
         })
     }
 
-    /// Lets `from` speak when it is due. `to` hears it, if it is given.
+    /// Has `from` send its next credit frame when that is due. The frame reaches `to`, or is lost if `to` is `None`.
     fn speak(from: &mut Credit, to: Option<&mut Credit>) {
         let mut env = Env::for_tests();
         env.now = from.deadline();

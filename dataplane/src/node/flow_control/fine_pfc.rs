@@ -1,8 +1,8 @@
 //! F-PFC, after Zhang and Wang (2021): a router tells each sender a rate that keeps its backlog low. PFC
 //! is the backstop.
 //!
-//! A rate rides in the INT of the next packet that goes to the sender, or else in a small INT packet of
-//! its own. It is repeated while it holds, and lapses if it is not, so a lost one stalls nothing.
+//! A rate is carried in the INT of the next packet that goes to the sender, or else in a small INT packet of its own.
+//! The rate is repeated while it holds and expires otherwise, so losing one stalls nothing.
 
 use xorfabric_proto::congestion;
 use xorfabric_proto::table::{Common, Int, PortTable};
@@ -15,28 +15,28 @@ use xorfabric_proto::{Lane, LaneSet, NodeId, Rate, Time};
 use super::{Charges, Env, FlowControl, Frame, Pfc};
 use crate::node::pacer::Pacer;
 
-/// The least rate is this part of the link's.
+/// The minimum rate is the link's rate divided by this number.
 const FLOOR: u64 = 4096;
-/// A lane at less than this part crawls.
+/// A lane *crawls* while its rate is below the link's rate divided by this number.
 const CRAWL: u64 = 16;
-/// A rate is not told while it is within this part of the one that was.
+/// A new rate is sent only if it differs from the last one sent by more than one part in this many.
 const TOLERANCE: u64 = 32;
-/// It is told again after so many round trips, and lapses after so many.
+/// A rate is sent again after this many RTTs. It expires after `LAPSE` RTTs.
 const REFRESH: u64 = 8;
 const LAPSE: u64 = 32;
-/// Where lanes can wait for each other in a cycle, their rates can all fall to nothing, with queues too short for an
-/// escape or the watchdog. There a backlog that crawls for so many round trips is left to PFC until it is gone.
+/// Where lanes can wait for each other in a cycle, a backlog that crawls for this many RTTs is left to PFC until it is
+/// gone. Otherwise their rates could all fall to nothing, with queues too short for an escape or the watchdog.
 const PATIENCE: u64 = 16;
 
-/// What sets the rate of one of the peer's lanes. Rates are in bit/s.
+/// The controller that sets the rate of one of the peer's lanes. Rates are in bit/s.
 #[derive(Clone, Copy, Default)]
 struct Governor {
     /// The bytes that have left the router since `since`, the last tick.
     drained: u64,
     since: Time,
-    /// The smoothed rate at which they do.
+    /// The smoothed rate at which the lane's bytes leave the router, in bit/s.
     drain: f64,
-    /// For how many seconds that has been measured.
+    /// The seconds for which `drain` has been measured.
     measured: f64,
     /// For how long a backlog has crawled.
     slow: Time,
@@ -45,7 +45,7 @@ struct Governor {
     told_at: Time,
 }
 
-/// What holds one of our lanes to the peer's rate.
+/// The rate limiter that holds one of our lanes to the rate that the peer has set.
 #[derive(Clone, Copy)]
 struct Limiter {
     rate: Rate,
@@ -68,29 +68,29 @@ pub(crate) struct FinePfc {
     /// This node and its peer.
     ends: [NodeId; 2],
     line: u64,
-    /// The rate of which the floor and a crawl are parts.
+    /// The link's nominal rate in bit/s, which `FLOOR` and `CRAWL` divide.
     nominal: u64,
     round_trip: Time,
-    /// A quarter of that, and at least two frame times.
+    /// The interval between rate updates: a quarter of the link's RTT, and at least two frame times.
     tick: Time,
     /// The longest that a frame waits for another on the link.
     frame_time: Time,
-    /// The earliest of the timers below.
+    /// The earliest of F-PFC's own timers: the next tick, a rate to send, or the release of a rate-limited lane.
     deadline: Time,
 
-    // Limiting the peer.
+    // State for limiting the peer's rate.
     governors: [Governor; Lane::COUNT],
     /// The lanes that have a backlog, or whose rate is below the link's.
     governed: LaneSet,
     tick_at: Time,
-    /// The lanes whose rate the peer is owed, and whether a packet has had its chance to carry one.
+    /// The lanes whose rate has yet to be sent. `has_waited` says whether a packet has had its chance to carry one.
     owed: LaneSet,
     has_waited: bool,
 
-    // Being limited.
+    // State for obeying the peer's rates.
     limiters: [Limiter; Lane::COUNT],
     rate_limited: LaneSet,
-    /// The lanes that are withheld at a crawl.
+    /// The rate-limited lanes whose rate is low enough to crawl.
     crawling: LaneSet,
 }
 
@@ -136,7 +136,7 @@ impl FinePfc {
         self.crawling.set(lane, is_withheld && limiter.rate.as_bps() < self.nominal / CRAWL);
     }
 
-    /// Sets the rates on a timer. On arrivals alone, one that has reached the floor would stay there.
+    /// Updates the rates. A timer drives this, since on arrivals alone a rate at the floor would stay there.
     fn run_tick(&mut self, now: Time) {
         let horizon = (self.round_trip * self.settings.round_trips.into()).as_secs();
         for lane in self.governed.iter() {
@@ -173,7 +173,7 @@ impl FinePfc {
         self.tick_at = if self.governed.is_empty() { Time::NEVER } else { now + self.tick };
     }
 
-    /// One of the rates that are owed, if any.
+    /// Returns one of the rates that have yet to be sent to the peer, if any, and counts it as sent.
     fn take_word(&mut self, now: Time) -> Option<RateWord> {
         let lane = self.owed.iter().min_by_key(|lane| self.governors[lane.index()].told_at)?;
         let state = &mut self.governors[lane.index()];
@@ -191,7 +191,7 @@ impl FinePfc {
         Stack::parse(&Packet::parse(&frame[start..]).filter(|_| is_ip)?, self.int)
     }
 
-    /// Obeys the rate in a frame. False if it has none.
+    /// Applies the rate that `frame` carries. Returns false if the frame has none.
     fn obey(&mut self, now: Time, frame: &[u8]) -> bool {
         let Some(word) = self.stack(frame).and_then(|stack| stack.rate_word()) else {
             return false;
@@ -222,7 +222,7 @@ impl FlowControl for FinePfc {
         let is_admitted = self.pfc.admit(lane, bytes);
         let is_free = self.lossless.without(self.governed).contains(lane);
         if is_free && self.pfc.charged(lane) > self.frame {
-            // It has had the link's rate so far. Its first tick only starts the measuring.
+            // The lane has had the link's rate so far. Its first tick only starts the measurement.
             let state = &mut self.governors[lane.index()];
             let told = if self.owed.contains(lane) { state.told } else { self.line };
             let (rate, since) = (self.line, Time::NEVER);

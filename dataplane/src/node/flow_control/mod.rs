@@ -20,57 +20,58 @@ use self::tail_drop::TailDrop;
 use super::Env;
 use crate::pool::Frame;
 
-/// Bytes for each lane of an ingress port.
+/// A count of bytes for each lane of an ingress port.
 pub(crate) type Charges = [u64; Lane::COUNT];
 
-/// Both directions of one port: what the peer may send us, and what we may send it.
+/// Flow control for both directions of one port: what the peer may send us, and what we may send it.
 #[enum_dispatch]
 pub(crate) trait FlowControl {
-    /// Charges arriving `bytes` to `lane`. If there is no room, charges nothing and gives false.
+    /// Charges arriving `bytes` to `lane`. If there is no room, charges nothing and returns false.
     fn admit(&mut self, lane: Lane, bytes: u64) -> bool;
 
-    /// The bytes that `lane` could be charged with no other effect than that, whether in one admission
-    /// or in many. The switch then admits frames together. Zero is always right.
+    /// Returns the bytes that could be charged to `lane` with no side effect, whether in one admission or in many. The
+    /// switch admits frames together up to that amount. Zero is always a correct result.
     fn quiet_room(&self, lane: Lane) -> u64;
 
     /// Undoes admissions, once their frames have left the node.
     fn release(&mut self, lane: Lane, bytes: u64);
 
-    /// The bytes that are charged to `lane`.
+    /// Returns the bytes that are charged to `lane`.
     fn charged(&self, lane: Lane) -> u64;
 
-    /// Whether the peer's `lane` is stopped, and stays so for as long as these `charges` remain.
+    /// Returns whether the peer's `lane` is paused or out of credit, and stays so while these `charges` remain.
     fn holds_peer(&self, lane: Lane, charges: &Charges) -> bool;
 
-    /// Whether the peer's `lane` may be stopped now, for its backlog here.
+    /// Returns whether the peer's `lane` may now be paused or out of credit because of its backlog here.
     fn may_hold_peer(&self, lane: Lane) -> bool {
         self.holds_peer(lane, &[u32::MAX.into(); Lane::COUNT])
     }
 
-    /// The lanes on which we may not send until the peer says so.
+    /// Returns our lanes that are paused or out of credit, and so may not send until the peer allows it.
     fn paused(&self) -> LaneSet;
 
-    /// Those, and the ones that are as good as blocked.
+    /// Returns the paused lanes, plus those whose rate limit is so low that they are as good as paused.
     #[inline]
     fn nearly_paused(&self) -> LaneSet {
         self.paused()
     }
 
-    /// Those, and the ones that only wait for their next frame's time.
+    /// Returns all lanes that may not send now: the paused ones, plus those that a rate limit delays.
     #[inline]
     fn rate_limited(&self) -> LaneSet {
         self.paused()
     }
 
-    /// For how long, up to `now`, any lane has been blocked.
+    /// Returns the total time, up to `now`, for which any lane has been paused or out of credit.
     fn paused_time(&self, now: Time) -> Time;
 
-    /// The same for one lane.
+    /// Returns the total time, up to `_now`, for which `_lane` has been paused or out of credit.
     fn lane_paused_time(&self, _now: Time, _lane: Lane) -> Time {
         Time::ZERO
     }
 
-    /// Whether it needs [`Self::arrived`], [`Self::sent`], [`Self::sign`] and [`Self::allowed_frames`].
+    /// Returns whether the mechanism needs calls to [`Self::arrived`], [`Self::sent`], [`Self::sign`] and
+    /// [`Self::allowed_frames`].
     fn counts_frames(&self) -> bool {
         false
     }
@@ -78,50 +79,50 @@ pub(crate) trait FlowControl {
     /// Notes a frame that has come on a lane, whatever then becomes of it.
     fn arrived(&mut self, _now: Time, _lane: Lane, _frame: &[u8]) {}
 
-    /// Adds what it has to say to a tagged frame that is about to start.
+    /// Writes the mechanism's piggybacked data into a tagged frame that is about to start.
     fn sign(&mut self, _now: Time, _frame: &mut [u8]) {}
 
     /// Notes frames that have been started on a lane.
     fn sent(&mut self, _now: Time, _lane: Lane, _bytes: usize) {}
 
-    /// How many frames a lane that is not blocked may start at once.
+    /// Returns how many frames a lane that is not paused may start at once.
     fn allowed_frames(&self, _lane: Lane) -> usize {
         usize::MAX
     }
 
-    /// The bytes of a lane that are known to be on the link, or to wait at its far end.
+    /// Returns the bytes of a lane that are known to be on the link, or to wait at its far end.
     fn held_by_peer(&self, _lane: Lane) -> u64 {
         0
     }
 
-    /// The lanes that the peer has been told to pause, for a hello to repeat.
+    /// Returns the lanes that the peer has been told to pause, for a hello to repeat.
     fn pauses(&self) -> LaneSet {
         LaneSet::EMPTY
     }
 
-    /// Takes those of the peer's hello.
+    /// Applies the paused lanes that the peer's hello lists. Any other lane resumes.
     fn confirm_pauses(&mut self, _now: Time, _paused: LaneSet) {}
 
-    /// Tells the peer all that it should know, since it may have missed any frame.
+    /// Sends the peer the full flow control state again, since it may have missed any frame.
     fn restart(&mut self) {}
 
-    /// Starts afresh with a peer that has.
+    /// Resets the state that is shared with the peer, because the peer has restarted.
     fn forget_peer(&mut self, _now: Time) {}
 
-    /// Keeps these lanes of the peer from sending, whatever they hold.
+    /// Sets the peer's lanes that a pause storm keeps from sending, whatever their backlog.
     fn set_storm(&mut self, _lanes: LaneSet) {}
 
-    /// Follows a change to the link. Room that frames in flight may need is never taken away.
+    /// Applies a change to the link. Room that frames in flight may need is never taken away.
     fn retune(&mut self, _port: &PortTable) {}
 
-    /// Reads a control frame from the peer. False if it is not this mechanism's.
+    /// Handles a control frame from the peer. Returns false if the frame does not belong to this mechanism.
     fn on_control(&mut self, now: Time, frame: &[u8]) -> bool;
 
-    /// When [`Self::poll_control`] has work.
+    /// Returns when [`Self::poll_control`] next has work.
     fn deadline(&self) -> Time;
 
-    /// Runs the timers, and gives the frame that the peer must be sent, if any. Without one, a
-    /// packet follows if any of the `waiting` lanes is not withheld.
+    /// Runs the timers, and returns the control frame that the peer must be sent, if any. If there is none, a packet
+    /// follows unless all of the `waiting` lanes are paused or rate-limited.
     fn poll_control(&mut self, env: &mut Env, source: Mac, waiting: LaneSet) -> Option<Frame>;
 }
 

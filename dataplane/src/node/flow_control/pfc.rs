@@ -11,12 +11,12 @@ use super::{Charges, Env, FlowControl, Frame};
 
 pub(crate) struct Pfc {
     lossless: LaneSet,
-    /// What measures the peer's pauses.
+    /// The link whose rate converts the peer's pause quanta into time.
     link: Link,
     /// The earliest of all timers, kept here so that asking is one load.
     deadline: Time,
 
-    // Pausing the peer.
+    // State for pausing the peer.
     xoff: u64,
     xon: u64,
     pooling: Option<Pooling>,
@@ -24,15 +24,15 @@ pub(crate) struct Pfc {
     encoding: PauseEncoding,
     charged: Charges,
     full: LaneSet,
-    /// For each of those, where its headroom starts.
+    /// For each lane in `full`, the charge in bytes at which its headroom starts.
     filled_at: Charges,
     storm: LaneSet,
-    /// What the peer was last told of `full` and `storm`.
+    /// The lanes that the peer was last told to pause, from `full` and `storm`.
     announced: LaneSet,
     refresh_every: Time,
     refresh_at: Time,
 
-    // Being paused.
+    // State for obeying the peer's pauses.
     paused: LaneSet,
     paused_until: [Time; Lane::COUNT],
     /// The time that any lane has been paused, counted up to `counted_until`.
@@ -79,12 +79,12 @@ impl Pfc {
         self.pooling.map_or(self.xon, |_| self.xoff(lane, charges) / 2)
     }
 
-    /// The lanes that the peer is to pause.
+    /// Returns the lanes that the peer is to pause.
     fn wanted(&self) -> LaneSet {
         self.full.with(self.storm)
     }
 
-    /// Admits what is beyond a threshold, or on a lane that is full.
+    /// Returns whether a total of `charged` bytes fits in the headroom of a lane that is full or is crossing `xoff`.
     fn admit_beyond(&mut self, lane: Lane, charged: u64, xoff: u64) -> bool {
         if !self.full.contains(lane) {
             self.filled_at[lane.index()] = xoff.max(self.charged[lane.index()]);
@@ -99,7 +99,7 @@ impl Pfc {
         fits
     }
 
-    /// What one lane frees can raise the thresholds of all.
+    /// Resumes each full lane that has fallen to XON. Bytes that one lane frees can raise the thresholds of all.
     fn resume(&mut self) {
         let before = self.full;
         self.full = before
@@ -194,7 +194,7 @@ impl FlowControl for Pfc {
                 now + self.link.pause_time(pause.quanta[lane.index()]);
             self.paused.insert(lane);
         }
-        // A time of zero has run out already.
+        // A pause of zero quanta is a resume, and has run out already.
         self.expire(now);
         self.update_deadline();
         true
@@ -209,7 +209,7 @@ impl FlowControl for Pfc {
         self.expire(env.now);
         let wanted = self.wanted();
         let due = wanted != self.announced || self.refresh_at <= env.now;
-        // After a restart it may say that nothing is paused, though nothing was. That is no sign of congestion.
+        // After a restart, a frame may resume lanes that were never paused. That is no sign of congestion.
         let is_counted = !wanted.is_empty() || self.refresh_at != Time::NEVER;
         let pause = due.then(|| {
             let lanes = wanted.with(self.announced);
@@ -240,7 +240,7 @@ impl FlowControl for Pfc {
     }
 
     fn restart(&mut self) {
-        // As if the peer had been told the opposite of each lane.
+        // Pretend that the peer was told the opposite for each lane, so that all lanes are announced again.
         self.announced = self.lossless.without(self.wanted());
         self.update_deadline();
     }
@@ -271,7 +271,7 @@ mod tests {
 
     const LOSSLESS: Lane = Lane::new(3);
     const LOSSY: Lane = Lane::new(0);
-    /// 65535 quanta at 100 Mbit/s.
+    /// The longest pause: 65535 quanta at 100 Mbit/s.
     const LONGEST: Time = Time::nanos(335_539_200);
 
     fn pfc() -> Pfc {
@@ -289,7 +289,7 @@ mod tests {
         )
     }
 
-    /// Lets `receiver` say what it has to say at `now`, and gives what that blocks at `sender`.
+    /// Delivers the PFC frame that `receiver` has due at `now`, if any. Returns the lanes then paused at `sender`.
     fn exchange(receiver: &mut Pfc, sender: &mut Pfc, now: Time) -> Option<LaneSet> {
         let mut env = Env::for_tests();
         env.now = now;

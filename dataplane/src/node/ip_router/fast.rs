@@ -1,5 +1,5 @@
-//! The usual packet, in one straight line: it is for a neighbour whose MAC is known, has no options,
-//! and fits. Anything else is left as it came, for [`super::slow`] to find out what it is.
+//! The fast path, for a packet that is for a neighbour whose MAC is known, has no options, and fits the MTU. Any other
+//! frame is left unchanged for [`super::slow`] to classify.
 
 use xorfabric_proto::table::Int;
 use xorfabric_proto::wire::ethernet::{
@@ -12,7 +12,7 @@ use xorfabric_proto::{Lane, PortId, Time};
 
 use super::{Action, Forwarding, IntStack, IpRouter, Metadata, View, tag_packet, telemetry};
 
-/// What is the same for all frames of a batch.
+/// The arrival time, ingress port and port MAC, which all frames of a batch share.
 #[derive(Clone, Copy)]
 pub(super) struct Ingress {
     pub(super) now: Time,
@@ -21,8 +21,8 @@ pub(super) struct Ingress {
 }
 
 impl IpRouter {
-    /// Makes a frame ready for its queue, and gives its port and lane. `INT` says whether the router
-    /// has any part in that.
+    /// Prepares a frame for its queue, and returns its egress port and lane, or `None` if it needs the slow path. `INT`
+    /// says whether the router has INT enabled.
     #[inline(always)]
     pub(super) fn forward<const INT: bool>(
         &mut self,
@@ -67,7 +67,7 @@ impl IpRouter {
             IntWork::None
         };
 
-        // Headers that have just been written are slow to move, so INT's come first.
+        // Headers that have just been written are slow to move, so the INT headers are inserted first.
         let starts_int = matches!(int, IntWork::Start(..));
         if !starts_int {
             ip::decrement_ttl(bytes);
@@ -87,22 +87,22 @@ impl IpRouter {
         Some((way.port, lane))
     }
 
-    /// The INT of a packet that came by `port`. What comes from hosts is plain data, whatever it
-    /// looks like.
+    /// Returns our INT stack in a packet that came by `port`. A packet from an INT source port is a host's plain data,
+    /// whatever it looks like.
     #[inline(always)]
     pub(super) fn stack<'a>(&self, packet: &Packet<'a>, port: PortId) -> Option<Stack<'a>> {
         let int = self.int.filter(|_| !self.interfaces[port.index()].table.int.source)?;
         Stack::parse(packet, int)
     }
 
-    /// The same, whatever its source has asked for.
+    /// Like `stack`, but accepts an INT stack from any source, whatever metadata that source has asked for.
     #[inline(always)]
     pub(super) fn foreign<'a>(&self, packet: &Packet<'a>, port: PortId) -> Option<Foreign<'a>> {
         let int = self.int.filter(|_| !self.interfaces[port.index()].table.int.source)?;
         Foreign::parse(packet, int.udp_port)
     }
 
-    /// Never [`Action::Spread`].
+    /// Returns the action for `packet`. ECMP is resolved here, so the result is never [`Action::Spread`].
     #[inline(always)]
     pub(super) fn action(&self, packet: &Packet, stack: Option<Stack>) -> Action {
         match self.routes.get(packet.destination()) {
@@ -111,7 +111,8 @@ impl IpRouter {
         }
     }
 
-    /// A fragment has no place for a UDP header, and no packet is cut to make room for INT.
+    /// Returns the INT work for `packet`. INT is not started on a fragment, which has no place for a UDP header, and no
+    /// packet is fragmented to make room for INT.
     #[inline(always)]
     pub(super) fn int_work(
         &self,
@@ -130,18 +131,18 @@ impl IpRouter {
     }
 }
 
-/// What a packet gets of INT here.
+/// The INT work that this router does on a packet.
 #[derive(Clone, Copy)]
 pub(super) enum IntWork {
     None,
-    /// A stamp on what it carries, as it leaves.
+    /// Stamp the INT stack that the packet carries, as the packet leaves.
     Stamp(IntStack),
-    /// The headers, with this hash of its flow, and then a stamp.
+    /// Add the INT headers with this flow hash, and then stamp the packet as it leaves.
     Start(u16, Int),
 }
 
 impl IntWork {
-    /// The frame must be addressed afterwards.
+    /// Applies the INT work to a frame. The frame must be addressed afterwards.
     #[inline(always)]
     pub(super) fn apply(self, view: &mut View) {
         view.metadata().int = match self {
@@ -155,7 +156,7 @@ impl IntWork {
     }
 }
 
-/// Writes the header of a frame with a receipt, so that it ends where the packet starts.
+/// Writes the Ethernet header of a frame whose metadata is set, so that the header ends where the packet starts.
 #[inline(always)]
 pub(super) fn address(view: &mut View, way: Forwarding) {
     let lane = view.metadata().lane;

@@ -13,19 +13,19 @@ use xorfabric_proto::table::LONGEST_BURST;
 
 const ROOT_BITS: u8 = 16;
 const PLY_BITS: u8 = 8;
-/// Marks an entry that is the position of another ply, and no value.
+/// Marks a trie entry that holds the position of a deeper level (a ply) instead of a value.
 const DEEPER: u32 = 1 << 31;
 
-/// Maps prefixes to numbers below 2³¹. An address that none covers has 0.
+/// Maps prefixes to numbers below 2³¹. An address that no prefix covers maps to 0.
 pub(super) struct Fib {
-    /// The root, and then the plies. Every entry has the value of its longest prefix.
+    /// The IPv4 trie: the root, and then the plies. Every entry has the value of its longest prefix.
     v4: Vec<u32>,
-    /// Where each range starts, in order and from `::` on; and its value.
+    /// The first address of each IPv6 range, in order from `::` on, and the value of each range.
     v6: (Vec<u128>, Vec<u32>),
 }
 
 impl Fib {
-    /// Of equal prefixes, the last counts.
+    /// Builds the table from prefixes and their values. If a prefix is given twice, the last value counts.
     pub(super) fn new(mut routes: Vec<(IpNet, u32)>) -> Self {
         let mut fib = Self { v4: vec![0; 1 << ROOT_BITS], v6: Default::default() };
         let mut ranges = BTreeMap::from([(0, 0)]);
@@ -55,7 +55,7 @@ impl Fib {
         self.v4[at..][..1 << (depth - prefix_len)].fill(value);
     }
 
-    /// Whether a lookup is likely to miss the core's caches.
+    /// Returns whether a lookup is likely to miss the core's caches.
     #[inline]
     pub(super) fn is_large(&self) -> bool {
         size_of_val(&self.v4[..]) > 1 << 20
@@ -97,7 +97,7 @@ impl Fib {
     }
 }
 
-/// Gives `prefix` a range of its own, out of the one that holds all of it.
+/// Gives `prefix` a range of its own, cut out of the range that contains it.
 fn cut(ranges: &mut BTreeMap<u128, u32>, prefix: Ipv6Net, value: u32) {
     let [first, last] = [prefix.network(), prefix.broadcast()].map(|end| end.to_bits());
     let around = ranges.range(..=first).next_back().map_or(0, |(_, &value)| value);
@@ -116,7 +116,7 @@ mod tests {
     use super::*;
     use crate::testing::seeded;
 
-    /// Few bits vary, so that prefixes often nest.
+    /// Generates addresses in which few bits vary, so that prefixes often nest.
     fn address() -> impl Strategy<Value = IpAddr> {
         (any::<bool>(), any::<u32>()).prop_map(|(v6, bits)| match (v6, bits & 0x8101_8183) {
             (false, bits) => Ipv4Addr::from_bits(bits).into(),

@@ -1,5 +1,5 @@
-//! Frames that the fast path has left: tags, pauses, ARP and neighbour discovery end here, and
-//! packets go on to the slow path.
+//! Frames that the fast path has not taken. Tags, pauses, ARP and neighbour discovery are handled here, and IP packets
+//! go on to the slow path.
 
 use std::net::IpAddr;
 
@@ -13,7 +13,7 @@ use xorfabric_proto::{Lane, PortId, Time};
 use super::neighbors::Event;
 use super::{DropReason, Env, Frame, IpRouter, Metadata};
 
-/// The bytes of questions and answers that may wait at a port.
+/// The most bytes of ARP and neighbour discovery messages that may wait at a port.
 const MESSAGE_BUFFER: u64 = 128_000;
 
 impl IpRouter {
@@ -58,13 +58,13 @@ impl IpRouter {
         }
     }
 
-    /// Frees a frame that the router has answered or obeyed.
+    /// Counts and frees a frame that the router itself has consumed, such as a ping or a pause.
     pub(super) fn take(&mut self, env: &mut Env, port: PortId, frame: Frame) {
         self.interfaces[port.index()].taken += 1;
         env.pool.free(frame);
     }
 
-    /// Learns from the `message` in `frame`, if that was valid, and answers it if it is for us.
+    /// Learns from the ARP or neighbour discovery `message` in `frame`, if valid, and replies if it is a request to us.
     pub(super) fn on_message(&mut self, env: &mut Env, frame: Frame, message: Option<Message>) {
         let Some(message) = message else { return env.discard(frame, DropReason::Malformed) };
         let port = env.pool.metadata(&frame).port;
@@ -74,7 +74,7 @@ impl IpRouter {
             || own.addresses.iter().any(|network| network.contains(&message.sender));
         let (hop, own_mac) = ((port, message.sender), own.mac);
 
-        // An answer that nobody asked for only updates what is known (RFC 826, RFC 4861 7.2.5).
+        // An unsolicited reply only updates a neighbour that is already known (RFC 826, RFC 4861 7.2.5).
         let may_be_new = is_for_us && is_near && message.is_question;
         let learnt = self.neighbors.learn(env.now, hop, message.mac, message.overrides, may_be_new);
         match is_for_us || learnt.is_some() {
@@ -98,8 +98,8 @@ impl IpRouter {
         self.interfaces[port.index()].table.addresses.iter().any(|own| own.addr() == address)
     }
 
-    /// Our address for talking to `other` from `port`: one on its network, or else of its kind. An
-    /// address that holds on one link only is the last resort.
+    /// Returns our source address for reaching `other` from `port`: one on the same network, or else of the same IP
+    /// version. A link-local address is the last resort.
     pub(super) fn address_for(&self, port: PortId, other: IpAddr) -> Option<IpAddr> {
         let here = self.interfaces[port.index()].table.addresses.iter();
         let anywhere = self.interfaces.iter().flat_map(|interface| &interface.table.addresses);
@@ -109,7 +109,7 @@ impl IpRouter {
         all.find(|own| own.is_ipv6() == other.is_ipv6())
     }
 
-    /// Sends a packet to `hop`, now or once that has said its MAC.
+    /// Sends a packet to `hop`, now or as soon as the MAC of `hop` is resolved.
     pub(super) fn send_via(&mut self, env: &mut Env, frame: Frame, hop: NextHop) {
         if let Some(way) = self.neighbors.find(hop).and_then(|id| self.neighbors.reach(id)) {
             return self.send(env, frame, way, false);

@@ -1,4 +1,4 @@
-//! A router that stands alone on Ethernet: it routes by prefix, and finds its neighbours itself.
+//! A standalone IP router on Ethernet: it routes by prefix, and resolves its neighbours itself.
 //!
 //! The usual packet takes the [`fast`] path on arrival, waits in the same [`Switch`] as in a fabric,
 //! and leaves by `serve`. ARP, neighbour discovery and other frames for the link are in
@@ -40,36 +40,36 @@ pub(crate) struct IpRouter {
     neighbors: Neighbors,
     switch: Switch,
     responder: Responder,
-    /// One for each port.
+    /// The IP interface of each port.
     interfaces: Vec<Interface>,
 }
 
 struct Interface {
     table: IpPort,
-    /// Questions and answers for neighbours. Like pauses, they bypass the lanes.
+    /// The ARP and neighbour discovery messages that wait to be sent. Like pauses, they bypass the lanes.
     messages: Queue,
     received: u64,
     taken: u64,
 }
 
-/// The counters of one port of a router that stands alone.
+/// The counters of one port of a standalone router.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct PortStats {
-    /// Frames that came in.
+    /// The number of frames that arrived.
     pub received: u64,
-    /// Those that the router answered or obeyed: pings, pauses, ARP and neighbour discovery.
+    /// The number of arriving frames that the router itself consumed: pings, pauses, ARP and neighbour discovery.
     pub taken: u64,
-    /// Frames with an IP packet that left, the router's own ICMP included.
+    /// The number of frames with an IP packet that left, including the router's own ICMP.
     pub packets: u64,
-    /// Their bytes, from the Ethernet header on.
+    /// The bytes of the frames counted in `packets`, from the Ethernet header on.
     pub bytes: u64,
-    /// Pauses, ARP and neighbour discovery that left.
+    /// The number of pause, ARP and neighbour discovery frames that left.
     pub control_frames: u64,
-    /// For how long any lane was paused.
+    /// The nanoseconds for which any lane was paused.
     pub paused_ns: u64,
-    /// What waited for the link on all lanes, over time.
+    /// The bytes that were queued for the link on all lanes, over time.
     pub queue_bytes: Distribution,
-    /// The priorities that have counted anything.
+    /// The counts of each priority that has any.
     pub lanes: Vec<LaneStats>,
 }
 
@@ -85,7 +85,7 @@ struct Forwarding {
 }
 
 impl Forwarding {
-    /// Whether a packet fits that has `len` bytes, of which INT has so many. A sink takes those away.
+    /// Returns whether a packet of `len` bytes, `int_len` of them INT, fits the MTU. A sink removes the INT bytes.
     #[inline(always)]
     fn fits(&self, len: usize, int_len: usize) -> bool {
         len - if self.is_sink { int_len } else { 0 } <= self.mtu.into()
@@ -149,7 +149,7 @@ impl IpRouter {
         }
     }
 
-    /// Gives the number of frames.
+    /// Forwards a batch of frames from one port, and returns how many there were.
     #[inline(never)]
     fn receive<const INT: bool>(
         &mut self,
@@ -196,7 +196,7 @@ impl IpRouter {
         });
     }
 
-    /// Keeps packets in the queues of `port` until a time, because its interface takes none before.
+    /// Keeps packets in the queues of `port` up to `until`, because its interface takes none before then.
     pub(crate) fn hold(&mut self, port: PortId, until: Time) {
         self.switch.ports[port.index()].link.hold(until);
         self.switch.reschedule(port);
@@ -217,7 +217,7 @@ impl IpRouter {
     }
 }
 
-/// The work of the sink with this `node_id`, on a frame that has INT.
+/// Acts as the INT sink with this `node_id` for a frame that has INT: reports, records and removes its stack.
 #[inline(always)]
 fn end_int(view: &mut View, collector: &mut Collector, node_id: u32, int: Int) {
     if let Some(reporter) = &mut collector.reporter {

@@ -1,8 +1,8 @@
 //! The MACs of a router's neighbours, and the packets that wait for one.
 //!
-//! A MAC is trusted for a while. If it has been used by then, the neighbour is asked directly while
-//! packets still flow; if not, or if three questions go unanswered, it is forgotten (RFC 4861
-//! section 7.3, and the same for ARP).
+//! A MAC is trusted until a timeout. If it has been used by then, the neighbour is probed by unicast while packets
+//! still flow. If it has not been used, or if three requests get no reply, it is forgotten (RFC 4861 section 7.3,
+//! and the same for ARP).
 
 use std::net::IpAddr;
 
@@ -15,15 +15,15 @@ use xorfabric_proto::{PortId, Time};
 use super::Forwarding;
 use crate::pool::{Frame, Pool, Queue};
 
-/// Neighbours that are learnt, besides those that the table names.
+/// The most neighbours that are learnt, besides those that the table names.
 const MOST_LEARNT: usize = 8192;
-/// Of those, the ones that are still asked for, so that a scan of a network leaves room for others.
+/// The most learnt neighbours that may be unresolved, so that a scan of a network leaves room for others.
 const MOST_UNKNOWN: usize = 1024;
-/// Packets that wait for one neighbour, and for all.
+/// The most packets that may wait for one neighbour's MAC, and for all neighbours together.
 const MOST_WAITING: [usize; 2] = [512, 8192];
 const QUESTIONS: u8 = 3;
 const QUESTION_INTERVAL: Time = Time::millis(1000);
-/// Timers run at most this often, since all neighbours are looked at.
+/// The least time between two runs of the timers, since each run looks at all neighbours.
 const TICK: Time = Time::millis(20);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -31,14 +31,14 @@ pub(super) struct NeighborId(u32);
 
 struct Neighbor {
     hop: NextHop,
-    /// `None` until its MAC is known.
+    /// How packets reach the neighbour, or `None` until its MAC is known.
     way: Option<Forwarding>,
-    /// Whether a packet has gone to it since it last spoke.
+    /// Whether a packet has gone to the neighbour since it was last heard from.
     is_used: bool,
-    /// Whether a route names it, so that its id must stay.
+    /// Whether a route names the neighbour, so that its id must stay valid.
     is_pinned: bool,
     is_fixed: bool,
-    /// Questions since it last spoke.
+    /// The number of requests sent since the neighbour was last heard from.
     asked: u8,
     deadline: Time,
     waiting: Queue,
@@ -54,29 +54,29 @@ impl Neighbor {
 /// A neighbour whose MAC a router knows.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize)]
 pub struct NeighborStats {
-    /// The port that it is on.
+    /// The port that the neighbour is on.
     pub port: PortId,
-    /// Its address.
+    /// The neighbour's IP address.
     pub address: IpAddr,
-    /// Its MAC.
+    /// The neighbour's MAC address.
     pub mac: Mac,
 }
 
 /// What a timer asks of the router.
 pub(super) enum Event {
-    /// To ask this neighbour: at its MAC, or if there is none, by asking all.
+    /// Send a request to this neighbour: to its MAC if one is given, and otherwise to all stations.
     Ask(NextHop, Option<Mac>),
-    /// To drop the packets that have waited in vain.
+    /// Drop these packets, whose neighbour has not replied.
     GiveUp(Queue),
 }
 
 pub(super) struct Neighbors {
-    /// For each port, the way to a neighbour whose MAC is all zeros.
+    /// For each port, a `Forwarding` template whose neighbour MAC is all zeros.
     ports: Vec<Forwarding>,
     all: Vec<Neighbor>,
     ids: FxHashMap<NextHop, NeighborId>,
     free: Vec<NeighborId>,
-    /// Neighbours that are not pinned; and those of them that have no MAC.
+    /// The number of neighbours that are not pinned. `unknown` counts those of them that have no MAC yet.
     learnt: usize,
     unknown: usize,
     waiting: usize,
@@ -100,7 +100,7 @@ impl Neighbors {
         let mut neighbors = Self {
             ports: ports.collect(),
             all: Vec::with_capacity(most),
-            // A map that is at most half full is never made anew.
+            // A map that is at most half full is never reallocated.
             ids: FxHashMap::with_capacity_and_hasher(2 * most, Default::default()),
             free: Vec::with_capacity(MOST_LEARNT),
             learnt: 0,
@@ -124,7 +124,7 @@ impl Neighbors {
         way
     }
 
-    /// An id that stays for good. All are given out before the first packet.
+    /// Returns a permanent id for `hop`. All permanent ids are given out before the first packet.
     pub(super) fn pin(&mut self, hop: NextHop) -> NeighborId {
         self.find(hop).unwrap_or_else(|| self.insert(hop, true))
     }
@@ -157,7 +157,7 @@ impl Neighbors {
         id
     }
 
-    /// Where a packet for this neighbour goes, if its MAC is known.
+    /// Marks the neighbour as used, and returns how a packet reaches it, if its MAC is known.
     #[inline(always)]
     pub(super) fn reach(&mut self, id: NeighborId) -> Option<Forwarding> {
         let neighbor = &mut self.all[id.0 as usize];
@@ -169,7 +169,8 @@ impl Neighbors {
         self.all[id.0 as usize].hop
     }
 
-    /// Keeps a packet until `hop` says its MAC, and gives whether it must now be asked.
+    /// Holds a packet until the MAC of `hop` is resolved, and returns whether a request must be sent now. Returns the
+    /// frame as an error if there is no room for it.
     pub(super) fn hold(
         &mut self,
         pool: &mut Pool,
@@ -199,8 +200,8 @@ impl Neighbors {
         Ok(is_first)
     }
 
-    /// Notes that `hop` has spoken, from `mac` if it said so, and gives the packets that have
-    /// waited for that, with their way. One that is not known yet is added only if it `may_be_new`.
+    /// Notes a message from `hop`, with its `mac` if the message had one. Returns how to reach `hop`, and the packets
+    /// that have waited for it. An unknown neighbour is added only if `may_be_new`.
     pub(super) fn learn(
         &mut self,
         now: Time,
@@ -240,7 +241,7 @@ impl Neighbors {
         self.deadline
     }
 
-    /// The next thing that is due. Once there is none, the deadline is in the future.
+    /// Returns the next timer event that is due. Once it returns `None`, the deadline is in the future.
     pub(super) fn poll(&mut self, now: Time) -> Option<Event> {
         while let Some(neighbor) = self.all.get_mut(self.cursor.0) {
             let id = NeighborId(self.cursor.0 as u32);

@@ -12,7 +12,7 @@ use xorfabric_proto::wire::ip;
 use super::fib::Fib;
 use super::neighbors::{NeighborId, Neighbors};
 
-/// No packet is forwarded to these (RFC 1812 section 5.3.7, RFC 4291), unless a route says so.
+/// No packet is forwarded to these prefixes (RFC 1812 section 5.3.7, RFC 4291), unless a route says so.
 const MARTIANS: [&str; 6] =
     ["0.0.0.0/8", "127.0.0.0/8", "169.254.0.0/16", "240.0.0.0/4", "::/127", "::ffff:0:0/96"];
 const GROUPS: [&str; 2] = ["224.0.0.0/4", "ff00::/8"];
@@ -21,13 +21,13 @@ const LINK_LOCAL: &str = "fe80::/10";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(super) enum Action {
     Via(NeighborId),
-    /// Via one of the gateways of the set with this number.
+    /// Forward by ECMP, via one of the gateways of the set with this number.
     Spread(u32),
     /// The destination itself is a neighbour on this port.
     Attached(PortId),
-    /// It is for this router.
+    /// The packet is for this router.
     Deliver,
-    /// It is for some station of the link that it came by.
+    /// The packet is for a link-local address on the link that it came by.
     LinkLocal,
     Multicast,
     Martian,
@@ -35,11 +35,11 @@ pub(super) enum Action {
 }
 
 pub(super) struct Routes {
-    /// Gives positions in `actions`.
+    /// Maps a destination to an index into `actions`.
     pub(super) fib: Fib,
     actions: Vec<Action>,
     sets: Vec<Vec<NeighborId>>,
-    /// Makes this router's choice among equal paths independent of the others'.
+    /// The ECMP hash salt, which makes this router's choice among equal paths independent of other routers'.
     salt: u64,
     /// The bits that number hosts in the smallest attached IPv4 network that has a broadcast address.
     host_bits: u32,
@@ -101,7 +101,8 @@ impl Routes {
         self.actions[self.fib.get(destination) as usize]
     }
 
-    /// Whether `source` stands for a whole attached network (RFC 1812 section 4.2.2.11). Most need no lookup.
+    /// Returns whether `source` is the network or broadcast address of an attached network (RFC 1812 section 4.2.2.11).
+    /// Most addresses need no lookup.
     #[inline(always)]
     pub(super) fn is_network(&self, source: IpAddr) -> bool {
         matches!(source, IpAddr::V4(v4) if v4.to_bits().wrapping_add(1) & self.host_bits <= 1)
@@ -113,7 +114,7 @@ impl Routes {
         ip::may_forward_from(source) && !self.is_network(source)
     }
 
-    /// What [`Action::Spread`] comes to for a flow.
+    /// Resolves [`Action::Spread`] by ECMP: returns the action for the gateway of `set` that `flow_hash` selects.
     #[inline(always)]
     pub(super) fn pick(&self, set: u32, flow_hash: u16) -> Action {
         let set = &self.sets[set as usize];

@@ -1,5 +1,5 @@
-//! The packets that leave the usual path: those for the router, those that it must report, and
-//! those that need work or must wait before they go on. None of them is charged here.
+//! The slow path: packets for the router itself, packets that draw an ICMP error, and packets that need work or must
+//! wait before they go on. None of them is charged here.
 
 use std::net::IpAddr;
 
@@ -16,14 +16,14 @@ use super::{
     Action, DropReason, Env, Forwarding, Frame, IntStack, IpRouter, Metadata, end_int, telemetry,
 };
 
-/// The source and destination of the checked packet in `frame`.
+/// Returns the source and destination addresses of the checked packet in `frame`.
 fn addresses(env: &Env, frame: &Frame) -> Option<[IpAddr; 2]> {
     let packet = Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..])?;
     Some([packet.source(), packet.destination()])
 }
 
 impl IpRouter {
-    /// Checks the packet in a frame that has a receipt as RFC 1812 section 5.2 asks, and sends it on.
+    /// Checks a packet as RFC 1812 section 5.2 requires, and forwards it. The frame's metadata must be set.
     pub(super) fn route(&mut self, env: &mut Env, frame: Frame) {
         let mut view = env.pool.view(&frame);
         let port = view.metadata().port;
@@ -110,7 +110,7 @@ impl IpRouter {
             let message = Message::parse_discovery(&packet);
             self.on_message(env, frame, message);
         } else if !packet.is_some_and(|packet| packet.is_whole()) {
-            // The router puts no fragments together.
+            // The router does not reassemble fragments.
             env.discard(frame, DropReason::Unsupported);
         } else if let Err(objection) = options::check(&env.pool.bytes(&frame)[TAGGED_LEN..]) {
             self.object(env, frame, objection);
@@ -136,7 +136,7 @@ impl IpRouter {
         options::process(&mut env.pool.bytes_mut(frame)[TAGGED_LEN..], own, millis)
     }
 
-    /// Sends a packet to `hop` in pieces that fit its link. It gives up its INT before it is cut.
+    /// Sends a packet to `hop`, in fragments if it exceeds the link's MTU. Its INT is stripped before fragmenting.
     fn fit(&mut self, env: &mut Env, frame: Frame, hop: NextHop) {
         let mtu = self.mtu(hop.0);
         let fits = |env: &Env| {
@@ -161,8 +161,8 @@ impl IpRouter {
         }
     }
 
-    /// Queues a packet that fits its `way`, whether it is forwarded or our own. One that `has_waited`
-    /// for its neighbour has had its room, and all of those come at once, so the buffer is no limit.
+    /// Queues a packet that fits the MTU of `way`, whether it is forwarded or our own. The buffer limit does not apply
+    /// to a packet that `has_waited` for its neighbour's MAC: such packets already had room, and all come at once.
     pub(super) fn send(&mut self, env: &mut Env, frame: Frame, way: Forwarding, has_waited: bool) {
         let mut view = env.pool.view(&frame);
         let Metadata { port, lane, int: carried, is_own, .. } = *view.metadata();
@@ -188,8 +188,8 @@ impl IpRouter {
         }
     }
 
-    /// Drops a packet, and tells its source. The error comes from the port by which the packet came,
-    /// which is what traceroute's users expect, or from the address that it was for.
+    /// Drops a packet, and sends its source an ICMP error. The error comes from the address of the ingress port, as
+    /// traceroute's users expect, or from the address that the packet was for if that is the router's.
     pub(super) fn report(
         &mut self,
         env: &mut Env,

@@ -1,26 +1,26 @@
-//! When the packets of each blocked lane are due to be routed again.
+//! Timers for when the packets of each paused lane are due to be routed again.
 
 use xorfabric_proto::{Lane, LaneSet, PortId, Time};
 
 #[derive(Clone, Copy)]
 struct Watch {
-    /// The lanes that had packets and were blocked, when the port was last looked at.
+    /// The lanes that had packets and were paused, when the port was last looked at.
     stuck: LaneSet,
-    /// For each of those. It is never once its packets have been looked at, until another comes.
+    /// When each `stuck` lane is due. Once its packets have been looked at, this is `Time::NEVER` until another comes.
     due: [Time; Lane::COUNT],
-    /// For how long a lane of this port may be blocked before its packets are routed again.
+    /// For how long a lane of this port may be paused before its packets are routed again.
     patience: Time,
 }
 
 pub(super) struct Blockages {
-    /// One for each port, or none if no packet is ever routed again.
+    /// The timers of each port. Empty if no packet is ever routed again.
     ports: Vec<Watch>,
-    /// No later than the first that is due.
+    /// A time no later than when the first lane is due.
     deadline: Time,
 }
 
 impl Blockages {
-    /// Takes the patience of each port.
+    /// Creates the timers. `patience` yields, for each port, how long a lane may be paused before it is due.
     pub(super) fn new(patience: impl Iterator<Item = Time>) -> Self {
         let watch =
             |patience| Watch { stuck: LaneSet::EMPTY, due: [Time::NEVER; Lane::COUNT], patience };
@@ -44,7 +44,7 @@ impl Blockages {
         stuck.without(*known).iter().for_each(|lane| self.add_packet(now, (port, lane)));
     }
 
-    /// Notes that a packet joins a blocked lane.
+    /// Notes that a packet joins a paused lane.
     pub(super) fn add_packet(&mut self, now: Time, (port, lane): (PortId, Lane)) {
         if !self.is_pending((port, lane))
             && let Some(watch) = self.ports.get_mut(port.index())
@@ -55,14 +55,14 @@ impl Blockages {
         }
     }
 
-    /// Whether the packets of a lane have yet to be routed again.
+    /// Returns whether the packets of a lane have yet to be routed again.
     pub(super) fn is_pending(&self, (port, lane): (PortId, Lane)) -> bool {
         let is_due =
             |watch: &Watch| watch.stuck.contains(lane) && watch.due[lane.index()] != Time::NEVER;
         self.ports.get(port.index()).is_some_and(is_due)
     }
 
-    /// A lane that is due. Call it until there is none.
+    /// Returns a port and lane whose packets are due to be routed again. Call it until it returns `None`.
     pub(super) fn pop(&mut self, now: Time) -> Option<(PortId, Lane)> {
         let mut next = Time::NEVER;
         for (port, watch) in self.ports.iter_mut().enumerate() {

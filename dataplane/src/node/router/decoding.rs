@@ -1,5 +1,5 @@
-//! What a router that codes does with the messages that come: it passes them on along their course, or
-//! gives them to a decoder or an encoder.
+//! How a router handles arriving coding messages: it forwards them along their source route, or gives them to a
+//! decoder or an encoder.
 
 use xorfabric_proto::faults::Health;
 use xorfabric_proto::wire::coding::{Envelope, FOLLOWER_LEN, Message, Piece, Turn};
@@ -11,19 +11,19 @@ use super::{DropReason, Env, Frame, Metadata, Router};
 use crate::node::coding::{self, Codec, Decoder, Outcome};
 
 impl Router {
-    /// The lanes of `port` on which even a plain packet must [wait in line](Self::join_line).
+    /// Returns the lanes of `port` on which even a plain packet must [wait in line](Self::join_line).
     #[inline(always)]
     pub(super) fn waiting_lanes(&self, port: PortId) -> LaneSet {
         self.coder(port).map_or(LaneSet::EMPTY, |(_, decoder)| decoder.waiting())
     }
 
-    /// Whether all packets of the group of `piece` are known to have gone on from here.
+    /// Returns whether this router is known to have released all packets of the group of `piece`.
     pub(crate) fn has_released(&self, piece: &Piece) -> bool {
         let end = self.coding.as_ref().and_then(|coding| coding.end_of(piece.span));
         end.and_then(|end| self.coder(end)).is_some_and(|(_, decoder)| decoder.has_released(piece))
     }
 
-    /// Takes one of our own frames, which came on `lane` or on none.
+    /// Handles a frame with a coding message. `lane` is `None` if the frame is untagged.
     pub(super) fn on_coding(
         &mut self,
         env: &mut Env,
@@ -75,13 +75,13 @@ impl Router {
         }
     }
 
-    /// Whether `turn` leads to another router.
+    /// Returns whether `turn` leads to another router.
     #[inline]
     fn can_take(&self, turn: Turn) -> bool {
         self.switch.ports.get(turn.port.index()).is_some_and(|port| port.peer.0.router().is_some())
     }
 
-    /// Passes on a frame that is on no class's lane, and whose payload has this `start`.
+    /// Forwards a frame that is on no class's lane along its source route. Its payload begins at offset `start`.
     #[inline]
     fn relay(&mut self, env: &mut Env, turn: Turn, start: usize, frame: Frame) {
         if !self.can_take(turn) {
@@ -91,9 +91,9 @@ impl Router {
         self.enqueue_reserved(env, turn.port, start == TAGGED_LEN, frame);
     }
 
-    /// Gives a frame that came on a class's `lane` to the decoder of `port`. It is charged when it goes
-    /// on, unless the decoder holds more than its allowance: on a long link, the usual wait for a group
-    /// would otherwise pause the very link that is being drained.
+    /// Gives a frame that came on a class's `lane` to the decoder of `port`. The frame is charged only when it goes on,
+    /// unless the decoder holds more than its allowance. On a long link, the usual wait for a group would otherwise
+    /// pause the very link that is being drained.
     pub(super) fn join_line(&mut self, env: &mut Env, port: PortId, lane: Lane, frame: Frame) {
         *env.pool.metadata_mut(&frame) = Metadata::new(env.now, port, lane);
         let decoder = self.coder(port).filter(|_| self.common.lanes.routing_lane(lane).is_some());
@@ -110,14 +110,14 @@ impl Router {
         }
     }
 
-    /// Releases what the decoder of `port` has, complete or not.
+    /// Releases all groups that the decoder of `port` holds, complete or not.
     pub(super) fn flush_decoder(&mut self, env: &mut Env, port: PortId) {
         if self.coder(port).is_some_and(|(_, decoder)| !decoder.is_empty()) {
             self.with_decoder(env, port, Decoder::flush);
         }
     }
 
-    /// Has the decoder of `port` do some `work`, and sees to the outcome.
+    /// Calls `work` on the decoder of `port`, and then forwards or drops the frames that come out.
     #[inline]
     pub(super) fn with_decoder(
         &mut self,
@@ -134,8 +134,8 @@ impl Router {
         self.finish_decoding(env, port, outcome);
     }
 
-    /// Whichever way its piece came, a packet is charged to the port and lane of its group's coded
-    /// frame, like a plain one. So pausing that lane also stops recovery packets.
+    /// Forwards or drops the frames in a decoder's `outcome`. Whichever way its piece came, a packet is charged to the
+    /// port and lane of its group's coded frame, like a plain one. So pausing that lane also stops recovery packets.
     pub(super) fn finish_decoding(&mut self, env: &mut Env, port: PortId, outcome: Outcome) {
         let Outcome { mut frames, undecodable, mut surplus, malformed, excess } = outcome;
         self.coding.iter_mut().for_each(|coding| coding.ports[port.index()].decoder.review(env));

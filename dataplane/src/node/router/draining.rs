@@ -17,20 +17,20 @@ use crate::node::flow_control::FlowControl;
 use crate::node::link::FrameKind;
 use crate::pool::Queue;
 
-/// The most bytes of acknowledgements and settlements that may wait for one link.
+/// The most bytes of coding ACKs and settlements that may wait for one link.
 const MOST_ERRANDS: u64 = 4096;
 
 /// Coding's state at one port.
 pub(super) struct Coder {
-    /// For the outgoing link.
+    /// The encoder of the port's outgoing link.
     pub(super) encoder: Encoder,
     load: LoadMeter,
     /// Untagged messages, which go before all lanes.
     control_messages: Queue,
-    /// The room on the recovery lane for the paths as they are, and the most that earlier ones had.
-    /// What is still on those needs its room too.
+    /// The bytes reserved on the recovery lane for the current paths, and the most that earlier paths had. Pieces that
+    /// are still on earlier paths need their room too.
     reserves: [u64; 2],
-    /// For the incoming link.
+    /// The decoder of the port's incoming link.
     pub(super) decoder: Decoder,
 }
 
@@ -50,12 +50,12 @@ pub(super) struct Coding {
     threshold: u64,
     congested: u64,
     pub(super) ports: Vec<Coder>,
-    /// The spans that end here, in order, each with the port by which it does.
+    /// The spans that end at this router, sorted, each with the port by which it arrives.
     ends: Vec<(SpanId, PortId)>,
 }
 
 impl Coding {
-    /// `None` if the fabric does not code. Packets have up to `mtu` bytes.
+    /// Returns a router's coding state, or `None` if the fabric does not code. Packets have up to `mtu` bytes.
     pub(super) fn new(
         common: &Common,
         id: RouterId,
@@ -86,7 +86,7 @@ impl Coding {
         })
     }
 
-    /// The port whose decoder has `span`.
+    /// Returns the port whose decoder ends `span`.
     #[inline]
     pub(super) fn end_of(&self, span: SpanId) -> Option<PortId> {
         Some(self.ends[self.ends.binary_search_by_key(&span, |end| end.0).ok()?].1)
@@ -94,13 +94,13 @@ impl Coding {
 }
 
 impl Router {
-    /// Both halves of a port's coding, if the fabric codes.
+    /// Returns the encoder and decoder of `port`, if the fabric codes.
     pub(crate) fn coder(&self, port: PortId) -> Option<(&Encoder, &Decoder)> {
         self.coding.as_ref()?.ports.get(port.index()).map(|coder| (&coder.encoder, &coder.decoder))
     }
 
-    /// Takes new decoding paths for each port, which avoid the `failed` links. The far spans in `tables`
-    /// are used only if the routes that they follow are installed.
+    /// Installs new decoding paths for each port, which avoid the `failed` links. The far spans in `tables` are used
+    /// only if `has_routes` says that the routes that they follow are installed.
     pub(crate) fn install_coding(
         &mut self,
         env: &mut Env,
@@ -122,8 +122,8 @@ impl Router {
         }
     }
 
-    /// Starts `span` afresh, if either of its ends is here. Both must be given the same `first` number. Until
-    /// then its encoder hears no acknowledgement, and so codes nothing.
+    /// Restarts the numbering of `span`, if either of its ends is here. Both ends must be given the same `first`
+    /// number. Until then the span's encoder gets no valid ACK, and so codes nothing.
     pub(crate) fn renumber(&mut self, env: &mut Env, span: SpanId, first: u32) {
         let Some(coding) = &mut self.coding else { return };
         if let Some(end) = coding.end_of(span) {
@@ -230,7 +230,7 @@ impl Router {
                 }
                 ControlMessage::Settle(settle, source_route) => (port, None, settle, source_route),
                 ControlMessage::Marker(lane, marker, source_route) => {
-                    // They would pile up behind a pause, and there will be another.
+                    // Markers would pile up behind a pause, so skip this one. Another will follow.
                     if self.switch.ports[port.index()].is_open(lane)
                         && let Some(frame) = coding::bare(env, Some(lane), &marker, &source_route)
                     {
@@ -245,7 +245,7 @@ impl Router {
         }
     }
 
-    /// Sends an acknowledgement or a settlement, if there is one.
+    /// Sends a coding ACK or a settlement, if there is one. Returns whether a frame has started.
     fn send_errand(&mut self, env: &mut Env, port: PortId) -> bool {
         let Some(Coding { ports, .. }) = &mut self.coding else { return false };
         let (coder, state) = (&mut ports[port.index()], &mut self.switch.ports[port.index()]);
@@ -260,7 +260,8 @@ impl Router {
         true
     }
 
-    /// The next frame of any lane. Groups are made here, so a paused port makes no recovery traffic.
+    /// Returns the next frame of `lane`, coded or plain. Groups are made here, so a paused port makes
+    /// no recovery traffic.
     #[inline]
     fn dequeue_coding(&mut self, env: &mut Env, port: PortId, lane: Lane) -> Option<Frame> {
         let Coding { codec, recovery_lane, threshold, congested, ports, .. } =
@@ -268,7 +269,7 @@ impl Router {
         let (Coder { encoder, load, .. }, switch) = (&mut ports[port.index()], &mut self.switch);
         let queue = switch.queue(port, lane);
         if lane == *recovery_lane {
-            // A link whose own queue is out of hand has nothing to spare, whatever its past.
+            // A link whose own queue is congested has nothing to spare, whatever its past load.
             let is_congested =
                 switch.ports[port.index()].depth.level() - queue.bytes() > *congested;
             let spare = if is_congested { 0 } else { load.spare_kbps(env.now) };
@@ -307,7 +308,7 @@ impl Router {
     }
 }
 
-/// Leaves a router's INT in a coded frame that rides past it, for the decoder to give to its packets.
+/// Adds this router's INT hop to a coded frame that rides past it, for the decoder to copy into the packets.
 #[inline(never)]
 fn stamp_passing(
     env: &mut Env,

@@ -1,9 +1,9 @@
 //! A fabric's router: forwards, queues, pauses, codes and stamps.
 //!
-//! The usual packet takes [`Router::on_frames`] and `forward` on arrival, waits in the
-//! [`Switch`], and leaves by [`Router::poll`] and `serve` when its link is free. If it has more to go by
-//! than its hash, [`steering`] picks its way, and [`rerouting`] may change that while it waits. Coding
-//! is in [`draining`] and [`decoding`], and all other packets take the [`slow`] path.
+//! The usual packet takes [`Router::on_frames`] and `forward` on arrival, waits in the [`Switch`], and leaves by
+//! [`Router::poll`] and `serve` when its link is free. If the ECMP hash alone does not decide, [`steering`] picks the
+//! packet's port and lane, and [`rerouting`] may change them while it waits. Coding is in [`draining`] and
+//! [`decoding`], and all other packets take the [`slow`] path.
 
 mod blockages;
 mod decoding;
@@ -34,14 +34,14 @@ use crate::pool::{Batch, Frame, IntStack, Metadata, View};
 pub(crate) struct Router {
     id: RouterId,
     common: Common,
-    /// The longest packet that leaves room for coding's headers.
+    /// The longest packet, in bytes, that leaves room for coding's headers.
     packet_mtu: usize,
     routes: Routes,
-    /// Whether all links work, and a flow's hash alone picks among its choices.
+    /// Whether all links are up, and the ECMP hash alone picks among a packet's choices.
     is_plain: bool,
     steering: Steering,
     blockages: Blockages,
-    /// No later than when an interval of hellos ends at any port.
+    /// A time no later than the end of the next hello interval at any port.
     hello_at: Time,
     /// The bytes that the buffers of all ports hold.
     buffer: u64,
@@ -147,9 +147,8 @@ impl Router {
         self.hello_at.min(self.blockages.deadline())
     }
 
-    /// Makes a packet from one host to another ready for its queue, and gives its port and lane.
-    /// Anything else, or one that cannot go on as it is, is left as it came. The `latest` flow of the
-    /// batch is not looked up again.
+    /// Prepares a host-to-host packet for its queue, and returns its egress port and lane. Any other frame, or a packet
+    /// that cannot go on as it is, is left unchanged. `latest` caches the result for the batch's latest flow.
     #[inline(always)]
     fn forward<const V6: bool>(
         &mut self,
@@ -160,7 +159,7 @@ impl Router {
         let (header, bytes) = view.bytes_mut().split_first_chunk_mut::<TAGGED_LEN>()?;
         let packet = Packet::parse_plain::<V6>(bytes).filter(|packet| !self.is_feedback(packet))?;
         let stack = self.stack(&packet);
-        // These go into the free bits of the flow's key.
+        // The INT flag and the lane go into the free bits of the flow's key.
         let how = u128::from(stack.is_some()) << 8 | metadata.lane.index() as u128;
         let (port, lane) = match (packet.flow_key().map(|flow| flow | how), *latest) {
             (Some(key), Some((known, to))) if key == known => to,
@@ -189,7 +188,7 @@ impl Router {
         Some((port, lane))
     }
 
-    /// Returns whether a packet carries the feedback of congestion control, which passes the data in its queue.
+    /// Returns whether a packet is congestion control feedback (an ACK or a CNP), which overtakes data in its queue.
     #[inline(always)]
     fn is_feedback(&self, packet: &Packet) -> bool {
         let is_ack =
@@ -197,7 +196,7 @@ impl Router {
         self.common.rate_control.is_some() && (rate::is_feedback(packet) || is_ack())
     }
 
-    /// The hash of a packet's flow. Like INT, both shims carry the original's.
+    /// Returns the hash of a packet's flow. Like INT, the rate control and repair shims carry the original's hash.
     #[inline(always)]
     fn flow_hash(common: &Common, packet: &Packet, stack: Option<Stack>) -> u16 {
         (common.rate_control.as_ref().and_then(|_| rate::flow_hash(packet)))
@@ -205,7 +204,7 @@ impl Router {
             .unwrap_or_else(|| telemetry::flow_hash(packet, stack))
     }
 
-    /// Whether the link at `port` is too narrow for a packet as its host sent it.
+    /// Returns whether a packet, as its host sent it, exceeds the MTU of the link at `port`.
     #[inline(always)]
     fn is_too_long(&self, packet: &Packet, stack: Option<Stack>, port: PortId) -> bool {
         let len = packet.total_len() - telemetry::added_len(stack);
@@ -213,7 +212,7 @@ impl Router {
         excess > 0 && !self.shims_explain(packet, stack, excess)
     }
 
-    /// Whether an `excess` of length is not the host's doing. Repair protects only what fits every link.
+    /// Returns whether shims account for the `excess` bytes over the MTU. Repair protects only what fits every link.
     #[inline(never)]
     fn shims_explain(&self, packet: &Packet, stack: Option<Stack>, mut excess: usize) -> bool {
         let mut protocol = stack.map_or(packet.protocol(), |stack| stack.protocol());
@@ -240,8 +239,8 @@ impl Router {
         Stack::parse(packet, self.common.int?)
     }
 
-    /// The port and lane by which a packet that came as its `metadata` says goes to `destination`, or
-    /// the port of the failed link at which it is lost. `None` if it has no route.
+    /// Returns the port and lane by which a packet with this `metadata` goes to `destination`. The error is the port of
+    /// the failed link at which the packet is lost. Returns `None` if there is no route.
     #[inline(always)]
     fn choose(
         &mut self,
@@ -311,7 +310,7 @@ impl Router {
     }
 
     #[inline]
-    /// Serves a crowded `port` that is due, and any other such, before this instant's arrivals.
+    /// Serves `port`, and any other port that is crowded and due, before the frames that arrive at this instant.
     #[cold]
     fn serve_early(&mut self, env: &mut Env, port: PortId) {
         let mut next = Some(port);

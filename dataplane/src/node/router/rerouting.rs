@@ -1,5 +1,4 @@
-//! Packets that are routed again while they wait: off a lane that stays blocked, off a link that has
-//! failed, and by new tables.
+//! Rerouting of queued packets: off a lane that stays paused, off a link that has failed, and by new tables.
 
 use xorfabric_proto::faults::Health;
 use xorfabric_proto::routes::Routes;
@@ -15,15 +14,15 @@ use crate::node::coding;
 /// What becomes of a waiting packet.
 enum Move {
     To((PortId, Lane)),
-    /// It stays and gives up its room, if the router can keep it so. If not, it waits for this
-    /// suspected link, or is lost at this failed one.
+    /// The packet stays and gives up its charge, if the router can keep it uncharged. If not, it waits for the
+    /// suspected link in `Ok`, or is lost at the failed link in `Err`.
     Loose(Result<(PortId, Lane), PortId>),
     Lost(PortId),
     NoRoute,
 }
 
 impl Router {
-    /// Ends an interval of hellos, and routes the packets of lanes again that have stayed blocked.
+    /// Ends the hello intervals that are due, and reroutes the packets of lanes that have stayed paused.
     #[inline(never)]
     pub(super) fn run_timers(&mut self, env: &mut Env) {
         if self.hello_at <= env.now {
@@ -43,7 +42,7 @@ impl Router {
         self.hello_at = self.switch.ports.iter().map(Port::tick_at).min().unwrap_or(Time::NEVER);
     }
 
-    /// Does something to a port that may change its link's health, and acts on that.
+    /// Applies `change` to a port, and reacts if the link's health has changed.
     pub(crate) fn change_port(
         &mut self,
         env: &mut Env,
@@ -60,13 +59,13 @@ impl Router {
         self.reschedule(env.now, port);
     }
 
-    /// Takes new routes. Packets that wait at a link that works keep the choice that they have.
+    /// Installs new routes. Packets that wait at a working link keep the choice that they have.
     pub(crate) fn install(&mut self, env: &mut Env, routes: Routes) {
         self.routes = routes;
         self.act_on_faults(env);
     }
 
-    /// Routes all that waits for a failed link again.
+    /// Reroutes all packets that wait for a failed or suspected link.
     fn act_on_faults(&mut self, env: &mut Env) {
         self.update_plainness();
         for port in (0..self.switch.ports.len()).map(PortId::new) {
@@ -90,8 +89,8 @@ impl Router {
         self.is_plain = by_hash && all_work && !self.blockages.is_on();
     }
 
-    /// Whether it holds nothing that a swap of tables must wait for. Packets that wait for a suspected
-    /// link would wait for long, so they give up their room, as far as the router's buffers hold them.
+    /// Returns whether the router holds nothing that a swap of tables must wait for. Packets that wait for a suspected
+    /// link would wait for long, so they give up their charge, as far as the router's buffers hold them.
     pub(crate) fn drain_for_swap(&mut self, env: &mut Env) -> bool {
         let count = self.switch.ports.len();
         let most = self.buffer;
@@ -119,12 +118,12 @@ impl Router {
         })
     }
 
-    /// Whether the packets of a blocked lane have yet to be routed again.
+    /// Returns whether the packets of a paused lane have yet to be routed again.
     pub(crate) fn will_route_again(&self, port: PortId, lane: Lane) -> bool {
         self.blockages.is_pending((port, lane))
     }
 
-    /// Those that stay keep their order, and so do those that move together.
+    /// Reroutes the packets queued at `way`. Packets that stay keep their order, and so do those that move together.
     fn route_again(&mut self, env: &mut Env, way: (PortId, Lane)) {
         let mut waiting = self.switch.take_queue(env, way);
         while let Some(frame) = waiting.pop(&env.pool) {
@@ -156,7 +155,7 @@ impl Router {
         let (metadata, now) = (env.pool.metadata(frame), env.now);
         let health = |port: PortId| self.switch.ports[port.index()].health();
         if coding::is_ours(env.pool.bytes(frame)) {
-            // A coded frame has one course. If it has given up its room, that is by earlier tables.
+            // A coded frame has a fixed source route. If it has given up its charge, that route is from earlier tables.
             let stays = health(way.0) == Health::Up
                 || health(way.0) == Health::Suspected && metadata.charge > 0;
             return if stays { Move::To(way) } else { Move::Lost(way.0) };
@@ -165,7 +164,7 @@ impl Router {
             return Move::NoRoute;
         };
         let routing_lane = self.common.lanes.routing_lane(metadata.lane).unwrap_or(0);
-        // One that holds no room starts afresh, since it may have come by earlier tables.
+        // An uncharged packet is routed as if it entered here, since it may have come by earlier tables.
         let back = Some(metadata.port).filter(|_| metadata.charge > 0);
         let (port, lane) = back.map_or((PortId::new(0), 0), |port| (port, routing_lane));
         let choices =

@@ -1,8 +1,8 @@
-//! The packets that leave a fabric router's usual path: those that were decoded, feedback, ping, what cannot
-//! be delivered, and what is too long for a link.
+//! The slow path of a fabric router: decoded packets, feedback, pings, undeliverable packets, and packets that are
+//! too long for a link.
 //!
-//! Packets to or from any router are not charged to the link that they came by. So no pause waits
-//! for them, and their routes need no deadlock proof. In return, a router holds only so many.
+//! Packets to or from any router are not charged to the link that they came by. So no pause waits for them, and their
+//! routes need no deadlock proof. In return, a router holds only a limited number of them.
 
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
 use xorfabric_proto::wire::icmp::Problem;
@@ -15,20 +15,20 @@ use crate::node::Event;
 /// Why a packet is not simply queued.
 enum Exception {
     Drop(DropReason),
-    /// It is dropped, and its source is told.
+    /// The packet is dropped, and its source is sent an ICMP error.
     Report(DropReason, Problem),
-    /// It has no other way than the failed link at this port.
+    /// The packet's only route is over the failed link at this port.
     Lost(PortId),
-    /// It is for this router.
+    /// The packet is for this router.
     Deliver,
-    /// It is longer than this, the MTU of its next link.
+    /// The packet is longer than the MTU of its next link, which is this many bytes.
     TooBig(usize),
-    /// It is to or from some router, and goes on by this port and lane.
+    /// The packet is to or from some router, and goes on uncharged by this port and lane.
     ForwardUncharged(PortId, Lane),
 }
 
 impl Router {
-    /// Queues the packet in a frame that has a receipt, and may have been charged.
+    /// Routes and queues the packet in `frame`. The frame's metadata must be set, and it may already be charged.
     pub(super) fn route(&mut self, env: &mut Env, frame: Frame) {
         match self.next_hop(env.now, &mut env.pool.view(&frame)) {
             Ok(to) if env.pool.metadata(&frame).charge == 0 => {
@@ -45,8 +45,8 @@ impl Router {
         }
     }
 
-    /// Checks a packet, chooses its port and lane, takes one from its TTL, and addresses its frame.
-    /// [`Self::forward`] must come to the same for the packets that it takes.
+    /// Checks a packet, chooses its port and lane, decrements its TTL, and addresses its frame. [`Self::forward`] must
+    /// reach the same result for the packets that it takes.
     fn next_hop(&mut self, now: Time, view: &mut View) -> Result<(PortId, Lane), Exception> {
         let metadata = *view.metadata();
         let packet = Packet::parse(&view.bytes()[TAGGED_LEN..])
@@ -106,7 +106,7 @@ impl Router {
         }
     }
 
-    /// Fragments are routed afresh, since they no longer hash by their ports.
+    /// Fragments a packet to fit `mtu`. The fragments are routed afresh, since they no longer hash by their ports.
     pub(super) fn fragment(&mut self, env: &mut Env, frame: Frame, mtu: usize) {
         let Some(mut fragments) = self.responder.fragments(env, &frame, mtu) else {
             return self.report(env, frame, DropReason::Mtu, Problem::TooBig(mtu as u16));
@@ -126,7 +126,7 @@ impl Router {
         error.flatten().into_iter().for_each(|error| self.send_own(env, error));
     }
 
-    /// It enters the fabric as a host's packet does, on the first lane of its class.
+    /// Routes one of the router's own packets. It enters the fabric as a host's does, on the first lane of its class.
     fn send_own(&mut self, env: &mut Env, frame: Frame) {
         let lane = &mut env.pool.metadata_mut(&frame).lane;
         *lane = Lane::new(lane.index() - self.common.lanes.routing_lane(*lane).unwrap_or(0));

@@ -1,4 +1,4 @@
-//! Which of its choices a packet takes: by its flow's hash, or by load, around links that have failed.
+//! Which of its route choices a packet takes: by ECMP hash or by load, and around links that have failed.
 
 use xorfabric_proto::faults::Health;
 use xorfabric_proto::random::{mix, reduce};
@@ -11,19 +11,19 @@ use crate::node::flow_control::FlowControl;
 use crate::node::switch::Switch;
 
 const FLOWLETS: usize = 2048;
-/// Each load counts as this many frames more, so that a short queue does not outweigh a long way.
+/// Each load counts as this many frames more, so that a short queue does not outweigh a long path.
 const BIAS_FRAMES: u64 = 4;
 
-/// One packet's choices, and what they are like at this moment.
+/// One packet's route choices, with the state of the switch at this moment.
 #[derive(Clone, Copy)]
 pub(super) struct Options<'a> {
     pub(super) switch: &'a Switch,
     pub(super) now: Time,
-    /// Never none.
+    /// The choices that the routes give the packet. There is at least one.
     pub(super) choices: &'a [Choice],
-    /// The priority of routing lane 0 in its class.
+    /// The priority of routing lane 0 in the packet's class.
     pub(super) first_lane: usize,
-    /// The port by which it came, and by which it goes back only for an escape.
+    /// The packet's ingress port, by which it goes back only for an escape.
     pub(super) back: Option<PortId>,
     pub(super) flow_hash: u16,
     pub(super) ttl: u8,
@@ -55,13 +55,13 @@ impl Options<'_> {
         self.of_role(role).filter(|&choice| self.health(choice) == Health::Up)
     }
 
-    /// One whose link may yet come back.
+    /// Returns a choice whose link is only suspected, and so may yet come back.
     pub(super) fn suspected(&self) -> Option<Choice> {
         let mut own = self.choices.iter().copied().filter(|choice| choice.role != Role::Spare);
         own.rfind(|&choice| self.health(choice) == Health::Suspected)
     }
 
-    /// The bytes that are before a packet: all that wait for the link or are on it, those of its
+    /// Returns the bytes ahead of a packet that takes `choice`: all that wait for the link or are on it, those of its
     /// own lane once more, and those that the next router is known to hold on that lane.
     fn load(&self, choice: Choice, frame: u64) -> u64 {
         let (port, lane) = self.way(choice);
@@ -74,15 +74,15 @@ impl Options<'_> {
     }
 }
 
-/// The flows of one hash value. Their choice is that of their hash, moved on by `shift`, so flows
-/// that share an entry keep their ways too.
+/// The flowlet state of the flows that hash to one entry. Each flow's choice is its ECMP choice advanced by `shift`, so
+/// flows that share an entry keep their paths too.
 #[derive(Clone, Copy, Default)]
 struct Flowlet {
     shift: u16,
-    /// Whether they have had to take their escape, and keep to it.
+    /// Whether the flows have had to take their escape, and so keep to it.
     has_escaped: bool,
     port: PortId,
-    /// When it ends, on a clock that stands still while `port` is blocked. Until then, its last
+    /// When the flowlet ends, on a clock that stands still while `port` is paused. Until then, the flowlet's last
     /// packet may still be held up.
     until: Time,
 }
@@ -111,13 +111,13 @@ impl Steering {
         }
     }
 
-    /// A flow's place among `count` equal choices.
+    /// Returns a flow's ECMP index among `count` equal choices.
     #[inline(always)]
     pub(super) fn place(&self, flow_hash: u16, count: usize) -> usize {
         reduce(mix(self.salt, flow_hash.into()), count as u64) as usize
     }
 
-    /// The way of a packet that arrives, or the port of the failed link at which it is lost.
+    /// Returns the port and lane for an arriving packet. The error is the port of the failed link at which it is lost.
     #[inline(never)]
     pub(super) fn pick(
         &mut self,
@@ -162,8 +162,8 @@ impl Steering {
         picked.or_else(|| options.suspected()).ok_or_else(failed)
     }
 
-    /// The choice of a packet whose `way` has been blocked for too long. `None` if it has no
-    /// committed choice that works, and so may not wait while it holds room.
+    /// Returns a new choice for a packet whose `way` has been paused for too long. Returns `None` if the packet has no
+    /// committed choice that works, and so may not wait while it is charged.
     pub(super) fn pick_again(&mut self, options: &Options, way: (PortId, Lane)) -> Option<Choice> {
         let escapes = || options.working(Role::Committed);
         let own = escapes().find(|&choice| options.way(choice) == way);
@@ -184,7 +184,7 @@ impl Steering {
             .inspect(|&choice| self.prolong(options, choice))
     }
 
-    /// Returns the least loaded choice that is not blocked. The tables say by their bias when an escape is worth taking.
+    /// Returns the least loaded choice that is not paused. The tables say by their bias when an escape is worth taking.
     fn open(&mut self, options: &Options) -> Option<Choice> {
         let all = options.working(Role::Tentative).chain(options.working(Role::Committed));
         let is_open =
@@ -219,7 +219,7 @@ impl Steering {
         among.nth(self.place(options.flow_hash, among.clone().count()))
     }
 
-    /// The choice of the flow's hash, moved on by `shift`. A fault moves only the flows of its link.
+    /// Returns the flow's ECMP choice, advanced by `shift`. A fault moves only the flows of the failed link.
     fn shifted(&self, options: &Options, role: Role, shift: u16) -> Option<Choice> {
         let count = options.of_role(role).count();
         let place =
@@ -266,7 +266,7 @@ impl Steering {
     }
 }
 
-/// The time so far in which no lane of `port` was blocked.
+/// Returns the total time so far in which no lane of `port` was paused.
 fn unblocked_time(options: &Options, port: PortId) -> Time {
     options.now - options.switch.ports[port.index()].flow.paused_time(options.now)
 }

@@ -19,8 +19,8 @@ fn shim_offset(encapsulation: Encapsulation, frame: &[u8]) -> Option<usize> {
     Some(TAGGED_LEN + encapsulation.order_shim_offset(packet)?)
 }
 
-/// Puts a packet into `queue` behind all that are at least as old. A packet without the shim is as old
-/// as its stay in this router. `origins` has, for each slot of the pool, when its packet had the age zero.
+/// Inserts a packet into `queue` behind all that are at least as old. A packet without the shim is as old as its stay
+/// in this router. `origins` has, for each pool slot, the time at which its packet had age zero.
 #[inline(never)]
 pub(super) fn insert(
     encapsulation: Encapsulation,

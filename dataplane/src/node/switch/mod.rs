@@ -24,7 +24,7 @@ use super::{Collector, EgressState, Env, Event, Port, telemetry, watchdog};
 use crate::counters::DropReason;
 use crate::pool::{Frame, IntStack, Metadata, Queue, Sublist, View};
 
-/// Packets that may wait in one router without being charged to a link.
+/// The most packets that may wait in one router without being charged to a link.
 const MOST_UNCHARGED: usize = 256;
 
 pub(crate) struct Switch {
@@ -41,36 +41,36 @@ pub(crate) struct Switch {
     is_oldest_first: bool,
     lanes: LanePlan,
     encapsulation: Encapsulation,
-    /// The length of the watchdog's ticks, and when the present one ends.
+    /// The length of a watchdog tick. `watchdog_at` is when the current tick ends.
     watchdog_tick: Time,
     watchdog_at: Time,
-    /// Room for the watchdog's reckoning.
+    /// Scratch space for the watchdog: the ticks for which each ingress port and lane's backlog has been stalled.
     stillness: Vec<[Option<u8>; Lane::COUNT]>,
 
-    // One of each for every port.
+    // Each of these vectors has one entry for every port.
     pub(super) ports: Vec<Port>,
     egress: Vec<Egress>,
-    /// No later than when the port next has work, and no earlier than when its link is free.
+    /// For each port, a time no later than when it next has work, and no earlier than when its link is free.
     due: Vec<Time>,
 }
 
-/// What waits for one port.
+/// The queues and queueing settings of one egress port.
 struct Egress {
     queues: [Queue; Lane::COUNT],
     /// When the router has something of its own to send.
     own_work: Time,
-    /// The length beyond which INT may not grow a packet.
+    /// The length in bytes beyond which INT may not grow a packet.
     int_limit: usize,
     /// The bytes that may wait on lossy lanes.
     buffer: u64,
     marking: Option<Red>,
     policy: Option<Box<dyn QueuePolicy>>,
     contest: Contest,
-    /// Draws the winner of that.
+    /// The random source that draws the winner of `contest`.
     rng: Rng,
 }
 
-/// The way of a packet through a switch: its ingress port and lane, and then those of its egress.
+/// The path of a packet through a switch: its ingress port and lane, and then its egress port and lane.
 #[derive(Clone, Copy, PartialEq, Eq)]
 struct Turn(u64);
 
@@ -90,19 +90,19 @@ impl Turn {
     }
 }
 
-/// Packets of one batch that follow each other by one turn. While nothing but sums would change for
-/// each, they are charged and queued together, with just the same outcome.
+/// Consecutive packets of one batch that take the same `Turn`. As long as each would change only byte counts, they are
+/// charged and queued together, with the same outcome as one by one.
 pub(super) struct Run {
     turn: Turn,
     frames: Sublist,
-    /// The bytes that it may come to.
+    /// The most bytes that the run may grow to.
     room: u64,
 }
 
 impl Run {
     pub(super) const NONE: Self = Self { turn: Turn::NONE, frames: Sublist::EMPTY, room: 0 };
 
-    /// Takes the next frame of the batch if that belongs here. It goes `to` this port and lane.
+    /// Adds the batch's next frame, which goes `to` this port and lane, to the run. Returns it if it cannot join.
     #[inline(always)]
     pub(super) fn join(
         &mut self,
@@ -122,14 +122,14 @@ impl Run {
 }
 
 impl Switch {
-    /// Each port comes with its table, and the longest packet that it can send, INT included.
+    /// Creates a switch. Each port comes with its table, and the longest packet that it can send, INT included.
     pub(super) fn new<'a>(
         common: &Common,
         node_id: u32,
         ports: impl Iterator<Item = (Port, &'a PortTable, usize)>,
     ) -> Self {
         let with_egress = |(index, (port, table, int_limit)): (u64, (Port, &PortTable, usize))| {
-            // Each port draws by itself, so that what happens at one changes nothing at another.
+            // Each port has its own random streams, so that what happens at one changes nothing at another.
             let rng = |purpose| Rng::new(common.seed, purpose, u64::from(node_id) << 16 | index);
             let egress = Egress {
                 queues: Default::default(),
@@ -177,7 +177,7 @@ impl Switch {
         }
     }
 
-    /// The queue of one egress port and lane.
+    /// Returns the queue of one egress port and lane.
     #[inline]
     pub(crate) fn queue(&self, port: PortId, lane: Lane) -> &Queue {
         &self.egress[port.index()].queues[lane.index()]
@@ -189,13 +189,13 @@ impl Switch {
         *self.due.iter().fold(&self.watchdog_at, Ord::min)
     }
 
-    /// A port that has work now, and whose link is free.
+    /// Returns a port that has work now, and whose link is free.
     #[inline]
     pub(super) fn next_due(&self, now: Time) -> Option<PortId> {
         self.due.iter().position(|&due| due <= now).map(PortId::new)
     }
 
-    /// Charges a frame to the ingress port and lane of its receipt, or drops it.
+    /// Charges a frame to the ingress port and lane in its metadata, and returns it. Drops it if there is no room.
     #[inline(always)]
     pub(super) fn charge(&mut self, env: &mut Env, frame: Frame) -> Option<Frame> {
         let charge = env.pool.len(&frame) as u16;
@@ -233,7 +233,7 @@ impl Switch {
         env.discard(frame, reason);
     }
 
-    /// Whether `len` more bytes may wait on a lane. Lossy ones share their port's buffer.
+    /// Returns whether `len` more bytes may wait on a lane. Lossy lanes share their port's buffer.
     #[inline(always)]
     pub(super) fn has_room(&self, port: PortId, lane: Lane, len: usize) -> bool {
         let fits = |bytes: u64| bytes + len as u64 <= self.egress[port.index()].buffer;
@@ -262,7 +262,7 @@ impl Switch {
         }
     }
 
-    /// Ends a `run` with a packet that could not join it, and gives the next run.
+    /// Finishes `run`, accepts the packet that could not join it, and returns the next run.
     #[inline(always)]
     pub(super) fn accept(
         &mut self,
@@ -310,7 +310,7 @@ impl Switch {
         at_egress.min(self.ports[from.0.index()].flow.quiet_room(from.1))
     }
 
-    /// Queues the packets of a run. That must come before anything else is done with the switch.
+    /// Queues the packets of a run. Call it before anything else is done with the switch.
     #[inline(always)]
     pub(super) fn finish(&mut self, env: &mut Env, run: Run) {
         if run.frames.bytes() > 0 {
@@ -332,7 +332,7 @@ impl Switch {
         self.reschedule(port);
     }
 
-    /// Queues a packet for which no link is paused, so long as there are few of them.
+    /// Queues a packet without charging it, so it pauses no link. Drops it if `MOST_UNCHARGED` are queued already.
     pub(super) fn enqueue_uncharged(
         &mut self,
         env: &mut Env,
@@ -347,7 +347,7 @@ impl Switch {
         self.enqueue(env, port, lane, frame);
     }
 
-    /// Empties a queue. Each of its packets must be queued again, or [forgotten](Self::forget).
+    /// Removes and returns all packets of a queue. Each must be queued again, or [forgotten](Self::forget).
     pub(super) fn take_queue(&mut self, env: &mut Env, (port, lane): (PortId, Lane)) -> Queue {
         let queue = std::mem::take(&mut self.egress[port.index()].queues[lane.index()]);
         self.ports[port.index()].dequeued(env, lane, queue.bytes() as usize, true);
@@ -364,7 +364,7 @@ impl Switch {
         self.release(metadata);
     }
 
-    /// Lets a packet wait on without its charge, unless too many do so already.
+    /// Releases the charge of a packet that stays queued, unless too many are uncharged. Returns whether it did.
     pub(super) fn try_to_loosen(&mut self, metadata: &mut Metadata) -> bool {
         let may = metadata.charge == 0 || self.uncharged < MOST_UNCHARGED;
         if may {
@@ -373,7 +373,7 @@ impl Switch {
         may
     }
 
-    /// Does that for a whole queue, however long.
+    /// Releases the charges of all packets of a queue, however many. The packets stay queued.
     pub(super) fn loosen_all(&mut self, env: &mut Env, port: PortId, lane: Lane) {
         let mut waiting = self.take_queue(env, (port, lane));
         while let Some(frame) = waiting.pop(&env.pool) {
@@ -387,7 +387,7 @@ impl Switch {
         self.release(metadata);
     }
 
-    /// Does what comes before packets on the free link of `port`. True if that has started a frame.
+    /// Does the watchdog's drops and sends any control frame on the free link of `port`. Returns whether one started.
     #[inline(always)]
     pub(super) fn send_control(&mut self, env: &mut Env, port: PortId) -> bool {
         if self.ports[port.index()].is_dropping() {
@@ -396,7 +396,7 @@ impl Switch {
         self.ports[port.index()].send_control(env)
     }
 
-    /// Starts as many packets as the free link of `port` takes at once. Each gets its `last_touch`.
+    /// Starts as many packets as the free link of `port` takes at once. Calls `last_touch` on each before it leaves.
     #[inline(always)]
     pub(super) fn send_packets(
         &mut self,
@@ -425,7 +425,7 @@ impl Switch {
         }
     }
 
-    /// Takes the packet at this `place` of a class's lane, frees its charge and stamps it.
+    /// Removes and returns the packet at position `place` of a class's lane, after freeing its charge and stamping it.
     #[inline]
     pub(super) fn dequeue(
         &mut self,
@@ -438,7 +438,8 @@ impl Switch {
         self.dequeue_many(env, (port, lane), 1, |_, _| {}).0.pop(&env.pool)
     }
 
-    /// Does that for up to so `many` packets at its front, and gives them and their number.
+    /// Dequeues up to `many` packets from the front of a lane, frees their charges, and applies INT and ECN. Returns
+    /// the packets and their number.
     #[inline(always)]
     fn dequeue_many(
         &mut self,
@@ -515,7 +516,7 @@ impl Switch {
         (taken, count)
     }
 
-    /// Takes the next frame of a lane as it is.
+    /// Removes and returns the next frame of a lane, without freeing a charge or stamping it.
     #[inline(always)]
     pub(super) fn pop(&mut self, env: &Env, port: PortId, lane: Lane) -> Option<Frame> {
         let queue = &mut self.egress[port.index()].queues[lane.index()];
@@ -524,14 +525,14 @@ impl Switch {
         Some(frame)
     }
 
-    /// Says when the router next has something of its own to send by `port`.
+    /// Sets when the router next has something of its own to send by `port`.
     #[inline]
     pub(super) fn set_own_work(&mut self, port: PortId, at: Time) {
         self.egress[port.index()].own_work = at;
         self.reschedule(port);
     }
 
-    /// Must follow whatever is done to a port directly.
+    /// Recomputes when `port` is due. Call it after anything is done to the port directly.
     #[inline]
     pub(super) fn reschedule(&mut self, port: PortId) {
         let own_work = self.egress[port.index()].own_work;

@@ -8,8 +8,8 @@ use super::{DropReason, Env, Frame, Switch};
 
 /// The packets that have come for one port since its link last started a frame.
 ///
-/// They compete for the room that this frame has freed, and each has the same chance. If the first
-/// always won, senders of equal rate would keep step, and the one just behind would take every loss.
+/// The packets compete for the room that this frame has freed, and each has the same chance. If the first always won,
+/// senders of equal rate would keep step, and the one just behind would take every loss.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Contest {
     /// The link's count of packets when the contest began.
@@ -36,7 +36,7 @@ impl Switch {
         self.enqueue(env, port, lane, frame);
     }
 
-    /// Drops a packet for which there is no room, or by chance the one that has just taken the last.
+    /// Drops a packet for which there is no room, or by chance the packet that has just taken the last room.
     fn overflow(&mut self, env: &mut Env, port: PortId, lane: Lane, frame: Frame) {
         self.has_overflowed = true;
         let link = &self.ports[port.index()].link;
@@ -82,8 +82,8 @@ impl Switch {
         ports.find(|&port| is_crowded(port)).map(PortId::new)
     }
 
-    /// Marks a packet that finds its port's buffer over half full. Its destination then does not take
-    /// the gaps around it for a lossy link, against which repair would send more bytes.
+    /// Flags the repair shim of a packet that finds its port's buffer over half full. Its destination then does not
+    /// mistake the gaps around it for a lossy link, against which repair would send more bytes.
     #[inline(never)]
     fn tell_repair(&self, env: &mut Env, port: PortId, frame: &Frame) {
         if self.ports[port.index()].depth.level() > self.egress[port.index()].buffer / 2 {

@@ -1,4 +1,5 @@
-//! Queue policies: what a router port does with each packet, and how it serves its classes. ECN marking is the built-in one.
+//! Queue policies: what a router port does with each packet, and how it serves its classes.
+//! ECN marking is the built-in policy.
 
 use xorfabric_proto::congestion::Marking;
 use xorfabric_proto::random::Rng;
@@ -12,7 +13,7 @@ use xorfabric_proto::{Bytes, FlowId, Lane, PortId, Rate, Time};
 use super::{DropReason, Env, Event, Frame, Port, Switch};
 use crate::node::{coding, tag_packet};
 
-/// The policy of one egress port of a router. Flow control and the buffer's limit still apply after it.
+/// The queue policy of one egress port of a router. Flow control and the buffer's limit still apply after it.
 pub trait QueuePolicy: Send {
     /// Decides what becomes of a `packet` that is about to join `queue`.
     fn admit(&mut self, _packet: &QueuedPacket, _queue: &QueueState) -> Verdict {
@@ -35,8 +36,8 @@ pub trait QueuePolicy: Send {
     }
 }
 
-/// What becomes of a packet. A class that is not among `flow_control.classes` means the first of them, and a
-/// packet of a lossy class cannot move to a lossless one.
+/// A queue policy's decision on a packet. A class that is not among `flow_control.classes` means the first of them, and
+/// a packet of a lossy class cannot move to a lossless one.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Verdict {
@@ -89,7 +90,7 @@ pub struct QueueState<'a> {
 }
 
 impl QueueState<'_> {
-    /// Returns the time on the router's clock. Only differences of it have a meaning.
+    /// Returns the time on the router's clock. Only differences between such times have a meaning.
     pub fn now(&self) -> Time {
         self.now
     }
@@ -126,7 +127,7 @@ pub struct QueuedPacket<'a> {
     pub transport_header: &'a [u8],
 }
 
-/// RED-style ECN marking (RFC 3168), by what waits behind a packet as it leaves.
+/// RED-style ECN marking (RFC 3168), by the bytes that wait behind a packet as it leaves.
 pub(super) struct Red {
     pub(super) settings: Marking,
     pub(super) rng: Rng,

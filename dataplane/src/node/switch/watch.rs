@@ -6,7 +6,7 @@ use xorfabric_proto::{Lane, PortId, Time};
 use super::{DropReason, Env, FlowControl, Switch};
 
 impl Switch {
-    /// Ends a tick, if one is over.
+    /// Ends the watchdog's current tick, if it is over.
     #[inline]
     pub(in crate::node) fn run_watchdog(&mut self, env: &mut Env) {
         if self.watchdog_at <= env.now {
@@ -22,13 +22,14 @@ impl Switch {
         }
     }
 
-    /// Starts the ticks, which stop while the switch is empty. Call it when frames arrive.
+    /// Starts the watchdog's ticks, which stop while the switch is empty. Call it when frames arrive.
     #[inline(always)]
     pub(in crate::node) fn wake_watchdog(&mut self, now: Time) {
         self.watchdog_at = self.watchdog_at.min(now + self.watchdog_tick);
     }
 
-    /// A backlog is as still as the liveliest queue that holds any of it.
+    /// Prepares a progress report for each peer that this switch pauses. An ingress backlog counts as stalled for only
+    /// as long as the most recently moving queue that holds any of it.
     #[inline(never)]
     fn vouch(&mut self, env: &Env) {
         if self.ports.iter().all(|port| port.holding().is_empty()) {
@@ -47,14 +48,14 @@ impl Switch {
             }
         }
         for (port, still) in self.ports.iter_mut().zip(&still) {
-            // What is in no queue is in a decoder, which has timers of its own.
+            // A backlog that is in no queue is in a decoder, which has timers of its own.
             let (lanes, ticks) = (port.holding(), still.map(|ticks| ticks.unwrap_or(0)));
             port.watch.owed = (!lanes.is_empty()).then_some(Progress { lanes, ticks });
         }
         self.stillness = still;
     }
 
-    /// Drops what waits on the lanes of `port` that the watchdog has given up.
+    /// Drops the packets on the lanes of `port` for which the watchdog has fired.
     #[cold]
     pub(super) fn drop_watched(&mut self, env: &mut Env, port: PortId) {
         let state = &mut self.ports[port.index()];

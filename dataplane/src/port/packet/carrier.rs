@@ -1,11 +1,11 @@
-//! Without a carrier, the kernel drops what a packet socket sends and calls that a success. So it has to be asked.
+//! Checks an interface's carrier. Without a carrier, the kernel drops what a packet socket sends but reports success.
 
 use std::os::fd::OwnedFd;
 use std::time::{Duration, Instant};
 
 use crate::port::sys;
 
-/// For this long after a loss, frames may still count as sent.
+/// How long a check of the carrier is trusted. For this long after the carrier is lost, frames may still count as sent.
 const TRUSTED_FOR: Duration = Duration::from_millis(1);
 
 pub(super) struct Carrier {

@@ -26,13 +26,13 @@ use super::{
 use crate::counters::DropReason;
 use crate::pool::{Frame, Pool};
 
-/// The longest frame that a host with offloads sends, with its [`Work`], and to spare.
+/// The length in bytes of the longest frame that a host with offloads sends, with its [`Work`] and a margin.
 const LONGEST_OFFLOADED: usize = (1 << 16) + 128;
-/// What such frames may take in the kernel: more than the largest window of a default TCP.
+/// The bytes of socket buffer for offloaded frames: more than the largest window of a default TCP.
 const OFFLOADED_BUFFER: libc::c_int = 16 << 20;
 
 pub(crate) struct PacketSocket {
-    /// It is unmapped before the socket closes.
+    /// The receive ring. It is declared first, so that it is unmapped before the socket closes.
     ring: Ring,
     socket: OwnedFd,
     outbox: Outbox,
@@ -40,14 +40,15 @@ pub(crate) struct PacketSocket {
     long_frame: Option<Box<[u8]>>,
     overflowed: u64,
     full_batches: u16,
-    /// Unless its links are the engine's own, of whose carriers it is told.
+    /// The check of the interface's carrier. It is `None` on the engine's own links, whose carrier changes the engine
+    /// is told of.
     carrier: Option<Carrier>,
     _shield: Option<bpf::Shield>,
     _multicast: Option<OwnedFd>,
 }
 
 fn raw_socket() -> io::Result<OwnedFd> {
-    // With no protocol it receives nothing, until it is bound to one interface.
+    // With no protocol, the socket receives nothing until it is bound to one interface.
     let flags = SocketFlags::CLOEXEC | SocketFlags::NONBLOCK;
     socket_with(AddressFamily::PACKET, SocketType::RAW, flags, None)
         .map_err(|error| context("cannot open an AF_PACKET socket", error))
@@ -57,8 +58,8 @@ pub(super) fn check() -> io::Result<()> {
     raw_socket().map(drop)
 }
 
-/// Makes an interface take all multicast, for as long as the descriptor is open. Pauses and
-/// neighbour solicitations come that way.
+/// Makes an interface receive all multicast, for as long as the returned descriptor is open. Pause frames and neighbour
+/// solicitations are multicast.
 pub(super) fn take_all_multicast(index: u32) -> io::Result<OwnedFd> {
     let (socket, mr_type) = (raw_socket()?, libc::PACKET_MR_ALLMULTI as u16);
     let request =
@@ -73,8 +74,8 @@ impl PacketSocket {
         Self::bind(raw_socket()?, interface, max_frame, slots, false)
     }
 
-    /// A frame that is too long for the ring leaves its start there, and waits whole in the socket's
-    /// own queue. So the order is kept, and an acknowledgement takes no slot of 64 kB.
+    /// Opens a socket toward a host with offloads. A frame that is too long for the ring leaves its start there, and
+    /// waits whole in the socket's own queue. So the order is kept, and a TCP ACK takes no slot of 64 kB.
     pub(super) fn open_offloading(
         interface: &str,
         max_frame: usize,
@@ -91,8 +92,8 @@ impl PacketSocket {
         Self::bind(socket, interface, max_frame, slots, true)
     }
 
-    /// A packet socket only gets a copy of each frame. Where it can, this one keeps the original
-    /// from the kernel's own IP, as XDP does.
+    /// Opens a socket on a NIC. A packet socket only gets a copy of each frame, so where possible this one also keeps
+    /// the original from the kernel's IP stack, as XDP does.
     pub(crate) fn open_nic(nic: &NetDevice, max_frame: usize) -> io::Result<Self> {
         let mut socket = Self::open(&nic.name, max_frame, nic.ring)?;
         let index = index_of(&nic.name)?;
@@ -128,7 +129,8 @@ impl PacketSocket {
     }
 }
 
-/// Does the `work` that a host has left on `frame`, and gives the number of packets.
+/// Does the offloaded `work` that a host has left on `frame`, and passes the packets to `intake`. Returns the number of
+/// packets.
 #[inline]
 fn take_cut(intake: &mut Intake, work: Work, frame: &[u8]) -> usize {
     let Some(cut) = Cut::new(work, frame) else {
@@ -179,7 +181,8 @@ impl Rings for PacketSocket {
                 return count.max(BATCH);
             }
         }
-        // The kernel counts drops in 32 bits, and only a ring that gives full batches has any.
+        // The kernel counts drops in 32 bits, so read the count before it wraps. Only a ring that yields full batches
+        // has any drops.
         if count >= BATCH {
             self.full_batches = self.full_batches.wrapping_add(1);
             if self.full_batches.is_multiple_of(4096) {

@@ -1,5 +1,5 @@
-//! The frames that a packet socket has yet to send. Toward a host with offloads, packets of one TCP
-//! stream that are here together leave as one frame. None waits for another.
+//! The frames that a packet socket has yet to send. Toward a host with offloads, packets of one TCP stream that are
+//! queued together leave as one frame. No packet waits for another.
 
 use std::io::IoSlice;
 use std::os::fd::OwnedFd;
@@ -14,7 +14,7 @@ use crate::port::{BATCH, Flushed, sys};
 
 const CAPACITY: usize = 2 * BATCH;
 
-/// What goes before the bytes from the pool, in a message to a host with offloads.
+/// The headers that precede the bytes from the pool, in a message to a host with offloads.
 #[derive(Clone, Copy)]
 struct Start {
     work: Work,
@@ -25,7 +25,7 @@ struct Start {
 
 pub(super) struct Outbox {
     frames: Vec<Frame>,
-    /// `None` without offloads.
+    /// The headers of each message in a flush, or `None` without offloads.
     starts: Option<Vec<Start>>,
     pub(super) refused: u64,
 }
@@ -115,8 +115,8 @@ fn send_merged(
     send(socket, messages)
 }
 
-/// Sends `messages`, each of which stands for so many frames, until the socket's buffer is full.
-/// Gives the frames that are done with, and those of them that the interface has refused.
+/// Sends `messages` until the socket's buffer is full. Each message comes with the number of frames that it holds.
+/// Returns how many frames were sent or refused, and how many of those the interface refused.
 #[inline]
 fn send<'a>(
     socket: &OwnedFd,

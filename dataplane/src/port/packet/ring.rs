@@ -10,9 +10,9 @@ use zerocopy::{FromBytes, Immutable, KnownLayout};
 use crate::memory::Shared;
 use crate::port::sys;
 
-/// A multiple of every page size, and of every slot size.
+/// The size of a ring block in bytes: a multiple of every page size, and of every slot size.
 const BLOCK: usize = 1 << 16;
-/// What the kernel puts before a frame is shorter than this.
+/// An upper bound on the bytes that the kernel puts before a frame in a slot.
 const OVERHEAD: usize = 112;
 const STATUS_LEN: usize = size_of::<u32>();
 
@@ -29,16 +29,16 @@ struct SlotHeader {
     vlan_type: u16,
 }
 
-/// What is in a slot.
+/// The contents of one slot of the receive ring.
 pub(super) struct Received<'a> {
     /// The slot's bytes before the frame.
     pub(super) before: &'a [u8],
-    /// As much of the frame as fitted.
+    /// The bytes of the frame that fitted the slot.
     pub(super) frame: &'a [u8],
     pub(super) is_whole: bool,
-    /// Whether all of it waits in the socket's own queue.
+    /// Whether the whole frame waits in the socket's own queue.
     pub(super) is_queued: bool,
-    /// The kernel takes a VLAN tag out of the frame, even with offloads off.
+    /// The frame's VLAN tag, which the kernel takes out of the frame even with offloads off.
     pub(super) tag: Option<[u8; 4]>,
 }
 
@@ -51,7 +51,7 @@ pub(super) struct Ring {
 }
 
 impl Ring {
-    /// Gives `socket`, which is not bound yet, a ring with so many `slots`: a power of two.
+    /// Sets up and maps the receive ring of `socket`, which is not bound yet. `slots` must be a power of two.
     pub(super) fn map(socket: &OwnedFd, max_frame: usize, slots: usize) -> io::Result<Self> {
         let slot_size = (OVERHEAD + max_frame).next_power_of_two().max(2048);
         let len = slots * slot_size;
@@ -68,7 +68,7 @@ impl Ring {
         Ok(Self { memory: Shared::of_socket(socket, 0, len)?, slot_size, len, cursor: 0 })
     }
 
-    /// The next frame, if there is one. [`Self::release`] must follow.
+    /// Returns the next frame, if there is one. [`Self::release`] must follow.
     #[inline]
     pub(super) fn peek(&self) -> Option<Received<'_>> {
         let status = self.memory.word(self.cursor).load(Acquire);
@@ -95,7 +95,7 @@ impl Ring {
         })
     }
 
-    /// Gives the kernel back the slot of the frame that was peeked at.
+    /// Hands the slot of the frame that `peek` returned back to the kernel.
     #[inline]
     pub(super) fn release(&mut self) {
         self.memory.word(self.cursor).store(libc::TP_STATUS_KERNEL, Release);

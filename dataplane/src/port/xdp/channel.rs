@@ -22,9 +22,9 @@ use crate::port::{BATCH, Dropped, Flushed, advise, context, sys};
 
 /// `XDP_PKT_CONTD`: the frame goes on in the next descriptor.
 const CONTINUES: u32 = 1;
-/// The frames that one kick sends where the kernel has no `XDP_MAX_TX_SKB_BUDGET`.
+/// The most frames that one kick (`send` call) sends where the kernel has no `XDP_MAX_TX_SKB_BUDGET`.
 const SMALLEST_BUDGET: usize = 32;
-/// A queue stays taken for some milliseconds after its last socket has closed.
+/// How long to retry binding a busy queue. A queue stays taken for some milliseconds after its last socket has closed.
 const BIND_PATIENCE: Duration = Duration::from_secs(2);
 
 /// `xdp_desc`: a frame in the UMEM, or a part of one.
@@ -43,13 +43,14 @@ impl Descriptor {
     }
 }
 
-/// Where a socket's frames lie.
+/// The UMEM in which a socket's frames lie.
 #[derive(Clone, Copy)]
 pub(super) enum Umem<'a> {
-    /// In memory with this address and length, in chunks of a size. With `fragments`, a frame may
-    /// take several. Unless the XDP program `is_native`, the kernel must copy: a driver may accept zero copy without one, and then never send.
+    /// A new UMEM in the `region` with this address and length, in chunks of `chunk` bytes. With `fragments`, a frame
+    /// may take several chunks. Unless the XDP program `is_native`, the kernel must copy: a driver may accept zero copy
+    /// without a native program, and then never send.
     New { region: (u64, usize), chunk: usize, fragments: bool, is_native: bool },
-    /// Where those of another queue of the interface do.
+    /// The UMEM of another queue of the same interface.
     Of(&'a XdpQueue),
 }
 
@@ -59,9 +60,10 @@ pub(super) struct XdpQueue {
     to_send: Ring<Descriptor>,
     completed: Ring<u64>,
     pub(super) socket: OwnedFd,
-    /// Descriptors that may still be sent before any comes back.
+    /// The number of descriptors that may still be sent before any is completed.
     room: usize,
-    /// For each frame that the kernel has not yet taken in full, its descriptors; and their sum.
+    /// For each frame that the kernel has not yet taken in full, its number of descriptors. `unflushed_descriptors` is
+    /// their sum.
     unflushed: VecDeque<u8>,
     unflushed_descriptors: usize,
     refused: u64,
@@ -74,9 +76,9 @@ pub(super) fn raw_socket() -> io::Result<OwnedFd> {
         .map_err(|error| context("cannot open an AF_XDP socket", error))
 }
 
-/// What this kernel's sockets lack, and what follows from that.
+/// Returns a message for each feature that this kernel's AF_XDP sockets lack, with its consequence.
 pub(super) fn shortcomings() -> io::Result<Vec<String>> {
-    // The option is taken only once there is a ring to send by.
+    // The kernel accepts the option only once the socket has a TX ring.
     let socket = raw_socket()?;
     sockopt::set_xdp_tx_ring_size(&socket, BATCH as u32)?;
     let budget = sys::set_option(&socket, sys::XDP_MAX_TX_SKB_BUDGET, &(BATCH as u32));
@@ -89,8 +91,8 @@ pub(super) fn shortcomings() -> io::Result<Vec<String>> {
 }
 
 impl XdpQueue {
-    /// A socket with rings for receiving and sending of so many `slots`, each a power of two.
-    /// [`Self::bind`] must follow, once the fill ring has been stocked.
+    /// Opens a socket whose rings have `receive_slots` and `send_slots` entries, each a power of two. [`Self::bind`]
+    /// must follow, once the fill ring has been stocked.
     pub(super) fn new(umem: Umem, [receive_slots, send_slots]: [usize; 2]) -> io::Result<Self> {
         let socket = raw_socket()?;
         if let Umem::New { region: (addr, len), chunk, .. } = umem {
@@ -129,7 +131,7 @@ impl XdpQueue {
         })
     }
 
-    /// Binds to a `queue` of the interface with this `index`: without copies if the driver can.
+    /// Binds the socket to a `queue` of the interface with this `index`, with zero copy if the driver supports it.
     pub(super) fn bind(&self, umem: Umem, index: u32, queue: u32) -> io::Result<()> {
         self.fill.publish();
         let bind = || match umem {
@@ -167,7 +169,7 @@ impl XdpQueue {
         }
     }
 
-    /// Whether the driver reads and writes the UMEM itself.
+    /// Returns whether the driver reads and writes the UMEM itself.
     pub(super) fn is_zero_copy(&self) -> bool {
         sockopt::xdp_options(&self.socket)
             .is_ok_and(|options| options.contains(XdpOptionsFlags::XDP_OPTIONS_ZEROCOPY))
@@ -188,13 +190,14 @@ impl XdpQueue {
         })
     }
 
-    /// Tells the driver that the fill ring has chunks again, or runs it.
+    /// Tells the driver that the fill ring has chunks again, or runs the driver under busy polling.
     pub(super) fn wake_receiver(&self) {
         // If the interface is down, there is nothing to wake.
         let _ = rustix::net::recv(&self.socket, &mut [0u8; 0], RecvFlags::DONTWAIT);
     }
 
-    /// The parts of the frame that starts with `first`. The kernel publishes them together.
+    /// Pops the rest of the frame that starts with `first`, and returns all its parts. The kernel publishes them
+    /// together.
     #[cold]
     pub(super) fn pop_parts(&mut self, first: Descriptor) -> SmallVec<[Descriptor; MOST_PARTS]> {
         let rest = |before: &Descriptor| {
@@ -203,13 +206,13 @@ impl XdpQueue {
         std::iter::successors(Some(first), rest).collect()
     }
 
-    /// Whether a frame of so many `parts` can be sent.
+    /// Returns whether a frame that takes `parts` descriptors can be sent.
     #[inline]
     pub(super) fn has_room(&self, parts: usize) -> bool {
         parts <= self.room && !(self.is_down && self.has_unsent())
     }
 
-    /// Adds a frame, as the address and length of each part. There must be room.
+    /// Adds a frame to the TX ring, as the address and length of each part. The ring must have room.
     #[inline]
     pub(super) fn push_frame(&mut self, parts: impl ExactSizeIterator<Item = (u64, usize)>) {
         let count = parts.len();
@@ -222,7 +225,7 @@ impl XdpQueue {
         self.room -= count;
     }
 
-    /// Shows `done` the address of each part that the kernel is done with.
+    /// Sends the frames that were pushed, and calls `done` with the address of each part that the kernel has completed.
     #[inline]
     pub(super) fn flush(&mut self, mut done: impl FnMut(u64)) -> Flushed {
         let before = self.unflushed.len();
@@ -250,8 +253,8 @@ impl XdpQueue {
         Flushed { sent: (before - self.unflushed.len()).saturating_sub(refused), refused }
     }
 
-    /// Makes the kernel send so many `frames`, and gives how many the interface has refused. Only the
-    /// calls' results show progress: before Linux 6.17 the ring's index moves when all are sent.
+    /// Makes the kernel send the `frames` that wait, and returns how many the interface has refused. Only the results
+    /// of the system calls show progress: before Linux 6.17 the ring's index moves when all frames are sent.
     #[inline]
     fn kick(&mut self, frames: usize) -> usize {
         let (mut kicks, mut refused) = (self.unflushed_descriptors / SMALLEST_BUDGET + 1, 0);
@@ -259,9 +262,9 @@ impl XdpQueue {
             let outcome = rustix::net::send(&self.socket, &[], SendFlags::DONTWAIT);
             self.is_down = outcome == Err(Errno::NETDOWN);
             match outcome {
-                // It has stopped after a frame that the interface dropped.
+                // The kernel has stopped after a frame that the interface dropped.
                 Err(Errno::BUSY) if refused < frames => refused += 1,
-                // Its budget is spent, or the interface is full.
+                // The kernel's budget is spent, or the interface is full.
                 Err(Errno::AGAIN) => kicks -= 1,
                 _ => break,
             }

@@ -18,7 +18,7 @@ pub(crate) struct CopyingSocket {
     // Fields drop in this order: the program is detached first, and the UMEM goes last.
     _redirect: Redirect,
     channel: XdpQueue,
-    /// The chunks for receiving, then those for sending.
+    /// The UMEM: first the chunks for receiving, then the chunks for sending.
     umem: Shared,
     chunk: usize,
     free_for_sending: Vec<u64>,
@@ -32,13 +32,13 @@ impl CopyingSocket {
     ) -> io::Result<Self> {
         let (index, chunk) = (index_of(interface)?, chunk_size(max_frame));
         let fragments = max_frame > LONGEST_WHOLE_FRAME;
-        // A ring must hold two batches of the longest frames. Beyond that, those come less often.
+        // A ring must hold two batches of the longest frames. No more is needed, since longer frames arrive less often.
         let send_slots = (2 * BATCH * chunks_of(max_frame)).next_power_of_two();
         let receive_slots = receive_slots.max(send_slots);
         let len = (receive_slots + send_slots) * chunk;
         let memory = Shared::anonymous(len)?;
         let mut redirect = Redirect::load(1, fragments)?;
-        // In the driver, a host's frames keep their order even if it sends from several cores.
+        // In native mode, a host's frames keep their order even if it sends from several cores.
         let is_native = redirect.attach(index, false)?;
         let umem = Umem::New { region: (memory.address(), len), chunk, fragments, is_native };
 
@@ -77,7 +77,7 @@ impl Rings for CopyingSocket {
         if frames > 0 {
             channel.received.release();
             channel.fill.publish();
-            // Only a driver that copies nothing asks for that.
+            // Only a zero-copy driver asks for a wakeup.
             if channel.fill.needs_wakeup() {
                 channel.wake_receiver();
             }

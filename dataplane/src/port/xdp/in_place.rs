@@ -1,7 +1,7 @@
 //! Sockets on all queues of an interface, whose UMEM is part of the pool. A frame that one port
 //! receives is sent by another from where it lies.
 //!
-//! Each interface registers that memory itself, so each driver decides on zero copy by itself.
+//! Each interface registers the UMEM itself, so each driver decides on zero copy by itself.
 
 #![expect(unsafe_code, reason = "the UMEM is shared with the kernel")]
 
@@ -17,16 +17,16 @@ use crate::port::{
 };
 
 const SEND_SLOTS: usize = 8 * BATCH;
-/// Several queues share an interface's ring among them, but each gets at least this.
+/// The fewest ring slots for one queue, when several queues divide an interface's ring among them.
 const SMALLEST_RING: usize = 512;
-/// Frames of one queue that can be in the router or on their way out without having been copied.
+/// The number of one queue's frames that can be in the router, or on their way out, without having been copied.
 const SPARE_SLOTS: usize = SEND_SLOTS + 2 * BATCH;
 
 fn ring_of(nic: &NetDevice) -> usize {
     (nic.ring / nic.queues.next_power_of_two()).max(SMALLEST_RING.min(nic.ring))
 }
 
-/// A pool of about so many `bytes` for sockets on these `nics`.
+/// Returns a pool of about `bytes` bytes, with a UMEM for sockets on these `nics`.
 pub(crate) fn umem_pool(nics: &[NetDevice], bytes: usize, max_frame: usize) -> io::Result<Pool> {
     let of_one = |nic: &NetDevice| nic.queues * (ring_of(nic) + SPARE_SLOTS) + SEND_SLOTS;
     let shared = nics.iter().map(of_one).sum();
@@ -35,7 +35,7 @@ pub(crate) fn umem_pool(nics: &[NetDevice], bytes: usize, max_frame: usize) -> i
 
 pub(crate) struct InPlaceSocket {
     _redirect: Redirect,
-    /// One for each queue. The first sends.
+    /// One socket for each queue of the interface. Only the first one sends.
     channels: Vec<XdpQueue>,
     /// The queue that is read first next time.
     turn: usize,
@@ -44,18 +44,18 @@ pub(crate) struct InPlaceSocket {
     chunk: usize,
     /// For each queue, the slots in which it receives.
     shares: Vec<Share>,
-    /// For frames that must be copied before they can be sent.
+    /// The slots for frames that must be copied into the UMEM before they can be sent.
     for_sending: Share,
     busy_poll: bool,
-    /// Whether the XDP program runs in the driver, and whether the driver copies nothing.
+    /// Whether the XDP program runs in the driver. `is_zero_copy` says whether the driver copies nothing.
     pub(crate) is_native: bool,
     pub(crate) is_zero_copy: bool,
     _multicast: OwnedFd,
 }
 
 impl InPlaceSocket {
-    /// Opens one of the interfaces of a [`umem_pool`]. `max_frame` is the pool's, and `longest`
-    /// the longest frame of this interface.
+    /// Opens one of the interfaces of a [`umem_pool`]. `max_frame` is the longest frame of the pool, and `longest` the
+    /// longest frame of this interface, in bytes.
     pub(crate) fn open(
         nic: &NetDevice,
         pool: &mut Pool,
@@ -104,19 +104,20 @@ impl InPlaceSocket {
         })
     }
 
-    /// Whether busy polling does run the driver, for every queue. Some tell only after a frame has come.
+    /// Returns whether busy polling really runs the driver for every queue. Some drivers tell only after a frame has
+    /// arrived.
     pub(crate) fn polls_driver(&self) -> bool {
         self.busy_poll && self.channels.iter().all(|channel| sys::napi_id(&channel.socket) != 0)
     }
 
-    /// Reads up to so `many` frames from one queue.
+    /// Reads up to `many` frames from one queue, and returns how many were read.
     #[inline]
     fn receive_from(&mut self, queue: usize, many: usize, intake: &mut Intake) -> usize {
         let (channel, share) = (&mut self.channels[queue], &mut self.shares[queue]);
         let (mut waiting, mut frames) = (channel.received.waiting(), 0);
         while frames < many && waiting > 0 {
             let first = channel.received.pop();
-            // A chunk for the one that is taken, or else the frame is copied out of it.
+            // Replace the received chunk with a free one. If there is none, copy the frame out of its chunk.
             if first.is_last()
                 && let Some(chunk) = intake.pool.lend(share)
             {
@@ -126,7 +127,7 @@ impl InPlaceSocket {
                         unsafe { intake.pool.take_filled(first.address, first.len as usize) };
                     intake.push(frame);
                 } else {
-                    // SAFETY: as above.
+                    // SAFETY: the kernel has just handed the slot over, by the receive ring.
                     unsafe { intake.pool.take_back(first.address) };
                 }
                 channel.fill.push(chunk);

@@ -11,11 +11,11 @@ pub(crate) use self::copying::CopyingSocket;
 pub(crate) use self::in_place::{InPlaceSocket, umem_pool};
 use super::bpf::Redirect;
 
-/// The kernel keeps this much of each chunk free, before a received frame.
+/// The bytes that the kernel keeps free in each chunk, before a received frame.
 const CHUNK_HEADROOM: usize = 256;
-/// A longer frame does not fit a veth's page, and is split over chunks. That needs Linux 6.6.
+/// The longest frame, in bytes, that fits a veth's page. A longer one is split over chunks, which needs Linux 6.6.
 const LONGEST_WHOLE_FRAME: usize = 3500;
-/// No chunk may be larger than the smallest page.
+/// The largest chunk size in bytes. No chunk may be larger than the smallest page.
 const LARGEST_CHUNK: usize = 4096;
 /// The most chunks of one frame.
 const MOST_PARTS: usize = 5;
@@ -24,7 +24,7 @@ fn chunk_size(max_frame: usize) -> usize {
     (CHUNK_HEADROOM + max_frame).next_power_of_two().clamp(LARGEST_CHUNK / 2, LARGEST_CHUNK)
 }
 
-/// The chunks that a frame of `len` bytes can take.
+/// Returns the most chunks that a frame of `len` bytes can take.
 fn chunks_of(len: usize) -> usize {
     len.div_ceil(chunk_size(len) - CHUNK_HEADROOM)
 }

@@ -1,5 +1,5 @@
-//! The four rings of an AF_XDP socket. Each has one producer and one consumer, and we are one of
-//! the two.
+//! The four rings of an AF_XDP socket. Each has one producer and one consumer: this process and the kernel, in either
+//! role.
 
 use std::io;
 use std::marker::PhantomData;
@@ -18,7 +18,7 @@ pub(super) struct Ring<T> {
     entries: usize,
     flags: usize,
     mask: u32,
-    /// Our index, which may be ahead of what the kernel has been told. Indices wrap.
+    /// This process's index into the ring, which may be ahead of what the kernel has been told. Indices wrap.
     cursor: u32,
     entry: PhantomData<T>,
 }
@@ -51,7 +51,7 @@ impl<T: FromBytes + IntoBytes + Immutable> Ring<T> {
         }
     }
 
-    /// The offset of the entry at the cursor, which then moves on.
+    /// Returns the offset of the entry at the cursor, and advances the cursor.
     #[inline]
     fn step(&mut self) -> usize {
         let slot = (self.cursor & self.mask) as usize;
@@ -59,45 +59,45 @@ impl<T: FromBytes + IntoBytes + Immutable> Ring<T> {
         self.entries + slot * size_of::<T>()
     }
 
-    /// As the producer: adds an entry. The ring must have room.
+    /// Adds an entry, as the producer. The ring must have room.
     #[inline]
     pub(super) fn push(&mut self, entry: T) {
         let offset = self.step();
         self.memory.write(offset, entry);
     }
 
-    /// As the producer: lets the kernel see what was pushed.
+    /// Makes the pushed entries visible to the kernel, as the producer.
     #[inline]
     pub(super) fn publish(&self) {
         self.memory.word(self.producer).store(self.cursor, Release);
     }
 
-    /// As the producer: whether the kernel will not look at the ring until a system call says so.
+    /// Returns whether the kernel will ignore the ring until a system call wakes it. This is for the producer.
     #[inline]
     pub(super) fn needs_wakeup(&self) -> bool {
         self.memory.word(self.flags).load(Relaxed) & libc::XDP_RING_NEED_WAKEUP != 0
     }
 
-    /// As the producer: the entries that the kernel has not yet taken.
+    /// Returns the number of entries that the kernel has not yet taken. This is for the producer.
     #[inline]
     pub(super) fn unconsumed(&self) -> usize {
         self.cursor.wrapping_sub(self.memory.word(self.consumer).load(Acquire)) as usize
     }
 
-    /// As the consumer: the entries that can be popped.
+    /// Returns the number of entries that can be popped. This is for the consumer.
     #[inline]
     pub(super) fn waiting(&self) -> usize {
         self.memory.word(self.producer).load(Acquire).wrapping_sub(self.cursor) as usize
     }
 
-    /// As the consumer: takes an entry. One must be waiting.
+    /// Removes and returns the next entry, as the consumer. An entry must be waiting.
     #[inline]
     pub(super) fn pop(&mut self) -> T {
         let offset = self.step();
         self.memory.read(offset)
     }
 
-    /// As the consumer: gives the kernel back the slots that were popped.
+    /// Hands the popped slots back to the kernel, as the consumer.
     #[inline]
     pub(super) fn release(&self) {
         self.memory.word(self.consumer).store(self.cursor, Release);
@@ -108,7 +108,7 @@ impl<T: FromBytes + IntoBytes + Immutable> Ring<T> {
 mod tests {
     use super::*;
 
-    /// Plays both sides of one ring, each with its own cursor, across the wrap of the indices.
+    /// Acts as both producer and consumer of one ring, each with its own cursor, across the wrap of the indices.
     #[test]
     fn entries_survive_the_wrap() {
         let mut ring = Ring::<u64>::over(Shared::anonymous(4096).unwrap(), [0, 64, 128, 32], 4);

@@ -11,7 +11,7 @@ pub(super) enum Unit {
 }
 
 impl Unit {
-    /// What the name of a column ends in.
+    /// Returns the suffix that the name of a CSV column in this unit has.
     pub(super) fn suffix(self) -> &'static str {
         match self {
             Self::Nanoseconds => "_ns",
@@ -21,7 +21,7 @@ impl Unit {
         }
     }
 
-    /// The multiple in which `value` is best written, and its name.
+    /// Returns the multiple of this unit in which `value` is best written, and the multiple's name.
     fn multiple(self, value: f64) -> (f64, &'static str) {
         let names = match self {
             Self::Nanoseconds => ["ns", "µs", "ms", "s"],
@@ -38,7 +38,7 @@ impl Unit {
 #[derive(Clone, Copy)]
 pub(super) struct Axis {
     pub(super) title: &'static str,
-    /// That of its column, without the unit.
+    /// The name of the axis's CSV column, without the unit.
     pub(super) column: &'static str,
     pub(super) unit: Unit,
     pub(super) is_log: bool,
@@ -49,11 +49,11 @@ pub(super) struct Scale {
     is_log: bool,
     ends: [f64; 2],
     pub(super) title: String,
-    /// Those without a label are minor.
+    /// The value and label of each tick. A tick without a label is minor.
     pub(super) ticks: Vec<(f64, Option<String>)>,
 }
 
-/// Without the digits that only binary fractions add.
+/// Formats `value` without the stray digits that binary fractions add.
 fn plain(value: f64) -> String {
     format!("{value:.5e}").parse().unwrap_or(value).to_string()
 }
@@ -63,7 +63,8 @@ impl Axis {
         (if self.is_log { 1e-15 } else { 0.0 }..1e30).contains(&value)
     }
 
-    /// A linear one starts at zero. There must be some `values`, all of which it can show.
+    /// Fits the axis to `values`. A linear axis starts at zero. There must be some values, and
+    /// `can_show` must hold for all.
     pub(super) fn fit(self, values: impl Iterator<Item = f64>) -> Scale {
         let [low, high] =
             values.fold([f64::MAX, 0.0], |[low, high], value| [low.min(value), high.max(value)]);
@@ -125,7 +126,7 @@ impl Axis {
 }
 
 impl Scale {
-    /// How far along it `value` lies, from 0 to 1.
+    /// Returns how far along the axis `value` lies, from 0 to 1.
     pub(super) fn share(&self, value: f64) -> f64 {
         let [low, high] = self.ends;
         if self.is_log { libm::log(value / low) / libm::log(high / low) } else { value / high }

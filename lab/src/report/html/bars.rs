@@ -9,12 +9,12 @@ use crate::units;
 const MOST_BARS: usize = 24;
 const ROW: f64 = 26.0;
 const TOP: f64 = 34.0;
-/// For each part, its place among the colours, and the colour of text on that.
+/// For each part, the index of its fill in `COLOURS`, and the colour of text on that fill.
 const PAINTS: [(usize, &str); 6] =
     [(5, "#000"), (0, "#fff"), (1, "#fff"), (3, "#000"), (2, "#fff"), (7, "#fff")];
 const WIDEST_LABEL: f64 = 280.0;
 
-/// One for each of these `tails`, with its label. All have one length, and their times stand beside them.
+/// Draws a labelled bar for each of the `tails`. All bars have the same length, and each has its latency beside it.
 pub(super) fn draw(name: String, title: &str, tails: &[(String, &Tail)]) -> Option<Figure> {
     let shown = &tails[..tails.len().min(MOST_BARS)];
     let widest =

@@ -5,14 +5,14 @@ use maud::{Markup, html};
 use super::axis::{Axis, Scale};
 use super::figure::{COLOURS, Figure, INK, WIDTH, frame, px};
 
-/// More could not be told apart. The CSV has them all.
+/// The most lines that a chart draws, since more could not be told apart. The CSV has all lines.
 const MOST_LINES: usize = 16;
 const MOST_FAULTS: usize = 100;
-/// Lines differ in these too, so that they survive grey print, and one shows through another.
+/// The dash patterns. Lines differ in pattern too, so that they survive grey print and show through each other.
 const DASHES: [&str; 4] = ["none", "7 3", "2 3", "9 3 2 3"];
-/// Left, right, top and bottom.
+/// The left, right, top and bottom edges of the plot area, in pixels.
 const AREA: [f64; 4] = [90.0, WIDTH - 32.0, 36.0, 276.0];
-/// A line with no more points has them marked.
+/// A line with at most this many points has its points marked.
 const FEW_POINTS: usize = 16;
 
 pub(super) struct Line {
@@ -20,7 +20,7 @@ pub(super) struct Line {
     pub(super) points: Vec<[f64; 2]>,
     /// The x of each point whose traffic was past saturation.
     pub(super) saturated: Vec<f64>,
-    /// The x of each point of which the machine makes up a good part.
+    /// The x of each point whose value is largely due to the machine's lateness.
     pub(super) noisy: Vec<f64>,
 }
 
@@ -71,7 +71,7 @@ pub(super) struct Chart {
     pub(super) title: String,
     pub(super) axes: [Axis; 2],
     pub(super) lines: Vec<Line>,
-    /// The x up to which it is shaded as the warm-up.
+    /// The x up to which the chart is shaded as the warm-up.
     pub(super) warmup: f64,
     /// The x at which each outage starts.
     pub(super) faults: Vec<f64>,
@@ -103,7 +103,7 @@ fn grid([x, y]: &[Scale; 2]) -> Markup {
 }
 
 impl Chart {
-    /// `None` if it has nothing to show.
+    /// Draws the chart, or returns `None` if it has nothing to show.
     pub(super) fn draw(self) -> Option<Figure> {
         let Self { name, title, axes, mut lines, warmup, faults } = self;
         let is_used = |flag: &&Flag| lines.iter().any(|line| !(flag.places)(line).is_empty());

@@ -11,19 +11,19 @@ pub(super) const INK: &str = "#222";
 /// Okabe and Ito's colours, which the colour-blind can tell apart, with grey for their yellow.
 pub(super) const COLOURS: [&str; 8] =
     ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000", "#888888"];
-/// No font is measured. This is on the wide side for one of 12 pixels.
+/// The assumed width of a character in pixels. No font is measured; this is on the wide side for a font of 12 pixels.
 const CHARACTER: f64 = 6.8;
 const LEGEND_ROW: f64 = 18.0;
-/// By how much the title is wider than other text.
+/// The factor by which the title is wider than other text.
 const TITLE_SCALE: f64 = 1.3;
 const KEY: f64 = 30.0;
 
 pub(super) struct Figure {
-    /// That of its files. It has only letters, digits, `-` and `_`.
+    /// The base name of the figure's files. It has only letters, digits, `-` and `_`.
     pub(super) name: String,
     pub(super) svg: Markup,
     pub(super) header: Vec<String>,
-    /// Each row's words, and then its numbers.
+    /// The rows of the CSV: each row's text cells, and then its numbers.
     pub(super) rows: Vec<(Vec<String>, Vec<Option<f64>>)>,
 }
 
@@ -40,7 +40,7 @@ impl Figure {
     }
 }
 
-/// A coordinate, to a tenth of a pixel.
+/// Rounds a coordinate to a tenth of a pixel.
 pub(super) fn px(value: f64) -> f64 {
     (value * 10.0).round() / 10.0
 }
@@ -55,14 +55,14 @@ pub(super) fn text_width(text: &str) -> f64 {
     text.chars().map(scale).sum::<f64>() * CHARACTER
 }
 
-/// `text` within a `width`, with its middle left out if need be.
+/// Returns `text` shortened to fit `width` pixels, with its middle left out if need be.
 pub(super) fn fitted(text: &str, width: f64) -> String {
     let most = (width / CHARACTER * 1.1) as usize;
     let mut shorter = (3..=most).rev().map(|most| shortened(text, most));
     shorter.find(|text| text_width(text) <= width).unwrap_or_default()
 }
 
-/// `text` in so many characters, and without any that XML forbids.
+/// Returns `text` in at most `most` characters, and without any that XML forbids.
 fn shortened(text: &str, most: usize) -> String {
     let all: Vec<_> = text
         .chars()
@@ -76,8 +76,8 @@ fn shortened(text: &str, most: usize) -> String {
     }
 }
 
-/// A whole picture: its `title`, a `body` that ends at this `height`, and below that a legend. Each of its `keys`
-/// is drawn from (0, 0) to (24, 0).
+/// Returns a whole SVG: its `title`, a `body` that ends at this `height`, and below that a legend. Each of the legend's
+/// `keys` is drawn from (0, 0) to (24, 0).
 pub(super) fn frame(
     title: &str,
     [width, height]: [f64; 2],

@@ -9,7 +9,7 @@ use xorfabric_proto::NodeId;
 
 pub(super) type Point = [f64; 2];
 
-/// Lengths are such that neighbouring routers are about 1 apart.
+/// The positions of a topology's nodes, scaled so that neighbouring routers are about 1 apart.
 pub(super) struct Layout {
     pub(super) places: BTreeMap<NodeId, Point>,
     /// The centre and radius of each group.
@@ -40,7 +40,7 @@ fn coordinates(dims: &[usize], mut router: usize) -> Vec<usize> {
 }
 
 impl Layout {
-    /// For the resolved settings of a `topology`, and its `links`.
+    /// Lays out a `topology`, given as its resolved settings, with these `links`.
     pub(super) fn new(topology: &Value, links: &[LinkStats]) -> Self {
         let mut neighbors = Neighbors::new();
         for link in links {
@@ -73,7 +73,7 @@ impl Layout {
         }
     }
 
-    /// Planes of the first two dimensions lie side by side.
+    /// Lays out a torus or mesh. Planes of the first two dimensions lie side by side.
     fn grid(dims: Vec<usize>, routers: &[NodeId], neighbors: &Neighbors) -> Self {
         let [width, height] = [dims[0], *dims.get(1).unwrap_or(&1)];
         let planes = routers.len().div_ceil(width * height);
@@ -101,7 +101,7 @@ impl Layout {
         layout
     }
 
-    /// Each group of routers has a small circle on a large one.
+    /// Lays out routers on a large circle, on which each `group` of routers has a small circle.
     fn circle(group: usize, routers: &[NodeId], neighbors: &Neighbors) -> Self {
         let (groups, mut layout) = (
             routers.len().div_ceil(group) as f64,
@@ -125,7 +125,7 @@ impl Layout {
         layout
     }
 
-    /// Its hosts fan out around an angle, over a spread, at a distance.
+    /// Places `router`, and fans its hosts out around `angle`, over `spread`, at `distance`.
     fn place_with_hosts(
         &mut self,
         router: NodeId,
@@ -142,8 +142,8 @@ impl Layout {
         }
     }
 
-    /// Hosts are at the bottom, each below its router. Routers are in the order of their numbers, unless they too
-    /// `follow` those above.
+    /// Lays out nodes in layers. Hosts are at the bottom, each below its router. Routers are in the order of their
+    /// numbers or, if `follow` is true, in the order of their neighbours in the layer above.
     fn layers(heights: &BTreeMap<NodeId, usize>, neighbors: &Neighbors, follow: bool) -> Self {
         let top = heights.values().copied().max().unwrap_or(0);
         let layer = |height| {
@@ -181,8 +181,8 @@ impl Layout {
         Self { places, groups: Vec::new(), shape: Shape::Layers }
     }
 
-    /// Where the half of a link ends that starts at `from`. Links of a grid that wrap around or join two planes are
-    /// drawn only as those halves.
+    /// Returns the point at which the half of a link that starts at `from` ends. Links of a grid that wrap around or
+    /// join two planes are drawn only as their two halves.
     pub(super) fn middle(&self, from: NodeId, to: NodeId) -> Point {
         let [a, b] = [self.places[&from], self.places[&to]];
         let middle = [0, 1].map(|at| (a[at] + b[at]) / 2.0);
@@ -208,14 +208,14 @@ impl Layout {
         }
     }
 
-    /// What a reader must know of it.
+    /// Returns a note for the legend, if the layout needs explaining.
     pub(super) fn remark(&self) -> Option<&'static str> {
         let Shape::Grid(dims) = &self.shape else { return None };
         (dims.len() > 2).then_some("slanted arrows lead to other planes")
     }
 }
 
-/// The hops from each node to the nearest host.
+/// Returns the number of hops from each node to the nearest host.
 fn heights(neighbors: &Neighbors) -> BTreeMap<NodeId, usize> {
     let hosts: BTreeSet<_> =
         neighbors.keys().copied().filter(|node| node.host().is_some()).collect();

@@ -9,7 +9,7 @@ use super::figure::{COLOURS, Figure, INK, WIDTH, frame, px};
 use super::layout::{Layout, Point};
 use super::saved::Run;
 
-/// The least load of each shade. They darken steadily, so they keep their order in grey too.
+/// The least load, colour and label of each shade. The shades darken steadily, so they keep their order in grey too.
 const SHADES: [(f64, &str, &str); 6] = [
     (0.0, "#dcdcdc", "under 0.5%"),
     (0.005, "#a1dab4", "to 25%"),
@@ -20,17 +20,17 @@ const SHADES: [(f64, &str, &str); 6] = [
 ];
 const PAUSED: &str = COLOURS[1];
 const DECODING: &str = COLOURS[3];
-/// The least share of the time for each strength of the mark of pauses.
+/// For each strength of the pause mark: the least share of time paused, the opacity, and the label.
 const PAUSES: [(f64, f64, &str); 2] = [
     (0.005, 0.25, "paused or out of credit, 0.5 to 10% of the time"),
     (0.1, 0.9, "paused over 10%"),
 ];
-/// With fewer pixels between routers there is no room for names, arrows and tips.
+/// With fewer pixels than this between routers, there is no room for names, arrows and tooltips.
 const ROOMY: f64 = 40.0;
 const LARGEST_STEP: f64 = 110.0;
 const TOP: f64 = 30.0;
 
-/// One direction, in pixels.
+/// The half of a link that stands for one direction, with its ends in pixels.
 struct Half<'a> {
     link: &'a LinkStats,
     ends: [Point; 2],
@@ -38,7 +38,7 @@ struct Half<'a> {
 }
 
 impl Half<'_> {
-    /// The point at a `share` of its length, and so many pixels to its `right`.
+    /// Returns, in SVG path syntax, the point at a `share` of the half's length and `right` pixels to its right.
     fn at(&self, share: f64, right: f64) -> String {
         let ([a, b], length) = (self.ends, self.length());
         let [dx, dy] = [b[0] - a[0], b[1] - a[1]];
@@ -57,7 +57,7 @@ impl Half<'_> {
         format!("M{}L{}", self.at(0.0, right), self.at(1.0, right))
     }
 
-    /// One that is so wide.
+    /// Returns the SVG path of an arrow along the half, `width` pixels wide.
     fn arrow(&self, width: f64) -> String {
         let neck = (1.0 - 1.8 * width / self.length()).max(0.5);
         let corners = [
@@ -133,7 +133,7 @@ pub(super) fn draw(name: String, run: &Run) -> Option<Figure> {
 
     let is_roomy = step >= ROOMY && run.links.len() <= 1000;
     let radius = (step / 7.0).clamp(1.5, 14.0).max(if is_roomy { 11.0 } else { 0.0 });
-    // The halves of a host's link meet in the middle of what its router leaves to be seen.
+    // The halves of a host's link meet in the middle of the part that its router does not cover.
     let middle = |from: NodeId, to: NodeId| {
         let [a, b] = [from.min(to), from.max(to)].map(|node| place(layout.places[&node]));
         let share = (0.5 + radius / 2.0 / libm::hypot(a[0] - b[0], a[1] - b[1])).min(0.9);
@@ -142,7 +142,7 @@ pub(super) fn draw(name: String, run: &Run) -> Option<Figure> {
         on_host_link.unwrap_or_else(|| place(layout.middle(from, to)))
     };
 
-    // Without a rate or a history, the busiest link stands in for a full one.
+    // If any link has no known load, the busiest link stands in for a full one.
     let (is_relative, most) =
         (links().any(|link| link.load.is_none()), links().map(|link| link.bytes).max()?.max(1));
     let half = |link| {

@@ -1,8 +1,8 @@
-//! Packets that never arrived. They have no latency, so each plot of latency owns up to them in its legend.
+//! Packets that never arrived. They have no latency, so each plot of latency reports them in its legend.
 
 use crate::traffic::TrafficResult;
 
-/// Shares of the packets that were offered.
+/// The shares of the offered packets that were lost, refused or stuck.
 #[derive(Clone, Copy, Default)]
 pub(super) struct Missing {
     lost: f64,
@@ -18,7 +18,7 @@ impl Missing {
         Self { lost, refused, stuck }
     }
 
-    /// The larger of each share.
+    /// Returns the larger of each share.
     pub(super) fn max(self, other: Self) -> Self {
         Self {
             lost: self.lost.max(other.lost),
@@ -27,10 +27,11 @@ impl Missing {
         }
     }
 
-    /// What follows a label, with a `lead` before the shares. It is empty if all arrived.
+    /// Returns the remark that follows a label, with `lead` before the shares. The remark is empty if
+    /// all packets arrived.
     pub(super) fn remark(self, lead: &str) -> String {
         let shares = [(self.lost, "lost"), (self.refused, "refused"), (self.stuck, "stuck")];
-        // Rounded up, so that a few do not read as none.
+        // The share is rounded up, so that a few packets do not read as none.
         let part = |(share, what): (f64, _)| match (share * 1000.0).ceil() / 10.0 {
             0.0 => None,
             percent => Some(format!("{percent}% {what}")),

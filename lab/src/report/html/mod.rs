@@ -27,17 +27,18 @@ use crate::results::{RESULT, Results};
 
 pub(crate) const REPORT: &str = "report.html";
 const PLOTS: &str = "plots";
-/// The starts of the names of plots that end in a traffic's name, and of those that end in a run's number.
+/// The prefixes of plot names that end in a traffic's name. `RUN_PLOTS` has the prefixes of names that
+/// end in a run's number.
 const TRAFFIC_PLOTS: [&str; 4] = ["tail-", "latency-", "sweep-", "slowdown-"];
 const RUN_PLOTS: [&str; 2] = ["map-", "time-"];
-/// The generator that a report of the demo names.
+/// The value of the `generator` meta tag in a report of the demo.
 const DEMO_MARK: &str = "xorfabric demo";
 /// The demo's report in the working folder has no manifest, so it ends in its own hash.
 const DEMO_SEAL: Seal = Seal { before: "<!-- sha256 ", after: " --></html>" };
 
 /// One file of a report.
 struct ReportFile {
-    /// Its path from the result's folder.
+    /// The file's path, relative to the result's folder.
     name: String,
     bytes: Vec<u8>,
 }
@@ -108,7 +109,7 @@ pub(crate) fn write_report(folder: &mut Folder) -> Result<PathBuf, Error> {
     Ok(folder.path().join(REPORT))
 }
 
-/// Writes the report of the demo's `results` into the working folder. It replaces only an unedited report of the demo.
+/// Writes the report of the demo's `results` into the working folder. Only an unedited report of the demo is replaced.
 pub(crate) fn write_demo(results: &Results) -> Result<PathBuf, Error> {
     let folder = Folder::lock(Path::new("."))?;
     if folder.has(RESULT) || Folder::has_manifest(folder.path()) {

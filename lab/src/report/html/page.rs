@@ -9,10 +9,10 @@ use crate::results::Mode;
 use crate::traffic::TrafficResult;
 use crate::{report, units};
 
-/// The page stops adding runs once their plots take so many bytes.
+/// The page stops adding runs once their plots take this many bytes.
 const PLOT_BYTES: usize = 5_000_000;
 const MOST_DETAILED: usize = 64;
-/// With more runs, each one's plots are folded away.
+/// With more runs than this, each run's plots are folded away.
 const MOST_UNFOLDED: usize = 8;
 const MOST_TRAFFICS: usize = 12;
 const MOST_ROWS: usize = 1000;
@@ -21,11 +21,11 @@ const MOST_SENTENCES: usize = 24;
 pub(super) struct Page {
     pub(super) html: String,
     pub(super) figures: Vec<Figure>,
-    /// Whether the plots are files too.
+    /// Whether the plots are also written as files.
     has_files: bool,
 }
 
-/// A page can afford the real sign.
+/// Replaces `us` with `µs` in `text`, since HTML is not limited to ASCII.
 fn micro(text: String) -> String {
     text.replace(" us", " µs")
 }
@@ -133,7 +133,7 @@ fn sentences(runs: &[Run], traffic: &str) -> Markup {
 }
 
 impl Page {
-    /// There must be a run.
+    /// Builds the page of `saved`, which must have at least one run.
     pub(super) fn new(saved: &Saved, has_files: bool) -> Self {
         let (mut page, runs) =
             (Self { html: String::new(), figures: Vec::new(), has_files }, &saved.runs[..]);
@@ -143,7 +143,7 @@ impl Page {
         }
         let has_more = names.len() > MOST_TRAFFICS;
         names.truncate(MOST_TRAFFICS);
-        // The demo is about it.
+        // The victim comes first, since the demo is about it.
         names.sort_by_key(|name| *name != report::VICTIM);
         let traffic: Vec<_> = names.iter().map(|name| page.traffic(runs, name)).collect();
         let mut details = Vec::new();

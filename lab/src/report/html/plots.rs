@@ -1,4 +1,4 @@
-//! Which plots a result gives, and what goes into each.
+//! Chooses the plots of a result, and the data that goes into each.
 
 use std::collections::BTreeMap;
 
@@ -27,7 +27,7 @@ const fn log(title: &'static str, column: &'static str, unit: Unit) -> Axis {
 
 const THROUGHPUT: Axis = linear("Throughput", "throughput", Unit::BitsPerSecond);
 
-/// What the names of files have for a `name` from a scenario.
+/// Returns the form that a `name` from a scenario has in file names.
 pub(super) fn slug(name: &str) -> String {
     label_for(name, "_-", 48)
 }
@@ -48,12 +48,12 @@ fn results<'a>(
     runs.iter().filter_map(|run| Some((run, run.result(traffic)?)))
 }
 
-/// That of a `run` in a plot of latency.
+/// Returns the label of a `run` in a plot of latency.
 fn label(run: &Run, result: &TrafficResult) -> String {
     run.label() + &Missing::of(result).remark("") + result.saturation_remark()
 }
 
-/// Where the tail of one `traffic` went in each run.
+/// Plots where the tail latency of one `traffic` went in each run.
 pub(super) fn tails(runs: &[Run], traffic: &str) -> Option<Figure> {
     let tails: Vec<_> = results(runs, traffic)
         .filter_map(|(run, result)| Some((label(run, result), result.tail.as_ref()?)))
@@ -65,7 +65,8 @@ pub(super) fn tails(runs: &[Run], traffic: &str) -> Option<Figure> {
     )
 }
 
-/// The distribution of one `traffic`'s latency in each run. Live runs get a second plot, without the machine's share.
+/// Plots the distribution of one `traffic`'s latency in each run. Live runs get a second plot, without
+/// the machine's share.
 pub(super) fn latency(runs: &[Run], traffic: &str) -> Vec<Figure> {
     let plot = |name: &str, title: &str, curve: fn(&TrafficResult) -> &[(u64, f64)]| {
         let line = |(run, result): (&Run, &TrafficResult)| {
@@ -132,11 +133,11 @@ struct Series {
     label: String,
     has_unfaithful: bool,
     most_missing: Missing,
-    /// The figures at each load, which is given by its bits.
+    /// The runs' figures at each load. The key is the bit pattern of the load's `f64`.
     points: BTreeMap<u64, Vec<f64>>,
     /// The loads at which any run was saturated.
     saturated: Vec<f64>,
-    /// The loads at which the machine makes up a good part of any run's figure.
+    /// The loads at which any run's figure is largely due to the machine's lateness.
     noisy: Vec<f64>,
 }
 
@@ -155,7 +156,7 @@ impl Series {
     }
 }
 
-/// Whether the machine makes up a good part of the `figure` of `result` that a sweep's plot is named after.
+/// Returns whether a `figure` of `result`, named as in a sweep's plot, is largely due to the machine's lateness.
 fn is_noisy(figure: &str, result: &TrafficResult) -> bool {
     let is_marked =
         |percentile: &str| result.noisy_percentiles.iter().any(|name| name == percentile);
@@ -167,8 +168,8 @@ fn is_noisy(figure: &str, result: &TrafficResult) -> bool {
     }
 }
 
-/// If the runs vary any traffic's load or rate: one `traffic`'s latency and throughput against that. Runs that
-/// differ only in their seed make one point, their mean.
+/// Plots one `traffic`'s latency and throughput against the load or rate that the runs vary, if they vary any. Runs
+/// that differ only in their seed make one point, their mean.
 pub(super) fn sweep(runs: &[Run], traffic: &str) -> Vec<Figure> {
     let is_load = |key: &&String| {
         key.starts_with("traffic.") && (key.ends_with(".load") || key.ends_with(".rate"))
@@ -221,7 +222,7 @@ pub(super) fn sweep(runs: &[Run], traffic: &str) -> Vec<Figure> {
     plots.into_iter().flatten().collect()
 }
 
-/// Queues, pauses and throughput over the time of the run with this `number`.
+/// Plots queues, pauses and throughput over the time of the run with this `number`.
 pub(super) fn over_time(number: usize, run: &Run) -> Vec<Figure> {
     let Some(timeline) = &run.timeline else { return Vec::new() };
     let line = |label: String, values: &mut dyn Iterator<Item = f64>| {
@@ -248,7 +249,7 @@ pub(super) fn over_time(number: usize, run: &Run) -> Vec<Figure> {
     let routers = links().filter(|(_, link)| link.from.router().is_some());
     let mut queues: Vec<_> =
         routers.map(|(label, link)| bytes(label, &link.peak_queue_bytes)).collect();
-    // It goes under the others, which are part of it.
+    // The deepest queue is drawn under the other lines, since it includes them.
     let deepest = bytes("deepest of any router".into(), &timeline.peak_queue_bytes);
     if queues.iter().all(|line| line.points != deepest.points) {
         queues.insert(0, deepest);

@@ -76,7 +76,7 @@ pub(super) fn text(value: &Value) -> String {
 }
 
 impl Run {
-    /// The demo's name for its mechanism, if it is one of the demo's runs.
+    /// Returns the demo's name for the run's mechanism, if the run is one of the demo's.
     pub(super) fn mechanism(&self) -> Option<&'static str> {
         let is_it = |values: [&str; 3]| {
             let mut own = self.varied.iter().map(|(key, value)| (&key[..], value.as_str()));
@@ -88,7 +88,8 @@ impl Run {
         MECHANISMS.iter().find(|mechanism| is_it(mechanism.1)).map(|mechanism| mechanism.0)
     }
 
-    /// What sets it apart, but for the keys that are `left_out`. It is empty for a run that is alone.
+    /// Returns the varied values that set the run apart, except for the keys in `left_out`. The title
+    /// is empty if nothing was varied.
     pub(super) fn title_without(&self, left_out: &[&str]) -> String {
         let mechanism = self.mechanism();
         let others = self.varied.iter().skip(mechanism.map_or(0, |_| DEMO_KEYS.len()));
@@ -98,14 +99,14 @@ impl Run {
         mechanism.map(String::from).into_iter().chain(others).collect::<Vec<_>>().join(", ")
     }
 
-    /// The last word of a varied `key`, if that tells it from the others.
+    /// Returns the last word of a varied `key` if that tells it from the other varied keys, or else the whole key.
     fn shorten<'a>(&self, key: &'a str) -> &'a str {
         let last = |key: &'a str| key.rsplit('.').next().unwrap_or(key);
         let alike = self.varied.keys().filter(|other| other.rsplit('.').next() == Some(last(key)));
         if self.varied.len() > 1 && alike.count() == 1 { last(key) } else { key }
     }
 
-    /// A plot's `title`, with the run's own.
+    /// Returns a plot's `title`, followed by the run's label if the run needs one.
     pub(super) fn heading(&self, title: &str) -> String {
         if self.varied.is_empty() && self.warning().is_empty() {
             title.into()
@@ -118,7 +119,7 @@ impl Run {
         Some(self.title_without(&[])).filter(|title| !title.is_empty()).unwrap_or("the run".into())
     }
 
-    /// What must be said wherever its figures are shown.
+    /// Returns the warning that must accompany the run's figures wherever they are shown, or an empty string.
     pub(super) fn warning(&self) -> &'static str {
         match (self.fidelity.faithful, self.fabric.deadlocked) {
             (true, false) => "",

@@ -8,7 +8,7 @@ use crate::results::RESULT;
 
 const PAGE_START: &str = "<!DOCTYPE html><html lang=\"en\"><head><meta charset=\"utf-8\"><meta name=\"generator\" content=\"xorfabric\">";
 const PAGE_END: &str = "</body></html>";
-/// A page is written within this time of its plots. One that is younger has been edited.
+/// A page is written within this time after its plots. A page that is newer than that has been edited.
 const WRITING_TIME: Duration = Duration::from_secs(60);
 
 /// Returns the names of the files in `folder` that are recognisably a report's.
@@ -18,7 +18,7 @@ pub(crate) fn unlisted_report_files(folder: &Folder) -> Vec<String> {
     if DEMO_SEAL.read(&folder.path().join(REPORT)).is_some() {
         names.push(REPORT.into());
     }
-    // A file that the result gives again, byte for byte, is certainly ours.
+    // A file that the result reproduces byte for byte is certainly ours.
     let result = folder.path().join(RESULT);
     let saved = result.is_file().then(|| Saved::read(&result).ok()).flatten();
     for file in saved.and_then(|saved| render(&saved).ok()).into_iter().flatten() {
@@ -30,7 +30,8 @@ pub(crate) fn unlisted_report_files(folder: &Folder) -> Vec<String> {
     names
 }
 
-/// Another version draws a result differently. Its page has each plot inline, and links to the plot's files.
+/// Returns the files of a report by another version, which draws a result differently. They are recognised by the page,
+/// which has each plot inline and links to the plot's files.
 fn of_another_version(folder: &Folder) -> Option<Vec<String>> {
     let read = |name: &str| String::from_utf8(read_regular(&folder.path().join(name))?).ok();
     let modified = |name: &str| folder.path().join(name).metadata().ok()?.modified().ok();

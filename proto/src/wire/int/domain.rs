@@ -2,16 +2,17 @@
 
 use crate::{Lane, Rate, Time};
 
-/// The id of our domain.
+/// The id of our INT domain.
 pub(super) const ID: u16 = u16::from_be_bytes(*b"xf");
 /// The domain's instruction to add a [`Meter`].
 pub(super) const METER: u16 = 0x8000;
 
-/// A rate has 13 bits: 5 of exponent, and 8 that count this many bits a second. Zero is none.
+/// The unit of an encoded rate, in bits per second. A rate has 13 bits: 5 of exponent, and 8 that count this unit. The
+/// code 0 means no rate.
 const RATE_UNIT: u64 = 100;
 const UNLIMITED: u16 = (1 << 13) - 1;
 
-/// Rounds down, by less than 1%.
+/// Returns the 13-bit code of `rate`, rounded down by less than 1%.
 fn encode(rate: Rate) -> u16 {
     let units = (rate.as_bps() / RATE_UNIT).max(1);
     let exponent = units.ilog2().saturating_sub(7);
@@ -25,12 +26,12 @@ fn decode(code: u16) -> Rate {
     }
 }
 
-/// The rate at which a node may send on one lane. It fills the domain's flags, with the lane first.
+/// The rate at which F-PFC lets a node send on one lane. The word fills the INT domain's flags, with the lane first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RateWord(u16);
 
 impl RateWord {
-    /// One for a `rate` on the wire, which may be unlimited.
+    /// Returns the word that limits `lane` to `rate` on the wire. The rate may be unlimited.
     pub fn new(lane: Lane, rate: Rate) -> Self {
         Self((lane.index() as u16) << 13 | encode(rate))
     }
@@ -43,29 +44,30 @@ impl RateWord {
         self.0
     }
 
-    /// The lane that it limits.
+    /// Returns the lane that the word limits.
     pub fn lane(self) -> Lane {
         Lane::new((self.0 >> 13).into())
     }
 
-    /// The limit.
+    /// Returns the rate to which the lane is limited.
     pub fn rate(self) -> Rate {
         decode(self.0 & UNLIMITED)
     }
 }
 
-/// The state of a link as a packet starts on it: its rate (16 bits), the bytes that it could have sent by
-/// then (24), and those that it has (24). The counts are in eights and wrap. All ones is "not available".
+/// The INT reading of a link as a packet starts on it: the link's rate (16 bits), the bytes that it could have sent by
+/// then (24), and the bytes that it has sent (24). The counts are in units of 8 bytes and wrap. All ones means "not
+/// available".
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Meter(u64);
 
 impl Meter {
-    /// Its bytes on the wire.
+    /// The length of a meter on the wire, in bytes.
     pub(crate) const LEN: usize = 8;
     const UNIT: u64 = 8;
     const COUNT: u64 = (1 << 24) - 1;
 
-    /// That of a link which `could` have sent so many bytes at its `rate`, and has `sent` so many.
+    /// Returns the meter of a link that could have sent `could` bytes at its `rate`, and has sent `sent` bytes.
     #[inline]
     pub fn new(rate: Rate, could: u64, sent: u64) -> Self {
         let [could, sent] = [could, sent].map(|bytes| (bytes / Self::UNIT) & Self::COUNT);
@@ -83,19 +85,19 @@ impl Meter {
         meter.map_or(u64::MAX, |meter| meter.0).to_be_bytes()
     }
 
-    /// The link's rate.
+    /// Returns the link's rate.
     pub fn rate(self) -> Rate {
         decode((self.0 >> 48) as u16)
     }
 
-    /// The bytes that the link could have sent since an `earlier` meter, and those that it has. `None` if
-    /// that one is not earlier.
+    /// Returns the bytes that the link could have sent since an `earlier` meter, and the bytes that it has sent.
+    /// Returns `None` if `earlier` is not earlier.
     pub fn since(self, earlier: Self) -> Option<[u64; 2]> {
         let lead = |shift: u32| (self.0 >> shift).wrapping_sub(earlier.0 >> shift) & Self::COUNT;
         (1..Self::COUNT / 2).contains(&lead(24)).then(|| [24, 0].map(|at| lead(at) * Self::UNIT))
     }
 
-    /// For how long two meters of its link can be compared.
+    /// Returns the longest time over which two meters of this link can be compared.
     pub fn lifetime(self) -> Time {
         self.rate().time_for(Self::COUNT / 4 * Self::UNIT)
     }

@@ -18,15 +18,15 @@ use super::ip::{self, Header, Packet, Shape, UDP_LEN};
 use super::{ipv4, ipv6};
 use crate::{NodeId, address};
 
-/// What the source adds: the UDP header, the shim and the INT-MD header.
+/// The bytes that the INT source adds: the UDP header, the shim and the INT-MD header.
 pub const SOURCE_LEN: usize = UDP_LEN + size_of::<Raw>();
-/// What each hop adds.
+/// The bytes that each INT hop adds.
 pub const HOP_LEN: usize = size_of::<RawHop>();
-/// What each adds if it has a [`Meter`].
+/// The bytes that each INT hop adds if it has a [`Meter`].
 pub const METERED_HOP_LEN: usize = HOP_LEN + Meter::LEN;
 /// The most hops that the shim's length field can count.
 pub const MAX_HOPS: usize = MAX_STACK / HOP_LEN;
-/// The most bytes of hops that it can.
+/// The most bytes of hops that the shim's length field can count.
 pub const MAX_STACK: usize = (u8::MAX - HEADER_WORDS) as usize * 4;
 
 /// Type 1 (INT-MD), and next protocol type 2 (the shim holds the original IP protocol).
@@ -36,7 +36,7 @@ const DISCARD: u8 = 1 << 3;
 const HOPS_EXCEEDED: u8 = 1 << 2;
 const MTU_EXCEEDED: u8 = 1 << 1;
 const HEADER_WORDS: u8 = 3;
-/// Node id, ports, hop latency, and queue id with depth.
+/// The instructions of our sources: node id, ports, hop latency, and queue id with depth.
 const INSTRUCTIONS: u16 = 0xf000;
 const DEEPEST_QUEUE: u32 = (1 << 24) - 1;
 
@@ -44,7 +44,7 @@ const DEEPEST_QUEUE: u32 = (1 << 24) - 1;
 #[repr(C)]
 struct Raw {
     shim_type: u8,
-    /// Words of header and hops.
+    /// The length of the INT-MD header and the hops, in 4-byte words.
     words: u8,
     zero: u8,
     protocol: u8,
@@ -68,27 +68,28 @@ struct RawHop {
     queue: U32,
 }
 
-/// What one router says of a packet.
+/// The INT metadata that one router adds to a packet.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Hop {
-    /// The router's number.
+    /// The router's node id.
     pub node: u32,
-    /// The port by which the packet came.
+    /// The port by which the packet arrived.
     pub ingress_port: u16,
-    /// The port by which it left.
+    /// The port by which the packet left.
     pub egress_port: u16,
-    /// From its arrival to the start of its departure. The field saturates at 4.29 s.
+    /// The nanoseconds from the packet's arrival to the start of its departure. The field saturates at 4.29 s.
     pub latency_ns: u64,
-    /// The priority of the lane on which it left.
+    /// The priority of the lane on which the packet left.
     pub queue_id: u8,
-    /// What waited on that lane as it left. The field saturates at 16.7 MB.
+    /// The bytes that waited on the egress lane as the packet left. The field saturates at 16.7 MB.
     pub queue_bytes: u64,
-    /// The state of its link, where INT has meters and the router gave one.
+    /// The state of the egress link, if INT has meters and the router added one.
     pub meter: Option<Meter>,
 }
 
 impl Hop {
-    /// Its latency and its queue, but for one that the router has marked as not available.
+    /// Returns the hop's latency in nanoseconds and its queue depth in bytes. A value that the router has marked as not
+    /// available is `None`.
     #[inline(always)]
     pub fn measurements(&self) -> [Option<u64>; 2] {
         let has_queue = (self.queue_id, self.queue_bytes) != (u8::MAX, DEEPEST_QUEUE.into());
@@ -98,7 +99,7 @@ impl Hop {
         ]
     }
 
-    /// As it is on the wire.
+    /// Returns the hop in its wire format, without its meter.
     pub(super) fn to_bytes(self) -> [u8; HOP_LEN] {
         zerocopy::transmute!(RawHop::of(&self))
     }
@@ -145,7 +146,7 @@ pub struct Stack<'a> {
 }
 
 impl<'a> Stack<'a> {
-    /// Finds INT in `packet`, if it is as our sources make it. Any other is [`foreign`].
+    /// Finds INT in `packet`, if it has the form that our sources make. Any other INT is [`foreign`].
     #[inline(always)]
     pub fn parse(packet: &Packet<'a>, settings: Int) -> Option<Self> {
         let (udp, rest) = packet.payload().split_first_chunk::<UDP_LEN>()?;
@@ -164,39 +165,39 @@ impl<'a> Stack<'a> {
         Some(Self { flow_hash: u16::from_be_bytes([udp[0], udp[1]]), raw, hops })
     }
 
-    /// The [`Packet::flow_hash`] of the original packet.
+    /// Returns the [`Packet::flow_hash`] of the original packet.
     #[inline(always)]
     pub fn flow_hash(&self) -> u16 {
         self.flow_hash
     }
 
-    /// The protocol of the original packet.
+    /// Returns the protocol of the original packet.
     #[inline]
     pub fn protocol(&self) -> u8 {
         self.raw.protocol
     }
 
-    /// The bytes that INT has added to the packet.
+    /// Returns the bytes that INT has added to the packet.
     #[inline]
     pub fn added_len(&self) -> usize {
         SOURCE_LEN + self.hops.len()
     }
 
-    /// The hops, newest first.
+    /// Returns the hops, newest first.
     pub fn hops(&self) -> impl Iterator<Item = Hop> + use<'a> {
         let each = self.hops.chunks_exact(usize::from(self.raw.hop_words & 0x1f) * 4);
         each.filter_map(|bytes| RawHop::ref_from_prefix(bytes).ok())
             .map(|(raw, rest)| Hop { meter: Meter::parse(rest), ..raw.value() })
     }
 
-    /// What F-PFC at the node before says to this one, if anything.
+    /// Returns the F-PFC rate that the previous node sends to this one, if there is any.
     #[inline]
     pub fn rate_word(&self) -> Option<RateWord> {
         RateWord::parse(self.raw.domain_flags.get()).filter(|_| self.raw.domain_id == domain::ID)
     }
 }
 
-/// The source's work. `buffer` is [`SOURCE_LEN`] bytes of room, then a parsed packet that
+/// Adds the INT headers to a packet, as its source. `buffer` is [`SOURCE_LEN`] bytes of room, then a parsed packet that
 /// [is whole](Packet::is_whole).
 #[inline(always)]
 pub fn encapsulate(buffer: &mut [u8], flow_hash: u16, settings: Int) {
@@ -226,7 +227,7 @@ pub fn encapsulate(buffer: &mut [u8], flow_hash: u16, settings: Int) {
     );
 }
 
-/// Puts `word` into a packet that has a parsed [`Stack`], in place of what the node before said.
+/// Puts `word` into a packet that has a parsed [`Stack`], in place of the previous node's word.
 #[inline]
 pub fn set_rate_word(packet: &mut [u8], word: Option<RateWord>) {
     if let Some(raw) = header_mut(packet, ip::header_len(packet)) {
@@ -235,8 +236,8 @@ pub fn set_rate_word(packet: &mut [u8], word: Option<RateWord>) {
     }
 }
 
-/// Writes a packet that has nothing but a `word`, from the first of two `neighbors` to the second. The shortest
-/// frame has room for it.
+/// Writes a packet that carries only a rate `word`, from the first of two `neighbors` to the second. The shortest frame
+/// has room for the packet.
 pub fn emit_rate_packet(payload: &mut [u8], neighbors: [NodeId; 2], settings: Int, word: RateWord) {
     let packet = &mut payload[..SOURCE_LEN + ipv4::MIN_HEADER_LEN];
     let addresses = neighbors.map(|node| address::both(node)[0]);
@@ -246,8 +247,8 @@ pub fn emit_rate_packet(payload: &mut [u8], neighbors: [NodeId; 2], settings: In
     set_rate_word(packet, Some(word));
 }
 
-/// Whether a hop of `LEN` bytes may be added to `packet`, which has a parsed [`Stack`]. If not, sets the flag that
-/// says why.
+/// Returns whether a hop of `LEN` bytes may be added to `packet`, which has a parsed [`Stack`]. If not, sets the flag
+/// that says why.
 #[inline(always)]
 pub fn admit_hop<const LEN: usize>(packet: &mut [u8], mtu: usize) -> bool {
     admit(packet, LEN, mtu)
@@ -264,7 +265,7 @@ fn admit(packet: &mut [u8], len: usize, mtu: usize) -> bool {
     has_hops && fits
 }
 
-/// A transit hop's work. `buffer` is `LEN` bytes of room, then a packet that [`admit_hop`]
+/// Adds `hop` to a packet's INT, as a transit hop. `buffer` is `LEN` bytes of room, then a packet that [`admit_hop`]
 /// has passed.
 #[inline(always)]
 pub fn push_hop<const LEN: usize>(buffer: &mut [u8], hop: &Hop) {
@@ -292,8 +293,8 @@ pub fn push_hop<const LEN: usize>(buffer: &mut [u8], hop: &Hop) {
     );
 }
 
-/// The sink's work. `packet` has a parsed [`Stack`] with this `added_len`, and afterwards the
-/// original packet starts that many bytes in.
+/// Removes the INT from a packet, as its sink. `packet` has a parsed [`Stack`] with this `added_len`, and afterwards
+/// the original packet starts that many bytes in.
 #[inline]
 pub fn decapsulate(packet: &mut [u8], added_len: usize) {
     Shape::with(
@@ -316,11 +317,11 @@ fn header_mut(packet: &mut [u8], ip_header_len: usize) -> Option<&mut Raw> {
 /// How packets carry INT.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 pub struct Int {
-    /// The UDP destination port that marks it.
+    /// The UDP destination port that marks a packet as carrying INT.
     pub udp_port: u16,
-    /// The most routers that may add their words.
+    /// The most routers that may add a hop to a packet.
     pub max_hops: u8,
-    /// Whether each adds its link's [meter](int::Meter) too.
+    /// Whether each router also adds the [`Meter`] of its egress link.
     pub has_meters: bool,
 }
 
@@ -353,7 +354,7 @@ mod tests {
         }
     }
 
-    /// `original` after a source that allows `max_hops`, and then `hops` routers.
+    /// Returns `original` after it has passed a source that allows `max_hops`, and then `hops` routers.
     fn carried(original: &[u8], max_hops: u8, hops: u32, mtu: usize) -> Vec<u8> {
         let mut packet = grown(original, SOURCE_LEN);
         encapsulate(&mut packet, 0xc123, Int { max_hops, ..PLAIN });
@@ -376,8 +377,8 @@ mod tests {
         assert_eq!(packet[44..60], [0, 0, 0, 0, 0, 1, 0, 2, 0, 0, 1, 44, 5, 0, 5, 0xdc]);
     }
 
-    /// The shim and header of its example with a new UDP header before TCP, after two of at most eight hops. That
-    /// asks for two words of each hop, and we for four.
+    /// The specification's example has a new UDP header before TCP, and shows the shim and header after two of at most
+    /// eight hops. The example asks for two words of each hop, and we ask for four.
     #[test]
     fn differs_from_the_example_of_the_specification_only_in_what_it_asks_for() {
         let example = [0x18, 7, 0, 6, 0x20, 0, 2, 6, 0x90, 0, 0, 0, 0, 0, 0, 0];

@@ -6,7 +6,7 @@ use super::Poller;
 use crate::port::Rings;
 
 impl Poller {
-    /// Notes that the link at a port has no carrier, if that port is here.
+    /// Notes that the link at the port `end` has no carrier, if that port is in this shard.
     pub(super) fn lose_carrier(&mut self, end: (NodeId, PortId)) {
         if let Some(index) = self.shard.io_port_at(end) {
             self.io_ports[index].is_cut = true;
@@ -15,7 +15,8 @@ impl Poller {
         }
     }
 
-    /// Sends what the socket has kept since then. Both ends must, before either regains its carrier.
+    /// Sends what the socket has kept since the carrier was lost. Both ends must do so before either regains its
+    /// carrier.
     pub(super) fn flush_stale(&mut self, end: (NodeId, PortId)) {
         if let Some(index) = self.shard.io_port_at(end) {
             self.io_ports[index].socket.0.flush(&mut self.shard.env.pool);
@@ -32,7 +33,7 @@ impl Poller {
         }
     }
 
-    /// Books all that has failed to come to those ports or to leave them.
+    /// Counts all frames that failed to reach or to leave a port without carrier as that port's losses.
     pub(super) fn blame_carriers(&mut self) {
         for &(end, index) in &self.cut {
             let io_port = &mut self.io_ports[index];

@@ -1,19 +1,19 @@
-//! What a turn does to keep in step with other threads.
+//! The parts of a turn that keep a worker in lockstep with the other workers.
 
 use xorfabric_proto::Time;
 
 use super::{PeerKind, Poller, Worker};
 
 impl Poller {
-    /// Publishes this thread's floor, and gives how far it may run. `None` if a ring of another
-    /// thread has no room for what it might send.
+    /// Publishes this worker's time bound, and returns the time up to which it may run. Returns `None` if a ring of
+    /// another thread has no room for what this worker might send.
     pub(super) fn limit(&mut self, wall: Time) -> Option<Time> {
         self.is_held = !self.publish_time_bound(self.clock.fabric(wall));
         self.worker.as_ref().filter(|_| !self.is_held).map(Worker::limit)
     }
 
-    /// Promises that nothing from outside enters before `entry`. Gives whether all crossings have
-    /// room.
+    /// Publishes this worker's time bound, with the promise that no frame from outside enters before `entry`. Returns
+    /// whether all cross-thread links have room.
     pub(super) fn publish_time_bound(&mut self, entry: Time) -> bool {
         let own = self.shard.next_event().min(entry).max(self.shard.env.now);
         let cross_links =
@@ -30,8 +30,8 @@ impl Poller {
         has_room
     }
 
-    /// Frames from another thread enter no earlier than they were due, or they would cross their
-    /// link in less than its delay.
+    /// Reads the cross-thread links. Their frames enter no earlier than they were due, or they would cross their link
+    /// in less than its delay.
     pub(super) fn receive_from_threads(&mut self, wall: Time) {
         for index in self.cross_links.clone() {
             let io_port = &mut self.io_ports[index];

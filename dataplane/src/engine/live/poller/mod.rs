@@ -28,27 +28,27 @@ use crate::port::{BATCH, Rings, Socket};
 
 /// How often the sockets on which nothing is expected are read.
 const SWEEP_EVERY: Time = Time::millis(1);
-/// In place of the `step` of [`ENGINE_LAG`] where no frame passes through the kernel from one node to another.
-/// It only bounds how long sockets go unread.
+/// The step that replaces the `step` of [`ENGINE_LAG`] where no frame passes through the kernel from one node to
+/// another. It only bounds how long sockets go unread.
 const LONG_STEP: Time = Time::micros(250);
-/// The most that a router that stands alone replays if it obeys pauses. In more, one that it has
-/// just seen refreshed could run out.
+/// The most time that a standalone router replays if it obeys PFC pauses. In a longer replay, a pause that it has just
+/// seen refreshed could run out.
 const PAUSED_CATCH_UP: Time = Time::micros(500);
 /// The engine spins for this long after any work, and when an event is nearer than this.
 const SPIN: Time = Time::micros(200);
-/// For this long after any work, and throughout a run, the engine wakes every
-/// [`SPIN`]. It cannot see how long a frame took to wake it, so that is the most it can miss.
+/// For this long after any work, and throughout a run, the engine wakes every [`SPIN`]. The engine cannot see how long
+/// a frame took to wake it, so `SPIN` is the most lateness that it can miss.
 const ALERT: Time = Time::millis(2);
 const LONGEST_SLEEP: Time = Time::millis(100);
 /// A sleep overshoots, so it ends this much before the next event.
 const WAKE_EARLY: Time = Time::micros(60);
 const PREFAULTED_FRAMES: usize = 8192;
-/// Of so many hellos, one crosses its veth in any case.
+/// One hello in this many crosses its veth in any case.
 const HELLOS_PER_CROSSING: usize = 16;
 
 pub(super) struct Poller {
     pub(super) shard: Shard,
-    /// Those that lead outside come first, then those to other threads.
+    /// The I/O ports: first those that lead outside, then those to other threads, then those within this thread.
     pub(super) io_ports: Vec<IoPort>,
     lateness: Recorder,
     pub(super) stalls: StallLog,
@@ -58,13 +58,13 @@ pub(super) struct Poller {
     busy: Time,
     /// When the current turn began, or the last sleep ended.
     turned_at: Time,
-    /// Whether it never sleeps.
+    /// Whether the thread never sleeps.
     is_busy: bool,
-    /// Whether its one node is a router that stands alone.
+    /// Whether the shard's one node is a standalone router.
     stands_alone: bool,
-    /// If its router is a process of its own in a fabric: the time that it has skipped while lateness was recorded.
+    /// In an agent, the time that was skipped while lateness was recorded. It is `None` in any other engine.
     skipped: Option<Time>,
-    /// For a thread whose sleeps are long, while lateness is recorded.
+    /// Measures the waits for a core of a thread whose sleeps are long, while lateness is recorded.
     core_wait: Option<CoreWait>,
     /// Whether the thread is to open `core_wait` before its next sleep. No other thread can do that for it.
     wants_core_wait: bool,
@@ -72,32 +72,32 @@ pub(super) struct Poller {
     clock: Clock,
     step: Time,
     cross_links: Range<usize>,
-    /// `None` for a thread that is alone.
+    /// The thread's handle on the time bounds, or `None` if the engine has only one thread.
     worker: Option<Worker>,
-    /// Whether it waits for another thread.
+    /// Whether the thread waits for another worker.
     is_held: bool,
     sleeper: Sleeper,
     to_flush: Vec<usize>,
-    /// Exits that expect frames from this thread.
+    /// The I/O ports that expect frames from this thread.
     awaited: Vec<usize>,
-    /// Exits that could not send all.
+    /// The I/O ports that could not send all their frames.
     behind: Vec<usize>,
-    /// When frames of this turn were due, on the wall clock, and how many.
+    /// The wall-clock time at which each batch of this turn was due, and its number of frames.
     sent_due: Vec<(Time, usize)>,
     /// The time of the wall clock from which lateness is recorded.
     watched_from: Time,
-    /// How far the clock had slipped by then.
+    /// How far the clock had slipped when the current measurement began.
     slipped_before: Time,
     sweep_at: Time,
     worked_at: Time,
-    /// Wakes the fault manager, and whether it has been rung since the fault manager last looked.
+    /// Wakes the fault manager. `has_rung` says whether it has been rung since the last status.
     bell: Option<Bell>,
     has_rung: bool,
     /// What an agent knows of the other routers.
     known_routers: Option<KnownRouters>,
-    /// The ports whose links have no carrier, with their exits.
+    /// The ports whose links have no carrier, each with the index of its I/O port.
     cut: Vec<((NodeId, PortId), usize)>,
-    /// Frames that the kernel has lost because a link had no carrier.
+    /// The number of frames that the kernel has lost because a link had no carrier.
     lost_to_carrier: u64,
 }
 
@@ -154,12 +154,12 @@ impl Poller {
         })
     }
 
-    /// Lets it ring `bell` when the health of a link changes.
+    /// Makes the poller ring `bell` when the health of a link changes.
     pub(super) fn reporting_to(self, bell: Bell) -> Self {
         Self { bell: Some(bell), ..self }
     }
 
-    /// Suits it to a router that stands alone.
+    /// Configures the poller for a standalone router.
     pub(super) fn stand_alone(mut self, is_busy: bool) -> Self {
         if !self.shard.common.lossless.is_empty() {
             self.clock.longest_catch_up = PAUSED_CATCH_UP;
@@ -167,17 +167,17 @@ impl Poller {
         Self { step: Time::LONGEST, stands_alone: true, is_busy, ..self }
     }
 
-    /// Suits it to one router of a fabric, whose others are other processes. Its clock must be the machine's.
+    /// Configures the poller for an agent. The poller's clock must be the machine's.
     pub(super) fn for_agent(self, known_routers: KnownRouters, is_busy: bool) -> Self {
         Self { known_routers: Some(known_routers), skipped: Some(Time::ZERO), is_busy, ..self }
     }
 
-    /// Whether its router is a process of its own in a fabric.
+    /// Returns whether the poller belongs to an agent, which runs one router of a multi-process fabric.
     fn is_agent(&self) -> bool {
         self.skipped.is_some()
     }
 
-    /// The exits that lead to hosts, or out of the process.
+    /// Returns the indices of the I/O ports that lead to hosts, or out of the process.
     fn outer_io_ports(&self) -> Range<usize> {
         0..self.cross_links.start
     }
@@ -212,9 +212,9 @@ impl Poller {
         }
     }
 
-    /// Runs the nodes up to the wall clock, but for no more than one step, and gives their frames
-    /// to the sockets. A frame that comes back through a socket is so at most one step late. Gives
-    /// the time at which the step began, and whether it was cut short for a socket to be flushed.
+    /// Runs the nodes up to the wall clock, but for no more than one step, and passes their frames to the sockets. So a
+    /// frame that comes back through a socket is at most one step late. Returns the time at which the step began, and
+    /// whether the step was cut short for a socket to be flushed.
     #[inline]
     fn run_nodes(&mut self, wall: Time) -> (Time, bool) {
         let (mut oldest, slipped) =
@@ -256,8 +256,8 @@ impl Poller {
             if self.watched_from != Time::NEVER && !is_hello {
                 self.sent_due.push((self.shard.env.now + slipped, taken));
             }
-            // A router that stands alone waits until these have really left. So its queues show how
-            // fast it can send, and it hears of a pause before it sends more.
+            // A standalone router waits until these frames have really left. So its queues show how fast it can send,
+            // and it receives a pause before it sends more.
             if io_port.unflushed >= BATCH {
                 if !self.stands_alone {
                     return (oldest, true);
@@ -275,11 +275,11 @@ impl Poller {
         first.and_then(own::link_message).and_then(Hello::parse).is_some()
     }
 
-    /// Returns the exit at which a hello for exit `index` may come in without crossing its veth.
+    /// Returns the I/O port at which a hello for I/O port `index` may come in without crossing its veth.
     ///
-    /// Sending every link's hellos would keep an idle engine busy, and make a busy one late. Within one
-    /// thread the engine sees whether each frame has crossed, so hellos need to only now and then, and
-    /// from the first frame that has not.
+    /// Sending every link's hellos would keep an idle engine busy, and make a busy one late. Within one thread the
+    /// engine sees whether each frame has crossed. So hellos need to cross only now and then, and always once a frame
+    /// has failed to.
     #[inline]
     fn short_cut(&mut self, index: usize) -> Option<usize> {
         let PeerKind::Here(peer) = self.io_ports[index].peer_kind else { return None };
@@ -333,9 +333,9 @@ impl Poller {
         self.awaited.retain(|&index| receive_from_here(&mut io_ports[index], shard, index, wall));
     }
 
-    /// Frames from outside enter at the time of the wall clock, even while the fabric is behind it.
-    /// If they entered earlier, they could cross a link in less than its delay. A router that stands
-    /// alone has no such link, and takes them before anything that is overdue.
+    /// Reads an I/O port that leads outside. Its frames enter at the time of the wall clock, even while the fabric is
+    /// behind that. If they entered earlier, they could cross a link in less than its delay. A standalone router has no
+    /// such link, and takes the frames before anything that is overdue.
     #[inline]
     fn receive_from_outside(&mut self, index: usize, turn_started: Time) {
         let (received, frames) = self.io_ports[index].receive(&mut self.shard, index);
@@ -359,7 +359,7 @@ impl Poller {
         }
     }
 
-    /// The rare work: frames that no router of ours announced, and sockets that seem to be down.
+    /// Does the rare work: reads frames that no router of ours announced, and retries sockets that seem to be down.
     fn sweep(&mut self, wall: Time) {
         self.sweep_at = wall + SWEEP_EVERY;
         for (index, io_port) in self.io_ports.iter_mut().enumerate() {
@@ -379,7 +379,7 @@ impl Poller {
     #[inline]
     pub(super) fn rest(&mut self) {
         if !self.awaited.is_empty() || self.is_held {
-            // The kernel may need this core to deliver them, or the other thread to go on.
+            // The kernel may need this core to deliver the awaited frames, or another worker may need it to go on.
             return std::thread::yield_now();
         }
         // Without a new reading of the clock, a busy engine is one call quicker in each turn.
@@ -403,8 +403,8 @@ impl Poller {
     }
 
     fn sleep(&mut self, wall: Time, longest: Time) {
-        // Only a thread that is awake lets frames in from outside. One whose frames are unread
-        // must stay awake, to raise its floor once they are.
+        // Only a thread that is awake lets frames in from outside. A thread whose sent frames are unread must stay
+        // awake, to raise its time bound once they have been read.
         let holds_time_bound = |io_port: &mut IoPort| match &mut io_port.peer_kind {
             PeerKind::Thread(cross_link) => cross_link.check().0 != Time::NEVER,
             _ => false,
@@ -436,14 +436,14 @@ impl Poller {
         drops[DropReason::LinkDown] += excused;
     }
 
-    /// Closes the sockets, before the pool goes in which some of them work.
+    /// Closes the sockets before the pool is dropped, since some of them use its memory.
     pub(super) fn close(self) {
         drop(self.sleeper);
         Socket::close_all(self.io_ports.into_iter().map(|io_port| io_port.socket).collect());
     }
 }
 
-/// Gives whether the exit still expects frames.
+/// Reads an I/O port whose peer is in this thread, and returns whether the port still expects frames.
 #[inline]
 fn receive_from_here(io_port: &mut IoPort, shard: &mut Shard, index: usize, wall: Time) -> bool {
     let (received, frames) = io_port.receive_expected(shard, index);

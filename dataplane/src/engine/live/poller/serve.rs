@@ -73,9 +73,9 @@ impl Poller {
         }
     }
 
-    /// Reads what still lies in the sockets, which is in flight too.
+    /// Reads the frames that still wait in the sockets, which are in flight too.
     fn empty_sockets(&mut self) {
-        /// No ring holds more batches.
+        /// The most batches that any ring holds.
         const MOST_BATCHES: usize = 1024;
         for (index, io_port) in self.io_ports.iter_mut().enumerate() {
             for _ in 0..MOST_BATCHES {

@@ -31,7 +31,7 @@ impl Poller {
         }
     }
 
-    /// Notes that so many `frames` were `due` at one time of the wall clock, and `done` at another.
+    /// Records the lateness of a number of `frames` that were `due` at one wall-clock time and `done` at another.
     #[inline]
     pub(super) fn record_lateness(&mut self, due: Time, done: Time, frames: usize) {
         if done >= self.watched_from {

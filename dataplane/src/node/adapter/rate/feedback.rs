@@ -13,7 +13,7 @@ use crate::congestion::CongestionControl;
 use crate::node::{Env, tag_packet};
 use crate::pool::{Frame, Metadata};
 
-/// A least delay is forgotten after one to two epochs of this many base RTTs, in case the path has become longer.
+/// A minimum delay is forgotten after one to two epochs of this many base RTTs, in case the path has become longer.
 const EPOCH: u64 = 1 << 14;
 /// Long packets take longer at each hop, so packets are compared within this many classes of size.
 const SIZES: usize = 4;
@@ -35,25 +35,25 @@ pub(in crate::node::adapter) struct Arrival {
     pub(in crate::node::adapter) len: usize,
 }
 
-/// What the sender is to hear of a packet.
+/// The feedback that a data packet's sender is to get.
 pub(in crate::node::adapter) struct Verdict {
-    /// Whether the packet must be answered.
+    /// Whether the packet must get an ACK or a CNP.
     pub(in crate::node::adapter) is_due: bool,
     pub(in crate::node::adapter) is_marked: bool,
     pub(in crate::node::adapter) queueing_delay: Time,
 }
 
-/// The packets whose one-way delays are compared with each other.
+/// Identifies a set of packets whose one-way delays are compared with each other.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Peers {
     source: HostId,
     routers: u8,
     size: u8,
-    /// Flows and the shim take their timestamps from different clocks.
+    /// Whether the packets belong to reliable flows, whose timestamps come from another clock than the shim's.
     is_of_flow: bool,
 }
 
-/// The least one-way delays of this epoch and of the one before. They include the offset of two clocks.
+/// The minimum one-way delays of this epoch and of the one before. They include the offset between two clocks.
 struct LeastDelay {
     epoch: u64,
     least: [Stamp; 2],
@@ -83,7 +83,7 @@ impl Feedback {
         }
     }
 
-    /// Forgets the least delays of the `hosts` whose clocks may have changed.
+    /// Forgets the minimum delays of the `hosts` whose clocks may have changed.
     pub(in crate::node::adapter) fn forget(&mut self, hosts: impl Fn(HostId) -> bool) {
         self.least_delays.retain(|peers, _| !hosts(peers.source));
     }
@@ -108,7 +108,7 @@ impl Feedback {
         known.least.iter().filter_map(|&least| delay.lead(least)).max().unwrap_or_default()
     }
 
-    /// Measures a data packet, and returns what its sender is to hear.
+    /// Measures a data packet, and returns the feedback for its sender.
     pub(in crate::node::adapter) fn observe(&mut self, now: Time, arrival: &Arrival) -> Verdict {
         let mut verdict = Verdict {
             is_due: arrival.asks,
@@ -129,7 +129,7 @@ impl Feedback {
                     *next = now + gap;
                 }
             }
-            // A transport may acknowledge a packet that has not asked.
+            // A transport may acknowledge a packet that has not asked for an ACK.
             Signal::QueueingDelay if arrival.asks || arrival.flow.is_some() => {
                 verdict.queueing_delay = self.queueing_delay(now, arrival, path.base_rtt);
             }
@@ -138,8 +138,8 @@ impl Feedback {
         verdict
     }
 
-    /// Returns the feedback for the packet in `frame`, which came on `lane`, if it has the shim and any is due.
-    /// `measurement` has the packet's links.
+    /// Returns the ACK or CNP for the packet in `frame`, which came on `lane`, if it has the shim and feedback is due.
+    /// `measurement` holds the INT reports of the links that the packet crossed.
     pub(in crate::node::adapter) fn answer_shim(
         &mut self,
         env: &mut Env,

@@ -14,8 +14,8 @@ use crate::node::adapter::QueueKey;
 use crate::node::pacer::Pacer;
 use crate::pool::View;
 
-/// A window that stays full for this many base RTTs lets one more packet go, since all may have been lost.
-/// That wait doubles each time, up to a limit.
+/// A window that stays full for this many base RTTs lets one more packet go, since all may have been lost. The timeout
+/// doubles each time, up to `MOST_DOUBLINGS` times.
 const TIMEOUT: u64 = 4;
 const MOST_DOUBLINGS: u32 = 4;
 /// After this many base RTTs with nothing to send, a channel starts afresh, as a new flow would.
@@ -23,7 +23,7 @@ const IDLE: u64 = 64;
 /// The most bytes that an adapter adds to a host's packet.
 const MOST_ADDED: u64 = (int::SOURCE_LEN + rate::LEN + order::LEN + repair::MAX_OVERHEAD) as u64;
 
-/// What an ACK says of the packet that it answers.
+/// What an ACK reports about the packet that it acknowledges.
 pub(in crate::node::adapter) struct Sample<'a> {
     pub(in crate::node::adapter) rtt: Time,
     pub(in crate::node::adapter) is_marked: bool,
@@ -34,28 +34,28 @@ pub(in crate::node::adapter) struct Sample<'a> {
 struct State {
     controller: Controller,
     base_rtt: Time,
-    /// The bytes that have left, and those of them that are acknowledged or lost.
+    /// The wire bytes sent so far. `landed` counts those of them that are acknowledged or lost.
     sent: u64,
     landed: u64,
-    /// The same for the packets with the shim alone, whose feedback echoes this count.
+    /// The wire bytes sent in packets with the shim. Their feedback echoes this count, which advances `shim_landed`.
     shim_sent: u64,
     shim_landed: u64,
-    /// What had been sent when the last round ended.
+    /// The value of `sent` when the last round ended.
     round: u64,
     /// When the last packet left.
     sent_at: Time,
     pacer: Pacer,
-    /// What had been sent when a packet last asked for an ACK, and when that was.
+    /// The value of `sent` when a packet last asked for an ACK. `asked_at` is when that happened.
     asked: u64,
     asked_at: Time,
     /// The times that the window has timed out since the last ACK.
     timeouts: u32,
-    /// Whether more was waiting when the last packet left.
+    /// Whether more packets were waiting when the last packet left.
     has_more: bool,
 }
 
 impl State {
-    /// Returns the state of a channel that has `sent` so many bytes before, and `shim_sent` of them with the shim.
+    /// Returns fresh state for a channel that has already sent `sent` wire bytes, `shim_sent` of them with the shim.
     fn new((path, controller): &(Path, Controller), sent: u64, shim_sent: u64) -> Self {
         Self {
             controller: controller.clone(),
@@ -142,8 +142,8 @@ impl Limiter {
         paced.max(timeout).min(state.controller.timer().max(now + Time::nanos(1)))
     }
 
-    /// Notes that a packet of so many `bytes` on the wire leaves, and whether the channel `has_more`.
-    /// Returns whether the packet is to ask for an ACK.
+    /// Notes that a packet of `bytes` wire bytes leaves, and whether the channel `has_more` to send. Returns whether
+    /// the packet is to ask for an ACK.
     pub(in crate::node::adapter) fn on_sent(
         &mut self,
         now: Time,
@@ -176,7 +176,7 @@ impl Limiter {
         asks
     }
 
-    /// Takes an ACK for so many `bytes` on the wire. It has a `sample` if it answers a data packet.
+    /// Handles an ACK for `bytes` wire bytes. There is a `sample` if the ACK was sent in reply to a data packet.
     pub(in crate::node::adapter) fn on_acked(
         &mut self,
         now: Time,
@@ -200,7 +200,7 @@ impl Limiter {
         }
     }
 
-    /// Notes that a transport has found so many `bytes` on the wire to be lost.
+    /// Notes that a transport has found `bytes` wire bytes to be lost.
     pub(in crate::node::adapter) fn on_lost(&mut self, now: Time, channel: QueueKey, bytes: u64) {
         if let Some(state) = self.channels.get_mut(&channel) {
             state.land(bytes);
@@ -208,7 +208,8 @@ impl Limiter {
         }
     }
 
-    /// Notes that a flow has ended with so many bytes `in_flight`, and frees the channel if it was the flow's own.
+    /// Notes that a flow has ended with `in_flight` wire bytes unacknowledged. Frees the channel if it
+    /// was the flow's own.
     pub(in crate::node::adapter) fn on_flow_end(&mut self, channel: QueueKey, in_flight: u64) {
         if channel.flow.is_some() {
             self.channels.remove(&channel);
@@ -240,7 +241,7 @@ impl Limiter {
             .insert(&mut view.bytes_mut()[TAGGED_LEN..], self.signal.needs_marks());
     }
 
-    /// Takes a `packet` of the shim's feedback that came on `lane`. Returns its channel, if the packet is of use.
+    /// Handles a feedback `packet` for the shim, which came on `lane`. Returns its channel, unless it was ignored.
     pub(in crate::node::adapter) fn on_feedback(
         &mut self,
         now: Time,

@@ -1,8 +1,9 @@
 //! The part of congestion control that is the same for all [algorithms](crate::congestion): the sender's
 //! [`Limiter`], and the receiver's [`Feedback`].
 //!
-//! A reliable flow carries the feedback in its own ACKs. A host's own packets get a shim, which the receiving
-//! adapter answers. `docs/rate-control.md` has that protocol. All frames here have a tagged header, and no INT.
+//! A reliable flow carries the feedback in its own ACKs. A host's own packets get a shim, to which the receiving
+//! adapter replies with an ACK or a CNP. `docs/rate-control.md` has that protocol. All frames here have a tagged
+//! header, and no INT.
 
 mod feedback;
 mod limiter;
@@ -21,12 +22,13 @@ use crate::congestion::{CongestionControl, Controller};
 pub(super) struct RateControl {
     pub(super) limiter: Limiter,
     pub(super) feedback: Feedback,
-    /// What is known of the packet that has just come from the fabric.
+    /// The INT reports and queueing delay of the packet that has just come from the fabric.
     pub(super) measurement: Measurement,
 }
 
 impl RateControl {
-    /// Takes the algorithm as it starts on each of the adapter's paths. Returns `None` if there are no such `controllers`.
+    /// Creates the state from `controllers`, the algorithm's initial state on each of the adapter's paths. Returns
+    /// `None` if `controllers` is empty.
     pub(super) fn new(
         common: &Common,
         host: HostId,
@@ -47,7 +49,7 @@ impl RateControl {
     }
 }
 
-/// What both directions know of their adapter.
+/// The adapter's host and clock offset, which both the limiter and the feedback need.
 #[derive(Clone, Copy)]
 struct Identity {
     host: HostId,
@@ -65,7 +67,7 @@ struct Paths {
 }
 
 impl Paths {
-    /// Returns the path to `host`, and the algorithm as it starts on that path.
+    /// Returns the path to `host`, and the algorithm's initial state on that path.
     fn to(&self, host: HostId) -> &(Path, Controller) {
         let own = self.table.to(host).round_trip;
         &self.controllers[self.base_rtts.partition_point(|&other| other < own)]

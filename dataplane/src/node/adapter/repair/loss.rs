@@ -5,41 +5,41 @@ use xorfabric_proto::wire::repair::{MAX_PACKETS, MAX_ROWS, SEQUENCES};
 
 /// The share of lost packets that may stay lost.
 const UNREPAIRED: f64 = 0.04;
-/// A path that loses less than one packet in so many counts as clean.
+/// A path that loses less than one packet in this many counts as clean.
 const CLEAN: u64 = 10_000;
-/// Older packets count half as much after each half of this many.
+/// When the loss estimate covers this many packets, its counts are halved, so that older packets weigh less.
 const MEMORY: u64 = 4096;
-/// A path starts as if it had carried this many, so that an early loss is no great share.
+/// A path starts as if it had carried this many packets, so that an early loss is no large share.
 const PRIOR: u64 = 64;
-/// Losses are counted in these fractions, so that they can fade.
+/// The fixed-point value of one lost packet. Losses are counted in fractions so that they can decay.
 const ONE: u64 = 256;
-/// A report may have been lost, so it is repeated after this many packets if the source's own show
-/// that, and otherwise after [`MEMORY`] / 4.
+/// A loss report may itself be lost. It is repeated after this many packets if the source's packets show that it has
+/// not arrived, and otherwise after [`MEMORY`] / 4.
 const REPEAT_AFTER: u64 = 32;
-/// A longer gap is an outage, which no repair would have bridged. It is not counted.
+/// A gap of more than this many packets is an outage, which no repair would have bridged. It is not counted as loss.
 const LONGEST_GAP: u16 = MAX_ROWS as u16;
 
-/// A path counts as congested once this many more packets have met a nearly full buffer than have not,
-/// and until as many more have not.
+/// A path counts as congested once the packets that met a nearly full buffer outnumber the others by this many. It
+/// stays congested until the others have made up that lead.
 const CONGESTED_PACKETS: u8 = 16;
 
-/// At the destination: where one flow's sequence has got to. Each flow has its own, because flows take
-/// different paths, and overtake each other.
+/// The destination's position in one flow's sequence numbers. Each flow has its own, because flows take different paths
+/// and overtake each other.
 #[derive(Clone, Copy)]
 pub(super) struct Sequence {
     expected: u16,
-    /// The packets in a row that have seemed to be late.
+    /// The number of consecutive packets that have seemed to be late.
     late: u16,
 }
 
 impl Sequence {
-    /// For a flow whose first packet has this `number`.
+    /// Returns the state of a flow just after the packet with this sequence `number`.
     pub(super) fn after(number: u16) -> Self {
         Self { expected: number + 1, late: 0 }
     }
 }
 
-/// At the destination: the loss of one source's packets, by the gaps in their flows.
+/// The destination's estimate of one source's loss rate, from the sequence gaps in that source's flows.
 pub(super) struct Meter {
     sent: u64,
     lost: u64,
@@ -47,7 +47,7 @@ pub(super) struct Meter {
     congestion: u8,
     is_congested: bool,
     reported: u16,
-    /// The packets since then, and when the next report may go.
+    /// The number of packets since the last report. `allowed_at` is when the next report may be sent.
     unreported: u64,
     allowed_at: Time,
 }
@@ -82,14 +82,14 @@ impl Meter {
         self.unreported += 1;
         // A source that has forgotten a flow starts it again from 0.
         if gap >= SEQUENCES / 2 && flow.late < LONGEST_GAP && number != 0 {
-            // It was overtaken, and has been counted as lost.
+            // This packet was overtaken, and has been counted as lost.
             (flow.late, self.lost) = (flow.late + 1, self.lost.saturating_sub(ONE));
             return;
         }
         let lost = if gap <= LONGEST_GAP { u64::from(gap) } else { 0 };
         *flow = Sequence::after(number);
         if self.congestion > 0 {
-            // A full buffer may have dropped them, and repair packets would only make it drop more.
+            // A full buffer may have dropped the missing packets, and repair packets would only make it drop more.
             return;
         }
         (self.sent, self.lost) = (self.sent + lost + 1, self.lost + lost * ONE);
@@ -98,8 +98,8 @@ impl Meter {
         }
     }
 
-    /// The loss to report now, in 65,536ths, to a source whose last packet `was_protected` or not. The
-    /// next then waits for an `interval`.
+    /// Returns the loss rate in 65,536ths, if a report is due now. The next report then waits for `interval`.
+    /// `was_protected` says whether the source's last packet was protected by FEC.
     pub(super) fn report(&mut self, now: Time, interval: Time, was_protected: bool) -> Option<u16> {
         let is_clean = self.is_congested || self.lost * CLEAN < self.sent * ONE;
         let loss = if is_clean {
@@ -120,11 +120,11 @@ impl Meter {
     }
 }
 
-/// At the source: the repair packets for each size of segment, at one loss.
+/// The source's table of how many repair packets each size of segment gets, at one loss rate.
 #[derive(Clone, Copy)]
 pub(super) struct Redundancy {
     rows: [u8; MAX_PACKETS + 1],
-    /// The largest segment for which the most repair packets are enough.
+    /// The most packets in a segment for which `MAX_ROWS` repair packets are enough.
     pub(super) most_packets: usize,
 }
 
@@ -135,18 +135,18 @@ impl Default for Redundancy {
 }
 
 impl Redundancy {
-    /// For a `loss` in 65,536ths.
+    /// Computes the table for a `loss` rate in 65,536ths.
     pub(super) fn new(loss: u16) -> Self {
         let (mut found, loss, mut rows) = (Self::default(), f64::from(loss) / 65_536.0, 1);
         for count in (1..=MAX_PACKETS).filter(|_| loss > 0.0) {
-            // A lost packet stays lost if as many of the others are as there are repair packets.
+            // A lost packet stays lost if at least `rows` of the other packets are lost too.
             while rows <= MAX_ROWS && at_least(rows, count + rows - 1, loss) > UNREPAIRED {
                 rows += 1;
             }
             if rows > MAX_ROWS {
                 found.most_packets = found.most_packets.min(count - 1).max(1);
             }
-            // On a hopeless path, repair must not take all that there is.
+            // On a hopeless path, repair packets must not take all of the bandwidth.
             found.rows[count] = rows.min(MAX_ROWS).min(count + 2) as u8;
         }
         found
@@ -157,7 +157,7 @@ impl Redundancy {
     }
 }
 
-/// The chance that at least `some` of so many `packets` are lost.
+/// Returns the probability that at least `some` out of `packets` packets are lost, at this `loss` rate.
 fn at_least(some: usize, packets: usize, loss: f64) -> f64 {
     let (mut exactly, mut fewer) = ((0..packets).fold(1.0, |none, _| none * (1.0 - loss)), 0.0);
     for lost in 0..some {

@@ -1,5 +1,5 @@
-//! End-to-end repair: the source's adapter follows each segment of a flow with combinations of its
-//! packets, from which the destination's restores those that were lost. `docs/repair.md` has the protocol.
+//! End-to-end repair, which is FEC: the source's adapter follows each segment of a flow with combinations of its
+//! packets, from which the destination's adapter restores lost packets. `docs/repair.md` has the protocol.
 //!
 //! All frames here have a tagged header, and no INT.
 
@@ -27,7 +27,7 @@ use crate::pool::{Frame, Metadata, Queue};
 
 /// The most segments that an adapter has open in each direction. Other flows go unprotected.
 const MOST_OPEN: usize = 1024;
-/// The most flows whose sequence numbers it keeps. Then it forgets them all, which counts as no loss.
+/// The most flows whose sequence numbers an adapter keeps. At this limit it forgets them all, which counts as no loss.
 const MOST_FLOWS: usize = 1 << 16;
 
 /// The other host, and the lane of a class.
@@ -38,13 +38,13 @@ type FlowKey = (Peer, u16);
 /// The frames that repair is done with.
 #[derive(Default)]
 pub(super) struct Output {
-    /// Hosts' packets, in their order.
+    /// Packets for the host, in order.
     pub(super) to_host: Queue,
-    /// The adapter's own, each with its lane in its receipt. They go before all that waits.
+    /// The adapter's own packets, each with its lane in its metadata. They are sent before all queued packets.
     pub(super) to_fabric: Queue,
 }
 
-/// Both directions at one adapter.
+/// Both directions of end-to-end repair at one adapter.
 pub(super) struct Repair {
     sender: Sender,
     receiver: Receiver,
@@ -67,12 +67,12 @@ impl Repair {
         }
     }
 
-    /// Takes a host's packet into its flow's segment, as it leaves on `lane`.
+    /// Adds a host's packet to its flow's segment, as the packet leaves on `lane`.
     pub(super) fn protect(&mut self, env: &mut Env, frame: &Frame, lane: Lane) {
         self.sender.protect(env, frame, lane, &mut self.output);
     }
 
-    /// Takes a packet from the fabric, whose class enters it on `lane`.
+    /// Handles a packet from the fabric. `lane` is the entry lane of the packet's class.
     pub(super) fn receive(&mut self, env: &mut Env, frame: Frame, lane: Lane) {
         let packet = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..]);
         let Some(packet) = packet.filter(|packet| packet.protocol() == repair::PROTOCOL) else {
@@ -93,7 +93,7 @@ impl Repair {
         }
     }
 
-    /// Starts afresh with `hosts` that count their segments from 0 again.
+    /// Forgets the state of the `hosts` whose adapters have restarted, and so number their segments from 0 again.
     pub(super) fn forget(&mut self, env: &mut Env, hosts: impl Fn(HostId) -> bool) {
         self.receiver.forget(env, hosts, &mut self.output);
     }
@@ -140,7 +140,7 @@ impl Timers {
     }
 }
 
-/// Adds a host's packet to `sums` without what routers change in it, and gives that.
+/// Adds a host's packet to `sums` without the fields that routers change, and returns those fields.
 fn add_packet(sums: &mut Sums, index: u8, packet: &mut [u8]) -> Marks {
     let marks = Marks::take(packet);
     sums.add_packet(index.into(), packet);
@@ -148,7 +148,7 @@ fn add_packet(sums: &mut Sums, index: u8, packet: &mut [u8]) -> Marks {
     marks
 }
 
-/// One of an adapter's own packets, from `host` to `peer`.
+/// Builds one of the adapter's own packets, a repair packet or a loss report, from `host` to `peer`.
 fn own_packet(
     env: &mut Env,
     host: HostId,

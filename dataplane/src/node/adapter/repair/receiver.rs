@@ -1,7 +1,7 @@
-//! The destination's part: delivers each segment in order, and restores what is missing.
+//! The destination's part of repair: delivers each segment in order, and restores missing packets.
 //!
-//! It keeps no packet that it has delivered. It adds each to the same sums as the source did, so that
-//! a repair packet, once added too, leaves a combination of only the missing ones.
+//! The receiver keeps no packet that it has delivered. It adds each to the same sums as the source did, so that a
+//! repair packet, once added too, leaves a combination of only the missing ones.
 
 use std::hash::BuildHasher;
 
@@ -21,30 +21,30 @@ use super::{
 use crate::gf256::Sums;
 use crate::node::{remove_shim, tag_packet};
 
-/// A segment is forgotten after this many budgets. Until then it may only have been paused.
+/// A segment is forgotten after this many repair budgets. Until then its packets may only have been paused.
 const LIFETIME: u64 = 4;
-/// For this many segments of a source it is known what was restored, in case that was only late. The
-/// number of an older one would be taken for a new one.
+/// Restored packets are remembered for this many segments of a source, in case the originals were only late. The number
+/// of an older segment would be mistaken for a new one.
 const REMEMBERED: u64 = 1 << 15;
-/// No packet is overtaken by this many segments: its number has come round in an outage.
+/// No packet is overtaken by this many segments. If one seems to be, the segment number has wrapped in an outage.
 const OUTDATED: u64 = 1 << 10;
-/// Segments are counted from here, so that none comes before 0.
+/// The initial unwrapped segment number. It is high enough that no earlier segment falls below 0.
 const FIRST: u64 = 1 << 16;
 
 /// The fingerprint of each packet that was restored, by its segment and index. After a long outage, new
 /// packets come with old numbers.
 type Restored = FxHashMap<(u64, usize), u64>;
 
-/// Of a frame without a shim.
+/// Returns the hash of the IP payload in a frame that has no shim.
 fn fingerprint(frame: &[u8]) -> u64 {
     FxBuildHasher.hash_one(Packet::parse(&frame[TAGGED_LEN..]).map(|packet| packet.payload()))
 }
 
 struct Source {
     meter: Meter,
-    /// The highest segment that has been seen, with the turns of its number counted.
+    /// The highest segment number seen so far, unwrapped to 64 bits.
     newest: u64,
-    /// No segment up to this one is begun: some of its packets may have been delivered.
+    /// No segment up to this number is opened, because some of its packets may already have been delivered.
     forgotten: u64,
     restored: Restored,
 }
@@ -76,10 +76,10 @@ struct Segment {
     sums: Sums,
     /// A bit for each packet that has come or has been restored.
     seen: u64,
-    /// The packets before this have been delivered or given up. Later ones are held.
+    /// The packets before this index have been delivered or given up. Later ones are held.
     next: usize,
     held: [Option<Frame>; MAX_PACKETS],
-    /// The rows whose repair packets have come, and what the latest said and carried.
+    /// The rows whose repair packets have arrived. `count` and `marks` are from the latest of those packets.
     rows: SmallVec<[u8; MAX_ROWS]>,
     count: u8,
     marks: Marks,
@@ -96,8 +96,8 @@ impl Segment {
         self.seen.unbounded_shr(self.next as u32) != 0
     }
 
-    /// Takes a packet that it has not seen, and delivers all that is then in order. One that has been
-    /// given up is delivered at once.
+    /// Takes a packet that the segment has not seen, and delivers all packets that are then in order. A packet that has
+    /// been given up is delivered at once.
     fn place(&mut self, env: &mut Env, index: usize, frame: Frame, output: &mut Output) {
         self.seen |= 1 << index;
         match index < self.next {
@@ -110,7 +110,7 @@ impl Segment {
         }
     }
 
-    /// Delivers all that it holds, and so gives up the gaps before those.
+    /// Delivers all held packets, and so gives up the gaps before them.
     fn flush(&mut self, env: &mut Env, output: &mut Output) {
         let end = (u64::BITS - self.seen.leading_zeros()) as usize;
         let held = self.held.iter_mut().take(end).skip(self.next).filter_map(Option::take);
@@ -118,8 +118,8 @@ impl Segment {
         self.next = self.next.max(end);
     }
 
-    /// Restores the missing packets if enough repair packets have come, and keeps a `record` of them.
-    /// False if it restored none.
+    /// Restores the missing packets if enough repair packets have arrived, and adds them to `record`. Returns whether
+    /// any packet was restored.
     fn restore(
         &mut self,
         env: &mut Env,
@@ -137,7 +137,7 @@ impl Segment {
             return false;
         };
         let mut restored = SmallVec::<[_; MAX_ROWS]>::new();
-        // Those that have been given up would come out of order.
+        // Packets that have been given up are not restored, since they would come out of order.
         for (place, &index) in
             missing.iter().enumerate().filter(|&(_, &index)| usize::from(index) >= self.next)
         {
@@ -205,7 +205,7 @@ impl Receiver {
         }
     }
 
-    /// Takes a frame without padding, whose packet has this shim.
+    /// Handles a frame without padding from `peer`. `place` and `part` are from the packet's repair shim.
     pub(super) fn receive(
         &mut self,
         env: &mut Env,
@@ -299,7 +299,7 @@ impl Receiver {
         }
     }
 
-    /// Ends the flow's segment if a packet of a later one has come, and begins that if it has `rows`.
+    /// Ends the flow's open segment if segment `number` is later, and opens segment `number` if it has repair `rows`.
     fn advance(
         &mut self,
         env: &mut Env,

@@ -1,4 +1,4 @@
-//! The source's part: sums up each segment as its packets leave, and sends the sums after it.
+//! The source's part of repair: sums each segment as its packets leave, and then sends the sums as repair packets.
 
 use std::collections::hash_map::Entry;
 
@@ -38,11 +38,11 @@ impl Sequences {
 
 struct Segment {
     number: u16,
-    /// Unlike the number, this never comes again.
+    /// Identifies the segment for its timer. Unlike `number`, it never wraps.
     serial: u64,
     count: usize,
     sums: Sums,
-    /// The class and marks of its last packet, which its repair packets get.
+    /// The class and marks of the segment's last packet, which its repair packets get too.
     like: (u8, Marks),
 }
 
@@ -85,8 +85,8 @@ impl Sender {
         self.destinations.entry(peer).or_default().redundancy = Redundancy::new(loss);
     }
 
-    /// The flow and class of a packet that can be protected. One that a router may drop or cut by the
-    /// rules of IP cannot, or its repair would deliver it after all.
+    /// Returns the flow and class of a packet, if it can be protected. A packet that a router may drop or fragment by
+    /// the rules of IP cannot be, or repair would deliver it after all.
     fn flow_of(&self, packet: &[u8], lane: Lane) -> Option<(FlowKey, u8)> {
         let packet = Packet::parse(packet)?;
         let to = address::node_at(packet.destination())?.host()?;

@@ -1,4 +1,4 @@
-//! Two adapters' repair, joined by hand.
+//! Tests that connect the repair of two adapters directly.
 
 use proptest::prelude::*;
 use xorfabric_proto::settings::Segment;
@@ -11,7 +11,7 @@ use crate::testing::{packet, seeded, tables};
 const LANE: Lane = Lane::new(0);
 const BUDGET: Time = Time::millis(2);
 
-/// From h0 to h1, over a path that has been reported to lose 5%.
+/// Repair from h0 to h1, over a path that has been reported to lose 5%.
 struct Pair {
     env: Env,
     ends: [Repair; 2],
@@ -44,7 +44,7 @@ impl Pair {
         (0..).map_while(bytes).collect()
     }
 
-    /// Sends a packet of one of two flows, and gives its frame and any that follow it.
+    /// Sends a packet of one of two flows. Returns its frame and any repair frames that follow it.
     fn send(&mut self, flow: u16, len: usize) -> Vec<Vec<u8>> {
         let mut sent = packet(0, 1, flow, len);
         sent[28..30].copy_from_slice(&(self.sent.len() as u16).to_be_bytes());
@@ -78,7 +78,7 @@ impl Pair {
         }
     }
 
-    /// Lets so much time pass, and gives the repair packets that this brings.
+    /// Advances the clock by `time`, and returns the repair packets that are then sent.
     fn wait(&mut self, time: Time) -> Vec<Vec<u8>> {
         self.env.now += time;
         self.ends.iter_mut().for_each(|end| end.poll(&mut self.env));
@@ -98,7 +98,7 @@ fn packets_pass_at_once_until_one_is_missing_and_then_wait_for_its_repair() {
     repairs.iter().for_each(|frame| pair.deliver(frame));
     assert_eq!((repairs.len(), &pair.delivered[..]), (2, &[0, 1, 2, 3, 4][..]));
 
-    // One that was only late is not delivered again, even after its segment is forgotten.
+    // A packet that was only late is not delivered again, even after its segment is forgotten.
     pair.deliver(&frames[1]);
     pair.wait(BUDGET * 10);
     pair.deliver(&frames[3]);

@@ -1,4 +1,5 @@
-//! INT that another source has begun. The headers are written out as in section "INT over TCP/UDP" of the specification.
+//! INT that a foreign source has started. The headers are written out as in section "INT over TCP/UDP"
+//! of the specification.
 
 use pnet_packet::udp::{self, UdpPacket};
 
@@ -9,7 +10,7 @@ const INT_PORT: [u8; 2] = 9555u16.to_be_bytes();
 const NODE: [u8; 4] = [198, 18, 0, 1];
 const ABSENT: [u8; 4] = [0xff; 4];
 
-/// A datagram with a right checksum.
+/// Returns a frame with a UDP datagram whose checksum is correct.
 fn datagram([from, _, to]: [&str; 3], port: [u8; 2], payload: &[u8]) -> Vec<u8> {
     let start = if from.contains(':') { 40 } else { 20 };
     let mut frame = udp(from, to, start + 8 + payload.len());
@@ -25,7 +26,7 @@ fn datagram([from, _, to]: [&str; 3], port: [u8; 2], payload: &[u8]) -> Vec<u8> 
     frame
 }
 
-/// A host's own datagram, with INT after its UDP header.
+/// Returns a frame with a host's own datagram, with INT after its UDP header.
 fn carrying(
     ends: [&str; 3],
     [flags, words, remaining]: [u8; 3],

@@ -201,7 +201,7 @@ fn a_flood_of_errors_is_limited_and_does_not_hold_back_too_big() {
         harness.send(0, [&with_ttl(udp(V4[0], V4[2], 100), 1)[..]; 10]);
         errors += output(&mut harness, Time::micros(100)).len();
     }
-    // A burst of 50, and then one in each of the 100 ms.
+    // Expect a burst of 50 errors, and then one per millisecond for the rest of the 100 ms.
     assert_eq!((errors, drops(&harness)), (149, vec![("ttl", 10_000)]));
     harness.send(0, [&with_ttl(udp(V4[0], V4[2], 100), 1)[..], &udp(V6[0], V6[2], 1500)]);
     assert!(output(&mut harness, SOON).iter().any(|error| icmp_to_host(error).1[0] == 2));

@@ -1,5 +1,5 @@
-//! A router that stands alone, in virtual time. Port 0 has 198.18.0.1/24 and an MTU of 1500, and
-//! port 1 has 198.18.1.1/24 and 1400. Frames are made and read with another implementation.
+//! Tests of a standalone router, in virtual time. Port 0 has 198.18.0.1/24 and an MTU of 1500, and port 1 has
+//! 198.18.1.1/24 and an MTU of 1400. Frames are made and read with another implementation.
 
 mod foreign_int;
 mod forwarding;
@@ -18,14 +18,14 @@ use xorfabric_proto::wire::ip::Packet;
 use crate::RouterHarness;
 
 const PORTS: [Mac; 2] = [[2, 0, 0, 0, 0, 0xa], [2, 0, 0, 0, 0, 0xb]];
-/// The hosts with the number 2 on each port. The router is told both.
+/// The MACs of the hosts with the number 2 on each port. The router has both as static neighbours.
 const HOSTS: [Mac; 2] = [[4, 0, 0, 0, 0, 2], [4, 0, 0, 0, 1, 2]];
 const SOON: Time = Time::millis(10);
-/// For each version: the host on port 0, the router there, and the host on port 1.
+/// The IPv4 addresses of the host on port 0, the router on that port, and the host on port 1.
 const V4: [&str; 3] = ["198.18.0.2", "198.18.0.1", "198.18.1.2"];
 const V6: [&str; 3] = ["2001:2::2", "2001:2::1", "2001:2:1::2"];
 
-/// The router, with these further keys at the top of its file and on each port.
+/// Returns the test router, with these further keys at the top of its file and on each port.
 fn router(top: &str, [first, second]: [&str; 2]) -> RouterHarness {
     let known = [V4, V6].map(|[near, _, far]| {
         format!(
@@ -43,7 +43,7 @@ fn router(top: &str, [first, second]: [&str; 2]) -> RouterHarness {
     RouterHarness::new(&file.table(&[(PORTS[0], 1500), (PORTS[1], 1400)]).unwrap()).unwrap()
 }
 
-/// A frame for port 0 with an IP packet of `len` bytes. It has a TTL of 64, and no DF.
+/// Returns a frame for port 0 with an IP packet of `len` bytes, which has a TTL of 64 and no DF.
 fn packet(from: &str, to: &str, protocol: u8, len: usize) -> Vec<u8> {
     let [[a, b], [c, d]] = [len, len.saturating_sub(40)].map(|len| (len as u16).to_be_bytes());
     let header = match (from.parse().unwrap(), to.parse().unwrap()) {
@@ -68,7 +68,7 @@ fn udp(from: &str, to: &str, len: usize) -> Vec<u8> {
     packet(from, to, 17, len)
 }
 
-/// An ICMP message of this `kind`.
+/// Returns a frame with an ICMP message of this `kind`.
 fn message(from: &str, to: &str, kind: u8) -> Vec<u8> {
     let (protocol, start) = if from.contains(':') { (58, 54) } else { (1, 34) };
     let mut frame = packet(from, to, protocol, 100);
@@ -89,7 +89,7 @@ fn icmp_checksum(frame: &[u8]) -> [u8; 2] {
     checksum.to_be_bytes()
 }
 
-/// `frame` once its packet has had a `change`, with its checksum mended.
+/// Returns `frame` with `change` applied to its packet, and the IPv4 checksum recomputed.
 fn changed(mut frame: Vec<u8>, change: impl FnOnce(&mut [u8])) -> Vec<u8> {
     change(&mut frame[14..]);
     if frame[12] == 8 {
@@ -103,7 +103,7 @@ fn with_ttl(frame: Vec<u8>, ttl: u8) -> Vec<u8> {
     changed(frame, |packet| packet[if packet[0] >> 4 == 6 { 7 } else { 8 }] = ttl)
 }
 
-/// `frame` as it should leave by port 1 for `mac`.
+/// Returns port 1, and `frame` as it should leave by that port for `mac`.
 fn forwarded(frame: &[u8], mac: Mac) -> (usize, Vec<u8>) {
     (1, with_ttl([&mac[..], &PORTS[1], &frame[12..]].concat(), ip(frame).ttl() - 1))
 }
@@ -112,7 +112,7 @@ fn ip(frame: &[u8]) -> Packet<'_> {
     Packet::parse(&frame[14..]).unwrap()
 }
 
-/// What leaves within a `span` of time, and by which port.
+/// Runs the router for `span`, and returns each frame that leaves, with its port.
 fn output(harness: &mut RouterHarness, span: Time) -> Vec<(usize, Vec<u8>)> {
     let mut frames = Vec::new();
     harness.run_for(span, |_, port, frame| frames.push((port, frame.to_vec())));
@@ -124,8 +124,8 @@ fn exchange(harness: &mut RouterHarness, port: usize, frame: &[u8]) -> Vec<(usiz
     output(harness, SOON)
 }
 
-/// The source, and the first eight bytes but for the checksum, of an intact ICMP message to the host
-/// on port 0.
+/// Checks that a frame is an intact ICMP message to the host on port 0. Returns the message's source, and its first
+/// eight bytes without the checksum.
 fn icmp_to_host((port, frame): &(usize, Vec<u8>)) -> (String, [u8; 6]) {
     let (packet, message) = (ip(frame), ip(frame).payload());
     assert_eq!((*port, &frame[..12]), (0, &[HOSTS[0], PORTS[0]].concat()[..]));
@@ -133,7 +133,7 @@ fn icmp_to_host((port, frame): &(usize, Vec<u8>)) -> (String, [u8; 6]) {
     (packet.source().to_string(), [0, 1, 4, 5, 6, 7].map(|at| message[at]))
 }
 
-/// The reasons for which anything was dropped, with their counts.
+/// Returns the reasons for which anything was dropped, with their counts.
 fn drops(harness: &RouterHarness) -> Vec<(&'static str, u64)> {
     harness.stats().counters.drops.iter().filter(|&(_, count)| count > 0).collect()
 }

@@ -6,7 +6,7 @@ use super::*;
 
 const STRANGER: Mac = [6; 6];
 const SECOND: Time = Time::millis(1000);
-/// For each version: a sender, a stranger on port 1, and the router there.
+/// For each IP version, the addresses of a sender, an unknown host on port 1, and the router on that port.
 const CASES: [[&str; 3]; 2] =
     [[V4[0], "198.18.1.7", "198.18.1.1"], [V6[0], "2001:2:1::7", "2001:2:1::1"]];
 
@@ -81,7 +81,7 @@ fn a_mac_in_use_is_checked_without_a_gap_and_a_new_one_is_found() {
         exchange(&mut harness, 0, &frame);
         assert_eq!(output(&mut harness, SECOND * 5), [(1, emit(asked, Some(STRANGER)))]);
         assert_eq!(exchange(&mut harness, 0, &frame), [forwarded(&frame, STRANGER)]);
-        // It has moved, and so does not hear questions to its old MAC.
+        // The neighbour has moved, and so does not hear requests to its old MAC.
         assert_eq!(output(&mut harness, SECOND * 3).len(), 2);
         assert_eq!(exchange(&mut harness, 0, &frame), [(1, emit(asked, None))]);
         let sent = exchange(&mut harness, 1, &emit(asked.answer([8; 6]), Some(PORTS[1])));

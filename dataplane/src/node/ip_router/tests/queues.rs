@@ -29,7 +29,7 @@ fn a_pause_stops_its_class_alone_for_its_quanta_at_the_rate_of_the_port() {
     harness.send(0, [&of_class(3, 83)[..], &of_class(0, 83), &of_class(5, 83)]);
     let mut seen = Vec::new();
     harness.run_for(SOON, |at, _, frame| seen.push((frame[14] >> 5, at.as_nanos())));
-    // A quantum is 512 bit times. With its tag and framing, each frame takes 1000.
+    // A quantum is 512 bit times. With its tag and framing, each frame takes 1000 bit times.
     seen.sort();
     assert_eq!([seen[0].1 + seen[2].1, seen[1].1], [3000, 513_000]);
     assert_eq!(seen.iter().map(|seen| seen.0).collect::<Vec<_>>(), [0, 3, 5]);
@@ -128,7 +128,7 @@ fn the_hot_path_allocates_nothing_and_gives_every_frame_back() {
         harness.run_for(Time::millis(4000), |_, port, _| forwarded += port);
         assert_eq!(harness.frames_in_use(), 0);
     };
-    // The first gives the histograms their size.
+    // The first round gives the histograms their size.
     ringful(0);
     assert_eq!(allocation_counter::measure(|| (0..100).for_each(&mut ringful)).count_total, 0);
 
@@ -141,7 +141,7 @@ fn the_hot_path_allocates_nothing_and_gives_every_frame_back() {
 proptest! {
     #![proptest_config(seeded(32))]
 
-    /// A frame with a tag takes the slow path, and one on its own joins no run.
+    /// Compares with tagged frames sent one at a time, which take the slow path and join no run.
     #[test]
     fn the_fast_path_and_runs_do_just_what_the_slow_path_does(
         bursts in prop::collection::vec((0..6usize, 1..30usize, 60..1500usize), 40),
@@ -176,7 +176,7 @@ fn only_packets_that_take_part_in_ecn_are_marked_and_no_mark_is_cleared() {
     for ([from, _, to], threshold) in [(V4, "0"), (V6, "0"), (V4, "'1MB'")] {
         let ecn = format!("ecn = {{ marking = true, min = {threshold}, max = {threshold} }}");
         let mut harness = router(&ecn, ["", "rate = '10M'"]);
-        // The last leaves an empty queue behind it.
+        // The last packet leaves an empty queue behind it.
         for ecn in [0, 1, 2, 3, 1] {
             let mut frame = udp(from, to, 100);
             ip::set_ecn(&mut frame[14..], ecn);
