@@ -356,13 +356,12 @@ end)
 
 local order, field = protocol("xorfabric_order", "xorfabric order")
 local order_protocol = field("protocol", "Original protocol", 1)
-local order_exponent = field("age_exponent", "Exponent of the age", 4, nil, 0xf8000000)
-local order_fraction = field("age_fraction", "Fraction of the age", 4, nil, 0x07c00000)
+local order_age = field("age", "Code of the age", 4, nil, 0xffc00000)
 local order_sequence = field("sequence", "Sequence number", 4, nil, 0x003fffff)
 
 dissect(order, function(from, info, tree)
   local number = from:read(order_protocol)
-  from:read(order_exponent, order_fraction, order_sequence)
+  from:read(order_age, order_sequence)
   inner(from, number, info, tree)
 end)
 

@@ -3,7 +3,6 @@
 //! What is compared runs in turns within one invocation, and each figure is the median over the
 //! rounds, with the range beside it. Arguments pick benchmarks by name.
 
-mod apart;
 mod broadcast;
 mod codec;
 mod coded_hop;
@@ -15,6 +14,7 @@ mod footprint;
 mod forwarding;
 mod hot_spot;
 mod kernel;
+mod multi_process;
 #[path = "../../tests/support/netns.rs"]
 mod netns;
 mod outage;
@@ -49,7 +49,7 @@ const BENCHMARKS: [(&str, fn()); 23] = [
     ("load", routing::load),
     ("tables", routing::tables),
     ("outage", outage::run),
-    ("apart", apart::run),
+    ("multi-process", multi_process::run),
     ("repair", repair::run),
     ("codec", codec::run),
     ("coded-hop", coded_hop::run),

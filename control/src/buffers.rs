@@ -224,12 +224,12 @@ fn in_flight(common: &Common, port: &PortTable, handover_delay: Time) -> Bytes {
     let link = &port.link;
     let frame = common.max_frame();
     // A node counts in whole nanoseconds, which adds up to one each way.
-    let round_trip = link.two_way_delay() + (handover_delay + Time::nanos(1)) * 2;
+    let base_rtt = link.two_way_delay() + (handover_delay + Time::nanos(1)) * 2;
     // The frame that crossed the threshold; the one that the pause waits behind; the pause and the
     // other control frames, which take less than one more; and the one that the sender has begun.
     // The fifth covers control frames where the MTU is tiny. Each may be a burst.
     let frames = Bytes::new((5 * frame * common.burst(port)) as u64);
-    link.top_rate(frame).bytes_in(round_trip) + frames
+    link.top_rate(frame).bytes_in(base_rtt) + frames
 }
 
 /// Returns the bytes that the lossless lanes of one port may hold together, without their headroom.

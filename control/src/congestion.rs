@@ -31,7 +31,7 @@ pub(crate) fn choose_rate_control(
     if let Some(time) = written.round_trip.filter(|&time| time == Time::ZERO || time > LONGEST) {
         let remedy = format!(
             "give more than 0 and at most {LONGEST}, or leave it out for {}",
-            usual.round_trip()
+            usual.base_rtt()
         );
         return Err(Invalid::new(
             "rate_control.round_trip",
@@ -119,10 +119,10 @@ pub(crate) fn set_marking(
     usual: &Usual,
     warnings: &mut Vec<String>,
 ) -> Result<(), Invalid> {
-    let round_trip = settings.rate_control.round_trip.unwrap_or(usual.round_trip());
+    let base_rtt = settings.rate_control.round_trip.unwrap_or(usual.base_rtt());
     let ecn = &mut settings.ecn;
     for port in tables.routers.iter_mut().flat_map(|router| &mut router.ports) {
-        let bdp = port.link.nominal_rate().bytes_in(round_trip).max(buffers::bdp(&port.link));
+        let bdp = port.link.nominal_rate().bytes_in(base_rtt).max(buffers::bdp(&port.link));
         port.marking = marking(ecn, usual.path().frame, bdp)?;
     }
     let all = || tables.ports().filter_map(|port| Some((port.marking?, port.buffers)));
@@ -149,12 +149,12 @@ pub(crate) fn set(
     warnings: &mut Vec<String>,
 ) -> Result<(), Invalid> {
     let (written, frame) = (&mut settings.flow_control, tables.common.usual_frame());
-    let round_trip = tables.ports().map(|port| port.link.round_trip(frame)).max();
+    let base_rtt = tables.ports().map(|port| port.link.base_rtt(frame)).max();
     let has_pool = tables.ports().any(|port| port.buffers.pooling.is_some());
     let has_storm = tables.faults.iter().any(|fault| fault.action == Condition::PauseStorm);
     let common = &mut tables.common;
     // A neighbour must have time to confirm a pause before the watchdog takes the pause for a storm.
-    common.watchdog = watchdog(written.watchdog, round_trip.unwrap_or_default() * 2)?;
+    common.watchdog = watchdog(written.watchdog, base_rtt.unwrap_or_default() * 2)?;
     if has_storm && common.lossless.is_empty() {
         warnings.push("no class is lossless, so a pause storm stops nothing".into());
     }

@@ -85,8 +85,8 @@ pub(crate) fn stall(tables: &Tables) -> Option<Stall> {
     let between_routers =
         ports.filter(|port| port.peer.router().is_some() && !is_credit_held(port));
     let rings = between_routers.filter_map(|port| {
-        let round_trip = port.link.round_trip(common.max_frame());
-        Some(to_fill(port.link)).filter(|&full| full < suspicion + round_trip)
+        let base_rtt = port.link.base_rtt(common.max_frame());
+        Some(to_fill(port.link)).filter(|&full| full < suspicion + base_rtt)
     });
     let fabric =
         rings.chain(common.watchdog).fold(hellos.patience() - hellos.interval * 2, Time::min);

@@ -13,7 +13,7 @@ use crate::usual::Usual;
 pub(crate) fn set(tables: &mut Tables, usual: &Usual, backlog: Bytes) {
     let of_usual = |link: &Link| of_link(usual, link, backlog);
     let least = PathProfile {
-        round_trip: usual.round_trip(),
+        base_rtt: usual.base_rtt(),
         idle_delay: usual.sum(|link| of_usual(link).idle_delay),
         loaded_delay: usual.sum(|link| of_usual(link).loaded_delay),
         is_lossy: false,
@@ -35,7 +35,7 @@ fn of_link(usual: &Usual, link: &Link, backlog: Bytes) -> PathProfile {
     let crossing = |link: Link| link.paced().longest_crossing(usual.frame);
     let idle_delay = crossing(*link).max(crossing(link.reversed()));
     PathProfile {
-        round_trip: usual.round_trip_of(link),
+        base_rtt: usual.base_rtt_of(link),
         idle_delay,
         loaded_delay: idle_delay + link.nominal_rate().time_for(backlog.get()),
         is_lossy: link.loss > 0.0 || link.mtu < usual.host_link.mtu,
@@ -45,7 +45,7 @@ fn of_link(usual: &Usual, link: &Link, backlog: Bytes) -> PathProfile {
 /// Returns the profile of one path followed by another.
 fn in_series(a: PathProfile, b: PathProfile) -> PathProfile {
     PathProfile {
-        round_trip: a.round_trip + b.round_trip,
+        base_rtt: a.base_rtt + b.base_rtt,
         idle_delay: a.idle_delay + b.idle_delay,
         loaded_delay: a.loaded_delay + b.loaded_delay,
         is_lossy: a.is_lossy || b.is_lossy,
@@ -55,7 +55,7 @@ fn in_series(a: PathProfile, b: PathProfile) -> PathProfile {
 /// Returns the worse of each figure, except for the base RTT, which `pick` chooses.
 fn combined(a: PathProfile, b: PathProfile, pick: fn(Time, Time) -> Time) -> PathProfile {
     PathProfile {
-        round_trip: pick(a.round_trip, b.round_trip),
+        base_rtt: pick(a.base_rtt, b.base_rtt),
         idle_delay: a.idle_delay.max(b.idle_delay),
         loaded_delay: a.loaded_delay.max(b.loaded_delay),
         is_lossy: a.is_lossy || b.is_lossy,

@@ -19,15 +19,15 @@ pub(crate) fn set(
         let remedy = format!("give at least the MTU, {mtu}");
         return Err(Invalid::new("reliable.window", cause, remedy));
     }
-    let round_trip = usual.round_trip();
-    if let Some(timeout) = written.timeout.filter(|&timeout| timeout < round_trip) {
+    let base_rtt = usual.base_rtt();
+    if let Some(timeout) = written.timeout.filter(|&timeout| timeout < base_rtt) {
         let cause = format!("{timeout} is over before an ACK can come");
-        let remedy = format!("give at least the base RTT, {round_trip}");
+        let remedy = format!("give at least the base RTT, {base_rtt}");
         return Err(Invalid::new("reliable.timeout", cause, remedy));
     }
     let table = Reliable { window: written.window, timeout: written.timeout };
-    let round_trips = tables.adapters.iter().flat_map(|port| port.paths.round_trips());
-    written.timeout = if_uniform(round_trips.map(|round_trip| table.timeout_for(round_trip)));
+    let base_rtts = tables.adapters.iter().flat_map(|port| port.paths.base_rtts());
+    written.timeout = if_uniform(base_rtts.map(|base_rtt| table.timeout_for(base_rtt)));
     tables.common.reliable = Reliable { window: written.window, timeout: written.timeout };
     Ok(())
 }

@@ -22,9 +22,9 @@ pub(crate) fn set(
     warnings: &mut Vec<String>,
 ) -> Result<(), Invalid> {
     let frame = tables.common.max_frame();
-    let round_trips = tables.ports().map(|port| port.link.round_trip(frame));
-    let shortest = round_trips.clone().min().unwrap_or_default();
-    let longest = round_trips.max().unwrap_or_default();
+    let base_rtts = tables.ports().map(|port| port.link.base_rtt(frame));
+    let shortest = base_rtts.clone().min().unwrap_or_default();
+    let longest = base_rtts.max().unwrap_or_default();
 
     let routing = &mut settings.routing;
     if settings.live.is_some() {
@@ -32,10 +32,10 @@ pub(crate) fn set(
         routing.hello.get_or_insert(LIVE_HELLO.max(shortest));
     }
     // In virtual time the daemon computes at no cost, and only the link-state report and the tables travel.
-    let there_and_back = usual.router_link.round_trip(frame) * usual.routers as u64;
+    let there_and_back = usual.router_link.base_rtt(frame) * usual.routers as u64;
     tables.common.reaction = *routing.reaction.get_or_insert(there_and_back);
     tables.common.icmp_interval =
-        if settings.live.is_some() { LIVE_ICMP_INTERVAL } else { usual.round_trip() };
+        if settings.live.is_some() { LIVE_ICMP_INTERVAL } else { usual.base_rtt() };
 
     let interval = routing.hello.unwrap_or(longest * Hellos::ROUND_TRIPS);
     if interval > Time::ZERO && interval < shortest {

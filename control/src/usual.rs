@@ -47,20 +47,20 @@ impl Usual {
     }
 
     /// Returns what `link` adds to a base RTT: a full frame one way, and the shortest frame back.
-    pub(crate) fn round_trip_of(&self, link: &Link) -> Time {
+    pub(crate) fn base_rtt_of(&self, link: &Link) -> Time {
         let link = link.paced();
         link.frame_time(self.frame) + link.frame_time(MIN_FRAME) + link.two_way_delay()
     }
 
     /// Returns the base RTT of the longest path.
-    pub(crate) fn round_trip(&self) -> Time {
-        self.sum(|link| self.round_trip_of(link)).max(Time::nanos(1))
+    pub(crate) fn base_rtt(&self) -> Time {
+        self.sum(|link| self.base_rtt_of(link)).max(Time::nanos(1))
     }
 
     /// Returns the longest path as rate control sees it.
     pub(crate) fn path(&self) -> Path {
         let frame = Bytes::new(ethernet::wire_len(self.frame));
-        Path::new(self.host_link.nominal_rate(), self.round_trip(), frame)
+        Path::new(self.host_link.nominal_rate(), self.base_rtt(), frame)
     }
 }
 

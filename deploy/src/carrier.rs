@@ -71,14 +71,14 @@ impl Carriers {
     /// Returns the links that have no carrier now.
     pub fn lost(&mut self, namespaces: &Namespaces) -> io::Result<Links> {
         // A notification may be out of date, and some may have been dropped, so their contents are ignored.
-        let has_news = |socket: &OwnedFd| {
+        let has_event = |socket: &OwnedFd| {
             let read = || recv(socket, &mut [0; 1], RecvFlags::empty()).map(drop);
             std::iter::repeat_with(read)
                 .take_while(|read| matches!(read, Ok(()) | Err(Errno::NOBUFS)))
                 .count()
                 > 0
         };
-        self.nodes.iter_mut().for_each(|one| one.is_stale |= has_news(&one.socket));
+        self.nodes.iter_mut().for_each(|one| one.is_stale |= has_event(&one.socket));
         for Watched { node, interfaces, is_stale, .. } in
             self.nodes.iter_mut().filter(|one| one.is_stale)
         {

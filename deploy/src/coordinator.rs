@@ -244,9 +244,9 @@ impl Shared {
         let (backend, status) = match receiver.receive::<Readiness>()? {
             Ok(ready) => ready,
             Err(cause) => {
-                let is_news = lock(&self.state).failures.insert(router, cause.clone()).as_ref()
+                let is_new = lock(&self.state).failures.insert(router, cause.clone()).as_ref()
                     != Some(&cause);
-                if is_news && !self.is_for_run {
+                if is_new && !self.is_for_run {
                     tracing::warn!("{router} cannot take part: {cause}");
                 }
                 return Ok(());

@@ -60,7 +60,7 @@ pub(crate) fn keep_joining(
             Err(error) => Some(error.into()),
         };
         has_been_in |= is_in;
-        let (news, wait) = match disconnect {
+        let (message, wait) = match disconnect {
             Some(Disconnect::Refused(error)) if !has_been_in => return error,
             Some(Disconnect::Refused(error)) => (error.in_one_line(), RETRY_IF_REFUSED),
             Some(Disconnect::Lost(error)) if !is_in => {
@@ -68,12 +68,12 @@ pub(crate) fn keep_joining(
             }
             _ => (format!("the daemon at {address} has gone"), RETRY),
         };
-        if news != said && wait == RETRY {
-            tracing::info!("{news}");
-        } else if news != said {
-            tracing::warn!("{news}");
+        if message != said && wait == RETRY {
+            tracing::info!("{message}");
+        } else if message != said {
+            tracing::warn!("{message}");
         }
-        said = news;
+        said = message;
         std::thread::sleep(wait);
     }
 }

@@ -94,7 +94,7 @@ pub struct Span {
     /// The most groups of a lane that may be in flight.
     pub max_groups: usize,
     /// The span's RTT: the time for a full frame to cross it, and for an ACK to come back.
-    pub round_trip: Time,
+    pub rtt: Time,
     /// Whether the span is far, and one of its links has failed.
     pub is_cut: bool,
 }

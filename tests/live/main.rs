@@ -2,7 +2,6 @@
 //!
 //! These tests assert what must hold on any machine, however slow. Speeds are for `scripts/bench`.
 
-mod apart;
 mod broadcast;
 mod browser;
 mod congestion;
@@ -13,16 +12,17 @@ mod fabric;
 mod faults;
 mod manual;
 mod mishaps;
+mod multi_process;
 #[path = "../support/netns.rs"]
 mod netns;
 mod perf;
+mod persistent;
 mod repair;
 mod router;
 mod run;
 #[path = "../support/service.rs"]
 mod service;
 mod slow;
-mod standing;
 #[path = "../support/mod.rs"]
 mod support;
 mod testbed;

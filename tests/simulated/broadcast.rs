@@ -51,8 +51,8 @@ fn a_host_serves_its_children_one_after_another() {
     let flags =
         "--set topology.dims=[2] --set topology.hosts_per_router=8 --sizes 200kB --rounds 1";
     let [step] = broadcasts(&format!("{TORUS} {flags} --hosts h0,h1"));
-    // 138 packets, each with 48 bytes of headers and 42 of framing, at 100 Mbit/s.
-    assert!((number(&step, "true_ns") / ((200_000.0 + 138.0 * 90.0) * 80.0) - 1.0).abs() < 0.01);
+    // 139 packets, each with 52 bytes of headers and 42 of framing, at 100 Mbit/s.
+    assert!((number(&step, "true_ns") / ((200_000.0 + 139.0 * 94.0) * 80.0) - 1.0).abs() < 0.01);
     let trees: [_; 2] =
         broadcasts(&format!("{TORUS} {flags} --hosts h0-h7 --algorithm flat,binomial"));
     let steps =
@@ -64,7 +64,7 @@ fn a_host_serves_its_children_one_after_another() {
 fn pieces_overlap_the_steps_of_every_tree_that_has_several() {
     let flags = "grid --sim --algorithm all --hosts h0,h3,h1,h4 --sizes 100001 --rounds 1";
     let [whole, cut]: [[_; 4]; 2] =
-        ["", "--piece 5808"].map(|piece| broadcasts(&format!("{flags} {piece}")));
+        ["", "--piece 5792"].map(|piece| broadcasts(&format!("{flags} {piece}")));
     for (whole, cut) in whole.iter().zip(&cut) {
         let share = number(cut, "true_ns") / number(whole, "true_ns");
         assert!(share < if whole["depth"] == 1 { 1.01 } else { 0.95 }, "{share} for {cut}");
@@ -156,6 +156,7 @@ fn a_bad_flag_is_named() {
         ("--sizes 11GB", "--sizes: it cannot be 11GB"),
         ("--piece 0", "--piece: it cannot be 0"),
         ("--piece 1 --sizes 1MB", "give at least 11"),
+        ("--piece 1 --sizes 90kB", "more than the limit of 20000000"),
         ("--class 3", "--class: the fabric has no class 3"),
         ("--rounds 10001", "--rounds: "),
         ("--set broadcast.level=[{parts=[['h0']]}]", "h1 is in no part"),
@@ -166,14 +167,10 @@ fn a_bad_flag_is_named() {
 }
 
 #[test]
-fn refusals_late_faults_and_wrong_measurements_are_remarked_on() {
+fn late_faults_and_wrong_measurements_are_remarked_on() {
     let said = |arguments: &str| xorfabric(&format!("bcast {arguments} --sim")).with_code(0).stdout;
     let crowded = said("hotspot --sizes 16kB --hosts h0,h7 --algorithm flat,binomial");
-    assert!(
-        crowded.contains("after adapters that other traffic had filled refused")
-            && crowded.contains("(true: "),
-        "{crowded}"
-    );
+    assert!(crowded.contains("(true: "), "{crowded}");
     let cut = |at| said(&format!("grid --sizes 8kB --set fault=[{{at='{at}',link=['r0','r1']}}]"));
     assert_eq!(["0ms", "900ms"].map(|at| cut(at).contains("may blend")), [false, true]);
 }

@@ -28,7 +28,8 @@ const MAY_BE_ZERO: &str = "
     topology.link.jitter topology.link.loss engine.cpus adapter.clock_offset routing.flowlet_gap
     routing.hello routing.reaction flow_control.classes flow_control.lossless flow_control.xon
     ecn.min ecn.max ecn.probability rate_control.dcqcn.fast_recovery rate_control.hpcc.max_stage
-    report.followed report.intervals fault.at traffic.class traffic.start traffic.burst.off";
+    report.followed report.intervals fault.at traffic.class traffic.start traffic.burst.off
+    queue.priority";
 
 /// Their highest values ask for a run that is long, and rightly so.
 const LENGTHEN_THE_RUN: [&str; 2] = ["duration", "traffic.rate"];

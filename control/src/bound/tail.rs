@@ -30,18 +30,17 @@ struct Server<'a> {
     rate: f64,
     /// Whether the pair's queue is modelled in isolation: it gets only its guaranteed turns, whatever
     /// other queues hold.
-    is_multi_process: bool,
+    is_isolated: bool,
     /// Whether the main input counts as limited by its link's rate.
     is_shaped: bool,
 }
 
 impl<'a> Server<'a> {
     fn new(hop: Hop<'a>, rate: f64) -> Self {
-        let shared =
-            Self { hop, rate: rate * hop.survival, is_multi_process: false, is_shaped: true };
-        let apart = Self { is_multi_process: true, ..shared };
+        let shared = Self { hop, rate: rate * hop.survival, is_isolated: false, is_shaped: true };
+        let apart = Self { is_isolated: true, ..shared };
         let wait = |server: Self| {
-            let turns = if server.is_multi_process { server.turns().start } else { 0.0 };
+            let turns = if server.is_isolated { server.turns().start } else { 0.0 };
             server.backlog(true, 0.0).map_or(f64::MAX, |term| term.quantile(ODDS[0]) + turns)
         };
         let can_part = hop.station.queue_count > 1 && hop.station.batch(hop.part).queue.is_some();
@@ -51,7 +50,7 @@ impl<'a> Server<'a> {
     /// Returns the ratio of a packet's service time at this server to its time on the wire.
     fn slowdown(&self) -> f64 {
         self.hop.station.slowdown
-            * if self.is_multi_process { self.hop.station.round(self.hop.part) } else { 1.0 }
+            * if self.is_isolated { self.hop.station.round(self.hop.part) } else { 1.0 }
     }
 
     fn service(&self) -> f64 {
@@ -60,7 +59,7 @@ impl<'a> Server<'a> {
 
     /// Returns how many times longer than in one FIFO a backlog delays the pair.
     fn stretch(&self) -> f64 {
-        if self.is_multi_process { 1.0 } else { 1.0 / self.hop.part.share }
+        if self.is_isolated { 1.0 } else { 1.0 / self.hop.part.share }
     }
 
     /// Returns each batch that the server serves, with its service time and its rate. The pair's own
@@ -69,8 +68,7 @@ impl<'a> Server<'a> {
         let pairs = self.hop.station.batch(self.hop.part);
         self.hop.station.batches.iter().filter_map(move |&(batch, rate)| {
             let left = if batch == pairs && !own { rate - self.rate } else { rate };
-            let counts =
-                left > rate * 1e-9 && (!self.is_multi_process || batch.queue == pairs.queue);
+            let counts = left > rate * 1e-9 && (!self.is_isolated || batch.queue == pairs.queue);
             counts.then(|| (batch, batch.service * self.slowdown(), left))
         })
     }
@@ -134,7 +132,7 @@ pub(super) fn along(path: &[Hop], rate: f64, is_poisson: bool) -> [Ladder; 2] {
         .map(|&hop| Server::new(hop, rate))
         .collect();
     let certain: f64 = path.iter().map(certain_delay).sum();
-    let turns = servers.iter().filter(|server| server.is_multi_process).map(Server::turns);
+    let turns = servers.iter().filter(|server| server.is_isolated).map(Server::turns);
     let extras = path.iter().flat_map(|hop| hop.station.extras.iter().copied()).chain(turns);
 
     let each_hop = servers.iter().filter_map(|server| server.backlog(true, 0.0));

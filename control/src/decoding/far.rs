@@ -92,7 +92,7 @@ pub(super) fn candidates(tables: &Tables, router: RouterId) -> Vec<Vec<Span>> {
             paths: Vec::new(),
             room: Default::default(),
             max_groups: 0,
-            round_trip: Time::ZERO,
+            rtt: Time::ZERO,
             is_cut: false,
         };
     found.into_iter().map(|spans| spans.into_iter().map(span).collect()).collect()

@@ -51,7 +51,7 @@ impl Atlas {
                     hosts: Default::default(),
                     room: Default::default(),
                     max_groups: 0,
-                    round_trip: Time::ZERO,
+                    rtt: Time::ZERO,
                     is_cut: false,
                 };
                 let mut spans = far::worthwhile(&mut search, exit, near, candidates, budget);
@@ -164,7 +164,7 @@ fn size(tables: &Tables, exit: RouterPort, span: &mut Span, budget: Time) {
     let way_back =
         links.iter().fold(Time::ZERO, |sum, &exit| sum + port(tables, exit).link.reversed().delay);
     let rate = port(tables, exit).link.top_rate(tables.common.max_frame());
-    span.round_trip = crossing(tables, &links) + way_back;
+    span.rtt = crossing(tables, &links) + way_back;
     span.room = span.paths.iter().fold(Bytes::default(), |sum, path| sum + path.window);
     span.max_groups =
         (rate.bytes_in(budget + way_back * 2).get() / SMALL_PIECE).clamp(64, 4096) as usize;

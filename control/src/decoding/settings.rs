@@ -87,11 +87,11 @@ pub(crate) fn set(
         warnings.push("links lose frames, and without coding.protect a lost piece takes other packets with it".into());
     }
     let sizes = drained().map(|port| (buffers::bdp(&port.link), limit_of(port.buffers)));
-    if let Some((round_trip, limit)) = sizes.filter(|(bdp, limit)| limit < bdp).max() {
+    if let Some((base_rtt, limit)) = sizes.filter(|(bdp, limit)| limit < bdp).max() {
         warnings.push(format!(
-            "a link's round trip holds {round_trip}, but queues are limited to {limit}, so coding will react too late \
+            "a link's round trip holds {base_rtt}, but queues are limited to {limit}, so coding will react too late \
              and may do harm; raise flow_control.xoff or buffer to {}",
-            round_trip * 2
+            base_rtt * 2
         ));
     }
     Ok(atlas)

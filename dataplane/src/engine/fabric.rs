@@ -228,8 +228,10 @@ impl<S: Shards + ?Sized> Fabric<S> {
     /// Stops forwarding for good, closes the feeds, and returns all results. It fails if a shard is absent.
     pub fn halt(&mut self) -> io::Result<Final> {
         self.faults.stop();
-        self.shards.tell_all(|| Request::Stop);
-        let results = Final {
+        // Once the shards have stopped, no queue moves, whether or not it is in a deadlock.
+        let is_deadlocked = self.shards.is_deadlocked();
+        let stopped = self.shards.ask(&mut |_| Some(Request::Stop));
+        let mut results = Final {
             timing: self.take_timing(),
             accounting: self.accounting(),
             flows: self.shards.gather(|| Request::Flows),
@@ -237,11 +239,14 @@ impl<S: Shards + ?Sized> Fabric<S> {
             snapshot: self.snapshot(),
             meters: self.meters(),
         };
-        // A shard that answers the last request has answered all of them, unless it has restarted. The caller knows of
-        // restarts.
+        results.snapshot.fabric.deadlocked &= is_deadlocked;
+        // A shard that answers the first request and the last has answered all of them: an agent that has stopped does not
+        // join again.
         let present = self.shards.ask(&mut |_| Some(Request::Stop));
-        let is_absent =
-            |node| present.iter().all(|(shard, _)| *shard != self.shards.shard_of(node));
+        let is_absent = |node| {
+            let own = self.shards.shard_of(node);
+            [&stopped, &present].iter().any(|all| all.iter().all(|(shard, _)| *shard != own))
+        };
         match self.faults.nodes().find(|&node| is_absent(node)) {
             Some(node) => {
                 Err(io::Error::other(format!("{node} has gone, and its counters with it")))

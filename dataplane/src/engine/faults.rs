@@ -165,7 +165,7 @@ impl FaultManager {
             return Time::NEVER;
         }
         let ask_at = if self.asked_with.is_some() { Time::NEVER } else { self.ask_at };
-        let ask_at = self.on_the_way.front().map_or(ask_at, |news| news.0.min(ask_at));
+        let ask_at = self.on_the_way.front().map_or(ask_at, |&(at, _)| at.min(ask_at));
         self.next_fault()
             .min(ask_at)
             .min(self.link_changed_at)
@@ -174,10 +174,11 @@ impl FaultManager {
 
     /// Does all work that is due. If it returns a report for the daemon, [`Self::on_update`] must follow.
     pub(super) fn step(&mut self, shards: &mut (impl Shards + ?Sized)) -> Option<Report> {
+        // The status re-arms the link-state notification, which must happen even if nothing follows from it.
+        self.refresh(shards);
         if !self.is_running {
             return None;
         }
-        self.refresh(shards);
         let now = self.now();
         while self.next_fault() <= now
             && let Some(fault) = self.script.pop_front()
@@ -185,7 +186,7 @@ impl FaultManager {
             self.set_condition(shards, fault.target, fault.action, fault.at == Time::ZERO);
         }
         self.on_link_changes(shards);
-        while let Some((_, report)) = self.on_the_way.pop_front_if(|news| news.0 <= now) {
+        while let Some((_, report)) = self.on_the_way.pop_front_if(|(at, _)| *at <= now) {
             (self.arrived, self.ask_at) = (report, now);
         }
         self.look_at_drain(shards);

@@ -21,7 +21,7 @@ use crate::pool::Frame;
 /// A trial frame counts as lost for good once this many hellos have arrived without it.
 const MOST_TRIES: u8 = 5;
 /// Even a busy link gets a hello after this many hello intervals, in case its cable has been moved.
-const CARD_EVERY: u32 = 50;
+const IDENTITY_EVERY: u32 = 50;
 
 /// Why a link stays closed, though hellos come over it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -111,7 +111,7 @@ impl Adjacency {
 
     /// Ends a hello interval, and returns whether a hello is due even on a busy link.
     pub(super) fn tick(&mut self) -> bool {
-        self.ticks = (self.ticks + 1) % CARD_EVERY;
+        self.ticks = (self.ticks + 1) % IDENTITY_EVERY;
         self.ticks == 0
     }
 

@@ -133,28 +133,22 @@ impl Link {
 
     /// Starts one frame. The link must be free.
     #[inline]
-    pub(super) fn send_one(&mut self, env: &mut Env, frame: Frame, cargo: FrameKind) {
+    pub(super) fn send_one(&mut self, env: &mut Env, frame: Frame, kind: FrameKind) {
         let mut frames = Queue::default();
         frames.push(&mut env.pool, frame);
-        self.send(env, frames, 1, cargo);
+        self.send(env, frames, 1, kind);
     }
 
     /// Starts a burst of `count` frames, which arrive with the last. The link must be free.
     #[inline]
-    pub(super) fn send(
-        &mut self,
-        env: &mut Env,
-        mut frames: Queue,
-        count: usize,
-        cargo: FrameKind,
-    ) {
+    pub(super) fn send(&mut self, env: &mut Env, mut frames: Queue, count: usize, kind: FrameKind) {
         let (len, count) = (frames.bytes(), count as u64);
         let start = self.busy_until.max(u128::from(env.now.as_nanos()) << FRACTION_BITS);
         let wire_len = ethernet::wire_len(len as usize);
         self.wire_bytes += wire_len;
         let bytes = u128::from(wire_len) * u128::from(self.per_byte);
         self.busy_until = start + bytes + u128::from(self.per_frame * count);
-        if cargo == FrameKind::Packet {
+        if kind == FrameKind::Packet {
             self.packets += count;
             self.bytes += len;
         } else {
@@ -162,10 +156,10 @@ impl Link {
         }
 
         let table::Link { delay, jitter, loss, loss_control, .. } = self.settings;
-        let rng = if cargo == FrameKind::Hello { &mut self.hello_rng } else { &mut self.rng };
-        let may_be_lost = matches!(cargo, FrameKind::Packet | FrameKind::Probe) || loss_control;
+        let rng = if kind == FrameKind::Hello { &mut self.hello_rng } else { &mut self.rng };
+        let may_be_lost = matches!(kind, FrameKind::Packet | FrameKind::Probe) || loss_control;
         if loss > 0.0 && may_be_lost && rng.fraction() < loss {
-            let packet = cargo == FrameKind::Packet;
+            let packet = kind == FrameKind::Packet;
             let reason = if packet { DropReason::LinkLoss } else { DropReason::ControlLoss };
             return frames.pop(&env.pool).into_iter().for_each(|frame| env.discard(frame, reason));
         }
@@ -176,7 +170,7 @@ impl Link {
         // Frames never overtake, even if the previous one drew more jitter or left when the delay was longer.
         arrives = arrives.max(self.last_arrival);
         self.last_arrival = arrives;
-        if cargo == FrameKind::Packet {
+        if kind == FrameKind::Packet {
             self.last_packet_arrival = arrives;
         }
         env.departures.push(Departure { port: self.port, arrives, frames: frames.into_batch() });
@@ -189,13 +183,13 @@ mod tests {
     use super::*;
 
     /// Returns the arrival times, in nanoseconds, of 1000 frames of 60 bytes that are sent back to back.
-    fn arrivals(settings: table::Link, cargo: FrameKind) -> Vec<u64> {
+    fn arrivals(settings: table::Link, kind: FrameKind) -> Vec<u64> {
         let mut env = Env::for_tests();
         let mut link = Link::new(PortId::new(0), settings, 1, Rng::new(1, "link", 0));
         for _ in 0..1000 {
             env.now = link.free_at();
             let frame = env.blank_frame(60).unwrap();
-            link.send_one(&mut env, frame, cargo);
+            link.send_one(&mut env, frame, kind);
         }
         env.departures.iter().map(|departure| departure.arrives.as_nanos()).collect()
     }
@@ -225,8 +219,8 @@ mod tests {
 
     #[test]
     fn loss_spares_control_frames_unless_told_otherwise() {
-        let arrive = |loss_control, cargo| {
-            arrivals(table::Link { loss: 0.3, loss_control, ..Default::default() }, cargo).len()
+        let arrive = |loss_control, kind| {
+            arrivals(table::Link { loss: 0.3, loss_control, ..Default::default() }, kind).len()
         };
         assert!((650..750).contains(&arrive(false, FrameKind::Packet)));
         assert!((650..750).contains(&arrive(true, FrameKind::Control)));

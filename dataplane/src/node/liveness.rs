@@ -23,13 +23,13 @@ pub(crate) struct Liveness {
     /// Whether the link may lose control frames, such as hellos and PFC resumes, at any time.
     loses_control: bool,
     /// For how many more intervals without a pause the link is still watched after a black hole has ended.
-    aftercare: u8,
+    hellos_after_repair: u8,
     /// The number of hello intervals in the link's RTT. A slow or long link may miss that many more hellos.
     slack: u32,
     /// Whether any frame has arrived in this interval. `misses` counts the silent intervals before it.
     pub(super) has_heard: bool,
     misses: u32,
-    peer_is_deaf: bool,
+    peer_has_lost_us: bool,
     /// The number of hello intervals since the link was last up.
     doubts: u32,
     /// The link's count of sent frames at the last tick, plus the hellos sent since.
@@ -49,11 +49,11 @@ impl Liveness {
             interval: Time::NEVER,
             tick_at: Time::NEVER,
             loses_control: false,
-            aftercare: 0,
+            hellos_after_repair: 0,
             slack: 0,
             has_heard: false,
             misses: 0,
-            peer_is_deaf: false,
+            peer_has_lost_us: false,
             doubts: 0,
             sent: 0,
             owes_hello: false,
@@ -87,7 +87,9 @@ impl Liveness {
     pub(super) fn schedule(&mut self, now: Time) {
         let Some(hellos) = self.hellos else { return };
         let is_unsettled = match self.condition {
-            Condition::Up => self.health != Health::Up || self.aftercare > 0 || self.loses_control,
+            Condition::Up => {
+                self.health != Health::Up || self.hellos_after_repair > 0 || self.loses_control
+            }
             _ => self.health != Health::Down,
         };
         if hellos.is_on_demand && !is_unsettled {
@@ -99,22 +101,22 @@ impl Liveness {
         }
     }
 
-    /// Adapts the hello interval to a link whose RTT is `round_trip`. `loses_control` says whether the link may
+    /// Adapts the hello interval to a link whose RTT is `base_rtt`. `loses_control` says whether the link may
     /// lose control frames.
-    pub(super) fn set_link(&mut self, round_trip: Time, loses_control: bool) {
+    pub(super) fn set_link(&mut self, base_rtt: Time, loses_control: bool) {
         self.loses_control = loses_control;
         self.interval = match self.hellos {
-            Some(hellos) if hellos.is_on_demand => round_trip * Hellos::ROUND_TRIPS,
+            Some(hellos) if hellos.is_on_demand => base_rtt * Hellos::ROUND_TRIPS,
             Some(hellos) => hellos.interval,
             None => Time::NEVER,
         }
         .max(Time::nanos(1));
-        let intervals = round_trip.as_nanos() / self.interval.as_nanos();
-        self.misses = if self.is_deaf() { u32::MAX } else { 0 };
+        let intervals = base_rtt.as_nanos() / self.interval.as_nanos();
+        self.misses = if self.has_lost_peer() { u32::MAX } else { 0 };
         self.slack = intervals.min(u64::from(u32::MAX / 2)) as u32;
     }
 
-    pub(super) fn is_deaf(&self) -> bool {
+    pub(super) fn has_lost_peer(&self) -> bool {
         self.hellos.is_some_and(|hellos| self.misses >= u32::from(hellos.misses) + self.slack)
     }
 
@@ -123,11 +125,11 @@ impl Liveness {
     pub(super) fn set_condition(&mut self, condition: Condition, is_known: bool) {
         let before = std::mem::replace(&mut self.condition, condition);
         if before == Condition::Blackhole {
-            self.aftercare = ASK_AFTER as u8;
+            self.hellos_after_repair = ASK_AFTER as u8;
         }
         if condition == Condition::Down || is_known {
             (self.health, self.has_heard) = (Health::Down, false);
-            (self.misses, self.peer_is_deaf) = (u32::MAX, self.hellos.is_some());
+            (self.misses, self.peer_has_lost_us) = (u32::MAX, self.hellos.is_some());
         } else if self.hellos.is_none() {
             self.health = Health::Up;
         } else {
@@ -139,7 +141,7 @@ impl Liveness {
     /// sending one now, and `is_paused` whether any lane is paused.
     pub(super) fn tick(&mut self, now: Time, sent: u64, is_busy: bool, is_paused: bool) {
         self.tick_at = now + self.interval;
-        self.aftercare = self.aftercare.saturating_sub(u8::from(!is_paused));
+        self.hellos_after_repair = self.hellos_after_repair.saturating_sub(u8::from(!is_paused));
         if self.condition == Condition::Down {
             return;
         } else if std::mem::take(&mut self.has_heard) {
@@ -150,7 +152,7 @@ impl Liveness {
         // A black hole too short to be noticed may have swallowed a resume.
         let stays_paused = std::mem::replace(&mut self.was_paused, is_paused) && is_paused;
         self.has_question =
-            self.misses >= ASK_AFTER + self.slack || self.peer_is_deaf || stays_paused;
+            self.misses >= ASK_AFTER + self.slack || self.peer_has_lost_us || stays_paused;
         let is_silent = std::mem::replace(&mut self.sent, sent) == sent && !is_busy;
         self.owes_hello |= is_silent || self.has_question;
         self.doubts = self.doubts.saturating_add((self.health != Health::Up).into());
@@ -159,7 +161,7 @@ impl Liveness {
 
     pub(super) fn on_hello(&mut self, hello: Hello) {
         if self.hellos.is_some() {
-            self.peer_is_deaf = hello.is_deaf;
+            self.peer_has_lost_us = hello.has_lost_peer;
             self.owes_hello |= hello.asks;
             self.hear();
             self.judge();
@@ -169,16 +171,16 @@ impl Liveness {
     /// Counts the peer as silent until it is heard again, and asks it for a reply at once.
     pub(super) fn doubt(&mut self) {
         if self.hellos.is_some() && self.condition != Condition::Down {
-            let is_news = !self.is_deaf();
+            let is_new = !self.has_lost_peer();
             (self.misses, self.has_heard) = (u32::MAX, false);
             (self.owes_hello, self.has_question) =
-                (self.owes_hello || is_news, self.has_question || is_news);
+                (self.owes_hello || is_new, self.has_question || is_new);
             self.judge();
         }
     }
 
     /// Schedules a hello, even if the link carries other traffic.
-    pub(super) fn speak(&mut self) {
+    pub(super) fn send_hello_soon(&mut self) {
         self.owes_hello |= self.condition != Condition::Down;
     }
 
@@ -187,14 +189,14 @@ impl Liveness {
         (self.owes_hello, self.sent) = (false, self.sent + 1);
         Hello {
             asks: std::mem::take(&mut self.has_question),
-            is_deaf: self.is_deaf(),
+            has_lost_peer: self.has_lost_peer(),
             paused: Default::default(),
             identity: None,
         }
     }
 
     fn hear(&mut self) {
-        self.owes_hello |= self.is_deaf();
+        self.owes_hello |= self.has_lost_peer();
         self.misses = 0;
     }
 
@@ -202,7 +204,7 @@ impl Liveness {
         let give_up =
             self.hellos.map_or(0, |hellos| u32::from(hellos.misses) * (Hellos::GIVE_UP - 1));
         (self.health, self.doubts) = match self.health {
-            _ if !self.is_deaf() && !self.peer_is_deaf => (Health::Up, 0),
+            _ if !self.has_lost_peer() && !self.peer_has_lost_us => (Health::Up, 0),
             Health::Down => (Health::Down, 0),
             _ if self.doubts >= give_up => (Health::Down, 0),
             _ => (Health::Suspected, self.doubts),

@@ -72,7 +72,7 @@ impl Port {
         let (flow, mut liveness) =
             (AnyFlowControl::new(common, node, table), Liveness::new(common.hellos));
         let loses_control = table.link.loss_control && table.link.loss > 0.0;
-        liveness.set_link(table.link.round_trip(common.max_frame()), loses_control);
+        liveness.set_link(table.link.base_rtt(common.max_frame()), loses_control);
         liveness.schedule(Time::ZERO);
         Self {
             link: Link::new(
@@ -240,7 +240,7 @@ impl Port {
     pub(crate) fn invite(&mut self) {
         if let Some(adjacency) = &mut self.adjacency {
             adjacency.is_invited = true;
-            self.liveness.speak();
+            self.liveness.send_hello_soon();
         }
     }
 
@@ -263,7 +263,7 @@ impl Port {
         let bytes = env.pool.bytes(&frame);
         let is_packet = Header::parse(bytes).is_some_and(|header| match header.ether_type {
             ethernet::XORFABRIC => {
-                header.lane.is_some() && coding::cargo(bytes) == FrameKind::Packet
+                header.lane.is_some() && coding::frame_kind(bytes) == FrameKind::Packet
             }
             _ => !own::is_for_next_node(bytes),
         });
@@ -303,17 +303,17 @@ impl Port {
         let now = env.now;
         self.change_liveness(env, |liveness| liveness.tick(now, sent, is_busy, is_paused));
         if self.adjacency.as_mut().is_some_and(|peer| peer.tick()) {
-            self.liveness.speak();
+            self.liveness.send_hello_soon();
         }
     }
 
     fn change_liveness(&mut self, env: &mut Env, change: impl FnOnce(&mut Liveness)) {
-        let (before, was_deaf) = (self.health(), self.liveness.is_deaf());
+        let (before, had_lost_peer) = (self.health(), self.liveness.has_lost_peer());
         change(&mut self.liveness);
         self.liveness.schedule(env.now);
         self.takes_nothing = self.liveness.condition() != Condition::Up || self.is_closed();
         // The peer must know of a pause before it hears that it may send again.
-        if was_deaf && !self.liveness.is_deaf()
+        if had_lost_peer && !self.liveness.has_lost_peer()
             || before != Health::Up && self.health() == Health::Up
         {
             self.flow.restart();
@@ -336,7 +336,7 @@ impl Port {
         self.link.retune(table.link, common.burst(table));
         self.flow.retune(table);
         let loses_control = table.link.loss_control && table.link.loss > 0.0;
-        self.liveness.set_link(table.link.round_trip(common.max_frame()), loses_control);
+        self.liveness.set_link(table.link.base_rtt(common.max_frame()), loses_control);
     }
 
     /// Handles a frame without a lane that no other part of the node has claimed.
@@ -366,7 +366,7 @@ impl Port {
                 self.doubt(env);
             }
             if is_new || hello.asks {
-                self.liveness.speak();
+                self.liveness.send_hello_soon();
             }
         }
         if !self.is_closed() {
@@ -409,7 +409,7 @@ impl Port {
         } else if let Some(progress) = self.watch.owed.take() {
             frame = env.link_message(self.mac, 0, |payload| progress.emit(payload));
         }
-        let cargo = if frame.is_some() { FrameKind::Control } else { FrameKind::Hello };
+        let kind = if frame.is_some() { FrameKind::Control } else { FrameKind::Hello };
         if frame.is_none() && self.liveness.owes_hello() {
             frame = self.adjacency.as_mut().and_then(|peer| peer.trial(env, self.mac));
         }
@@ -420,7 +420,7 @@ impl Port {
             env.counters.hello_frames += 1;
             frame = env.link_message(self.mac, 0, |payload| hello.emit(payload));
         }
-        frame.map(|frame| self.link.send_one(env, frame, cargo)).is_some()
+        frame.map(|frame| self.link.send_one(env, frame, kind)).is_some()
     }
 
     /// Returns how many frames `lane` may start at once, up to `most`.
@@ -470,12 +470,12 @@ impl Port {
 
     /// Addresses one frame and starts it. The link must be free.
     #[inline]
-    pub(super) fn send(&mut self, env: &mut Env, frame: Frame, cargo: FrameKind) {
+    pub(super) fn send(&mut self, env: &mut Env, frame: Frame, kind: FrameKind) {
         self.address(env.pool.bytes_mut(&frame));
-        if cargo != FrameKind::Control {
+        if kind != FrameKind::Control {
             self.flow.sign(env.now, env.pool.bytes_mut(&frame));
-            self.took_turn(env.now, (cargo == FrameKind::Packet).into(), env.pool.len(&frame));
+            self.took_turn(env.now, (kind == FrameKind::Packet).into(), env.pool.len(&frame));
         }
-        self.link.send_one(env, frame, cargo);
+        self.link.send_one(env, frame, kind);
     }
 }

@@ -53,15 +53,15 @@ struct State {
     is_stopped: bool,
 }
 
+fn engine_stopped() -> io::Error {
+    io::Error::other("the engine has stopped")
+}
+
 impl State {
     fn ask(&mut self, request: Request) -> io::Result<Reply> {
         let mut request = Some(request);
-        let (_, response) = self
-            .fabric
-            .shards
-            .ask(&mut |_| request.take())
-            .pop()
-            .ok_or_else(|| io::Error::other("the engine has stopped"))?;
+        let (_, response) =
+            self.fabric.shards.ask(&mut |_| request.take()).pop().ok_or_else(engine_stopped)?;
         Ok(Reply::Response(response))
     }
 
@@ -121,7 +121,12 @@ impl Agent {
     pub fn serve(&self, call: Call) -> io::Result<Message> {
         let state = &mut *lock(&self.state);
         let reply = match call {
-            Call::Read(wanted) => Reply::Reading(state.sources.read(&mut state.fabric, wanted)),
+            Call::Read(wanted) => {
+                // Asking for its status makes the shard publish what it holds.
+                let status = state.status();
+                let reading = state.sources.read(&mut state.fabric, wanted);
+                return Ok(Message::Status(status, Some(Reply::Reading(reading))));
+            }
             Call::Request(request) if !request.fits(&state.tables) => {
                 return Err(io::Error::other("a call does not fit the tables"));
             }
@@ -151,13 +156,20 @@ impl Agent {
     }
 
     /// Returns the counters of the agent's own nodes and links.
-    pub fn snapshot(&self) -> Snapshot {
-        lock(&self.state).fabric.snapshot()
+    pub fn snapshot(&self) -> io::Result<Snapshot> {
+        self.read(Fabric::snapshot)
     }
 
     /// Returns the agent's counters that are cheap to read.
-    pub fn meters(&self) -> Meters {
-        lock(&self.state).fabric.meters()
+    pub fn meters(&self) -> io::Result<Meters> {
+        self.read(Fabric::meters)
+    }
+
+    /// Returns what `read` gets from the shard. Fails if the shard has died, since its counters would read as zeros.
+    fn read<T>(&self, read: impl FnOnce(&mut Fabric<Workers>) -> T) -> io::Result<T> {
+        let fabric = &mut lock(&self.state).fabric;
+        let counters = read(fabric);
+        fabric.shards.is_alive().then_some(counters).ok_or_else(engine_stopped)
     }
 }
 

@@ -26,7 +26,7 @@ use crate::lock;
 const HANDOVER: Time = Time::millis(5);
 /// How often feeds are fetched.
 const READ_EVERY: Duration = Duration::from_millis(20);
-/// An agent's shard is taken to have published each note within this time.
+/// A note is taken to be complete, with all earlier notes of its packet, after this time.
 const NOTES_LAG: Time = Time::millis(5);
 
 /// The agents of a fabric, present or not. Clones share them.
@@ -58,6 +58,8 @@ struct Router {
     changes: BTreeMap<(u8, Option<Place>), Change>,
     /// Whether the agent has missed new routes.
     is_outdated: bool,
+    /// Whether the agent has been told when the traffic starts.
+    has_started: bool,
     /// The last incarnation that has joined, or 0.
     incarnation: u64,
     /// Whether the agent has restarted during a run.
@@ -70,6 +72,7 @@ impl State {
         match request {
             Request::Start(at, run) => {
                 self.start = *at;
+                self.routers[router].has_started = false;
                 // An agent that joins later has missed some intervals, and so records none.
                 self.run = run.clone().map(|run| RunSpec { intervals: 0, ..run });
             }
@@ -98,11 +101,13 @@ impl State {
         let is_new = known != status.incarnation;
         own.has_restarted |= is_new && known != 0 && self.run.is_some();
         let is_outdated = std::mem::take(&mut own.is_outdated);
+        // A second start would erase the agent's time series.
+        let needs_start = !std::mem::replace(&mut own.has_started, true) || is_new;
+        let start = needs_start.then(|| Request::Start(self.start, self.run.clone()));
         let changes = Request::Apply(own.changes.values().cloned().collect());
         let meet = || Request::Meet(self.routers.iter().map(|router| router.incarnation).collect());
         // The agent's own links open without waiting for any other agent, which may have stalled.
-        for request in [changes, Request::Start(self.start, self.run.clone()), meet()] {
-            let mut request = Some(request);
+        for mut request in [Some(changes), start, Some(meet())] {
             self.connections.ask(|one| request.take_if(|_| one == router));
         }
         self.connections.ask(|one| (one != router).then(meet));
@@ -281,6 +286,8 @@ impl Shards for Agents {
             }
         }
         let is_stop = matches!(requests.first(), Some(Some(Request::Stop)));
+        let is_start = requests.iter().any(|request| matches!(request, Some(Request::Start(..))));
+        let is_apply = requests.iter().any(|request| matches!(request, Some(Request::Apply(_))));
         if has_observer {
             state.read_feeds();
         }
@@ -290,7 +297,10 @@ impl Shards for Agents {
             state.read_feeds();
             state.sinks = Sinks::default();
         }
-        responses.iter().for_each(|&(router, _)| state.routers[router].is_outdated = false);
+        for &(router, _) in &responses {
+            state.routers[router].is_outdated &= !is_apply;
+            state.routers[router].has_started |= is_start;
+        }
         responses
     }
 

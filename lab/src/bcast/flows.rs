@@ -23,7 +23,7 @@ pub(super) enum Content {
     /// An empty message that asks for a reply.
     Ping,
     /// The reply that tells the root that a ping or a whole message has arrived.
-    Answer,
+    Reply,
     /// An empty message that only tests whether its receiver can still be reached.
     Probe,
 }
@@ -40,6 +40,8 @@ pub(super) struct Running {
 pub(super) struct Flows<'a> {
     pub(super) group: &'a Group,
     drain_timeout: Time,
+    /// How long a receiver waits before it replies.
+    pub(super) reply_delay: Time,
     pub(super) running: FxHashMap<FlowId, Running>,
     /// The last piece that each adapter has started through each bottleneck.
     last_pieces: FxHashMap<(HostId, [NodeId; 2]), FlowId>,
@@ -50,6 +52,7 @@ impl<'a> Flows<'a> {
         Self {
             group,
             drain_timeout,
+            reply_delay: Time::ZERO,
             running: FxHashMap::default(),
             last_pieces: FxHashMap::default(),
         }
@@ -59,11 +62,28 @@ impl<'a> Flows<'a> {
         self.drain_timeout + self.group.routes[&hosts].base_rtt * PATIENT_RTTS
     }
 
-    /// Starts a flow between two `hosts` of the group. An empty message takes one byte.
+    /// Starts a flow between two `hosts` of the group now.
     pub(super) fn send(&mut self, context: &mut Context, hosts: [HostId; 2], content: Content) {
+        self.send_at(context, hosts, content, Time::ZERO);
+    }
+
+    /// Lets `host` reply to the root for what has arrived `at` this time.
+    pub(super) fn reply(&mut self, context: &mut Context, host: HostId, at: Time) {
+        self.send_at(context, [host, self.group.root], Content::Reply, at + self.reply_delay);
+    }
+
+    /// Starts a flow at `start`. An empty message takes one byte.
+    fn send_at(
+        &mut self,
+        context: &mut Context,
+        hosts: [HostId; 2],
+        content: Content,
+        start: Time,
+    ) {
         let route = &self.group.routes[&hosts];
         let queue = (route.adapters[0], route.bottleneck);
         let mut flow = NewFlow {
+            start,
             patience: self.patience(hosts),
             path: Some((route.adapters, ENTROPY)),
             ..NewFlow::new(hosts[0], hosts[1], 1)

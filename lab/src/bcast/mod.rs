@@ -9,6 +9,7 @@ mod route;
 mod tests;
 mod timing;
 
+use crate::scenario::MOST_FLOWS;
 use std::num::NonZero;
 
 use xorfabric_control::{BROADCAST_ALGORITHMS, Tree};
@@ -204,7 +205,20 @@ fn tasks(case: &Case, options: &BroadcastOptions, receivers: usize) -> Result<Ve
                 format!("{text} would make more than the limit of {MOST_PIECES} for all receivers");
             return Err(refuse("piece", cause, format!("give at least {least}")));
         }
-        Ok(Task { size, piece, class: options.class.unwrap_or(0), rounds, is_live: !options.sim })
+        let task =
+            Task { size, piece, class: options.class.unwrap_or(0), rounds, is_live: !options.sim };
+        let flows = task.flow_count(receivers as u64);
+        if flows > MOST_FLOWS {
+            let cause = format!(
+                "timing {text} takes {flows:.0} flows, more than the limit of {MOST_FLOWS}"
+            );
+            return Err(refuse(
+                "sizes",
+                cause,
+                "give fewer `--rounds` or `--hosts`, or a larger `--piece`".into(),
+            ));
+        }
+        Ok(task)
     };
     options.sizes.iter().map(task).collect()
 }

@@ -3,6 +3,9 @@
 //! For each receiver i, the root times an empty round trip, and then a broadcast to which only i
 //! replies. With their means, RTTᵢ and Eᵢ, the result is the largest Eᵢ − RTTᵢ/2. All hosts here share
 //! a clock, so the true time is known as well.
+//!
+//! A reply that left at once would queue behind the other receivers' ACKs. So a receiver first waits for as long as
+//! it has taken to ping all receivers at once, and the root subtracts that wait.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -44,6 +47,16 @@ pub(super) struct Task {
     pub(super) class: u8,
     pub(super) rounds: Option<u64>,
     pub(super) is_live: bool,
+}
+
+impl Task {
+    /// Returns about how many flows the measurement takes with so many `receivers`.
+    pub(super) fn flow_count(&self, receivers: u64) -> f64 {
+        let pieces = self.piece.map_or(1, |piece| self.size.div_ceil(piece).max(1));
+        let timed = self.rounds.unwrap_or(USUAL_ROUNDS) * receivers;
+        ((timed + 1 + BACK_TO_BACK) * receivers) as f64 * pieces as f64
+            + (3 * timed + 2 * receivers) as f64
+    }
 }
 
 /// The result of one measurement. `docs/broadcast.md` describes every field.
@@ -174,10 +187,9 @@ impl<'a> Timing<'a> {
     /// Handles a `flow` that reached its receiver `at` this time.
     fn on_arrival(&mut self, context: &mut Context, flow: Running, at: Time) {
         let [_, host] = flow.hosts;
-        let to_root = [host, self.flows.group.root];
         match flow.content {
-            Content::Ping => self.flows.send(context, to_root, Content::Answer),
-            Content::Answer => self.answered_at = Some(at),
+            Content::Ping => self.flows.reply(context, host, at),
+            Content::Reply => self.answered_at = Some(at),
             Content::Probe => {}
             Content::Piece { message, bytes } => {
                 let arrived = self.partial.entry((host, message)).or_default();
@@ -193,7 +205,7 @@ impl<'a> Timing<'a> {
                         *bytes += self.task.size;
                     }
                     if matches!(self.step(), Some(Step::Broadcast(answerer)) if answerer == host) {
-                        self.flows.send(context, to_root, Content::Answer);
+                        self.flows.reply(context, host, at);
                     }
                 }
                 self.flows.pass_on(context, host, flow.content);
@@ -202,11 +214,14 @@ impl<'a> Timing<'a> {
     }
 
     fn end_step(&mut self) {
-        let answer = self.answered_at.unwrap_or(Time::NEVER) - self.started_at;
+        let answer =
+            self.answered_at.unwrap_or(Time::NEVER) - self.started_at - self.flows.reply_delay;
         let took = self.arrived_at - self.started_at;
         match self.step() {
+            Some(Step::RollCall) => self.flows.reply_delay = answer,
             Some(Step::Rehearsal) if self.task.is_live && self.task.rounds.is_none() => {
-                let fitting = LIVE_TIME.as_nanos() / took.as_nanos().max(1);
+                let round = took + self.flows.reply_delay;
+                let fitting = LIVE_TIME.as_nanos() / round.as_nanos().max(1);
                 self.rounds = fitting.clamp(USUAL_ROUNDS, MOST_LIVE_ROUNDS);
             }
             Some(Step::Ping(host)) => self.sums.entry(host).or_default().round_trips += answer,

@@ -153,7 +153,8 @@ impl Noise {
         results: &mut [TrafficResult],
     ) -> Vec<Vec<bool>> {
         let is_multi_process = case.plan.tables.common.is_multi_process();
-        if !is_multi_process && case.streams.iter().all(is_in_adapters) {
+        let is_in_engine = |stream| is_in_adapters(stream) && !stream.has_workload();
+        if !is_multi_process && case.streams.iter().all(is_in_engine) {
             // The engine replays a stall event by event, so only what comes from outside it can notice one.
             self.stalls.clear();
         }

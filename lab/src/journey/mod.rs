@@ -1,6 +1,6 @@
 //! The journeys of single packets, joined from the notes of all nodes.
 
-mod story;
+mod hops;
 mod tail;
 
 use std::collections::VecDeque;
@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 use xorfabric_dataplane::{Event, Note};
 use xorfabric_proto::Time;
 
-pub(crate) use self::story::Trace;
+pub(crate) use self::hops::Trace;
 pub(crate) use self::tail::{Parts, Split, Tail};
 
 /// The notes on a group's coded frame.

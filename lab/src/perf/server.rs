@@ -73,15 +73,15 @@ pub(super) fn serve(
         };
         let turn_away =
             || drop(listener.accept().map(|(other, _)| Message::Refused(BUSY.into()).send(&other)));
-        let played = open(&listener, &control, hello)
+        let generated = open(&listener, &control, hello)
             .inspect_err(|error| _ = Message::Refused(error.to_string()).send(&control))
             .map_err(Error::during("start a test"))
             .and_then(|session| session.run(options, interval, interrupt, turn_away))
             .inspect_err(|error| super::report_failure(options, error));
         if options.one_off {
-            return played;
+            return generated;
         }
-        played.unwrap_or_else(|error| tracing::warn!("{error}"));
+        generated.unwrap_or_else(|error| tracing::warn!("{error}"));
         is_announced = false;
     }
     Ok(())

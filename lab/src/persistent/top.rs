@@ -1,5 +1,6 @@
 //! `top`: links, queues, pauses, coding and drops of a persistent fabric, as they change.
 
+use std::collections::{BTreeMap, VecDeque};
 use std::io::{self, IsTerminal};
 use std::time::{Duration, Instant};
 
@@ -109,7 +110,16 @@ impl View {
             format!("verdict: {}", api::headline(fidelity)),
         ];
         summary.extend(fidelity.reasons.iter().map(|reason| format!("  {reason}")));
-        Self { summary, links: before.links.iter().zip(&now.links).map(link).collect() }
+        // An absent agent's links are missing, so links are paired by their ends. Parallel links keep their order.
+        let mut earlier = BTreeMap::<_, VecDeque<_>>::new();
+        for link in &before.links {
+            earlier.entry((link.from, link.to)).or_default().push_back(link);
+        }
+        let links = now.links.iter().map(|now| {
+            let before = earlier.get_mut(&(now.from, now.to)).and_then(VecDeque::pop_front);
+            link((before.unwrap_or(now), now))
+        });
+        Self { summary, links: links.collect() }
     }
 
     /// Sorts the links by `order`, highest first. Failed links come before all others.

@@ -77,7 +77,7 @@ pub(crate) fn serve_agent(
         registry,
         options.metrics.as_deref().map(metrics::address).transpose()?,
         move || {
-            let meters = own.with_running(|running| Ok(running.agent.meters()))?;
+            let meters = own.with_running(|running| running.agent.meters())?;
             metrics::publish_fabric(vec![("fabric", own.router.to_string())], &meters);
             Ok(())
         },
@@ -218,7 +218,10 @@ impl Process {
     fn render(&self, json: bool) -> Result<String, Error> {
         let read = |own: &Running| Ok((own.backend, own.agent.snapshot()));
         let (backend, fabric, links) = match self.with_running(read) {
-            Ok((backend, snapshot)) => (Some(backend.to_string()), snapshot.fabric, snapshot.links),
+            Ok((backend, snapshot)) => {
+                let snapshot = snapshot?;
+                (Some(backend.to_string()), snapshot.fabric, snapshot.links)
+            }
             Err(_) => Default::default(),
         };
         let report =

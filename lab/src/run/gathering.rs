@@ -1,6 +1,8 @@
 //! The end of a live run: merges what the engine and the hosts measured into one result.
 
+use std::cmp::max_by_key;
 use std::io;
+use xorfabric_dataplane::Recorder;
 
 use xorfabric_dataplane::{Cause, DropReason, Final, Outage};
 use xorfabric_proto::{RouterId, Time};
@@ -63,7 +65,7 @@ impl Gathering {
             scenario.warmup..scenario.duration,
         );
         let mut programs = Vec::new();
-        let mut lateness = of_workloads.lateness;
+        let mut lateness = Recorder::fine();
         let (mut not_offered, mut ended) = (0, Time::ZERO);
         for own in reports {
             tally.add(own.counted);
@@ -92,6 +94,10 @@ impl Gathering {
         let watched = ended - scenario.warmup;
         // Links count their frames during the warm-up too, but the engine's timing leaves it out.
         let watched_share = watched.as_secs() / ended.as_secs().max(1e-9);
+        // The many packets of one traffic must not hide that a workload has reacted late.
+        let [of_hosts, of_workloads] =
+            [lateness, of_workloads.lateness].map(|own| own.distribution());
+        let source_lateness = max_by_key(of_workloads, of_hosts, |own| own.p99.or(own.max));
         let evidence = Evidence {
             offered: of_packets.map(|(all, _)| all.offered).sum(),
             not_offered,
@@ -103,7 +109,7 @@ impl Gathering {
             ),
             hops: case.plan.proof.longest_path,
             is_multi_process: case.plan.tables.common.is_multi_process(),
-            source_lateness: lateness.distribution(),
+            source_lateness,
             timing,
             watched,
             path: path.unwrap_or_else(|| MeanPath::typical(&case.plan)),

@@ -66,7 +66,10 @@ pub(crate) fn run(
     let follow = || Tails::start(case, engine.lock()?.follow(&sample.pick()), true);
     let tails = (!sample.is_empty()).then(follow).transpose()?;
     let export = Export::of(&scenario.telemetry, |every| Ok(engine.lock()?.report(every)))?;
-    let look = |share| progress.advance(if has_application { shared.progress() } else { share });
+    let look = |share| {
+        shared.check()?;
+        progress.advance(if has_application { shared.progress() } else { share })
+    };
     let of_workloads = driver.run_beside(engine, start, &shared, || {
         hosts.run((tcp, start), &look, |is_idle| {
             progress.stage("draining")?;

@@ -33,11 +33,11 @@ const CALL_EVERY: Time = Time::millis(5000);
 /// Returns for each stream the hosts that need a traffic generator, and the adapters that run its flows themselves.
 fn ends(case: &Case, flow_list: &FlowList) -> Vec<[BTreeSet<HostId>; 2]> {
     let mut all = vec![[BTreeSet::new(), BTreeSet::new()]; case.streams.len()];
-    for (stream, [played, _]) in case.streams.iter().zip(&mut all) {
+    for (stream, [generated, _]) in case.streams.iter().zip(&mut all) {
         for sender in stream.senders.iter().filter(|_| stream.flows().is_none()) {
             let targets =
                 if matches!(stream.kind, Kind::Command(_)) { 0 } else { sender.target_count() };
-            played.extend((0..targets).map(|index| sender.target(index)).chain([sender.host]));
+            generated.extend((0..targets).map(|index| sender.target(index)).chain([sender.host]));
         }
     }
     for (_, [_, adapters]) in
@@ -65,7 +65,7 @@ pub(super) fn run(
     let coordinator = Coordinator::open(endpoint, agents, None)?;
     let mut flow_list = FlowList::new(case);
     let ends = ends(case, &flow_list);
-    let needed = ends.iter().flat_map(|[played, _]| played).copied().collect();
+    let needed = ends.iter().flat_map(|[generated, _]| generated).copied().collect();
     coordinator.await_all(&needed, || progress.advance(0.0))?;
 
     let (asked, used) = (scenario.engine.backend, coordinator.backends());
@@ -81,8 +81,8 @@ pub(super) fn run(
     progress.stage("building")?;
     let mut generators = Generators::prepare(coordinator.take_generators(), bundle)?;
     let clock_of_adapter = |&host: &HostId| coordinator.clock_of(tables.thread_of(host.into()));
-    let has_one_clock = |[played, adapters]: &[BTreeSet<HostId>; 2]| {
-        let clocks = played.iter().map(|&host| generators.clock_of(host));
+    let has_one_clock = |[generated, adapters]: &[BTreeSet<HostId>; 2]| {
+        let clocks = generated.iter().map(|&host| generators.clock_of(host));
         clocks.chain(adapters.iter().map(clock_of_adapter)).collect::<BTreeSet<_>>().len() <= 1
     };
     let has_one_clock: Vec<_> = ends.iter().map(has_one_clock).collect();
@@ -105,8 +105,10 @@ pub(super) fn run(
     let export = Export::of(&scenario.telemetry, |every| Ok(engine.lock()?.report(every)))?;
     let now = || Time::from(start.elapsed());
     let mut call_at = CALL_EVERY;
-    let of_workloads = driver.run_beside(engine, start, &Shared::default(), || {
+    let shared = Shared::default();
+    let of_workloads = driver.run_beside(engine, start, &shared, || {
         while now() < scenario.duration {
+            shared.check()?;
             if now() >= call_at {
                 generators.are_idle()?;
                 call_at += CALL_EVERY;

@@ -84,7 +84,7 @@ impl Case {
         };
         let streams = streams::resolve(&mut scenario, context)?;
         let usual_timeout = xorfabric_proto::table::Reliable::default()
-            .timeout_for(plan.tables.adapters[0].paths.usual.round_trip);
+            .timeout_for(plan.tables.adapters[0].paths.usual.base_rtt);
         let has_reliable_keys = reliable.window.is_some()
             || reliable.timeout.is_some_and(|timeout| timeout != usual_timeout);
         if has_reliable_keys

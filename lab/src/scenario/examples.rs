@@ -57,7 +57,8 @@ mod tests {
     #[test]
     fn every_file_is_built_in_and_runs_without_a_warning() {
         let files = std::fs::read_dir(concat!(env!("CARGO_MANIFEST_DIR"), "/../examples")).unwrap();
-        assert_eq!(files.count(), EXAMPLES.len());
+        let scenarios = files.flatten().filter(|entry| entry.path().is_file());
+        assert_eq!(scenarios.count(), EXAMPLES.len());
         for name in names() {
             let case = Source::built_in(name, &Default::default()).unwrap().load(&[]).unwrap();
             assert!(case.warnings.is_empty() && case.may_run().is_ok(), "{name}");

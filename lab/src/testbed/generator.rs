@@ -191,8 +191,8 @@ fn generate(
         let listened = listener.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         performed.and(listened.map_err(Error::from))
     })?;
-    let (played, _) = hosts.finish()?;
-    answer(sender, (played, flow_list.tcp_part()))?;
+    let (generated, _) = hosts.finish()?;
+    answer(sender, (generated, flow_list.tcp_part()))?;
     // The daemon closes the connection once it has all reports.
     let _ = receiver.receive::<Command>();
     Ok(())

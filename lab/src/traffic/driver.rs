@@ -51,12 +51,30 @@ struct Running {
 pub(crate) struct Shared {
     /// The application's progress, as the bits of an `f64`.
     progress: AtomicU64,
-    /// Whether the application is done, or the driver has failed.
+    /// Whether the application is done.
     pub(crate) is_done: AtomicBool,
+    /// Whether the driver's thread or the hosts have ended, so that the other must end too.
     is_stopping: AtomicBool,
 }
 
+/// A guard that sets its flag when it is dropped, even by a panic.
+struct SetOnDrop<'a>(&'a AtomicBool);
+
+impl Drop for SetOnDrop<'_> {
+    fn drop(&mut self) {
+        self.0.store(true, Relaxed);
+    }
+}
+
 impl Shared {
+    /// Fails if the driver has failed. [`Driver::run_beside`] then returns the cause.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        if self.is_stopping.load(Relaxed) {
+            Err(Error::failed("a workload has failed"))
+        } else {
+            Ok(())
+        }
+    }
     pub(crate) fn progress(&self) -> f64 {
         f64::from_bits(self.progress.load(Relaxed))
     }
@@ -230,16 +248,17 @@ impl<'a> Driver<'a> {
             let driver = std::thread::Builder::new().name("workloads".into()).spawn_scoped(
                 scope,
                 move || {
+                    let _stop = SetOnDrop(&shared.is_stopping);
                     std::thread::sleep(start.saturating_duration_since(Instant::now()));
                     self.run_live(fabric, &events, shared)
-                        .inspect_err(|_| shared.is_done.store(true, Relaxed))
                 },
             )?;
+            let stop = SetOnDrop(&shared.is_stopping);
             let worked = work();
-            shared.is_stopping.store(true, Relaxed);
-            let punctuality =
-                driver.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            worked.and(punctuality)
+            drop(stop);
+            let lateness =
+                driver.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+            worked.map(|()| lateness)
         })
     }
 

@@ -124,12 +124,12 @@ impl<'a> Hosts<'a> {
             let tcp = std::thread::Builder::new()
                 .spawn_scoped(scope, || tcp.generate(start, [stop, has_ended]))?;
             let is_tcp_idle = || has_ended.load(Ordering::Relaxed) || tcp.is_finished();
-            let played = self
+            let generated = self
                 .generate(look)
                 .and_then(|()| self.drain(look, |is_idle| is_over(is_idle && is_tcp_idle())));
             stop.store(true, Ordering::Relaxed);
             let punctuality = tcp.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
-            played.and(punctuality.map_err(Error::during("play the TCP flows")))
+            generated.and(punctuality.map_err(Error::during("generate the TCP flows")))
         })?;
         self.lateness.merge(&of_tcp.lateness);
         self.tcp_stalls = of_tcp.stalls.take();
@@ -150,7 +150,7 @@ impl<'a> Hosts<'a> {
             None => self.schedule.remaining(),
         };
         let followed = std::mem::take(&mut self.tally.followed);
-        let played = HostReport {
+        let generated = HostReport {
             counted: self.tally.into_counted(),
             programs: self.programs.finish(),
             lateness: self.lateness,
@@ -159,7 +159,7 @@ impl<'a> Hosts<'a> {
             in_kernel,
             ended,
         };
-        Ok((played, followed))
+        Ok((generated, followed))
     }
 
     fn now(&self) -> Time {

@@ -38,7 +38,7 @@ fn backlog_of(case: &Case, stream: &Stream, flows: &[&FlowRecord]) -> Backlog {
     backlog
 }
 
-/// Sets `saturated` in each of the `results`. It is `None` for a program's traffic, and for a traffic that fell no
+/// Sets `saturated` in each of the `results`. It is `None` for a program or a workload, and for a traffic that fell no
 /// further behind than the live machine did, which was by `machine_share` of the run.
 pub(crate) fn judge_saturation(
     case: &Case,
@@ -75,6 +75,8 @@ pub(crate) fn judge_saturation(
         };
         result.saturated = match &stream.kind {
             Kind::Command(_) => None,
+            // A workload slows down with the fabric, so it offers no load that could be compared.
+            Kind::Flows(_) if stream.has_workload() => None,
             Kind::Packets => {
                 let Counts { lost, .. } = result.counts.unwrap_or_default();
                 std::mem::take(&mut result.backlog).verdict(

@@ -349,7 +349,7 @@ impl Repair {
 
     /// Returns the longest that a packet on this `path` waits for the repair of an earlier one.
     pub fn longest_wait(&self, path: PathProfile) -> Time {
-        if self.packets.is_some() { path.round_trip * Self::ROUND_TRIPS } else { self.budget }
+        if self.packets.is_some() { path.base_rtt * Self::ROUND_TRIPS } else { self.budget }
     }
 }
 
@@ -367,8 +367,8 @@ impl Reliable {
     const ROUND_TRIPS: u64 = 32;
 
     /// Returns the RTO of a flow whose path has this base RTT.
-    pub fn timeout_for(&self, round_trip: Time) -> Time {
-        self.timeout.unwrap_or((round_trip * Self::ROUND_TRIPS).min(Time::LONGEST))
+    pub fn timeout_for(&self, base_rtt: Time) -> Time {
+        self.timeout.unwrap_or((base_rtt * Self::ROUND_TRIPS).min(Time::LONGEST))
     }
 }
 
@@ -497,7 +497,7 @@ impl Link {
     }
 
     /// Returns the longest time in which a frame of `len` bytes crosses the link, and another comes back.
-    pub fn round_trip(&self, len: usize) -> Time {
+    pub fn base_rtt(&self, len: usize) -> Time {
         self.frame_time(len) * 2 + self.two_way_delay()
     }
 
@@ -508,13 +508,13 @@ impl Link {
 }
 
 impl RateControl {
-    /// Returns a path for each of the [base RTTs](crate::table::PathTable::round_trips) of the adapter with this
+    /// Returns a path for each of the [base RTTs](crate::table::PathTable::base_rtts) of the adapter with this
     /// `port`.
     pub fn paths_of(&self, port: &PortTable) -> Vec<Path> {
         let path = |own: Time| {
             let base_rtt = self.base_rtt.unwrap_or(own.min(Self::LONGEST_BASE_RTT));
             Path::new(port.link.nominal_rate(), base_rtt, self.frame)
         };
-        port.paths.round_trips().into_iter().map(path).collect()
+        port.paths.base_rtts().into_iter().map(path).collect()
     }
 }

@@ -13,7 +13,7 @@ use crate::{HostId, Time};
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PathProfile {
     /// The base RTT of the quickest path: a full frame there, and the shortest frame back.
-    pub round_trip: Time,
+    pub base_rtt: Time,
     /// The one-way delay of the slowest path while it is idle.
     pub idle_delay: Time,
     /// The one-way delay of the slowest path behind a full buffer at every hop.
@@ -49,9 +49,9 @@ impl PathTable {
     }
 
     /// Returns the distinct base RTTs, shortest first.
-    pub fn round_trips(&self) -> Vec<Time> {
-        let exceptions = self.exceptions.iter().map(|range| range.profile.round_trip);
-        let mut all: Vec<_> = exceptions.chain([self.usual.round_trip]).collect();
+    pub fn base_rtts(&self) -> Vec<Time> {
+        let exceptions = self.exceptions.iter().map(|range| range.profile.base_rtt);
+        let mut all: Vec<_> = exceptions.chain([self.usual.base_rtt]).collect();
         all.sort_unstable();
         all.dedup();
         all

@@ -8,8 +8,8 @@ use super::own::{self, PREFIX_LEN};
 use crate::{LaneSet, RouterId};
 
 const ASKS: u8 = 1;
-const DEAF: u8 = 2;
-const HAS_CARD: u8 = 4;
+const LOST_PEER: u8 = 2;
+const HAS_IDENTITY: u8 = 4;
 const ACCEPTS: u8 = 8;
 
 /// One hello. After the prefix it has a byte of flags, a byte of lanes, and then perhaps a [`RouterIdentity`].
@@ -18,7 +18,7 @@ pub struct Hello {
     /// Whether the sender wants a hello back at once.
     pub asks: bool,
     /// Whether the sender has stopped hearing the receiver.
-    pub is_deaf: bool,
+    pub has_lost_peer: bool,
     /// The lanes that the sender has paused. Every other lane resumes, in case its resume frame was lost.
     pub paused: LaneSet,
     /// The sender's identity, if the sender is a process of its own.
@@ -61,10 +61,10 @@ impl Hello {
             accepts: flags & ACCEPTS != 0,
         };
         let identity =
-            (flags & HAS_CARD != 0).then(|| RawIdentity::read_from_prefix(rest).map(identity));
+            (flags & HAS_IDENTITY != 0).then(|| RawIdentity::read_from_prefix(rest).map(identity));
         Some(Self {
             asks: flags & ASKS != 0,
-            is_deaf: flags & DEAF != 0,
+            has_lost_peer: flags & LOST_PEER != 0,
             paused: LaneSet::from_bits(paused),
             identity: identity.transpose().ok()?,
         })
@@ -73,11 +73,12 @@ impl Hello {
     /// Writes the hello into a frame's payload. The shortest Ethernet frame has room for it.
     pub fn emit(&self, payload: &mut [u8]) {
         own::emit_prefix(own::HELLO, payload);
-        payload[PREFIX_LEN] = (ASKS * u8::from(self.asks)) | (DEAF * u8::from(self.is_deaf));
+        payload[PREFIX_LEN] =
+            (ASKS * u8::from(self.asks)) | (LOST_PEER * u8::from(self.has_lost_peer));
         payload[PREFIX_LEN + 1] = self.paused.bits();
         if let Some(RouterIdentity { router, fabric, incarnation, knows, accepts }) = self.identity
         {
-            payload[PREFIX_LEN] |= HAS_CARD | (ACCEPTS * u8::from(accepts));
+            payload[PREFIX_LEN] |= HAS_IDENTITY | (ACCEPTS * u8::from(accepts));
             let [fabric, incarnation, knows] = [fabric, incarnation, knows].map(U64::new);
             let raw =
                 RawIdentity { router: U16::new(router.index() as u16), fabric, incarnation, knows };
@@ -103,9 +104,11 @@ mod tests {
 
     #[test]
     fn reads_what_it_wrote_and_nothing_else() {
-        for (asks, is_deaf, flags) in [(false, false, 0), (true, false, 1), (true, true, 3)] {
-            let (hello, mut payload) =
-                (Hello { asks, is_deaf, paused: LaneSet::from_bits(9), identity: None }, [0; 4]);
+        for (asks, has_lost_peer, flags) in [(false, false, 0), (true, false, 1), (true, true, 3)] {
+            let (hello, mut payload) = (
+                Hello { asks, has_lost_peer, paused: LaneSet::from_bits(9), identity: None },
+                [0; 4],
+            );
             hello.emit(&mut payload);
             assert_eq!((payload, Hello::parse(&payload)), ([1, 7, flags, 9], Some(hello)));
         }
@@ -117,7 +120,7 @@ mod tests {
     }
 
     #[test]
-    fn a_card_is_read_only_in_full() {
+    fn an_identity_is_read_only_in_full() {
         let identity = RouterIdentity {
             router: RouterId::new(258),
             fabric: 3,

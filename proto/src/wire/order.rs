@@ -18,9 +18,10 @@ pub const LEN: usize = 5;
 /// The modulus at which sequence numbers wrap.
 pub const SEQUENCES: u32 = 1 << 22;
 
-/// The bits of fraction in an age, which is a floating-point number of nanoseconds with 5 bits of exponent.
-const FRACTION_BITS: u32 = 5;
-const LARGEST_AGE: u64 = 1023;
+/// An age is a number of nanoseconds with two significant decimal digits. The codes up to 99 stand for themselves, and
+/// each further power of ten takes this many codes. So an age is rounded alike at every scale of time.
+const CODES_PER_DECADE: u64 = 90;
+const LARGEST_CODE: u64 = 999;
 
 fn word(shim: &[u8]) -> Option<u32> {
     shim.get(1..)?.first_chunk().copied().map(u32::from_be_bytes)
@@ -34,17 +35,18 @@ pub fn sequence(packet: &Packet) -> Option<u32> {
 /// Returns the age in the shim that starts `shim`.
 pub fn age(shim: &[u8]) -> Option<Time> {
     let code = u64::from(word(shim)? / SEQUENCES);
-    let shift = (code >> FRACTION_BITS).saturating_sub(1);
-    Some(Time::nanos((code - (shift << FRACTION_BITS)) << shift))
+    let exponent = code.saturating_sub(10) / CODES_PER_DECADE;
+    Some(Time::nanos((code - exponent * CODES_PER_DECADE) * 10u64.pow(exponent as u32)))
 }
 
-/// Writes `age` into the shim that starts `shim`. The age is rounded by up to 1.6%, and saturates at 67 s.
+/// Writes `age` into the shim that starts `shim`. The age is rounded to two digits, and saturates at 990 s.
 pub fn set_age(shim: &mut [u8], age: Time) {
     let Some(word) = word(shim) else { return };
     let nanos = age.as_nanos().min(u64::MAX / 2);
-    let shift = (nanos | 1).ilog2().saturating_sub(FRACTION_BITS);
-    let rounded = (nanos + (1 << shift >> 1)) >> shift;
-    let code = ((u64::from(shift) << FRACTION_BITS) + rounded).min(LARGEST_AGE) as u32;
+    let exponent = (nanos | 1).ilog10().saturating_sub(1);
+    let unit = 10u64.pow(exponent);
+    let digits = (nanos + unit / 2) / unit;
+    let code = (u64::from(exponent) * CODES_PER_DECADE + digits).min(LARGEST_CODE) as u32;
     shim[1..LEN].copy_from_slice(&(code * SEQUENCES + word % SEQUENCES).to_be_bytes());
 }
 
@@ -91,9 +93,14 @@ mod tests {
             assert_eq!((shim[0], word(&shim).unwrap() % SEQUENCES), (17, SEQUENCES - 1));
             age(&shim).unwrap().as_nanos()
         };
-        for nanos in (0..200).chain((8..36).flat_map(|bits| [(1 << bits) - 1, 3 << (bits - 1)])) {
-            assert!(read_back(nanos).abs_diff(nanos) <= nanos / 64, "{nanos}");
+        for nanos in 0..100 {
+            assert_eq!(read_back(nanos), nanos);
         }
-        assert_eq!(read_back(u64::MAX), 63 << 30);
+        for scale in (0..9).map(|exponent| 10u64.pow(exponent)) {
+            for (nanos, rounded) in [(100, 100), (104, 100), (105, 110), (994, 990), (995, 1000)] {
+                assert_eq!(read_back(nanos * scale), rounded * scale);
+            }
+        }
+        assert_eq!(read_back(u64::MAX), 990_000_000_000);
     }
 }

@@ -110,7 +110,7 @@ impl Adapter {
             env.pool.free(frame);
             return None;
         }
-        let answer = rate.feedback.answer_shim(env, &frame, lane, &mut rate.measurement);
+        let answer = rate.feedback.ack_shim(env, &frame, lane, &mut rate.measurement);
         answer.into_iter().for_each(|answer| self.send_own(env, answer));
         remove_shim(&mut env.pool, &frame, rate::remove);
         Some(frame)

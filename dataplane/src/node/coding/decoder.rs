@@ -291,7 +291,7 @@ impl Decoder {
             unwrap(&mut env.pool, &frame, metadata.lane, &follower);
             arrived = envelope(env.pool.bytes(&frame));
         }
-        let inlet_of = |span, lane| {
+        let sink_of = |span, lane| {
             self.find(span).filter(|&at| self.span_decoders[at].arrival(lane) == metadata.lane)
         };
         match arrived
@@ -303,7 +303,7 @@ impl Decoder {
                 outcome.frames.push(&mut env.pool, frame);
             }
             Some((envelope, Message::Coded(piece)))
-                if let Some(at) = inlet_of(piece.span, piece.lane) =>
+                if let Some(at) = sink_of(piece.span, piece.lane) =>
             {
                 return self.decode(
                     (env, codec),
@@ -314,7 +314,7 @@ impl Decoder {
                 );
             }
             Some((_, Message::Marker(span, lane, next_group)))
-                if let Some(at) = inlet_of(span, lane) =>
+                if let Some(at) = sink_of(span, lane) =>
             {
                 self.end_earlier((env, codec), (at, lane), next_group, true, outcome);
                 outcome.surplus.push(&mut env.pool, frame);

@@ -105,7 +105,7 @@ pub(super) fn is_ours(frame: &[u8]) -> bool {
 
 /// Returns whether a link treats a tagged frame as a packet or as a probe.
 #[inline]
-pub(super) fn cargo(frame: &[u8]) -> FrameKind {
+pub(super) fn frame_kind(frame: &[u8]) -> FrameKind {
     if is_ours(frame) && !coding::has_packet(&frame[TAGGED_LEN..]) {
         FrameKind::Probe
     } else {

@@ -45,7 +45,7 @@ pub(super) struct Path {
     budget: Time,
     retry: Time,
     /// The span's own RTT: the part of the time to an ACK that the span would have taken too.
-    direct_round_trip: Time,
+    direct_rtt: Time,
 
     sent: u32,
     acked: u32,
@@ -76,7 +76,7 @@ impl Path {
     /// Creates a path that has no links until [`Self::replace`] is called.
     pub(super) fn new(
         [budget, retry]: [Time; 2],
-        direct_round_trip: Time,
+        direct_rtt: Time,
         max_outstanding: usize,
     ) -> Self {
         Self {
@@ -85,7 +85,7 @@ impl Path {
             successor: None,
             budget,
             retry,
-            direct_round_trip,
+            direct_rtt,
             sent: 0,
             acked: 0,
             outstanding: VecDeque::new(),
@@ -112,8 +112,7 @@ impl Path {
         } else if self.outstanding.is_empty() {
             let source_route =
                 table.exits.iter().skip(1).map(|exit| Turn::new(exit.1, Lane::default()));
-            let fresh =
-                Self::new([self.budget, self.retry], self.direct_round_trip, self.max_outstanding);
+            let fresh = Self::new([self.budget, self.retry], self.direct_rtt, self.max_outstanding);
             *self = Self {
                 source_route: source_route.collect(),
                 table,
@@ -153,13 +152,13 @@ impl Path {
     }
 
     /// Returns the RTT of a piece that just meets the budget, from sending it to its ACK.
-    fn round_trip(&self) -> Time {
-        self.budget + self.direct_round_trip
+    fn rtt(&self) -> Time {
+        self.budget + self.direct_rtt
     }
 
     /// Returns how long the path may be silent before it is probed.
     fn probe_wait(&self) -> Time {
-        self.retry.max(self.table.extra_delay) + self.direct_round_trip
+        self.retry.max(self.table.extra_delay) + self.direct_rtt
     }
 
     /// Returns when the `spare` rate would finish carrying a piece of `len` bytes, and the delay that this implies.
@@ -184,7 +183,7 @@ impl Path {
     #[inline]
     fn state(&self, now: Time, len: usize) -> Result<(Rate, usize), Decline> {
         let is_overdue =
-            self.outstanding.front().is_some_and(|oldest| now - oldest.at > self.round_trip());
+            self.outstanding.front().is_some_and(|oldest| now - oldest.at > self.rtt());
         let bytes = self.table.window.get().saturating_sub(self.outstanding_bytes);
         let pieces = (bytes as usize / len).min(self.max_outstanding - self.outstanding.len());
         match self.spare {
@@ -222,11 +221,11 @@ impl Path {
                 .then_some(pieces.min(in_time as usize))
                 .ok_or(Decline::OverBudget)
         });
-        room.inspect_err(|_| self.ask_for_news(now))
+        room.inspect_err(|_| self.ask_for_ack(now))
     }
 
     /// Plans a probe, unless a piece in flight will bring an ACK anyway.
-    pub(super) fn ask_for_news(&mut self, now: Time) {
+    pub(super) fn ask_for_ack(&mut self, now: Time) {
         if self.outstanding.is_empty() && !self.table.exits.is_empty() && now >= self.rests_until {
             let allowed =
                 self.last_probe.map_or(now, |(_, at)| at + self.probe_wait() * self.backoff);
@@ -278,17 +277,17 @@ impl Path {
             settled(piece.owner);
             if piece.sequence == sequence {
                 timed = Some((piece.at, piece.expected));
-                let excess = now - piece.at - self.round_trip() - self.retry / ACKS_PER_BUDGET;
-                self.rests_until = self.rests_until.max(now + excess.min(self.round_trip()) * REST);
+                let excess = now - piece.at - self.rtt() - self.retry / ACKS_PER_BUDGET;
+                self.rests_until = self.rests_until.max(now + excess.min(self.rtt()) * REST);
             }
         }
         // A frame that is no longer on record took longer than a whole RTT.
-        let late = timed
-            .map_or(self.budget, |(at, expected)| now - at - self.direct_round_trip - expected);
+        let late =
+            timed.map_or(self.budget, |(at, expected)| now - at - self.direct_rtt - expected);
         self.unexplained = late.max(self.unexplained * 3 / 4).min(self.budget * 2);
         self.spare = (spare_kbps > 0).then(|| Rate::bps(u64::from(spare_kbps) * 1000));
         self.gap_wait = self.spare.map_or(Time::ZERO, |spare| self.gap_wait(spare));
-        self.fresh_until = now + self.round_trip() * FRESH_FOR;
+        self.fresh_until = now + self.rtt() * FRESH_FOR;
         (self.acked, self.silent_since, self.backoff) = (sequence, now, 1);
         if self.outstanding.is_empty() {
             self.probe_at = Time::NEVER;

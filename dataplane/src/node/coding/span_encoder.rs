@@ -129,7 +129,7 @@ impl SpanEncoder {
     pub(super) fn install(&mut self, now: Time, span: &Span, failed: &[RouterPort]) {
         self.table = span.clone();
         let mut new = std::mem::take(&mut self.table.paths);
-        let blank = || Path::new([self.budget, self.retry], span.round_trip, span.max_groups);
+        let blank = || Path::new([self.budget, self.retry], span.rtt, span.max_groups);
         self.paths.resize_with(self.paths.len().max(new.len()), blank);
         let mut own =
             |path: &Path| Some(new.remove(new.iter().position(|new| new.exits == path.exits())?));
@@ -225,7 +225,7 @@ impl SpanEncoder {
             return Err(reason);
         } else if self.last_ack.backed_up.contains(lane) {
             // The congestion has its root further on. The ACK of a probe will show when it has ended.
-            self.paths.iter_mut().for_each(|path| path.ask_for_news(now));
+            self.paths.iter_mut().for_each(|path| path.ask_for_ack(now));
             reason = Decline::BackedUp;
         } else if self.lanes[lane.index()].open.len() >= self.table.max_groups
             || fitting == 0 && self.unreleased > 0
@@ -281,10 +281,10 @@ impl SpanEncoder {
         if self.lanes[0].next.wrapping_sub(ack.released[0]) > FOREIGN {
             return;
         } else if ack.orphans != self.last_ack.orphans {
-            self.shunned_until = now + self.round_trip() * SHUNNED_FOR;
+            self.shunned_until = now + self.rtt() * SHUNNED_FOR;
         }
-        for (path, &news) in self.paths.iter_mut().zip(&ack.paths) {
-            path.on_ack(now, news, settle_in(&mut self.lanes));
+        for (path, &ack_of_path) in self.paths.iter_mut().zip(&ack.paths) {
+            path.on_ack(now, ack_of_path, settle_in(&mut self.lanes));
         }
         for (groups, &released) in self.lanes.iter_mut().zip(&ack.released) {
             if groups.released != released {
@@ -296,8 +296,8 @@ impl SpanEncoder {
         self.plan_settlement(now);
     }
 
-    fn round_trip(&self) -> Time {
-        self.retry + self.table.round_trip
+    fn rtt(&self) -> Time {
+        self.retry + self.table.rtt
     }
 
     /// Returns when [`Self::poll`] may next have a control message.
@@ -338,7 +338,7 @@ impl SpanEncoder {
     fn poll_settle(&mut self, now: Time) -> Option<ControlMessage> {
         (self.settle_at <= now).then(|| {
             self.announced = self.lanes.each_ref().map(|groups| groups.settled);
-            self.settle_at = now + self.round_trip();
+            self.settle_at = now + self.rtt();
             ControlMessage::Settle(
                 Message::Settle(self.id, self.announced),
                 self.source_route(Lane::default()),
@@ -353,7 +353,7 @@ impl SpanEncoder {
             return None;
         }
         self.mark_wait = (self.mark_wait * 2).min(MARKER_WAITS[1]);
-        self.mark_at = now + self.round_trip() * self.mark_wait;
+        self.mark_at = now + self.rtt() * self.mark_wait;
         let mut lanes = (1..=Lane::COUNT).map(|step| Lane::new(self.marked + step));
         let lane = lanes.find(|lane| self.lanes[lane.index()].is_waiting())?;
         self.marked = lane.index();
@@ -380,7 +380,7 @@ impl SpanEncoder {
         }
         if self.id.is_far() && self.mark_at == Time::NEVER {
             self.mark_wait = MARKER_WAITS[0];
-            self.mark_at = now + self.round_trip() * self.mark_wait;
+            self.mark_at = now + self.rtt() * self.mark_wait;
         }
         self.update_deadline();
     }

@@ -147,7 +147,7 @@ impl Credit {
         lanes.iter().filter(|&lane| self.available(lane) < self.frame).collect()
     }
 
-    fn set_blocked(&mut self, now: Time, paused: LaneSet) {
+    fn set_out_of_credit(&mut self, now: Time, paused: LaneSet) {
         for lane in self.paused.iter() {
             self.lane_paused_time[lane.index()] += now - self.counted_until;
         }
@@ -232,7 +232,7 @@ impl FlowControl for Credit {
             self.must_speak |= i64::from(untold) >= self.room;
             let paused = self.paused.with(self.lacking(self.affected(lane)));
             if paused != self.paused {
-                self.set_blocked(now, paused);
+                self.set_out_of_credit(now, paused);
             }
         }
     }
@@ -261,7 +261,7 @@ impl FlowControl for Credit {
             self.backoff = (self.backoff * 2).min(LONGEST_BACKOFF);
             self.ask_at = now + self.first_wait * self.backoff;
         }
-        self.set_blocked(now, paused);
+        self.set_out_of_credit(now, paused);
         true
     }
 
@@ -289,7 +289,7 @@ impl FlowControl for Credit {
     /// Resets the counts, so neither end has credit until the other grants it. Bytes still held here are not granted.
     fn forget_peer(&mut self, now: Time) {
         [self.received, self.granted, self.sent, self.told, self.limit] = Default::default();
-        self.set_blocked(now, self.lossless);
+        self.set_out_of_credit(now, self.lossless);
     }
 
     fn set_storm(&mut self, lanes: LaneSet) {
@@ -299,7 +299,7 @@ impl FlowControl for Credit {
     fn retune(&mut self, port: &PortTable) {
         let (link, frame) = (&port.link, self.frame as usize);
         self.most = self.most.max(self.room as u64 + port.headroom.get());
-        let wait = link.round_trip(frame) + link.nominal_rate().time_for(self.room as u64);
+        let wait = link.base_rtt(frame) + link.nominal_rate().time_for(self.room as u64);
         self.first_wait = wait.max(self.least_wait);
     }
 }
@@ -327,7 +327,7 @@ mod tests {
     }
 
     /// Has `from` send its next credit frame when that is due. The frame reaches `to`, or is lost if `to` is `None`.
-    fn speak(from: &mut Credit, to: Option<&mut Credit>) {
+    fn exchange(from: &mut Credit, to: Option<&mut Credit>) {
         let mut env = Env::for_tests();
         env.now = from.deadline();
         assert_ne!(env.now, Time::NEVER);
@@ -347,9 +347,9 @@ mod tests {
         assert!(sender.paused().contains(LANE) && receiver.holds_peer(LANE, &[6000; Lane::COUNT]));
         assert!(!receiver.admit(LANE, 1) && receiver.deadline() == Time::NEVER);
         receiver.release(LANE, 2000);
-        speak(&mut receiver, Some(&mut sender));
+        exchange(&mut receiver, Some(&mut sender));
         assert_eq!((sender.allowed_frames(LANE), sender.held_by_peer(LANE)), (2, 4000));
-        speak(&mut sender, Some(&mut receiver));
+        exchange(&mut sender, Some(&mut receiver));
         assert_eq!((sender.deadline(), receiver.deadline()), (Time::NEVER, Time::NEVER));
     }
 
@@ -358,10 +358,10 @@ mod tests {
         let [mut receiver, mut sender] = pair();
         sender.sent(Time::ZERO, LANE, 6000);
         receiver.arrived(Time::ZERO, LANE, &[0; 1000]);
-        speak(&mut receiver, None);
-        speak(&mut sender, None);
-        speak(&mut sender, Some(&mut receiver));
-        speak(&mut receiver, Some(&mut sender));
+        exchange(&mut receiver, None);
+        exchange(&mut sender, None);
+        exchange(&mut sender, Some(&mut receiver));
+        exchange(&mut receiver, Some(&mut sender));
         assert_eq!(sender.allowed_frames(LANE), 6);
     }
 }

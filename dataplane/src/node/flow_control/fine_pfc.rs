@@ -70,7 +70,7 @@ pub(crate) struct FinePfc {
     line: u64,
     /// The link's nominal rate in bit/s, which `FLOOR` and `CRAWL` divide.
     nominal: u64,
-    round_trip: Time,
+    base_rtt: Time,
     /// The interval between rate updates: a quarter of the link's RTT, and at least two frame times.
     tick: Time,
     /// The longest that a frame waits for another on the link.
@@ -106,7 +106,7 @@ impl FinePfc {
             ends: [node, port.peer],
             line: 0,
             nominal: 0,
-            round_trip: Time::ZERO,
+            base_rtt: Time::ZERO,
             tick: Time::ZERO,
             frame_time: Time::ZERO,
             deadline: Time::NEVER,
@@ -131,14 +131,14 @@ impl FinePfc {
 
     fn review(&mut self, now: Time, lane: Lane) {
         let limiter = &self.limiters[lane.index()];
-        let is_withheld = limiter.ready_at() > now;
-        self.rate_limited.set(lane, is_withheld);
-        self.crawling.set(lane, is_withheld && limiter.rate.as_bps() < self.nominal / CRAWL);
+        let is_rate_limited = limiter.ready_at() > now;
+        self.rate_limited.set(lane, is_rate_limited);
+        self.crawling.set(lane, is_rate_limited && limiter.rate.as_bps() < self.nominal / CRAWL);
     }
 
     /// Updates the rates. A timer drives this, since on arrivals alone a rate at the floor would stay there.
     fn run_tick(&mut self, now: Time) {
-        let horizon = (self.round_trip * self.settings.round_trips.into()).as_secs();
+        let horizon = (self.base_rtt * self.settings.round_trips.into()).as_secs();
         for lane in self.governed.iter() {
             let (state, backlog) = (&mut self.governors[lane.index()], self.pfc.charged(lane));
             let drained = std::mem::take(&mut state.drained) as f64 * 8.0;
@@ -154,7 +154,7 @@ impl FinePfc {
             let rate = ((state.drain - excess / horizon) as u64).max(least);
             let may_be_stuck =
                 self.settings.has_cycles && self.ends[1].router().is_some() && excess > 0.0;
-            let patience = self.round_trip * PATIENCE;
+            let patience = self.base_rtt * PATIENCE;
             let is_slow = state.slow >= patience || (state.drain as u64) < self.nominal / CRAWL;
             state.slow =
                 if may_be_stuck && is_slow { state.slow + (now - since) } else { Time::ZERO };
@@ -162,7 +162,7 @@ impl FinePfc {
             state.rate = rate.max(least).min(self.line);
 
             let is_free = state.rate == self.line;
-            let is_stale = now - state.told_at >= self.round_trip * REFRESH;
+            let is_stale = now - state.told_at >= self.base_rtt * REFRESH;
             if state.rate.abs_diff(state.told) > state.told / TOLERANCE
                 || state.told != self.line && (is_free || is_stale)
             {
@@ -198,7 +198,7 @@ impl FinePfc {
         };
         if self.lossless.contains(word.lane()) {
             let limiter = &mut self.limiters[word.lane().index()];
-            (limiter.rate, limiter.lapses) = (word.rate(), now + self.round_trip * LAPSE);
+            (limiter.rate, limiter.lapses) = (word.rate(), now + self.base_rtt * LAPSE);
             self.review(now, word.lane());
             self.update_deadline();
         }
@@ -317,9 +317,9 @@ impl FlowControl for FinePfc {
         self.line = port.link.top_rate(self.frame as usize).as_bps();
         let paced = port.link.paced();
         self.nominal = paced.rate.as_bps();
-        self.round_trip = paced.round_trip(self.frame as usize);
+        self.base_rtt = paced.base_rtt(self.frame as usize);
         self.frame_time = paced.frame_time(self.frame as usize) + Time::nanos(1);
-        self.tick = (self.round_trip / 4).max(paced.frame_time(self.frame as usize) * 2);
+        self.tick = (self.base_rtt / 4).max(paced.frame_time(self.frame as usize) * 2);
     }
 
     fn on_control(&mut self, now: Time, frame: &[u8]) -> bool {

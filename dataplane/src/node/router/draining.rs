@@ -18,7 +18,7 @@ use crate::node::link::FrameKind;
 use crate::pool::Queue;
 
 /// The most bytes of coding ACKs and settlements that may wait for one link.
-const MOST_ERRANDS: u64 = 4096;
+const MOST_CONTROL_BYTES: u64 = 4096;
 
 /// Coding's state at one port.
 pub(super) struct Coder {
@@ -173,7 +173,7 @@ impl Router {
         let (coder, len) = (&mut ports[port.index()], env.pool.len(&frame) as u64);
         if self.switch.ports[port.index()].health() == Health::Down {
             self.switch.ports[port.index()].lose(env, frame);
-        } else if !is_tagged && coder.control_messages.bytes() + len <= MOST_ERRANDS {
+        } else if !is_tagged && coder.control_messages.bytes() + len <= MOST_CONTROL_BYTES {
             coder.control_messages.push(&mut env.pool, frame);
             self.reschedule(env.now, port);
         } else if is_tagged
@@ -184,7 +184,7 @@ impl Router {
             self.switch.enqueue(env, port, *recovery_lane, frame);
         } else {
             let has_packet =
-                is_tagged && coding::cargo(env.pool.bytes(&frame)) == FrameKind::Packet;
+                is_tagged && coding::frame_kind(env.pool.bytes(&frame)) == FrameKind::Packet;
             env.discard(
                 frame,
                 if has_packet { DropReason::BufferFull } else { DropReason::ControlLoss },
@@ -201,15 +201,15 @@ impl Router {
             .is_some_and(|coding| coding.ports[port.index()].deadline() <= env.now)
         {
             self.run_coding_timers(env, port);
-            if self.send_errand(env, port) {
+            if self.send_control_message(env, port) {
                 return;
             }
         }
         if let Some(lane) = self.switch.next_lane(env, port)
             && let Some(frame) = self.dequeue_coding(env, port, lane)
         {
-            let cargo = coding::cargo(env.pool.bytes(&frame));
-            self.switch.ports[port.index()].send(env, frame, cargo);
+            let kind = coding::frame_kind(env.pool.bytes(&frame));
+            self.switch.ports[port.index()].send(env, frame, kind);
         }
     }
 
@@ -246,7 +246,7 @@ impl Router {
     }
 
     /// Sends a coding ACK or a settlement, if there is one. Returns whether a frame has started.
-    fn send_errand(&mut self, env: &mut Env, port: PortId) -> bool {
+    fn send_control_message(&mut self, env: &mut Env, port: PortId) -> bool {
         let Some(Coding { ports, .. }) = &mut self.coding else { return false };
         let (coder, state) = (&mut ports[port.index()], &mut self.switch.ports[port.index()]);
         let frame = coder.control_messages.pop(&env.pool).or_else(|| {
@@ -290,7 +290,7 @@ impl Router {
             if coding::is_ours(env.pool.bytes(&frame)) {
                 stamp_passing(env, &frame, (self.id, port, lane), switch.queue(port, lane).bytes());
             }
-            if coding::cargo(env.pool.bytes(&frame)) == FrameKind::Packet {
+            if coding::frame_kind(env.pool.bytes(&frame)) == FrameKind::Packet {
                 encoder.send_alone(&mut env.pool, lane, &frame);
             }
             load.record(env.now, env.pool.len(&frame));

@@ -5,7 +5,7 @@
 //! packet's port and lane, and [`rerouting`] may change them while it waits. Coding is in [`draining`] and
 //! [`decoding`], and all other packets take the [`slow`] path.
 
-mod blockages;
+mod blocked_lanes;
 mod decoding;
 mod draining;
 mod rerouting;
@@ -22,7 +22,7 @@ use xorfabric_proto::wire::repair::{self, Shim};
 use xorfabric_proto::wire::{flow, order, own, rate};
 use xorfabric_proto::{Lane, NodeId, PortId, RouterId, Time, address};
 
-use self::blockages::Blockages;
+use self::blocked_lanes::BlockedLanes;
 use self::draining::Coding;
 use self::steering::{Options, Steering};
 use super::responder::Responder;
@@ -40,7 +40,7 @@ pub(crate) struct Router {
     /// Whether all links are up, and the ECMP hash alone picks among a packet's choices.
     is_plain: bool,
     steering: Steering,
-    blockages: Blockages,
+    blocked_lanes: BlockedLanes,
     /// A time no later than the end of the next hello interval at any port.
     hello_at: Time,
     /// The bytes that the buffers of all ports hold.
@@ -120,7 +120,7 @@ impl Router {
         let moves_packets = steering.has_escapes || steering.selection == Selection::Packet;
         // Moving the packets of a flowlet any sooner would let them overtake.
         let patience =
-            |port: &PortTable| port.link.round_trip(common.max_frame()).max(steering.flowlet_gap);
+            |port: &PortTable| port.link.base_rtt(common.max_frame()).max(steering.flowlet_gap);
         let buffer = |port: &PortTable| port.buffers.buffer.max(port.buffers.xoff).get();
         let mut router = Self {
             id,
@@ -128,7 +128,9 @@ impl Router {
             packet_mtu,
             is_plain: false,
             steering: Steering::new(common, id),
-            blockages: Blockages::new(table.ports.iter().filter(|_| moves_packets).map(patience)),
+            blocked_lanes: BlockedLanes::new(
+                table.ports.iter().filter(|_| moves_packets).map(patience),
+            ),
             hello_at: Time::NEVER,
             buffer: table.ports.iter().map(buffer).sum(),
             routes: table.routes.clone(),
@@ -144,7 +146,7 @@ impl Router {
 
     #[inline(always)]
     fn timers(&self) -> Time {
-        self.hello_at.min(self.blockages.deadline())
+        self.hello_at.min(self.blocked_lanes.deadline())
     }
 
     /// Prepares a host-to-host packet for its queue, and returns its egress port and lane. Any other frame, or a packet
@@ -268,7 +270,7 @@ impl Router {
                     flow_hash: flow_hash(),
                     ttl: packet.ttl(),
                 };
-                return Some(self.steering.pick(&options, &mut self.blockages));
+                return Some(self.steering.pick(&options, &mut self.blocked_lanes));
             }
         };
         Some(Ok((choice.port, Lane::new(first_lane + usize::from(choice.lane)))))
@@ -309,7 +311,6 @@ impl Router {
         }
     }
 
-    #[inline]
     /// Serves `port`, and any other port that is crowded and due, before the frames that arrive at this instant.
     #[cold]
     fn serve_early(&mut self, env: &mut Env, port: PortId) {
@@ -321,9 +322,10 @@ impl Router {
         }
     }
 
+    #[inline]
     fn reschedule(&mut self, now: Time, port: PortId) {
-        if self.blockages.is_on() {
-            self.blockages.update(now, port, self.switch.ports[port.index()].stuck());
+        if self.blocked_lanes.is_on() {
+            self.blocked_lanes.update(now, port, self.switch.ports[port.index()].stuck());
         }
         let coding = self
             .coding

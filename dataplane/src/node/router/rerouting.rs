@@ -33,7 +33,7 @@ impl Router {
             }
             self.find_next_hello();
         }
-        while let Some(way) = self.blockages.pop(env.now) {
+        while let Some(way) = self.blocked_lanes.pop(env.now) {
             self.route_again(env, way);
         }
     }
@@ -86,7 +86,7 @@ impl Router {
     pub(super) fn update_plainness(&mut self) {
         let by_hash = matches!(self.common.steering.selection, Selection::Fixed | Selection::Hash);
         let all_work = self.switch.ports.iter().all(|port| port.health() == Health::Up);
-        self.is_plain = by_hash && all_work && !self.blockages.is_on();
+        self.is_plain = by_hash && all_work && !self.blocked_lanes.is_on();
     }
 
     /// Returns whether the router holds nothing that a swap of tables must wait for. Packets that wait for a suspected
@@ -120,7 +120,7 @@ impl Router {
 
     /// Returns whether the packets of a paused lane have yet to be routed again.
     pub(crate) fn will_route_again(&self, port: PortId, lane: Lane) -> bool {
-        self.blockages.is_pending((port, lane))
+        self.blocked_lanes.is_pending((port, lane))
     }
 
     /// Reroutes the packets queued at `way`. Packets that stay keep their order, and so do those that move together.
@@ -185,7 +185,7 @@ impl Router {
         if health(way.0) != Health::Up {
             return self
                 .steering
-                .pick(&options, &mut self.blockages)
+                .pick(&options, &mut self.blocked_lanes)
                 .map_or(Move::Lost(way.0), Move::To);
         }
         match self.steering.pick_again(&options, way) {

@@ -6,7 +6,7 @@ use xorfabric_proto::routes::{Choice, Role};
 use xorfabric_proto::table::{self, Common, Selection};
 use xorfabric_proto::{Lane, PortId, RouterId, Time};
 
-use super::blockages::Blockages;
+use super::blocked_lanes::BlockedLanes;
 use crate::node::flow_control::FlowControl;
 use crate::node::switch::Switch;
 
@@ -122,14 +122,14 @@ impl Steering {
     pub(super) fn pick(
         &mut self,
         options: &Options,
-        blockages: &mut Blockages,
+        blocked_lanes: &mut BlockedLanes,
     ) -> Result<(PortId, Lane), PortId> {
         let choice = match *options.choices {
             [only] if options.health(only) == Health::Up => return Ok(options.way(only)),
             _ => self.best(options)?,
         };
         if options.is_paused(choice) {
-            blockages.add_packet(options.now, options.way(choice));
+            blocked_lanes.add_packet(options.now, options.way(choice));
         }
         Ok(options.way(choice))
     }
@@ -240,7 +240,7 @@ impl Steering {
     fn for_flowlet(&mut self, options: &Options, role: Role) -> Option<Choice> {
         let slot = self.slot(options);
         let mut flowlet = self.flowlets[slot];
-        if flowlet.until <= unblocked_time(options, flowlet.port) {
+        if flowlet.until <= unpaused_time(options, flowlet.port) {
             flowlet = Flowlet::default();
             if self.settings.selection == Selection::Flowlet {
                 let best = self.least(options, options.working(role))?;
@@ -262,11 +262,11 @@ impl Steering {
         let (slot, state) = (self.slot(options), &options.switch.ports[port.index()]);
         let wait = state.link.time_for(state.depth.level()) + self.settings.flowlet_gap;
         let flowlet = &mut self.flowlets[slot];
-        (flowlet.port, flowlet.until) = (port, unblocked_time(options, port) + wait);
+        (flowlet.port, flowlet.until) = (port, unpaused_time(options, port) + wait);
     }
 }
 
 /// Returns the total time so far in which no lane of `port` was paused.
-fn unblocked_time(options: &Options, port: PortId) -> Time {
+fn unpaused_time(options: &Options, port: PortId) -> Time {
     options.now - options.switch.ports[port.index()].flow.paused_time(options.now)
 }

@@ -20,9 +20,11 @@ fn shim_offset(encapsulation: Encapsulation, frame: &[u8]) -> Option<usize> {
 }
 
 /// Inserts a packet into `queue` behind all that are at least as old. A packet without the shim is as old as its stay
-/// in this router. `origins` has, for each pool slot, the time at which its packet had age zero.
+/// in this router. Coding's own frames go to the back, since a decoder needs them in order.
+/// `origins` has, for each pool slot, the time at which its packet had age zero.
 #[inline(never)]
 pub(super) fn insert(
+    now: Time,
     encapsulation: Encapsulation,
     queue: &mut Queue,
     pool: &mut Pool,
@@ -33,6 +35,7 @@ pub(super) fn insert(
     let age = shim_offset(encapsulation, bytes).and_then(|at| order::age(&bytes[at..]));
     origins.resize(origins.len().max(frame.slot() + 1), Time::ZERO);
     origins[frame.slot()] = match metadata.is_feedback {
+        _ if coding::is_ours(bytes) => now,
         true => Time::ZERO,
         false => metadata.since - age.unwrap_or_default(),
     };

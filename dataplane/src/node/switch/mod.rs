@@ -251,7 +251,14 @@ impl Switch {
         });
         let is_first = queue.is_empty();
         if self.is_oldest_first {
-            arbitration::insert(self.encapsulation, queue, &mut env.pool, &mut env.origins, frame);
+            arbitration::insert(
+                env.now,
+                self.encapsulation,
+                queue,
+                &mut env.pool,
+                &mut env.origins,
+                frame,
+            );
         } else if env.pool.metadata(&frame).is_feedback {
             queue.push_feedback(&mut env.pool, frame);
         } else {
@@ -368,7 +375,7 @@ impl Switch {
     pub(super) fn try_to_loosen(&mut self, metadata: &mut Metadata) -> bool {
         let may = metadata.charge == 0 || self.uncharged < MOST_UNCHARGED;
         if may {
-            self.loosen(metadata);
+            self.release_charge(metadata);
         }
         may
     }
@@ -377,12 +384,12 @@ impl Switch {
     pub(super) fn loosen_all(&mut self, env: &mut Env, port: PortId, lane: Lane) {
         let mut waiting = self.take_queue(env, (port, lane));
         while let Some(frame) = waiting.pop(&env.pool) {
-            self.loosen(env.pool.metadata_mut(&frame));
+            self.release_charge(env.pool.metadata_mut(&frame));
             self.enqueue(env, port, lane, frame);
         }
     }
 
-    fn loosen(&mut self, metadata: &mut Metadata) {
+    fn release_charge(&mut self, metadata: &mut Metadata) {
         self.uncharged += usize::from(metadata.charge > 0);
         self.release(metadata);
     }

@@ -78,7 +78,7 @@ impl AdapterInfo {
 
     /// Returns the base RTT to `peer`. It is at least that of the longest path over the topology's usual links.
     pub fn base_rtt(&self, peer: HostId) -> Time {
-        self.paths.to(peer).round_trip
+        self.paths.to(peer).base_rtt
     }
 }
 

@@ -141,7 +141,13 @@ impl FlowTable {
         }
     }
 
-    fn schedule(&mut self, spec: FlowSpec) {
+    /// Lists a flow for its start. A flow that follows a paced flow leaves the gap that the latter's last packet needs.
+    fn schedule(&mut self, mut spec: FlowSpec) {
+        if let Some(earlier) = spec.after.and_then(|earlier| self.senders.get(&earlier))
+            && let Some(rate) = earlier.spec.rate
+        {
+            spec.start = spec.start.max(earlier.pacer.ready_at(rate));
+        }
         self.pending.insert(self.pending.partition_point(|other| other.start <= spec.start), spec);
     }
 

@@ -7,7 +7,7 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use smallvec::SmallVec;
 
-use super::channel::{Descriptor, Umem, XdpQueue};
+use super::socket::{Descriptor, Umem, XdpQueue};
 use super::{LONGEST_WHOLE_FRAME, MOST_PARTS, chunk_size, chunks_of};
 use crate::memory::Shared;
 use crate::pool::{Frame, Pool};

@@ -8,7 +8,7 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
-use super::channel::{Descriptor, Umem, XdpQueue};
+use super::socket::{Descriptor, Umem, XdpQueue};
 use super::{CHUNK_HEADROOM, LONGEST_WHOLE_FRAME, chunk_size};
 use crate::pool::{Frame, Pool, Share};
 use crate::port::bpf::Redirect;

@@ -1,9 +1,9 @@
 //! AF_XDP, as in the kernel's `af_xdp` document.
 
-mod channel;
 mod copying;
 mod in_place;
 mod ring;
+mod socket;
 
 use std::io;
 
@@ -30,10 +30,10 @@ fn chunks_of(len: usize) -> usize {
 }
 
 pub(super) fn shortcomings() -> Vec<String> {
-    channel::shortcomings().unwrap_or_default()
+    socket::shortcomings().unwrap_or_default()
 }
 
 pub(super) fn check(max_frame: usize) -> io::Result<()> {
     Redirect::load(1, max_frame > LONGEST_WHOLE_FRAME)?;
-    channel::raw_socket().map(drop)
+    socket::raw_socket().map(drop)
 }

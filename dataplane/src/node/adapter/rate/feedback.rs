@@ -140,7 +140,7 @@ impl Feedback {
 
     /// Returns the ACK or CNP for the packet in `frame`, which came on `lane`, if it has the shim and feedback is due.
     /// `measurement` holds the INT reports of the links that the packet crossed.
-    pub(in crate::node::adapter) fn answer_shim(
+    pub(in crate::node::adapter) fn ack_shim(
         &mut self,
         env: &mut Env,
         frame: &Frame,

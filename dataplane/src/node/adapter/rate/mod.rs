@@ -37,7 +37,7 @@ impl RateControl {
     ) -> Option<Self> {
         let is_per_flow = controllers.first()?.1.is_per_flow();
         let paths =
-            Paths { table: port.paths.clone(), base_rtts: port.paths.round_trips(), controllers };
+            Paths { table: port.paths.clone(), base_rtts: port.paths.base_rtts(), controllers };
         let mut rng = Rng::new(common.seed, "clock", host.index() as u64);
         let clock_offset = Time::nanos(rng.below(common.clock_offset.as_nanos() + 1));
         let own = Identity { host, clock_offset };
@@ -69,7 +69,7 @@ struct Paths {
 impl Paths {
     /// Returns the path to `host`, and the algorithm's initial state on that path.
     fn to(&self, host: HostId) -> &(Path, Controller) {
-        let own = self.table.to(host).round_trip;
+        let own = self.table.to(host).base_rtt;
         &self.controllers[self.base_rtts.partition_point(|&other| other < own)]
     }
 }

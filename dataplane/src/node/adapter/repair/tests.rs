@@ -25,7 +25,7 @@ impl Pair {
         let common =
             tables(|s| (s.repair.segment, s.repair.budget) = (segment, Some(BUDGET))).common;
         let paths = PathTable {
-            usual: PathProfile { round_trip: BUDGET * 10, ..Default::default() },
+            usual: PathProfile { base_rtt: BUDGET * 10, ..Default::default() },
             ..Default::default()
         };
         let mut ends = [0, 1]

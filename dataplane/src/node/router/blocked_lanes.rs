@@ -12,14 +12,14 @@ struct Watch {
     patience: Time,
 }
 
-pub(super) struct Blockages {
+pub(super) struct BlockedLanes {
     /// The timers of each port. Empty if no packet is ever routed again.
     ports: Vec<Watch>,
     /// A time no later than when the first lane is due.
     deadline: Time,
 }
 
-impl Blockages {
+impl BlockedLanes {
     /// Creates the timers. `patience` yields, for each port, how long a lane may be paused before it is due.
     pub(super) fn new(patience: impl Iterator<Item = Time>) -> Self {
         let watch =
