@@ -198,9 +198,14 @@ impl<S: Shards + ?Sized> Fabric<S> {
 
     /// Returns all counters. The counters of an agent's links restart when the agent does.
     pub fn snapshot(&mut self) -> Snapshot {
+        let is_deadlocked = self.shards.is_deadlocked();
+        self.snapshot_with(is_deadlocked)
+    }
+
+    fn snapshot_with(&mut self, is_deadlocked: bool) -> Snapshot {
         let mut snapshot = self.shards.gather::<RawSnapshot>(|| Request::Snapshot).summarise();
         snapshot.fabric.counters.merge(&self.shards.departed_counters());
-        snapshot.fabric.deadlocked = self.shards.is_deadlocked();
+        snapshot.fabric.deadlocked = is_deadlocked;
         self.faults.complete(&mut self.shards, snapshot)
     }
 
@@ -231,15 +236,14 @@ impl<S: Shards + ?Sized> Fabric<S> {
         // Once the shards have stopped, no queue moves, whether or not it is in a deadlock.
         let is_deadlocked = self.shards.is_deadlocked();
         let stopped = self.shards.ask(&mut |_| Some(Request::Stop));
-        let mut results = Final {
+        let results = Final {
             timing: self.take_timing(),
             accounting: self.accounting(),
             flows: self.shards.gather(|| Request::Flows),
             series: self.shards.gather(|| Request::TimeSeries),
-            snapshot: self.snapshot(),
+            snapshot: self.snapshot_with(is_deadlocked),
             meters: self.meters(),
         };
-        results.snapshot.fabric.deadlocked &= is_deadlocked;
         // A shard that answers the first request and the last has answered all of them: an agent that has stopped does not
         // join again.
         let present = self.shards.ask(&mut |_| Some(Request::Stop));

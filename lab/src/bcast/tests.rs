@@ -26,12 +26,12 @@ fn measure(mut fate: impl FnMut(&NewFlow) -> &'static [FlowEventKind]) -> Result
         let event = events.pop_front();
         assert!(event.is_some() || flows == 0, "the measurement hangs");
         let now = event.map_or(Time::ZERO, |event| event.at);
-        let add = &mut |new| {
+        let add = &mut |new: NewFlow| {
             flows += 1;
             events.extend(fate(&new).iter().map(|&kind| FlowEvent {
                 flow: FlowId(flows),
                 kind,
-                at: now + Time::millis(1),
+                at: new.start + Time::millis(1),
             }));
             FlowId(flows)
         };
