@@ -1,4 +1,4 @@
--- Wireshark dissector for xorfabric: INT-MD (P4.org 2.1), its telemetry reports (2.0), the frames under
+-- Wireshark dissector for xorfabric: INT-MD (P4.org 2.1), its telemetry reports (2.0), HPCC's telemetry, the frames under
 -- EtherType 0x88B5, the shims of repair, order and rate control, reliable flows, and generated traffic.
 --
 --   xorfabric dissector > ~/.local/lib/wireshark/plugins/xorfabric.lua
@@ -44,6 +44,12 @@ function Reader:read(first, ...)
   local range = self:range(first.bytes)
   for _, one in ipairs({ first, ... }) do self.tree:add(one.field, range) end
   return first.bytes <= 4 and range:uint() or nil
+end
+
+-- Reads a field that starts in the last byte of the one before it.
+function Reader:read_on(field)
+  self.at = self.at - 1
+  return self:read(field)
 end
 
 function Reader:bytes(field, count)
@@ -365,18 +371,41 @@ dissect(order, function(from, info, tree)
   inner(from, number, info, tree)
 end)
 
+-- Declares the fields of a link's report, and returns the function that reads one.
+local function link_report(field)
+  local id = field("link.id", "Link: 67 times the router, plus the port", 2, nil, 0xfff0)
+  local rest = {
+    field("link.rate", "Rate (5 bits of exponent, 4 of fraction, in kbit/s)", 2, nil, 0x0ff8),
+    field("link.queue", "Queue depth (5 bits of exponent, 4 of fraction, in 64 bytes)", 2, nil, 0x07fc),
+    field("link.could", "Could have sent (256 bytes)", 3, nil, 0x03fffe),
+    field("link.unused", "Has left unused (256 bytes)", 3, nil, 0x01ffff),
+  }
+  return function(from)
+    from:group("Link", 8, function(link)
+      link:read(id)
+      for _, one in ipairs(rest) do link:read_on(one) end
+    end)
+  end
+end
+
+local hpcc, field = protocol("xorfabric_hpcc", "xorfabric HPCC telemetry")
+local H = { protocol = field("protocol", "Original protocol", 1), filled = field("filled", "Filled slots", 1), empty = field("empty", "Empty slot") }
+local read_slot = link_report(field)
+
+dissect(hpcc, function(from, info, tree)
+  local number, filled = from:read(H.protocol), from:read(H.filled)
+  for _ = 1, filled do read_slot(from) end
+  -- The header does not give its length. But empty slots are zeros, and no header that can follow starts with eight.
+  while from:left() >= 8 and from.tvb(from.at, 8):uint64() == UInt64(0) do from:bytes(H.empty, 8) end
+  inner(from, number, info, tree)
+end)
+
 -- Declares the fields of the measurement that follows an ACK or a CNP, and returns the function that reads it.
 local function measurement(field)
-  local delay = field("queueing_delay", "Queueing delay (ns)", 4)
-  local link = { field("link.router", "Router", 2), field("link.port", "Port", 2), field("link.queue_bytes", "Queue depth (bytes)", 4) }
+  local delay, read_link = field("queueing_delay", "Queueing delay (ns)", 4), link_report(field)
   return function(from)
     from:read(delay)
-    while from:left() > 0 do
-      from:group("Link", 16, function(one)
-        read_all(one, link)
-        read_all(one, meter)
-      end)
-    end
+    while from:left() > 0 do read_link(from) end
   end
 end
 
@@ -413,14 +442,13 @@ local F = {
   kind = field("kind", "Kind", 1, flow_kinds, 0xf0),
   transport = field("transport", "Transport", 1, { [GO_BACK_N] = "Go-back-N" }, 0x0f),
   header_length = field("header_length", "Length of the transport's header", 1),
-  traffic = field("traffic", "Traffic", 2),
-  flow = field("flow", "Flow", 4),
-  serial = field("serial", "Serial number", 4),
+  traffic = field("traffic", "Traffic", 2, nil, 0xfffe),
+  flow = field("flow", "Flow", 4, nil, 0x01ffffff),
   sent = field("sent", "When the data left (ns)", 6),
   header = field("header", "Transport's header"),
   opcode = field("opcode", "Opcode", 1, opcodes, 0xe0),
   pass = field("pass", "Times gone back", 1, nil, 0x1f),
-  sequence = field("sequence", "Sequence number (PSN)", 4),
+  sequence = field("sequence", "Sequence number (PSN)", 3),
   payload = field("payload", "Payload"),
 }
 local read_flow_measurement = measurement(field)
@@ -430,8 +458,8 @@ dissect(flow, function(from, info)
   local both, header_length = from:read(F.kind, F.transport), from:read(F.header_length)
   local kind, transport = bits(both, 4, 4), bits(both, 0, 4)
   from:read(F.traffic)
-  info.cols.info = string.format("Flow %d: %s", from:read(F.flow), flow_kinds[kind] or "Unknown")
-  read_all(from, { F.serial, F.sent })
+  info.cols.info = string.format("Flow %d: %s", bits(from:read_on(F.flow), 0, 25), flow_kinds[kind] or "Unknown")
+  from:read(F.sent)
   if transport == GO_BACK_N then
     from:group("Go-back-N", header_length, function(header)
       local opcode = bits(header:read(F.opcode, F.pass), 5, 3)
@@ -488,6 +516,7 @@ end
 follow_port(int)
 follow_port(report)
 DissectorTable.get("ethertype"):add(0x88b5, own)
+ip_protocols:add(61, hpcc)
 ip_protocols:add(63, order)
 ip_protocols:add(253, repair)
 ip_protocols:add(254, rate)

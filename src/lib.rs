@@ -47,7 +47,7 @@ pub mod transport {
 pub mod congestion {
     pub use xorfabric_dataplane::congestion::{Ack, CongestionControl, Limits};
     pub use xorfabric_proto::congestion::{Path, Signal};
-    pub use xorfabric_proto::wire::rate::LinkReport;
+    pub use xorfabric_proto::wire::int::LinkReport;
 }
 
 /// Queue policies: what a router's port does with each packet.

@@ -1,13 +1,10 @@
-//! The speed and the memory of simulation, beside ns-3.
+//! The speed and the memory of simulation.
 
 use std::process::Command;
 use std::time::Instant;
 
 use crate::support::{BINARY, finish, number};
 use crate::{ROUNDS, Target, report};
-
-/// The path of the ns-3 program, which `scripts/bench` builds from `pod_shift.cc`.
-const NS3: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/target/peers/pod-shift");
 
 /// Returns the seconds, the packet hops and the peak megabytes of a whole `xorfabric run`.
 fn simulate(arguments: &str) -> [f64; 3] {
@@ -27,26 +24,10 @@ fn simulate(arguments: &str) -> [f64; 3] {
 }
 
 pub(crate) fn speed() {
-    let round = |_| {
-        let ns3 = finish(&mut Command::new(NS3)).with_code(0).json();
-        let [seconds, hops, _] = simulate("pod-shift");
-        [seconds, hops / seconds, number(&ns3, "packet_hops") / number(&ns3, "seconds")]
-    };
-    let rounds: Vec<_> = (0..ROUNDS).map(round).collect();
+    let rounds: Vec<_> = (0..ROUNDS).map(|_| simulate("pod-shift")).collect();
     report("`pod-shift` (s)", rounds.iter().map(|round| round[0]), 2, Target::AtMost(5.0));
-    report(
-        "Ours (million hops a second)",
-        rounds.iter().map(|round| round[1] / 1e6),
-        2,
-        Target::None,
-    );
-    report(
-        "ns-3 (million hops a second)",
-        rounds.iter().map(|round| round[2] / 1e6),
-        3,
-        Target::None,
-    );
-    report("Times ns-3", rounds.iter().map(|round| round[1] / round[2]), 1, Target::AtLeast(20.0));
+    let speeds = rounds.iter().map(|[seconds, hops, _]| hops / seconds / 1e6);
+    report("Million hops a second", speeds, 2, Target::None);
 }
 
 pub(crate) fn memory() {

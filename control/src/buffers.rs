@@ -1,5 +1,6 @@
-//! How large buffers are: thresholds, PFC headroom, and the decoders' share.
+//! How large buffers are: the thresholds of ports that have their own, PFC headroom, and the decoders' share.
 
+use crate::switch_buffer;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
@@ -28,6 +29,11 @@ pub(crate) fn set_fabric_thresholds(
     usual: &Usual,
     warnings: &mut Vec<String>,
 ) -> Result<Buffers, Invalid> {
+    if switch_buffer::is_chosen(settings, tables) {
+        return switch_buffer::set(settings, tables, usual, warnings);
+    } else if settings.switch_buffer.take().is_some() {
+        warnings.push("flow_control.switch_buffer has no effect: `buffer`, `xoff`, `xon` and credits give each port its own".into());
+    }
     let (common, lanes) = (&tables.common, tables.common.lanes.data());
     if settings.buffer.is_some() && settings.xoff.is_some() && common.lossless == lanes {
         warnings.push("flow_control.buffer has no effect: every class is lossless, and `xoff` sets the threshold".into());
@@ -113,7 +119,20 @@ pub(crate) fn thresholds(
             format!("give {} to {}", frame * each, MOST_CREDIT * if is_dynamic { 1 } else { each });
         return Err(Invalid::new(format!("flow_control.{key}"), cause, remedy));
     }
-    Ok(Buffers { buffer, xoff, xon, pooling })
+    Ok(Buffers { buffer, xoff, xon, pooling, dynamic: None })
+}
+
+/// Refuses a `reserve` or an `alpha` that no buffer can have.
+pub(crate) fn check_sharing(settings: &FlowControl, common: &Common) -> Result<(), Invalid> {
+    if settings.reserve == Some(Bytes::default()) {
+        let remedy = format!("give at least a frame, {}", Bytes::new(common.usual_frame() as u64));
+        return Err(Invalid::new("flow_control.reserve", "it cannot be 0", remedy));
+    }
+    if let Some(alpha) = settings.alpha.filter(|alpha| !ALPHAS.contains(alpha)) {
+        let remedy = format!("give {} to {}", ALPHAS.start(), ALPHAS.end());
+        return Err(Invalid::new("flow_control.alpha", format!("it cannot be {alpha}"), remedy));
+    }
+    Ok(())
 }
 
 /// Returns how the lossless lanes share a pool, if each contributes an equal `part` of the buffer. Returns `None` if
@@ -123,15 +142,8 @@ fn pooling(
     common: &Common,
     part: Bytes,
 ) -> Result<Option<Pooling>, Invalid> {
+    check_sharing(settings, common)?;
     let (frame, lanes) = (Bytes::new(common.usual_frame() as u64), common.lossless);
-    if settings.reserve == Some(Bytes::default()) {
-        let remedy = format!("give at least a frame, {frame}");
-        return Err(Invalid::new("flow_control.reserve", "it cannot be 0", remedy));
-    }
-    if let Some(alpha) = settings.alpha.filter(|alpha| !ALPHAS.contains(alpha)) {
-        let remedy = format!("give {} to {}", ALPHAS.start(), ALPHAS.end());
-        return Err(Invalid::new("flow_control.alpha", format!("it cannot be {alpha}"), remedy));
-    }
     let count = lanes.iter().count() as u64;
     if count < 2 || settings.sharing != Some(Sharing::Dynamic) {
         return Ok(None);
@@ -176,8 +188,16 @@ pub(crate) fn check_jitter(settings: &Settings, tables: &Tables) -> Result<(), I
     Ok(())
 }
 
-/// Sets each router port's headroom and what its decoder may hold. The spans must be in place.
-pub(crate) fn set_headroom(tables: &mut Tables) {
+/// Sets each router port's headroom, which is the `written` one if there is any, and what its decoder may hold. The
+/// spans must be in place.
+pub(crate) fn set_headroom(
+    written: Option<Bytes>,
+    tables: &mut Tables,
+    warnings: &mut Vec<String>,
+) {
+    let written =
+        written.filter(|_| !has_credits(&tables.common) && !tables.common.lossless.is_empty());
+    let mut needed = Bytes::default();
     let ports = tables.nodes().flat_map(|(node, ports)| ports.iter().map(move |p| (node, p.peer)));
     let delays: Vec<_> = ports.map(|(node, peer)| tables.handover_delay(node, peer)).collect();
     let common = &tables.common;
@@ -196,6 +216,8 @@ pub(crate) fn set_headroom(tables: &mut Tables) {
                 in_flight(common, port, delay) + stall_headroom(common, &port.link),
             ),
         };
+        needed = needed.max(beyond);
+        let beyond = written.unwrap_or(beyond);
         port.headroom = beyond;
         if let Some(coding) = common.coding.filter(|_| !port.coding.ends.is_empty()) {
             port.decoder_allowance = port.link.top_rate(common.max_frame()).bytes_in(coding.budget);
@@ -207,6 +229,9 @@ pub(crate) fn set_headroom(tables: &mut Tables) {
             port.decoder_reserve = (port.buffers.xoff + port.headroom)
                 .max(port.buffers.buffer + port.decoder_allowance);
         }
+    }
+    if let Some(written) = written.filter(|&written| written < needed) {
+        warnings.push(format!("flow_control.headroom is {written}, but a link needs {needed}, so lossless classes may drop packets"));
     }
 }
 
@@ -244,11 +269,19 @@ pub(crate) fn total(tables: &Tables) -> Bytes {
     let common = &tables.common;
     let lossless = common.lossless.iter().count() as u64;
     let lossy = common.lanes.data().without(common.lossless).iter().count() as u64;
-    tables.routers.iter().flat_map(|router| &router.ports).fold(Bytes::default(), |sum, port| {
-        let tail_dropped = port.buffers.buffer * lossy.min(1) + port.decoder_reserve * lossy;
-        sum + shared(common, port)
+    let pools = tables
+        .routers
+        .iter()
+        .filter_map(|router| router.buffer)
+        .fold(Bytes::default(), |sum, pool| sum + pool);
+    tables.routers.iter().flat_map(|router| &router.ports).fold(pools, |sum, port| {
+        let own = match port.buffers.dynamic {
+            Some(dynamic) => dynamic.reserve * (lossless + lossy.min(1)),
+            None => shared(common, port) + port.buffers.buffer * lossy.min(1),
+        };
+        sum + own
             + port.headroom * lossless
-            + tail_dropped
+            + port.decoder_reserve * lossy
             + port.coding.recovery_reserve
     })
 }

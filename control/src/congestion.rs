@@ -1,15 +1,13 @@
-//! The settings of rate control, F-PFC, the watchdog and ECN. Their defaults follow each link or path.
+//! The settings of rate control, F-PFC and the watchdog. Their defaults follow each link or path.
 
 use std::collections::BTreeSet;
 
-use xorfabric_proto::congestion::{self, FinePfc, Marking, Signal};
+use xorfabric_proto::congestion::{self, FinePfc, Path, Signal};
 use xorfabric_proto::faults::Condition;
 use xorfabric_proto::mechanism::Chosen;
 use xorfabric_proto::planning::NodeMechanisms;
-use xorfabric_proto::settings::{
-    Ecn, FlowControlKind, PauseEncoding, RateControl, Settings, Watchdog,
-};
-use xorfabric_proto::table::Tables;
+use xorfabric_proto::settings::{FlowControlKind, PauseEncoding, RateControl, Settings, Watchdog};
+use xorfabric_proto::table::{Selection, Tables};
 use xorfabric_proto::{Bytes, Invalid, Rate, Time};
 
 use crate::buffers;
@@ -39,8 +37,13 @@ pub(crate) fn choose_rate_control(
             remedy,
         ));
     }
-    let mut path = usual.path();
-    path.base_rtt = written.round_trip.unwrap_or(path.base_rtt.min(LONGEST));
+    let Path { line_rate, base_rtt, frame, .. } = usual.path();
+    let path = Path::new(
+        line_rate,
+        written.round_trip.unwrap_or(base_rtt.min(LONGEST)),
+        frame,
+        usual.time_unit(),
+    );
     for (name, keys) in &written.keys {
         nodes.congestion_control(name, &mut keys.clone(), &path)?;
     }
@@ -59,7 +62,10 @@ pub(crate) fn choose_rate_control(
         algorithm,
         signal,
         base_rtt: written.round_trip,
-        frame: path.frame,
+        frame,
+        time_unit: usual.time_unit(),
+        has_ack_priority: written.ack_priority,
+        is_adaptive: false,
     });
     if signal.is_some() && tables.ports().any(|port| port.link.rate == Rate::UNLIMITED) {
         warnings.push(
@@ -74,12 +80,6 @@ pub(crate) fn choose_rate_control(
         warnings
             .push("with `ecn.marking = false`, this rate control never hears of congestion".into());
     }
-    if !is_marking && (ecn.min.or(ecn.max).is_some() || ecn.probability.is_some()) {
-        warnings.push(
-            "`[ecn]` has no effect without `marking = true`, or an algorithm that needs marks"
-                .into(),
-        );
-    }
     if signal.is_none() && !is_marking && written.round_trip.is_some() {
         warnings.push("rate_control.round_trip has no effect without an algorithm".into());
     }
@@ -88,8 +88,7 @@ pub(crate) fn choose_rate_control(
     }
 
     settings.telemetry.int |= settings.telemetry.collector.is_some();
-    settings.telemetry.int |=
-        signal == Some(Signal::Int) || settings.flow_control.kind == FlowControlKind::FPfc;
+    settings.telemetry.int |= settings.flow_control.kind == FlowControlKind::FPfc;
     tables.common.rate_control = table;
     tables.common.clock_offset = settings.adapter.clock_offset;
     Ok(())
@@ -100,44 +99,17 @@ pub(crate) fn choose_rate_control(
 pub(crate) fn resolve_rate_control(
     written: &mut RateControl,
     tables: &mut Tables,
+    selection: Selection,
     nodes: &dyn NodeMechanisms,
 ) -> Result<(), Invalid> {
     let Some(table) = &mut tables.common.rate_control else { return Ok(()) };
+    table.is_adaptive = selection == Selection::Packet;
     let paths: BTreeSet<_> = tables.adapters.iter().flat_map(|port| table.paths_of(port)).collect();
     written.round_trip = if_uniform(paths.iter().map(|path| path.base_rtt));
     table.base_rtt = written.round_trip;
     table.algorithm = resolve_keys(&mut written.keys, &written.algorithm, &paths, |keys, path| {
         nodes.congestion_control(&written.algorithm, keys, path).map(drop)
     })?;
-    Ok(())
-}
-
-/// Gives each router port its ECN thresholds, which follow the port's rate.
-pub(crate) fn set_marking(
-    settings: &mut Settings,
-    tables: &mut Tables,
-    usual: &Usual,
-    warnings: &mut Vec<String>,
-) -> Result<(), Invalid> {
-    let base_rtt = settings.rate_control.round_trip.unwrap_or(usual.base_rtt());
-    let ecn = &mut settings.ecn;
-    for port in tables.routers.iter_mut().flat_map(|router| &mut router.ports) {
-        let bdp = port.link.nominal_rate().bytes_in(base_rtt).max(buffers::bdp(&port.link));
-        port.marking = marking(ecn, usual.path().frame, bdp)?;
-    }
-    let all = || tables.ports().filter_map(|port| Some((port.marking?, port.buffers)));
-    if let Some((marking, _)) = all().find(|(marking, own)| marking.min >= own.xoff.max(own.buffer))
-    {
-        warnings.push(format!(
-            "ecn.min is {}, so buffers may fill before anything is marked",
-            marking.min
-        ));
-    }
-    if ecn.marking == Some(true) {
-        ecn.min = if_uniform(all().map(|(marking, _)| marking.min));
-        ecn.max = if_uniform(all().map(|(marking, _)| marking.max));
-        ecn.probability = if_uniform(all().map(|(marking, _)| marking.probability));
-    }
     Ok(())
 }
 
@@ -150,7 +122,8 @@ pub(crate) fn set(
 ) -> Result<(), Invalid> {
     let (written, frame) = (&mut settings.flow_control, tables.common.usual_frame());
     let base_rtt = tables.ports().map(|port| port.link.base_rtt(frame)).max();
-    let has_pool = tables.ports().any(|port| port.buffers.pooling.is_some());
+    let has_pool =
+        tables.ports().any(|port| port.buffers.pooling.is_some() || port.buffers.dynamic.is_some());
     let has_storm = tables.faults.iter().any(|fault| fault.action == Condition::PauseStorm);
     let common = &mut tables.common;
     // A neighbour must have time to confirm a pause before the watchdog takes the pause for a storm.
@@ -223,25 +196,4 @@ pub(crate) fn watchdog(written: Watchdog, shortest: Time) -> Result<Option<Time>
         Watchdog::After(time) => Ok(Some(time)),
         _ => Ok(None),
     }
-}
-
-/// Checks `ecn`. If marking is on, returns the thresholds for a port with this `bdp` and frames of this size.
-pub(crate) fn marking(ecn: &Ecn, frame: Bytes, bdp: Bytes) -> Result<Option<Marking>, Invalid> {
-    let usual = (bdp / 4).max(frame * 2);
-    let min = ecn.min.unwrap_or(ecn.max.map_or(usual, |max| usual.min(max)));
-    let (max, probability) = (ecn.max.unwrap_or(min * 8), ecn.probability.unwrap_or(0.2));
-    if max < min {
-        return Err(Invalid::new(
-            "ecn.max",
-            format!("{max} is below `min`, {min}"),
-            "raise it, or lower `min`",
-        ));
-    } else if !(0.0..=1.0).contains(&probability) {
-        return Err(Invalid::new(
-            "ecn.probability",
-            format!("it cannot be {probability}"),
-            "give 0 to 1",
-        ));
-    }
-    Ok((ecn.marking == Some(true)).then_some(Marking { min, max, probability }))
 }

@@ -9,6 +9,7 @@ mod congestion;
 pub mod daemon;
 mod decoding;
 mod faults;
+mod marking;
 mod mechanisms;
 mod multi_process;
 mod partition;
@@ -22,6 +23,7 @@ mod repair;
 mod routing;
 mod standalone;
 mod steering;
+mod switch_buffer;
 mod timers;
 mod topology;
 mod unused;
@@ -36,7 +38,7 @@ pub use plan::Plan;
 pub use proof::{Channel, Proof};
 pub use routing::{Arrival, BuildRouting, Compass, Graph, Leg, Routing, Routings, Style};
 pub use standalone::RouterFile;
-pub use topology::{Pattern, find_node, topology_kinds};
+pub use topology::{Pattern, find_hosts, find_node, topology_kinds};
 
 #[cfg(test)]
 pub(crate) mod testing {

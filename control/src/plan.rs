@@ -20,8 +20,8 @@ use crate::topology::{Pattern, Topology};
 use crate::usual::Usual;
 use crate::{
     Channel, Demand, Levels, Paths, Prediction, Proof, Stall, bound, buffers, congestion, decoding,
-    faults, mechanisms, multi_process, partition, paths, profiles, reliable, repair, routing,
-    steering, timers, unused,
+    faults, marking, mechanisms, multi_process, partition, paths, profiles, reliable, repair,
+    routing, steering, timers, unused,
 };
 
 /// The allowed MTUs in bytes, from what every IPv4 host must accept (RFC 791) to the usual jumbo frame.
@@ -82,6 +82,7 @@ impl Plan {
                 ports: ports.clone(),
                 routes,
                 thread: 0,
+                buffer: None,
             }))
             .collect(),
             adapters: topology.hosts.clone(),
@@ -100,9 +101,14 @@ impl Plan {
         let flow_control = &mut settings.flow_control;
         let usual_buffers =
             buffers::set_fabric_thresholds(flow_control, &mut tables, &usual, &mut warnings)?;
-        profiles::set(&mut tables, &usual, usual_buffers.buffer.max(usual_buffers.xoff));
-        congestion::set_marking(&mut settings, &mut tables, &usual, &mut warnings)?;
-        congestion::resolve_rate_control(&mut settings.rate_control, &mut tables, nodes)?;
+        profiles::set(&mut tables, &usual, usual_buffers.limit());
+        marking::set(&mut settings, &mut tables, (topology, &usual), &mut warnings)?;
+        congestion::resolve_rate_control(
+            &mut settings.rate_control,
+            &mut tables,
+            selection,
+            nodes,
+        )?;
         let has_cycles = style.has_escapes || proof.cycle.is_some();
         congestion::set(&mut settings, &mut tables, has_cycles, &mut warnings)?;
         buffers::check_jitter(&settings, &tables)?;
@@ -129,7 +135,7 @@ impl Plan {
         )?;
         repair::set(&mut settings, &mut tables, budget, proof.longest_path, &mut warnings)?;
         reliable::set(&mut settings, &mut tables, &usual)?;
-        buffers::set_headroom(&mut tables);
+        buffers::set_headroom(settings.flow_control.headroom, &mut tables, &mut warnings);
         mechanisms::set_transports(&mut settings.transport, &mut tables, nodes)?;
         mechanisms::set_queues(&mut settings, &mut tables, nodes)?;
         warnings.extend(unused::warnings(&written, &tables, budget));
@@ -410,10 +416,20 @@ fn packets(
     common.host_ttl = if foreseen < USUAL_TTL.into() { USUAL_TTL } else { u8::MAX };
     (common.adapter_buffer, common.offload) = (buffer, settings.adapter.offload);
     common.fabric_mtu = common.host_mtu;
-    if settings.telemetry.int {
-        let has_meters =
-            common.rate_control.as_ref().is_some_and(|table| table.signal == Signal::Int);
-        let mut int = Int { udp_port: settings.telemetry.udp_port, has_meters, max_hops: 0 };
+    let has_meters = common.rate_control.as_ref().is_some_and(|table| table.signal == Signal::Int);
+    let mut int =
+        Int { udp_port: settings.telemetry.udp_port, has_meters, is_compact: false, max_hops: 0 };
+    if has_meters && !settings.telemetry.int {
+        // The number of slots does not depend on faults. A packet on a longer detour reports its first links.
+        let slots = whole.clamp(int::compact::USUAL_SLOTS, wire::rate::MAX_LINKS);
+        if slots < longest {
+            warnings.push(format!(
+                "HPCC hears of the first {slots} routers of a path; the longest has {longest}"
+            ));
+        }
+        let int = common.int.insert(Int { is_compact: true, max_hops: slots as u8, ..int });
+        common.fabric_mtu += int.source_len();
+    } else if settings.telemetry.int {
         // Room for detours keeps the frame size, and all that follows from it, the same with faults and without.
         let foreseen = longest.max(whole * if reroutes { INT_DETOUR_FACTOR } else { 1 });
         let hops = foreseen.clamp(1, int::MAX_STACK / int.hop_len());

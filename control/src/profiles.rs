@@ -64,8 +64,7 @@ fn combined(a: PathProfile, b: PathProfile, pick: fn(Time, Time) -> Time) -> Pat
 
 /// Returns, for each adapter, the hosts to which its paths are worse than the `least` profile.
 fn exceptions(tables: &Tables, usual: &Usual, least: PathProfile) -> Vec<Vec<PathRange>> {
-    let of_port =
-        |port: &PortTable| of_link(usual, &port.link, port.buffers.buffer.max(port.buffers.xoff));
+    let of_port = |port: &PortTable| of_link(usual, &port.link, port.buffers.limit());
     let links: Vec<Vec<(usize, PathProfile)>> = (tables.routers.iter())
         .map(|router| {
             let ports = router.ports.iter();

@@ -63,6 +63,18 @@ pub(crate) fn warnings(written: &Settings, tables: &Tables, budget: Time) -> Vec
     );
     check("flow_control.xoff", flow_control.xoff.is_some(), is_lossless, "a lossless class");
     check("flow_control.xon", flow_control.xon.is_some(), is_lossless, "a lossless class");
+    check(
+        "flow_control.headroom",
+        flow_control.headroom.is_some(),
+        is_lossless && flow_control.kind != FlowControlKind::Credit,
+        "a class that is paused",
+    );
+    check(
+        "rate_control.ack_priority",
+        written.rate_control.ack_priority,
+        common.rate_control.is_some(),
+        "an algorithm",
+    );
     check("coding.group", coding.group.is_some(), is_coding, "`coding.drain`");
     check("coding.budget", has_own_budget(coding.budget), is_coding, "`coding.drain`");
     check(
@@ -80,7 +92,7 @@ pub(crate) fn warnings(written: &Settings, tables: &Tables, budget: Time) -> Vec
     check(
         "telemetry.udp_port",
         telemetry.udp_port != defaults.telemetry.udp_port,
-        common.int.is_some(),
+        common.int_md().is_some(),
         "INT",
     );
     check(

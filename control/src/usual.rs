@@ -11,7 +11,7 @@ use xorfabric_proto::mechanism::{Chosen, Keys};
 use xorfabric_proto::settings::{MechanismKeys, Topology as Settings};
 use xorfabric_proto::table::{Link, PortTable, Tables};
 use xorfabric_proto::wire::ethernet::{self, MIN_FRAME, TAGGED_LEN};
-use xorfabric_proto::{Bytes, Invalid, Time};
+use xorfabric_proto::{Bytes, Invalid, Rate, Time};
 
 /// The longest path of the topology without faults, as if it had only usual links.
 #[derive(Clone, Copy, Debug)]
@@ -60,7 +60,38 @@ impl Usual {
     /// Returns the longest path as rate control sees it.
     pub(crate) fn path(&self) -> Path {
         let frame = Bytes::new(ethernet::wire_len(self.frame));
-        Path::new(self.host_link.nominal_rate(), self.base_rtt(), frame)
+        Path::new(self.host_link.nominal_rate(), self.base_rtt(), frame, self.time_unit())
+    }
+
+    /// Returns the link by which the defaults of hardware are scaled: a host's, unless that has no rate.
+    pub(crate) fn scale_link(&self) -> Link {
+        if self.host_link.rate == Rate::UNLIMITED { self.router_link } else { self.host_link }
+            .paced()
+    }
+
+    /// Returns the bytes that the [`Self::scale_link`] carries in one [`Self::time_unit`].
+    pub(crate) fn unit_bytes(&self) -> Bytes {
+        const FASTEST_MODELLED: Rate = Rate::bps(100_000_000_000);
+        let link = self.scale_link();
+        let in_flight =
+            link.rate.bytes_in(link.delay).min(FASTEST_MODELLED.bytes_in(Time::micros(1)));
+        let frame = Bytes::new(ethernet::wire_len(self.frame));
+        link.rate.bytes_in(Time::micros(1)).max(in_flight).max(frame * 4 / 5)
+    }
+
+    /// Returns what one microsecond of a datacenter fabric is in this one.
+    ///
+    /// Buffers, ECN thresholds and the timers of congestion control have defaults that were chosen for links of 1 µs.
+    /// A fabric with slower and longer links counts as a slow-motion model of one with the same bytes in flight, up to
+    /// 100 Gbit/s. No unit is shorter than 0.8 frame times, as at 10 Gbit/s.
+    pub(crate) fn time_unit(&self) -> Time {
+        self.scale_link().rate.time_for(self.unit_bytes().get()).max(Time::micros(1))
+    }
+
+    /// Returns the bytes that `link` carries in so many [time units](Self::time_unit).
+    pub(crate) fn bytes_in_micros(&self, link: &Link, count: u64) -> Bytes {
+        let speedup = link.nominal_rate().as_bps() as f64 / self.scale_link().rate.as_bps() as f64;
+        Bytes::new(((self.unit_bytes() * count).get() as f64 * speedup).round() as u64)
     }
 }
 

@@ -116,7 +116,7 @@ fn ip_packet(packet: &Packet, bytes: &[u8]) {
         if let Some(stack) = common.int.and_then(|settings| Stack::parse(packet, settings)) {
             black_box((stack.hops().count(), stack.rate_word(), report::emit(1, 1, bytes)));
             let mut copy = bytes.to_vec();
-            int::decapsulate(&mut copy, stack.added_len());
+            int::decapsulate(&mut copy, stack.added_len(), stack.protocol());
             assert!(Packet::parse(&copy[stack.added_len()..]).is_some());
         }
     }

@@ -5,6 +5,7 @@
 //! checksum: a damaged packet must reach that check, not be dropped unseen by the kernel.
 
 use std::net::SocketAddrV4;
+use xorfabric_proto::wire::filler;
 
 use xorfabric_proto::random::mix;
 use xorfabric_proto::wire::flow;
@@ -67,13 +68,11 @@ pub(crate) fn stream_at([source, destination]: [u16; 2]) -> Option<usize> {
 }
 
 impl Probe {
-    /// Returns a function from an index to that 8-byte word of the probe's filler.
-    fn filler(&self) -> impl Fn(usize) -> [u8; 8] + use<> {
+    /// Returns the key of the probe's filler.
+    fn key(&self) -> u64 {
         let who =
             (self.stream as u64) << 32 | (self.from.index() as u64) << 16 | self.to.index() as u64;
-        let key = mix(mix(mix(0, who), self.sequence), self.due.as_nanos());
-        let stride = key.rotate_left(32) | 1;
-        move |index| key.wrapping_add(stride.wrapping_mul(index as u64)).to_le_bytes()
+        mix(mix(mix(0, who), self.sequence), self.due.as_nanos())
     }
 
     /// Writes the probe as a UDP payload.
@@ -82,16 +81,14 @@ impl Probe {
         header.copy_from_slice(
             [self.sequence, self.due.as_nanos()].map(u64::to_be_bytes).as_flattened(),
         );
-        let (filler, (words, tail)) = (self.filler(), rest.as_chunks_mut());
-        words.iter_mut().enumerate().for_each(|(index, word)| *word = filler(index));
-        tail.copy_from_slice(&filler(words.len())[..tail.len()]);
+        filler::fill(self.key(), rest);
     }
 
     /// Writes the probe as a whole IP packet, as a host's kernel would.
     pub(crate) fn emit_packet(&self, class: u8, ttl: u8, packet: &mut [u8]) {
         let ends = [source(self.stream, self.from), destination(self.stream, self.to)];
         let [source, destination] = ends.map(|end| (end.ip().to_bits(), end.port()));
-        Datagram { source, destination, class, ttl }.emit(packet);
+        Datagram { source, destination, class, ttl, id: 0 }.emit(packet);
         self.emit_payload(&mut packet[Datagram::LEN..]);
     }
 
@@ -102,13 +99,7 @@ impl Probe {
         let (sequence, due) =
             (u64::from_be_bytes(*sequence), Time::nanos(u64::from_be_bytes(*due)));
         let probe = Self { stream, from, to, sequence, due };
-        let (filler, (words, tail)) = (probe.filler(), rest.as_chunks());
-        // Without an early exit, the compiler can compare many words at once.
-        let intact = words
-            .iter()
-            .enumerate()
-            .fold(true, |intact, (index, word)| intact & (*word == filler(index)));
-        (intact && *tail == filler(words.len())[..tail.len()]).then_some(probe)
+        filler::is_intact(probe.key(), rest).then_some(probe)
     }
 }
 

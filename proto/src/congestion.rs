@@ -15,12 +15,23 @@ pub struct Path {
     pub base_rtt: Time,
     /// The length of the longest frame.
     pub frame: Bytes,
+    /// What one microsecond of a datacenter fabric is on this path. Multiply a time that was chosen for 100 Gbit/s by
+    /// it. It is 1 µs unless the links are slow or long, and never below 0.8 frame times or a twentieth of the base RTT.
+    pub time_unit: Time,
+    /// Whether routers choose each packet's path by the length of their queues.
+    pub is_adaptive: bool,
 }
 
 impl Path {
-    /// Returns a path with this line rate, base RTT and longest frame.
-    pub fn new(line_rate: Rate, base_rtt: Time, frame: Bytes) -> Self {
-        Self { line_rate, base_rtt, frame }
+    /// Returns a path with this line rate, base RTT and longest frame, in a fabric with this unit of time.
+    pub fn new(line_rate: Rate, base_rtt: Time, frame: Bytes, time_unit: Time) -> Self {
+        let time_unit = time_unit.max(base_rtt / 20).max(line_rate.time_for(frame.get() * 4 / 5));
+        Self { line_rate, base_rtt, frame, time_unit, is_adaptive: false }
+    }
+
+    /// Returns this path in a fabric whose routing `is_adaptive` or not.
+    pub fn with_adaptive_routing(self, is_adaptive: bool) -> Self {
+        Self { is_adaptive, ..self }
     }
 
     /// Returns the bandwidth-delay product: the bytes that the sender's link carries in one base RTT.
@@ -37,6 +48,9 @@ pub enum Signal {
     Rtt,
     /// Each packet gets an ACK, which also reports the packet's one-way queueing delay.
     QueueingDelay,
+    /// As [`Self::QueueingDelay`], but the delay is at most the time for which the receiver's link has been busy. So
+    /// queues in the middle of the fabric hardly count.
+    LastHopDelay,
     /// Routers mark packets, and each ACK echoes its packet's ECN mark.
     Ecn,
     /// Packets carry INT, and each ACK has the queue and the load of every link of the path.
@@ -46,6 +60,11 @@ pub enum Signal {
 }
 
 impl Signal {
+    /// Returns whether receivers measure the queueing delay of packets.
+    pub fn is_delay(self) -> bool {
+        matches!(self, Self::QueueingDelay | Self::LastHopDelay)
+    }
+
     /// Returns whether routers must mark packets.
     pub fn needs_marks(self) -> bool {
         matches!(self, Self::Ecn | Self::Cnp(_))
@@ -63,8 +82,13 @@ pub struct RateControl {
     pub base_rtt: Option<Time>,
     /// The length of the longest frame on the wire.
     pub frame: Bytes,
+    /// The least [`Path::time_unit`].
+    pub time_unit: Time,
+    /// Whether routers send ACKs and CNPs before the data that waits.
+    pub has_ack_priority: bool,
+    /// See [`Path::is_adaptive`].
+    pub is_adaptive: bool,
 }
-
 impl RateControl {
     /// The longest base RTT. Timestamps are compared within nine minutes, which must hold many RTTs.
     pub const LONGEST_BASE_RTT: Time = Time::millis(10_000);
@@ -75,13 +99,67 @@ impl RateControl {
 pub struct Buffers {
     /// The bytes of lossy lanes that may wait to leave by the port.
     pub buffer: Bytes,
-    /// The bytes from this port on one lane above which the lane is paused, or gets no more credit. With `pooling`,
-    /// this is the threshold while the other lanes are empty.
+    /// The bytes from this port on one lane above which the lane is paused, or gets no more credit. With `pooling` or
+    /// `dynamic`, this is the threshold while the other lanes are empty.
     pub xoff: Bytes,
     /// The bytes at or below which a paused lane resumes.
     pub xon: Bytes,
     /// How lossless lanes share the port's buffer, if they do.
     pub pooling: Option<Pooling>,
+    /// How the port draws on its router's buffer, if it has none of its own. `buffer`, `xoff` and `xon` then hold
+    /// while the rest of the router is empty.
+    pub dynamic: Option<DynamicThreshold>,
+}
+
+impl Buffers {
+    /// Returns the most bytes that one lane holds before it is paused or drops packets.
+    pub fn limit(&self) -> Bytes {
+        self.buffer.max(self.xoff)
+    }
+}
+
+/// How much of its router's shared buffer a lane may take: a reserve, and α times what is free (Choudhury and Hahne,
+/// 1998).
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct DynamicThreshold {
+    /// The bytes that the lane has to itself.
+    pub reserve: Bytes,
+    /// α, in 65,536ths.
+    alpha: u32,
+    /// A paused lane resumes this far below its threshold.
+    resume_offset: Bytes,
+}
+
+impl DynamicThreshold {
+    const ONE: u64 = 1 << 16;
+
+    /// Returns the threshold with this `reserve`, `alpha` and `resume_offset`.
+    pub fn new(reserve: Bytes, alpha: f64, resume_offset: Bytes) -> Self {
+        Self { reserve, alpha: (alpha * Self::ONE as f64).round() as u32, resume_offset }
+    }
+
+    /// Returns α.
+    pub fn alpha(&self) -> f64 {
+        f64::from(self.alpha) / Self::ONE as f64
+    }
+
+    /// Returns the bytes above which a lane is paused, or drops packets, while the buffer has `free` bytes.
+    #[inline(always)]
+    pub fn xoff(&self, free: u64) -> u64 {
+        self.reserve.get().saturating_add(free.saturating_mul(self.alpha.into()) / Self::ONE)
+    }
+
+    /// Returns the bytes at or below which a lane with the threshold `xoff` resumes.
+    #[inline]
+    pub fn xon(&self, xoff: u64) -> u64 {
+        xoff.saturating_sub(self.resume_offset.get()).max(self.reserve.get())
+    }
+
+    /// Returns the bytes that a lane can surely add, if it lies `gap` bytes below a threshold that falls as it grows.
+    #[inline]
+    pub fn room(&self, gap: u64) -> u64 {
+        gap / (u64::from(self.alpha) / Self::ONE + 2)
+    }
 }
 
 /// The buffer of one ingress port, as its lossless lanes share it by dynamic thresholds (Choudhury and

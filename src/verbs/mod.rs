@@ -12,6 +12,7 @@ mod engine;
 mod examples;
 mod exec;
 mod hosts;
+mod import;
 mod link;
 mod mpirun;
 mod perf;
@@ -71,6 +72,7 @@ verbs! {
     Run(run::Run),
     Report(report::Report),
     Check(check::Check),
+    Import(import::Import),
     Routes(routes::Routes),
     Bound(bound::Bound),
     Bcast(bcast::Bcast),

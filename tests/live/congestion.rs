@@ -32,6 +32,22 @@ fn f_pfc_keeps_an_incast_short_and_whole_on_either_backend() {
 }
 
 #[test]
+fn a_small_switch_buffer_pauses_without_a_loss_or_drops_without_a_pause() {
+    let Some(_machine) = machine(&[]) else { return };
+    let crowded = format!(
+        "{PAIR} --set flow_control={{switch_buffer='200kB'}} --set duration=500ms --set warmup=0s \
+         --set adapter.buffer=30kB --set traffic=[{{name='t',from='h0-h1',to='h2',rate='12M'}}]"
+    );
+    let [pfc, fine, none] = runs(&format!("{crowded} --vary flow_control.kind=pfc,f-pfc,none"));
+    assert_lossless(&pfc);
+    assert_lossless(&fine);
+    assert!(number(&pfc, "fabric.pause_frames") > 0.0 && number(&none, "traffic.t.lost") > 0.0);
+    for run in [&pfc, &fine, &none] {
+        assert!((1.0..200e3).contains(&number(run, "fabric.buffer.peak_bytes")));
+    }
+}
+
+#[test]
 fn each_algorithm_holds_stock_tcp_back_without_a_pause_and_hides_its_marks() {
     let Some(_machine) = machine(&["iperf3", "nstat", "ping"]) else { return };
     let algorithms = ["cmdpd", "dcqcn", "hpcc", "timely"];
@@ -60,7 +76,7 @@ fn each_algorithm_holds_stock_tcp_back_without_a_pause_and_hides_its_marks() {
 fn a_datagram_that_a_router_cuts_up_is_still_answered() {
     let Some(_machine) = machine(&["ping"]) else { return };
     let fabric = Fabric::up(&format!(
-        "{PAIR} --set rate_control.algorithm=cmdpd --set topology.link=[{{ends=['r0','r1'],mtu=1280}}]"
+        "{PAIR} --set rate_control.algorithm=timely --set topology.link=[{{ends=['r0','r1'],mtu=1280}}]"
     ));
     finish(&mut fabric.on("h0", "ping -4 -M dont -c 1 -s 1400 h2")).with_code(0);
     let status = &fabric.status()["fabric"];

@@ -65,6 +65,7 @@ fn every_kind_of_frame_of_a_simulated_run_is_read_whole() {
         ("r1:r6", "coding.drain=xor".into()),
         ("r2:r7", "coding.drain=segment --set flow_control.kind=credit --set fault=[{link=['r1','r6'],action='down',at='50ms'}]".into()),
         ("r2:r7", format!("rate_control.algorithm=hpcc --set repair.segment=dynamic --set topology.loss=0.01 --set {flow}")),
+        ("r2:r7", "rate_control.algorithm=hpcc --set telemetry.int=false".into()),
         ("r1:r2", "flow_control.pause_encoding=private --set flow_control.watchdog=20ms".into()),
         ("h0:eth0", "flow_control.kind=f-pfc".into()),
     ] {
@@ -86,9 +87,14 @@ fn every_kind_of_frame_of_a_simulated_run_is_read_whole() {
         }
     }
     assert_eq!(kinds, (1..=11).collect());
-    for protocol in
-        ["int", "xorfabric_repair", "xorfabric_rate", "xorfabric_flow", "xorfabric_traffic"]
-    {
+    for protocol in [
+        "int",
+        "xorfabric_hpcc",
+        "xorfabric_repair",
+        "xorfabric_rate",
+        "xorfabric_flow",
+        "xorfabric_traffic",
+    ] {
         assert!(protocols.contains(protocol), "{protocol} is not among {protocols:?}");
     }
 }
@@ -103,9 +109,10 @@ fn the_acks_and_naks_of_a_flow_are_read_with_the_links_that_they_report() {
     xorfabric(&format!("capture hotspot h12:eth0 --sim {sets} -c 200 -w {}", file.display()))
         .with_code(0);
     assert_eq!(read(&file, FAULTY, "frame.number"), [""; 0]);
-    let fields = "xorfabric_flow.opcode xorfabric_flow.link.router";
+    let fields = "xorfabric_flow.opcode xorfabric_flow.link.id";
     let replies = BTreeSet::from_iter(read(&file, "xorfabric_flow.kind == 5", fields));
-    assert_eq!(Vec::from_iter(replies), ["2 12,7,2,3", "3 12,7,2,3"]);
+    // A link's id is 67 times its router plus its port. These are of r3, r2, r7 and r12.
+    assert_eq!(Vec::from_iter(replies), ["2 202,137,473,804", "3 202,137,473,804"]);
 }
 
 #[test]

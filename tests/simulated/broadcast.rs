@@ -51,8 +51,8 @@ fn a_host_serves_its_children_one_after_another() {
     let flags =
         "--set topology.dims=[2] --set topology.hosts_per_router=8 --sizes 200kB --rounds 1";
     let [step] = broadcasts(&format!("{TORUS} {flags} --hosts h0,h1"));
-    // 139 packets, each with 52 bytes of headers and 42 of framing, at 100 Mbit/s.
-    assert!((number(&step, "true_ns") / ((200_000.0 + 139.0 * 94.0) * 80.0) - 1.0).abs() < 0.01);
+    // 138 packets, each with 46 bytes of headers and 42 of framing, at 100 Mbit/s.
+    assert!((number(&step, "true_ns") / ((200_000.0 + 138.0 * 88.0) * 80.0) - 1.0).abs() < 0.01);
     let trees: [_; 2] =
         broadcasts(&format!("{TORUS} {flags} --hosts h0-h7 --algorithm flat,binomial"));
     let steps =

@@ -34,6 +34,24 @@ fn its_defaults_scale_with_the_links() {
 }
 
 #[test]
+fn a_probe_gains_four_times_at_100_and_400_gigabits() {
+    for (gbps, seed) in [(100, 2), (100, 3), (400, 2), (400, 3)] {
+        let [pfc, fine] = runs(&format!(
+            "incast --sim --set topology.rate={gbps}G --set topology.delay=1us --set flow_control={{}} \
+             --set seed={seed} --set duration=500us --set warmup=0s --set adapter.buffer=2MB \
+             --set traffic.burst.rate={}M --set traffic.probe.rate={}M --set traffic.burst.burst={{on='20us',off='230us'}} \
+             --vary flow_control.kind=pfc,f-pfc",
+            gbps * 900,
+            gbps * 10
+        ));
+        assert_lossless(&fine);
+        let ratio = |path| number(&fine, path) / number(&pfc, path);
+        assert!(ratio("traffic.probe.latency_ns.p99") < 0.25, "{gbps} {seed}");
+        assert!(ratio("traffic.burst.latency_ns.p99") < 1.1, "{gbps} {seed}");
+    }
+}
+
+#[test]
 fn a_lone_flow_is_never_held_back() {
     let lone = "--set traffic=[{name='t',from='h15',to='h0',load=0.9,burst={on='20ms',off='5ms'}}] --set warmup=0s";
     let [pfc, fine] = runs(&format!(

@@ -24,7 +24,7 @@ fn flows(run: &Value, field: &str) -> f64 {
 fn a_lone_flow_has_a_slowdown_of_one_and_takes_the_time_of_its_bytes() {
     let (_folder, file) = scenario(LONE);
     let all = runs::<32>(&format!(
-        "{file} --sim --vary traffic.t.flows.size=1,1448,1449,1MB --vary topology.rate=1G,40G --vary telemetry.int=false,true \
+        "{file} --sim --vary traffic.t.flows.size=1,1454,1455,1MB --vary topology.rate=1G,40G --vary telemetry.int=false,true \
          --vary flow_control.kind=pfc,credit"
     ));
     for run in &all {
@@ -36,8 +36,8 @@ fn a_lone_flow_has_a_slowdown_of_one_and_takes_the_time_of_its_bytes() {
             run["traffic"]
         );
     }
-    // 691 packets with 94 bytes around each; six links there and back; and the last packet's way.
-    let least = (1e6 + 691.0 * 94.0) * 0.8 + 12e3;
+    // 688 packets with 88 bytes around each; six links there and back; and the last packet's way.
+    let least = (1e6 + 688.0 * 88.0) * 0.8 + 12e3;
     assert!(
         (least..least + 4e3).contains(&flows(&all[28], "completion_ns.max")),
         "{}",
@@ -89,7 +89,7 @@ fn flows_finish_in_spite_of_loss_and_faults_and_their_packets_add_up() {
                     total(&run, "sent") - flows(&run, "retransmitted"),
                     total(&run, "stuck")
                 ],
-                [1.0, 691.0, 0.0]
+                [1.0, 688.0, 0.0]
             );
             assert!(
                 (1.0..=drops).contains(&total(&run, "lost")) && flows(&run, "slowdown.max") > 1.1,
@@ -210,7 +210,7 @@ fn keys_that_contradict_each_other_are_named() {
         ("traffic.t.flows.size=0", "traffic[0].flows.size"),
         ("traffic.t.flows.cdf=absent", "traffic[0].flows.cdf"),
         ("traffic.t.flows.buckets=[9,3]", "traffic[0].flows.buckets"),
-        ("traffic.t.size=52", "traffic[0].size"),
+        ("traffic.t.size=46", "traffic[0].size"),
         ("traffic.t.arrivals=poisson", "traffic[0].arrivals"),
         ("traffic.t.congestion=bbr", "traffic[0].congestion"),
         ("traffic.t.transport=tcp", "traffic[0].transport"),
@@ -239,10 +239,11 @@ fn under_the_baselines_each_flow_has_a_share_of_its_own() {
         topology = { kind = 'mesh', dims = [2], hosts_per_router = 3, rate = '10G', delay = '1us' }",
         &[list],
     );
-    // Jain's index of the two sources is 0.8 if one gets three times as much.
+    // Jain's index of the two sources is 0.8 if one gets three times as much. Under HPCC the flows of one host never
+    // queue for each other, and so gain more: in HPCC's own simulator the index of such a case is about 0.64.
     let all =
         runs::<4>(&format!("{file} --sim --vary rate_control.algorithm=hpcc,dcqcn,timely,cmdpd"));
-    for (run, expected) in all.iter().zip([0.7..0.86, 0.7..0.86, 0.7..0.86, 0.97..1.01]) {
+    for (run, expected) in all.iter().zip([0.58..0.7, 0.7..0.86, 0.7..0.86, 0.97..1.01]) {
         assert!(
             expected.contains(&number(run, "fairness")),
             "{}: {}",

@@ -34,7 +34,7 @@ fn a_list_runs_on_its_topology_and_comes_out_with_the_same_numbers() {
     );
     assert_eq!(
         [&link(&run, "h0", "r1")["lanes"][0]["priority"], &link(&run, "h0", "r1")["packets"]],
-        [3, 63]
+        [3, 62]
     );
     let hpcc = std::fs::read_to_string(folder.path().join("result.fct.txt")).unwrap();
     let lines: Vec<Vec<_>> = hpcc.lines().map(|line| line.split(' ').collect()).collect();

@@ -47,7 +47,7 @@ fn a_bad_value_is_explained() {
     assert_refused("size = 128", "size = 9000", "46 to 1500");
     assert_refused("size = 128", "class = 8", "0 to 7");
     assert_refused("size = 128", "seed = 3", "belongs at the top");
-    assert_refused("from = \"h3\"", "from = \"h1-h15\"", "in a list");
+    assert_refused("from = \"h3\"", "from = \"h1,h15\"", "write a range as");
     assert_refused("name = \"east\"", "name = \"west\"", "a name of its own");
     assert_refused("int = true", "int = \"yes\"", "`true` or `false`");
     assert_refused("[[traffic]]\nname = \"east\"", "[[traffic]]", "`name` is missing");

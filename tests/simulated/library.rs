@@ -89,8 +89,8 @@ fn a_congestion_control_sets_the_rate_has_a_timer_and_hears_of_loss() {
     let fct = |sets| {
         number(&run(&registry, &scenario, sets).unwrap(), "traffic.t.flows.completion_ns.max") / 1e9
     };
-    // 691 packets take 8.52 Mbit on the wire.
-    assert!((fct(&[]) - 0.852).abs() < 0.005, "{}", fct(&[]));
+    // 688 packets take 8.48 Mbit on the wire.
+    assert!((fct(&[]) - 0.848).abs() < 0.005, "{}", fct(&[]));
     assert!((fct(&["rate_control.stepped.step_at=400ms"]) - 0.626).abs() < 0.005);
     assert_eq!(lost.load(Relaxed), 0);
     fct(&["topology.loss=0.01"]);
@@ -244,7 +244,7 @@ fn a_program_gets_the_counters_in_its_own_recorder() {
     let text = recorder.handle().render();
     assert!(
         text.contains(
-            r#"xorfabric_link_packets_total{fabric="scenario",run="1",from="h0",to="r0"} 691"#
+            r#"xorfabric_link_packets_total{fabric="scenario",run="1",from="h0",to="r0"} 688"#
         ),
         "{text}"
     );

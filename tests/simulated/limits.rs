@@ -26,10 +26,12 @@ traffic = [
 const MAY_BE_ZERO: &str = "
     seed warmup drain_timeout topology.delay topology.loss topology.link.delay
     topology.link.jitter topology.link.loss engine.cpus adapter.clock_offset routing.flowlet_gap
-    routing.hello routing.reaction flow_control.classes flow_control.lossless flow_control.xon
+    routing.hello routing.reaction flow_control.classes flow_control.lossless flow_control.xon flow_control.headroom
     ecn.min ecn.max ecn.probability rate_control.dcqcn.fast_recovery rate_control.hpcc.max_stage
     report.followed report.intervals fault.at traffic.class traffic.start traffic.burst.off
-    queue.priority";
+    queue.priority rate_control.dcqcn.notice_gap rate_control.dcqcn.byte_counter
+    rate_control.cmdpd.target_scaling ecn.by_rate.min ecn.by_rate.max ecn.by_rate.probability
+    topology.link.ecn.min topology.link.ecn.max topology.link.ecn.probability";
 
 /// Their highest values ask for a run that is long, and rightly so.
 const LENGTHEN_THE_RUN: [&str; 2] = ["duration", "traffic.rate"];
@@ -79,6 +81,7 @@ fn context(key: &str) -> String {
         ["rate_control", "round_trip"] => "rate_control.algorithm = 'dcqcn'".into(),
         ["rate_control", algorithm, _] => format!("rate_control.algorithm = '{algorithm}'"),
         ["flow_control", "f_pfc", _] => "flow_control.kind = 'f-pfc'".into(),
+        ["ecn", "by_rate", _] => "ecn = { marking = true, by_rate = [{ rate = '1G' }] }".into(),
         ["topology", "k"] => "topology = { kind = 'fat-tree' }\nfault = []".into(),
         ["topology", "leaves" | "spines"] => {
             "topology = { kind = 'leaf-spine', leaves = 3, spines = 2 }\nfault = []".into()

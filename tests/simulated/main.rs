@@ -14,7 +14,9 @@ mod fixtures;
 mod flow_control;
 mod flows;
 mod holes;
+mod import_verb;
 mod imports;
+mod incast;
 mod input;
 mod library;
 mod limits;
@@ -35,9 +37,11 @@ mod spans;
 #[path = "../support/mod.rs"]
 mod support;
 mod sweeps;
+mod switch_buffer;
 mod tail;
 mod testbed;
 mod time;
+mod validation;
 mod watchdog;
 
 use serde_json::Value;

@@ -9,7 +9,7 @@ use crate::{link, scenario};
 const STORM: &str = "
 duration = '600ms'
 topology = { kind = 'fat-tree', k = 4 }
-flow_control.watchdog = '20ms'
+flow_control = { watchdog = '20ms', buffer = '256kB' }
 traffic = [
     { name = 'stormed', from = ['h4', 'h8', 'h12'], to = 'h0', load = 0.25 },
     { name = 'other-class', from = 'h5', to = 'h0', load = 0.05, class = 1 },

@@ -9,7 +9,7 @@ use xorfabric_proto::routes::{Choice, Role};
 use xorfabric_proto::settings::FlowControlKind;
 use xorfabric_proto::table::{Common, PortTable, Selection, Tables};
 use xorfabric_proto::wire::credit::Credits;
-use xorfabric_proto::wire::{ethernet, int};
+use xorfabric_proto::wire::ethernet;
 use xorfabric_proto::{HostId, Lane, NodeId, PortId, RouterId};
 
 use super::curves::{SHAPING_WEIGHTS, Term};
@@ -433,7 +433,7 @@ impl<'a> Network<'a> {
     fn frame_len(&self, demand: usize, routers: usize) -> usize {
         let int = self.tables.common.int;
         let stamps =
-            int.map(|int| int::SOURCE_LEN + routers.min(int.max_hops.into()) * int.hop_len());
+            int.map(|int| int.source_len() + routers.min(int.max_hops.into()) * int.hop_len());
         ethernet::TAGGED_LEN + self.demands[demand].size + stamps.unwrap_or(0)
     }
 

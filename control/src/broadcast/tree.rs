@@ -1,5 +1,6 @@
 //! Broadcast trees: which host sends the message to which.
 
+use crate::topology::find_hosts;
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
@@ -120,13 +121,7 @@ fn find_host(key: &str, name: &str, count: usize) -> Result<HostId, Invalid> {
 fn read_hosts(list: &str, count: usize) -> Result<Vec<HostId>, Invalid> {
     let (mut hosts, mut known) = (Vec::new(), BTreeSet::new());
     for item in list.split(',') {
-        let (first, last) = item.split_once('-').unwrap_or((item, item));
-        let [first, last] = [find_host("hosts", first, count)?, find_host("hosts", last, count)?];
-        if first > last {
-            let remedy = format!("write `{last}-{first}`");
-            return Err(Invalid::new("hosts", format!("`{item}` counts down"), remedy));
-        }
-        for host in (first.index()..=last.index()).map(HostId::new) {
+        for host in find_hosts("hosts", item, count)? {
             if !known.insert(host) {
                 return Err(Invalid::new(
                     "hosts",

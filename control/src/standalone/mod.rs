@@ -3,7 +3,9 @@
 mod addresses;
 mod file;
 
+use crate::marking;
 use std::net::IpAddr;
+use xorfabric_proto::congestion::Marking;
 
 use ipnet::IpNet;
 use xorfabric_proto::ip_table::{IntRoles, IpPort, IpTable};
@@ -131,6 +133,8 @@ impl RouterFile {
             kind: written.kind.unwrap_or(FlowControlKind::None),
             classes: written.classes.or(Some((0..Lane::COUNT as u8).collect())),
             lossless: written.lossless,
+            switch_buffer: None,
+            headroom: None,
             buffer: written.buffer,
             xoff: written.xoff,
             xon: written.xon,
@@ -162,6 +166,7 @@ impl RouterFile {
             udp_port,
             max_hops,
             has_meters: false,
+            is_compact: false,
         });
 
         let share = Bytes::new((LONGEST_BURST * common.max_frame()) as u64 * BURSTS_PER_LANE);
@@ -174,7 +179,9 @@ impl RouterFile {
         common.icmp_interval = timers::LIVE_ICMP_INTERVAL;
         common.watchdog = congestion::watchdog(written.watchdog, PEER_REACTION * 2)?;
         let frame = Bytes::new(common.max_frame() as u64);
-        let marking = congestion::marking(&self.ecn, frame, buffers.buffer / 4)?;
+        let min = (buffers.buffer / 16).max(frame * 2);
+        let usual = Marking { min, max: min * 8, probability: marking::USUAL_PROBABILITY };
+        let marking = marking::of_interfaces(&self.ecn, usual)?;
         for port in ports {
             port.table.buffers = buffers;
             port.table.marking = marking;

@@ -137,6 +137,22 @@ pub fn find_node(key: &str, name: &str, hosts: usize, routers: usize) -> Result<
     })
 }
 
+/// Returns the hosts that `item` names in a fabric of `count` hosts: one such as `h3`, or a range such as `h1-h60`. An
+/// error blames the setting `key`.
+pub fn find_hosts(key: &str, item: &str, count: usize) -> Result<Vec<HostId>, Invalid> {
+    let (first, last) = item.split_once('-').unwrap_or((item, item));
+    let [first, last] =
+        [find_node(key, first.trim(), count, 0)?, find_node(key, last.trim(), count, 0)?];
+    if first > last {
+        return Err(Invalid::new(
+            key,
+            format!("`{item}` counts down"),
+            format!("write `{last}-{first}`"),
+        ));
+    }
+    Ok((first.position(0)..=last.position(0)).map(HostId::new).collect())
+}
+
 /// The nodes of a fabric with their ports, in whose tables only the links are filled in.
 #[derive(Debug)]
 pub(crate) struct Topology {

@@ -24,10 +24,12 @@ pub enum Pattern {
     Permutation,
     /// Each host sends to the host at the same position in the next pod, leaf or group.
     Shift,
+    /// `fan_in` hosts send to one host at once.
+    Incast,
 }
 
 impl Pattern {
-    /// Returns the partner of each host, or `None` if every host sends to all the others. A topology that is no torus
+    /// Returns the partner of each host, or `None` if every host may send to all the others. A topology that is no torus
     /// or mesh counts as one ring of hosts.
     pub(crate) fn partners(
         self,
@@ -51,7 +53,7 @@ impl Pattern {
             moved(&|at| at.iter_mut().zip(&grid.dims).for_each(|(x, &k)| *x = (*x + steps(k)) % k))
         };
         let partners: Vec<usize> = match self {
-            Self::Uniform => return Ok(None),
+            Self::Uniform | Self::Incast => return Ok(None),
             Self::Transpose if matches!(grid.dims[..], [x, y] if x == y) => {
                 moved(&|at| at.reverse())
             }

@@ -13,10 +13,11 @@ mod hpcc;
 #[cfg(test)]
 mod tests;
 mod timely;
+mod window;
 
 use xorfabric_proto::congestion::{Path, Signal};
 use xorfabric_proto::mechanism::{Catalog, Factory};
-use xorfabric_proto::wire::rate::LinkReport;
+use xorfabric_proto::wire::int::LinkReport;
 use xorfabric_proto::{Rate, Time};
 
 /// How fast a sender may send. All bytes are those on the wire.
@@ -27,12 +28,20 @@ pub struct Limits {
     pub rate: Rate,
     /// A packet may start while fewer bytes than this are in flight. `u64::MAX` means no window.
     pub window: u64,
+    /// The adapter asks for an ACK once in so many bytes, and whenever the window needs one. With 0, it asks for
+    /// nearly every packet.
+    pub ack_spacing: u64,
 }
 
 impl Limits {
     /// Returns the limits with this pacing `rate` and this `window`.
     pub fn new(rate: Rate, window: u64) -> Self {
-        Self { rate, window }
+        Self { rate, window, ack_spacing: 0 }
+    }
+
+    /// Returns these limits with one ACK in so many `bytes`.
+    pub fn with_ack_spacing(self, bytes: u64) -> Self {
+        Self { ack_spacing: bytes, ..self }
     }
 }
 
@@ -50,7 +59,7 @@ pub struct Ack<'a> {
     pub ends_round: bool,
     /// Whether the packet had an ECN mark.
     pub is_marked: bool,
-    /// Under [`Signal::QueueingDelay`], by how much the packet took longer one way than the quickest like it.
+    /// If the signal [is a delay](Signal::is_delay), by how much the packet took longer one way than the quickest like it.
     pub queueing_delay: Time,
     /// Under [`Signal::Int`], the queue and the counts of each link by which the packet left a router.
     pub links: &'a [LinkReport],

@@ -7,9 +7,9 @@ use xorfabric_proto::congestion::Path;
 use xorfabric_proto::{Bytes, Invalid, Rate, Time};
 
 /// Declares an algorithm's `Parameters`, and its `Config`, in which each of them may be left out. Each has a
-/// range, and a default that may use the path and the parameters before it.
+/// default that may use the path and the parameters before it, and a range unless all its values are allowed.
 macro_rules! parameters {
-    (|$path:ident| $($(#[$doc:meta])* $name:ident: $type:ty = $default:expr, $range:expr;)*) => {
+    (|$path:ident| $($(#[$doc:meta])* $name:ident: $type:ty = $default:expr $(, $range:expr)?;)*) => {
         #[derive(Default, serde::Serialize, serde::Deserialize, schemars::JsonSchema)]
         #[serde(default, deny_unknown_fields, expecting = "a table")]
         pub(super) struct Config {
@@ -23,7 +23,11 @@ macro_rules! parameters {
 
         impl Config {
             pub(super) fn resolve(&mut self, $path: &Path) -> Result<Parameters, xorfabric_proto::Invalid> {
-                $(let $name = super::parameters::fill(stringify!($name), &mut self.$name, $default, $range)?;)*
+                $(
+                    let default = $default;
+                    $(super::parameters::fill(stringify!($name), &mut self.$name, default, $range)?;)?
+                    let $name = *self.$name.get_or_insert(default);
+                )*
                 Ok(Parameters { $($name),* })
             }
         }
@@ -40,14 +44,19 @@ pub(super) fn line_share(path: &Path, parts: u64) -> Rate {
     Rate::bps(path.line_rate.as_bps() / parts)
 }
 
-/// Returns what was `written` for `key`, which must be in `range`. If nothing was, it writes the value in
+/// Returns the least rate of HPCC's simulator, which is 1 Gbit/s on links of 25 Gbit/s and more.
+pub(super) fn least_rate(path: &Path) -> Rate {
+    super::pacing_rate(125, path.time_unit).min(line_share(path, 25))
+}
+
+/// Checks that what was `written` for `key` is in `range`. If nothing was, it writes the value in
 /// `range` that is nearest to the `default`.
 pub(super) fn fill<T: Copy + PartialOrd + Display>(
     key: &str,
     written: &mut Option<T>,
     default: T,
     range: RangeInclusive<T>,
-) -> Result<T, Invalid> {
+) -> Result<(), Invalid> {
     let (least, most) = (*range.start(), *range.end());
     let value = *written.get_or_insert(match default {
         _ if default < least => least,
@@ -56,5 +65,5 @@ pub(super) fn fill<T: Copy + PartialOrd + Display>(
     });
     let refusal =
         || Invalid::new(key, format!("it cannot be {value}"), format!("give {least} to {most}"));
-    range.contains(&value).then_some(value).ok_or_else(refusal)
+    range.contains(&value).then_some(()).ok_or_else(refusal)
 }

@@ -1,6 +1,7 @@
 //! All that a fabric asks of its shards, by a call, a channel or a socket.
 
 use std::sync::mpsc::Sender;
+use xorfabric_proto::wire::flow::MOST_LABELS;
 
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::faults::Condition;
@@ -22,8 +23,6 @@ use super::status::{Answers, Occupancy, Status};
 use super::timing::TimingSamples;
 use crate::node::{FlowEvent, FlowSpec, Note, Pick};
 
-/// The most labels in a run, since a label has 16 bits.
-const MOST_LABELS: usize = 1 << 16;
 const MOST_INTERVALS: usize = 1 << 20;
 
 /// What a shard is asked to do. The shard returns one [`Response`] for each request.

@@ -127,7 +127,7 @@ impl Shard {
         let wires = wires.into_iter().map(|ports| ports.into_iter().collect());
         let wires = wires.collect::<Option<_>>().ok_or_else(mismatch)?;
 
-        let stamping = tables.routers.iter().filter(|_| common.int.is_some());
+        let stamping = tables.routers.iter().filter(|_| common.int_md().is_some());
         let collector = Collector::new(stamping.map(|router| router.ports.len()).sum());
         let pool = Pool::growing(headroom(common), common.max_frame())?;
         let env = Env::new(pool, collector, label);

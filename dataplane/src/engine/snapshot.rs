@@ -12,8 +12,8 @@ use super::shard::Shard;
 use crate::counters::Counters;
 use crate::measure::Distribution;
 use crate::node::{
-    CodingStats, CodingSums, Collected, Collector, DecoderStats, EncoderStats, FlowControl,
-    IntStats, LaneStats, Node,
+    BufferUse, CodingStats, CodingSums, Collected, Collector, DecoderStats, EncoderStats,
+    FlowControl, IntStats, LaneStats, Node,
 };
 
 /// All counters of a fabric.
@@ -35,6 +35,9 @@ pub struct FabricStats {
     pub counters: Counters,
     /// The deepest that any egress port of any router has been.
     pub peak_queue_bytes: u64,
+    /// How full the routers' shared buffers have been, unless each port has its own.
+    #[serde(default)]
+    pub buffer: Option<BufferUse>,
     /// The most bytes that any decoder has held.
     pub peak_decoder_bytes: u64,
     /// The most bytes that any adapter has held to restore the order of packets.
@@ -52,6 +55,9 @@ pub struct FabricStats {
     pub table_swaps: u64,
     /// For how long all adapters were held for swaps of tables.
     pub held_ns: u64,
+    /// The sum of the links' `paused_ns`.
+    #[serde(default)]
+    pub paused_ns: u64,
     /// The time that all counts cover, `paused_ns` too.
     pub elapsed_ns: u64,
 }
@@ -126,7 +132,7 @@ impl RawSnapshot {
             paused_share: None,
             queue_bytes: port.depth.distribution(env.now, &env.window),
             lanes: port.lane_stats(),
-            int: common.int.and(place.0.router()).map(|_| IntStats::default()),
+            int: common.int_md().and(place.0.router()).map(|_| IntStats::default()),
             encoder: shard.coder(place).map(|(encoder, _)| encoder.stats()),
             decoder: None,
         });
@@ -140,6 +146,14 @@ impl RawSnapshot {
         let fabric = FabricStats {
             counters: env.counters.clone(),
             peak_queue_bytes: router_ports().map(|port| port.depth.peak()).max().unwrap_or(0),
+            buffer: shard
+                .nodes
+                .iter()
+                .filter_map(|node| match node {
+                    Node::Router(router) => router.switch.buffer.usage(),
+                    _ => None,
+                })
+                .reduce(BufferUse::max),
             packet_hops: router_ports().map(|port| port.link.packets).sum(),
             peak_decoder_bytes: coders()
                 .map(|(_, (_, decoder))| decoder.peak_bytes())
@@ -166,6 +180,7 @@ impl RawSnapshot {
         let collectors: Vec<_> = int.into_iter().map(Collector::from).collect();
         let mut decoders = BTreeMap::from_iter(decoders);
         fabric.coding = coding.map(|sums| sums.stats());
+        fabric.paused_ns = links.iter().map(|link| link.paused_ns).fold(0, u64::saturating_add);
         links.sort_by_key(|link| link.from);
         for (port, link) in
             links.chunk_by_mut(|a, b| a.from == b.from).flat_map(|own| (0..).zip(own))
@@ -184,6 +199,7 @@ impl Merge for RawSnapshot {
         all.counters.merge(&own.counters);
         all.packet_hops = all.packet_hops.saturating_add(own.packet_hops);
         all.peak_queue_bytes = all.peak_queue_bytes.max(own.peak_queue_bytes);
+        all.buffer = all.buffer.into_iter().chain(own.buffer).reduce(BufferUse::max);
         all.peak_decoder_bytes = all.peak_decoder_bytes.max(own.peak_decoder_bytes);
         all.peak_reorder_bytes = all.peak_reorder_bytes.max(own.peak_reorder_bytes);
         all.elapsed_ns = all.elapsed_ns.max(own.elapsed_ns);

@@ -26,6 +26,7 @@ pub use adjacency::Mismatch;
 pub use coding::{CodingStats, Declined, DecoderStats, EncoderStats};
 pub(crate) use coding::{CodingSums, Decoder, Encoder, segment_packets};
 use enum_dispatch::enum_dispatch;
+pub use flow_control::BufferUse;
 pub(crate) use flow_control::{Charges, FlowControl};
 pub(crate) use ip_router::IpRouter;
 pub use ip_router::{NeighborStats, PortStats};

@@ -32,7 +32,7 @@ pub(super) fn added_len(stack: Option<Stack>) -> usize {
 /// Adds the INT headers to an unfragmented packet that has this `flow_hash`. They overwrite its Ethernet header.
 #[inline(always)]
 pub(super) fn encapsulate(view: &mut View, flow_hash: u16, settings: Int) {
-    view.grow_front(int::SOURCE_LEN);
+    view.grow_front(settings.source_len());
     let buffer = &mut view.bytes_mut()[TAGGED_LEN..];
     int::encapsulate(buffer, flow_hash, settings);
 }
@@ -40,16 +40,19 @@ pub(super) fn encapsulate(view: &mut View, flow_hash: u16, settings: Int) {
 /// Adds `hop` to a packet that carries INT, if the packet then still fits `mtu`. The Ethernet header
 /// moves along.
 #[inline(always)]
-pub(super) fn stamp(view: View, mtu: usize, hop: &Hop, has_meters: bool) {
-    match has_meters {
-        true => stamp_with_meter(view, mtu, hop),
+pub(super) fn stamp(view: View, mtu: usize, hop: &Hop, settings: Int) {
+    match settings.has_meters {
+        true => stamp_with_meter(view, mtu, hop, settings),
         false => push::<{ int::HOP_LEN }>(view, mtu, hop),
     }
 }
 
 #[inline(never)]
-fn stamp_with_meter(view: View, mtu: usize, hop: &Hop) {
-    push::<{ int::METERED_HOP_LEN }>(view, mtu, hop);
+fn stamp_with_meter(mut view: View, mtu: usize, hop: &Hop, settings: Int) {
+    match settings.is_compact {
+        true => int::compact::stamp(&mut view.bytes_mut()[TAGGED_LEN..], settings, hop),
+        false => push::<{ int::METERED_HOP_LEN }>(view, mtu, hop),
+    }
 }
 
 #[inline(always)]
@@ -92,23 +95,23 @@ pub(super) fn remove_foreign(view: &mut View, seen: impl FnMut(Hop)) {
     view.trim(added, view.len() - added);
 }
 
-/// Removes INT from `packet` if it has any, and calls `seen` for each hop. Returns the offset at which the original
+/// Removes INT from `packet` if it has any, and calls `seen` with it. Returns the offset at which the original
 /// packet then starts.
 #[inline]
-pub(crate) fn strip(packet: &mut [u8], settings: Int, seen: impl FnMut(Hop)) -> usize {
+pub(crate) fn strip(packet: &mut [u8], settings: Int, seen: impl FnOnce(Stack)) -> usize {
     let Some(stack) = Packet::parse(packet).and_then(|packet| Stack::parse(&packet, settings))
     else {
         return 0;
     };
-    stack.hops().for_each(seen);
-    let added = stack.added_len();
-    int::decapsulate(packet, added);
+    seen(stack);
+    let (added, protocol) = (stack.added_len(), stack.protocol());
+    int::decapsulate(packet, added, protocol);
     added
 }
 
 /// Like [`strip`], for a frame without padding. The Ethernet header moves along.
 #[inline]
-pub(super) fn remove(view: &mut View, settings: Int, seen: impl FnMut(Hop)) {
+pub(super) fn remove(view: &mut View, settings: Int, seen: impl FnOnce(Stack)) {
     let bytes = view.bytes_mut();
     let added = strip(&mut bytes[TAGGED_LEN..], settings, seen);
     bytes.copy_within(..TAGGED_LEN, added);
@@ -118,9 +121,9 @@ pub(super) fn remove(view: &mut View, settings: Int, seen: impl FnMut(Hop)) {
 /// Removes a frame's INT, and records its hops in `collector` if `is_watched`.
 #[inline(never)]
 pub(super) fn sink(mut view: View, collector: &mut Collector, is_watched: bool, settings: Int) {
-    remove(&mut view, settings, |hop| {
+    remove(&mut view, settings, |stack| {
         if is_watched {
-            collector.record(&hop);
+            stack.hops().for_each(|hop| collector.record(&hop));
         }
     });
 }

@@ -127,6 +127,7 @@ fn stream_of(case: &Case, group: &Group, task: Task) -> Stream {
         size: group.mtu(),
         bps: None,
         arrivals: Default::default(),
+        fan_in: None,
         burst: None,
         start: case.scenario.warmup,
         give_up: Time::NEVER,

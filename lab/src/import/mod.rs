@@ -17,7 +17,7 @@ use xorfabric_proto::{Invalid, Rate, Time};
 pub(crate) use self::cdf::{Cdf, Interpolation};
 pub(crate) use self::flow_list::{Columns, Hosts, Listed, TimeUnit, flow_list};
 use self::heading::Heading;
-pub(crate) use self::text::Text;
+pub(crate) use self::text::{Row, Text};
 pub(crate) use self::topology::{Imported, topology};
 use crate::Error;
 

@@ -21,10 +21,10 @@ pub(crate) struct Text {
 
 /// A line that is neither blank nor a comment.
 #[derive(Clone)]
-pub(super) struct Row<'a> {
+pub(crate) struct Row<'a> {
     text: &'a Text,
     span: Range<usize>,
-    pub(super) fields: Vec<&'a str>,
+    pub(crate) fields: Vec<&'a str>,
 }
 
 impl Text {
@@ -48,7 +48,7 @@ impl Text {
         }
     }
 
-    pub(super) fn rows(&self) -> impl Iterator<Item = Row<'_>> + Clone {
+    pub(crate) fn rows(&self) -> impl Iterator<Item = Row<'_>> + Clone {
         let lines = self.text.split('\n').scan(0, |start, line| {
             let span = *start..*start + line.len();
             *start = span.end + 1;
@@ -88,7 +88,7 @@ impl Text {
     }
 
     /// Returns the error for a file that has no `what`. `remedy` describes the expected form.
-    pub(super) fn lacks(&self, what: &str, remedy: &str) -> Error {
+    pub(crate) fn lacks(&self, what: &str, remedy: &str) -> Error {
         Error::bad_input(format!("it has no {what}"), remedy).at(&self.name, &self.text, 0..0)
     }
 }
@@ -131,16 +131,16 @@ fn number(field: &str) -> Option<f64> {
 }
 
 impl Row<'_> {
-    pub(super) fn refuse(&self, cause: impl Display, remedy: impl Display) -> Error {
+    pub(crate) fn refuse(&self, cause: impl Display, remedy: impl Display) -> Error {
         Error::bad_input(cause, remedy).at(&self.text.name, &self.text.text, self.span.clone())
     }
 
-    pub(super) fn line(&self) -> &str {
+    pub(crate) fn line(&self) -> &str {
         &self.text.text[self.span.clone()]
     }
 
     /// Returns the row's file and line number, as `name:line`.
-    pub(super) fn place(&self) -> String {
+    pub(crate) fn place(&self) -> String {
         let line = self.text.text[..self.span.start].matches('\n').count() + 1;
         format!("{}:{line}", self.text.name)
     }
@@ -156,13 +156,13 @@ impl Row<'_> {
     }
 
     /// Returns the field at `index`. Errors call the field `what`.
-    pub(super) fn field(&self, index: usize, what: &str) -> Result<&str, Error> {
+    pub(crate) fn field(&self, index: usize, what: &str) -> Result<&str, Error> {
         let lacking = || self.refuse(format!("its {what} is missing"), "complete the line");
         self.fields.get(index).copied().ok_or_else(lacking)
     }
 
     /// Returns the field at `index` as a number that is not negative. Errors call the field `what`.
-    pub(super) fn number(&self, index: usize, what: &str) -> Result<f64, Error> {
+    pub(crate) fn number(&self, index: usize, what: &str) -> Result<f64, Error> {
         let field = self.field(index, what)?;
         number(field).filter(|&number| number >= 0.0).ok_or_else(|| {
             self.refuse(
@@ -173,7 +173,7 @@ impl Row<'_> {
     }
 
     /// Returns the field at `index` as a whole number. Errors call the field `what`.
-    pub(super) fn whole(&self, index: usize, what: &str) -> Result<u64, Error> {
+    pub(crate) fn whole(&self, index: usize, what: &str) -> Result<u64, Error> {
         self.check_ungrouped(index, what)?;
         self.whole_in(self.field(index, what)?, what)
     }

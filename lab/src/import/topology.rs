@@ -21,6 +21,16 @@ pub(crate) struct Imported {
     pub(crate) links: Vec<Link>,
     /// Each host's number in the file.
     pub(crate) numbers: Vec<u64>,
+    /// Each router's number in the file.
+    routers: Vec<u64>,
+}
+
+impl Imported {
+    /// Returns our name for the node that has this `number` in an ns-3 file.
+    pub(crate) fn name_of(&self, number: u64) -> Option<String> {
+        let host = self.numbers.binary_search(&number).map(|index| format!("h{index}"));
+        host.or(self.routers.binary_search(&number).map(|index| format!("r{index}"))).ok()
+    }
 }
 
 pub(crate) fn topology(
@@ -50,7 +60,7 @@ pub(crate) fn topology(
         link.ends = ends.map(name).into();
         link
     });
-    Ok(Imported { links: links.collect(), numbers })
+    Ok(Imported { links: links.collect(), numbers, routers })
 }
 
 fn check_ends(row: &Row, [a, b]: [Node; 2]) -> Result<(), Error> {
@@ -156,6 +166,7 @@ fn ns3(
                 loss: (loss > 0.0).then_some(loss),
                 ends: Vec::new(),
                 mtu: None,
+                ecn: None,
                 return_delay: None,
                 jitter: Time::ZERO,
                 loss_control: false,
@@ -215,6 +226,7 @@ fn anynet(text: &Text, delay: Time, scale: Scale) -> Result<Vec<([Node; 2], Link
             return_delay: (back != there).then_some(back),
             ends: Vec::new(),
             mtu: None,
+            ecn: None,
             rate: None,
             jitter: Time::ZERO,
             loss: None,

@@ -90,6 +90,7 @@ fn with_values(
     let index = entries.iter().position(|entry| ends.iter().all(|end| entry.ends.contains(end)));
     let index = index.unwrap_or_else(|| {
         entries.push(settings::Link {
+            ecn: None,
             ends: ends.into(),
             rate: None,
             delay: None,

@@ -1,5 +1,6 @@
 //! Results as text for a terminal.
 
+mod buffers;
 mod coding;
 mod flows;
 mod html;
@@ -174,10 +175,11 @@ pub(crate) fn runs(results: &Results) -> String {
             )
         })
         .collect();
+    let buffers = buffers::table(titled(), skip);
     let coding = coding::table(titled(), skip);
     let (flows, seeds) = (flows::tables(titled(), skip), seeds::table(&results.over_seeds));
     let (tails, notes) = (tails(runs, &titles, |_| true), notes(runs, &titles, |_| true));
-    format!("{traffic}{flows}\n{fabric}{coding}{outages}{seeds}{tails}{notes}")
+    format!("{traffic}{flows}\n{fabric}{buffers}{coding}{outages}{seeds}{tails}{notes}")
 }
 
 /// Returns the demo's text report, with a row for each mechanism that shows what the victim and the heavy flows get.

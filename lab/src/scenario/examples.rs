@@ -16,6 +16,8 @@ const EXAMPLES: &[(&str, &str)] = examples![
     "incast",
     "buffer-sharing",
     "tree-saturation",
+    "busy-fat-tree",
+    "busy-dragonfly",
     "torus-load",
     "lossy-path",
     "grid",

@@ -20,7 +20,7 @@ pub(crate) use files::Input;
 pub(crate) use flows::{Flows, Supply, decades};
 pub use overrides::Override;
 pub use schema::scenario_schema;
-pub(crate) use senders::Sender;
+pub(crate) use senders::{Sender, draw_incast};
 pub(crate) use settings::{Engine, Scenario, Wiring};
 pub(crate) use source::Bundle;
 pub use source::Source;

@@ -132,10 +132,22 @@ impl Override {
                                 own.split_once("].").is_some_and(|own| own.1 == *key)
                             })
                             .flat_map(|pair| pair.1);
-                        cleared.for_each(|other| _ = table.remove(*other));
+                        // An incast draws its hosts from `from` and `to`.
+                        let pattern = if step == "pattern" {
+                            Some(&self.value)
+                        } else {
+                            table.get("pattern")
+                        };
+                        let is_incast = pattern.and_then(Value::as_str) == Some("incast");
+                        let is_kept =
+                            |key: &str| is_incast && matches!(key, "pattern" | "from" | "to");
+                        cleared
+                            .filter(|other| !is_kept(other))
+                            .for_each(|other| _ = table.remove(*other));
                     }
                     path = if path.is_empty() { step.into() } else { format!("{path}.{step}") };
-                    let is_list = matches!(&path[..], "traffic" | "topology.link" | "fault");
+                    let is_list =
+                        matches!(&path[..], "traffic" | "topology.link" | "fault" | "ecn.by_rate");
                     let empty =
                         if is_list { Value::Array(Vec::new()) } else { Table::new().into() };
                     (table.entry(step).or_insert(empty), after)

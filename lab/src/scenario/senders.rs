@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use xorfabric_control::{Plan, find_node};
+use xorfabric_control::{Pattern, Plan, find_hosts};
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::{HostId, Invalid};
 
@@ -62,7 +62,32 @@ impl Sender {
     }
 }
 
+/// Draws the sources, in rising order, and the destination of one incast among `senders`, which have the same targets.
+pub(crate) fn draw_incast(
+    senders: &[Sender],
+    fan_in: usize,
+    rng: &mut Rng,
+) -> (Vec<HostId>, HostId) {
+    let targets = &senders[0].targets;
+    let destination = targets[rng.below(targets.len() as u64) as usize];
+    let mut sources: Vec<_> =
+        senders.iter().map(|sender| sender.host).filter(|&host| host != destination).collect();
+    for place in 0..fan_in {
+        let drawn = place + rng.below((sources.len() - place) as u64) as usize;
+        sources.swap(place, drawn);
+    }
+    sources.truncate(fan_in);
+    sources.sort_unstable();
+    (sources, destination)
+}
+
 impl Traffic {
+    /// Returns whether the traffic is a series of incasts, each of which draws its hosts anew.
+    pub(super) fn repeats_incasts(&self) -> bool {
+        self.fan_in.is_some()
+            && self.flows.is_some()
+            && (self.rate.is_some() || self.load.is_some())
+    }
     /// Returns the traffic's senders in a fabric of `count` hosts. `prefix` is the traffic's key, for errors.
     pub(super) fn senders(
         &self,
@@ -84,6 +109,49 @@ impl Traffic {
             (Some(from), Some(to), None) => {
                 let from = hosts(&format!("{prefix}.from"), from, count)?;
                 all_to(&from, hosts(&format!("{prefix}.to"), to, count)?.into())
+            }
+            (from, to, Some(Pattern::Incast)) => {
+                let hosts = |key: &str, names: &Option<Vec<String>>| match names {
+                    Some(names) => hosts(&format!("{prefix}.{key}"), names, count),
+                    None => Ok((0..count)
+                        .map(HostId::new)
+                        .filter(|&host| plan.is_on_living_router(host))
+                        .collect()),
+                };
+                let (from, to) = (hosts("from", from)?, hosts("to", to)?);
+                let candidates = all_to(&from, to.iter().copied().collect());
+                let most = from
+                    .len()
+                    .saturating_sub(to.iter().any(|host| from.binary_search(host).is_ok()).into());
+                if most == 0 {
+                    let remedy = "give `from` a host that is no destination, or several hosts";
+                    return Err(Invalid::new(
+                        format!("{prefix}.from"),
+                        "no host is left to send",
+                        remedy,
+                    ));
+                }
+                let Some(fan_in) = self.fan_in.filter(|fan_in| (1..=most).contains(fan_in)) else {
+                    let cause =
+                        self.fan_in.map_or("nothing says how many hosts send".into(), |count| {
+                            format!("it cannot be {count}")
+                        });
+                    let remedy = format!(
+                        "give a `fan_in` from 1 to {most}, the hosts that can send to any one destination"
+                    );
+                    let key = if self.fan_in.is_some() { "fan_in" } else { "pattern" };
+                    return Err(Invalid::new(format!("{prefix}.{key}"), cause, remedy));
+                };
+                if self.repeats_incasts() {
+                    candidates
+                } else {
+                    let (sources, destination) = draw_incast(
+                        &candidates,
+                        fan_in,
+                        &mut Rng::new(plan.settings.seed, &self.name, u64::MAX),
+                    );
+                    all_to(&sources, [destination].into())
+                }
             }
             (None, None, Some(pattern)) => {
                 let is_alive = |host: &HostId| plan.is_on_living_router(*host);
@@ -119,19 +187,25 @@ impl Traffic {
     }
 }
 
-/// Returns the hosts with these `names`, sorted.
+/// Returns the hosts that these `names` and ranges stand for, sorted.
 pub(super) fn hosts(key: &str, names: &[String], count: usize) -> Result<Vec<HostId>, Invalid> {
     let mut hosts = BTreeSet::new();
     for (index, name) in names.iter().enumerate() {
         let key = if names.len() > 1 { format!("{key}[{index}]") } else { key.into() };
-        if name.contains(['-', ',', '.', ' ']) {
-            let remedy = "name each host in a list, as in [\"h1\", \"h2\"]";
-            return Err(Invalid::new(key, format!("`{name}` is not one host"), remedy));
-        }
-        if !hosts.insert(HostId::new(find_node(&key, name, count, 0)?.position(0))) {
+        if name.contains([',', '.']) {
+            let remedy = "write a range as \"h1-h8\", and several as [\"h1\", \"h4-h8\"]";
             return Err(Invalid::new(
                 key,
-                format!("{name} is listed twice"),
+                format!("`{name}` is neither a host nor a range"),
+                remedy,
+            ));
+        }
+        if let Some(host) =
+            find_hosts(&key, name, count)?.into_iter().find(|&host| !hosts.insert(host))
+        {
+            return Err(Invalid::new(
+                key,
+                format!("{host} is listed twice"),
                 "list each host once",
             ));
         }

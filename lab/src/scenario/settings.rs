@@ -84,6 +84,7 @@ macro_rules! fabric_sections {
                     live,
                     is_multi_process: live.is_some() && self.engine.processes == Processes::PerRouter,
                     ring: self.engine.ring,
+                    hosts_use_dctcp: self.traffic.iter().any(|own| own.congestion.as_deref() == Some("dctcp")),
                     $($section: self.$section.clone(),)*
                 }
             }

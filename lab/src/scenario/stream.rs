@@ -30,6 +30,8 @@ pub(crate) struct Stream {
     /// The IP bits per second of each sender while it is on, if packets or flows arrive at a rate.
     pub(crate) bps: Option<f64>,
     pub(crate) arrivals: Arrivals,
+    /// The number of flows that arrive together, from as many senders for one host, if the stream is a series of incasts.
+    pub(crate) fan_in: Option<usize>,
 
     pub(crate) burst: Option<Burst>,
     pub(crate) start: Time,
@@ -114,11 +116,16 @@ impl Stream {
         }
         let rate = Rate::bps(self.bps? as u64);
         let senders = if self.is_packets() { 1 } else { self.senders.len() };
-        (self.gap()? > span.as_nanos() as f64 * senders as f64).then(|| {
-            format!(
-                "may send nothing: {rate} per second is too slow for one {}",
-                if self.is_packets() { "packet" } else { "flow" }
-            )
-        })
+        (self.gap()? * self.fan_in.unwrap_or(1) as f64 > span.as_nanos() as f64 * senders as f64)
+            .then(|| {
+                format!(
+                    "may send nothing: {rate} per second is too slow for one {}",
+                    if self.is_packets() {
+                        "packet"
+                    } else {
+                        self.fan_in.map_or("flow", |_| "incast")
+                    }
+                )
+            })
     }
 }

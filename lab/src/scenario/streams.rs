@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use xorfabric_control::Plan;
+use xorfabric_control::{Pattern, Plan};
 use xorfabric_proto::mechanism::Chosen;
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::wire::ethernet;
@@ -176,6 +176,12 @@ impl Traffic {
             ("from", self.from.is_some(), says_all.filter(|_| is_listed)),
             ("to", self.to.is_some(), says_all),
             ("pattern", self.pattern.is_some(), no_rate),
+            (
+                "fan_in",
+                self.fan_in.is_some(),
+                (self.pattern != Some(Pattern::Incast))
+                    .then_some("traffic without `pattern = \"incast\"`"),
+            ),
             ("rate", self.rate.is_some(), no_rate),
             ("load", self.load.is_some(), no_rate),
             ("arrivals", self.arrivals.is_some(), no_arrivals),
@@ -321,6 +327,7 @@ impl Traffic {
             size: size as usize,
             bps,
             arrivals: self.arrivals.unwrap_or_default(),
+            fan_in: self.fan_in.filter(|_| self.repeats_incasts()),
             burst: self.burst,
             start: self.start,
             stop: give_up.min(end),

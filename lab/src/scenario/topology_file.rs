@@ -39,7 +39,7 @@ impl TopologyFile {
         let Some(path) = topology.path.clone().filter(|_| topology.kind == "file") else {
             return Ok(None);
         };
-        let Imported { mut links, numbers } =
+        let Imported { mut links, numbers, .. } =
             import::topology(&*files.read(KEY, &path)?, topology, scale, warnings)?;
         adopt_usual(topology, &links, warnings);
         let (has_rates, mut places) = (links.iter().any(|link| link.rate.is_some()), Vec::new());
@@ -59,6 +59,7 @@ impl TopologyFile {
                 (entry.rate.or(link.rate), entry.delay.or(link.delay), entry.loss.or(link.loss));
             (link.jitter, link.loss_control, link.mtu) =
                 (entry.jitter, entry.loss_control, entry.mtu);
+            link.ecn = entry.ecn;
             places.push(place);
         }
         let entries = std::mem::replace(&mut topology.link, links);

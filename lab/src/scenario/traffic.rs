@@ -32,6 +32,9 @@ pub(crate) struct Traffic {
     pub(super) to: Option<Vec<String>>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) pattern: Option<Pattern>,
+    /// The number of hosts that send in each incast.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) fan_in: Option<usize>,
     /// The IP bits per second of each source.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) rate: Option<Rate>,
@@ -96,8 +99,11 @@ fn one_or_more<'de, D: Deserializer<'de>>(
     let value = toml::Value::deserialize(deserializer)?;
     let items = value.as_array().map_or(std::slice::from_ref(&value), |items| items);
     let names: Option<_> = items.iter().map(|item| item.as_str().map(String::from)).collect();
-    let refusal =
-        || format!("`{value}` names no hosts, expected a host such as \"h0\", or a list of them");
+    let refusal = || {
+        format!(
+            "`{value}` names no hosts, expected a host such as \"h0\", a range such as \"h1-h8\", or a list of them"
+        )
+    };
     names.map(Some).ok_or_else(|| de::Error::custom(refusal()))
 }
 
@@ -108,7 +114,7 @@ fn size_as_number<S: serde::Serializer>(
     size.map(Bytes::get).serialize(serializer)
 }
 
-/// A host such as "h0", or a list of them.
+/// A host such as "h0", a range such as "h1-h8", or a list of them.
 #[derive(schemars::JsonSchema)]
 #[serde(untagged)]
 #[expect(dead_code, reason = "it only describes")]

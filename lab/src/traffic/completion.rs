@@ -30,8 +30,7 @@ impl<T: Copy> Spread<T> {
     ) -> Self {
         let mut all: Vec<_> = flows.iter().filter_map(|flow| figure(flow)).collect();
         all.sort_by(|&a, &b| value(a).total_cmp(&value(b)));
-        let is_cut_off = |flow: &&&FlowRecord| flow.completion.is_none() && !flow.was_stopped;
-        let ranked = all.len() + flows.iter().filter(is_cut_off).count();
+        let ranked = all.len() + flows.iter().filter(|flow| is_cut_off(flow)).count();
         let at =
             |permille: usize| all.get((ranked * permille).div_ceil(1000).checked_sub(1)?).copied();
         Self {
@@ -45,6 +44,11 @@ impl<T: Copy> Spread<T> {
             max: at(1000),
         }
     }
+}
+
+/// Returns whether the run ended before `flow` did.
+fn is_cut_off(flow: &&FlowRecord) -> bool {
+    flow.completion.is_none() && !flow.was_stopped
 }
 
 fn mean(values: impl ExactSizeIterator<Item = f64>) -> Option<f64> {
@@ -92,6 +96,9 @@ pub(crate) struct FlowResult {
     /// The number of unfinished flows that were given up at their `stop`.
     #[serde(default)]
     pub(crate) stopped: usize,
+    /// When the last flow ended, counted from the start of the run. It is `None` if the run cut a flow off.
+    #[serde(default)]
+    pub(super) last_end_ns: Option<u64>,
     pub(super) mean_bytes: Option<f64>,
     /// The IP bytes of the flows that started, as a share of their sources' links. `achieved_load` is that share for
     /// the bytes that arrived.
@@ -118,7 +125,9 @@ impl FlowResult {
             let own = rest.split_off(..rest.partition_point(|flow| flow.bytes <= up_to_bytes))?;
             Some(Bucket { up_to_bytes, times: Times::of(own), noisy_percentiles: Vec::new() })
         });
+        let ends = flows.iter().filter_map(|flow| Some((flow.start + flow.completion?).as_nanos()));
         Self {
+            last_end_ns: ends.max().filter(|_| !flows.iter().any(is_cut_off)),
             started: flows.len(),
             finished,
             unfinished: flows.len() - finished,

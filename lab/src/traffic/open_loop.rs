@@ -3,7 +3,7 @@
 use xorfabric_proto::random::Rng;
 
 use super::schedule::Schedule;
-use crate::scenario::{Stream, Supply};
+use crate::scenario::{Stream, Supply, draw_incast};
 use crate::workload::{Context, NewFlow, Workload};
 
 /// The workload of a traffic with `flows`. It adds all the flows when it starts.
@@ -38,7 +38,12 @@ impl Workload for OpenLoop<'_> {
                         ..NewFlow::new(from, to, cdf.size_at(sizes.fraction()))
                     })
                 };
-                if stream.bps.is_some() {
+                if let Some(fan_in) = stream.fan_in {
+                    for incast in Schedule::of_incasts(index, stream, seed) {
+                        let (sources, to) = draw_incast(&stream.senders, fan_in, &mut targets);
+                        sources.into_iter().for_each(|from| _ = add(from, to, incast.due));
+                    }
+                } else if stream.bps.is_some() {
                     for arrival in Schedule::of([(index, stream)].into_iter(), seed) {
                         add(arrival.from, arrival.to, arrival.due);
                     }

@@ -97,7 +97,8 @@ impl Sample {
             if ports[1] == flow::PORT {
                 let (header, _) = Header::parse_udp_payload(payload)
                     .filter(|(header, _)| header.kind.is_data())?;
-                return sample.key(header.label.into(), header.flow.0.into(), header.serial.into());
+                let number = header.timestamp << u16::BITS | u64::from(packet.id);
+                return sample.key(header.label.into(), header.flow.0.into(), number);
             }
             let from = address::node_at(packet.addresses[0])?.host()?;
             sample.key_of_probe(probe::stream_at(ports)?, from, probe::sequence_of(payload)?)

@@ -128,7 +128,20 @@ impl<'a> Schedule<'a> {
                 .iter()
                 .filter_map(move |sender| Some(Source::new(seed, index, stream, sender, gap?)))
         };
-        let sources: Vec<_> = streams.flat_map(of_stream).collect();
+        Self::of_sources(streams.flat_map(of_stream).collect())
+    }
+
+    /// Returns the schedule of the incasts of one `stream`, which has this `index`. Only their times have a meaning.
+    /// They are as frequent as gives each sender its rate on average.
+    pub(super) fn of_incasts(index: usize, stream: &'a Stream, seed: u64) -> Self {
+        let share = stream.fan_in.unwrap_or(1) as f64 / stream.senders.len() as f64;
+        let source = stream.senders.first().zip(stream.gap());
+        Self::of_sources(Vec::from_iter(
+            source.map(|(sender, gap)| Source::new(seed, index, stream, sender, gap * share)),
+        ))
+    }
+
+    fn of_sources(sources: Vec<Source<'a>>) -> Self {
         let next = sources
             .iter()
             .enumerate()

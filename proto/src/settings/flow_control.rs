@@ -14,9 +14,15 @@ pub struct FlowControl {
     pub classes: Option<Vec<u8>>,
     /// The classes that are paused rather than dropped.
     pub lossless: Option<Vec<u8>>,
-    /// The bytes of buffer for each router port, not counting PFC headroom.
+    /// The bytes that all ports of a router share, not counting PFC headroom.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub switch_buffer: Option<Bytes>,
+    /// The bytes that each port and lossless lane may still take after it has been paused.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub headroom: Option<Bytes>,
+    /// The bytes of buffer for each router port, in place of `switch_buffer`.
     pub buffer: Option<Bytes>,
-    /// How the lossless lanes of a port share its buffer.
+    /// How lanes share the buffer.
     pub sharing: Option<Sharing>,
     /// Under dynamic sharing, the bytes that each lane has to itself.
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -56,7 +62,7 @@ pub enum FlowControlKind {
     Credit,
 }
 
-/// How the lossless lanes of a port share its buffer.
+/// How lanes share a router's or a port's buffer.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(rename_all = "kebab-case")]
 pub enum Sharing {

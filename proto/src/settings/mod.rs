@@ -2,6 +2,7 @@
 //!
 //! An `Option` is a setting whose default depends on others. Planning fills the default in.
 
+mod ecn;
 mod flow_control;
 
 use std::collections::BTreeMap;
@@ -10,6 +11,7 @@ use std::num::NonZero;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::ecn::{Ecn, EcnAtRate, EcnCurve};
 pub use self::flow_control::{
     FinePfc, FlowControl, FlowControlKind, PauseEncoding, Sharing, Watchdog,
 };
@@ -61,6 +63,9 @@ pub struct Settings {
     /// In a multi-process fabric, the number of frames that may wait in the kernel for each port.
     #[serde(default)]
     pub ring: Option<usize>,
+    /// Whether the kernel's DCTCP carries any traffic. Routers then mark at a step.
+    #[serde(default)]
+    pub hosts_use_dctcp: bool,
     /// The `[topology]` section.
     pub topology: Topology,
     /// The `[adapter]` section.
@@ -191,6 +196,9 @@ pub struct Link {
     /// The longest packet that crosses the link whole, if that is less than the hosts' MTU.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub mtu: Option<Bytes>,
+    /// The ECN thresholds of the link's ports, in place of those under `[ecn]`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub ecn: Option<EcnCurve>,
 }
 
 /// The hosts' adapters.
@@ -289,23 +297,6 @@ pub struct Fault {
     pub at: Time,
 }
 
-/// How routers mark packets as congested (RFC 3168).
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(default, deny_unknown_fields, expecting = "a table")]
-pub struct Ecn {
-    /// Whether routers mark packets with ECN.
-    pub marking: Option<bool>,
-    /// The bytes on a lane up to which no packet is marked.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub min: Option<Bytes>,
-    /// The bytes on a lane above which every packet is marked.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub max: Option<Bytes>,
-    /// The probability of a mark at `max`. It rises linearly from zero at `min`.
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub probability: Option<f64>,
-}
-
 /// The adapters' congestion control.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
@@ -315,6 +306,8 @@ pub struct RateControl {
     /// The base RTT by which the algorithm's defaults are scaled.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub round_trip: Option<Time>,
+    /// Whether routers send ACKs and CNPs before the data that waits.
+    pub ack_priority: bool,
     /// The keys of the congestion control algorithms.
     #[serde(flatten, skip_deserializing)]
     #[schemars(skip)]
@@ -323,7 +316,12 @@ pub struct RateControl {
 
 impl Default for RateControl {
     fn default() -> Self {
-        Self { algorithm: "none".into(), round_trip: None, keys: MechanismKeys::new() }
+        Self {
+            algorithm: "none".into(),
+            round_trip: None,
+            ack_priority: false,
+            keys: MechanismKeys::new(),
+        }
     }
 }
 

@@ -14,7 +14,7 @@ use crate::routes::Routes;
 use crate::settings::{Drain, EngineLag, FlowControlKind, PauseEncoding};
 use crate::spans::PortCoding;
 pub use crate::wire::int::Int;
-use crate::wire::{ethernet, int, ipv6, pfc};
+use crate::wire::{ethernet, ipv6, pfc};
 use crate::{Bytes, HostId, LanePlan, LaneSet, NodeId, PortId, Rate, RouterId, Time};
 
 /// The most frames that a link sends at once, and that are read from a socket at once.
@@ -208,6 +208,11 @@ impl Common {
         self.ring.is_some()
     }
 
+    /// Returns the settings of INT if packets carry INT-MD, and not only HPCC's compact header.
+    pub fn int_md(&self) -> Option<Int> {
+        self.int.filter(|int| !int.is_compact)
+    }
+
     /// Returns whether the hosts' MTU is enough for IPv6.
     pub fn carries_ipv6(&self) -> bool {
         self.host_mtu >= ipv6::MIN_MTU
@@ -300,14 +305,6 @@ impl Hellos {
     }
 }
 
-impl Int {
-    /// Returns the bytes of INT that each router adds to a packet.
-    #[inline(always)]
-    pub fn hop_len(&self) -> usize {
-        if self.has_meters { int::METERED_HOP_LEN } else { int::HOP_LEN }
-    }
-}
-
 /// When and how routers drain a queue.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Coding {
@@ -381,6 +378,8 @@ pub struct RouterTable {
     pub routes: Routes,
     /// The thread of a live engine that runs the router and its hosts' adapters.
     pub thread: usize,
+    /// The bytes that the router's ports share beyond their reserves, unless each has a buffer of its own.
+    pub buffer: Option<Bytes>,
 }
 
 /// The table of one port, and of the link behind it.
@@ -392,7 +391,7 @@ pub struct PortTable {
     pub peer_port: PortId,
     /// What the link does to the frames that leave by this port.
     pub link: Link,
-    /// The port's buffer limits. Both ends of a link have the same limits.
+    /// The port's buffer limits. Under credits, both ends of a link have the same limits.
     pub buffers: Buffers,
     /// The settings of F-PFC, if it is on.
     pub fine_pfc: Option<FinePfc>,
@@ -513,7 +512,8 @@ impl RateControl {
     pub fn paths_of(&self, port: &PortTable) -> Vec<Path> {
         let path = |own: Time| {
             let base_rtt = self.base_rtt.unwrap_or(own.min(Self::LONGEST_BASE_RTT));
-            Path::new(port.link.nominal_rate(), base_rtt, self.frame)
+            Path::new(port.link.nominal_rate(), base_rtt, self.frame, self.time_unit)
+                .with_adaptive_routing(self.is_adaptive)
         };
         port.paths.base_rtts().into_iter().map(path).collect()
     }

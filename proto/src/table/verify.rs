@@ -27,8 +27,9 @@ impl Tables {
                 ensure(mutual, node, "a link that its peer lacks")?;
                 ensure(node.router().or(port.peer.router()).is_some(), node, "no router")?;
                 ensure(port.coding.fits(ports.len()), node, "an impossible decoding path")?;
-                let fine_pfc_fits =
-                    port.fine_pfc.is_none_or(|fine| fine.round_trips > 0 && common.int.is_some());
+                let fine_pfc_fits = port
+                    .fine_pfc
+                    .is_none_or(|fine| fine.round_trips > 0 && common.int_md().is_some());
                 ensure(fine_pfc_fits, node, "impossible settings of F-PFC")?;
             }
         }
@@ -58,6 +59,9 @@ impl Tables {
             || common.host_mtu.saturating_add(order::LEN) <= common.fabric_mtu;
         (coding_fits
             && order_fits
+            && common.int.is_none_or(|int| {
+                common.host_mtu.saturating_add(int.source_len()) <= common.fabric_mtu
+            })
             && common.lanes.is_sound()
             && rates_fit
             && repair_fits

@@ -5,11 +5,11 @@
 //! ```
 //!
 //! The common header belongs to the adapter. It names the flow separately from the UDP source port, which is the ECMP
-//! entropy.
+//! entropy. The IP identification holds its serial number, so that all headers are about as short as those of RoCEv2.
 
-use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+use super::filler;
 use super::ip::{self, Packet, UDP_LEN};
 use super::udp::Datagram;
 use crate::random::mix;
@@ -22,14 +22,19 @@ pub const VERSION: u8 = 0x20;
 /// The bytes before the transport's header, from the IP header on.
 pub const COMMON_LEN: usize = Datagram::LEN + size_of::<Raw>();
 /// The bytes before the payload under go-back-N. Loads and ideal FCTs count these for every transport.
-pub const HEADERS_LEN: usize = COMMON_LEN + 5;
+pub const HEADERS_LEN: usize = COMMON_LEN + 4;
 /// The longest header that a transport may have.
 pub const LONGEST_TRANSPORT_HEADER: usize = 128;
 /// The most transports that one fabric can have.
 pub const MOST_TRANSPORTS: usize = 16;
 
+/// The bits of a flow's number. The label has the rest of five bytes.
+pub const FLOW_BITS: u32 = 25;
+/// The most labels that one fabric can have.
+pub const MOST_LABELS: usize = 1 << (40 - FLOW_BITS);
+
 /// The timestamp has 48 bits of nanoseconds, which wrap after 78 hours.
-const TIMESTAMP_MASK: u64 = (1 << 48) - 1;
+pub const TIMESTAMP_MASK: u64 = (1 << 48) - 1;
 
 /// The kind of a flow's packet.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -81,9 +86,7 @@ struct Raw {
     /// The kind in the high four bits, and the transport's number in the low four.
     kind: u8,
     transport_header_len: u8,
-    label: U16,
-    flow: U32,
-    serial: U32,
+    label_and_flow: [u8; 5],
     timestamp: [u8; 6],
 }
 
@@ -98,8 +101,8 @@ pub struct Header<'a> {
     pub label: u16,
     /// The packet's flow.
     pub flow: FlowId,
-    /// The count of the flow's data packets so far, retransmissions included. It serves only measurement.
-    pub serial: u32,
+    /// The count of the flow's data packets so far, retransmissions included. It wraps, and serves only measurement.
+    pub serial: u16,
     /// When the data packet left its adapter, in wrapping nanoseconds. See [`Self::age`].
     pub timestamp: u64,
     /// The transport's own header.
@@ -111,23 +114,26 @@ impl<'a> Header<'a> {
     #[inline]
     pub fn parse(packet: &Packet<'a>) -> Option<(Self, &'a [u8])> {
         packet.ports().filter(|&(_, to)| to == PORT && packet.protocol() == ip::UDP)?;
-        Self::parse_udp_payload(packet.payload().get(UDP_LEN..)?)
+        let (header, rest) = Self::parse_udp_payload(packet.payload().get(UDP_LEN..)?)?;
+        Some((Self { serial: packet.id(), ..header }, rest))
     }
 
     /// Returns a flow's headers and the bytes after them, like [`Self::parse`], from the bytes that follow the UDP
-    /// header.
+    /// header. Those lack the serial number, which is given as 0.
     #[inline]
     pub fn parse_udp_payload(bytes: &'a [u8]) -> Option<(Self, &'a [u8])> {
         let (raw, rest) =
             Raw::ref_from_prefix(bytes).ok().filter(|(raw, _)| raw.version == VERSION)?;
         let (transport_header, rest) = rest.split_at_checked(raw.transport_header_len.into())?;
+        let [a, b, c, d, e] = raw.label_and_flow;
+        let both = u64::from_be_bytes([0, 0, 0, a, b, c, d, e]);
         let [a, b, c, d, e, f] = raw.timestamp;
         let header = Self {
             kind: *Kind::ALL.get(usize::from(raw.kind >> 4))?,
             transport: raw.kind & 15,
-            label: raw.label.get(),
-            flow: FlowId(raw.flow.get()),
-            serial: raw.serial.get(),
+            label: (both >> FLOW_BITS) as u16,
+            flow: FlowId(both as u32 % (1 << FLOW_BITS)),
+            serial: 0,
             timestamp: u64::from_be_bytes([0, 0, a, b, c, d, e, f]),
             transport_header,
         };
@@ -149,15 +155,15 @@ impl<'a> Header<'a> {
     /// Writes all headers of `packet`, and returns the bytes that follow them.
     #[inline]
     pub fn emit<'p>(&self, datagram: Datagram, packet: &'p mut [u8]) -> &'p mut [u8] {
-        datagram.emit(packet);
+        Datagram { id: self.serial, ..datagram }.emit(packet);
+        let [_, _, _, label_and_flow @ ..] =
+            (u64::from(self.label) << FLOW_BITS | u64::from(self.flow.0)).to_be_bytes();
         let [_, _, timestamp @ ..] = self.timestamp.to_be_bytes();
         let raw = Raw {
             version: VERSION,
             kind: (self.kind as u8) << 4 | self.transport,
             transport_header_len: self.transport_header.len() as u8,
-            label: self.label.into(),
-            flow: self.flow.0.into(),
-            serial: self.serial.into(),
+            label_and_flow,
             timestamp,
         };
         let (headers, rest) = packet.split_at_mut(self.packet_headers_len());
@@ -166,34 +172,23 @@ impl<'a> Header<'a> {
         rest
     }
 
-    /// Returns a function from an index to that word of the payload. The words follow from the header, so a receiver
-    /// can check every byte.
+    /// Returns the key of the payload that belongs to this header.
     #[inline]
-    fn filler(&self) -> impl Fn(usize) -> [u8; 8] + use<> {
+    fn key(&self) -> u64 {
         let packet = u64::from(self.flow.0) << 32 | u64::from(self.serial);
-        let key = mix(self.timestamp & TIMESTAMP_MASK, packet);
-        move |index| key.wrapping_add(index as u64).to_le_bytes()
+        mix(self.timestamp & TIMESTAMP_MASK, packet)
     }
 
     /// Writes the `payload` that belongs to this header.
     #[inline]
     pub fn fill(&self, payload: &mut [u8]) {
-        let filler = self.filler();
-        let (words, tail) = payload.as_chunks_mut();
-        words.iter_mut().enumerate().for_each(|(index, word)| *word = filler(index));
-        tail.copy_from_slice(&filler(words.len())[..tail.len()]);
+        filler::fill(self.key(), payload);
     }
 
     /// Returns whether `payload` is what [`Self::fill`] wrote.
     #[inline]
     pub fn is_intact(&self, payload: &[u8]) -> bool {
-        let filler = self.filler();
-        let (words, tail) = payload.as_chunks();
-        let differs = |(index, word): (usize, &[u8; 8])| {
-            u64::from_ne_bytes(*word) ^ u64::from_ne_bytes(filler(index))
-        };
-        words.iter().enumerate().map(differs).fold(0, |all, one| all | one) == 0
-            && *tail == filler(words.len())[..tail.len()]
+        filler::is_intact(self.key(), payload)
     }
 }
 
@@ -231,7 +226,8 @@ mod tests {
 
     fn packet() -> Vec<u8> {
         let mut packet = vec![0; HEADER.packet_headers_len() + 21];
-        let datagram = Datagram { source: (1, 10_000), destination: (2, PORT), class: 3, ttl: 64 };
+        let datagram =
+            Datagram { source: (1, 10_000), destination: (2, PORT), class: 3, ttl: 64, id: 0 };
         HEADER.fill(HEADER.emit(datagram, &mut packet));
         packet
     }
@@ -239,10 +235,7 @@ mod tests {
     #[test]
     fn any_wrong_byte_of_the_payload_is_found() {
         let packet = packet();
-        assert_eq!(
-            packet[28..49],
-            [0x20, 0x13, 2, 0, 2, 0, 0, 0, 3, 0, 0, 0, 5, 0, 0, 0, 0, 0, 6, 7, 8]
-        );
+        assert_eq!(packet[28..44], [0x20, 0x13, 2, 0, 4, 0, 0, 3, 0, 0, 0, 0, 0, 6, 7, 8]);
         let (read, payload) = Header::parse(&Packet::parse(&packet).unwrap()).unwrap();
         assert!(read == HEADER && payload.len() == 21 && read.is_intact(payload));
         for at in 0..payload.len() {
@@ -255,7 +248,7 @@ mod tests {
     #[test]
     fn a_trimmed_packet_keeps_its_headers_and_is_not_trimmed_again() {
         let mut packet = packet();
-        assert_eq!(trim(&mut packet, 20), Some(49));
+        assert_eq!(trim(&mut packet, 20), Some(44));
         let read = Header::parse(&Packet::parse(&packet).unwrap());
         assert_eq!(read, Some((Header { kind: Kind::Trimmed, ..HEADER }, &[][..])));
         assert_eq!(trim(&mut packet, 20), None);

@@ -87,6 +87,12 @@ impl<'a> Packet<'a> {
         }
     }
 
+    /// Returns the identification of an IPv4 packet, or 0.
+    #[inline]
+    pub fn id(&self) -> u16 {
+        if let Self::V4(packet) = self { packet.id() } else { 0 }
+    }
+
     /// Returns the source and destination ports of a whole TCP or UDP packet.
     #[inline(always)]
     pub fn ports(&self) -> Option<(u16, u16)> {
@@ -112,6 +118,12 @@ impl<'a> Packet<'a> {
     /// sends it as a source port.
     #[inline(always)]
     pub fn flow_hash(&self) -> u16 {
+        self.flow_hash_with(self.protocol(), self.ports())
+    }
+
+    /// Returns the [`Self::flow_hash`] that the packet would have with this `protocol` and these `ports`.
+    #[inline(always)]
+    pub(super) fn flow_hash_with(&self, protocol: u8, ports: Option<(u16, u16)>) -> u16 {
         let addresses = match self {
             Self::V4(p) => {
                 mix(0, u64::from(p.source().to_bits()) << 32 | u64::from(p.destination().to_bits()))
@@ -121,9 +133,9 @@ impl<'a> Packet<'a> {
                 .into_iter()
                 .fold(0, |state, bits| mix(mix(state, (bits >> 64) as u64), bits as u64)),
         };
-        let (source, destination) = self.ports().unwrap_or_default();
+        let (source, destination) = ports.unwrap_or_default();
         let ports = u64::from(source) << 24 | u64::from(destination) << 8;
-        mix(addresses, ports | u64::from(self.protocol())) as u16 | 0xc000
+        mix(addresses, ports | u64::from(protocol)) as u16 | 0xc000
     }
 }
 
@@ -140,13 +152,18 @@ pub(super) struct Header {
 impl Header {
     /// Writes the header of a packet that fills `packet`, and returns the room for the payload.
     pub(super) fn emit<'p>(&self, packet: &'p mut [u8]) -> &'p mut [u8] {
+        self.emit_with_id(0, packet)
+    }
+
+    /// Does what [`Self::emit`] does, with this identification if the packet is IPv4.
+    pub(super) fn emit_with_id<'p>(&self, id: u16, packet: &'p mut [u8]) -> &'p mut [u8] {
         let Self { protocol, class, ttl, .. } = *self;
         if let [IpAddr::V4(source), IpAddr::V4(destination)] = self.addresses {
             let [a, b] = (packet.len() as u16).to_be_bytes();
             let (header, payload) = packet.split_at_mut(ipv4::MIN_HEADER_LEN);
             let words = [
                 [0x45, class << 5, a, b],
-                [0, 0, 0x40, 0],
+                [(id >> 8) as u8, id as u8, 0x40, 0],
                 [ttl, protocol, 0, 0],
                 source.octets(),
                 destination.octets(),

@@ -52,6 +52,12 @@ impl<'a> Packet<'a> {
         self.fixed[0] != PLAIN
     }
 
+    /// Returns the identification field.
+    #[inline]
+    pub fn id(&self) -> u16 {
+        word(self.fixed, IDENTIFICATION)
+    }
+
     /// Returns whether a router may fragment the packet: DF is not set.
     pub fn may_fragment(&self) -> bool {
         self.fragment_word() & DO_NOT_FRAGMENT == 0
@@ -176,7 +182,7 @@ pub(crate) mod tests {
 
     pub(crate) fn datagram(source: u32, port: u16, len: usize) -> Vec<u8> {
         let mut packet: Vec<u8> = (0..len).map(|i| i as u8).collect();
-        Datagram { source: (source, 7), destination: (!source, port), class: 3, ttl: 64 }
+        Datagram { source: (source, 7), destination: (!source, port), class: 3, ttl: 64, id: 0 }
             .emit(&mut packet);
         packet
     }

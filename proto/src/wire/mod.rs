@@ -7,6 +7,7 @@ mod checksum;
 pub mod coding;
 pub mod credit;
 pub mod ethernet;
+pub mod filler;
 pub mod flow;
 pub mod fragment;
 pub mod hello;

@@ -18,6 +18,8 @@ pub struct Original<'a> {
     pub protocol: u8,
     /// The packet's class.
     pub class: u8,
+    /// The packet's IPv4 identification, or 0.
+    pub id: u16,
     /// The bytes that followed the IP header when the host sent the packet.
     pub payload: &'a [u8],
 }
@@ -97,7 +99,7 @@ impl<'a> Original<'a> {
                 (repair::inner_protocol(payload)?, payload.get(repair::SHIM_LEN..)?);
         }
         let addresses = [packet.source(), packet.destination()];
-        Some(Self { addresses, protocol, class: packet.class(), payload })
+        Some(Self { addresses, protocol, class: packet.class(), id: packet.id(), payload })
     }
 
     /// Returns the source and destination ports of a UDP or TCP packet.

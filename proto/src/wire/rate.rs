@@ -9,7 +9,7 @@ use smallvec::SmallVec;
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::int::{Hop, Meter};
+use super::int::LinkReport;
 use super::ip::{self, Header, Packet, Shape};
 use super::ipv4;
 use crate::{HostId, Time, address};
@@ -37,14 +37,6 @@ struct Raw {
     ttl: u8,
     stamp: [u8; 5],
     sequence: U32,
-}
-
-#[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
-#[repr(C)]
-struct RawLink {
-    id: U32,
-    queue_bytes: U32,
-    meter: [u8; Meter::LEN],
 }
 
 /// A reading of one adapter's clock: nanoseconds in 40 bits, which wrap after 18 minutes.
@@ -194,28 +186,8 @@ pub fn remove(packet: &mut [u8]) -> usize {
     LEN
 }
 
-/// The INT metadata of one link that a packet left by.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct LinkReport {
-    /// The link's id: the router's node id in the upper 16 bits, and the egress port in the lower 16.
-    pub id: u32,
-    /// The bytes that waited on the packet's lane.
-    pub queue_bytes: u32,
-    /// The link's rate and byte counts.
-    pub meter: Meter,
-}
-
-impl LinkReport {
-    /// Returns the report for the egress link of `hop`, or `None` if the hop has no meter.
-    #[inline]
-    pub fn of(hop: &Hop) -> Option<Self> {
-        let id = hop.node << 16 | u32::from(hop.egress_port);
-        Some(Self { id, queue_bytes: hop.queue_bytes as u32, meter: hop.meter? })
-    }
-}
-
 /// What a receiver has measured of one packet. It follows the header of the shim's feedback, or of a flow's ACK:
-/// 4 bytes of queueing delay, and 16 for each link.
+/// 4 bytes of queueing delay, and 8 for each link.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Measurement {
     /// The time by which the packet took longer than the quickest like it. The field saturates at 4.29 s.
@@ -227,17 +199,15 @@ pub struct Measurement {
 impl Measurement {
     /// Returns the bytes that a measurement with `links` link reports takes.
     pub fn len_with(links: usize) -> usize {
-        size_of::<U32>() + links * size_of::<RawLink>()
+        size_of::<U32>() + links * LinkReport::LEN
     }
 
     /// Reads the measurement that fills `bytes`.
     #[inline]
     pub fn parse(bytes: &[u8]) -> Option<Self> {
         let (delay, rest) = U32::read_from_prefix(bytes).ok()?;
-        let links = <[RawLink]>::ref_from_bytes(rest).ok()?.iter().filter_map(|link| {
-            let meter = Meter::parse(&link.meter)?;
-            Some(LinkReport { id: link.id.get(), queue_bytes: link.queue_bytes.get(), meter })
-        });
+        let (links, []) = rest.as_chunks() else { return None };
+        let links = links.iter().copied().map(LinkReport::from_bytes);
         Some(Self {
             queueing_delay: Time::nanos(delay.get().into()),
             links: links.take(MAX_LINKS).collect(),
@@ -249,10 +219,8 @@ impl Measurement {
         let delay = u32::try_from(self.queueing_delay.as_nanos()).unwrap_or(u32::MAX);
         let (start, rest) = bytes.split_at_mut(size_of::<U32>());
         start.copy_from_slice(&delay.to_be_bytes());
-        for (link, place) in self.links.iter().zip(rest.chunks_mut(size_of::<RawLink>())) {
-            let meter = Meter::bytes(Some(link.meter));
-            let raw = RawLink { id: link.id.into(), queue_bytes: link.queue_bytes.into(), meter };
-            place.copy_from_slice(raw.as_bytes());
+        for (link, place) in self.links.iter().zip(rest.as_chunks_mut().0) {
+            *place = link.to_bytes();
         }
     }
 }
@@ -320,9 +288,10 @@ mod tests {
 
     fn feedback() -> (Feedback, Measurement, Vec<u8>) {
         let feedback = Feedback { ticket: TICKET, is_marked: true };
-        let meter = Meter::new(Rate::bps(1 << 30), 800, 80);
-        let links =
-            [7, 9].map(|id| LinkReport { id, queue_bytes: 1500, meter }).into_iter().collect();
+        let links = [7, 9]
+            .map(|id| LinkReport::new(id, Rate::bps(1 << 30), 1500, [800, 80]))
+            .into_iter()
+            .collect();
         let measurement = Measurement { queueing_delay: Time::micros(3), links };
         let mut packet = vec![0; Feedback::packet_len(2)];
         feedback.emit(HostId::new(1), [3, 64], &measurement, &mut packet);

@@ -16,6 +16,8 @@ pub struct Datagram {
     pub class: u8,
     /// The time to live.
     pub ttl: u8,
+    /// The identification field, which a packet that is never fragmented may use freely (RFC 6864).
+    pub id: u16,
 }
 
 impl Datagram {
@@ -27,6 +29,6 @@ impl Datagram {
         let addresses =
             [self.source.0, self.destination.0].map(|bits| Ipv4Addr::from_bits(bits).into());
         let header = Header { addresses, protocol: UDP, class: self.class, ttl: self.ttl };
-        ip::emit_udp(header.emit(packet), self.source.1, self.destination.1);
+        ip::emit_udp(header.emit_with_id(self.id, packet), self.source.1, self.destination.1);
     }
 }

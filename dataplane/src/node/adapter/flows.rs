@@ -4,7 +4,7 @@ use smallvec::SmallVec;
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
 use xorfabric_proto::wire::flow::{Header, Kind};
 use xorfabric_proto::wire::rate::{Measurement, Stamp};
-use xorfabric_proto::wire::{int, ip, order};
+use xorfabric_proto::wire::{ip, order};
 use xorfabric_proto::{FlowId, HostId, Lane, Time, address};
 
 use super::rate::{Arrival, Sample};
@@ -144,8 +144,8 @@ impl Adapter {
         let channel = self.queues.next_channel(lane)?;
         self.queues.end_turn(lane, keeps_turn);
 
-        let added =
-            self.int.map_or(0, |_| int::SOURCE_LEN) + self.order.as_ref().map_or(0, |_| order::LEN);
+        let added = self.int.map_or(0, |int| int.source_len())
+            + self.order.as_ref().map_or(0, |_| order::LEN);
         let overhead =
             ethernet::wire_len(TAGGED_LEN + self.host_mtu + added) - self.host_mtu as u64;
         let now = env.now;

@@ -3,8 +3,7 @@
 
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::Packet;
-use xorfabric_proto::wire::rate::{self, LinkReport};
-use xorfabric_proto::wire::{int, repair};
+use xorfabric_proto::wire::{rate, repair};
 
 use super::rate::Limiter;
 use super::{Adapter, DropReason, Env, Frame, Health, Lane, QueueKey, Time, tag_packet, telemetry};
@@ -73,7 +72,7 @@ impl Adapter {
                 .zip(channel.filter(|own| !is_of_flow && is_controlled(own)))
             {
                 let (int_len, has_more) =
-                    (settings.map_or(0, |_| int::SOURCE_LEN), self.queues.holds(channel));
+                    (settings.map_or(0, |int| int.source_len()), self.queues.holds(channel));
                 rate.limiter.add_shim(&mut view, env.now, (channel, flow_hash), int_len, has_more);
             }
             settings
@@ -91,14 +90,15 @@ impl Adapter {
     #[inline(never)]
     pub(super) fn decapsulate(&mut self, env: &mut Env, frame: Frame, lane: Lane) -> Option<Frame> {
         let Some(rate) = &mut self.rate_control else { return Some(frame) };
+        rate.feedback.on_frame(env.now, env.pool.len(&frame));
         let links = &mut rate.measurement.links;
         links.clear();
         if let Some(settings) = self.int {
             let is_watched = env.window.contains(&env.now);
-            telemetry::remove(&mut env.pool.view(&frame), settings, |hop| {
-                links.extend(LinkReport::of(&hop).filter(|_| links.len() < rate::MAX_LINKS));
+            telemetry::remove(&mut env.pool.view(&frame), settings, |stack| {
+                links.extend(stack.links().take(rate::MAX_LINKS));
                 if is_watched {
-                    env.collector.record(&hop);
+                    stack.hops().for_each(|hop| env.collector.record(&hop));
                 }
             });
         }

@@ -91,7 +91,7 @@ impl Codec {
     pub(crate) fn new(common: &Common, settings: Coding, mtu: usize) -> Self {
         let mut sums = Sums::new(mtu);
         sums.reset(if settings.drain == Drain::Segment { settings.group + 1 } else { 0 });
-        Self { settings, int: common.int, mtu, sums }
+        Self { settings, int: common.int_md(), mtu, sums }
     }
 
     /// Turns the first `count` frames into pieces, along with one more frame of zeros if `frames` has it. The frame at
@@ -178,7 +178,7 @@ impl Codec {
             Marks::take(packet).after(ride.routers, ride.marked).put(packet);
         }
         for (hop, int) in ride.hops.iter().filter_map(|hop| Some(hop).zip(int)) {
-            telemetry::stamp(view.again(), self.mtu, hop, int.has_meters);
+            telemetry::stamp(view.again(), self.mtu, hop, int);
         }
     }
 }

@@ -14,6 +14,7 @@ use xorfabric_proto::wire::ethernet::Mac;
 use xorfabric_proto::wire::own;
 use xorfabric_proto::{Lane, LaneSet, Time};
 
+use super::SharedBuffer;
 use super::{Charges, Env, FlowControl, Frame};
 
 /// While the peer replies that it has no room, credit requests back off, up to this many times the first wait.
@@ -163,8 +164,8 @@ impl Credit {
 
 impl FlowControl for Credit {
     #[inline]
-    fn admit(&mut self, lane: Lane, bytes: u64) -> bool {
-        let fits = bytes <= self.quiet_room(lane);
+    fn admit(&mut self, lane: Lane, bytes: u64, buffer: &mut SharedBuffer) -> bool {
+        let fits = bytes <= self.quiet_room(lane, buffer);
         if fits {
             self.charged[lane.index()] += bytes;
             self.update_freed(lane);
@@ -173,12 +174,12 @@ impl FlowControl for Credit {
     }
 
     #[inline]
-    fn quiet_room(&self, lane: Lane) -> u64 {
+    fn quiet_room(&self, lane: Lane, _: &SharedBuffer) -> u64 {
         if self.lossless.contains(lane) { self.most - self.charged[lane.index()] } else { u64::MAX }
     }
 
     #[inline]
-    fn release(&mut self, lane: Lane, bytes: u64) {
+    fn release(&mut self, lane: Lane, bytes: u64, _: &mut SharedBuffer) {
         self.charged[lane.index()] -= bytes;
         self.update_freed(lane);
     }
@@ -342,11 +343,14 @@ mod tests {
             assert_eq!((sender.allowed_frames(LANE), sender.paused()), (left, LaneSet::EMPTY));
             sender.sent(Time::ZERO, LANE, 1000);
             receiver.arrived(Time::ZERO, LANE, &[0; 1000]);
-            assert!(receiver.admit(LANE, 1000));
+            assert!(receiver.admit(LANE, 1000, &mut SharedBuffer::new(None)));
         }
         assert!(sender.paused().contains(LANE) && receiver.holds_peer(LANE, &[6000; Lane::COUNT]));
-        assert!(!receiver.admit(LANE, 1) && receiver.deadline() == Time::NEVER);
-        receiver.release(LANE, 2000);
+        assert!(
+            !receiver.admit(LANE, 1, &mut SharedBuffer::new(None))
+                && receiver.deadline() == Time::NEVER
+        );
+        receiver.release(LANE, 2000, &mut SharedBuffer::new(None));
         exchange(&mut receiver, Some(&mut sender));
         assert_eq!((sender.allowed_frames(LANE), sender.held_by_peer(LANE)), (2, 4000));
         exchange(&mut sender, Some(&mut receiver));

@@ -12,6 +12,7 @@ use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::wire::own;
 use xorfabric_proto::{Lane, LaneSet, NodeId, Rate, Time};
 
+use super::SharedBuffer;
 use super::{Charges, Env, FlowControl, Frame, Pfc};
 use crate::node::pacer::Pacer;
 
@@ -19,6 +20,8 @@ use crate::node::pacer::Pacer;
 const FLOOR: u64 = 4096;
 /// A lane *crawls* while its rate is below the link's rate divided by this number.
 const CRAWL: u64 = 16;
+/// A lane gets its first rate as soon as its backlog is above this many frames.
+const SURGE: u64 = 3;
 /// A new rate is sent only if it differs from the last one sent by more than one part in this many.
 const TOLERANCE: u64 = 32;
 /// A rate is sent again after this many RTTs. It expires after `LAPSE` RTTs.
@@ -136,6 +139,14 @@ impl FinePfc {
         self.crawling.set(lane, is_rate_limited && limiter.rate.as_bps() < self.nominal / CRAWL);
     }
 
+    /// Returns whether a backlog has grown so fast that the lane's first rate must not wait for the tick.
+    fn is_surging(&self, lane: Lane) -> bool {
+        let state = &self.governors[lane.index()];
+        state.measured == 0.0
+            && state.drained > self.frame
+            && self.pfc.charged(lane) > self.frame * SURGE
+    }
+
     /// Updates the rates. A timer drives this, since on arrivals alone a rate at the floor would stay there.
     fn run_tick(&mut self, now: Time) {
         let horizon = (self.base_rtt * self.settings.round_trips.into()).as_secs();
@@ -149,7 +160,14 @@ impl FinePfc {
                 state.drain += (drained / elapsed - state.drain)
                     * (elapsed / horizon.min(state.measured)).min(1.0);
             }
-            let excess = (backlog as f64 - self.settings.target.get() as f64) * 8.0;
+            // Until the first rate takes effect, a surge goes on at the link's rate.
+            let blind = (self.base_rtt.as_secs() - state.measured).max(0.0);
+            let coming = if backlog > self.frame * SURGE {
+                (self.line as f64 - state.drain).max(0.0) * blind
+            } else {
+                0.0
+            };
+            let excess = (backlog as f64 - self.settings.target.get() as f64) * 8.0 + coming;
             let least = if backlog <= self.frame { state.rate + state.rate / 2 } else { 0 };
             let rate = ((state.drain - excess / horizon) as u64).max(least);
             let may_be_stuck =
@@ -218,8 +236,8 @@ impl FinePfc {
 }
 
 impl FlowControl for FinePfc {
-    fn admit(&mut self, lane: Lane, bytes: u64) -> bool {
-        let is_admitted = self.pfc.admit(lane, bytes);
+    fn admit(&mut self, lane: Lane, bytes: u64, buffer: &mut SharedBuffer) -> bool {
+        let is_admitted = self.pfc.admit(lane, bytes, buffer);
         let is_free = self.lossless.without(self.governed).contains(lane);
         if is_free && self.pfc.charged(lane) > self.frame {
             // The lane has had the link's rate so far. Its first tick only starts the measurement.
@@ -230,17 +248,20 @@ impl FlowControl for FinePfc {
             self.tick_at = if self.governed.is_empty() { Time::ZERO } else { self.tick_at };
             self.governed.insert(lane);
             self.update_deadline();
+        } else if self.governed.contains(lane) && self.is_surging(lane) {
+            self.tick_at = Time::ZERO;
+            self.update_deadline();
         }
         is_admitted
     }
 
-    fn quiet_room(&self, _: Lane) -> u64 {
+    fn quiet_room(&self, _: Lane, _: &SharedBuffer) -> u64 {
         0
     }
 
-    fn release(&mut self, lane: Lane, bytes: u64) {
+    fn release(&mut self, lane: Lane, bytes: u64, buffer: &mut SharedBuffer) {
         self.governors[lane.index()].drained += ethernet::wire_len(bytes as usize);
-        self.pfc.release(lane, bytes);
+        self.pfc.release(lane, bytes, buffer);
     }
 
     fn charged(&self, lane: Lane) -> u64 {

@@ -2,6 +2,7 @@
 //!
 //! To add a mechanism, write a file that implements [`FlowControl`], and add it to [`AnyFlowControl`].
 
+mod buffer;
 mod credit;
 mod fine_pfc;
 mod pfc;
@@ -13,6 +14,8 @@ use xorfabric_proto::table::{Common, PortTable};
 use xorfabric_proto::wire::ethernet::Mac;
 use xorfabric_proto::{Lane, LaneSet, NodeId, Time};
 
+pub use self::buffer::BufferUse;
+pub(crate) use self::buffer::SharedBuffer;
 use self::credit::Credit;
 use self::fine_pfc::FinePfc;
 use self::pfc::Pfc;
@@ -26,15 +29,16 @@ pub(crate) type Charges = [u64; Lane::COUNT];
 /// Flow control for both directions of one port: what the peer may send us, and what we may send it.
 #[enum_dispatch]
 pub(crate) trait FlowControl {
-    /// Charges arriving `bytes` to `lane`. If there is no room, charges nothing and returns false.
-    fn admit(&mut self, lane: Lane, bytes: u64) -> bool;
+    /// Charges arriving `bytes` to `lane`. If there is no room, charges nothing and returns false. A lossless lane may
+    /// draw on the router's `buffer`.
+    fn admit(&mut self, lane: Lane, bytes: u64, buffer: &mut SharedBuffer) -> bool;
 
     /// Returns the bytes that could be charged to `lane` with no side effect, whether in one admission or in many. The
     /// switch admits frames together up to that amount. Zero is always a correct result.
-    fn quiet_room(&self, lane: Lane) -> u64;
+    fn quiet_room(&self, lane: Lane, buffer: &SharedBuffer) -> u64;
 
     /// Undoes admissions, once their frames have left the node.
-    fn release(&mut self, lane: Lane, bytes: u64);
+    fn release(&mut self, lane: Lane, bytes: u64, buffer: &mut SharedBuffer);
 
     /// Returns the bytes that are charged to `lane`.
     fn charged(&self, lane: Lane) -> u64;

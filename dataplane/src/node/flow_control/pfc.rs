@@ -1,13 +1,13 @@
 //! Priority flow control (IEEE 802.1Qbb), with fixed or dynamic thresholds for each ingress port and lane.
 
-use xorfabric_proto::congestion::Pooling;
+use xorfabric_proto::congestion::{DynamicThreshold, Pooling};
 use xorfabric_proto::settings::PauseEncoding;
 use xorfabric_proto::table::{Common, Link, PortTable};
 use xorfabric_proto::wire::ethernet::{self, Mac};
 use xorfabric_proto::wire::pfc::Pause;
 use xorfabric_proto::{Lane, LaneSet, Time};
 
-use super::{Charges, Env, FlowControl, Frame};
+use super::{Charges, Env, FlowControl, Frame, SharedBuffer};
 
 pub(crate) struct Pfc {
     lossless: LaneSet,
@@ -20,6 +20,9 @@ pub(crate) struct Pfc {
     xoff: u64,
     xon: u64,
     pooling: Option<Pooling>,
+    dynamic: Option<DynamicThreshold>,
+    /// Under a dynamic threshold, the XON of each full lane when that last changed.
+    last_xon: Charges,
     headroom: u64,
     encoding: PauseEncoding,
     charged: Charges,
@@ -50,6 +53,8 @@ impl Pfc {
             xoff: port.buffers.xoff.get(),
             xon: port.buffers.xon.get(),
             pooling: port.buffers.pooling,
+            dynamic: port.buffers.dynamic,
+            last_xon: [0; Lane::COUNT],
             headroom: 0,
             encoding: common.pause_encoding,
             filled_at: [0; Lane::COUNT],
@@ -76,7 +81,65 @@ impl Pfc {
     }
 
     fn xon(&self, lane: Lane, charges: &Charges) -> u64 {
-        self.pooling.map_or(self.xon, |_| self.xoff(lane, charges) / 2)
+        match self.dynamic {
+            Some(_) => self.last_xon[lane.index()],
+            None => self.pooling.map_or(self.xon, |_| self.xoff(lane, charges) / 2),
+        }
+    }
+
+    /// Returns the bytes that `lane` has in the router's buffer: those above its reserve, and not in its headroom.
+    #[inline(always)]
+    fn in_pool(&self, lane: Lane, dynamic: &DynamicThreshold) -> u64 {
+        let bytes = if self.full.contains(lane) { &self.filled_at } else { &self.charged };
+        bytes[lane.index()].saturating_sub(dynamic.reserve.get())
+    }
+
+    /// Does what [`FlowControl::admit`] does, for a lossless lane that draws on the router's `buffer`.
+    #[inline(always)]
+    fn admit_shared(
+        &mut self,
+        lane: Lane,
+        bytes: u64,
+        dynamic: DynamicThreshold,
+        buffer: &mut SharedBuffer,
+    ) -> bool {
+        let (before, held) = (self.in_pool(lane, &dynamic), self.charged[lane.index()]);
+        let xoff = dynamic.xoff(buffer.free()).min(held.max(dynamic.reserve.get()) + buffer.free());
+        if held + bytes > xoff || self.full.contains(lane) {
+            // The frame that crosses the threshold is the first in the headroom.
+            if !self.admit_beyond(lane, held + bytes, held) {
+                return false;
+            }
+            self.last_xon[lane.index()] = dynamic.xon(xoff).min(self.filled_at[lane.index()]);
+        }
+        self.charged[lane.index()] += bytes;
+        buffer.change(before, self.in_pool(lane, &dynamic));
+        buffer.note_lane(held + bytes, xoff);
+        true
+    }
+
+    /// Undoes [`Self::admit_shared`]. The headroom empties first, and the lane resumes only once it is empty.
+    #[inline(always)]
+    fn release_shared(
+        &mut self,
+        lane: Lane,
+        bytes: u64,
+        dynamic: DynamicThreshold,
+        buffer: &mut SharedBuffer,
+    ) {
+        let before = self.in_pool(lane, &dynamic);
+        self.charged[lane.index()] -= bytes;
+        let (held, filled_at) = (self.charged[lane.index()], &mut self.filled_at[lane.index()]);
+        *filled_at = held.min(*filled_at);
+        buffer.change(before, self.in_pool(lane, &dynamic));
+        if self.full.contains(lane) {
+            let xon = dynamic.xon(dynamic.xoff(buffer.free())).min(self.filled_at[lane.index()]);
+            self.last_xon[lane.index()] = xon;
+            if held <= xon {
+                self.full.remove(lane);
+                self.update_deadline();
+            }
+        }
     }
 
     /// Returns the lanes that the peer is to pause.
@@ -90,10 +153,13 @@ impl Pfc {
             self.filled_at[lane.index()] = xoff.max(self.charged[lane.index()]);
         }
         let fits = charged <= self.filled_at[lane.index()] + self.headroom;
-        match fits {
-            true => self.full.insert(lane),
+        // A lane that holds nothing has no release that could resume it.
+        if fits || self.charged[lane.index()] > 0 {
+            self.full.insert(lane);
+        }
+        if !fits {
             // The peer cannot have heard the pause, so it is sent again.
-            false => self.announced.remove(lane),
+            self.announced.remove(lane);
         }
         self.update_deadline();
         fits
@@ -130,7 +196,10 @@ impl Pfc {
 
 impl FlowControl for Pfc {
     #[inline]
-    fn admit(&mut self, lane: Lane, bytes: u64) -> bool {
+    fn admit(&mut self, lane: Lane, bytes: u64, buffer: &mut SharedBuffer) -> bool {
+        if let Some(dynamic) = self.dynamic.filter(|_| self.lossless.contains(lane)) {
+            return self.admit_shared(lane, bytes, dynamic, buffer);
+        }
         let charged = self.charged[lane.index()] + bytes;
         if self.lossless.contains(lane)
             && let xoff = self.xoff(lane, &self.charged)
@@ -144,19 +213,23 @@ impl FlowControl for Pfc {
     }
 
     #[inline]
-    fn quiet_room(&self, lane: Lane) -> u64 {
-        let mark = match self.full.contains(lane) {
-            true => self.filled_at[lane.index()] + self.headroom,
-            false => self.xoff(lane, &self.charged),
+    fn quiet_room(&self, lane: Lane, buffer: &SharedBuffer) -> u64 {
+        let below = |mark: u64| mark.saturating_sub(self.charged[lane.index()]);
+        let room = match self.dynamic {
+            _ if self.full.contains(lane) => below(self.filled_at[lane.index()] + self.headroom),
+            Some(dynamic) => dynamic.room(below(dynamic.xoff(buffer.free()))),
+            None => below(self.xoff(lane, &self.charged)),
         };
-        let room = mark.saturating_sub(self.charged[lane.index()]);
         if self.lossless.contains(lane) { room } else { u64::MAX }
     }
 
     #[inline]
-    fn release(&mut self, lane: Lane, bytes: u64) {
+    fn release(&mut self, lane: Lane, bytes: u64, buffer: &mut SharedBuffer) {
+        if let Some(dynamic) = self.dynamic.filter(|_| self.lossless.contains(lane)) {
+            return self.release_shared(lane, bytes, dynamic, buffer);
+        }
         self.charged[lane.index()] -= bytes;
-        if !self.full.is_empty() {
+        if !self.full.is_empty() && self.dynamic.is_none() {
             self.resume();
         }
     }
@@ -301,25 +374,55 @@ mod tests {
     #[test]
     fn pauses_above_xoff_and_resumes_at_xon() {
         let (mut receiver, mut sender) = (pfc(), pfc());
-        assert!(receiver.admit(LOSSLESS, 1000) && receiver.admit(LOSSY, 9000));
+        assert!(
+            receiver.admit(LOSSLESS, 1000, &mut SharedBuffer::new(None))
+                && receiver.admit(LOSSY, 9000, &mut SharedBuffer::new(None))
+        );
         assert_eq!(receiver.deadline(), Time::NEVER);
-        assert!(receiver.admit(LOSSLESS, 500) && !receiver.admit(LOSSLESS, 1));
+        assert!(
+            receiver.admit(LOSSLESS, 500, &mut SharedBuffer::new(None))
+                && !receiver.admit(LOSSLESS, 1, &mut SharedBuffer::new(None))
+        );
         assert_eq!(
             exchange(&mut receiver, &mut sender, Time::nanos(10)),
             Some(LaneSet::from_bits(8))
         );
-        receiver.release(LOSSLESS, 1099);
+        receiver.release(LOSSLESS, 1099, &mut SharedBuffer::new(None));
         assert_eq!(exchange(&mut receiver, &mut sender, Time::nanos(20)), None);
-        receiver.release(LOSSLESS, 1);
+        receiver.release(LOSSLESS, 1, &mut SharedBuffer::new(None));
         assert_eq!(exchange(&mut receiver, &mut sender, Time::nanos(70)), Some(LaneSet::EMPTY));
         assert_eq!(sender.paused_time(Time::nanos(500)), Time::nanos(60));
         assert_eq!((receiver.deadline(), sender.deadline()), (Time::NEVER, Time::NEVER));
     }
 
     #[test]
+    fn a_shared_buffer_pauses_by_what_is_free_and_resumes_just_below() {
+        let dynamic = Some(DynamicThreshold::new(Bytes::new(100), 1.0, Bytes::new(30)));
+        let [mut first, mut second] = [(); 2].map(|()| Pfc { dynamic, ..pfc() });
+        let buffer = &mut SharedBuffer::new(Some(Bytes::new(1200)));
+        let mut fill = |port: &mut Pfc| {
+            while port.full.is_empty() {
+                assert!(port.admit(LOSSLESS, 10, buffer));
+            }
+            port.charged(LOSSLESS)
+        };
+        // Each takes its reserve, half of what it finds, and one frame of headroom.
+        assert_eq!([fill(&mut first), fill(&mut second)], [710, 410]);
+        assert!(second.admit(LOSSLESS, 490, buffer) && !second.admit(LOSSLESS, 1, buffer));
+        assert_eq!(buffer.free(), 300);
+        second.release(LOSSLESS, 510, buffer);
+        assert!(!second.full.is_empty());
+        second.release(LOSSLESS, 10, buffer);
+        assert!(second.full.is_empty());
+        second.release(LOSSLESS, 380, buffer);
+        first.release(LOSSLESS, 710, buffer);
+        assert_eq!((buffer.free(), buffer.usage().unwrap().peak_bytes), (1200, 900));
+    }
+
+    #[test]
     fn a_pause_is_refreshed_in_time_and_otherwise_runs_out() {
         let (mut receiver, mut sender) = (pfc(), pfc());
-        assert!(receiver.admit(LOSSLESS, 1001));
+        assert!(receiver.admit(LOSSLESS, 1001, &mut SharedBuffer::new(None)));
         exchange(&mut receiver, &mut sender, Time::ZERO).unwrap();
         assert_eq!((receiver.deadline(), sender.deadline()), (LONGEST / 2, LONGEST));
         exchange(&mut receiver, &mut sender, LONGEST / 2).unwrap();
@@ -331,9 +434,9 @@ mod tests {
     #[test]
     fn a_pause_that_was_not_heeded_is_repeated_at_once() {
         let (mut receiver, mut sender) = (pfc(), pfc());
-        assert!(receiver.admit(LOSSLESS, 1500));
+        assert!(receiver.admit(LOSSLESS, 1500, &mut SharedBuffer::new(None)));
         exchange(&mut receiver, &mut pfc(), Time::ZERO).unwrap();
-        assert!(!receiver.admit(LOSSLESS, 100));
+        assert!(!receiver.admit(LOSSLESS, 100, &mut SharedBuffer::new(None)));
         assert_eq!(
             exchange(&mut receiver, &mut sender, Time::nanos(1)),
             Some(LaneSet::from_bits(8))

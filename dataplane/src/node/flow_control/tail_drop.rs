@@ -3,6 +3,7 @@
 use xorfabric_proto::wire::ethernet::Mac;
 use xorfabric_proto::{Lane, LaneSet, Time};
 
+use super::SharedBuffer;
 use super::{Charges, Env, FlowControl, Frame};
 
 #[derive(Default)]
@@ -11,16 +12,16 @@ pub(crate) struct TailDrop {
 }
 
 impl FlowControl for TailDrop {
-    fn admit(&mut self, lane: Lane, bytes: u64) -> bool {
+    fn admit(&mut self, lane: Lane, bytes: u64, _: &mut SharedBuffer) -> bool {
         self.charged[lane.index()] += bytes;
         true
     }
 
-    fn quiet_room(&self, _: Lane) -> u64 {
+    fn quiet_room(&self, _: Lane, _: &SharedBuffer) -> u64 {
         u64::MAX
     }
 
-    fn release(&mut self, lane: Lane, bytes: u64) {
+    fn release(&mut self, lane: Lane, bytes: u64, _: &mut SharedBuffer) {
         self.charged[lane.index()] -= bytes;
     }
 

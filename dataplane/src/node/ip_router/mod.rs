@@ -143,7 +143,7 @@ impl IpRouter {
             int: common.int,
             routes: Routes::new(table, &mut neighbors),
             neighbors,
-            switch: Switch::new(common, table.node_id, ports),
+            switch: Switch::new(common, table.node_id, None, ports),
             responder: Responder::new(common),
             interfaces: table.ports.iter().cloned().map(interface).collect(),
         }

@@ -121,7 +121,7 @@ impl Router {
         // Moving the packets of a flowlet any sooner would let them overtake.
         let patience =
             |port: &PortTable| port.link.base_rtt(common.max_frame()).max(steering.flowlet_gap);
-        let buffer = |port: &PortTable| port.buffers.buffer.max(port.buffers.xoff).get();
+        let buffer = |port: &PortTable| port.buffers.limit().get();
         let mut router = Self {
             id,
             common: common.clone(),
@@ -135,7 +135,7 @@ impl Router {
             buffer: table.ports.iter().map(buffer).sum(),
             routes: table.routes.clone(),
 
-            switch: Switch::new(common, id.index() as u32, tables().map(port)),
+            switch: Switch::new(common, id.index() as u32, table.buffer, tables().map(port)),
             responder: Responder::new(common),
             coding: Coding::new(common, id, table, packet_mtu),
         };
@@ -163,7 +163,9 @@ impl Router {
         let stack = self.stack(&packet);
         // The INT flag and the lane go into the free bits of the flow's key.
         let how = u128::from(stack.is_some()) << 8 | metadata.lane.index() as u128;
-        let (port, lane) = match (packet.flow_key().map(|flow| flow | how), *latest) {
+        // Behind HPCC's compact header, the ports are not where the key takes them from.
+        let key = packet.flow_key().filter(|_| stack.is_none_or(|stack| !stack.is_compact()));
+        let (port, lane) = match (key.map(|flow| flow | how), *latest) {
             (Some(key), Some((known, to))) if key == known => to,
             (key, _) => {
                 address::node_at(packet.source())?.host()?;
@@ -195,7 +197,8 @@ impl Router {
     fn is_feedback(&self, packet: &Packet) -> bool {
         let is_ack =
             || flow::Header::parse(packet).is_some_and(|(header, _)| header.kind.is_for_sender());
-        self.common.rate_control.is_some() && (rate::is_feedback(packet) || is_ack())
+        self.common.rate_control.as_ref().is_some_and(|table| table.has_ack_priority)
+            && (rate::is_feedback(packet) || is_ack())
     }
 
     /// Returns the hash of a packet's flow. Like INT, the rate control and repair shims carry the original's hash.

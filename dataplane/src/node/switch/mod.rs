@@ -8,16 +8,17 @@ mod overflow;
 mod policy;
 mod watch;
 
+use xorfabric_proto::congestion::DynamicThreshold;
 use xorfabric_proto::random::Rng;
-use xorfabric_proto::table::{Common, PortTable};
+use xorfabric_proto::table::{Common, Int, PortTable};
 use xorfabric_proto::wire::int::Hop;
 use xorfabric_proto::wire::original::Encapsulation;
-use xorfabric_proto::{Lane, LanePlan, LaneSet, PortId, Time};
+use xorfabric_proto::{Bytes, Lane, LanePlan, LaneSet, PortId, Time};
 
 use self::overflow::Contest;
 use self::policy::Red;
 pub use self::policy::{PortInfo, QueuePolicy, QueueState, QueuedPacket, Verdict};
-use super::flow_control::FlowControl;
+use super::flow_control::{FlowControl, SharedBuffer};
 use super::link::FrameKind;
 use super::scheduler::Scheduler;
 use super::{Collector, EgressState, Env, Event, Port, telemetry, watchdog};
@@ -31,10 +32,14 @@ pub(crate) struct Switch {
     pub(super) node_id: u32,
     lossless: LaneSet,
     lossy: LaneSet,
+    pub(crate) buffer: SharedBuffer,
+    /// The lossy lanes that draw on `buffer`. Flow control accounts for the lossless lanes that do.
+    pooled_lossy: LaneSet,
     uncharged: usize,
     /// Whether any lossy lane has ever been full.
     has_overflowed: bool,
-    has_meters: bool,
+    /// The settings of INT. They are not used if no packet carries any.
+    int: Int,
     has_repair: bool,
     /// Whether the ports have a user's queue policy.
     pub(super) has_policies: bool,
@@ -61,8 +66,9 @@ struct Egress {
     own_work: Time,
     /// The length in bytes beyond which INT may not grow a packet.
     int_limit: usize,
-    /// The bytes that may wait on lossy lanes.
+    /// The bytes that may wait on lossy lanes, unless they draw on the router's buffer by `dynamic`.
     buffer: u64,
+    dynamic: Option<DynamicThreshold>,
     marking: Option<Red>,
     policy: Option<Box<dyn QueuePolicy>>,
     contest: Contest,
@@ -123,9 +129,11 @@ impl Run {
 
 impl Switch {
     /// Creates a switch. Each port comes with its table, and the longest packet that it can send, INT included.
+    /// The ports share a `buffer`, unless each has its own.
     pub(super) fn new<'a>(
         common: &Common,
         node_id: u32,
+        buffer: Option<Bytes>,
         ports: impl Iterator<Item = (Port, &'a PortTable, usize)>,
     ) -> Self {
         let with_egress = |(index, (port, table, int_limit)): (u64, (Port, &PortTable, usize))| {
@@ -136,6 +144,11 @@ impl Switch {
                 own_work: Time::NEVER,
                 int_limit,
                 buffer: table.buffers.buffer.get(),
+                dynamic: table.buffers.dynamic.map(|mut dynamic| {
+                    // An empty queue always has room for a frame.
+                    dynamic.reserve = dynamic.reserve.max(Bytes::new(common.max_frame() as u64));
+                    dynamic
+                }),
                 marking: table.marking.map(|settings| Red { settings, rng: rng("marking") }),
                 policy: None,
                 contest: Contest::default(),
@@ -144,14 +157,16 @@ impl Switch {
             (port, egress)
         };
         let (ports, egress): (Vec<_>, _) = (0..).zip(ports).map(with_egress).unzip();
+        let lossy = common.lanes.data().without(common.lossless);
         Self {
             node_id,
-
             lossless: common.lossless,
-            lossy: common.lanes.data().without(common.lossless),
+            lossy,
+            buffer: SharedBuffer::new(buffer),
+            pooled_lossy: if buffer.is_some() { lossy } else { LaneSet::EMPTY },
             uncharged: 0,
             has_overflowed: false,
-            has_meters: common.int.is_some_and(|int| int.has_meters),
+            int: common.int.unwrap_or_default(),
             has_repair: common.repair.is_some(),
             has_policies: false,
             is_oldest_first: common.steering.is_oldest_first,
@@ -201,7 +216,7 @@ impl Switch {
         let charge = env.pool.len(&frame) as u16;
         let metadata = env.pool.metadata_mut(&frame);
         let port = metadata.port;
-        if !self.ports[port.index()].flow.admit(metadata.lane, charge.into()) {
+        if !self.admit((port, metadata.lane), charge.into()) {
             env.discard(frame, DropReason::BufferFull);
             self.reschedule(port);
             return None;
@@ -209,6 +224,14 @@ impl Switch {
         metadata.charge = charge;
         self.on_flow_control(port);
         Some(frame)
+    }
+
+    #[inline(always)]
+    fn admit(&mut self, (port, lane): (PortId, Lane), bytes: u64) -> bool {
+        if self.pooled_lossy.contains(lane) {
+            self.buffer.change(0, bytes);
+        }
+        self.ports[port.index()].flow.admit(lane, bytes, &mut self.buffer)
     }
 
     /// Undoes [`Self::charge`], if the frame was charged.
@@ -221,7 +244,10 @@ impl Switch {
     #[inline(always)]
     fn release_bytes(&mut self, (port, lane): (PortId, Lane), bytes: u64) {
         if bytes > 0 {
-            self.ports[port.index()].flow.release(lane, bytes);
+            if self.pooled_lossy.contains(lane) {
+                self.buffer.change(bytes, 0);
+            }
+            self.ports[port.index()].flow.release(lane, bytes, &mut self.buffer);
             self.on_flow_control(port);
         }
     }
@@ -233,13 +259,25 @@ impl Switch {
         env.discard(frame, reason);
     }
 
-    /// Returns whether `len` more bytes may wait on a lane. Lossy lanes share their port's buffer.
+    /// Returns the bytes that may now wait on the lossy lanes of `port` together.
+    #[inline(always)]
+    fn lossy_limit(&self, port: PortId) -> u64 {
+        let egress = &self.egress[port.index()];
+        egress.dynamic.map_or(egress.buffer, |dynamic| dynamic.xoff(self.buffer.free()))
+    }
+
+    #[inline(always)]
+    fn lossy_bytes(&self, port: PortId) -> u64 {
+        self.lossy.iter().map(|lane| self.queue(port, lane).bytes()).sum()
+    }
+
+    /// Returns whether `len` more bytes may wait on a lane.
     #[inline(always)]
     pub(super) fn has_room(&self, port: PortId, lane: Lane, len: usize) -> bool {
-        let fits = |bytes: u64| bytes + len as u64 <= self.egress[port.index()].buffer;
+        let fits = |bytes: u64| bytes + len as u64 <= self.lossy_limit(port);
         self.lossless.contains(lane)
             || fits(self.ports[port.index()].depth.level())
-            || fits(self.lossy.iter().map(|lane| self.queue(port, lane).bytes()).sum())
+            || fits(self.lossy_bytes(port))
     }
 
     #[inline(always)]
@@ -312,9 +350,10 @@ impl Switch {
             u64::MAX
         } else {
             // Beyond half of the buffer, each packet needs a look of its own.
-            (self.egress[to.0.index()].buffer / 2).saturating_sub(waiting)
+            let gap = (self.lossy_limit(to.0) / 2).saturating_sub(waiting);
+            self.egress[to.0.index()].dynamic.map_or(gap, |dynamic| dynamic.room(gap))
         };
-        at_egress.min(self.ports[from.0.index()].flow.quiet_room(from.1))
+        at_egress.min(self.ports[from.0.index()].flow.quiet_room(from.1, &self.buffer))
     }
 
     /// Queues the packets of a run. Call it before anything else is done with the switch.
@@ -328,7 +367,7 @@ impl Switch {
 
     fn accept_all(&mut self, env: &mut Env, turn: Turn, frames: Queue) {
         let [from, (port, lane)] = turn.ends();
-        let is_admitted = self.ports[from.0.index()].flow.admit(from.1, frames.bytes());
+        let is_admitted = self.admit(from, frames.bytes());
         debug_assert!(is_admitted);
         self.ports[port.index()].queued(env, lane, frames.bytes() as usize);
         let (queue, now) = (&mut self.egress[port.index()].queues[lane.index()], env.now);
@@ -336,6 +375,7 @@ impl Switch {
             Event::queued(now, frame, (&self.ports[port.index()], lane), queue.bytes())
         });
         queue.append(&mut env.pool, frames);
+        self.note_lossy(port, lane);
         self.reschedule(port);
     }
 
@@ -486,13 +526,14 @@ impl Switch {
                     queue_id: lane.index() as u8,
                     queue_bytes: queue.bytes(),
                     meter: self
+                        .int
                         .has_meters
                         .then(|| self.ports[port.index()].link.meter(env.now))
                         .flatten(),
                 };
                 match metadata.int {
                     IntStack::Foreign => telemetry::stamp_foreign(view.again(), int_limit, hop),
-                    _ => telemetry::stamp(view.again(), int_limit, &hop, self.has_meters),
+                    _ => telemetry::stamp(view.again(), int_limit, &hop, self.int),
                 }
             }
             let sojourn = env.now - metadata.since;

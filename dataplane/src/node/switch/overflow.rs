@@ -34,6 +34,15 @@ impl Switch {
         let before = self.queue(port, lane).last_slot();
         self.egress[port.index()].contest = Contest { sent, before, rivals: 1 };
         self.enqueue(env, port, lane, frame);
+        self.note_lossy(port, lane);
+    }
+
+    /// Notes how near its threshold a `lane` has come, if it is lossy and draws on the router's buffer.
+    #[inline(always)]
+    pub(super) fn note_lossy(&mut self, port: PortId, lane: Lane) {
+        if self.pooled_lossy.contains(lane) {
+            self.buffer.note_lane(self.lossy_bytes(port), self.lossy_limit(port));
+        }
     }
 
     /// Drops a packet for which there is no room, or by chance the packet that has just taken the last room.
@@ -76,7 +85,7 @@ impl Switch {
             let state = &self.ports[port];
             self.due[port] <= now
                 && state.link.is_paced()
-                && state.depth.level() > self.egress[port].buffer / 2
+                && state.depth.level() > self.lossy_limit(PortId::new(port)) / 2
         };
         let mut ports = 0..if self.has_overflowed { self.ports.len() } else { 0 };
         ports.find(|&port| is_crowded(port)).map(PortId::new)
@@ -86,7 +95,7 @@ impl Switch {
     /// mistake the gaps around it for a lossy link, against which repair would send more bytes.
     #[inline(never)]
     fn tell_repair(&self, env: &mut Env, port: PortId, frame: &Frame) {
-        if self.ports[port.index()].depth.level() > self.egress[port.index()].buffer / 2 {
+        if self.ports[port.index()].depth.level() > self.lossy_limit(port) / 2 {
             let packet = &mut env.pool.bytes_mut(frame)[TAGGED_LEN..];
             if let Some(at) = self.encapsulation.repair_shim_offset(packet) {
                 repair::mark_congested(&mut packet[at..]);

@@ -23,7 +23,15 @@ const RESTART_BDPS: u64 = 2;
 const LEAST_RESTART_PACKETS: u64 = 8;
 /// The most packets between two that ask for an ACK.
 const ASK_EVERY: u64 = 32;
-const HEADER_LEN: usize = 5;
+const HEADER_LEN: usize = 4;
+/// A PSN has 24 bits, as in RoCE. Two PSNs can be compared only while a window spans less than half of them.
+const LARGEST_WINDOW: u64 = 1 << 22;
+
+/// Returns by how much the PSN `a` is ahead of `b`.
+#[inline]
+fn lead(a: u32, b: u32) -> i32 {
+    (a.wrapping_sub(b) << 8) as i32 >> 8
+}
 /// The header counts the times that a flow has gone back modulo this.
 const PASSES: u8 = 32;
 
@@ -55,15 +63,15 @@ impl Header {
     #[inline]
     fn parse(bytes: &[u8]) -> Option<Self> {
         use Opcode::{Ack, Asking, Data, Last, Nak, Probe};
-        let [first, sequence @ ..] = <[u8; HEADER_LEN]>::try_from(bytes).ok()?;
+        let [first, a, b, c] = <[u8; HEADER_LEN]>::try_from(bytes).ok()?;
         let opcode = *[Data, Asking, Ack, Nak, Probe, Last].get(usize::from(first / PASSES))?;
-        Some(Self { opcode, pass: first % PASSES, sequence: u32::from_be_bytes(sequence) })
+        Some(Self { opcode, pass: first % PASSES, sequence: u32::from_be_bytes([0, a, b, c]) })
     }
 
     #[inline]
     fn bytes(self) -> [u8; HEADER_LEN] {
-        let [a, b, c, d] = self.sequence.to_be_bytes();
-        [self.opcode as u8 * PASSES + self.pass, a, b, c, d]
+        let [_, a, b, c] = self.sequence.to_be_bytes();
+        [self.opcode as u8 * PASSES + self.pass, a, b, c]
     }
 }
 
@@ -193,7 +201,7 @@ impl Transport for GoBackN {
         let settings = self.adapter.go_back_n;
         let in_packets = |window: Bytes| (window.get() / flow.packet_len as u64).max(1);
         let base_rtt = self.adapter.base_rtt(flow.destination);
-        let window = settings.window.map_or(u64::MAX, in_packets);
+        let window = settings.window.map_or(u64::MAX, in_packets).min(LARGEST_WINDOW);
         let restart = in_packets(self.adapter.line_rate.bytes_in(base_rtt) * RESTART_BDPS);
         let sender = Sender {
             flow: *flow,
@@ -230,7 +238,7 @@ impl Transport for GoBackN {
         let Some(header) = Header::parse(packet.header) else { return };
         let receiver = self.receivers.entry(packet.flow).or_default();
         // A trimmed packet is missing, like one that lies before a probe.
-        let ahead = header.sequence.wrapping_sub(receiver.expected) as i32;
+        let ahead = lead(header.sequence, receiver.expected);
         let has_gap = ahead > 0 || ahead == 0 && packet.is_trimmed;
         if ahead == 0 && packet.payload.is_some() {
             receiver.expected = receiver.expected.wrapping_add(1);
@@ -259,7 +267,7 @@ impl Transport for GoBackN {
         else {
             return;
         };
-        let ahead = ack.sequence.wrapping_sub(sender.acknowledged as u32) as i32;
+        let ahead = lead(ack.sequence, sender.acknowledged as u32);
         let sequence = sender.acknowledged.checked_add_signed(ahead.into());
         let Some(sequence) = sequence.filter(|&sequence| sequence <= sender.fresh) else { return };
         let before = sender.acknowledged;

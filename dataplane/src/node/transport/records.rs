@@ -3,6 +3,7 @@
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::table::Common;
 use xorfabric_proto::wire::flow::HEADERS_LEN;
+use xorfabric_proto::wire::flow::{FLOW_BITS, MOST_LABELS};
 use xorfabric_proto::{FlowId, HostId, Lane, Rate, Time, nanos};
 
 use crate::measure::Recorder;
@@ -75,6 +76,8 @@ impl FlowSpec {
             && self.source.index().max(self.destination.index()) < common.host_count
             && usize::from(self.transport) <= common.transports.len()
             && usize::from(self.class) < Lane::COUNT
+            && self.id.0 >> FLOW_BITS == 0
+            && usize::from(self.label) < MOST_LABELS
             && self.rate.is_none_or(|rate| rate.as_bps() > 0)
     }
 }

@@ -28,7 +28,7 @@ pub(in crate::node) struct Sending {
     /// When the pacer lets the flow into the queues, if it waits for that.
     paced_until: Time,
     pacer: Pacer,
-    serial: u32,
+    serial: u16,
     /// The payload that has never been sent.
     unsent: u64,
     /// The payload that is neither acknowledged nor lost, and the bytes that it took on the wire.
@@ -63,8 +63,10 @@ pub(super) struct Receiving {
     pub(super) label: u16,
     pub(super) is_whole: bool,
     pub(super) watched_bytes: u64,
-    /// The highest serial number so far, and a bit for it and for each number before it that has arrived.
-    highest: u32,
+    /// The serial number and the timestamp of the newest packet so far.
+    newest: u16,
+    newest_sent: Time,
+    /// A bit for the newest packet, and for each before it that has arrived.
     seen: u128,
 }
 
@@ -310,6 +312,7 @@ impl FlowTable {
             destination: (to, flow::PORT),
             class,
             ttl: self.ttl,
+            id: 0,
         };
         let packet = &mut env.pool.bytes_mut(&frame)[TAGGED_LEN..];
         fill(header.emit(datagram, packet));
@@ -341,7 +344,8 @@ impl FlowTable {
             label,
             is_whole: false,
             watched_bytes: 0,
-            highest: 0,
+            newest: 0,
+            newest_sent: Time::ZERO,
             seen: 0,
         });
         flow.entropy = entropy;
@@ -354,12 +358,20 @@ impl FlowTable {
             env.tell_workload(label, header.flow, FlowEventKind::Corrupted);
             return false;
         }
-        let behind = flow.highest.wrapping_sub(serial) as i32;
-        if behind < 0 {
-            flow.highest = serial;
-            flow.seen = flow.seen.unbounded_shl(behind.unsigned_abs());
+        let ahead = serial.wrapping_sub(flow.newest);
+        let sent = Time::nanos(header.timestamp);
+        // Serial numbers wrap within a long outage, so they decide only among packets that left at about the same time.
+        let is_newest = match sent.as_nanos().abs_diff(flow.newest_sent.as_nanos()) {
+            0 => ahead as i16 > 0,
+            gap => (sent > flow.newest_sent) == (gap <= flow::TIMESTAMP_MASK / 2),
+        };
+        if is_newest || flow.seen == 0 {
+            flow.seen = flow.seen.unbounded_shl(u32::from(ahead.wrapping_sub(1)) + 1);
+            flow.newest = serial;
+            flow.newest_sent = sent;
         }
-        let bit = 1u128.unbounded_shl(behind.max(0) as u32);
+        let behind = flow.newest.wrapping_sub(serial);
+        let bit = 1u128.unbounded_shl(behind.into());
         if flow.seen & bit != 0 {
             counts.duplicated += 1;
             return false;

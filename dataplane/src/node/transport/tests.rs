@@ -46,7 +46,7 @@ fn transfer(fates: &[Fate]) -> FlowCounts {
     let mut env = Env::for_tests();
     env.refused = vec![0];
     adapters.iter_mut().for_each(|adapter| adapter.enable_flows());
-    adapters[0].add_flow(&mut env, FlowSpec::new(FlowId(0), hosts, 950, 100));
+    adapters[0].add_flow(&mut env, FlowSpec::new(FlowId(0), hosts, 950, HEADERS_LEN as u16 + 48));
     let mut fates = fates.iter();
     let mut late = Vec::new();
     let mut loses_ack = false;

@@ -1,6 +1,6 @@
 //! Our domain-specific fields of INT: a link's meter for HPCC, and F-PFC's rates.
 
-use crate::{Lane, Rate, Time};
+use crate::{Lane, Rate};
 
 /// The id of our INT domain.
 pub(super) const ID: u16 = u16::from_be_bytes(*b"xf");
@@ -90,16 +90,9 @@ impl Meter {
         decode((self.0 >> 48) as u16)
     }
 
-    /// Returns the bytes that the link could have sent since an `earlier` meter, and the bytes that it has sent.
-    /// Returns `None` if `earlier` is not earlier.
-    pub fn since(self, earlier: Self) -> Option<[u64; 2]> {
-        let lead = |shift: u32| (self.0 >> shift).wrapping_sub(earlier.0 >> shift) & Self::COUNT;
-        (1..Self::COUNT / 2).contains(&lead(24)).then(|| [24, 0].map(|at| lead(at) * Self::UNIT))
-    }
-
-    /// Returns the longest time over which two meters of this link can be compared.
-    pub fn lifetime(self) -> Time {
-        self.rate().time_for(Self::COUNT / 4 * Self::UNIT)
+    /// Returns the bytes that the link could have sent, and those that it has sent. Both wrap at 2^27.
+    pub(super) fn counts(self) -> [u64; 2] {
+        [24, 0].map(|shift| (self.0 >> shift & Self::COUNT) * Self::UNIT)
     }
 }
 
@@ -116,13 +109,5 @@ mod tests {
         let unlimited = RateWord::new(Lane::new(5), Rate::UNLIMITED);
         assert_eq!((unlimited.lane(), unlimited.rate()), (Lane::new(5), Rate::UNLIMITED));
         assert!(RateWord::parse(RateWord::new(Lane::new(0), Rate::bps(1)).bits()).is_some());
-    }
-
-    #[test]
-    fn meters_are_compared_across_their_wrapping() {
-        let at = |bytes| Meter::new(Rate::bps(1_000_000), bytes, bytes / 2);
-        let (first, second) = (at((1 << 28) - 800), at((1 << 28) + 800));
-        assert_eq!(second.since(first), Some([1600, 800]));
-        assert_eq!((first.since(second), first.since(first)), (None, None));
     }
 }

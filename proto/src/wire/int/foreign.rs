@@ -143,7 +143,8 @@ pub fn decapsulate(packet: &mut [u8], added_len: usize) {
     let (start, sum) = (ip::header_len(packet), udp_sum(packet));
     let own_udp = header_mut(packet, start).filter(|raw| raw.shim_type & 0xfc == IN_OWN_UDP);
     let Some(port) = own_udp.map(|raw| [raw.zero, raw.protocol]) else {
-        return super::decapsulate(packet, added_len);
+        let protocol = header_mut(packet, start).map_or(0, |raw| raw.protocol);
+        return super::decapsulate(packet, added_len, protocol);
     };
     packet.copy_within(..start + UDP_LEN, added_len);
     let original = &mut packet[added_len..];

@@ -5,14 +5,16 @@
 //! ```
 //!
 //! A packet grows and shrinks at its front, so only headers ever move. The functions that grow it
-//! take a buffer that starts with the room to grow into.
+//! take a buffer that starts with the room to grow into. HPCC has a [`compact`] header of its own.
 
+pub mod compact;
 mod domain;
 pub mod foreign;
 
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
+pub use self::compact::LinkReport;
 pub use self::domain::{Meter, RateWord};
 use super::ip::{self, Header, Packet, Shape, UDP_LEN};
 use super::{ipv4, ipv6};
@@ -20,6 +22,8 @@ use crate::{NodeId, address};
 
 /// The bytes that the INT source adds: the UDP header, the shim and the INT-MD header.
 pub const SOURCE_LEN: usize = UDP_LEN + size_of::<Raw>();
+/// The most bytes that a source adds, in either format.
+pub const MOST_SOURCE_LEN: usize = compact::len(super::rate::MAX_LINKS as u8);
 /// The bytes that each INT hop adds.
 pub const HOP_LEN: usize = size_of::<RawHop>();
 /// The bytes that each INT hop adds if it has a [`Meter`].
@@ -141,7 +145,10 @@ impl RawHop {
 #[derive(Clone, Copy)]
 pub struct Stack<'a> {
     flow_hash: u16,
-    raw: &'a Raw,
+    protocol: u8,
+    added_len: usize,
+    /// The INT-MD header, or `None` if the packet has HPCC's compact header instead.
+    raw: Option<&'a Raw>,
     hops: &'a [u8],
 }
 
@@ -149,6 +156,9 @@ impl<'a> Stack<'a> {
     /// Finds INT in `packet`, if it has the form that our sources make. Any other INT is [`foreign`].
     #[inline(always)]
     pub fn parse(packet: &Packet<'a>, settings: Int) -> Option<Self> {
+        if settings.is_compact {
+            return compact::parse(packet, settings);
+        }
         let (udp, rest) = packet.payload().split_first_chunk::<UDP_LEN>()?;
         let (raw, rest) = Raw::ref_from_prefix(rest).ok()?;
         let ours = packet.protocol() == ip::UDP
@@ -162,7 +172,13 @@ impl<'a> Stack<'a> {
         let len = usize::from(raw.words.checked_sub(HEADER_WORDS)?) * 4;
         let odd = if settings.has_meters { len % METERED_HOP_LEN } else { len % HOP_LEN };
         let hops = rest.get(..len).filter(|_| ours && odd == 0)?;
-        Some(Self { flow_hash: u16::from_be_bytes([udp[0], udp[1]]), raw, hops })
+        Some(Self {
+            flow_hash: u16::from_be_bytes([udp[0], udp[1]]),
+            protocol: raw.protocol,
+            added_len: SOURCE_LEN + len,
+            raw: Some(raw),
+            hops,
+        })
     }
 
     /// Returns the [`Packet::flow_hash`] of the original packet.
@@ -174,18 +190,34 @@ impl<'a> Stack<'a> {
     /// Returns the protocol of the original packet.
     #[inline]
     pub fn protocol(&self) -> u8 {
-        self.raw.protocol
+        self.protocol
     }
 
     /// Returns the bytes that INT has added to the packet.
     #[inline]
     pub fn added_len(&self) -> usize {
-        SOURCE_LEN + self.hops.len()
+        self.added_len
     }
 
-    /// Returns the hops, newest first.
-    pub fn hops(&self) -> impl Iterator<Item = Hop> + use<'a> {
-        let each = self.hops.chunks_exact(usize::from(self.raw.hop_words & 0x1f) * 4);
+    /// Returns whether the packet has HPCC's compact header, and not INT-MD.
+    #[inline(always)]
+    pub fn is_compact(&self) -> bool {
+        self.raw.is_none()
+    }
+
+    /// Returns the reports of the links that have a meter, in the order of the path.
+    pub fn links(&self) -> impl Iterator<Item = LinkReport> + use<'a> {
+        let slots = if self.is_compact() { self.hops.as_chunks().0 } else { &[] };
+        let of_hops = self.hops().rev().filter_map(|hop| LinkReport::of(&hop));
+        slots.iter().copied().map(LinkReport::from_bytes).chain(of_hops)
+    }
+
+    /// Returns the hops of INT-MD, newest first.
+    pub fn hops(&self) -> impl DoubleEndedIterator<Item = Hop> + use<'a> {
+        let (hops, len) = self
+            .raw
+            .map_or((&[][..], HOP_LEN), |raw| (self.hops, usize::from(raw.hop_words & 0x1f) * 4));
+        let each = hops.chunks_exact(len);
         each.filter_map(|bytes| RawHop::ref_from_prefix(bytes).ok())
             .map(|(raw, rest)| Hop { meter: Meter::parse(rest), ..raw.value() })
     }
@@ -193,14 +225,17 @@ impl<'a> Stack<'a> {
     /// Returns the F-PFC rate that the previous node sends to this one, if there is any.
     #[inline]
     pub fn rate_word(&self) -> Option<RateWord> {
-        RateWord::parse(self.raw.domain_flags.get()).filter(|_| self.raw.domain_id == domain::ID)
+        RateWord::parse(self.raw.filter(|raw| raw.domain_id == domain::ID)?.domain_flags.get())
     }
 }
 
-/// Adds the INT headers to a packet, as its source. `buffer` is [`SOURCE_LEN`] bytes of room, then a parsed packet that
+/// Adds the INT headers to a packet, as its source. `buffer` is [`Int::source_len`] bytes of room, then a parsed packet that
 /// [is whole](Packet::is_whole).
 #[inline(always)]
 pub fn encapsulate(buffer: &mut [u8], flow_hash: u16, settings: Int) {
+    if settings.is_compact {
+        return compact::encapsulate(buffer, settings);
+    }
     Shape::with(
         buffer[SOURCE_LEN],
         #[inline(always)]
@@ -293,18 +328,17 @@ pub fn push_hop<const LEN: usize>(buffer: &mut [u8], hop: &Hop) {
     );
 }
 
-/// Removes the INT from a packet, as its sink. `packet` has a parsed [`Stack`] with this `added_len`, and afterwards
-/// the original packet starts that many bytes in.
+/// Removes the INT from a packet, as its sink. `packet` has a parsed [`Stack`] with this `added_len` and
+/// `protocol`. Afterwards the original packet starts that many bytes in.
 #[inline]
-pub fn decapsulate(packet: &mut [u8], added_len: usize) {
+pub fn decapsulate(packet: &mut [u8], added_len: usize, protocol: u8) {
     Shape::with(
         packet[0],
         #[inline(always)]
         |shape| {
-            let (len, protocol) =
-                (packet.len() - added_len, header_mut(packet, shape.len).map(|raw| raw.protocol));
+            let len = packet.len() - added_len;
             packet.copy_within(..shape.len, added_len);
-            shape.refit(&mut packet[added_len..][..shape.len], len, protocol);
+            shape.refit(&mut packet[added_len..][..shape.len], len, Some(protocol));
         },
     );
 }
@@ -323,6 +357,26 @@ pub struct Int {
     pub max_hops: u8,
     /// Whether each router also adds the [`Meter`] of its egress link.
     pub has_meters: bool,
+    /// Whether packets have HPCC's [`compact`] header with `max_hops` slots, in place of INT-MD.
+    pub is_compact: bool,
+}
+
+impl Int {
+    /// Returns the bytes that the source adds to a packet.
+    #[inline(always)]
+    pub fn source_len(&self) -> usize {
+        if self.is_compact { compact::len(self.max_hops) } else { SOURCE_LEN }
+    }
+
+    /// Returns the bytes that each router adds to a packet.
+    #[inline(always)]
+    pub fn hop_len(&self) -> usize {
+        match (self.is_compact, self.has_meters) {
+            (true, _) => 0,
+            (false, true) => METERED_HOP_LEN,
+            (false, false) => HOP_LEN,
+        }
+    }
 }
 
 #[cfg(test)]
@@ -336,7 +390,7 @@ mod tests {
     use crate::{Lane, Rate};
 
     const PORT: u16 = 9555;
-    const PLAIN: Int = Int { udp_port: PORT, max_hops: 0, has_meters: false };
+    const PLAIN: Int = Int { udp_port: PORT, max_hops: 0, has_meters: false, is_compact: false };
 
     fn grown(packet: &[u8], room: usize) -> Vec<u8> {
         [&vec![0; room], packet].concat()
@@ -433,9 +487,9 @@ mod tests {
             let original = ip::tests::packet(v6, ip::UDP, [7, PORT].map(u16::to_be_bytes).as_flattened(), len);
             let mut packet = carried(&original, 8, hops, 1500);
             let stack = Stack::parse(&Packet::parse(&packet).unwrap(), PLAIN).unwrap();
-            prop_assert!(stack.hops().eq((0..hops).rev().map(hop)) && stack.raw.version_and_flags == VERSION << 4);
-            let added = stack.added_len();
-            decapsulate(&mut packet, added);
+            prop_assert!(stack.hops().eq((0..hops).rev().map(hop)) && stack.raw.unwrap().version_and_flags == VERSION << 4);
+            let (added, protocol) = (stack.added_len(), stack.protocol());
+            decapsulate(&mut packet, added, protocol);
             prop_assert_eq!(&packet[added..], &original[..]);
         }
 
@@ -445,7 +499,7 @@ mod tests {
         ) {
             let stack = Packet::parse(&bytes).and_then(|packet| Stack::parse(&packet, PLAIN));
             if let Some(added) = stack.map(|stack| stack.added_len()) {
-                decapsulate(&mut bytes, added);
+                decapsulate(&mut bytes, added, ip::UDP);
                 prop_assert!(Packet::parse(&bytes[added..]).is_some());
             }
         }

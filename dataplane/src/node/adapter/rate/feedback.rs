@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 use xorfabric_proto::congestion::Signal;
 use xorfabric_proto::table::Common;
-use xorfabric_proto::wire::ethernet::TAGGED_LEN;
+use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::wire::rate::{self, Measurement, Shim, Stamp, Ticket};
 use xorfabric_proto::{FlowId, HostId, Lane, PortId, Time};
@@ -59,8 +59,17 @@ struct LeastDelay {
     least: [Stamp; 2],
 }
 
+/// For how long the adapter's incoming link has been busy. It may have been idle for 1/64 of that time.
+#[derive(Default)]
+struct BusyPeriod {
+    since: Time,
+    /// The period is over if no frame has arrived by this time and its own transmission time.
+    until: Time,
+}
+
 pub(in crate::node::adapter) struct Feedback {
     own: Identity,
+    busy: BusyPeriod,
     paths: Paths,
     host_count: usize,
     mtu: usize,
@@ -74,6 +83,7 @@ impl Feedback {
     pub(super) fn new(common: &Common, own: Identity, paths: Paths) -> Self {
         Self {
             own,
+            busy: BusyPeriod::default(),
             paths,
             host_count: common.host_count,
             mtu: common.host_mtu,
@@ -86,6 +96,20 @@ impl Feedback {
     /// Forgets the minimum delays of the `hosts` whose clocks may have changed.
     pub(in crate::node::adapter) fn forget(&mut self, hosts: impl Fn(HostId) -> bool) {
         self.least_delays.retain(|peers, _| !hosts(peers.source));
+    }
+
+    /// Notes that a frame of `len` bytes has come from the fabric.
+    pub(in crate::node::adapter) fn on_frame(&mut self, now: Time, len: usize) {
+        let (path, controller) = &self.paths.controllers[0];
+        if controller.signal() == Signal::LastHopDelay {
+            let wire = ethernet::wire_len(len);
+            let until =
+                self.busy.until + path.line_rate.time_for(wire + wire / 64) + Time::nanos(1);
+            if until < now {
+                self.busy.since = now;
+            }
+            self.busy.until = until.clamp(now, now + path.line_rate.time_for(path.frame.get() * 2));
+        }
     }
 
     fn queueing_delay(&mut self, now: Time, arrival: &Arrival, base_rtt: Time) -> Time {
@@ -117,6 +141,7 @@ impl Feedback {
         };
         let (path, controller) = self.paths.to(arrival.source);
         match controller.signal() {
+            Signal::Cnp(Time::ZERO) => verdict.is_due |= arrival.is_marked,
             Signal::Cnp(gap) if arrival.is_marked => {
                 let flow = arrival.flow.filter(|_| controller.is_per_flow());
                 if self.next_cnp.len() == self.next_cnp.capacity() {
@@ -130,8 +155,13 @@ impl Feedback {
                 }
             }
             // A transport may acknowledge a packet that has not asked for an ACK.
-            Signal::QueueingDelay if arrival.asks || arrival.flow.is_some() => {
-                verdict.queueing_delay = self.queueing_delay(now, arrival, path.base_rtt);
+            signal if signal.is_delay() && (arrival.asks || arrival.flow.is_some()) => {
+                let most = if signal == Signal::LastHopDelay {
+                    now - self.busy.since
+                } else {
+                    Time::NEVER
+                };
+                verdict.queueing_delay = self.queueing_delay(now, arrival, path.base_rtt).min(most);
             }
             _ => {}
         }

@@ -14,14 +14,20 @@ use crate::node::adapter::QueueKey;
 use crate::node::pacer::Pacer;
 use crate::pool::View;
 
-/// A window that stays full for this many base RTTs lets one more packet go, since all may have been lost. The timeout
-/// doubles each time, up to `MOST_DOUBLINGS` times.
+/// A window that stays full for this many base RTTs lets one more packet go, since all may have been lost. After
+/// `LINEAR_TIMEOUTS` in a row, the timeout doubles each time, up to `MOST_DOUBLINGS` times.
 const TIMEOUT: u64 = 4;
+const LINEAR_TIMEOUTS: u32 = 6;
 const MOST_DOUBLINGS: u32 = 4;
+/// After a timeout, ACKs may be getting lost. So they are not spaced out for this many frames.
+const WARY_FRAMES: u64 = 256;
+/// The timeout for a reliable flow, which doubles at once. Its packet is then the probe that follows its default RTO.
+const FLOW_TIMEOUT: u64 = 32;
 /// After this many base RTTs with nothing to send, a channel starts afresh, as a new flow would.
 const IDLE: u64 = 64;
 /// The most bytes that an adapter adds to a host's packet.
-const MOST_ADDED: u64 = (int::SOURCE_LEN + rate::LEN + order::LEN + repair::MAX_OVERHEAD) as u64;
+const MOST_ADDED: u64 =
+    (int::MOST_SOURCE_LEN + rate::LEN + order::LEN + repair::MAX_OVERHEAD) as u64;
 
 /// What an ACK reports about the packet that it acknowledges.
 pub(in crate::node::adapter) struct Sample<'a> {
@@ -50,6 +56,8 @@ struct State {
     asked_at: Time,
     /// The times that the window has timed out since the last ACK.
     timeouts: u32,
+    /// The value of `sent` up to which ACKs are not spaced out.
+    wary_until: u64,
     /// Whether more packets were waiting when the last packet left.
     has_more: bool,
 }
@@ -70,6 +78,7 @@ impl State {
             asked: 0,
             asked_at: Time::ZERO,
             timeouts: 0,
+            wary_until: 0,
             has_more: true,
         }
     }
@@ -132,13 +141,16 @@ impl Limiter {
     /// Returns when the next packet of `channel` may leave, unless feedback comes before.
     pub(in crate::node::adapter) fn ready_at(&mut self, now: Time, channel: QueueKey) -> Time {
         let state = self.state(now, channel);
-        let Limits { rate, window } = state.controller(now).limits();
+        let Limits { rate, window, .. } = state.controller(now).limits();
         state.has_more = true;
         let paced = state.pacer.ready_at(rate);
         if state.in_flight() < window.max(1) {
             return paced;
         }
-        let timeout = state.sent_at + state.base_rtt * (TIMEOUT << state.timeouts);
+        let (rtts, linear) =
+            if channel.flow.is_some() { (FLOW_TIMEOUT, 0) } else { (TIMEOUT, LINEAR_TIMEOUTS) };
+        let doublings = state.timeouts.saturating_sub(linear).min(MOST_DOUBLINGS);
+        let timeout = state.sent_at + state.base_rtt * (rtts << doublings);
         paced.max(timeout).min(state.controller.timer().max(now + Time::nanos(1)))
     }
 
@@ -153,9 +165,10 @@ impl Limiter {
     ) -> bool {
         let Self { frame, frame_time, signal, .. } = *self;
         let state = self.state(now, channel);
-        let Limits { rate, window } = state.controller(now).limits();
+        let Limits { rate, window, ack_spacing } = state.controller(now).limits();
         if state.in_flight() >= window.max(1) {
-            state.timeouts = (state.timeouts + 1).min(MOST_DOUBLINGS);
+            state.timeouts = state.timeouts.saturating_add(1);
+            state.wary_until = state.sent + frame * WARY_FRAMES;
         }
         state.sent += bytes;
         state.sent_at = now;
@@ -163,12 +176,17 @@ impl Limiter {
         state.pacer.sent(now, rate, bytes, frame_time);
         state.controller.on_sent(now, bytes);
 
-        // An ACK for each short packet would double the load.
-        let is_due =
-            state.sent - state.asked >= frame / 2 || now - state.asked_at >= state.base_rtt;
+        let unasked = state.sent - state.asked;
+        let is_due = if ack_spacing > 0 && state.sent >= state.wary_until {
+            unasked >= ack_spacing
+        } else {
+            // An ACK for each short packet would double the load.
+            unasked >= frame / 2 || now - state.asked_at >= state.base_rtt
+        };
         let keeps_window_open = state.in_flight() >= window
             || state.in_flight() >= window / 2 && state.asked <= state.landed;
-        let asks = keeps_window_open || is_due && !matches!(signal, Signal::Cnp(_));
+        let needs_acks = window != u64::MAX || !matches!(signal, Signal::Cnp(_));
+        let asks = keeps_window_open || is_due && needs_acks;
         if asks {
             state.asked = state.sent;
             state.asked_at = now;
@@ -218,8 +236,14 @@ impl Limiter {
         }
     }
 
-    /// Gives a host's packet the shim as it leaves for `channel`. INT will add `int_len` bytes, and `has_more` says
-    /// whether another packet is waiting.
+    /// Returns the bytes of the shim that count against a rate or window. A delay is measured only of a sample of the
+    /// packets, which is drawn after they have been counted.
+    fn counted_shim_len(&self) -> usize {
+        if self.signal.is_delay() { 0 } else { rate::LEN }
+    }
+
+    /// Counts a host's packet as it leaves for `channel`, and gives it the shim if the receiver has a use for that.
+    /// INT will add `int_len` bytes, and `has_more` says whether another packet is waiting.
     pub(in crate::node::adapter) fn add_shim(
         &mut self,
         view: &mut View,
@@ -228,10 +252,14 @@ impl Limiter {
         int_len: usize,
         has_more: bool,
     ) {
-        let bytes = ethernet::wire_len(view.len() + rate::LEN + int_len);
+        let bytes = ethernet::wire_len(view.len() + int_len + self.counted_shim_len());
         let asks = self.on_sent(now, channel, bytes, has_more);
         let state = self.state(now, channel);
         state.shim_sent += bytes;
+        if !asks && self.signal.is_delay() {
+            return;
+        }
+        let state = self.state(now, channel);
         let sequence = state.shim_sent as u32;
         let stamp = Stamp::new(now + self.own.clock_offset);
         let ticket = Ticket { flow_hash, host: self.own.host, stamp, sequence };
