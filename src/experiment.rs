@@ -5,6 +5,8 @@ use std::path::{Path, PathBuf};
 use xorfabric_lab::{Error, Registry, RunOptions, Source};
 
 /// The runs of one scenario, as `xorfabric run` does them. They are simulated unless [`Self::live`] is called.
+///
+/// Programs and guests need `xorfabric` of the same release on the path, unless this program calls [`main`](crate::main).
 #[must_use]
 pub struct Experiment {
     source: Source,
@@ -45,7 +47,7 @@ impl Experiment {
     }
 
     /// Runs with real packets. Without root, the process moves into a user namespace, and must not have started a
-    /// thread. A `command` or a process for each router needs a program that calls [`main`](crate::main).
+    /// thread. A process for each router needs a program that calls [`main`](crate::main).
     pub fn live(mut self) -> Self {
         self.options.sim = false;
         self

@@ -72,6 +72,7 @@ pub mod workload {
 /// Call it from `main` before starting a thread, and register the same mechanisms whatever the arguments are: live
 /// fabrics and Slurm start the program again for their own processes.
 pub fn main(registry: &Registry) -> ExitCode {
+    xorfabric_lab::declare_command_line();
     let arguments = verbs::Arguments::parse();
     log::init(arguments.log);
     match arguments.verb.run(registry) {

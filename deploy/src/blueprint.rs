@@ -1,11 +1,12 @@
 //! What to build in each namespace, worked out before anything is.
 
+use serde::{Deserialize, Serialize};
 use std::net::IpAddr;
 use std::path::Path;
 
 use xorfabric_proto::table::Tables;
 use xorfabric_proto::wire::ethernet::Mac;
-use xorfabric_proto::{NodeId, PortId, address};
+use xorfabric_proto::{HostId, NodeId, PortId, address};
 
 /// The name of a host's only interface.
 pub const HOST_INTERFACE: &str = "eth0";
@@ -50,7 +51,7 @@ pub(crate) struct Interface {
 }
 
 /// How a host is addressed. Its only routes lead to the fabric's own ranges.
-#[derive(Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct HostAddress {
     /// The host's addresses for each version of IP.
     pub(crate) versions: Vec<Version>,
@@ -62,7 +63,25 @@ pub(crate) struct HostAddress {
     pub(crate) tcp_ecn: bool,
 }
 
-#[derive(Debug)]
+impl HostAddress {
+    pub(crate) fn of(tables: &Tables, host: HostId, has_ipv6: bool) -> Self {
+        let port = &tables.adapters[host.index()];
+        let version = |i: usize| Version {
+            own: address::both(host.into())[i],
+            gateway: address::both(port.peer)[i],
+            network: address::FABRIC[i],
+        };
+        Self {
+            versions: (0..=usize::from(has_ipv6)).map(version).collect(),
+            gateway_mac: address::mac(port.peer, port.peer_port),
+            ttl: tables.common.host_ttl,
+            offload: tables.common.offload,
+            tcp_ecn: needs_tcp_ecn(tables),
+        }
+    }
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub(crate) struct Version {
     pub(crate) own: IpAddr,
     pub(crate) gateway: IpAddr,
@@ -83,7 +102,7 @@ pub(crate) struct Blueprint {
 pub(crate) fn draw(tables: &Tables, between_routers: bool) -> Vec<Blueprint> {
     let (common, routers) = (&tables.common, tables.routers.len());
     let mut blueprints: Vec<_> = tables.nodes().map(|_| Blueprint::default()).collect();
-    let versions = 1 + usize::from(has_ipv6(tables));
+    let has_ipv6 = has_ipv6(tables);
     // The loopback interface has index 1.
     let mut index = 1;
     for (node, ports) in tables.nodes() {
@@ -104,20 +123,8 @@ pub(crate) fn draw(tables: &Tables, between_routers: bool) -> Vec<Blueprint> {
             });
             blueprints[node.position(routers)].veths.push(veth);
         }
-        if let (Some(_), [port]) = (node.host(), ports) {
-            let version = |i: usize| Version {
-                own: address::both(node)[i],
-                gateway: address::both(port.peer)[i],
-                network: address::FABRIC[i],
-            };
-            blueprints[node.position(routers)].host = Some(HostAddress {
-                versions: (0..versions).map(version).collect(),
-                gateway_mac: address::mac(port.peer, port.peer_port),
-                ttl: common.host_ttl,
-                offload: common.offload,
-                tcp_ecn: needs_tcp_ecn(tables),
-            });
-        }
+        blueprints[node.position(routers)].host =
+            node.host().map(|host| HostAddress::of(tables, host, has_ipv6));
     }
     blueprints
 }

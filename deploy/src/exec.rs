@@ -30,7 +30,7 @@ pub fn become_node(node: NodeId, etc: &Path) -> io::Result<()> {
     Ok(())
 }
 
-fn take_name(node: NodeId, etc: &Path) -> io::Result<()> {
+pub(crate) fn take_name(node: NodeId, etc: &Path) -> io::Result<()> {
     sys::unshare(UnshareFlags::NEWNS | UnshareFlags::NEWUTS)
         .map_err(during("make a mount namespace"))?;
     mount::mount_change("/", MountPropagationFlags::DOWNSTREAM | MountPropagationFlags::REC)

@@ -9,6 +9,7 @@ mod carrier;
 mod coordinator;
 mod ethtool;
 mod exec;
+pub mod guest;
 pub mod handshake;
 mod host_drops;
 mod interface;

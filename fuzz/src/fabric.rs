@@ -50,7 +50,9 @@ impl Play {
 
     fn wait(&mut self, time: Time) {
         self.now += time;
-        self.fabric.run_until(self.now, |at, _, packet| self.received.push((at, packet.to_vec())));
+        self.fabric.run_until(self.now, |at, _, frame| {
+            self.received.push((at, frame[UNTAGGED_LEN..].to_vec()))
+        });
     }
 
     /// Waits a while, lets a forged frame arrive at `place`, and returns that frame.

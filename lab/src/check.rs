@@ -56,7 +56,7 @@ struct CommandCheck<'a> {
 
 impl<'a> CommandCheck<'a> {
     fn of(stream: &'a Stream) -> Option<Self> {
-        let Kind::Command(command) = &stream.kind else { return None };
+        let Kind::Command { words: command, .. } = &stream.kind else { return None };
         let hosts = stream.senders.iter().map(|sender| sender.host.to_string()).collect();
         Some(Self { traffic: &stream.name, hosts, command })
     }

@@ -1,18 +1,25 @@
 //! The terminal: output, the progress bar, and Ctrl-C.
 
+use std::cell::Cell;
 use std::fmt::Display;
 use std::io::{self, Write};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use indicatif::{MultiProgress, ProgressBar, ProgressStyle};
 use serde::Serialize;
 use signal_hook::consts::{SIGINT, SIGTERM};
 
-use crate::Error;
+use xorfabric_proto::Time;
+
+use crate::{Error, units};
 
 const STEPS: u64 = 1000;
+/// The time over which the pace of a simulation is measured.
+const PACE_EVERY: Duration = Duration::from_secs(1);
+/// The time between two lines on a long piece of work, where no bar can be shown.
+const LOG_EVERY: Duration = Duration::from_secs(10);
 
 /// Writes to standard output. A reader that has gone, as `head` does, is no error.
 pub fn print(text: impl Display) -> Result<(), Error> {
@@ -64,6 +71,10 @@ pub(crate) struct Console {
 pub(crate) struct Progress {
     bar: ProgressBar,
     interrupt: Interrupt,
+    title: String,
+    logged_at: Cell<Instant>,
+    /// When the pace was last measured, and the virtual time then.
+    paced_at: Cell<Option<(Instant, Time)>>,
 }
 
 impl Console {
@@ -81,7 +92,13 @@ impl Console {
             // The bar's own thread draws it, so that the traffic generator never has to.
             bar.enable_steady_tick(Duration::from_millis(200));
         }
-        Progress { bar, interrupt: self.interrupt.clone() }
+        Progress {
+            bar,
+            interrupt: self.interrupt.clone(),
+            title: title.into(),
+            logged_at: Cell::new(Instant::now()),
+            paced_at: Cell::new(None),
+        }
     }
 }
 
@@ -96,6 +113,41 @@ impl Progress {
     pub(crate) fn advance(&self, share: f64) -> Result<(), Error> {
         self.bar.set_position((share.min(1.0) * STEPS as f64) as u64);
         self.interrupt.check()
+    }
+
+    /// Fails on Ctrl-C.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        self.interrupt.check()
+    }
+
+    /// Logs a `line` on how far the work is, now and then, if no bar is shown.
+    pub(crate) fn tell(&self, line: impl FnOnce() -> String) {
+        if self.bar.is_hidden() && self.logged_at.get().elapsed() >= LOG_EVERY {
+            self.logged_at.set(Instant::now());
+            tracing::info!("{}: {}", self.title, line());
+        }
+    }
+
+    /// Shows that a simulation is at the virtual time `now`, its speed, and the time left. Its traffic ends at
+    /// `duration`, and its programs by `end`.
+    pub(crate) fn pace(&self, now: Time, duration: Time, end: Time) {
+        let Some((at, before)) = self.paced_at.get() else {
+            return self.paced_at.set(Some((Instant::now(), now)));
+        };
+        if at.elapsed() < PACE_EVERY || now == before {
+            return;
+        }
+        let speed = (now - before).as_secs() / at.elapsed().as_secs_f64();
+        let (goal, about) = if now < duration { (duration, "about") } else { (end, "at most") };
+        let left =
+            indicatif::HumanDuration(Duration::from_secs(((goal - now).as_secs() / speed) as u64));
+        let [reached, goal, speed] =
+            [now.as_nanos(), goal.as_nanos(), (speed * 1e9) as u64].map(units::time);
+        let line =
+            format!("virtual time {reached} of {goal}, {speed} a second, {about} {left} left");
+        self.bar.set_message(format!("{line}; {}", self.title));
+        self.tell(|| line);
+        self.paced_at.set(Some((Instant::now(), now)));
     }
 
     /// Hides the bar while it runs `work`, which may log.

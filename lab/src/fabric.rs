@@ -126,8 +126,8 @@ pub(crate) fn build_namespaces(tables: &Tables, settings: &Engine) -> Result<Nam
 }
 
 /// Returns the name and content of each file that programs on the nodes see in place of the one in `/etc`.
-pub(crate) fn etc_files(tables: &Tables) -> [(String, String); 2] {
-    let versions = if xorfabric_deploy::has_ipv6(tables) { 2 } else { 1 };
+pub(crate) fn etc_files(tables: &Tables, has_ipv6: bool) -> [(String, String); 2] {
+    let versions = if has_ipv6 { 2 } else { 1 };
     let lines = |(node, _)| {
         address::both(node)
             .into_iter()

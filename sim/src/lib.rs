@@ -1,5 +1,6 @@
 //! The simulator. It jumps from one event of the dataplane's nodes to the next, so its results are exact and repeat.
 
+mod guest;
 #[cfg(test)]
 #[expect(dead_code, reason = "the dataplane's tests use the rest")]
 #[path = "../../dataplane/src/testing.rs"]
@@ -15,6 +16,8 @@ use xorfabric_proto::table::Tables;
 use xorfabric_proto::wire::ethernet::{self, UNTAGGED_LEN};
 use xorfabric_proto::wire::ip;
 use xorfabric_proto::{HostId, Time};
+
+pub use self::guest::{Guest, GuestSockets, INTERRUPT_LATENCY, Patience};
 
 /// A [`Fabric`] in virtual time, whose caller stands in for the hosts.
 pub struct Simulation {
@@ -52,10 +55,9 @@ impl Simulation {
     }
 
     /// Runs until `time`, or until there are [flow events](Fabric::flow_events), and returns the time then. Calls
-    /// `receive` with the time, the host and the bytes of each IP packet that reaches a host.
+    /// `receive` with the time, the host and the bytes of each Ethernet frame that reaches a host.
     pub fn run_until(&mut self, time: Time, mut receive: impl FnMut(Time, HostId, &[u8])) -> Time {
-        let mut receive =
-            |now, io_port, frame: &[u8]| receive(now, HostId::new(io_port), &frame[UNTAGGED_LEN..]);
+        let mut receive = |now, io_port, frame: &[u8]| receive(now, HostId::new(io_port), frame);
         let mut time = time;
         loop {
             let faults_at = self.fault_deadline();
@@ -89,6 +91,12 @@ impl Simulation {
     /// Returns whether a frame was lost because the machine had no memory for it. No result is valid after that.
     pub fn is_out_of_memory(&self) -> bool {
         self.shards.counters().drops[DropReason::Pool] > 0
+    }
+
+    /// Returns the virtual time.
+    #[inline]
+    pub fn now(&self) -> Time {
+        self.shards.now()
     }
 
     /// Returns when the next event is due.

@@ -24,7 +24,7 @@ fn send(fabric: &mut Simulation, from: usize, packet: &[u8]) {
 
 fn drain(fabric: &mut Simulation) -> Vec<(Time, Vec<u8>)> {
     let mut received = Vec::new();
-    fabric.run_until(LATER, |at, _, packet| received.push((at, packet.to_vec())));
+    fabric.run_until(LATER, |at, _, frame| received.push((at, frame[UNTAGGED_LEN..].to_vec())));
     assert!(fabric.is_empty());
     received
 }

@@ -11,9 +11,11 @@ mod down;
 mod engine;
 mod examples;
 mod exec;
+mod guest;
 mod hosts;
 mod import;
 mod link;
+mod mpi;
 mod mpirun;
 mod perf;
 mod pingall;
@@ -76,6 +78,7 @@ verbs! {
     Routes(routes::Routes),
     Bound(bound::Bound),
     Bcast(bcast::Bcast),
+    Guest(guest::Guest),
     Up(up::Up),
     Down(down::Down),
     Status(status::Status),
@@ -106,6 +109,8 @@ verbs! {
     Resident(resident::Resident),
     #[command(hide = true)]
     Rsh(mpirun::Rsh),
+    #[command(hide = true)]
+    Mpi(mpi::Mpi),
 }
 
 #[derive(Args)]

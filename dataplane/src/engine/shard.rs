@@ -1,6 +1,7 @@
 //! The nodes of one thread, the wires between them, and their time.
 
 use std::io;
+use std::net::IpAddr;
 
 use xorfabric_proto::ip_table::IpTable;
 use xorfabric_proto::table::{Common, Tables};
@@ -256,6 +257,16 @@ impl Shard {
             && pool.in_use() <= self.arrivals.len()
             && frames().inspect(|_| messages += 1).all(own::is_for_next_node)
             && messages == pool.in_use()
+    }
+
+    /// Returns the IP bytes in the queue of `host`'s adapter for packets of this `class` that go `to` an address, and the
+    /// most that the queue takes. The shard must have all nodes.
+    pub fn host_backlog(&self, host: HostId, to: IpAddr, class: u8) -> (u64, u64) {
+        let queued = match self.nodes.get(self.first_adapter as usize + host.index()) {
+            Some(Node::Adapter(adapter)) => adapter.backlog(to, class),
+            _ => 0,
+        };
+        (queued, self.common.adapter_buffer.get())
     }
 
     /// Returns whether the link at `io_port` has yet to open, and so carries no packet.

@@ -43,7 +43,7 @@ pub(crate) fn peak_pps(case: &Case) -> f64 {
                 let busy_links = (sources * asked * FLOW_PEAK / line_rate).min(sources).max(1.0);
                 closed_loop += 2.0 * busy_links * line_rate;
             }
-            Kind::Command(_) => closed_loop += sources * line_rate,
+            Kind::Command { .. } => closed_loop += sources * line_rate,
         }
     }
     // With no traffic given, a program is taken to fill at least one link.

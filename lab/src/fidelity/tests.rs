@@ -194,7 +194,8 @@ fn simulate(case: &Case, stalls: &[Stall]) -> Vec<Vec<Passage>> {
         stall.map_or(due, |stall| stall.end)
     };
     let mut passages = vec![Vec::new(); case.streams.len()];
-    let mut receive = |now: Time, _, packet: &[u8]| {
+    let mut receive = |now: Time, _, frame: &[u8]| {
+        let packet = &frame[xorfabric_proto::wire::ethernet::UNTAGGED_LEN..];
         let due =
             Time::nanos(u64::from_be_bytes(packet[Datagram::LEN + 8..][..8].try_into().unwrap()));
         let in_fabric = now - entry(due);

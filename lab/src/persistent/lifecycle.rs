@@ -84,7 +84,7 @@ fn build(
     let (tables, _) =
         daemon::fetch_tables(&state.control_socket()).map_err(Error::during("fetch the tables"))?;
     fs::create_dir(state.etc())?;
-    fabric::etc_files(&tables)
+    fabric::etc_files(&tables, xorfabric_deploy::has_ipv6(&tables))
         .iter()
         .try_for_each(|(name, text)| fs::write(state.etc().join(name), text))?;
     let namespaces = fabric::build_namespaces(&tables, &scenario.engine)?;

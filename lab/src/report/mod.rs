@@ -17,6 +17,7 @@ pub(crate) use self::html::{
 pub(crate) use self::outages::outages;
 use crate::Override;
 use crate::demo::{DEMO_KEYS, MECHANISMS};
+use crate::guests::NO_COMPUTING_TIME;
 use crate::results::{Mode, Results, Run};
 use crate::traffic::{Counts, TrafficResult};
 use crate::units;
@@ -270,6 +271,11 @@ fn notes(runs: &[&Run], titles: &[String], shown: fn(&str) -> bool) -> String {
         if !run.fidelity.faithful {
             notes.push(format!("{prefix}NOT FAITHFUL:\n  {}", run.fidelity.reasons.join("\n  ")));
         }
+        if let Some(dropped @ 1..) = run.guests.as_ref().map(|guests| guests.dropped_packets) {
+            notes.push(format!(
+                "{prefix}guests fell behind, and their NICs dropped {dropped} packets."
+            ));
+        }
         if run.snapshot.fabric.deadlocked && !run.fidelity.faithful {
             notes.push(format!("{prefix}the fabric DEADLOCKED."));
         }
@@ -286,6 +292,9 @@ fn notes(runs: &[&Run], titles: &[String], shown: fn(&str) -> bool) -> String {
                 caveats(name, result, shown(name)).into_iter().chain(flows::programs(name, result));
             notes.extend(own.map(|note| format!("{prefix}{note}")));
         }
+    }
+    if runs.iter().any(|run| run.guests.is_some()) {
+        notes.push(NO_COMPUTING_TIME.into());
     }
     if notes.is_empty() { String::new() } else { format!("\n{}\n", notes.join("\n")) }
 }

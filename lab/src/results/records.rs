@@ -1,4 +1,4 @@
-//! Each flow of a run, as CSV and in the format of HPCC's simulator.
+//! A run's files beside its result: each flow, as CSV and in the format of HPCC's simulator, and what programs have left.
 
 use std::io::{self, Write};
 
@@ -7,7 +7,7 @@ use xorfabric_proto::{HostId, Time};
 
 use crate::Case;
 use crate::files::{inert, label_for};
-use crate::traffic::FlowRecord;
+use crate::traffic::{FlowRecord, TrafficResult};
 
 /// HPCC's address of node 0, and the destination port by which its scripts know an ordinary flow.
 const FIRST_ADDRESS: u64 = 0x0b00_0001;
@@ -26,6 +26,43 @@ pub(crate) const CSV_HEADER: [&str; 9] = [
     "slowdown",
 ];
 
+/// Returns the part of a file's name that tells the run with these `varied` values from others.
+fn run_label(varied: &Value) -> String {
+    let part = |(key, value): (&String, &Value)| {
+        format!("{key}={}", value.as_str().map_or_else(|| value.to_string(), String::from))
+    };
+    let parts: Vec<_> = varied.as_object().into_iter().flatten().map(part).collect();
+    label_for(&parts.join(","), "=,._-", LONGEST_LABEL)
+}
+
+/// Takes the files that programs have left out of the `results`. Returns the path and the content of each.
+pub(super) fn take_files(
+    case: &Case,
+    varied: &Value,
+    results: &mut [TrafficResult],
+) -> Vec<(String, Vec<u8>)> {
+    let (label, mut all) = (run_label(varied), Vec::new());
+    let folder = if label.is_empty() { "files".into() } else { format!("files.{label}") };
+    for (stream, result) in case.streams.iter().zip(results) {
+        for ended in result.commands.iter_mut().flatten() {
+            let (kept, name, host) = (std::mem::take(&mut ended.files), &stream.name, ended.host);
+            if kept.left_out > 0 {
+                tracing::warn!(
+                    "{} of what `{name}` left on {host} are no regular files, or past the limits",
+                    kept.left_out
+                );
+            }
+            let prefix = format!("{folder}/{}/{host}", label_for(name, "_-", LONGEST_LABEL));
+            // Another machine of a testbed may have sent any path.
+            let is_plain =
+                |path: &str| path.split('/').all(|part| !matches!(part, "" | "." | ".."));
+            let own = kept.all.into_iter().filter(|(path, _)| is_plain(path));
+            all.extend(own.map(|(path, content)| (format!("{prefix}/{path}"), content)));
+        }
+    }
+    all
+}
+
 /// The format of a file of flow records.
 #[derive(Clone, Copy)]
 pub(crate) enum Format {
@@ -43,11 +80,7 @@ impl Format {
 
     /// Returns the name of the record of the run with these `varied` values. It stays the same in a larger sweep.
     pub(crate) fn file_name(self, varied: &Value) -> String {
-        let part = |(key, value): (&String, &Value)| {
-            format!("{key}={}", value.as_str().map_or_else(|| value.to_string(), String::from))
-        };
-        let parts: Vec<_> = varied.as_object().into_iter().flatten().map(part).collect();
-        let label = label_for(&parts.join(","), "=,._-", LONGEST_LABEL);
+        let label = run_label(varied);
         let suffix = match self {
             Self::Csv => "flows.csv",
             Self::Hpcc => "fct.txt",

@@ -8,9 +8,11 @@ use xorfabric_dataplane::{Meters, Snapshot, TimeSeries};
 use xorfabric_proto::settings::Resolved;
 use xorfabric_proto::{HostId, NodeId};
 
+use super::records;
 use super::timeline::Timeline;
 use crate::fabric::EngineInUse;
 use crate::fidelity::Fidelity;
+use crate::guests::GuestsResult;
 use crate::scenario::{Input, Scenario};
 use crate::traffic::{FlowRecord, TrafficResult, fairness};
 use crate::{Case, Override};
@@ -27,6 +29,7 @@ pub(crate) struct Measured {
     pub(crate) mode: Mode,
     pub(crate) engine: EngineInUse,
     pub(crate) fidelity: Fidelity,
+    pub(crate) guests: Option<GuestsResult>,
     pub(crate) traffic: Vec<TrafficResult>,
     pub(crate) flows: Vec<FlowRecord>,
     pub(crate) series: TimeSeries,
@@ -42,6 +45,14 @@ pub(crate) struct Run {
     pub(crate) scenario: ScenarioRecord,
     pub(crate) engine: EngineInUse,
     pub(crate) fidelity: Fidelity,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) guests: Option<GuestsResult>,
+    /// The paths of the files that programs have left, from the folder of the result.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) files: Vec<String>,
+    /// The content of each of `files`, until that is saved.
+    #[serde(skip)]
+    pub(crate) contents: Vec<Vec<u8>>,
     #[serde(serialize_with = "by_name")]
     pub(crate) traffic: Vec<(String, TrafficResult)>,
     /// Jain's index over the sources of all traffic.
@@ -70,6 +81,9 @@ struct Saved {
     mode: Mode,
     engine: EngineInUse,
     fidelity: Fidelity,
+    guests: Option<GuestsResult>,
+    #[serde(default)]
+    files: Vec<String>,
     traffic: BTreeMap<String, TrafficResult>,
     fairness: Option<f64>,
     #[serde(flatten)]
@@ -90,7 +104,11 @@ fn by_name<S: Serializer>(
 
 impl Run {
     pub(crate) fn new(case: &Case, varied: &[Override], measured: Measured) -> Self {
-        let Measured { mode, engine, fidelity, mut traffic, mut snapshot, series, .. } = measured;
+        let Measured { mode, engine, fidelity, guests, mut traffic, mut snapshot, series, .. } =
+            measured;
+        let varied_json = by_key(varied, serde_json::value::Serializer).unwrap_or_default();
+        let (files, contents) =
+            records::take_files(case, &varied_json, &mut traffic).into_iter().unzip();
         let of_host = |(host, own): (usize, Vec<HostId>)| {
             own.into_iter().map(move |adapter| (adapter.into(), HostId::new(host).into()))
         };
@@ -110,6 +128,9 @@ impl Run {
             scenario: ScenarioRecord::of(case),
             engine,
             fidelity,
+            guests,
+            files,
+            contents,
             fairness: fairness(traffic.iter().flat_map(|result| &result.shares)),
             traffic: case.streams.iter().map(|stream| stream.name.clone()).zip(traffic).collect(),
             snapshot,
@@ -118,8 +139,17 @@ impl Run {
 
     /// Reads a `saved` run. Returns `None` unless it matches `case` and `varied` in every field.
     pub(crate) fn restore(case: &Case, varied: &[Override], saved: &Value) -> Option<Self> {
-        let Saved { mode, engine, fidelity, mut traffic, fairness, snapshot, timeline } =
-            Saved::deserialize(saved).ok()?;
+        let Saved {
+            mode,
+            engine,
+            fidelity,
+            guests,
+            files,
+            mut traffic,
+            fairness,
+            snapshot,
+            timeline,
+        } = Saved::deserialize(saved).ok()?;
         let traffic = case
             .streams
             .iter()
@@ -131,6 +161,9 @@ impl Run {
             scenario: ScenarioRecord::of(case),
             engine,
             fidelity,
+            guests,
+            files,
+            contents: Vec::new(),
             traffic,
             fairness,
             snapshot,

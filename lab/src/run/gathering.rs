@@ -12,7 +12,7 @@ use crate::fabric::{Deployment, EngineInUse};
 use crate::fidelity::{self, Evidence, Fidelity, MeanPath, Noise, Stalls};
 use crate::results::{Measured, Mode};
 use crate::traffic::HostReport;
-use crate::traffic::{FlowList, FlowRecord, Lateness, Programs, Tally, judge_saturation};
+use crate::traffic::{FlowList, FlowRecord, Lateness, Program, Tally, judge_saturation};
 use crate::units;
 use crate::{Case, Error};
 
@@ -45,7 +45,7 @@ impl Gathering {
 
     pub(super) fn measure(
         self,
-        flow_list: FlowList,
+        mut flow_list: FlowList,
         engine: EngineInUse,
     ) -> Result<Measured, Error> {
         let case = flow_list.case;
@@ -70,6 +70,7 @@ impl Gathering {
         for own in reports {
             tally.add(own.counted);
             programs.extend(own.programs);
+            flow_list.add(own.tcp);
             lateness.merge(&own.lateness);
             stalls.extend(own.stalls);
             drops[DropReason::KernelRing] += own.in_kernel;
@@ -77,7 +78,7 @@ impl Gathering {
         }
         let mut traffic = tally.finish(&accounting);
         let flows = flow_list.finish(started, &report, &accounting, &mut traffic);
-        Programs::report(case, programs, &mut traffic);
+        Program::report(case, programs, &mut traffic);
 
         let counts = || {
             traffic
@@ -138,6 +139,7 @@ impl Gathering {
         }
         Ok(Measured {
             mode: Mode::Live,
+            guests: None,
             engine,
             fidelity,
             traffic,

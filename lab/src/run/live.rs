@@ -37,17 +37,17 @@ pub(crate) fn run(
     let is_one_process = deployment.agents.is_none();
     let has_application = application.is_some();
 
-    let mut flow_list = FlowList::new(case);
+    let flow_list = FlowList::new(case);
     let mut driver = Driver::new(&flow_list, application.map(|own| own as _))?;
     let intervals = if has_application { Intervals::NONE } else { Intervals::of(case) };
     let (run, specs) = (flow_list.run_spec(intervals), flow_list.specs());
     // Notes from other processes would cost the machine more than the packets do.
     let sample = if is_one_process && !has_application {
-        Sample::new(case, &flow_list)
+        Sample::new(case, &flow_list, false)
     } else {
         Sample::default()
     };
-    let tcp = Tcp::open(&mut flow_list, &namespaces)?;
+    let tcp = Tcp::open(flow_list.tcp_plan(|_| true), &namespaces)?;
     let tally = Tally::new(streams, tables.adapters.len(), scenario.warmup..scenario.duration)
         .observing(intervals, sample.clone());
     let shared = Shared::default();
@@ -63,7 +63,7 @@ pub(crate) fn run(
     progress.stage("sending")?;
     let own_core = is_one_process.then(|| OwnCore::beside(engine, &scenario.engine)).flatten();
     // The threads that start from here on keep to the hosts' core too.
-    let follow = || Tails::start(case, engine.lock()?.follow(&sample.pick()), true);
+    let follow = || Tails::start(case, engine.lock()?.follow(&sample.pick()), &sample, true);
     let tails = (!sample.is_empty()).then(follow).transpose()?;
     let export = Export::of(&scenario.telemetry, |every| Ok(engine.lock()?.report(every)))?;
     let look = |share| {

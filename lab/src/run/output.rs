@@ -14,7 +14,7 @@ use crate::files::{Draft, Folder, read_regular};
 use crate::report::{self, REPORT};
 use crate::results::records::{self, Format};
 use crate::results::{FORMAT, VERSION, by_key};
-use crate::results::{RESULT, Results};
+use crate::results::{RESULT, Results, Run};
 use crate::traffic::FlowRecord;
 use crate::{Case, Error, Override};
 
@@ -139,6 +139,12 @@ impl Output {
         let drafts = Format::of(case).iter().map(draft).collect::<Result<Vec<_>, _>>()?;
         self.drafts.extend(drafts);
         Ok(())
+    }
+
+    /// Writes the files that the programs of a `run` have left, for the next save to publish.
+    pub(super) fn add_files(&mut self, run: &mut Run) -> Result<(), Error> {
+        let mut all = run.files.iter().zip(std::mem::take(&mut run.contents));
+        all.try_for_each(|(name, content)| self.add_record(name, |out| out.write_all(&content)))
     }
 
     /// Replaces the folder's result with `results`.

@@ -1,6 +1,7 @@
 //! One run in virtual time.
 
 use std::sync::mpsc::Receiver;
+use xorfabric_proto::wire::ethernet::UNTAGGED_LEN;
 
 use xorfabric_dataplane::{Capture, Final, FlowEvent, Place};
 use xorfabric_proto::wire::ip::UDP_LEN;
@@ -13,8 +14,12 @@ use crate::collector::Export;
 use crate::console::Progress;
 use crate::fabric::EngineInUse;
 use crate::fidelity::Fidelity;
+use crate::guests::Guests;
 use crate::results::{Measured, Mode};
-use crate::traffic::{self, Application, Driver, FlowList, Intervals, Sample, Schedule, Tally};
+use crate::scenario::{Scenario, Stream};
+use crate::traffic::{
+    self, Application, Driver, FlowList, Intervals, Program, Sample, Schedule, Tally,
+};
 use crate::{Case, Error, probe};
 
 /// The number of steps after which progress is shown and Ctrl-C is noticed.
@@ -32,36 +37,49 @@ pub(crate) fn run(
     progress: &Progress,
     application: Option<&mut dyn Application>,
 ) -> Result<Measured, Error> {
-    let flow_list = FlowList::new(case);
+    let mut flow_list = FlowList::new(case);
     let is_observed = application.is_none();
     let intervals = if is_observed { Intervals::of(case) } else { Intervals::NONE };
     let mut hosts = Hosts::new(progress, &flow_list, application.map(|own| own as _), intervals)?;
     let export = Export::of(&case.scenario.telemetry, |every| Ok(hosts.fabric.report(every)))?;
     let mut tails = None;
     if is_observed {
-        let sample = Sample::new(case, &flow_list);
-        let follow = || Tails::start(case, hosts.fabric.follow(&sample.pick()), false);
+        let sample = Sample::new(case, &flow_list, true);
+        let follow = || Tails::start(case, hosts.fabric.follow(&sample.pick()), &sample, false);
         tails = (!sample.is_empty()).then(follow).transpose()?;
         hosts.tally = hosts.tally.observing(intervals, sample);
     }
+    // The threads that have been started so far do not share the guests' core.
+    hosts.guests = Guests::boot(&flow_list, progress)?;
     hosts.generate(!flow_list.flows.is_empty() || !hosts.driver.is_empty())?;
     if is_observed {
         hosts.drain()?;
+        hosts.guests.iter_mut().try_for_each(|guests| guests.wind_down(hosts.fabric.now()))?;
     }
     hosts.check_memory()?;
 
-    let Hosts { mut fabric, mut tally, driver, .. } = hosts;
+    let Hosts { mut fabric, mut tally, driver, guests, .. } = hosts;
+    let mut outcome = guests.map(Guests::finish);
+    outcome.iter_mut().flat_map(|own| own.tcp.drain(..)).for_each(|part| flow_list.add(part));
     let Final { snapshot, meters, accounting, flows, series, .. } = fabric.halt()?;
     let followed = std::mem::take(&mut tally.followed);
     let mut traffic = tally.finish(&accounting);
     let flows = flow_list.finish(driver.into_flows(), &flows, &accounting, &mut traffic);
+    let (guests, programs) = outcome.map(|own| (own.result, own.programs)).unzip();
+    Program::report(case, programs.unwrap_or_default(), &mut traffic);
+    let mut fidelity = Fidelity::simulated();
+    guests
+        .iter()
+        .flat_map(|own| own.failures.iter().rev())
+        .for_each(|failure| fidelity.object(failure.reason.clone()));
     traffic::judge_saturation(case, &flows, &snapshot.fabric, 0.0, &mut traffic);
     tails.into_iter().for_each(|tails| tails.finish(case, &followed, &mut traffic));
     export.into_iter().for_each(Export::finish);
     Ok(Measured {
         mode: Mode::Sim,
         engine: EngineInUse::simulated(),
-        fidelity: Fidelity::simulated(),
+        fidelity,
+        guests,
         traffic,
         flows,
         series,
@@ -77,7 +95,9 @@ pub(crate) fn capture(
     place: Place,
     reader: Reader,
 ) -> Result<(), Error> {
-    let mut hosts = Hosts::new(progress, &FlowList::new(case), None, Intervals::NONE)?;
+    let flow_list = FlowList::new(case);
+    let mut hosts = Hosts::new(progress, &flow_list, None, Intervals::NONE)?;
+    hosts.guests = Guests::boot(&flow_list, progress)?;
     hosts.tap = Some((hosts.fabric.capture(place)?, reader as _));
     let ended = hosts.generate(true).and_then(|()| hosts.drain()).and_then(|()| hosts.look(0, 1.0));
     ended.or_else(|error| if hosts.tap.is_some() { Err(error) } else { Ok(()) })
@@ -92,6 +112,7 @@ struct Hosts<'a> {
     events: Receiver<FlowEvent>,
     tally: Tally,
     tap: Option<(Capture, Reader<'a>)>,
+    guests: Option<Guests<'a>>,
 }
 
 impl<'a> Hosts<'a> {
@@ -112,7 +133,6 @@ impl<'a> Hosts<'a> {
         .map_err(Error::during("reserve memory for the simulation"))?
         .with_daemon(case.daemon());
         fabric.add_flows(flow_list.specs());
-        progress.stage("sending")?;
         Ok(Self {
             case,
             progress,
@@ -126,6 +146,7 @@ impl<'a> Hosts<'a> {
                 scenario.warmup..scenario.duration,
             ),
             tap: None,
+            guests: None,
         })
     }
 
@@ -142,8 +163,17 @@ impl<'a> Hosts<'a> {
         if self.tap.take_if(|(capture, reader)| !reader(capture)).is_some() {
             return Err(Error::interrupted());
         }
-        if !step.is_multiple_of(STEPS_PER_LOOK) {
+        // A step of a guest takes far longer than one of the fabric.
+        if !step.is_multiple_of(if self.guests.is_some() {
+            STEPS_PER_LOOK / 64
+        } else {
+            STEPS_PER_LOOK
+        }) {
             return Ok(());
+        }
+        if self.guests.is_some() {
+            let Scenario { duration, drain_timeout, .. } = *self.case.scenario;
+            self.progress.pace(self.fabric.now(), duration, duration + drain_timeout);
         }
         self.progress.advance(self.driver.application().map_or(share, Application::progress))
     }
@@ -151,6 +181,7 @@ impl<'a> Hosts<'a> {
     /// Sends each packet when it is due and runs the workloads, until the scenario's duration is over or the
     /// application is done. If the fabric `is_busy` by itself, progress is shown in between too.
     fn generate(&mut self, is_busy: bool) -> Result<(), Error> {
+        self.progress.stage("sending")?;
         let duration = self.case.scenario.duration;
         let links = self.case.plan.tables.adapters.iter();
         let fastest = links.map(|port| port.link.nominal_rate()).max().filter(|_| is_busy);
@@ -177,13 +208,17 @@ impl<'a> Hosts<'a> {
         Ok(())
     }
 
-    /// Runs until the fabric is empty, or `drain_timeout` is over.
+    /// Runs until the fabric is empty and the guests are idle, or `drain_timeout` is over.
     fn drain(&mut self) -> Result<(), Error> {
         self.progress.stage("draining")?;
         let deadline = self.case.scenario.duration + self.case.scenario.drain_timeout;
         for step in 0.. {
-            if self.fabric.is_empty()
-                || self.run_until(self.fabric.next_event().min(deadline)) == deadline
+            let next = self
+                .guests
+                .iter()
+                .fold(self.fabric.next_event(), |next, guests| next.min(guests.next_event()));
+            if self.guests.as_ref().is_none_or(Guests::are_idle) && self.fabric.is_empty()
+                || self.run_until(next.min(deadline)) == deadline
             {
                 break;
             }
@@ -192,8 +227,22 @@ impl<'a> Hosts<'a> {
         Ok(())
     }
 
+    /// Runs until `time`, or until a workload or a guest must have a turn. Returns the time then.
     fn run_until(&mut self, time: Time) -> Time {
-        self.fabric.run_until(time, |now, host, packet| receive(&mut self.tally, now, host, packet))
+        let Self { case, fabric, tally, guests, .. } = self;
+        let time = guests.iter().fold(time, |time, guests| time.min(guests.horizon(fabric)));
+        let now = fabric.run_until(time, |now, host, frame| {
+            let packet = &frame[UNTAGGED_LEN..];
+            let is_generated =
+                |stream: &usize| case.streams.get(*stream).is_some_and(Stream::is_packets);
+            match (probe::stream_of(packet).filter(is_generated), guests.as_mut()) {
+                (Some(stream), _) => receive(tally, now, stream, host, packet),
+                (None, Some(guests)) => guests.on_frame(now, host, frame),
+                (None, None) => {}
+            }
+        });
+        guests.iter_mut().for_each(|guests| guests.step(fabric));
+        now
     }
 
     /// Sends the next packet of the schedule now.
@@ -208,9 +257,9 @@ impl<'a> Hosts<'a> {
     }
 }
 
-/// Stands in for the kernel of a host that receives.
-fn receive(tally: &mut Tally, now: Time, host: HostId, bytes: &[u8]) {
-    if let Some((stream, packet)) = probe::stream_of(bytes).zip(Packet::parse(bytes)) {
+/// Stands in for the kernel of a host that receives a packet of a `stream`.
+fn receive(tally: &mut Tally, now: Time, stream: usize, host: HostId, bytes: &[u8]) {
+    if let Some(packet) = Packet::parse(bytes) {
         let payload = packet.payload().get(UDP_LEN..).unwrap_or_default();
         tally.receive(now, stream, packet.source(), host, payload);
     }

@@ -85,8 +85,10 @@ pub(super) fn run_task(experiment: &Experiment, number: usize, folder: &Path) ->
         records::write(format, &case, &flows, &mut text)?;
         records.push(String::from_utf8(text).map_err(Error::failed)?);
     }
-    let run = serde_json::to_value(Run::new(&case, variant, measured)).map_err(Error::failed)?;
-    TaskResult { version: VERSION.into(), run, records }.write(folder, number)
+    let mut run = Run::new(&case, variant, measured);
+    let (contents, run) =
+        (std::mem::take(&mut run.contents), serde_json::to_value(run).map_err(Error::failed)?);
+    TaskResult { version: VERSION.into(), run, records, contents }.write(folder, number)
 }
 
 /// Submits the missing runs, and waits for them. Finished runs are saved even if others fail, or on Ctrl-C.
@@ -164,7 +166,8 @@ fn merge(sweep: &mut Sweep, folder: &Path) -> Result<(), Error> {
         };
         let variant = &sweep.experiment.variants[task];
         let case = sweep.experiment.load(variant)?;
-        let Some(run) = Run::restore(&case, variant, &left.run).filter(|run| run.mode == Mode::Sim)
+        let Some(mut run) =
+            Run::restore(&case, variant, &left.run).filter(|run| run.mode == Mode::Sim)
         else {
             continue;
         };
@@ -176,6 +179,8 @@ fn merge(sweep: &mut Sweep, folder: &Path) -> Result<(), Error> {
             for (name, text) in names.iter().zip(&left.records) {
                 output.add_record(name, |out| out.write_all(text.as_bytes()))?;
             }
+            run.contents = left.contents;
+            output.add_files(&mut run)?;
         }
         sweep.runs[task] = Some(run);
         sweep.has_unsaved_runs = true;

@@ -36,7 +36,7 @@ fn ends(case: &Case, flow_list: &FlowList) -> Vec<[BTreeSet<HostId>; 2]> {
     for (stream, [generated, _]) in case.streams.iter().zip(&mut all) {
         for sender in stream.senders.iter().filter(|_| stream.flows().is_none()) {
             let targets =
-                if matches!(stream.kind, Kind::Command(_)) { 0 } else { sender.target_count() };
+                if matches!(stream.kind, Kind::Command { .. }) { 0 } else { sender.target_count() };
             generated.extend((0..targets).map(|index| sender.target(index)).chain([sender.host]));
         }
     }
@@ -63,7 +63,7 @@ pub(super) fn run(
     progress.stage("waiting")?;
     let (agents, fabric) = Agents::start(Arc::new(tables.clone()), probe::label, case.daemon())?;
     let coordinator = Coordinator::open(endpoint, agents, None)?;
-    let mut flow_list = FlowList::new(case);
+    let flow_list = FlowList::new(case);
     let ends = ends(case, &flow_list);
     let needed = ends.iter().flat_map(|[generated, _]| generated).copied().collect();
     coordinator.await_all(&needed, || progress.advance(0.0))?;
@@ -126,10 +126,7 @@ pub(super) fn run(
         std::thread::sleep(ASK_EVERY);
     }
     let mut gathering = Gathering::halt(&deployment, driver.into_flows(), of_workloads)?;
-    for (report, tcp) in generators.finish()? {
-        gathering.reports.push(report);
-        flow_list.add(tcp);
-    }
+    gathering.reports = generators.finish()?;
     export.into_iter().for_each(Export::finish);
 
     let mut measured = gathering.measure(flow_list, deployment.in_use.clone())?;

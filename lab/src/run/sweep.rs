@@ -85,11 +85,11 @@ impl<'a> Sweep<'a> {
                 .and_then(|at| Run::restore(&case, variant, resumable.remove(at)))
                 .filter(|run| run.mode == mode);
             recognised += usize::from(restored.is_some());
-            runs.push(
-                restored.filter(|_| {
-                    output.as_mut().is_some_and(|output| output.keep_records(&records))
-                }),
-            );
+            runs.push(restored.filter(|run| {
+                output
+                    .as_mut()
+                    .is_some_and(|output| output.keep_records(&[&records[..], &run.files].concat()))
+            }));
             all_records.extend(records);
             only = Some(case).filter(|_| variants.len() == 1);
         }
@@ -178,12 +178,18 @@ impl<'a> Sweep<'a> {
             Ok::<_, Error>(Finished { run: Run::new(case, variant, measured), flows, case: loaded })
         };
         let mut save_at = Instant::now();
-        let mut take = |index: usize, Finished { run, flows, case }| {
+        let mut take = |index: usize, Finished { mut run, flows, case }| {
             for reason in run.fidelity.reasons.iter().filter(|_| options.json) {
                 tracing::warn!("not faithful: {reason}");
             }
             if let Some((output, case)) = self.output.as_mut().zip(case.as_ref().or(only)) {
                 output.add_flows(case, &run.varied, &flows)?;
+                output.add_files(&mut run)?;
+            } else if !std::mem::take(&mut run.contents).is_empty() {
+                tracing::warn!(
+                    "programs have left {} files, which only `--out DIR` keeps",
+                    run.files.len()
+                );
             }
             self.runs[index] = Some(run);
             self.has_unsaved_runs = true;

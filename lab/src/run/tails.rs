@@ -5,7 +5,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use rustc_hash::FxHashMap;
-use xorfabric_dataplane::{Feed, Note};
+use xorfabric_dataplane::{Event, Feed, Note};
 use xorfabric_proto::Time;
 
 use crate::fidelity::{Noise, Passage};
@@ -21,11 +21,19 @@ pub(super) struct Tails {
 }
 
 impl Tails {
-    pub(super) fn start(case: &Case, feed: Feed<Note>, is_live: bool) -> io::Result<Self> {
+    pub(super) fn start(
+        case: &Case,
+        feed: Feed<Note>,
+        sample: &Sample,
+        is_live: bool,
+    ) -> io::Result<Self> {
         let (plan, warmup) = (case.plan.clone(), case.scenario.warmup);
         // Hosts say which of their own packets count, and a live fabric's clock may have slipped behind theirs.
         let is_timed_by_hosts: Vec<_> =
             case.streams.iter().map(|stream| is_live && stream.is_packets()).collect();
+        let sample = sample.clone();
+        let mut of_guests: Vec<_> =
+            case.streams.iter().map(|stream| stream.guest_key().map(|_| Vec::new())).collect();
         let work = move || {
             cores::yield_to_others();
             let (mut journeys, mut splits) =
@@ -36,13 +44,29 @@ impl Tails {
                 let lag = if is_live && batch.is_some() { LIVE_LAG } else { Time::ZERO };
                 while let Some(notes) = journeys.pop_ended(lag) {
                     let key = notes[0].key;
-                    if let Some(split) = Split::of(&notes, &plan.tables, is_live)
-                        && (is_timed_by_hosts[Sample::stream_of(key)] || split.started >= warmup)
-                    {
+                    let stream = Sample::stream_of(key);
+                    let counts =
+                        |split: &Split| is_timed_by_hosts[stream] || split.started >= warmup;
+                    let Some(split) = Split::of(&notes, &plan.tables, is_live).filter(counts)
+                    else {
+                        continue;
+                    };
+                    let Some(own) = &mut of_guests[stream] else {
                         splits.push((key, split));
+                        continue;
+                    };
+                    // A program may send the same bytes again while they are still on their way.
+                    let is_entry = |note: &Note| matches!(note.event, Event::Entered { .. });
+                    if notes.iter().rposition(is_entry) == Some(0) {
+                        own.push((key, split));
+                        sample.thin_out(own, 2);
                     }
                 }
                 if batch.is_none() {
+                    for mut own in of_guests.into_iter().flatten() {
+                        sample.thin_out(&mut own, 1);
+                        splits.append(&mut own);
+                    }
                     return (splits, feed.missed());
                 }
             }
@@ -65,7 +89,7 @@ impl Tails {
             let measured = if case.streams[stream].is_packets() {
                 timed.get(&key).copied()
             } else {
-                // A flow's packets start and end in adapters.
+                // The packets of flows and of programs are timed from one adapter to the other.
                 Some(Timed { key, due: split.started, latency: split.took })
             };
             followed.by_stream[stream].extend(measured.map(|measured| (measured, split)));

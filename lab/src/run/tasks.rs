@@ -23,6 +23,8 @@ pub(super) struct TaskResult {
     pub(super) run: Value,
     /// The text of each file of flow records. The list is empty without `--out`.
     pub(super) records: Vec<String>,
+    /// The content of each file that programs have left.
+    pub(super) contents: Vec<Vec<u8>>,
 }
 
 pub(super) fn file_name(task: usize) -> String {

@@ -1,5 +1,6 @@
 //! A scenario that is ready to run.
 
+use std::path::PathBuf;
 use std::sync::Arc;
 
 use xorfabric_control::Plan;
@@ -10,7 +11,7 @@ use xorfabric_proto::{Invalid, Time};
 use super::files::{Files, Input, Refusal};
 use super::flows::{Flows, Supply};
 use super::settings::{Engine, Processes, Scenario};
-use super::stream::{Kind, Stream};
+use super::stream::Stream;
 use super::streams;
 use super::topology_file::TopologyFile;
 use crate::error::Error;
@@ -28,6 +29,8 @@ pub struct Case {
     pub(crate) topology_file: Option<TopologyFile>,
     /// Whether INT was asked for, and not only brought along by a mechanism.
     pub(crate) asks_for_int: bool,
+    /// Where the guests' kernel should be, if that is known.
+    pub(crate) guest_kernel: Option<PathBuf>,
 }
 
 impl Case {
@@ -39,7 +42,7 @@ impl Case {
         registry: &Registry,
     ) -> Result<Self, Refusal> {
         scenario.check()?;
-        let is_simulated = is_live == Some(false);
+        let (is_simulated, is_live_run) = (is_live == Some(false), is_live == Some(true));
         let reliable = scenario.reliable.clone();
         let is_live = is_live.unwrap_or(scenario.engine.processes == Processes::PerRouter);
         let mut warnings = scenario.choose_transports();
@@ -99,6 +102,17 @@ impl Case {
         if is_simulated && (scenario.engine != Engine::default() || scenario.adapter.offload) {
             warnings.push("`[engine]` and adapter.offload have no effect in a simulation".into());
         }
+        if scenario.guest != Default::default()
+            && (is_live_run || streams.iter().all(|own| own.guest_key().is_none()))
+        {
+            warnings.push(
+                "`[guest]` has no effect but on a `command`, `mpi` or TCP in a simulation".into(),
+            );
+        }
+        let guest_kernel = match &scenario.guest.kernel {
+            Some(given) => std::path::absolute(files.find("guest.kernel", given)).ok(),
+            None => crate::guests::default_kernel(),
+        };
         let has_list = |flows: &Flows| matches!(flows.supply, Supply::Listed(_));
         warnings.extend(scenario.scale.unused(
             topology_file.as_ref().is_some_and(|file| file.has_rates),
@@ -113,25 +127,30 @@ impl Case {
             inputs: files.inputs,
             topology_file,
             asks_for_int,
+            guest_kernel,
         })
     }
 
-    /// Returns an error for traffic that needs a kernel, and so cannot be simulated.
+    /// Returns an error if some traffic needs guests, and their kernel is missing.
     pub(super) fn check_simulated(&self) -> Result<(), Invalid> {
-        self.streams.iter().enumerate().try_for_each(|(index, stream)| {
-            let (key, cause, remedy) = match &stream.kind {
-                Kind::Command(_) => {
-                    ("command", "a program cannot run in virtual time", "leave out `--sim`")
-                }
-                Kind::Flows(Flows { tcp: Some(_), .. }) => (
-                    "transport",
-                    "the kernel's TCP cannot run in virtual time",
-                    "leave out `--sim`, or use `reliable`",
-                ),
-                _ => return Ok(()),
-            };
-            Err(Invalid::new(format!("traffic[{index}].{key}"), cause, remedy))
-        })
+        let needs = self
+            .streams
+            .iter()
+            .enumerate()
+            .find_map(|(index, stream)| Some((index, stream.guest_key()?)));
+        match (needs, &self.scenario.guest.kernel) {
+            (None, _) => Ok(()),
+            _ if self.guest_kernel.as_ref().is_some_and(|kernel| kernel.is_file()) => Ok(()),
+            (_, Some(given)) => {
+                let remedy = "give the path from the scenario's folder, or leave it out and run `xorfabric guest build`";
+                Err(Invalid::new("guest.kernel", format!("there is no file {given}"), remedy))
+            }
+            (Some((index, key)), None) => Err(Invalid::new(
+                format!("traffic[{index}].{key}"),
+                "in virtual time this needs guests, whose kernel has not been built",
+                "run `xorfabric guest build` once, or leave out `--sim`",
+            )),
+        }
     }
 
     /// Logs the warnings about settings that were accepted, but may not do what was meant.

@@ -4,6 +4,7 @@ mod case;
 pub mod examples;
 mod files;
 mod flows;
+mod guest;
 mod keys;
 mod overrides;
 mod schema;

@@ -1,5 +1,6 @@
 //! The keys of a scenario file, and their defaults.
 
+use super::guest::Guest;
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::settings::EngineLag;
 use xorfabric_proto::settings::{self, MechanismKeys, Settings};
@@ -31,6 +32,8 @@ pub(crate) struct Scenario {
     #[serde(skip_serializing_if = "Scale::is_usual")]
     pub(super) scale: Scale,
     pub(crate) engine: Engine,
+    #[serde(skip_serializing_if = "is_default")]
+    pub(crate) guest: Guest,
     pub(super) adapter: settings::Adapter,
     pub(crate) routing: settings::Routing,
     pub(crate) flow_control: settings::FlowControl,
@@ -68,6 +71,7 @@ macro_rules! fabric_sections {
                     drain_timeout: Time::millis(5000),
                     scale: Scale::default(),
                     engine: Engine::default(),
+                    guest: Guest::default(),
                     report: Report::default(),
                     traffic: Vec::new(),
                     $($section: Default::default(),)*
@@ -84,7 +88,8 @@ macro_rules! fabric_sections {
                     live,
                     is_multi_process: live.is_some() && self.engine.processes == Processes::PerRouter,
                     ring: self.engine.ring,
-                    hosts_use_dctcp: self.traffic.iter().any(|own| own.congestion.as_deref() == Some("dctcp")),
+                    hosts_use_dctcp: self.guest.uses_dctcp() && live.is_none()
+                        || self.traffic.iter().any(|own| own.congestion.as_deref() == Some("dctcp")),
                     $($section: self.$section.clone(),)*
                 }
             }
@@ -152,6 +157,7 @@ impl Scenario {
                 "give the collector's port",
             ));
         }
+        self.guest.check()?;
         self.scale.check()
     }
 

@@ -14,8 +14,11 @@ use super::traffic::{Arrivals, Burst};
 pub(crate) enum Kind {
     Packets,
     Flows(Flows),
-    /// A program and its arguments.
-    Command(Vec<String>),
+    /// A program and its arguments, which run on each sender. If it `is_mpi`, they are the ranks of one job.
+    Command {
+        words: Vec<String>,
+        is_mpi: bool,
+    },
 }
 
 /// A traffic that has passed its checks.
@@ -50,6 +53,16 @@ impl Stream {
 
     pub(crate) fn flows(&self) -> Option<&Flows> {
         if let Kind::Flows(flows) = &self.kind { Some(flows) } else { None }
+    }
+
+    /// Returns the key for which the stream needs a real kernel, and so guests in a simulation, if it does.
+    pub(crate) fn guest_key(&self) -> Option<&'static str> {
+        match &self.kind {
+            Kind::Command { is_mpi: true, .. } => Some("mpi"),
+            Kind::Command { .. } => Some("command"),
+            Kind::Flows(Flows { tcp: Some(_), .. }) => Some("transport"),
+            _ => None,
+        }
     }
 
     /// Returns whether a workload starts the stream's flows while the run goes on.

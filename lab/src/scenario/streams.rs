@@ -145,19 +145,25 @@ pub(super) fn resolve(
 }
 
 impl Traffic {
+    /// Returns the traffic's `command` or `mpi`.
+    fn program(&self) -> Option<&Program> {
+        self.command.as_ref().or(self.mpi.as_ref())
+    }
+
     /// Refuses a key that has no meaning beside the others.
     fn check_keys(&self, prefix: &str) -> Result<(), Invalid> {
         let (is_command, is_tcp) =
-            (self.command.is_some(), self.transport.as_deref() == Some("tcp"));
+            (self.program().is_some(), self.transport.as_deref() == Some("tcp"));
         let is_listed = self.flows.as_ref().is_some_and(flows::Written::is_listed);
         let by_workload = self.workload.as_ref().map(|_| "a `workload`");
-        let says_all =
-            (is_command.then_some("a `command`")).or(is_listed.then_some("a list of flows"));
+        let program = if self.command.is_some() { "a `command`" } else { "`mpi`" };
+        let says_all = (is_command.then_some(program)).or(is_listed.then_some("a list of flows"));
         let is_once = self.flows.is_some() && self.rate.is_none() && self.load.is_none();
         let no_rate = says_all.or(by_workload);
         let no_arrivals = no_rate.or(is_once.then_some("flows without a `rate` or `load`"));
         let has_flows = self.flows.is_some() || self.workload.is_some();
         let keys = [
+            ("mpi", self.mpi.is_some(), self.command.as_ref().map(|_| program)),
             (
                 "workload",
                 self.workload.is_some(),
@@ -223,7 +229,7 @@ impl Traffic {
         self.check_keys(prefix)?;
         let (plan, mtu) = (context.plan, scenario.topology.mtu.get());
         let is_tcp = self.transport.as_deref() == Some("tcp");
-        let size = match is_tcp || self.command.is_some() {
+        let size = match is_tcp || self.program().is_some() {
             true => mtu,
             false => self.size.get_or_insert(Bytes::new(USUAL_SIZE.min(mtu))).get(),
         };
@@ -244,11 +250,17 @@ impl Traffic {
 
         let workload =
             self.resolve_workload(prefix, scenario.seed, host_count, context.registry)?;
-        let mut kind = match (&self.command, &mut self.flows) {
+        let is_mpi = self.mpi.is_some();
+        let mut kind = match (self.program().cloned(), &mut self.flows) {
             (Some(Program::Line(line)), _) if !line.trim().is_empty() => {
-                Kind::Command(["/bin/sh", "-c", line].map(String::from).into())
+                Kind::Command { words: vec!["/bin/sh".into(), "-c".into(), line], is_mpi }
             }
-            (Some(Program::Words(words)), _) if !words.is_empty() => Kind::Command(words.clone()),
+            (Some(Program::Words(words)), _) if !words.is_empty() => {
+                Kind::Command { words, is_mpi }
+            }
+            (Some(_), _) if is_mpi => {
+                return refuse("mpi", "it is empty", "give a program such as [\"./allreduce\"]");
+            }
             (Some(_), _) => {
                 return refuse("command", "it is empty", "give one such as \"ping -c 3 h1\"");
             }
@@ -276,14 +288,14 @@ impl Traffic {
             flows.transport = registered.map_or(0, |position| position as u8 + 1);
         }
         let (senders, end) = match (&kind, &self.from) {
-            (Kind::Command(_), None) => {
+            (Kind::Command { .. }, None) => {
                 return refuse(
                     "from",
                     "nothing says where it runs",
                     "name a host, or a list of them",
                 );
             }
-            (Kind::Command(_), Some(from)) => {
+            (Kind::Command { .. }, Some(from)) => {
                 let hosts = senders::hosts(&format!("{prefix}.from"), from, host_count)?;
                 (
                     hosts.into_iter().map(Sender::alone).collect(),
@@ -310,7 +322,7 @@ impl Traffic {
                 Arrivals::Poisson
             });
         }
-        if self.command.is_none() && !self.flows.as_ref().is_some_and(flows::Written::is_listed) {
+        if self.program().is_none() && !self.flows.as_ref().is_some_and(flows::Written::is_listed) {
             self.class.get_or_insert(0);
         }
         // Only a `stop` that was asked for ends running flows, so none is filled in for them.

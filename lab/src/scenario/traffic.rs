@@ -61,9 +61,12 @@ pub(crate) struct Traffic {
     /// The kernel's congestion control, under TCP.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) congestion: Option<String>,
-    /// A program to run on each source, live only.
+    /// A program to run on each source. A simulation runs it on a guest.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) command: Option<Program>,
+    /// A program to run under Open MPI, with one rank on each source.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) mpi: Option<Program>,
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]

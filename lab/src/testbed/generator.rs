@@ -95,7 +95,8 @@ fn mtu_of(host: &Host) -> io::Result<usize> {
 /// Returns an error if these `hosts` would run `case` wrongly, or are not allowed to run its programs.
 fn check(file: &HostsFile, hosts: &[&Host], case: &Case) -> Result<(), Error> {
     let is_here = |node: NodeId| hosts.iter().any(|host| host.name == node);
-    let mut commands = case.streams.iter().filter(|stream| matches!(stream.kind, Kind::Command(_)));
+    let mut commands =
+        case.streams.iter().filter(|stream| matches!(stream.kind, Kind::Command { .. }));
     if let Some(stream) = commands
         .find(|stream| !file.commands && stream.senders.iter().any(|one| is_here(one.host.into())))
     {
@@ -151,8 +152,9 @@ fn generate(
     let (scenario, count) = (&case.scenario, case.plan.tables.adapters.len());
     let own: Vec<_> = file.host.iter().filter(|host| host.name.position(0) < count).collect();
     check(file, &own, case)?;
-    let (namespaces, mut flow_list) = (namespaces(own.iter().copied())?, FlowList::new(case));
-    let tcp = Tcp::open(&mut flow_list, &namespaces).map_err(unaddressed)?;
+    let (namespaces, flow_list) = (namespaces(own.iter().copied())?, FlowList::new(case));
+    let tcp = Tcp::open(flow_list.tcp_plan(|host| namespaces.has(host)), &namespaces)
+        .map_err(unaddressed)?;
     let tally = Tally::new(&case.streams, count, scenario.warmup..scenario.duration);
     let tally = tally.observing(Intervals::of(case), Sample::default());
     let interface_of = |node| {
@@ -192,7 +194,7 @@ fn generate(
         performed.and(listened.map_err(Error::from))
     })?;
     let (generated, _) = hosts.finish()?;
-    answer(sender, (generated, flow_list.tcp_part()))?;
+    answer(sender, generated)?;
     // The daemon closes the connection once it has all reports.
     let _ = receiver.receive::<Command>();
     Ok(())

@@ -11,7 +11,7 @@ use xorfabric_proto::HostId;
 
 use crate::Error;
 use crate::scenario::Bundle;
-use crate::traffic::{HostReport, TcpPart};
+use crate::traffic::HostReport;
 
 /// A command from the daemon to a traffic generator. The response to each is a `Result` whose error is text.
 #[derive(Serialize, Deserialize)]
@@ -67,7 +67,7 @@ impl Generators {
         Ok(self.ask(|_| Command::IsIdle)?.into_iter().all(|is_idle: bool| is_idle))
     }
 
-    pub(crate) fn finish(mut self) -> Result<Vec<(HostReport, TcpPart)>, Error> {
+    pub(crate) fn finish(mut self) -> Result<Vec<HostReport>, Error> {
         self.ask(|_| Command::Finish)
     }
 }

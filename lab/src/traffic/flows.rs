@@ -175,34 +175,76 @@ pub(crate) struct FlowList<'a> {
     pub(crate) case: &'a Case,
     pub(crate) flows: Vec<FlowRecord>,
     /// For each stream, the IP bytes that its TCP has received in each interval.
-    pub(super) tcp_bytes: Vec<Vec<u64>>,
+    tcp_bytes: Vec<Vec<u64>>,
+}
+
+/// A flow over TCP, as the hosts at its ends know it.
+#[derive(Clone, Copy, Serialize, Deserialize)]
+pub(crate) struct TcpFlow {
+    pub(super) id: usize,
+    pub(super) stream: u16,
+    pub(super) adapters: [HostId; 2],
+    pub(super) class: u8,
+    pub(super) port: u16,
+    pub(super) bytes: u64,
+    pub(super) start: Time,
+    pub(super) stop: Time,
+}
+
+/// The flows over TCP that start or end on one machine, in the order of their starts, and how they are measured.
+#[derive(Clone, Serialize, Deserialize)]
+pub(crate) struct TcpPlan {
+    pub(super) flows: Vec<TcpFlow>,
+    /// For each stream that uses TCP, the kernel's congestion control.
+    pub(super) congestion: Vec<Option<String>>,
+    pub(super) warmup: Time,
+    pub(crate) duration: Time,
+    pub(super) mtu: usize,
+    pub(super) intervals: Intervals,
+}
+
+impl TcpPlan {
+    pub(crate) fn is_empty(&self) -> bool {
+        self.flows.is_empty()
+    }
 }
 
 /// What the hosts of one machine know of the flows over TCP.
 #[derive(Default, Serialize, Deserialize)]
 pub(crate) struct TcpPart {
     /// For each flow: its id, its FCT if its source is on the machine, and its `watched_bytes` if its destination is.
-    flows: Vec<(usize, Option<Time>, u64)>,
-    bytes: Vec<Vec<u64>>,
+    pub(super) flows: Vec<(usize, Option<Time>, u64)>,
+    pub(super) bytes: Vec<Vec<u64>>,
 }
 
 impl<'a> FlowList<'a> {
-    pub(crate) fn tcp_part(&self) -> TcpPart {
-        let known = self
-            .flows
-            .iter()
-            .enumerate()
-            .map(|(id, flow)| (id, flow.completion, flow.watched_bytes));
+    /// Returns the plan of the flows over TCP that have an end which `is_here`.
+    pub(crate) fn tcp_plan(&self, is_here: impl Fn(HostId) -> bool) -> TcpPlan {
+        let Case { scenario, streams, plan, .. } = self.case;
+        let own = self.flows.iter().enumerate().filter(|(_, flow)| {
+            self.congestion(flow).is_some() && flow.adapters.into_iter().any(&is_here)
+        });
         let flows =
-            known.filter(|&(_, completion, bytes)| completion.is_some() || bytes > 0).collect();
-        TcpPart { flows, bytes: self.tcp_bytes.clone() }
+            own.map(
+                |(id, &FlowRecord { stream, adapters, class, port, bytes, start, stop, .. })| {
+                    TcpFlow { id, stream, adapters, class, port, bytes, start, stop }
+                },
+            );
+        TcpPlan {
+            flows: flows.collect(),
+            congestion: streams.iter().map(|stream| stream.flows()?.tcp.clone()).collect(),
+            warmup: scenario.warmup,
+            duration: scenario.duration,
+            mtu: plan.tables.common.host_mtu,
+            intervals: Intervals::of(self.case),
+        }
     }
 
     pub(crate) fn add(&mut self, part: TcpPart) {
         for (id, completion, bytes) in part.flows {
             if let Some(flow) = self.flows.get_mut(id) {
                 (flow.completion, flow.watched_bytes) =
-                    (flow.completion.or(completion), flow.watched_bytes + bytes);
+                    (flow.completion.or(completion), flow.watched_bytes.saturating_add(bytes));
             }
         }
         self.tcp_bytes.iter_mut().zip(part.bytes).for_each(|(sums, own)| add_each(sums, &own));
@@ -234,7 +276,7 @@ impl<'a> FlowList<'a> {
     }
 
     /// Returns the kernel's congestion control for `flow`, if the flow uses TCP.
-    pub(super) fn congestion(&self, flow: &FlowRecord) -> Option<&'a str> {
+    pub(crate) fn congestion(&self, flow: &FlowRecord) -> Option<&'a str> {
         self.stream(flow).flows()?.tcp.as_deref()
     }
 

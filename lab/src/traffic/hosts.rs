@@ -10,7 +10,9 @@ use xorfabric_dataplane::{Recorder, Stall, StallLog};
 use xorfabric_deploy::{Namespaces, host_drops};
 use xorfabric_proto::{NodeId, Time};
 
-use super::programs::{Ended, Programs};
+use super::flows::TcpPart;
+use super::program::Ended;
+use super::programs::Programs;
 use super::schedule::Schedule;
 use super::sockets::Sockets;
 use super::tally::{Counted, Tally, Timed};
@@ -49,6 +51,7 @@ pub(crate) struct Hosts<'a> {
     stalls: StallLog,
     /// When the TCP thread was held up.
     tcp_stalls: Vec<Stall>,
+    tcp: TcpPart,
     /// Packets that a host's kernel did not take.
     unsent: u64,
     /// The packets that the hosts' kernels had dropped before the run.
@@ -62,6 +65,7 @@ pub(crate) struct Hosts<'a> {
 pub(crate) struct HostReport {
     pub(crate) counted: Counted,
     pub(crate) programs: Vec<(usize, Ended)>,
+    pub(crate) tcp: TcpPart,
     pub(crate) lateness: Recorder,
     pub(crate) stalls: Vec<Stall>,
     /// Packets that were due, but never sent.
@@ -96,6 +100,7 @@ impl<'a> Hosts<'a> {
             lateness: Recorder::fine(),
             stalls: StallLog::recording(),
             tcp_stalls: Vec::new(),
+            tcp: TcpPart::default(),
             unsent: 0,
             dropped_before: 0,
             ended: Time::ZERO,
@@ -120,7 +125,7 @@ impl<'a> Hosts<'a> {
     ) -> Result<(), Error> {
         let [stop, has_ended] = &[false; 2].map(AtomicBool::new);
         self.start = start;
-        let mut of_tcp = std::thread::scope(|scope| {
+        let (part, mut of_tcp) = std::thread::scope(|scope| {
             let tcp = std::thread::Builder::new()
                 .spawn_scoped(scope, || tcp.generate(start, [stop, has_ended]))?;
             let is_tcp_idle = || has_ended.load(Ordering::Relaxed) || tcp.is_finished();
@@ -131,6 +136,7 @@ impl<'a> Hosts<'a> {
             let punctuality = tcp.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             generated.and(punctuality.map_err(Error::during("generate the TCP flows")))
         })?;
+        self.tcp = part;
         self.lateness.merge(&of_tcp.lateness);
         self.tcp_stalls = of_tcp.stalls.take();
         // An application ends the traffic before its time.
@@ -153,6 +159,7 @@ impl<'a> Hosts<'a> {
         let generated = HostReport {
             counted: self.tally.into_counted(),
             programs: self.programs.finish(),
+            tcp: self.tcp,
             lateness: self.lateness,
             stalls: [self.stalls.take(), self.tcp_stalls].concat(),
             not_offered: self.unsent + overdue,

@@ -8,7 +8,7 @@ use crate::scenario::Case;
 const MOST_RECORDS: usize = 1 << 21;
 
 /// The length and the number of the sampling intervals into which a run's `duration` is cut.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Intervals {
     pub(crate) length: Time,
     pub(crate) count: usize,

@@ -1,6 +1,6 @@
 //! A run's traffic: when packets and flows are due, and what became of them.
 //!
-//! The same code runs live and simulated, except for the live-only `hosts`, [`sockets`], [`tcp`] and [`programs`].
+//! The same code runs live and simulated, except for the live-only `hosts`, [`sockets`] and [`programs`].
 
 mod backlog;
 mod completion;
@@ -9,6 +9,7 @@ mod flows;
 mod hosts;
 mod intervals;
 mod open_loop;
+mod program;
 mod programs;
 mod resident;
 mod sample;
@@ -21,10 +22,10 @@ mod tcp;
 
 pub(crate) use self::completion::{FlowResult, Times};
 pub(crate) use self::driver::{Application, Driver, Shared};
-pub(crate) use self::flows::{FlowList, FlowRecord, TcpPart};
+pub(crate) use self::flows::{FlowList, FlowRecord, TcpPart, TcpPlan};
 pub(crate) use self::hosts::{HostReport, Hosts, LOOK_EVERY};
 pub(crate) use self::intervals::Intervals;
-pub(crate) use self::programs::{Ended, Programs};
+pub(crate) use self::program::{Ended, KEPT_BYTES, PATIENCE, Program, collect_files};
 pub use self::resident::serve_resident;
 pub(crate) use self::sample::Sample;
 pub(crate) use self::saturation::judge_saturation;

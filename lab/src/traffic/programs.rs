@@ -9,31 +9,12 @@ use std::process::{Child, Command, Stdio};
 use std::thread::JoinHandle;
 
 use rustix::event::{PollFd, PollFlags, Timespec};
-use serde::{Deserialize, Serialize};
 use xorfabric_deploy::Namespaces;
 use xorfabric_proto::{NodeId, Time};
 
-use super::TrafficResult;
-use super::resident::{Launch, Status};
-use crate::scenario::Kind;
-use crate::{Case, fabric};
-
-/// The most bytes that are kept of a program's standard output, and of its standard error.
-const KEPT_BYTES: u64 = 16 << 20;
-
-/// The exit status and the output of a program on one host.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub(crate) struct Ended {
-    pub(crate) host: NodeId,
-    pub(crate) exit_code: Option<i32>,
-    pub(crate) signal: Option<i32>,
-    /// Whether the program was still running when its time was over.
-    pub(crate) stopped: bool,
-    pub(crate) stdout: String,
-    pub(crate) stderr: String,
-    /// The bytes of output that were left out of `stdout` and `stderr`.
-    pub(crate) omitted_bytes: u64,
-}
+use super::program::{Ended, KEPT_BYTES, Program};
+use super::resident::{Launch, Report};
+use crate::{Case, fabric, program};
 
 #[derive(Clone, Copy, PartialEq)]
 enum Stage {
@@ -43,7 +24,7 @@ enum Stage {
     Stopped,
 }
 
-struct Program {
+struct Resident {
     stream: usize,
     host: NodeId,
     span: [Time; 2],
@@ -54,7 +35,7 @@ struct Program {
 }
 
 /// The programs of one run. Dropping this ends them all.
-pub(crate) struct Programs(Vec<Program>);
+pub(crate) struct Programs(Vec<Resident>);
 
 fn keep(output: Option<impl Read + Send + 'static>) -> io::Result<JoinHandle<(String, u64)>> {
     let mut output = output.ok_or(io::ErrorKind::BrokenPipe)?;
@@ -69,7 +50,7 @@ fn keep(output: Option<impl Read + Send + 'static>) -> io::Result<JoinHandle<(St
     })
 }
 
-impl Program {
+impl Resident {
     fn prepare(
         stream: usize,
         span: [Time; 2],
@@ -77,7 +58,7 @@ impl Program {
         namespaces: &Namespaces,
     ) -> io::Result<Self> {
         let (mut ours, theirs) = UnixStream::pair()?;
-        let mut command = Command::new(std::env::current_exe()?);
+        let mut command = Command::new(program::own()?);
         command
             .arg("resident")
             .stdin(OwnedFd::from(theirs))
@@ -125,26 +106,14 @@ impl Program {
 impl Programs {
     /// Starts a resident for each program of `case` whose host is in `namespaces`. The programs do not start yet.
     pub(crate) fn prepare(case: &Case, namespaces: &Namespaces) -> io::Result<Self> {
-        let mut all = Vec::new();
-        for (index, stream) in
-            case.streams.iter().enumerate().filter(|(_, stream)| stream.start < stream.stop)
-        {
-            let Kind::Command(words) = &stream.kind else { continue };
-            for sender in stream.senders.iter().filter(|sender| namespaces.has(sender.host)) {
-                let launch = Launch {
-                    host: sender.host.into(),
-                    etc: fabric::etc_files(&case.plan.tables).into(),
-                    words: words.clone(),
-                };
-                all.push(Program::prepare(
-                    index,
-                    [stream.start, stream.stop],
-                    &launch,
-                    namespaces,
-                )?);
-            }
-        }
-        Ok(Self(all))
+        let tables = &case.plan.tables;
+        let etc = fabric::etc_files(tables, xorfabric_deploy::has_ipv6(tables));
+        let own = Program::all(case)?.into_iter().filter(|program| namespaces.has(program.host));
+        let prepare = |Program { stream, host, start, stop, words }| {
+            let launch = Launch { host: host.into(), etc: etc.clone().into(), words };
+            Resident::prepare(stream, [start, stop], &launch, namespaces)
+        };
+        own.map(prepare).collect::<io::Result<_>>().map(Self)
     }
 
     /// Starts and stops the programs whose time has come. Returns whether any program has yet to end.
@@ -165,14 +134,19 @@ impl Programs {
 
     /// Ends all programs, and returns the result of each with the number of its stream.
     pub(crate) fn finish(mut self) -> Vec<(usize, Ended)> {
-        self.0.iter_mut().for_each(Program::stop);
-        let collect = |mut program: Program| {
-            let line = program.channel.lines().map_while(Result::ok).next();
+        self.0.iter_mut().for_each(Resident::stop);
+        let collect = |mut program: Resident| {
+            let (mut status, mut files) = (None, Default::default());
+            for line in program.channel.lines().map_while(Result::ok) {
+                match serde_json::from_str(&line) {
+                    Ok(Report::Status(own)) => status = Some(own),
+                    Ok(Report::Files(own)) => files = own,
+                    Err(_) => {}
+                }
+            }
             let own = program.resident.wait().ok().and_then(|status| status.code());
             // If the resident reported no status, its own failure counts as the program's.
-            let [exit_code, signal] = line
-                .and_then(|line| serde_json::from_str::<Status>(&line).ok())
-                .unwrap_or([own.filter(|&code| code != 0), None]);
+            let [exit_code, signal] = status.unwrap_or([own.filter(|&code| code != 0), None]);
             let [(stdout, more), (stderr, yet_more)] =
                 program.outputs.map(|output| output.join().unwrap_or_default());
             let (host, stopped) = (program.host, program.stage == Stage::Stopped);
@@ -186,27 +160,10 @@ impl Programs {
                     stdout,
                     stderr,
                     omitted_bytes: more + yet_more,
+                    files,
                 },
             )
         };
         self.0.into_iter().map(collect).collect()
-    }
-
-    /// Replaces the `results` of all streams of programs.
-    pub(crate) fn report(
-        case: &Case,
-        mut ended: Vec<(usize, Ended)>,
-        results: &mut [TrafficResult],
-    ) {
-        ended.retain(|(stream, _)| *stream < results.len());
-        ended.sort_by_key(|(_, ended)| ended.host);
-        for (stream, result) in case.streams.iter().zip(&mut *results) {
-            if matches!(stream.kind, Kind::Command(_)) {
-                *result = TrafficResult { commands: Some(Vec::new()), ..TrafficResult::default() };
-            }
-        }
-        ended.into_iter().for_each(|(stream, ended)| {
-            results[stream].commands.get_or_insert_default().push(ended)
-        });
     }
 }

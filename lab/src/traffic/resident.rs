@@ -1,22 +1,20 @@
 //! The resident: PID 1 of a `command`'s own PID namespace. It becomes the host, runs the program, and reports how the
 //! program ended. When its standard input closes, for whatever reason, nothing of the program is left.
 
+use std::ffi::OsString;
 use std::io::{self, BufRead, BufReader, Write};
 use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
 use std::sync::mpsc;
-use std::time::Duration;
 
 use rustix::process::{Pid, Signal, getpid, kill_process_group};
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::NodeId;
 
+use super::program::{KeptFiles, PATIENCE, Program, collect_files};
 use crate::Error;
-
-/// How long a program is given to end, once it is asked to.
-const PATIENCE: Duration = Duration::from_secs(1);
 
 /// The first line that a resident reads. It responds with an empty line when it is ready, and starts the program at the
 /// next line that it reads.
@@ -24,11 +22,20 @@ const PATIENCE: Duration = Duration::from_secs(1);
 pub(super) struct Launch {
     pub(super) host: NodeId,
     pub(super) etc: Vec<(String, String)>,
-    pub(super) words: Vec<String>,
+    pub(super) words: Vec<OsString>,
 }
 
-/// The last line that a resident writes: the program's exit code, or the signal that ended the program.
-pub(super) type Status = [Option<i32>; 2];
+/// A line that a resident writes once its program has started.
+#[derive(Serialize, Deserialize)]
+pub(super) enum Report {
+    /// The program's exit code, or the signal that ended the program.
+    Status([Option<i32>; 2]),
+    Files(KeptFiles),
+}
+
+fn send(mut channel: &UnixStream, report: &Report) -> io::Result<()> {
+    channel.write_all((serde_json::to_string(report)? + "\n").as_bytes())
+}
 
 /// Runs this process as the resident of one program. Only `run` starts a resident.
 pub fn serve_resident() -> Result<(), Error> {
@@ -49,21 +56,16 @@ pub fn serve_resident() -> Result<(), Error> {
     let Some(((program, arguments), _)) = launch.words.split_first().zip(lines.next()) else {
         return Ok(());
     };
-    let mut path: Vec<_> =
-        std::env::split_paths(&std::env::var_os("PATH").unwrap_or_default()).collect();
-    path.extend(std::env::current_exe()?.parent().map(Into::into));
+    let (out, scratch) = (tempfile::tempdir()?, tempfile::tempdir()?);
     let mut command = Command::new(program);
-    command
-        .args(arguments)
-        .stdin(Stdio::null())
-        .env("PATH", std::env::join_paths(path).map_err(Error::failed)?);
-    let mut child =
-        command.process_group(0).spawn().map_err(Error::during(format!("run {program}")))?;
-    let (group, (report, ended)) = (Pid::from_child(&child), mpsc::channel());
+    command.args(arguments).stdin(Stdio::null()).process_group(0);
+    command.envs(Program::environment(std::env::var_os("PATH"), out.path(), scratch.path())?);
+    let mut child = command.spawn().map_err(Error::during(format!("run {}", program.display())))?;
+    let (group, (report, ended), for_status) =
+        (Pid::from_child(&child), mpsc::channel(), channel.try_clone()?);
     std::thread::spawn(move || {
-        let status: Status =
-            child.wait().map_or([None; 2], |status| [status.code(), status.signal()]);
-        report.send(serde_json::to_string(&status).map(|status| writeln!(channel, "{status}")))
+        let status = child.wait().map_or([None; 2], |status| [status.code(), status.signal()]);
+        report.send(send(&for_status, &Report::Status(status)))
     });
     lines.for_each(drop);
     // The program may have ended long ago. Whatever it has left running ends with this process.
@@ -73,5 +75,7 @@ pub fn serve_resident() -> Result<(), Error> {
             break;
         }
     }
+    // The run may have been killed, and listen no more.
+    let _ = send(&channel, &Report::Files(collect_files(out.path())));
     Ok(())
 }

@@ -1,15 +1,21 @@
 //! Which of a run's packets are followed through the fabric.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+
+use rustc_hash::FxHashMap;
 
 use xorfabric_dataplane::Pick;
 use xorfabric_proto::random::mix;
 use xorfabric_proto::wire::flow::{self, Header};
 use xorfabric_proto::wire::ip::{self, UDP_LEN};
 use xorfabric_proto::wire::original::Original;
-use xorfabric_proto::{HostId, Rate, address};
+use xorfabric_proto::{HostId, Lane, Rate, address};
 
 use super::flows::FlowList;
+use super::tcp::FIRST_PORT;
+use crate::scenario::Kind;
 use crate::{Case, probe};
 
 /// All traffics together follow at most this multiple of `report.followed` packets, unless
@@ -23,10 +29,65 @@ const LEAST_FOLLOWED: u64 = 100;
 pub(crate) struct Sample {
     /// For each stream, the share of packets that is followed, in units of 2⁻³².
     shares: Arc<[u64]>,
+    of_guests: Option<Arc<GuestSample>>,
+}
+
+/// The choice among the packets that guests send. Their number is not known beforehand, so those with the lowest keys
+/// are kept, and the highest key that is still followed falls as the run goes on.
+struct GuestSample {
+    wanted: usize,
+    highest_keys: Vec<AtomicU64>,
+    /// The stream of each flow over TCP, by its source and its source port.
+    flows: FxHashMap<(HostId, u16), usize>,
+    /// For each host that runs programs, their stream. It is `None` if there are several, whose packets look alike.
+    programs: FxHashMap<HostId, Option<usize>>,
+}
+
+impl GuestSample {
+    fn new(flow_list: &FlowList, wanted: usize) -> Option<Self> {
+        let streams = &flow_list.case.streams;
+        let over_tcp = flow_list.flows.iter().filter(|flow| flow_list.congestion(flow).is_some());
+        let flows: FxHashMap<_, _> =
+            over_tcp.map(|flow| ((flow.adapters[0], flow.port), flow.stream.into())).collect();
+        let mut programs = FxHashMap::default();
+        for (index, stream) in
+            streams.iter().enumerate().filter(|(_, own)| matches!(own.kind, Kind::Command { .. }))
+        {
+            for host in BTreeSet::from_iter(stream.senders.iter().map(|sender| sender.host)) {
+                programs.entry(host).and_modify(|only| *only = None).or_insert(Some(index));
+            }
+        }
+        let highest_keys = streams.iter().map(|_| AtomicU64::new(u64::MAX)).collect();
+        (wanted > 0 && flows.len() + programs.len() > 0).then_some(Self {
+            wanted,
+            highest_keys,
+            flows,
+            programs,
+        })
+    }
+
+    fn key(&self, packet: &Original) -> Option<u64> {
+        let from = address::node_at(packet.addresses[0])?.host()?;
+        let is_listener = |port: u16| port.wrapping_sub(FIRST_PORT) < Lane::COUNT as u16;
+        let stream = match packet.ports().filter(|_| packet.protocol == ip::TCP) {
+            Some([port, to]) if is_listener(to) && self.flows.contains_key(&(from, port)) => {
+                self.flows[&(from, port)]
+            }
+            Some([port, _]) if is_listener(port) && !self.flows.is_empty() => return None,
+            _ => (*self.programs.get(&from)?)?,
+        };
+        // A transport header has a checksum of the rest.
+        let words =
+            packet.payload.as_chunks().0.iter().take(4).map(|word| u64::from_le_bytes(*word));
+        let hash = words.fold(mix(0, (from.index() as u64) << 16 | u64::from(packet.id)), mix);
+        Some(hash << 16 | stream as u64)
+            .filter(|&key| key <= self.highest_keys[stream].load(Relaxed))
+    }
 }
 
 impl Sample {
-    pub(crate) fn new(case: &Case, flow_list: &FlowList) -> Self {
+    /// Returns the sample of a run. The packets of programs and of TCP are followed only if it `is_simulated`.
+    pub(crate) fn new(case: &Case, flow_list: &FlowList, is_simulated: bool) -> Self {
         let (scenario, streams) = (&case.scenario, &case.streams);
         let asked = scenario.report.followed;
         let wanted = (asked.saturating_mul(FULL_SHARES) / streams.len().max(1) as u64)
@@ -66,7 +127,27 @@ impl Sample {
             let packets = (bytes / stream.size as f64).max(1.0);
             ((wanted as f64 / packets).min(1.0) * 2f64.powi(32)) as u64
         };
-        Self { shares: streams.iter().zip(flow_bytes).map(share).collect() }
+        let of_guests =
+            is_simulated.then(|| GuestSample::new(flow_list, wanted as usize)).flatten();
+        Self {
+            shares: streams.iter().zip(flow_bytes).map(share).collect(),
+            of_guests: of_guests.map(Arc::new),
+        }
+    }
+
+    /// Keeps only as many of the `followed` packets of one stream of guests as are wanted, if there are over `slack`
+    /// times as many. What is left in the end does not depend on when this is called.
+    pub(crate) fn thin_out<T>(&self, followed: &mut Vec<(u64, T)>, slack: usize) {
+        let Some(own) = self.of_guests.as_ref().filter(|own| followed.len() > slack * own.wanted)
+        else {
+            return;
+        };
+        followed.sort_by_key(|(key, _)| *key);
+        followed.truncate(own.wanted);
+        followed
+            .last()
+            .into_iter()
+            .for_each(|(key, _)| own.highest_keys[Self::stream_of(*key)].store(*key, Relaxed));
     }
 
     pub(crate) fn is_empty(&self) -> bool {
@@ -92,7 +173,13 @@ impl Sample {
     pub(crate) fn pick(&self) -> Pick {
         let sample = self.clone();
         Pick::By(Arc::new(move |packet: &Original| {
-            let ports = packet.ports().filter(|_| packet.protocol == ip::UDP)?;
+            let is_own =
+                |ports: &[u16; 2]| ports[1] == flow::PORT || probe::stream_at(*ports).is_some();
+            let Some(ports) =
+                packet.ports().filter(|ports| packet.protocol == ip::UDP && is_own(ports))
+            else {
+                return sample.of_guests.as_ref()?.key(packet);
+            };
             let payload = packet.payload.get(UDP_LEN..)?;
             if ports[1] == flow::PORT {
                 let (header, _) = Header::parse_udp_payload(payload)

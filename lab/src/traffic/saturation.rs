@@ -74,7 +74,7 @@ pub(crate) fn judge_saturation(
             other_losses: 0.0,
         };
         result.saturated = match &stream.kind {
-            Kind::Command(_) => None,
+            Kind::Command { .. } => None,
             // A workload slows down with the fabric, so it offers no load that could be compared.
             Kind::Flows(_) if stream.has_workload() => None,
             Kind::Packets => {

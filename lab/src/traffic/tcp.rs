@@ -1,4 +1,4 @@
-//! Flows over the kernel's TCP, in a live run. One thread serves all their ends on this machine.
+//! Flows over the kernel's TCP, live or in a guest. One thread serves all their ends on this machine.
 //!
 //! A source connects when its flow is due, writes it, and closes its half. The destination reads all and closes
 //! too, which tells the source that the flow has finished.
@@ -20,22 +20,20 @@ use xorfabric_dataplane::{Recorder, StallLog};
 use xorfabric_deploy::Namespaces;
 use xorfabric_proto::{NodeId, Time, address};
 
-use super::flows::ip_bytes;
-use super::{FlowList, FlowRecord};
+use super::flows::{TcpFlow, TcpPart, TcpPlan, ip_bytes};
 use crate::Error;
-use crate::traffic::Intervals;
 
 /// The port of the listener for class 0. Each class has its own listener, so that its ACKs travel in that class.
-const FIRST_PORT: u16 = 9000;
+pub(super) const FIRST_PORT: u16 = 9000;
 /// The most bytes that are written or read at once, before other sockets get a turn.
 const BLOCK: usize = 256 << 10;
 const LONGEST_SLEEP: Time = Time::millis(1);
 
 enum Role {
     Listener,
-    /// A sender, with the id of its flow and the bytes that it has yet to write.
+    /// A sender, with the position of its flow and the bytes that it has yet to write.
     Source(usize, u64),
-    /// A receiver, with the id of its flow and the bytes that it has read.
+    /// A receiver, with the position of its flow and the bytes that it has read.
     Destination(usize, u64),
 }
 
@@ -46,23 +44,28 @@ pub(crate) struct Lateness {
     pub(crate) stalls: StallLog,
 }
 
-pub(crate) struct Tcp<'a, 'b> {
-    flow_list: &'a mut FlowList<'b>,
+pub(crate) struct Tcp<'a> {
+    plan: TcpPlan,
     namespaces: &'a Namespaces,
     epoll: OwnedFd,
     /// The open sockets, by file descriptor.
     sockets: FxHashMap<i32, (Socket, Role)>,
-    /// The two addresses and the id of each flow whose connection has not been accepted yet.
+    /// The positions of the flows that have yet to start on this machine, the earliest last.
+    due: Vec<usize>,
+    /// The two addresses and the position of each flow whose connection has not been accepted yet.
     connecting: BTreeSet<([SocketAddr; 2], usize)>,
     /// Whether any flow comes from a host on another machine.
-    has_guests: bool,
+    has_remote_sources: bool,
     /// The number of flows that have started, and neither finished nor failed.
     open: usize,
     buffer: Vec<u8>,
-    intervals: Intervals,
+    /// For each flow, its FCT and its `watched_bytes`.
+    outcomes: Vec<(Option<Time>, u64)>,
+    /// For each stream, the IP bytes that were received in each interval.
+    bytes: Vec<Vec<u64>>,
 }
 
-fn listener_of(flow: &FlowRecord) -> SocketAddr {
+fn listener_of(flow: &TcpFlow) -> SocketAddr {
     (address::of_host(flow.adapters[1]), FIRST_PORT + u16::from(flow.class)).into()
 }
 
@@ -75,15 +78,10 @@ fn socket(class: u8, congestion: Option<&str>) -> io::Result<Socket> {
     Ok(socket)
 }
 
-impl<'a, 'b> Tcp<'a, 'b> {
+impl<'a> Tcp<'a> {
     /// Opens the listeners, and tries each congestion control.
-    pub(crate) fn open(
-        flow_list: &'a mut FlowList<'b>,
-        namespaces: &'a Namespaces,
-    ) -> Result<Self, Error> {
-        let all =
-            || flow_list.flows.iter().filter_map(|flow| Some((flow, flow_list.congestion(flow)?)));
-        for name in all().map(|(_, name)| name).collect::<BTreeSet<_>>() {
+    pub(crate) fn open(plan: TcpPlan, namespaces: &'a Namespaces) -> Result<Self, Error> {
+        for name in plan.congestion.iter().flatten().collect::<BTreeSet<_>>() {
             namespaces
                 .run(&Vec::from_iter(namespaces.nodes().last().map(|host| (host, ()))), |()| {
                     socket(0, Some(name))
@@ -103,9 +101,9 @@ impl<'a, 'b> Tcp<'a, 'b> {
                     )
                 })?;
         }
-        let places: BTreeSet<_> = all()
-            .filter(|(flow, _)| namespaces.has(flow.adapters[1]))
-            .map(|(flow, _)| (NodeId::from(flow.adapters[1]), (listener_of(flow), flow.class)))
+        let ending_here = plan.flows.iter().filter(|flow| namespaces.has(flow.adapters[1]));
+        let places: BTreeSet<_> = ending_here
+            .map(|flow| (NodeId::from(flow.adapters[1]), (listener_of(flow), flow.class)))
             .collect();
         let listeners = namespaces.run(&Vec::from_iter(places), |&(at, class)| {
             let socket = socket(class, None)?;
@@ -114,23 +112,21 @@ impl<'a, 'b> Tcp<'a, 'b> {
         });
         let epoll =
             epoll::create(epoll::CreateFlags::CLOEXEC).map_err(Error::during("watch sockets"))?;
-        let is_guest = |(_, flow): &(_, &FlowRecord)| {
-            flow_list.congestion(flow).is_some()
-                && flow.adapters.map(|end| namespaces.has(end)) == [false, true]
-        };
-        let ends = |flow: &FlowRecord| {
+        let (due, remote): (Vec<_>, _) =
+            (0..plan.flows.len()).rev().partition(|&at| namespaces.has(plan.flows[at].adapters[0]));
+        let ends = |flow: &TcpFlow| {
             [(address::of_host(flow.adapters[0]), flow.port).into(), listener_of(flow)]
         };
-        let guests = flow_list.flows.iter().enumerate().filter(is_guest);
-        let connecting: BTreeSet<_> = guests.map(|(number, flow)| (ends(flow), number)).collect();
         let mut tcp = Self {
-            has_guests: !connecting.is_empty(),
-            intervals: Intervals::of(flow_list.case),
-            flow_list,
+            has_remote_sources: !remote.is_empty(),
+            connecting: remote.into_iter().map(|at| (ends(&plan.flows[at]), at)).collect(),
+            outcomes: vec![(None, 0); plan.flows.len()],
+            bytes: vec![Vec::new(); plan.congestion.len()],
+            plan,
             namespaces,
             epoll,
             sockets: FxHashMap::default(),
-            connecting,
+            due,
             open: 0,
             buffer: vec![0; BLOCK],
         };
@@ -147,35 +143,51 @@ impl<'a, 'b> Tcp<'a, 'b> {
         Ok(())
     }
 
-    /// Generates all TCP flows from `origin` on, until they have ended or `stop` is set. Sets `have_ended` once the
-    /// flows that start on this machine have ended. The calling thread is left in some host's namespace.
+    /// Makes [`Self::serve_ready`] also return each time that `timer` expires.
+    pub(crate) fn wake_on(&self, timer: &OwnedFd) -> io::Result<()> {
+        let data = EventData::new_u64(timer.as_raw_fd() as u64);
+        Ok(epoll::add(&self.epoll, timer, data, EventFlags::IN | EventFlags::ET)?)
+    }
+
+    /// Returns when the next flow starts on this machine.
+    pub(crate) fn next_due(&self) -> Time {
+        self.due.last().map_or(Time::NEVER, |&at| self.plan.flows[at].start)
+    }
+
+    /// Returns whether any flow that starts on this machine has yet to end.
+    pub(crate) fn is_sending(&self) -> bool {
+        self.open > 0 || !self.due.is_empty()
+    }
+
+    /// Returns what is known of the flows so far.
+    pub(crate) fn part(&self) -> TcpPart {
+        let all = self.plan.flows.iter().zip(&self.outcomes);
+        let known = all.filter(|(_, (completion, bytes))| completion.is_some() || *bytes > 0);
+        let flows =
+            known.map(|(flow, &(completion, bytes))| (flow.id, completion, bytes)).collect();
+        TcpPart { flows, bytes: self.bytes.clone() }
+    }
+
+    /// Generates all TCP flows of a live run from `origin` on, until they have ended or `stop` is set. Sets `have_ended`
+    /// once the flows that start on this machine have ended. The calling thread is left in some host's namespace.
     pub(crate) fn generate(
         mut self,
         origin: Instant,
         [stop, have_ended]: [&AtomicBool; 2],
-    ) -> io::Result<Lateness> {
+    ) -> io::Result<(TcpPart, Lateness)> {
         let _ = rustix::thread::set_current_timer_slack(1.try_into().ok());
-        let flows = self.flow_list.flows.iter().enumerate().filter(|(_, flow)| {
-            self.flow_list.congestion(flow).is_some() && self.namespaces.has(flow.adapters[0])
-        });
-        let mut due = flows
-            .map(|(number, flow)| (flow.start, number))
-            .collect::<Vec<_>>()
-            .into_iter()
-            .peekable();
         let now = || Time::from(origin.elapsed());
         let mut lateness = Recorder::fine();
         let mut stalls = StallLog::recording();
         std::thread::sleep(origin.saturating_duration_since(Instant::now()));
         while !stop.load(Ordering::Relaxed) {
-            if self.open == 0 && due.peek().is_none() {
+            if !self.is_sending() {
                 have_ended.store(true, Ordering::Relaxed);
-                if !self.has_guests {
+                if !self.has_remote_sources {
                     break;
                 }
             }
-            let sleep =
-                due.peek().map_or(LONGEST_SLEEP, |next| (next.0 - now()).min(LONGEST_SLEEP));
+            let sleep = (self.next_due() - now()).min(LONGEST_SLEEP);
             let timeout = Timespec { tv_sec: 0, tv_nsec: sleep.as_nanos() as _ };
             let wake_at = now() + sleep;
             // A signal only ends the sleep early.
@@ -183,33 +195,44 @@ impl<'a, 'b> Tcp<'a, 'b> {
                 rustix::event::poll(&mut [PollFd::new(&self.epoll, PollFlags::IN)], Some(&timeout));
             let woke_at = now();
             stalls.record(wake_at, woke_at);
-            while let Some((start, number)) = due.next_if(|next| next.0 <= now()) {
-                if start >= self.flow_list.case.scenario.warmup {
+            while let start = self.next_due()
+                && start <= now()
+            {
+                if start >= self.plan.warmup {
                     lateness.record((now() - start).as_nanos());
                 }
                 stalls.record(start, now());
-                self.connect(number)?;
+                self.start_next()?;
             }
-            let mut events = [MaybeUninit::uninit(); 16];
-            for event in epoll::wait(&self.epoll, &mut events, Some(&Timespec::default()))
-                .map_or(&[][..], |(ready, _)| ready)
-            {
-                self.serve({ event.data }.u64() as i32, now())?;
-            }
+            self.serve_ready(Some(&Timespec::default()), now)?;
             stalls.record(woke_at, now());
         }
         // What is still unsent is given up, so that the fabric can empty.
         self.sockets
             .values()
             .for_each(|(socket, _)| _ = socket.set_linger(Some(std::time::Duration::ZERO)));
-        Ok(Lateness { lateness, stalls })
+        Ok((self.part(), Lateness { lateness, stalls }))
     }
 
-    fn connect(&mut self, number: usize) -> io::Result<()> {
-        let flow = self.flow_list.flows[number];
+    /// Waits up to `timeout` for sockets that are ready, and does one step for each. `now` returns the time.
+    pub(crate) fn serve_ready(
+        &mut self,
+        timeout: Option<&Timespec>,
+        mut now: impl FnMut() -> Time,
+    ) -> io::Result<()> {
+        let mut events = [MaybeUninit::uninit(); 16];
+        let ready =
+            epoll::wait(&self.epoll, &mut events, timeout).map_or(&[][..], |(ready, _)| ready);
+        ready.iter().try_for_each(|event| self.serve({ event.data }.u64() as i32, now()))
+    }
+
+    /// Starts the flow that is due next.
+    pub(crate) fn start_next(&mut self) -> io::Result<()> {
+        let Some(number) = self.due.pop() else { return Ok(()) };
+        let flow = self.plan.flows[number];
         self.namespaces.enter(flow.adapters[0].into())?;
         let (socket, own) = (
-            socket(flow.class, self.flow_list.congestion(&flow))?,
+            socket(flow.class, self.plan.congestion[usize::from(flow.stream)].as_deref())?,
             address::of_host(flow.adapters[0]),
         );
         // A fixed source port gives the flow the same ECMP path in every run.
@@ -232,7 +255,7 @@ impl<'a, 'b> Tcp<'a, 'b> {
     /// Does one step for a socket that is ready. A connection that fails leaves its flow unfinished.
     fn serve(&mut self, descriptor: i32, now: Time) -> io::Result<()> {
         let Some((socket, role)) = self.sockets.get_mut(&descriptor) else { return Ok(()) };
-        let (case, flows) = (self.flow_list.case, &mut self.flow_list.flows);
+        let TcpPlan { flows, warmup, duration, mtu, intervals, .. } = &self.plan;
         let has_ended = match role {
             Role::Listener => {
                 let (accepted, from) = match socket.accept() {
@@ -260,7 +283,7 @@ impl<'a, 'b> Tcp<'a, 'b> {
                 socket.set_linger(Some(std::time::Duration::ZERO)).map(|()| true)
             }
             Role::Source(number, 0) => socket.read(&mut self.buffer).map(|_| {
-                flows[*number].completion = Some(now - flows[*number].start);
+                self.outcomes[*number].0 = Some(now - flows[*number].start);
                 true
             }),
             Role::Source(_, left) => (|| {
@@ -281,17 +304,11 @@ impl<'a, 'b> Tcp<'a, 'b> {
                 Ok(false)
             })(),
             Role::Destination(number, taken) => socket.read(&mut self.buffer).map(|len| {
-                let (before, mtu) = (*taken, case.plan.tables.common.host_mtu);
+                let bytes = ip_bytes(*taken + len as u64, *mtu) - ip_bytes(*taken, *mtu);
                 *taken += len as u64;
-                let (flow, bytes) =
-                    (&mut flows[*number], ip_bytes(*taken, mtu) - ip_bytes(before, mtu));
-                self.intervals.add(
-                    &mut self.flow_list.tcp_bytes[usize::from(flow.stream)],
-                    now,
-                    bytes,
-                );
-                if (case.scenario.warmup..case.scenario.duration).contains(&now) {
-                    flow.watched_bytes += bytes;
+                intervals.add(&mut self.bytes[usize::from(flows[*number].stream)], now, bytes);
+                if (*warmup..*duration).contains(&now) {
+                    self.outcomes[*number].1 += bytes;
                 }
                 len == 0
             }),

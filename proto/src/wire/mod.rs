@@ -27,6 +27,7 @@ pub mod progress;
 pub mod rate;
 pub mod repair;
 pub mod report;
+pub mod tcp;
 pub mod udp;
 
 #[cfg(test)]

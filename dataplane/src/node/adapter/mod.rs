@@ -14,6 +14,7 @@ mod rate;
 mod repair;
 mod shims;
 
+use std::net::IpAddr;
 use xorfabric_proto::congestion::Path;
 use xorfabric_proto::faults::Health;
 use xorfabric_proto::table::{Common, Int, PortTable};
@@ -277,6 +278,20 @@ impl Adapter {
         }
     }
 
+    /// Returns the node by which packets for this address are queued. All that are not for a host share one queue, so
+    /// an address scan creates no more queues.
+    #[inline(always)]
+    fn destination(&self, to: IpAddr) -> NodeId {
+        let is_host =
+            |node: &NodeId| node.host().is_some_and(|host| host.index() < self.host_count);
+        address::node_at(to).filter(is_host).unwrap_or(self.port.peer.0)
+    }
+
+    /// Returns the IP bytes in the queue that the host's next packet of this `class` would join on its way `to` there.
+    pub(crate) fn backlog(&self, to: IpAddr, class: u8) -> u64 {
+        self.queues.ip_bytes(self.destination(to), self.lanes.entry(class))
+    }
+
     /// Queues a packet from the host for the fabric.
     #[inline(always)]
     fn accept<const V6: bool>(&mut self, env: &mut Env, frame: Frame) {
@@ -292,10 +307,7 @@ impl Adapter {
             let message = Message::parse_discovery(&{ packet });
             return self.answer(env, frame, message);
         }
-        // All packets that are not for a host share one queue, so an address scan creates no more queues.
-        let is_host =
-            |node: &NodeId| node.host().is_some_and(|host| host.index() < self.host_count);
-        let destination = address::node_at(to).filter(is_host).unwrap_or(self.port.peer.0);
+        let destination = self.destination(to);
         let (len, lane) = (packet.total_len(), self.lanes.entry(packet.class()));
         // RFC 1812 section 5.3.4. Also, routers' packets are not charged, so one that posed as such would escape PFC.
         let is_martian = view.bytes()[0] & 1 != 0 && ip::is_one_host(to)

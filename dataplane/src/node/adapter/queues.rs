@@ -80,10 +80,13 @@ impl Queues {
 
     #[inline(always)]
     pub(super) fn has_room(&self, destination: NodeId, lane: Lane, ip_len: usize) -> bool {
-        let queued = self
-            .find(QueueKey::shared(destination, lane))
-            .map_or(0, |at| self.backlogs[at].ip_bytes);
-        queued + ip_len as u64 <= self.limit
+        self.ip_bytes(destination, lane) + ip_len as u64 <= self.limit
+    }
+
+    /// Returns the IP bytes of the host's own packets that wait for `destination` on `lane`.
+    #[inline(always)]
+    pub(super) fn ip_bytes(&self, destination: NodeId, lane: Lane) -> u64 {
+        self.find(QueueKey::shared(destination, lane)).map_or(0, |at| self.backlogs[at].ip_bytes)
     }
 
     pub(super) fn holds(&self, channel: QueueKey) -> bool {

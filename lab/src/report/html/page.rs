@@ -41,13 +41,14 @@ fn banner(runs: &[Run]) -> Markup {
     html! { div .verdict .bad[!unfaithful.is_empty() || deadlocked > 0] {
         @if !unfaithful.is_empty() {
             strong { "Not faithful: " (unfaithful.len()) " of " (runs.len()) " runs." }
-            " Their figures show the machine as well as the scenario."
+            @if unfaithful.iter().any(|run| run.mode == Mode::Live) { " Their figures show the machine as well as the scenario." }
             ul { @for run in unfaithful.iter().take(MOST_SENTENCES) { li { (run.title()) ": " (run.fidelity.reasons.join("; ")) "." } } }
         } @else if runs.iter().all(|run| run.mode == Mode::Sim) {
             strong { "Faithful." } " Simulated in virtual time, so the machine has no part in these figures."
         } @else {
             strong { "Faithful." } " Live on " (runs[0].engine.backend) ", and the machine kept up with every run."
         }
+        @if runs.iter().any(|run| run.guests.is_some()) { " " (crate::guests::NO_COMPUTING_TIME.replace('`', "")) }
         @if deadlocked > 0 { " " strong { (deadlocked) " deadlocked." } }
     } }
 }

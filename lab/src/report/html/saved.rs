@@ -29,6 +29,7 @@ pub(super) struct Run {
     pub(super) scenario: Value,
     pub(super) engine: EngineInUse,
     pub(super) fidelity: Fidelity,
+    pub(super) guests: Option<crate::guests::GuestsResult>,
     #[serde(deserialize_with = "in_order")]
     pub(super) traffic: Vec<(String, TrafficResult)>,
     pub(super) fabric: FabricStats,
