@@ -75,10 +75,14 @@ pub(crate) fn choose_rate_control(
     }
     let needs_marks = signal.is_some_and(Signal::needs_marks);
     let ecn = &mut settings.ecn;
-    let is_marking = *ecn.marking.get_or_insert(needs_marks);
+    let is_marking = *ecn.marking.get_or_insert(needs_marks || settings.hosts_use_dctcp);
     if !is_marking && needs_marks {
         warnings
             .push("with `ecn.marking = false`, this rate control never hears of congestion".into());
+    }
+    if !is_marking && settings.hosts_use_dctcp {
+        warnings
+            .push("with `ecn.marking = false`, the hosts' DCTCP never hears of congestion".into());
     }
     if signal.is_none() && !is_marking && written.round_trip.is_some() {
         warnings.push("rate_control.round_trip has no effect without an algorithm".into());

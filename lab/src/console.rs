@@ -92,6 +92,15 @@ impl Console {
             // The bar's own thread draws it, so that the traffic generator never has to.
             bar.enable_steady_tick(Duration::from_millis(200));
         }
+        self.with_bar(bar, title)
+    }
+
+    /// Returns a progress that shows nothing, for work that is over in a moment.
+    pub(crate) fn silent(&self) -> Progress {
+        self.with_bar(ProgressBar::hidden(), "")
+    }
+
+    fn with_bar(&self, bar: ProgressBar, title: &str) -> Progress {
         Progress {
             bar,
             interrupt: self.interrupt.clone(),

@@ -14,3 +14,23 @@ pub(crate) const MECHANISMS: [(&str, [&str; 3]); 8] = [
     ("PFC, CMDPD", ["pfc", "off", "cmdpd"]),
     ("PFC, DCQCN", ["pfc", "off", "dcqcn"]),
 ];
+
+/// The scenario of `demo --guests`, the programs that it runs, and the titles of the mechanisms that it compares.
+pub(crate) const GUEST_SCENARIO: &str = "redis-victim";
+pub(crate) const GUEST_PROGRAMS: [&str; 3] = ["redis-server", "redis-cli", "redis-benchmark"];
+pub(crate) const GUEST_MECHANISMS: [&str; 3] = ["PFC", "PFC, XOR", "F-PFC"];
+
+/// Which demo is run.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Demo {
+    /// The built-in `hotspot` under each mechanism.
+    HotSpot,
+    /// Redis on guests, as the victim of a hot spot.
+    Guests,
+}
+
+/// Returns the mechanism whose values are the first of a demo run's `varied` ones.
+pub(crate) fn mechanism(varied: &[crate::Override]) -> &'static str {
+    let values = || varied.iter().take(DEMO_KEYS.len()).map(|varied| &varied.text);
+    MECHANISMS.iter().find(|own| values().eq(own.1)).map_or("", |own| own.0)
+}

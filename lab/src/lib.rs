@@ -48,6 +48,7 @@ pub use bound::Bounds;
 pub use check::Check;
 pub use console::{print, print_json};
 pub use convert::import;
+pub use demo::Demo;
 pub use doctor::Doctor;
 pub use error::Error;
 pub use pcap::capture_simulated;

@@ -17,7 +17,7 @@ use xorfabric_proto::wire::ethernet::{self, UNTAGGED_LEN};
 use xorfabric_proto::wire::ip;
 use xorfabric_proto::{HostId, Time};
 
-pub use self::guest::{Guest, GuestSockets, INTERRUPT_LATENCY, Patience};
+pub use self::guest::{Guest, GuestSockets, INTERRUPT_LATENCY, NicSpec, Patience};
 
 /// A [`Fabric`] in virtual time, whose caller stands in for the hosts.
 pub struct Simulation {

@@ -25,6 +25,10 @@ const LONGEST_HOLD: Duration = Duration::from_micros(100);
 /// A thread that has not polled for this long has slept, or has done something else.
 const LONGEST_GAP: Duration = Duration::from_micros(20);
 
+/// A timeout in a program's memory is read only for one call in so many, unless its thread is polling. A loop is caught
+/// all the same, and a program that does wait is slowed down less.
+const INSPECT_EVERY: u32 = 4;
+
 /// When a system call returns without waiting.
 #[derive(Clone, Copy)]
 enum Returns {
@@ -68,6 +72,8 @@ pub struct Polling {
     /// The part of the cost that has not been spent yet, since it is less than a read of the clock.
     owed: Duration,
     pollers: BTreeMap<u32, Poller>,
+    /// For each thread, the number of its calls whose timeout has not been read since one last was.
+    uninspected: BTreeMap<u32, u32>,
     /// A socket that is readable once a packet has come or gone. It is opened when a poll is first held.
     packets: Option<OwnedFd>,
 }
@@ -84,7 +90,14 @@ impl Polling {
         };
         let filter = filter::compile(&POLLS.map(rule), if cost.is_zero() { ALLOW } else { NOTIFY });
         let listener = sys::listen(&filter)?;
-        Ok(Self { listener, cost, owed: Duration::ZERO, pollers: BTreeMap::new(), packets: None })
+        Ok(Self {
+            listener,
+            cost,
+            owed: Duration::ZERO,
+            pollers: BTreeMap::new(),
+            uninspected: BTreeMap::new(),
+            packets: None,
+        })
     }
 
     /// Serves the filter for good. The calling thread must run before all that are filtered.
@@ -94,7 +107,7 @@ impl Polling {
             // This fails if the calling thread has been killed meanwhile.
             let Ok(call) = sys::next_notification(&self.listener) else { continue };
             self.spend();
-            if !is_poll(&call) || !self.begin_hold(&call)? {
+            if !self.is_poll(&call) || !self.begin_hold(&call)? {
                 sys::release(&self.listener, call.id);
             }
         }
@@ -166,19 +179,25 @@ impl Polling {
         }
         Ok(!has_call)
     }
-}
 
-fn is_poll(call: &libc::seccomp_notif) -> bool {
-    let argument = |at: u32| call.data.args[at as usize];
-    POLLS.iter().find(|(number, _)| *number as i32 == call.data.nr).is_some_and(|&(_, returns)| {
-        match returns {
-            Returns::Always => true,
-            Returns::IfZero(at) => argument(at) as u32 == 0,
-            Returns::IfNoTime(at) => {
-                argument(at) != 0
+    fn is_poll(&mut self, call: &libc::seccomp_notif) -> bool {
+        let argument = |at: u32| call.data.args[at as usize];
+        match POLLS
+            .iter()
+            .find(|(number, _)| *number as i32 == call.data.nr)
+            .map(|(_, returns)| *returns)
+        {
+            None => false,
+            Some(Returns::Always) => true,
+            Some(Returns::IfZero(at)) => argument(at) as u32 == 0,
+            Some(Returns::IfNoHang(at)) => argument(at) & libc::WNOHANG as u64 != 0,
+            Some(Returns::IfNoTime(at)) => {
+                let skipped = self.uninspected.entry(call.pid).or_default();
+                *skipped = (*skipped + 1) % INSPECT_EVERY;
+                (*skipped == 0 || self.pollers.contains_key(&call.pid))
+                    && argument(at) != 0
                     && sys::read_memory(call.pid as i32, argument(at)) == Some([0; 16])
             }
-            Returns::IfNoHang(at) => argument(at) & libc::WNOHANG as u64 != 0,
         }
-    })
+    }
 }

@@ -6,7 +6,7 @@ use std::io;
 use xorfabric_deploy::guest::{Sandbox, SandboxSpec};
 use xorfabric_proto::wire::ethernet::UNTAGGED_LEN;
 use xorfabric_proto::{HostId, Time};
-use xorfabric_sim::{Guest, GuestSockets, INTERRUPT_LATENCY, Simulation};
+use xorfabric_sim::{Guest, GuestSockets, INTERRUPT_LATENCY, NicSpec, Simulation};
 
 use super::outcome::{Outcome, Remains};
 use super::plan::{self, IDLE, PLAN, Plan};
@@ -100,8 +100,13 @@ impl<'a> Guests<'a> {
         let rate = self.case.plan.tables.adapters[host.index()].link.nominal_rate();
         let watchdog =
             &mut Watchdog::new(&sandbox, self.progress, settings.watchdog.max(BOOT_PATIENCE));
-        let guest =
-            Guest::boot(GuestSockets { calendar, nic }, host, rate, settings.packet_cost, watchdog);
+        let spec = NicSpec {
+            host,
+            rate,
+            packet_cost: settings.packet_cost,
+            moderation: settings.moderation,
+        };
+        let guest = Guest::boot(GuestSockets { calendar, nic }, spec, watchdog);
         self.progress.check()?;
         match guest {
             Ok(guest) => self.machines.push(Machine { host, sandbox, guest: Ok(guest) }),

@@ -22,6 +22,7 @@ use crate::Error;
 /// The variable that names a folder of a program's own, which is removed after the run.
 pub(crate) const SCRATCH: &str = "XORFABRIC_SCRATCH";
 
+const AGENT: &str = "xorfabric-agent";
 /// The ports that a run's jobs take in turn.
 const PORTS: std::ops::Range<u16> = 600..1000;
 /// How often the first host tries to reach another that does not listen yet, and the time between two tries.
@@ -47,10 +48,14 @@ pub(crate) fn words(
     [own.into(), "mpi".into()].into_iter().chain(rest.into_iter().map(OsString::from)).collect()
 }
 
-fn scratch() -> Result<PathBuf, Error> {
-    std::env::var_os(SCRATCH)
-        .map(PathBuf::from)
-        .ok_or_else(|| Error::failed("only `run` starts a job"))
+/// Returns the variables for Open MPI's own programs on any host of a job. They keep their files in the scratch folder,
+/// and find this program there as [`AGENT`], since its own path may have a space.
+fn environment() -> Result<[(&'static str, OsString); 2], Error> {
+    let scratch =
+        std::env::var_os(SCRATCH).ok_or_else(|| Error::failed("only `run` starts a job"))?;
+    std::os::unix::fs::symlink(std::env::current_exe()?, PathBuf::from(&scratch).join(AGENT))?;
+    let path = [std::env::var_os("PATH").unwrap_or_default(), scratch.clone()].join(":".as_ref());
+    Ok([("PATH", path), ("TMPDIR", scratch)])
 }
 
 fn place(host: &str, port: u16) -> Result<SocketAddr, Error> {
@@ -60,12 +65,8 @@ fn place(host: &str, port: u16) -> Result<SocketAddr, Error> {
 
 /// Replaces this process with `mpirun`, for the job that uses this `port`.
 pub fn launch(port: u16, arguments: &[OsString]) -> Result<Infallible, Error> {
-    // This program's own path may have a space.
-    let (scratch, launcher) = (scratch()?, Launcher::find()?);
-    let agent = scratch.join("agent");
-    std::os::unix::fs::symlink(std::env::current_exe()?, &agent)?;
-    let mut command = launcher.command(&format!("{} mpi reach {port}", agent.display()));
-    Err(Error::during("run mpirun")(command.env("TMPDIR", scratch).args(arguments).exec()))
+    let mut command = Launcher::find()?.command(&format!("{AGENT} mpi reach {port}"));
+    Err(Error::during("run mpirun")(command.envs(environment()?).args(arguments).exec()))
 }
 
 /// Lets `host` run a `line` for the shell, and returns its exit code.
@@ -95,7 +96,7 @@ pub fn reach(port: u16, host: &str, line: OsString) -> Result<u8, Error> {
 
 /// Runs the one line that the job's `first` host sends to this `port`.
 pub fn serve(port: u16, first: &str) -> Result<(), Error> {
-    let (scratch, first) = (scratch()?, place(first, port)?);
+    let (environment, first) = (environment()?, place(first, port)?);
     let listener = TcpListener::bind(SocketAddr::from(([0; 4], port)))
         .map_err(Error::during("wait for mpirun"))?;
     let mut stream = loop {
@@ -110,7 +111,7 @@ pub fn serve(port: u16, first: &str) -> Result<(), Error> {
     let status = shell
         .arg("-c")
         .arg(OsString::from_vec(line))
-        .env("TMPDIR", scratch)
+        .envs(environment)
         .stdin(Stdio::null())
         .status()?;
     // `mpirun` may have ended, and stopped listening.

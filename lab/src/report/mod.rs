@@ -3,6 +3,7 @@
 mod buffers;
 mod coding;
 mod flows;
+mod guest_demo;
 mod html;
 mod outages;
 mod seeds;
@@ -10,13 +11,14 @@ mod seeds;
 use comfy_table::{CellAlignment, Table, presets};
 use xorfabric_dataplane::{Distribution, Drops};
 
+pub(crate) use self::guest_demo::guest_demo;
 pub use self::html::rebuild_report;
 pub(crate) use self::html::{
     REPORT, lock_result_folder, possible_report_files, write_demo, write_report,
 };
 pub(crate) use self::outages::outages;
 use crate::Override;
-use crate::demo::{DEMO_KEYS, MECHANISMS};
+use crate::demo::DEMO_KEYS;
 use crate::guests::NO_COMPUTING_TIME;
 use crate::results::{Mode, Results, Run};
 use crate::traffic::{Counts, TrafficResult};
@@ -190,10 +192,7 @@ pub(crate) fn demo(runs: &[&Run]) -> String {
     let is_live = runs.iter().any(|run| run.mode == Mode::Live);
     let headings = percentile_headings(is_live);
     let first_heading = format!("{VICTIM} {}", headings[0]);
-    let mechanism = |run: &Run| {
-        let values = || run.varied.iter().take(DEMO_KEYS.len()).map(|varied| &varied.text);
-        MECHANISMS.iter().find(|m| values().eq(m.1)).map_or("", |m| m.0)
-    };
+    let mechanism = |run: &Run| crate::demo::mechanism(&run.varied);
     let others = |run: &Run| varied(&run.varied[DEMO_KEYS.len()..]);
     let row = |run: &Run| {
         let (victim, heavy): (Vec<_>, Vec<_>) =

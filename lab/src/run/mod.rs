@@ -16,7 +16,7 @@ use std::path::PathBuf;
 use self::output::Output;
 use self::sweep::Sweep;
 use crate::console::Interrupt;
-use crate::demo::{DEMO_KEYS, MECHANISMS};
+use crate::demo::{DEMO_KEYS, Demo, GUEST_MECHANISMS, GUEST_PROGRAMS, GUEST_SCENARIO, MECHANISMS};
 use crate::registry::Registry;
 use crate::results::Results;
 use crate::{Case, Error, Override, Source, print, print_json, report};
@@ -56,7 +56,7 @@ pub struct RunOptions {
 pub struct Experiment {
     source: Source,
     options: RunOptions,
-    is_demo: bool,
+    demo: Option<Demo>,
     sets: Vec<Override>,
     /// For each run, its varied values.
     variants: Vec<Vec<Override>>,
@@ -68,8 +68,23 @@ impl Experiment {
         Self::crossed_with(vec![Vec::new()], source, options)
     }
 
-    /// Returns the experiment of `demo`: the built-in `hotspot` scenario under each mechanism.
-    pub fn demo(options: RunOptions, registry: &Registry) -> Result<Self, Error> {
+    /// Returns the experiment of a demo of this `kind`: a built-in scenario under several mechanisms.
+    pub fn demo(kind: Demo, mut options: RunOptions, registry: &Registry) -> Result<Self, Error> {
+        let has_guests = kind == Demo::Guests;
+        if let Some(missing) =
+            GUEST_PROGRAMS.iter().find(|name| has_guests && !crate::program::is_on_path(name))
+        {
+            let error =
+                Error::failed(format!("this demo runs Redis, and `{missing}` is not on the path"));
+            return Err(
+                error.remedy("install it; on Debian, `apt install redis-server redis-tools`")
+            );
+        }
+        options.sim |= has_guests;
+        let name = if has_guests { GUEST_SCENARIO } else { "hotspot" };
+        let mechanisms = MECHANISMS
+            .into_iter()
+            .filter(|(title, _)| !has_guests || GUEST_MECHANISMS.contains(title));
         let variant = |(_, values): (_, [&str; 3])| {
             DEMO_KEYS
                 .iter()
@@ -78,18 +93,18 @@ impl Experiment {
                 .collect()
         };
         let demo = Self::crossed_with(
-            MECHANISMS.map(variant).into(),
-            Source::built_in("hotspot", registry)?,
+            mechanisms.map(variant).collect(),
+            Source::built_in(name, registry)?,
             options,
         )?;
         if let Some(set) = demo.sets.iter().find(|set| DEMO_KEYS.contains(&&set.key[..])) {
             let message = format!("{set}: the demo sets {} itself", set.key);
             return Err(Error::bad_input(
                 message,
-                "for one mechanism, use `xorfabric run hotspot`",
+                format!("for one mechanism, use `xorfabric run {name}`"),
             ));
         }
-        Ok(Self { is_demo: true, ..demo })
+        Ok(Self { demo: Some(kind), ..demo })
     }
 
     fn crossed_with(
@@ -112,7 +127,7 @@ impl Experiment {
             }
             sets.push(Override::per_router());
         }
-        Ok(Self { source, options, is_demo: false, sets, variants })
+        Ok(Self { source, options, demo: None, sets, variants })
     }
 
     fn load(&self, variant: &[Override]) -> Result<Case, Error> {
@@ -128,7 +143,7 @@ impl Experiment {
         let written = match output {
             Some(output) => Some(output.write_report()?),
             // Nobody asked for this file, so the demo has not failed without it.
-            None if self.is_demo => report::write_demo(results)
+            None if self.demo.is_some() => report::write_demo(results)
                 .inspect_err(|error| tracing::warn!("no report: {error}; use `--out DIR`"))
                 .ok(),
             None => None,
@@ -162,7 +177,11 @@ impl Experiment {
         if self.options.json && (ended.is_ok() || !results.runs.is_empty()) {
             print_json(&results)?;
         } else if !results.runs.is_empty() {
-            print(if self.is_demo { report::demo(&results.runs) } else { report::runs(&results) })?;
+            print(match self.demo {
+                Some(Demo::HotSpot) => report::demo(&results.runs),
+                Some(Demo::Guests) => report::guest_demo(&results.runs),
+                None => report::runs(&results),
+            })?;
         }
         // After a failed save, the folder still has the earlier result.
         let is_reportable = !results.runs.is_empty() && !sweep.has_unsaved_runs;

@@ -195,9 +195,10 @@ fn script(experiment: &Experiment, folder: &Path) -> io::Result<Vec<u8>> {
     };
     let mut words = vec![
         std::env::current_exe()?.into(),
-        if experiment.is_demo { "demo" } else { "run" }.into(),
+        if experiment.demo.is_some() { "demo" } else { "run" }.into(),
         "--sim".into(),
     ];
+    words.extend((experiment.demo == Some(crate::Demo::Guests)).then(|| "--guests".into()));
     words.extend(options.allow_remote_collector.then(|| collector::FLAG.into()));
     words.extend(options.set.iter().map(|set| flag("--set=", set)));
     words.extend(options.vary.iter().map(|vary| flag("--vary=", vary)));
@@ -208,8 +209,10 @@ fn script(experiment: &Experiment, folder: &Path) -> io::Result<Vec<u8>> {
     let quoted = |words: &[OsString]| {
         shlex::bytes::try_join(words.iter().map(|word| word.as_bytes())).map_err(io::Error::other)
     };
-    let (here, file) =
-        ([std::env::current_dir()?.into()], if experiment.is_demo { &[] } else { &file[..] });
+    let (here, file) = (
+        [std::env::current_dir()?.into()],
+        if experiment.demo.is_some() { &[] } else { &file[..] },
+    );
     let [here, command, file] = [&here, &words[..], file].map(quoted);
     Ok([
         SCRIPT.as_bytes(),

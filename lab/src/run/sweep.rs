@@ -95,7 +95,9 @@ impl<'a> Sweep<'a> {
         }
         // The demo switches mechanisms off by itself, so a key needs an effect in only one of its runs.
         warnings.retain(|warning, runs| {
-            !(experiment.is_demo && *runs < variants.len() && warning.contains("has no effect"))
+            !(experiment.demo.is_some()
+                && *runs < variants.len()
+                && warning.contains("has no effect"))
         });
         warnings.keys().for_each(|warning| tracing::warn!("{warning}"));
         collector::admit(collectors, options.allow_remote_collector)?;

@@ -21,7 +21,8 @@ const EXAMPLES: &[(&str, &str)] = examples![
     "torus-load",
     "lossy-path",
     "grid",
-    "pod-shift"
+    "pod-shift",
+    "redis-victim"
 ];
 
 /// Returns the names of all built-in scenarios.

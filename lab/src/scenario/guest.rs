@@ -25,6 +25,8 @@ pub(crate) struct Guest {
     pub(crate) syscall_cost: Time,
     /// The virtual time that a guest spends on each packet that it sends or receives.
     pub(crate) packet_cost: Time,
+    /// The least time between two interrupts of a guest's NIC, during a bulk transfer.
+    pub(crate) moderation: Time,
     /// The CPU time for which a guest may compute while its clock stands still.
     pub(crate) watchdog: Time,
 }
@@ -37,6 +39,7 @@ impl Default for Guest {
             sysctl: Keys::new(),
             syscall_cost: Time::ZERO,
             packet_cost: Time::ZERO,
+            moderation: Time::micros(8),
             watchdog: Time::millis(10_000),
         }
     }
@@ -95,9 +98,11 @@ impl Guest {
                 format!("give at least {SHORTEST_WATCHDOG}"),
             ));
         }
-        for (key, cost) in
-            [("guest.syscall_cost", self.syscall_cost), ("guest.packet_cost", self.packet_cost)]
-        {
+        for (key, cost) in [
+            ("guest.syscall_cost", self.syscall_cost),
+            ("guest.packet_cost", self.packet_cost),
+            ("guest.moderation", self.moderation),
+        ] {
             if cost > HIGHEST_COST {
                 return Err(Invalid::new(
                     key,

@@ -11,10 +11,10 @@ use xorfabric_proto::random::mix;
 use xorfabric_proto::wire::flow::{self, Header};
 use xorfabric_proto::wire::ip::{self, UDP_LEN};
 use xorfabric_proto::wire::original::Original;
-use xorfabric_proto::{HostId, Lane, Rate, address};
+use xorfabric_proto::{HostId, Rate, address};
 
 use super::flows::FlowList;
-use super::tcp::FIRST_PORT;
+use super::tcp;
 use crate::scenario::Kind;
 use crate::{Case, probe};
 
@@ -68,7 +68,7 @@ impl GuestSample {
 
     fn key(&self, packet: &Original) -> Option<u64> {
         let from = address::node_at(packet.addresses[0])?.host()?;
-        let is_listener = |port: u16| port.wrapping_sub(FIRST_PORT) < Lane::COUNT as u16;
+        let is_listener = |port: u16| tcp::PORTS.contains(&port);
         let stream = match packet.ports().filter(|_| packet.protocol == ip::TCP) {
             Some([port, to]) if is_listener(to) && self.flows.contains_key(&(from, port)) => {
                 self.flows[&(from, port)]

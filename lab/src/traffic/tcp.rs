@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use std::io::{self, ErrorKind, Read};
 use std::mem::MaybeUninit;
 use std::net::{Shutdown, SocketAddr};
+use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
@@ -18,13 +19,15 @@ use rustix::net::SendFlags;
 use socket2::{Domain, Socket, Type};
 use xorfabric_dataplane::{Recorder, StallLog};
 use xorfabric_deploy::Namespaces;
-use xorfabric_proto::{NodeId, Time, address};
+use xorfabric_proto::{Lane, NodeId, Time, address};
 
 use super::flows::{TcpFlow, TcpPart, TcpPlan, ip_bytes};
 use crate::Error;
 
-/// The port of the listener for class 0. Each class has its own listener, so that its ACKs travel in that class.
-pub(super) const FIRST_PORT: u16 = 9000;
+/// The ports of the listeners. Each class has its own listener, so that its ACKs travel in that class. DCTCP has a
+/// second set, since any other listener would refuse it ECN, and it would run as Reno.
+pub(super) const PORTS: Range<u16> = 9000..9000 + 2 * Lane::COUNT as u16;
+const DCTCP: &str = "dctcp";
 /// The most bytes that are written or read at once, before other sockets get a turn.
 const BLOCK: usize = 256 << 10;
 const LONGEST_SLEEP: Time = Time::millis(1);
@@ -65,8 +68,17 @@ pub(crate) struct Tcp<'a> {
     bytes: Vec<Vec<u64>>,
 }
 
-fn listener_of(flow: &TcpFlow) -> SocketAddr {
-    (address::of_host(flow.adapters[1]), FIRST_PORT + u16::from(flow.class)).into()
+impl TcpPlan {
+    fn congestion_of(&self, flow: &TcpFlow) -> Option<&str> {
+        self.congestion[usize::from(flow.stream)].as_deref()
+    }
+
+    /// Returns the address of the listener for `flow`, and that listener's congestion control if it matters.
+    fn listener_of(&self, flow: &TcpFlow) -> (SocketAddr, Option<&str>) {
+        let dctcp = self.congestion_of(flow).filter(|&name| name == DCTCP);
+        let port = PORTS.start + u16::from(flow.class) + dctcp.map_or(0, |_| Lane::COUNT as u16);
+        ((address::of_host(flow.adapters[1]), port).into(), dctcp)
+    }
 }
 
 fn socket(class: u8, congestion: Option<&str>) -> io::Result<Socket> {
@@ -103,10 +115,10 @@ impl<'a> Tcp<'a> {
         }
         let ending_here = plan.flows.iter().filter(|flow| namespaces.has(flow.adapters[1]));
         let places: BTreeSet<_> = ending_here
-            .map(|flow| (NodeId::from(flow.adapters[1]), (listener_of(flow), flow.class)))
+            .map(|flow| (NodeId::from(flow.adapters[1]), (plan.listener_of(flow), flow.class)))
             .collect();
-        let listeners = namespaces.run(&Vec::from_iter(places), |&(at, class)| {
-            let socket = socket(class, None)?;
+        let listeners = namespaces.run(&Vec::from_iter(places), |&((at, congestion), class)| {
+            let socket = socket(class, congestion)?;
             socket.bind(&at.into())?;
             socket.listen(i32::MAX).map(|()| socket)
         });
@@ -115,7 +127,7 @@ impl<'a> Tcp<'a> {
         let (due, remote): (Vec<_>, _) =
             (0..plan.flows.len()).rev().partition(|&at| namespaces.has(plan.flows[at].adapters[0]));
         let ends = |flow: &TcpFlow| {
-            [(address::of_host(flow.adapters[0]), flow.port).into(), listener_of(flow)]
+            [(address::of_host(flow.adapters[0]), flow.port).into(), plan.listener_of(flow).0]
         };
         let mut tcp = Self {
             has_remote_sources: !remote.is_empty(),
@@ -232,21 +244,22 @@ impl<'a> Tcp<'a> {
         let flow = self.plan.flows[number];
         self.namespaces.enter(flow.adapters[0].into())?;
         let (socket, own) = (
-            socket(flow.class, self.plan.congestion[usize::from(flow.stream)].as_deref())?,
+            socket(flow.class, self.plan.congestion_of(&flow))?,
             address::of_host(flow.adapters[0]),
         );
         // A fixed source port gives the flow the same ECMP path in every run.
         let bind = |port| socket.bind(&SocketAddr::from((own, port)).into());
         bind(flow.port).or_else(|_| bind(0))?;
-        match socket.connect(&listener_of(&flow).into()) {
+        let (listener, _) = self.plan.listener_of(&flow);
+        match socket.connect(&listener.into()) {
             Err(error)
                 if error.raw_os_error() != Some(rustix::io::Errno::INPROGRESS.raw_os_error()) =>
             {
                 return Ok(());
             }
-            _ => self.connecting.extend(
-                socket.local_addr()?.as_socket().map(|from| ([from, listener_of(&flow)], number)),
-            ),
+            _ => self
+                .connecting
+                .extend(socket.local_addr()?.as_socket().map(|from| ([from, listener], number))),
         }
         self.open += 1;
         self.watch(socket, Role::Source(number, flow.bytes), EventFlags::OUT)

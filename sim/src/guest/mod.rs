@@ -7,6 +7,7 @@ mod calendar;
 mod channel;
 #[expect(unsafe_code, reason = "copies to and from shared memory")]
 mod memory;
+mod moderation;
 mod receive;
 mod ring;
 mod transmit;
@@ -19,6 +20,7 @@ use std::os::unix::net::UnixStream;
 use xorfabric_proto::{HostId, Rate, Time};
 
 use self::calendar::{Calendar, Message};
+use self::moderation::Moderation;
 pub use self::receive::INTERRUPT_LATENCY;
 use self::receive::Receiver;
 use self::transmit::Transmitter;
@@ -44,12 +46,26 @@ pub struct GuestSockets {
     pub nic: UnixStream,
 }
 
+/// What a guest's NIC is like.
+#[derive(Clone, Copy)]
+pub struct NicSpec {
+    /// The host whose adapter it sends by.
+    pub host: HostId,
+    /// The rate of that adapter's link.
+    pub rate: Rate,
+    /// The time that the guest spends on each packet.
+    pub packet_cost: Time,
+    /// The least time between two interrupts during a bulk transfer.
+    pub moderation: Time,
+}
+
 /// The simulator's end of a guest. After any error the guest is of no more use.
 pub struct Guest {
     calendar: Calendar,
     device: Device,
     transmitter: Transmitter,
     receiver: Receiver,
+    moderation: Moderation,
     /// The time on the guest's clock at which the fabric's is zero.
     origin: Time,
     /// When the guest wants to run again, on the fabric's clock.
@@ -68,19 +84,18 @@ fn violation(what: &str) -> io::Error {
 
 impl Guest {
     /// Runs a kernel that has just been started, until its first broadcast. The next step of its clock is time zero of
-    /// the fabric. The guest is `host`, on a link of this `rate`, and spends `packet_cost` on each packet.
+    /// the fabric.
     pub fn boot(
         sockets: GuestSockets,
-        host: HostId,
-        rate: Rate,
-        packet_cost: Time,
+        nic: NicSpec,
         patience: &mut dyn Patience,
     ) -> io::Result<Self> {
         let mut guest = Self {
             calendar: Calendar::new(sockets.calendar)?,
             device: Device::new(sockets.nic),
-            transmitter: Transmitter::new(host, rate, packet_cost),
-            receiver: Receiver::new(packet_cost),
+            transmitter: Transmitter::new(nic.host, nic.rate, nic.packet_cost),
+            receiver: Receiver::new(nic.packet_cost),
+            moderation: Moderation::new(nic.moderation),
             origin: Time::ZERO,
             wake_at: Time::ZERO,
             completion_at: Time::NEVER,
@@ -118,12 +133,13 @@ impl Guest {
 
     #[inline]
     fn interrupt_at(&self) -> Time {
-        self.receiver.interrupt_at.min(self.completion_at)
+        self.receiver.interrupt_at.min(self.completion_at).max(self.moderation.next_allowed)
     }
 
     /// Takes a `frame` that has reached the host `now`. The guest hears of it [`INTERRUPT_LATENCY`] later, or after that.
     #[inline]
     pub fn on_frame(&mut self, now: Time, frame: &[u8]) {
+        self.moderation.count(frame.len() as u64);
         self.receiver.on_frame(now, frame);
     }
 
@@ -138,7 +154,7 @@ impl Guest {
         let now = fabric.now();
         if self.transmitter.deadline().min(self.interrupt_at()) <= now {
             let is_check = self.transmitter.check_at <= now;
-            self.transmitter.poll(fabric);
+            self.moderation.count(self.transmitter.poll(fabric));
             if !self.transmitter.completed.is_empty() {
                 let at = if is_check { now + INTERRUPT_LATENCY } else { self.transmitter.check_at };
                 self.completion_at = self.completion_at.min(at.max(now + INTERRUPT_LATENCY));
@@ -153,8 +169,11 @@ impl Guest {
             return Err(violation("a time in the past"));
         }
         let next_news = quiet_until.min(fabric.next_event()).min(self.transmitter.deadline());
-        let free_until =
-            (next_news.min(now + LONGEST_FREE_RUN) + INTERRUPT_LATENCY).min(self.interrupt_at());
+        let free_until = self
+            .moderation
+            .earliest_for(next_news)
+            .min(now + LONGEST_FREE_RUN)
+            .min(self.interrupt_at());
         self.calendar.free_until(self.origin + free_until)?;
         self.calendar.run(self.origin + now)?;
         self.serve(Some(free_until), patience)
@@ -174,6 +193,7 @@ impl Guest {
     /// Gives the guest the packets that are due, and the buffers of those that have left.
     fn interrupt(&mut self, now: Time, patience: &mut dyn Patience) -> io::Result<()> {
         self.completion_at = Time::NEVER;
+        self.moderation.on_interrupt(now);
         let mut cause = None;
         let (ring, memory) = self.device.ring(TRANSMIT)?;
         if !self.transmitter.completed.is_empty() && ring.wants_interrupt(memory)? {
@@ -228,7 +248,7 @@ impl Guest {
                             RECEIVE => self.receiver.on_kick(time),
                             _ => self.transmitter.on_kick(time, ring, memory)?,
                         }
-                        *free_until = (time + INTERRUPT_LATENCY).min(*free_until);
+                        *free_until = self.moderation.earliest_for(time).min(*free_until);
                         self.calendar.free_until(self.origin + *free_until)
                     }
                 }

@@ -1,6 +1,6 @@
 //! The half of a guest's NIC that receives. It merges the packets of a TCP burst into one frame, as a NIC with LRO does.
 //!
-//! There is no interrupt moderation. Only a TCP packet without PSH waits for others, so no message's end is delayed.
+//! Only a TCP packet without PSH waits for others, so no message's end is delayed.
 
 use std::collections::VecDeque;
 use std::io;

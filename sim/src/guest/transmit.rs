@@ -111,8 +111,9 @@ impl Transmitter {
         Ok(())
     }
 
-    /// Notes which frames have left the adapter, and gives it more. The `fabric` must have done all that is due.
-    pub(super) fn poll(&mut self, fabric: &mut Simulation) {
+    /// Notes which frames have left the adapter, and gives it more. Returns the IP bytes that it was given. The `fabric`
+    /// must have done all that is due.
+    pub(super) fn poll(&mut self, fabric: &mut Simulation) -> u64 {
         let now = fabric.now();
         while let Some((_, frame)) = self.announced.pop_front_if(|(at, _)| *at <= now) {
             self.backlogs.entry(frame.queue()).or_default().waiting.push_back(frame);
@@ -172,5 +173,6 @@ impl Transmitter {
             }
             is_busy
         });
+        uncounted
     }
 }

@@ -24,8 +24,9 @@ use crate::Error;
 use crate::results::VERSION;
 use crate::traffic::Tcp;
 
-/// The virtual time in which the guest's threads get ready, and its kernel announces its addresses.
-const SETTLE: Duration = Duration::from_millis(50);
+/// The virtual time in which the guest's threads get ready, and its kernel announces its addresses. It is also the
+/// uptime at time zero, and some programs, such as Open MPI, take one of 0 seconds for none.
+const SETTLE: Duration = Duration::from_secs(10);
 
 /// What the threads of init share.
 struct Init {
