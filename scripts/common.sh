@@ -47,11 +47,17 @@ unpack() {
   return 1
 }
 
+# Installs what `xorfabric guest build` needs to make the guests' kernel.
+need_kernel_tools() {
+  need bc:bc bison:bison flex:flex gcc:gcc make:make xz:xz-utils
+  compgen -G '/usr/src/linux-source-6.1[2-9]*.tar*' >/dev/null || need_packages linux-source-6.12
+}
+
 # Runs cargo, which builds as the user and runs what it has built as root.
 cargo_as_root() {
   if [ "$(id -u)" = 0 ]; then
     cargo "$@"
   else
-    cargo --config "target.'cfg(unix)'.runner = ['sudo', '--preserve-env=CI', 'env', 'PATH=$PATH']" "$@"
+    cargo --config "target.'cfg(unix)'.runner = ['sudo', '--preserve-env=CI', 'env', 'PATH=$PATH', 'XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}']" "$@"
   fi
 }

@@ -12,6 +12,7 @@ mod cycles;
 mod fabric;
 mod footprint;
 mod forwarding;
+mod guests;
 mod hot_spot;
 mod kernel;
 mod multi_process;
@@ -36,7 +37,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 const ROUNDS: usize = 5;
 const BACKENDS: [&str; 2] = ["af_xdp", "af_packet"];
-const BENCHMARKS: [(&str, fn()); 23] = [
+const BENCHMARKS: [(&str, fn()); 25] = [
     ("hot-spot", hot_spot::run),
     ("verdicts", verdicts::run),
     ("tcp", tcp::run),
@@ -58,6 +59,8 @@ const BENCHMARKS: [(&str, fn()); 23] = [
     ("simulation", simulation::speed),
     ("memory", simulation::memory),
     ("agreement", workloads::agreement),
+    ("guests", guests::speed),
+    ("guests-live", guests::agreement),
     ("broadcast", broadcast::run),
     ("perf", workloads::perf),
 ];

@@ -1,7 +1,7 @@
 //! Finding programs: others, and the one that serves this process's helpers.
 
 use std::io;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
 static IS_COMMAND_LINE: AtomicBool = AtomicBool::new(false);
@@ -11,9 +11,15 @@ pub fn declare_command_line() {
     IS_COMMAND_LINE.store(true, Ordering::Relaxed);
 }
 
+pub(crate) fn is_executable(path: &Path) -> bool {
+    path.is_file() && rustix::fs::access(path, rustix::fs::Access::EXEC_OK).is_ok()
+}
+
 fn find(name: &str) -> Option<PathBuf> {
     let path = std::env::var_os("PATH")?;
-    std::env::split_paths(&path).map(|folder| folder.join(name)).find(|program| program.is_file())
+    std::env::split_paths(&path)
+        .map(|folder| folder.join(name))
+        .find(|program| is_executable(program))
 }
 
 pub(crate) fn is_on_path(name: &str) -> bool {

@@ -1,4 +1,4 @@
-/* A plain MPI program. Each rank checks a broadcast from every root and a sum over all ranks, and prints one line. */
+/* A plain MPI program. Each rank checks a broadcast from every root, a sum over all ranks and a put, and prints one line. */
 #include <mpi.h>
 #include <stdio.h>
 
@@ -28,6 +28,16 @@ int main(int argc, char **argv) {
     for (int other = 0; other < size; other++) sum += value(other, i);
     wrong += got[i] != sum;
   }
+
+  /* One-sided communication takes another component in each major version of Open MPI. */
+  int from_left = -1;
+  MPI_Win window;
+  MPI_Win_create(&from_left, sizeof from_left, sizeof from_left, MPI_INFO_NULL, MPI_COMM_WORLD, &window);
+  MPI_Win_fence(0, window);
+  MPI_Put(&rank, 1, MPI_INT, (rank + 1) % size, 0, 1, MPI_INT, window);
+  MPI_Win_fence(0, window);
+  MPI_Win_free(&window);
+  wrong += from_left != (rank + size - 1) % size;
 
   printf("rank %d of %d on %s: %d wrong, last sum %d\n", rank, size, host, wrong, got[COUNT - 1]);
   MPI_Finalize();

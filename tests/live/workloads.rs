@@ -91,3 +91,20 @@ fn programs_run_on_their_hosts_leave_their_output_and_do_not_outlive_the_run() {
     fabric.link("h0 r1 set rate=5M");
     finish(&mut crate::support::command(&format!("pingall {}", fabric.name))).with_code(0);
 }
+
+#[test]
+fn an_mpi_job_runs_across_the_fabric_and_its_ranks_leave_files() {
+    let Some(_machine) = machine(&["mpicc.openmpi", "mpirun.openmpi"]) else { return };
+    let (folder, file) =
+        scenario("{ name = 'job', from = 'h0-h2', mpi = './collectives | tee $XORFABRIC_OUT/line' }");
+    let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/live/collectives.c");
+    let mut compiler = std::process::Command::new("mpicc.openmpi");
+    finish(compiler.args([source, "-o", "collectives"]).current_dir(&folder)).with_code(0);
+    let mut command = crate::support::command(&format!("run {file} --json --out results"));
+    let result = finish(command.current_dir(&folder)).with_code(0).json();
+    let (run, job) = (&result["runs"][0], &result["runs"][0]["traffic"]["job"]["commands"][0]);
+    assert_eq!(job["stdout"].as_str().unwrap().matches(": 0 wrong").count(), 3, "{job}");
+    assert!(job["exit_code"] == 0 && number(run, "fabric.packet_hops") > 1000.0, "{job}");
+    let line = fs::read_to_string(folder.path().join("results/files/job/h2/line")).unwrap();
+    assert!(line.starts_with("rank 2 of 3 on h2"), "{line}");
+}

@@ -15,12 +15,12 @@ use super::filter::{self, ALLOW, NOTIFY, When};
 use super::sys;
 
 /// The virtual time that User-Mode Linux takes for a read of the clock, and for a system call that fails.
-const CLOCK_READ: Duration = Duration::from_nanos(256);
+pub(super) const CLOCK_READ: Duration = Duration::from_nanos(256);
 const FAILED_CALL: Duration = Duration::from_micros(1);
 
 /// A poll is held for the time that its thread has been polling, divided by this. That is how late it may see anything
 /// but a packet.
-const LATENESS: u32 = 100;
+pub(super) const LATENESS: u32 = 100;
 const LONGEST_HOLD: Duration = Duration::from_micros(100);
 /// A thread that has not polled for this long has slept, or has done something else.
 const LONGEST_GAP: Duration = Duration::from_micros(20);

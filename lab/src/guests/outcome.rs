@@ -87,10 +87,14 @@ impl Remains {
     /// Returns why the guest was lost, as the end of a sentence about it, and the process that was the cause.
     fn explain(&self, case: &Case, error: &io::Error) -> (String, Option<String>) {
         let (settings, console) = (&case.scenario.guest, self.read(CONSOLE, MOST_READ).0);
-        let hungry =
-            console.lines().find_map(|line| Some(line.split_once(" invoked oom-killer")?.0));
-        let panic =
-            console.lines().find_map(|line| line.strip_prefix("Kernel panic - not syncing: "));
+        // The kernel starts each line with its level, as in `<4>`.
+        let lines = || {
+            console
+                .lines()
+                .map(|line| line.strip_prefix('<').and_then(|rest| rest.get(2..)).unwrap_or(line))
+        };
+        let hungry = lines().find_map(|line| Some(line.split_once(" invoked oom-killer")?.0));
+        let panic = lines().find_map(|line| line.strip_prefix("Kernel panic - not syncing: "));
         let stood_still = |who: &str| {
             format!(
                 "was stopped by the watchdog: {who} ran for {} of CPU time while virtual time stood still; make it sleep or wait, or raise `guest.watchdog`",
@@ -112,15 +116,8 @@ impl Remains {
             _ if error.kind() == io::ErrorKind::TimedOut => (stood_still("its kernel"), None),
             _ if error.kind() == io::ErrorKind::InvalidData => (format!("failed: {error}"), None),
             _ => {
-                let own = console.lines().find(|line| line.starts_with("error: ")).or(panic);
-                let last = self.complaint.lines().next().or(own).or(console.lines().next_back());
-                (
-                    format!(
-                        "died: {}",
-                        last.unwrap_or("its kernel has exited").trim_start_matches("error: ")
-                    ),
-                    None,
-                )
+                let own = self.complaint.lines().next().or(panic).or(lines().next_back());
+                (format!("died: {}", own.unwrap_or("its kernel has exited")), None)
             }
         }
     }

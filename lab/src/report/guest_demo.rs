@@ -29,8 +29,7 @@ pub(crate) fn guest_demo(runs: &[&Run]) -> String {
         [&[title.clone()][..], &benchmark(run).unwrap_or(["-"; 3].map(String::from)), &rest]
             .concat()
     });
-    let header =
-        ["mechanism", "Redis GET mean", "p50", "p99", "heavy flows", "pauses", "verdict"];
+    let header = ["mechanism", "Redis GET mean", "p50", "p99", "heavy flows", "pauses", "verdict"];
     let is_victim: fn(&str) -> bool = |name| name == VICTIM;
     // What the programs printed is of interest only if something went wrong.
     let notes = match runs.iter().all(|run| run.fidelity.faithful && benchmark(run).is_some()) {

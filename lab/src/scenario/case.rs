@@ -140,10 +140,14 @@ impl Case {
             .find_map(|(index, stream)| Some((index, stream.guest_key()?)));
         match (needs, &self.scenario.guest.kernel) {
             (None, _) => Ok(()),
-            _ if self.guest_kernel.as_ref().is_some_and(|kernel| kernel.is_file()) => Ok(()),
+            _ if self.guest_kernel.as_deref().is_some_and(crate::program::is_executable) => Ok(()),
             (_, Some(given)) => {
                 let remedy = "give the path from the scenario's folder, or leave it out and run `xorfabric guest build`";
-                Err(Invalid::new("guest.kernel", format!("there is no file {given}"), remedy))
+                Err(Invalid::new(
+                    "guest.kernel",
+                    format!("there is no executable file {given}"),
+                    remedy,
+                ))
             }
             (Some((index, key)), None) => Err(Invalid::new(
                 format!("traffic[{index}].{key}"),

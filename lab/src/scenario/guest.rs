@@ -34,7 +34,7 @@ pub(crate) struct Guest {
 impl Default for Guest {
     fn default() -> Self {
         Self {
-            memory: Bytes::new(256 << 20),
+            memory: Bytes::new(256_000_000),
             kernel: None,
             sysctl: Keys::new(),
             syscall_cost: Time::ZERO,

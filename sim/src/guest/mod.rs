@@ -10,6 +10,8 @@ mod memory;
 mod moderation;
 mod receive;
 mod ring;
+#[cfg(test)]
+mod tests;
 mod transmit;
 mod vhost;
 

@@ -1,7 +1,7 @@
 //! A guest's kernel settings, names and addresses.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use xorfabric_deploy::guest;
 
@@ -20,8 +20,8 @@ const USUAL_SYSCTLS: [(&str, &str); 7] = [
     ("vm.panic_on_oom", "1"),
 ];
 
-fn set(name: &str, value: &str) -> std::io::Result<()> {
-    fs::write(Path::new("/proc/sys").join(name.replace('.', "/")), value)
+fn path_of(name: &str) -> PathBuf {
+    Path::new("/proc/sys").join(name.replace('.', "/"))
 }
 
 pub(super) fn prepare(plan: &Plan) -> Result<(), Error> {
@@ -31,12 +31,12 @@ pub(super) fn prepare(plan: &Plan) -> Result<(), Error> {
     plan.etc.iter().try_for_each(|(name, text)| fs::write(etc.join(name), text))?;
     plan.network.configure(etc)?;
     guest::enter_folder(plan.folder.as_ref()).map_err(Error::during("enter the working folder"))?;
-    USUAL_SYSCTLS.iter().try_for_each(|(name, value)| set(name, value))?;
+    USUAL_SYSCTLS.iter().try_for_each(|(name, value)| fs::write(path_of(name), value))?;
     plan.sysctl.iter().try_for_each(|(name, value)| {
-        set(name, value).map_err(|error| {
-            let cause = match error.kind() {
-                std::io::ErrorKind::NotFound => format!("has no setting {name}"),
-                _ => format!("does not accept {name} = {value:?}: {error}"),
+        fs::write(path_of(name), value).map_err(|error| {
+            let cause = match path_of(name).exists() {
+                true => format!("does not accept {name} = {value:?} ({})", error.kind()),
+                false => format!("has no setting {name}"),
             };
             let remedy = "a `command` of `sysctl -a` lists the settings and their values";
             Error::bad_input(format!("guest.sysctl: the guests' kernel {cause}"), remedy)

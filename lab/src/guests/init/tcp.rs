@@ -21,7 +21,7 @@ pub(super) fn generate(init: &Init, mut tcp: Tcp) -> Result<(), Error> {
     let origin = *init.origin.wait();
     let clock = || Time::from(origin.elapsed());
     let (mut now, raw) = (clock(), clock_gettime(ClockId::Monotonic));
-    let raw_origin = Time::nanos(raw.tv_sec as u64 * 1_000_000_000 + raw.tv_nsec as u64) - now;
+    let raw_origin = Time::from(std::time::Duration::try_from(raw).map_err(Error::failed)?) - now;
 
     let (duration, mut alarm) = (init.plan.tcp.duration, Time::ZERO);
     while now < duration || now < init.plan.end && tcp.is_sending() {
