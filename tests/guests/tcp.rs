@@ -53,15 +53,15 @@ fn a_cost_for_each_packet_limits_a_host_to_that_rate() {
 #[test]
 fn in_an_incast_dctcp_holds_the_queue_at_its_threshold_and_cubic_fills_the_buffer() {
     let Some(lab) = lab(&[]) else { return };
-    let scenario = "duration = '8ms'\nwarmup = '3ms'\nflow_control = { kind = 'none', buffer = '2MB' }
-        traffic = [{ name = 't', from = 'h1-h16', to = 'h0', transport = 'tcp', flows.size = '1GB', stop = '8ms' }]";
+    let scenario = "duration = '20ms'\nwarmup = '3ms'\nflow_control = { kind = 'none', buffer = '2MB' }
+        traffic = [{ name = 't', from = 'h1-h16', to = 'h0', transport = 'tcp', flows.size = '1GB', stop = '20ms' }]";
     // A k=4 fat-tree has only 15 other hosts.
     let runs = lab.save(scenario).runs::<2>(
         "--set topology.k=6 --vary traffic.t.congestion=dctcp,cubic --set drain_timeout=1ms",
     );
     let [dctcp, cubic] = runs.each_ref().map(|run| {
         let peaks = run["timeline"]["peak_queue_bytes"].as_array().unwrap();
-        peaks[40..].iter().map(|bytes| bytes.as_f64().unwrap()).fold(0.0, f64::max)
+        peaks[15..].iter().map(|bytes| bytes.as_f64().unwrap()).fold(0.0, f64::max)
     });
     assert!((250e3..450e3).contains(&dctcp) && cubic > 1.95e6, "{dctcp} {cubic}");
     assert!(

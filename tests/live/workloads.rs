@@ -95,8 +95,9 @@ fn programs_run_on_their_hosts_leave_their_output_and_do_not_outlive_the_run() {
 #[test]
 fn an_mpi_job_runs_across_the_fabric_and_its_ranks_leave_files() {
     let Some(_machine) = machine(&["mpicc.openmpi", "mpirun.openmpi"]) else { return };
-    let (folder, file) =
-        scenario("{ name = 'job', from = 'h0-h2', mpi = './collectives | tee $XORFABRIC_OUT/line' }");
+    let (folder, file) = scenario(
+        "{ name = 'job', from = 'h0-h2', mpi = './collectives | tee $XORFABRIC_OUT/line' }",
+    );
     let source = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/live/collectives.c");
     let mut compiler = std::process::Command::new("mpicc.openmpi");
     finish(compiler.args([source, "-o", "collectives"]).current_dir(&folder)).with_code(0);

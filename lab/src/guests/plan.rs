@@ -36,6 +36,7 @@ pub(super) struct Plan {
     pub(super) programs: Vec<Program>,
     pub(super) tcp: TcpPlan,
     /// The end of the drain.
+    #[serde(with = "xorfabric_proto::nanos")]
     pub(super) end: Time,
 }
 

@@ -11,7 +11,7 @@ use xorfabric_proto::table::Link;
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
 use xorfabric_proto::wire::flow::HEADERS_LEN;
 use xorfabric_proto::wire::int;
-use xorfabric_proto::{FlowId, HostId, Rate, Time};
+use xorfabric_proto::{FlowId, HostId, Rate, Time, nanos};
 
 use super::completion::FlowResult;
 use super::intervals::Intervals;
@@ -188,6 +188,7 @@ pub(crate) struct TcpFlow {
     pub(super) port: u16,
     pub(super) bytes: u64,
     pub(super) start: Time,
+    #[serde(with = "nanos")]
     pub(super) stop: Time,
 }
 

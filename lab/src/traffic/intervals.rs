@@ -10,6 +10,7 @@ const MOST_RECORDS: usize = 1 << 21;
 /// The length and the number of the sampling intervals into which a run's `duration` is cut.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Intervals {
+    #[serde(with = "xorfabric_proto::nanos")]
     pub(crate) length: Time,
     pub(crate) count: usize,
 }

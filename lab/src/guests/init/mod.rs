@@ -81,11 +81,14 @@ pub fn serve_init() -> Result<(), Error> {
 }
 
 fn run() -> Result<std::convert::Infallible, Error> {
-    let plan = serde_json::from_slice::<Plan>(&fs::read(shared(PLAN))?)
-        .ok()
-        .filter(|plan| plan.version == VERSION);
-    let plan =
-        plan.ok_or_else(|| Error::failed("the `xorfabric` on the path is of another release"))?;
+    let plan: Plan = serde_json::from_slice(&fs::read(shared(PLAN))?)
+        .map_err(Error::during("read the guest's plan"))?;
+    if plan.version != VERSION {
+        return Err(Error::failed(format!(
+            "the `xorfabric` on the path is of release {VERSION}, not {}",
+            plan.version
+        )));
+    }
     system::prepare(&plan)?;
     report(&Event::Booted(rustix::system::uname().release().to_string_lossy().into()))?;
     let namespaces = Namespaces::existing(&[(plan.host.into(), None)])?;
