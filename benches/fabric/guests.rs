@@ -90,13 +90,19 @@ pub(crate) fn speed() {
 }
 
 pub(crate) fn agreement() {
+    // Fixed ports give a flow the same ECMP path in both runs.
     let client = |name, host, port| {
-        program(name, host, "100ms", &format!("iperf3 -c h15 -p {port} -t 3 -C cubic --json"))
+        program(
+            name,
+            host,
+            "100ms",
+            &format!("iperf3 -c h15 -p {port} --cport 5000 -t 3 -C cubic --json"),
+        )
     };
     let traffic = program("servers", "h15", "0s", "iperf3 -s -1 -p 1 & iperf3 -s -1 -p 2; wait")
         + &client("a", "h0", 1)
-        + &client("b", "h4", 2)
-        + &program("ping", "h14", "1s", "ping -i 0.005 -c 300 h15");
+        + &client("b", "h14", 2)
+        + &program("ping", "h4", "1s", "ping -i 0.005 -c 300 h15");
     let file = save(&format!(
         "duration = '3s'\ntopology = {{ kind = 'fat-tree', k = 4, rate = '100M' }}\n{traffic}"
     ));

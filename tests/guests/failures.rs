@@ -6,7 +6,7 @@ use crate::{lab, output, program};
 #[test]
 fn a_guest_that_spins_runs_out_of_memory_or_dies_is_named_and_the_rest_is_kept() {
     let Some(lab) = lab(&["ping"]) else { return };
-    let traffic = program("spinner", "h1", "0s", "echo before; awk 'BEGIN { while (1) {} }'")
+    let traffic = program("spinner", "h1", "1ms", "echo before; awk 'BEGIN { while (1) {} }'")
         + &program("hungry", "h2", "0s", "tail /dev/zero")
         + &program(
             "deadly",
@@ -14,6 +14,7 @@ fn a_guest_that_spins_runs_out_of_memory_or_dies_is_named_and_the_rest_is_kept()
             "0s",
             "dd if=/dev/zero of=/proc/1/mem bs=1M count=1 seek=$((0x$(grep -m1 r-xp /proc/1/maps | cut -d- -f1))) oflag=seek_bytes; sleep 1",
         )
+        + "[[traffic]]\nname = 'early'\nfrom = 'h1'\nto = 'h4'\ntransport = 'tcp'\nflows.size = 1000\n"
         + &program("fine", "h4", "2ms", "ping -c 1 h5")
         + "[[traffic]]\nname = 'load'\nfrom = 'h6'\nto = 'h1'\nload = 0.1\n";
     lab.save(&format!(
@@ -38,6 +39,7 @@ fn a_guest_that_spins_runs_out_of_memory_or_dies_is_named_and_the_rest_is_kept()
     }
     assert_eq!(run["traffic"]["spinner"]["commands"][0]["stdout"], "before\n");
     assert_eq!(run["traffic"]["fine"]["commands"][0]["exit_code"], 0);
+    assert_eq!(run["traffic"]["early"]["flows"]["finished"], 1);
     assert!(number(run, "traffic.load.delivered") > 4000.0);
 }
 

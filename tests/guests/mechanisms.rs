@@ -73,3 +73,23 @@ fn a_capture_has_the_packets_of_guests_with_valid_checksums() {
     let lens = crate::support::finish(tshark.arg(lab.path().join("t.pcapng"))).with_code(0).stdout;
     assert_eq!(lens.lines().map(|len| len.parse::<u32>().unwrap()).sum::<u32>(), 100_000);
 }
+
+#[test]
+fn a_guest_shares_its_adapter_with_generated_traffic_and_takes_the_errors_that_this_draws() {
+    let Some(lab) = lab(&["ping"]) else { return };
+    // The generated packets fill most of a slow link, and those for h14 soon have no route.
+    let generated = "[[traffic]]\nname = 'load'\nfrom = 'h0'\nto = 'h15'\nrate = '8G'
+        [[traffic]]\nname = 'lost'\nfrom = 'h1'\nto = 'h14'\nrate = '100M'
+        [[traffic]]\nname = 'flow'\nfrom = 'h0'\nto = 'h15'\ntransport = 'tcp'\nflows.size = '200kB'\n";
+    let settings = "duration = '5ms'\nrouting.reroute = true\nfault = [{ at = '0s', link = ['r7', 'h14'], action = 'down' }]\n";
+    let sleeper = program("sleeper", "h1", "0s", "for n in $(seq 30); do sleep 0.000003; done");
+    let [run] =
+        lab.save(&format!("{settings}{generated}{sleeper}")).runs("--set topology.host_rate=10G");
+    assert_eq!(output(&run, "sleeper"), "");
+    assert!(
+        number(&run, "traffic.flow.flows.completion_ns.max") < 1.5e6,
+        "{}",
+        run["traffic"]["flow"]
+    );
+    assert_eq!(run["traffic"]["load"]["refused"], 0);
+}

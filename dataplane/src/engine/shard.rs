@@ -1,7 +1,6 @@
 //! The nodes of one thread, the wires between them, and their time.
 
 use std::io;
-use std::net::IpAddr;
 
 use xorfabric_proto::ip_table::IpTable;
 use xorfabric_proto::table::{Common, Tables};
@@ -259,9 +258,9 @@ impl Shard {
             && messages == pool.in_use()
     }
 
-    /// Returns the IP bytes in the queue of `host`'s adapter for packets of this `class` that go `to` an address, and the
+    /// Returns the IP bytes in the queue of `host`'s adapter for packets of this `class` that go `to` a node, and the
     /// most that the queue takes. The shard must have all nodes.
-    pub fn host_backlog(&self, host: HostId, to: IpAddr, class: u8) -> (u64, u64) {
+    pub fn host_backlog(&self, host: HostId, to: Option<NodeId>, class: u8) -> (u64, u64) {
         let queued = match self.nodes.get(self.first_adapter as usize + host.index()) {
             Some(Node::Adapter(adapter)) => adapter.backlog(to, class),
             _ => 0,

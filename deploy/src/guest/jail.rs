@@ -3,6 +3,7 @@
 //! A guest's root can take over its kernel's process, and a scenario may name any program as the kernel. So it is that
 //! process which is confined. It sees no other process and no network, and can write only to two tmpfs of its own.
 
+use std::ffi::{CStr, CString};
 use std::fs::{self, File};
 use std::io::{self, BufRead, IoSlice};
 use std::mem::MaybeUninit;
@@ -22,7 +23,11 @@ use crate::during;
 /// Where the kernel keeps its memory. The tmpfs covers the machine's devices.
 const MEMORY_FOLDER: &str = "/dev";
 /// The most that a guest can write to the shared folder.
-const SHARED_LIMITS: &std::ffi::CStr = c"size=1g,nr_inodes=100k";
+const SHARED_LIMITS: &CStr = c"size=1g,nr_inodes=100k";
+
+/// Landlock's rights to write to a file, and to move one between folders.
+const WRITE: u64 = 1 << 1;
+const MOVE: u64 = 1 << 13;
 
 /// Runs this process as the jail of one guest, whose [`Sandbox`](super::Sandbox) is at standard input. Returns when the
 /// guest has ended. The process must have one thread.
@@ -45,8 +50,11 @@ pub fn serve_jail() -> io::Result<()> {
     // If the simulator was killed before this call, sending the sockets fails.
     set_parent_process_death_signal(Some(Signal::KILL))?;
 
+    // A signal to the kernel's process group must not reach the parent, outside the PID namespace.
+    rustix::process::setsid()?;
+
     let null = File::open("/dev/null")?;
-    mount_folders().map_err(during("make the machine's files read-only"))?;
+    mount_folders(&spec).map_err(during("make the machine's files read-only"))?;
     // A path on the kernel's command line can have no space.
     std::os::unix::fs::symlink(init, format!("{SHARED_IN_JAIL}/init"))?;
     for (name, text) in &spec.files {
@@ -73,12 +81,13 @@ pub fn serve_jail() -> io::Result<()> {
     launch::run(kernel, sockets).map_err(during(format!("run {}", spec.kernel.display())))
 }
 
-fn mount_folders() -> io::Result<()> {
+fn mount_folders(spec: &SandboxSpec) -> io::Result<()> {
     mount::mount_change("/", MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     sys::make_mounts_read_only()?;
     let flags = MountFlags::NOSUID | MountFlags::NODEV;
     mount::mount("guest", "/sys", "tmpfs", flags | MountFlags::RDONLY, None)?;
-    mount::mount("guest", MEMORY_FOLDER, "tmpfs", flags, None)?;
+    let limits = CString::new(format!("size={},nr_inodes=100", 2 * spec.memory.get()))?;
+    mount::mount("guest", MEMORY_FOLDER, "tmpfs", flags, &*limits)?;
     Ok(mount::mount("guest", SHARED_IN_JAIL, "tmpfs", flags, SHARED_LIMITS)?)
 }
 
@@ -115,7 +124,10 @@ fn drop_privilege() -> io::Result<()> {
         Resource::Core,
         Rlimit { current: Some(limit), maximum: Some(limit) },
     )?;
-    // A read-only mount still lets a FIFO be written. Landlock closes that, on the kernels that have it.
-    let _ = sys::write_only_beneath(&[File::open(SHARED_IN_JAIL)?, File::open(MEMORY_FOLDER)?]);
+    // A read-only mount still lets a FIFO be written. Landlock closes that, on the kernels that have it. Before
+    // Linux 5.19 it has no right to move files, and allows no move.
+    let folders = [File::open(SHARED_IN_JAIL)?, File::open(MEMORY_FOLDER)?];
+    let _ = sys::allow_only_beneath(&folders, WRITE | MOVE)
+        .or_else(|_| sys::allow_only_beneath(&folders, WRITE));
     Ok(())
 }

@@ -56,6 +56,9 @@ const POLLS: [(u32, Returns); 10] = [
     (441, Returns::IfNoTime(3)),
 ];
 
+/// `gettimeofday`, `time` and `clock_gettime`. They have no cost, since on a real host they are no system calls.
+const CLOCKS: [u32; 3] = [96, 201, 228];
+
 /// A thread that keeps polling.
 struct Poller {
     since: Instant,
@@ -65,7 +68,7 @@ struct Poller {
     held: Option<u64>,
 }
 
-/// The keeper of the system calls of one thread, and of all threads and programs that this starts.
+/// The seccomp supervisor of one thread, and of all threads and programs that this starts.
 pub struct Polling {
     listener: OwnedFd,
     cost: Duration,
@@ -88,7 +91,11 @@ impl Polling {
             Returns::IfNoTime(at) => (number, When::HasBits(at, u32::MAX), NOTIFY),
             Returns::IfNoHang(at) => (number, When::HasBits(at, libc::WNOHANG as u32), NOTIFY),
         };
-        let filter = filter::compile(&POLLS.map(rule), if cost.is_zero() { ALLOW } else { NOTIFY });
+        let clocks = CLOCKS.map(|number| (number, When::Always, ALLOW));
+        let filter = filter::compile(
+            &[&POLLS.map(rule)[..], &clocks].concat(),
+            if cost.is_zero() { ALLOW } else { NOTIFY },
+        );
         let listener = sys::listen(&filter)?;
         Ok(Self {
             listener,
@@ -147,8 +154,8 @@ impl Polling {
         Ok(true)
     }
 
-    /// Sleeps while polls are held, and lets go those whose time has come. Returns whether to call it again, which it is
-    /// not once no poll is held or another call has come.
+    /// Sleeps while polls are held, and lets go those whose time has come. Returns `false` when no poll is held,
+    /// or a new call waits.
     fn hold(&mut self) -> io::Result<bool> {
         let held = self.pollers.values().filter(|poller| poller.held.is_some());
         let Some((until, packets)) =

@@ -49,10 +49,8 @@ pub(super) fn make_mounts_read_only() -> io::Result<()> {
     .map(drop)
 }
 
-/// Lets this thread and its children open files for writing only beneath `folders`, by Landlock.
-pub(super) fn write_only_beneath(folders: &[File]) -> io::Result<()> {
-    // The rights to write to a file, and to move one between folders.
-    let rights: u64 = 1 << 1 | 1 << 13;
+/// Lets this thread and its children use these `rights` of Landlock only beneath `folders`.
+pub(super) fn allow_only_beneath(folders: &[File], rights: u64) -> io::Result<()> {
     // SAFETY: the kernel only reads `rights`.
     let rules = own(unsafe { libc::syscall(libc::SYS_landlock_create_ruleset, &rights, 8, 0) })?;
     for folder in folders {
@@ -143,10 +141,10 @@ pub(super) fn confine(command: &mut Command, filter: Vec<Instruction>) {
     unsafe { command.pre_exec(prepare) };
 }
 
-/// Makes `command` write to `bell` and stop itself, just before it runs its program.
-pub(super) fn stop_before_exec(command: &mut Command, bell: OwnedFd) {
+/// Makes `command` write to `started` and stop itself, just before it runs its program.
+pub(super) fn stop_before_exec(command: &mut Command, started: OwnedFd) {
     let prepare = move || {
-        rustix::io::write(&bell, &1u64.to_ne_bytes())?;
+        rustix::io::write(&started, &1u64.to_ne_bytes())?;
         Ok(rustix::process::kill_process(rustix::process::getpid(), Signal::STOP)?)
     };
     // SAFETY: the closure makes only system calls, and does not allocate.

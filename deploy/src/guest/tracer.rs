@@ -49,7 +49,7 @@ impl Spin {
 /// The tracer of all programs in a guest.
 pub struct Tracer {
     /// An eventfd that each new program writes to, since a process without children cannot wait for one.
-    bell: OwnedFd,
+    child_started: OwnedFd,
 }
 
 /// What has become of a process in the guest.
@@ -63,12 +63,14 @@ pub enum TracerEvent {
 impl Tracer {
     /// Returns a tracer that has no programs yet.
     pub fn new() -> io::Result<Self> {
-        Ok(Self { bell: eventfd(0, EventfdFlags::CLOEXEC)? })
+        Ok(Self { child_started: eventfd(0, EventfdFlags::CLOEXEC)? })
     }
 
     /// Makes `command` wait for the tracer when it starts. Another thread must be in [`Self::next`] by then.
     pub fn adopt(&self, command: &mut Command) -> io::Result<()> {
-        self.bell.try_clone().map(|bell| sys::stop_before_exec(command, bell))
+        self.child_started
+            .try_clone()
+            .map(|child_started| sys::stop_before_exec(command, child_started))
     }
 
     /// Serves the programs until there is an event. It must always be called by the same thread.
@@ -76,7 +78,7 @@ impl Tracer {
         let mut spin = Spin::default();
         loop {
             let Ok((tracee, status)) = sys::wait_for_any() else {
-                rustix::io::read(&self.bell, &mut [0; 8])?;
+                rustix::io::read(&self.child_started, &mut [0; 8])?;
                 continue;
             };
             if !libc::WIFSTOPPED(status) {

@@ -9,7 +9,7 @@ use xorfabric_deploy::guest::{CONSOLE, Sandbox};
 use xorfabric_proto::{HostId, NodeId, Time};
 
 use super::plan::{EVENTS, Event, name_of};
-use crate::traffic::{Ended, KEPT_BYTES, Program, TcpPart, collect_files};
+use crate::traffic::{Ended, KEPT_BYTES, MOST_FILE_BYTES, Program, TcpPart, collect_files};
 use crate::{Case, Error, units};
 
 /// What a result with guests says, wherever it is shown.
@@ -47,22 +47,24 @@ pub(crate) struct Outcome {
     /// The result of each program, with the number of its stream.
     pub(crate) programs: Vec<(usize, Ended)>,
     pub(crate) tcp: Vec<TcpPart>,
+    /// The bytes of programs' files that may yet be kept.
+    room: u64,
 }
 
 /// A guest that has been ended, and the folder that it shared.
-pub(super) struct Remains {
+pub(super) struct EndedGuest {
     host: HostId,
     sandbox: Sandbox,
     complaint: String,
     events: Vec<Event>,
 }
 
-impl Remains {
+impl EndedGuest {
     pub(super) fn of(host: HostId, mut sandbox: Sandbox) -> Self {
-        let mut remains = Self { host, complaint: sandbox.end(), sandbox, events: Vec::new() };
-        let (text, _) = remains.read(EVENTS, MOST_READ);
-        remains.events = text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
-        remains
+        let mut guest = Self { host, complaint: sandbox.end(), sandbox, events: Vec::new() };
+        let (text, _) = guest.read(EVENTS, MOST_READ);
+        guest.events = text.lines().filter_map(|line| serde_json::from_str(line).ok()).collect();
+        guest
     }
 
     /// Returns the text in the first `most` bytes of a file in the shared folder, and the number of bytes beyond.
@@ -135,7 +137,7 @@ impl Remains {
             .remedy("`--log-level debug` shows all that its kernel printed; `xorfabric guest build` makes a kernel that works")
     }
 
-    fn result_of(&self, program: &Program, is_lost: bool) -> Ended {
+    fn result_of(&self, program: &Program, is_lost: bool, room: &mut u64) -> Ended {
         let [(stdout, more), (stderr, yet_more)] =
             ["stdout", "stderr"].map(|kind| self.read(&name_of(program.stream, kind), KEPT_BYTES));
         let mut ended = Ended {
@@ -146,7 +148,7 @@ impl Remains {
             stdout,
             stderr,
             omitted_bytes: more + yet_more,
-            files: collect_files(&self.sandbox.folder().join(name_of(program.stream, "out"))),
+            files: collect_files(&self.sandbox.folder().join(name_of(program.stream, "out")), room),
         };
         for event in &self.events {
             match *event {
@@ -173,27 +175,28 @@ impl Outcome {
             dropped_packets: 0,
             failures: Vec::new(),
         };
-        Self { result, programs: Vec::new(), tcp: Vec::new() }
+        Self { result, programs: Vec::new(), tcp: Vec::new(), room: MOST_FILE_BYTES }
     }
 
     /// Adds a guest that had these `programs`. Its `fate` is the packets that its NIC dropped, or when and how it was lost.
     pub(super) fn add<'a>(
         &mut self,
         case: &Case,
-        remains: Remains,
+        guest: EndedGuest,
         programs: impl Iterator<Item = &'a Program>,
         fate: Result<u64, (Time, io::Error)>,
     ) {
-        let (host, mut names) = (remains.host, Vec::new());
+        let (host, mut names) = (guest.host, Vec::new());
         self.result.hosts.push(host.into());
         for program in programs {
-            self.programs.push((program.stream, remains.result_of(program, fate.is_err())));
+            self.programs
+                .push((program.stream, guest.result_of(program, fate.is_err(), &mut self.room)));
             names.push(format!("`{}`", case.streams[program.stream].name));
         }
         match fate {
             Ok(dropped) => self.result.dropped_packets += dropped,
             Err((at, error)) => {
-                let (cause, program) = remains.explain(case, &error);
+                let (cause, program) = guest.explain(case, &error);
                 let runs = if names.is_empty() { "TCP flows".into() } else { names.join(" and ") };
                 let reason = format!(
                     "at {} the guest of {host}, which runs {runs}, {cause}",
@@ -207,7 +210,7 @@ impl Outcome {
                 });
             }
         }
-        for event in remains.events {
+        for event in guest.events {
             match event {
                 Event::Booted(release) => self.result.kernel = release,
                 Event::Tcp(part) => self.tcp.push(part),

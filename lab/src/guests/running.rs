@@ -8,13 +8,13 @@ use xorfabric_proto::wire::ethernet::UNTAGGED_LEN;
 use xorfabric_proto::{HostId, Time};
 use xorfabric_sim::{Guest, GuestSockets, INTERRUPT_LATENCY, NicSpec, Simulation};
 
-use super::outcome::{Outcome, Remains};
+use super::outcome::{EndedGuest, Outcome};
 use super::plan::{self, IDLE, PLAN, Plan};
 use super::stand_in;
 use super::watchdog::Watchdog;
 use crate::console::Progress;
 use crate::cores::ClaimedCore;
-use crate::traffic::{FlowList, PATIENCE, Program};
+use crate::traffic::{FlowList, Program, STOP_GRACE};
 use crate::{Case, Error, program};
 
 /// The most guests in one simulation.
@@ -110,7 +110,7 @@ impl<'a> Guests<'a> {
         self.progress.check()?;
         match guest {
             Ok(guest) => self.machines.push(Machine { host, sandbox, guest: Ok(guest) }),
-            Err(error) => return Err(Remains::of(host, sandbox).boot_failure(self.case, &error)),
+            Err(error) => return Err(EndedGuest::of(host, sandbox).boot_failure(self.case, &error)),
         }
         Ok(())
     }
@@ -145,8 +145,13 @@ impl<'a> Guests<'a> {
         }
     }
 
-    /// Does all that is due at the `fabric`'s time.
-    pub(crate) fn step(&mut self, fabric: &mut Simulation) {
+    /// Returns the guest of `host`, if it has one that has not been lost.
+    pub(crate) fn of(&mut self, host: HostId) -> Option<&mut Guest> {
+        self.machines[self.positions[host.index()]?].guest.as_mut().ok()
+    }
+
+    /// Does all that is due at the `fabric`'s time. No simulated host sends anything before `next_send`.
+    pub(crate) fn step(&mut self, fabric: &mut Simulation, next_send: Time) {
         let now = fabric.now();
         while let Some((_, host, packet)) = self.answers.pop_front_if(|(at, ..)| *at <= now) {
             fabric.send(host, packet.len(), |bytes| bytes.copy_from_slice(&packet));
@@ -165,7 +170,7 @@ impl<'a> Guests<'a> {
                 self.progress,
                 self.case.scenario.guest.watchdog,
             );
-            match guest.step(fabric, others + last_link.delay, watchdog) {
+            match guest.step(fabric, next_send.min(others + last_link.delay), watchdog) {
                 Ok(()) => self.next_events[position] = guest.next_event(),
                 Err(error) => machine.lose(now, error),
             }
@@ -188,7 +193,7 @@ impl<'a> Guests<'a> {
                 self.case.scenario.guest.watchdog,
             );
             if guest.state() != IDLE
-                && let Err(error) = guest.run_unplugged(now + (3 * PATIENCE).into(), watchdog)
+                && let Err(error) = guest.run_unplugged(now + (3 * STOP_GRACE).into(), watchdog)
             {
                 machine.lose(now, error);
             }
@@ -201,8 +206,12 @@ impl<'a> Guests<'a> {
         let mut outcome = Outcome::new();
         for Machine { host, sandbox, guest } in self.machines {
             let programs = self.programs.iter().filter(|program| program.host == host);
-            let remains = Remains::of(host, sandbox);
-            outcome.add(self.case, remains, programs, guest.map(|guest| guest.dropped()));
+            outcome.add(
+                self.case,
+                EndedGuest::of(host, sandbox),
+                programs,
+                guest.map(|guest| guest.dropped()),
+            );
         }
         outcome
     }

@@ -229,7 +229,7 @@ impl<'a> Hosts<'a> {
 
     /// Runs until `time`, or until a workload or a guest must have a turn. Returns the time then.
     fn run_until(&mut self, time: Time) -> Time {
-        let Self { case, fabric, tally, guests, .. } = self;
+        let Self { case, fabric, tally, guests, schedule, driver, .. } = self;
         let time = guests.iter().fold(time, |time, guests| time.min(guests.horizon(fabric)));
         let now = fabric.run_until(time, |now, host, frame| {
             let packet = &frame[UNTAGGED_LEN..];
@@ -241,7 +241,9 @@ impl<'a> Hosts<'a> {
                 (None, None) => {}
             }
         });
-        guests.iter_mut().for_each(|guests| guests.step(fabric));
+        // A workload may start a flow at any event.
+        let next_send = || if driver.is_empty() { schedule.next_due() } else { now };
+        guests.iter_mut().for_each(|guests| guests.step(fabric, next_send()));
         now
     }
 
@@ -250,6 +252,9 @@ impl<'a> Hosts<'a> {
         let Some(probe) = self.schedule.next() else { return };
         let stream = &self.case.streams[probe.stream];
         let ttl = self.case.plan.tables.common.host_ttl;
+        if let Some(guest) = self.guests.as_mut().and_then(|guests| guests.of(probe.from)) {
+            guest.on_generated(&self.fabric, probe.to, stream.class.unwrap_or(0), stream.size);
+        }
         self.fabric.send(probe.from, stream.size, |packet| {
             probe.emit_packet(stream.class.unwrap_or(0), ttl, packet)
         });

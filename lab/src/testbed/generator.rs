@@ -130,6 +130,9 @@ fn check(file: &HostsFile, hosts: &[&Host], case: &Case) -> Result<(), Error> {
     Ok(())
 }
 
+/// The most bytes of programs' files in a machine's report, which must fit in one message.
+const MOST_SENT_FILE_BYTES: u64 = 32 << 20;
+
 fn unaddressed(error: Error) -> Error {
     match error.has_cause(Errno::ADDRNOTAVAIL) {
         true => {
@@ -193,7 +196,9 @@ fn generate(
         let listened = listener.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         performed.and(listened.map_err(Error::from))
     })?;
-    let (generated, _) = hosts.finish()?;
+    let (mut generated, _) = hosts.finish()?;
+    let mut room = MOST_SENT_FILE_BYTES;
+    generated.programs.iter_mut().for_each(|(_, ended)| ended.files.fit(&mut room));
     answer(sender, generated)?;
     // The daemon closes the connection once it has all reports.
     let _ = receiver.receive::<Command>();

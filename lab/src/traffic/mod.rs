@@ -25,7 +25,9 @@ pub(crate) use self::driver::{Application, Driver, Shared};
 pub(crate) use self::flows::{FlowList, FlowRecord, TcpPart, TcpPlan};
 pub(crate) use self::hosts::{HostReport, Hosts, LOOK_EVERY};
 pub(crate) use self::intervals::Intervals;
-pub(crate) use self::program::{Ended, KEPT_BYTES, PATIENCE, Program, collect_files};
+pub(crate) use self::program::{
+    Ended, KEPT_BYTES, MOST_FILE_BYTES, Program, STOP_GRACE, collect_files,
+};
 pub use self::resident::serve_resident;
 pub(crate) use self::sample::Sample;
 pub(crate) use self::saturation::judge_saturation;

@@ -16,13 +16,14 @@ use crate::{Case, mpi, program};
 /// The most bytes that are kept of a program's standard output, and of its standard error.
 pub(crate) const KEPT_BYTES: u64 = 16 << 20;
 /// How long a program is given to end, once it is asked to.
-pub(crate) const PATIENCE: Duration = Duration::from_secs(1);
+pub(crate) const STOP_GRACE: Duration = Duration::from_secs(1);
 
 /// The variable that names a program's folder for the files to keep.
 const OUT: &str = "XORFABRIC_OUT";
-/// The limits on what is kept of that folder.
+/// The most bytes that a run keeps of all those folders.
+pub(crate) const MOST_FILE_BYTES: u64 = 256 << 20;
+/// The limits on what is kept of one folder.
 const MOST_FILES: usize = 1000;
-const MOST_FILE_BYTES: u64 = 256 << 20;
 const DEEPEST_FILE: usize = 8;
 const LONGEST_NAME: usize = 200;
 
@@ -63,6 +64,15 @@ pub(crate) struct Ended {
 }
 
 impl KeptFiles {
+    /// Leaves out the files that do not fit in `room` bytes, and takes the others from it.
+    pub(crate) fn fit(&mut self, room: &mut u64) {
+        let count = self.all.len();
+        self.all.retain(|(_, bytes)| {
+            room.checked_sub(bytes.len() as u64).map(|left| *room = left).is_some()
+        });
+        self.left_out += count - self.all.len();
+    }
+
     fn is_empty(&self) -> bool {
         *self == Self::default()
     }
@@ -134,9 +144,10 @@ impl Program {
     }
 }
 
-/// Reads the regular files beneath `folder`, whose program has ended. No link is followed.
-pub(crate) fn collect_files(folder: &Path) -> KeptFiles {
-    let (mut kept, mut room) = (KeptFiles::default(), MOST_FILE_BYTES);
+/// Reads the regular files beneath `folder`, whose program has ended, and takes their bytes from `room`. No link is
+/// followed.
+pub(crate) fn collect_files(folder: &Path, room: &mut u64) -> KeptFiles {
+    let mut kept = KeptFiles::default();
     let mut pending = vec![(folder.to_owned(), Vec::<String>::new())];
     while let Some((path, names)) = pending.pop() {
         let Ok(found) = path.symlink_metadata() else { continue };
@@ -159,10 +170,10 @@ pub(crate) fn collect_files(folder: &Path) -> KeptFiles {
             }));
             continue;
         }
-        let (mut bytes, fits) = (Vec::new(), found.len() <= room && kept.all.len() < MOST_FILES);
+        let (mut bytes, fits) = (Vec::new(), found.len() <= *room && kept.all.len() < MOST_FILES);
         let mut read = || std::fs::File::open(&path)?.take(found.len()).read_to_end(&mut bytes);
         if found.is_file() && fits && !names.is_empty() && read().is_ok() {
-            room -= found.len();
+            *room -= found.len();
             kept.all.push((names.join("/"), bytes));
         } else {
             kept.left_out += 1;

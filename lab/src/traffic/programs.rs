@@ -12,7 +12,7 @@ use rustix::event::{PollFd, PollFlags, Timespec};
 use xorfabric_deploy::Namespaces;
 use xorfabric_proto::{NodeId, Time};
 
-use super::program::{Ended, KEPT_BYTES, Program};
+use super::program::{Ended, KEPT_BYTES, KeptFiles, MOST_FILE_BYTES, Program};
 use super::resident::{Launch, Report};
 use crate::{Case, fabric, program};
 
@@ -135,8 +135,9 @@ impl Programs {
     /// Ends all programs, and returns the result of each with the number of its stream.
     pub(crate) fn finish(mut self) -> Vec<(usize, Ended)> {
         self.0.iter_mut().for_each(Resident::stop);
+        let mut room = MOST_FILE_BYTES;
         let collect = |mut program: Resident| {
-            let (mut status, mut files) = (None, Default::default());
+            let (mut status, mut files) = (None, KeptFiles::default());
             for line in program.channel.lines().map_while(Result::ok) {
                 match serde_json::from_str(&line) {
                     Ok(Report::Status(own)) => status = Some(own),
@@ -144,6 +145,7 @@ impl Programs {
                     Err(_) => {}
                 }
             }
+            files.fit(&mut room);
             let own = program.resident.wait().ok().and_then(|status| status.code());
             // If the resident reported no status, its own failure counts as the program's.
             let [exit_code, signal] = status.unwrap_or([own.filter(|&code| code != 0), None]);

@@ -13,7 +13,7 @@ use rustix::process::{Pid, Signal, getpid, kill_process_group};
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::NodeId;
 
-use super::program::{KeptFiles, PATIENCE, Program, collect_files};
+use super::program::{KeptFiles, MOST_FILE_BYTES, Program, STOP_GRACE, collect_files};
 use crate::Error;
 
 /// The first line that a resident reads. It responds with an empty line when it is ready, and starts the program at the
@@ -68,14 +68,16 @@ pub fn serve_resident() -> Result<(), Error> {
         report.send(send(&for_status, &Report::Status(status)))
     });
     lines.for_each(drop);
-    // The program may have ended long ago. Whatever it has left running ends with this process.
+    // The program may have ended long ago.
     for signal in [Signal::TERM, Signal::KILL] {
         let _ = kill_process_group(group, signal);
-        if ended.recv_timeout(PATIENCE).is_ok() {
+        if ended.recv_timeout(STOP_GRACE).is_ok() {
             break;
         }
     }
+    // The group of PID 1 stands for all other processes of this namespace. They must not wait for the run to read the files.
+    let _ = kill_process_group(Pid::INIT, Signal::KILL);
     // The run may have been killed, and listen no more.
-    let _ = send(&channel, &Report::Files(collect_files(out.path())));
+    let _ = send(&channel, &Report::Files(collect_files(out.path(), &mut { MOST_FILE_BYTES })));
     Ok(())
 }

@@ -32,6 +32,7 @@ const DCTCP: &str = "dctcp";
 const BLOCK: usize = 256 << 10;
 const LONGEST_SLEEP: Time = Time::millis(1);
 
+#[derive(Clone, Copy)]
 enum Role {
     Listener,
     /// A sender, with the position of its flow and the bytes that it has yet to write.
@@ -64,6 +65,8 @@ pub(crate) struct Tcp<'a> {
     buffer: Vec<u8>,
     /// For each flow, its FCT and its `watched_bytes`.
     outcomes: Vec<(Option<Time>, u64)>,
+    /// The positions of the flows whose socket has been closed since [`Self::take_ended`].
+    ended: Vec<usize>,
     /// For each stream, the IP bytes that were received in each interval.
     bytes: Vec<Vec<u64>>,
 }
@@ -140,6 +143,7 @@ impl<'a> Tcp<'a> {
             sockets: FxHashMap::default(),
             due,
             open: 0,
+            ended: Vec::new(),
             buffer: vec![0; BLOCK],
         };
         let watch_all = |all: Vec<_>| {
@@ -171,7 +175,17 @@ impl<'a> Tcp<'a> {
         self.open > 0 || !self.due.is_empty()
     }
 
-    /// Returns what is known of the flows so far.
+    /// Takes out what is known of the flows that have ended here since the last call, if any have.
+    pub(crate) fn take_ended(&mut self) -> Option<TcpPart> {
+        let take = |at: usize| {
+            let (completion, bytes) = std::mem::take(&mut self.outcomes[at]);
+            (self.plan.flows[at].id, completion, bytes)
+        };
+        let flows: Vec<_> = self.ended.drain(..).map(take).collect();
+        (!flows.is_empty()).then_some(TcpPart { flows, bytes: Vec::new() })
+    }
+
+    /// Returns what is known of the flows so far, and has not been taken out.
     pub(crate) fn part(&self) -> TcpPart {
         let all = self.plan.flows.iter().zip(&self.outcomes);
         let known = all.filter(|(_, (completion, bytes))| completion.is_some() || *bytes > 0);
@@ -326,11 +340,12 @@ impl<'a> Tcp<'a> {
                 len == 0
             }),
         };
-        if has_ended.unwrap_or_else(|error| error.kind() != ErrorKind::WouldBlock) {
-            self.open -= usize::from(matches!(
-                self.sockets.remove(&descriptor),
-                Some((_, Role::Source(..)))
-            ));
+        if has_ended.unwrap_or_else(|error| error.kind() != ErrorKind::WouldBlock)
+            && let Some((_, role @ (Role::Source(at, _) | Role::Destination(at, _)))) =
+                self.sockets.remove(&descriptor)
+        {
+            self.open -= usize::from(matches!(role, Role::Source(..)));
+            self.ended.push(at);
         }
         Ok(())
     }

@@ -88,8 +88,8 @@ impl Calendar {
         channel::send(&self.socket, &encode(RUN, 0, time.as_nanos()), &[])
     }
 
-    /// Reads the message that has arrived, and answers it. A broadcast ends the guest's free run if `is_punctual`.
-    pub(super) fn serve(&self, is_punctual: bool) -> io::Result<Message> {
+    /// Reads the message that has arrived, and answers it. A broadcast ends the guest's free run if `stops_at_broadcast`.
+    pub(super) fn serve(&self, stops_at_broadcast: bool) -> io::Result<Message> {
         let mut bytes = [0; 16];
         channel::receive(&self.socket, &mut bytes)?;
         let all = u128::from_le_bytes(bytes);
@@ -102,7 +102,7 @@ impl Calendar {
             }
             GET_TIME_OF_DAY => channel::send(&self.socket, &ack, &[]).map(|()| Message::Answered),
             BROADCAST => {
-                if is_punctual {
+                if stops_at_broadcast {
                     self.free_until(Time::ZERO)?;
                 }
                 channel::send(&self.socket, &ack, &[])

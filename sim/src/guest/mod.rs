@@ -29,12 +29,12 @@ use self::transmit::Transmitter;
 use self::vhost::{Device, RECEIVE, TRANSMIT};
 use crate::Simulation;
 
-/// The most virtual time for which a guest runs without a word, so that its silence shows that it is stuck.
-const LONGEST_FREE_RUN: Time = Time::millis(1);
+/// The most virtual time for which a guest runs without a message to its calendar. So its silence shows that it is stuck.
+const LONGEST_FREE_RUN: Time = Time::micros(10);
 /// The most virtual time that a guest may take to boot.
 const LONGEST_BOOT: Time = Time::millis(60_000);
 
-/// What decides how long to wait for a guest, on the wall clock.
+/// The judge of how long to wait for a silent guest, on the wall clock.
 pub trait Patience {
     /// Is called after each tenth of a second for which the guest has been silent. An error ends the wait.
     fn on_silence(&mut self, is_first: bool) -> io::Result<()>;
@@ -145,7 +145,13 @@ impl Guest {
         self.receiver.on_frame(now, frame);
     }
 
-    /// Does what is due at the `fabric`'s time, up to which that must have run. Nothing that another guest has yet to
+    /// Notes that generated traffic of the guest's host is about to send a packet of `len` IP bytes. It may share a queue
+    /// of the adapter with the guest's own.
+    pub fn on_generated(&mut self, fabric: &Simulation, to: HostId, class: u8, len: usize) {
+        self.transmitter.on_generated(fabric, to, class, len as u64);
+    }
+
+    /// Does what is due at the `fabric`'s time, up to which that must have run. Nothing that another host has yet to
     /// send may reach this one before `quiet_until`.
     pub fn step(
         &mut self,

@@ -5,12 +5,11 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
-use std::net::IpAddr;
 
 use xorfabric_proto::wire::ethernet::UNTAGGED_LEN;
 use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::wire::offload::{Cut, Work};
-use xorfabric_proto::{HostId, Rate, Time};
+use xorfabric_proto::{HostId, NodeId, Rate, Time, address};
 use zerocopy::FromBytes;
 
 use super::memory::Memory;
@@ -20,6 +19,9 @@ use crate::Simulation;
 
 /// The shortest time after which the NIC looks again at what has left.
 const SHORTEST_CHECK: Time = Time::nanos(500);
+
+/// What chooses a packet's queue in the adapter: the node that it is for, and its class. A frame that is not IP has none.
+type QueueKey = Option<(Option<NodeId>, u8)>;
 
 /// A frame that the guest has sent.
 struct Frame {
@@ -35,20 +37,20 @@ impl Frame {
         Cut::new(Work::read_from_prefix(&self.bytes).ok()?.0, self.bytes.get(HEADER_LEN..)?)
     }
 
-    /// Returns the destination and the class, which choose the adapter's queue. A frame that is not IP has none.
-    fn queue(&self) -> Option<(IpAddr, u8)> {
+    fn queue(&self) -> QueueKey {
         let packet = Packet::parse(self.bytes.get(HEADER_LEN + UNTAGGED_LEN..)?)?;
-        Some((packet.destination(), packet.class()))
+        Some((address::node_at(packet.destination()), packet.class()))
     }
 }
 
-/// The guest's frames for one queue of the adapter. A queue that is paused holds up no other.
+/// The guest's frames for one queue of the adapter. A queue that is paused holds up no other, until its frames fill
+/// the guest's ring.
 #[derive(Default)]
 struct Backlog {
     waiting: VecDeque<Frame>,
     /// The head of each frame that is in the adapter, with the value of `passed_bytes` after its last packet.
     passed: VecDeque<(u16, u64)>,
-    /// The IP bytes that the adapter has been given.
+    /// The IP bytes that the adapter's queue has taken, from the guest and from the host's generated traffic.
     passed_bytes: u64,
 }
 
@@ -60,7 +62,7 @@ pub(super) struct Transmitter {
     busy_until: Time,
     /// The frames that the NIC has yet to see, each with the time at which it does. A guest runs ahead of the fabric.
     announced: VecDeque<(Time, Frame)>,
-    backlogs: BTreeMap<Option<(IpAddr, u8)>, Backlog>,
+    backlogs: BTreeMap<QueueKey, Backlog>,
     /// When the NIC next looks at what has left.
     pub(super) check_at: Time,
     /// The heads of the frames that have left, which the guest has yet to get back.
@@ -111,6 +113,14 @@ impl Transmitter {
         Ok(())
     }
 
+    /// Notes that the host's generated traffic is about to give the adapter a packet of `len` IP bytes.
+    pub(super) fn on_generated(&mut self, fabric: &Simulation, to: HostId, class: u8, len: u64) {
+        if let Some(backlog) = self.backlogs.get_mut(&Some((Some(to.into()), class))) {
+            let (queued, limit) = fabric.shards.host_backlog(self.host, Some(to.into()), class);
+            backlog.passed_bytes += if queued + len <= limit { len } else { 0 };
+        }
+    }
+
     /// Notes which frames have left the adapter, and gives it more. Returns the IP bytes that it was given. The `fabric`
     /// must have done all that is due.
     pub(super) fn poll(&mut self, fabric: &mut Simulation) -> u64 {
@@ -125,7 +135,8 @@ impl Transmitter {
             let (mut queued, limit) = key.map_or((0, u64::MAX), |(to, class)| {
                 fabric.shards.host_backlog(self.host, to, class)
             });
-            let left = backlog.passed_bytes.saturating_sub(queued);
+            backlog.passed_bytes = backlog.passed_bytes.max(queued);
+            let left = backlog.passed_bytes - queued;
             while let Some((head, _)) = backlog.passed.pop_front_if(|(_, end)| *end <= left) {
                 self.completed.push(head);
             }
@@ -161,8 +172,8 @@ impl Transmitter {
             uncounted += backlog.passed_bytes - before;
             let is_busy = !(backlog.passed.is_empty() && backlog.waiting.is_empty());
             if is_busy {
-                // With half of the queue left, the link cannot run dry before the guest has sent more. The last frame
-                // has no such hurry.
+                // With half of the queue left, the link cannot run dry before the guest has sent more. With one frame
+                // left, the check is when that has been sent.
                 let bytes = if backlog.passed.len() + backlog.waiting.len() > 1 {
                     queued / 2
                 } else {

@@ -14,7 +14,6 @@ mod rate;
 mod repair;
 mod shims;
 
-use std::net::IpAddr;
 use xorfabric_proto::congestion::Path;
 use xorfabric_proto::faults::Health;
 use xorfabric_proto::table::{Common, Int, PortTable};
@@ -278,17 +277,17 @@ impl Adapter {
         }
     }
 
-    /// Returns the node by which packets for this address are queued. All that are not for a host share one queue, so
+    /// Returns the node by which packets `to` there are queued. All that are not for a host share one queue, so
     /// an address scan creates no more queues.
     #[inline(always)]
-    fn destination(&self, to: IpAddr) -> NodeId {
+    fn destination(&self, to: Option<NodeId>) -> NodeId {
         let is_host =
             |node: &NodeId| node.host().is_some_and(|host| host.index() < self.host_count);
-        address::node_at(to).filter(is_host).unwrap_or(self.port.peer.0)
+        to.filter(is_host).unwrap_or(self.port.peer.0)
     }
 
     /// Returns the IP bytes in the queue that the host's next packet of this `class` would join on its way `to` there.
-    pub(crate) fn backlog(&self, to: IpAddr, class: u8) -> u64 {
+    pub(crate) fn backlog(&self, to: Option<NodeId>, class: u8) -> u64 {
         self.queues.ip_bytes(self.destination(to), self.lanes.entry(class))
     }
 
@@ -307,7 +306,7 @@ impl Adapter {
             let message = Message::parse_discovery(&{ packet });
             return self.answer(env, frame, message);
         }
-        let destination = self.destination(to);
+        let destination = self.destination(address::node_at(to));
         let (len, lane) = (packet.total_len(), self.lanes.entry(packet.class()));
         // RFC 1812 section 5.3.4. Also, routers' packets are not charged, so one that posed as such would escape PFC.
         let is_martian = view.bytes()[0] & 1 != 0 && ip::is_one_host(to)

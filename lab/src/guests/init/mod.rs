@@ -45,12 +45,10 @@ fn shared(name: &str) -> PathBuf {
 }
 
 fn report(event: &Event) -> Result<(), Error> {
-    let line = serde_json::to_string(event).map_err(Error::failed)? + "\n";
-    Ok(File::options()
-        .create(true)
-        .append(true)
-        .open(shared(EVENTS))?
-        .write_all(line.as_bytes())?)
+    static LOG: Mutex<Option<File>> = Mutex::new(None);
+    let (line, mut log) = (serde_json::to_string(event).map_err(Error::failed)? + "\n", lock(&LOG));
+    let file = log.take().map_or_else(|| File::create(shared(EVENTS)), Ok)?;
+    Ok(log.insert(file).write_all(line.as_bytes())?)
 }
 
 /// Ends the guest, since its kernel panics when init exits.

@@ -15,7 +15,7 @@ use xorfabric_deploy::lock;
 use super::{Init, report, shared, spawn};
 use crate::Error;
 use crate::guests::plan::{Event, name_of};
-use crate::traffic::{KEPT_BYTES, PATIENCE, Program};
+use crate::traffic::{KEPT_BYTES, Program, STOP_GRACE};
 
 /// Runs `program` from its start to its stop.
 pub(super) fn run<'scope>(
@@ -63,7 +63,7 @@ pub(super) fn run<'scope>(
         for signal in [Signal::TERM, Signal::KILL] {
             status = status.or_else(|| {
                 let _ = kill_process_group(Pid::from_child(&child), signal);
-                ended.recv_timeout(PATIENCE).ok()
+                ended.recv_timeout(STOP_GRACE).ok()
             });
         }
     }

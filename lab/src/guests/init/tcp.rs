@@ -11,7 +11,7 @@ use crate::Error;
 use crate::guests::plan::Event;
 use crate::traffic::Tcp;
 
-/// Generates the flows, and reports on them once nothing more can change. Other hosts' flows are served for good.
+/// Generates the flows, and reports on each as it ends, and on the rest at the end. Other hosts' flows are served for good.
 ///
 /// Each read of the clock adds to a flow's FCT, so there is one for each socket that is ready, and no timeout.
 pub(super) fn generate(init: &Init, mut tcp: Tcp) -> Result<(), Error> {
@@ -40,6 +40,8 @@ pub(super) fn generate(init: &Init, mut tcp: Tcp) -> Result<(), Error> {
             now = clock();
             now
         })?;
+        // The guest may yet be lost.
+        tcp.take_ended().into_iter().try_for_each(|part| report(&Event::Tcp(part)))?;
     }
     report(&Event::Tcp(tcp.part()))?;
     init.finish_one()?;
