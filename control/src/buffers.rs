@@ -1,6 +1,5 @@
 //! How large buffers are: the thresholds of ports that have their own, PFC headroom, and the decoders' share.
 
-use crate::switch_buffer;
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
 
@@ -22,16 +21,14 @@ pub(crate) fn has_credits(common: &Common) -> bool {
     common.flow_control == FlowControlKind::Credit && !common.lossless.is_empty()
 }
 
-/// Sets the buffers of each port of a fabric, and returns those of a `usual` link between routers.
+/// Gives each port of a fabric buffers of its own, and returns those of a `usual` link between routers.
 pub(crate) fn set_fabric_thresholds(
     settings: &mut FlowControl,
     tables: &mut Tables,
     usual: &Usual,
     warnings: &mut Vec<String>,
 ) -> Result<Buffers, Invalid> {
-    if switch_buffer::is_chosen(settings, tables) {
-        return switch_buffer::set(settings, tables, usual, warnings);
-    } else if settings.switch_buffer.take().is_some() {
+    if settings.switch_buffer.take().is_some() {
         warnings.push("flow_control.switch_buffer has no effect: `buffer`, `xoff`, `xon` and credits give each port its own".into());
     }
     let (common, lanes) = (&tables.common, tables.common.lanes.data());

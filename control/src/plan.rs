@@ -99,8 +99,11 @@ impl Plan {
         packets(&settings, &proof, whole, &mut tables, &mut warnings)?;
         threads(settings.threads, &mut tables)?;
         let flow_control = &mut settings.flow_control;
-        let usual_buffers =
-            buffers::set_fabric_thresholds(flow_control, &mut tables, &usual, &mut warnings)?;
+        let usual_buffers = if crate::switch_buffer::is_chosen(flow_control, &tables) {
+            crate::switch_buffer::set(flow_control, &mut tables, &usual, &mut warnings)?
+        } else {
+            buffers::set_fabric_thresholds(flow_control, &mut tables, &usual, &mut warnings)?
+        };
         profiles::set(&mut tables, &usual, usual_buffers.limit());
         marking::set(&mut settings, &mut tables, (topology, &usual), &mut warnings)?;
         congestion::resolve_rate_control(

@@ -147,13 +147,19 @@ impl Progress {
             return;
         }
         let speed = (now - before).as_secs() / at.elapsed().as_secs_f64();
-        let (goal, about) = if now < duration { (duration, "about") } else { (end, "at most") };
+        let goal = if now < duration { duration } else { end };
         let left =
             indicatif::HumanDuration(Duration::from_secs(((goal - now).as_secs() / speed) as u64));
         let [reached, goal, speed] =
             [now.as_nanos(), goal.as_nanos(), (speed * 1e9) as u64].map(units::time);
-        let line =
-            format!("virtual time {reached} of {goal}, {speed} a second, {about} {left} left");
+        let line = match now < duration {
+            true => {
+                format!("virtual time {reached} of {goal}, {speed} a second, about {left} left")
+            }
+            false => format!(
+                "virtual time {reached}, {speed} a second, until the programs end ({left} left if they last until {goal})"
+            ),
+        };
         self.bar.set_message(format!("{line}; {}", self.title));
         self.tell(|| line);
         self.paced_at.set(Some((Instant::now(), now)));

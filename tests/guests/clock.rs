@@ -45,6 +45,12 @@ fn programs_start_and_stop_on_time_and_all_guests_share_one_date() {
     let ticker = "setsid sh -c 'while sleep 0.01; do echo tick; done' &";
     let traffic = program("date", "h0-h2", "250ms", "date +%s.%N")
         + &program("sleeper", "h3", "0s", "trap 'echo asked; exit 3' TERM; sleep 99 & wait")
+        + &program(
+            "slow",
+            "h3",
+            "0s",
+            "sh -c 'trap \"sleep 0.5; echo saved\" TERM; sleep 99 & wait'; true",
+        )
         + &program("stubborn", "h3", "0s", "trap '' TERM; sleep 99")
         + &program("daemon", "h4", "0s", ticker)
         + "stop = '55ms'\n";
@@ -67,6 +73,7 @@ fn programs_start_and_stop_on_time_and_all_guests_share_one_date() {
         "{sleeper}"
     );
     assert!(stubborn["stopped"] == true && stubborn["signal"] == 9, "{stubborn}");
+    assert_eq!(run["traffic"]["slow"]["commands"][0]["stdout"], "saved\n");
     assert_eq!(output(&run, "daemon"), "tick\n".repeat(5));
 }
 

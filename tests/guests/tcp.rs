@@ -108,3 +108,20 @@ fn a_guest_is_set_up_as_a_live_host_and_others_answer_as_idle_hosts_do() {
         assert!(printed.contains(part), "{part:?} is not in\n{printed}");
     }
 }
+
+#[test]
+fn what_a_guest_cannot_keep_up_with_is_not_blamed_on_the_fabric() {
+    let Some(lab) = lab(&["socat"]) else { return };
+    let flows = "[[traffic]]\nname = 't'\nfrom = 'h0'\nto = 'h15'\ntransport = 'tcp'\nflows.size = 1000\nload = 0.05\n";
+    let deaf = program("deaf", "h1", "0s", "timeout 0.01 socat -u UDP-RECV:7 EXEC:'sleep 1'");
+    let flood = program("flood", "h2", "1ms", "head -c 2M /dev/zero | socat -u -b 1000 - UDP:h1:7");
+    let [run] = lab.save(&format!("duration = '2ms'\n{flows}{deaf}{flood}")).runs("");
+    assert!(
+        run["fidelity"]["reasons"][0]
+            .as_str()
+            .unwrap()
+            .contains("h0 has more than 250 new TCP connections")
+    );
+    assert_eq!(run["traffic"]["t"]["flows"]["unfinished"], 0, "{}", run["guests"]);
+    assert!(number(&run, "guests.dropped_packets") > 1000.0, "{}", run["guests"]);
+}

@@ -26,7 +26,7 @@ pub(crate) struct GuestsResult {
     pub(crate) kernel: String,
     /// Always false: only system calls and packets can be given a cost.
     computing_takes_time: bool,
-    /// The packets that came when a guest's NIC was full.
+    /// The packets that came when a guest's NIC or UDP socket was full.
     pub(crate) dropped_packets: u64,
     pub(crate) failures: Vec<Failure>,
 }
@@ -210,12 +210,15 @@ impl Outcome {
                 });
             }
         }
+        let mut overflowed = 0;
         for event in guest.events {
             match event {
+                Event::Overflowed(count) => overflowed = count,
                 Event::Booted(release) => self.result.kernel = release,
                 Event::Tcp(part) => self.tcp.push(part),
                 _ => {}
             }
         }
+        self.result.dropped_packets = self.result.dropped_packets.saturating_add(overflowed);
     }
 }

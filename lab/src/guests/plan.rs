@@ -51,6 +51,8 @@ pub(super) enum Event {
     /// The program has ended with this exit code, or by this signal.
     Ended(usize, Option<i32>, Option<i32>),
     Tcp(TcpPart),
+    /// So many datagrams have found their socket's buffer full, so far.
+    Overflowed(u64),
     /// The watchdog has interrupted the process of this name. The guest ends.
     Stuck(String),
     /// Init has failed. The guest ends.

@@ -272,7 +272,7 @@ fn notes(runs: &[&Run], titles: &[String], shown: fn(&str) -> bool) -> String {
         }
         if let Some(dropped @ 1..) = run.guests.as_ref().map(|guests| guests.dropped_packets) {
             notes.push(format!(
-                "{prefix}guests fell behind, and their NICs dropped {dropped} packets."
+                "{prefix}guests fell behind, and dropped {dropped} packets at their NICs and UDP sockets. That is not the fabric's loss."
             ));
         }
         if run.snapshot.fabric.deadlocked && !run.fidelity.faithful {

@@ -48,7 +48,7 @@ pub(super) fn take_files(
             let (kept, name, host) = (std::mem::take(&mut ended.files), &stream.name, ended.host);
             if kept.left_out > 0 {
                 tracing::warn!(
-                    "{} of what `{name}` left on {host} are no regular files, or past the limits",
+                    "`{name}` on {host} has left {} file(s) that are not kept: they are links, special files or past the limits",
                     kept.left_out
                 );
             }

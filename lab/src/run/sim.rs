@@ -14,7 +14,7 @@ use crate::collector::Export;
 use crate::console::Progress;
 use crate::fabric::EngineInUse;
 use crate::fidelity::Fidelity;
-use crate::guests::Guests;
+use crate::guests::{Guests, too_many_connections};
 use crate::results::{Measured, Mode};
 use crate::scenario::{Scenario, Stream};
 use crate::traffic::{
@@ -62,12 +62,14 @@ pub(crate) fn run(
     let mut outcome = guests.map(Guests::finish);
     outcome.iter_mut().flat_map(|own| own.tcp.drain(..)).for_each(|part| flow_list.add(part));
     let Final { snapshot, meters, accounting, flows, series, .. } = fabric.halt()?;
+    let overload = too_many_connections(&flow_list);
     let followed = std::mem::take(&mut tally.followed);
     let mut traffic = tally.finish(&accounting);
     let flows = flow_list.finish(driver.into_flows(), &flows, &accounting, &mut traffic);
     let (guests, programs) = outcome.map(|own| (own.result, own.programs)).unzip();
     Program::report(case, programs.unwrap_or_default(), &mut traffic);
     let mut fidelity = Fidelity::simulated();
+    overload.into_iter().for_each(|reason| fidelity.object(reason));
     guests
         .iter()
         .flat_map(|own| own.failures.iter().rev())

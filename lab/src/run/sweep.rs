@@ -109,6 +109,12 @@ impl<'a> Sweep<'a> {
             output.check_replaceable(&all_records, &traffic_names)?;
             if !options.force {
                 check_resumable(output, earlier.as_ref(), recognised, &runs)?;
+                let mut results = runs.iter().flatten().flat_map(|run| &run.traffic);
+                if results.any(|(_, result)| result.commands.is_some()) {
+                    tracing::warn!(
+                        "the runs that are kept used your programs as they were then; if you have changed those, add `--force`"
+                    );
+                }
             }
         }
         Ok(Self { experiment, output, runs, only, has_unsaved_runs: false })

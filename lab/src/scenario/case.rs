@@ -67,17 +67,6 @@ impl Case {
         }
 
         warnings.extend(plan.warnings.iter().cloned());
-        if let Some(last) = plan
-            .tables
-            .faults
-            .last()
-            .filter(|last| last.at > scenario.duration && !scenario.traffic.is_empty())
-        {
-            warnings.push(format!(
-                "the fault at {} comes after the traffic, so `run` may end before it",
-                last.at
-            ));
-        }
         let context = streams::Context {
             plan: &plan,
             registry,
@@ -86,6 +75,16 @@ impl Case {
             warnings: &mut warnings,
         };
         let streams = streams::resolve(&mut scenario, context)?;
+        // A run goes on for as long as a program does.
+        let end = streams.iter().map(|stream| stream.stop.max(scenario.duration)).max();
+        if let Some(last) =
+            plan.tables.faults.last().filter(|last| end.is_some_and(|end| last.at > end))
+        {
+            warnings.push(format!(
+                "the fault at {} comes after the traffic, so `run` may end before it",
+                last.at
+            ));
+        }
         let usual_timeout = xorfabric_proto::table::Reliable::default()
             .timeout_for(plan.tables.adapters[0].paths.usual.base_rtt);
         let has_reliable_keys = reliable.window.is_some()

@@ -106,6 +106,10 @@ impl Stream {
             (self.flows().map(|flows| &flows.supply), scenario.topology.host_rate?);
         if self.source_count() == 0 {
             return Some("sends nothing: no host has a living partner but itself".into());
+        } else if span == Time::ZERO && matches!(self.kind, Kind::Command { .. }) {
+            return Some(
+                "never runs: it starts after `duration` and `drain_timeout` are over".into(),
+            );
         } else if span == Time::ZERO {
             return Some("sends nothing: it starts after the duration".into());
         } else if let Some(Supply::Listed(all)) = supply

@@ -5,6 +5,7 @@ use std::io::{self, Read};
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use rustix::process::{Pid, Signal, kill_process_group, test_kill_process_group};
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::{HostId, NodeId, Time};
 
@@ -115,6 +116,21 @@ impl Program {
         path.extend(std::env::current_exe()?.parent().map(PathBuf::from));
         let path = std::env::join_paths(path).map_err(io::Error::other)?;
         Ok([("PATH", path), (OUT, out.into()), (mpi::SCRATCH, scratch.into())])
+    }
+
+    /// Asks a program's process `group` to end, and kills what is left of it after [`STOP_GRACE`]. A shell ends at once,
+    /// so the whole group is waited for. `reap` must remove those of its processes that have ended.
+    pub(crate) fn stop(group: Pid, mut reap: impl FnMut()) {
+        const LOOKS: u32 = 200;
+        let _ = kill_process_group(group, Signal::TERM);
+        for _ in 0..LOOKS {
+            reap();
+            if test_kill_process_group(group).is_err() {
+                return;
+            }
+            std::thread::sleep(STOP_GRACE / LOOKS);
+        }
+        let _ = kill_process_group(group, Signal::KILL);
     }
 
     /// Replaces the `results` of all streams of programs.

@@ -7,13 +7,12 @@ use std::os::fd::AsFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{Command, Stdio};
-use std::sync::mpsc;
 
-use rustix::process::{Pid, Signal, getpid, kill_process_group};
+use rustix::process::{Pid, Signal, WaitOptions, getpid, kill_process_group, wait};
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::NodeId;
 
-use super::program::{KeptFiles, MOST_FILE_BYTES, Program, STOP_GRACE, collect_files};
+use super::program::{KeptFiles, MOST_FILE_BYTES, Program, collect_files};
 use crate::Error;
 
 /// The first line that a resident reads. It responds with an empty line when it is ready, and starts the program at the
@@ -61,22 +60,19 @@ pub fn serve_resident() -> Result<(), Error> {
     command.args(arguments).stdin(Stdio::null()).process_group(0);
     command.envs(Program::environment(std::env::var_os("PATH"), out.path(), scratch.path())?);
     let mut child = command.spawn().map_err(Error::during(format!("run {}", program.display())))?;
-    let (group, (report, ended), for_status) =
-        (Pid::from_child(&child), mpsc::channel(), channel.try_clone()?);
-    std::thread::spawn(move || {
+    let (group, for_status) = (Pid::from_child(&child), channel.try_clone()?);
+    let waiter = std::thread::spawn(move || {
         let status = child.wait().map_or([None; 2], |status| [status.code(), status.signal()]);
-        report.send(send(&for_status, &Report::Status(status)))
+        send(&for_status, &Report::Status(status))
     });
     lines.for_each(drop);
-    // The program may have ended long ago.
-    for signal in [Signal::TERM, Signal::KILL] {
-        let _ = kill_process_group(group, signal);
-        if ended.recv_timeout(STOP_GRACE).is_ok() {
-            break;
-        }
-    }
+    // The program may have ended long ago. Its orphans are this process's to reap.
+    Program::stop(group, || {
+        while waiter.is_finished() && matches!(wait(WaitOptions::NOHANG), Ok(Some(_))) {}
+    });
     // The group of PID 1 stands for all other processes of this namespace. They must not wait for the run to read the files.
     let _ = kill_process_group(Pid::INIT, Signal::KILL);
+    let _ = waiter.join();
     // The run may have been killed, and listen no more.
     let _ = send(&channel, &Report::Files(collect_files(out.path(), &mut { MOST_FILE_BYTES })));
     Ok(())

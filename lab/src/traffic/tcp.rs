@@ -107,7 +107,7 @@ impl<'a> Tcp<'a> {
                     )
                     .unwrap_or_default();
                     let remedy = format!(
-                        "this kernel has loaded: {}; without root, it may allow fewer",
+                        "the hosts' kernel has: {}; live and without root, it may allow fewer",
                         known.trim()
                     );
                     Error::bad_input(

@@ -16,6 +16,7 @@ pub mod int;
 pub mod ip;
 pub mod ipv4;
 pub mod ipv6;
+mod link_report;
 pub mod neighbor;
 pub mod offload;
 pub mod options;

@@ -9,9 +9,9 @@ use smallvec::SmallVec;
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-use super::int::LinkReport;
 use super::ip::{self, Header, Packet, Shape};
 use super::ipv4;
+use super::link_report::LinkReport;
 use crate::{HostId, Time, address};
 
 /// The IP protocol that marks both the shim of rate control and its feedback.

@@ -1,9 +1,9 @@
 //! Tests that take minutes, or large packages. `scripts/test --slow` prepares and runs them.
 
-mod guests;
 mod installed;
 mod slurm;
 mod soak;
+mod virtual_machines;
 
 use std::path::{Path, PathBuf};
 

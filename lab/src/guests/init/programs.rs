@@ -8,9 +8,9 @@ use std::sync::mpsc;
 use std::thread::{self, Scope};
 use std::time::{Duration, Instant};
 
-use rustix::process::{Pid, Signal, kill_process_group};
+use rustix::process::Pid;
 use xorfabric_deploy::guest::{self, Family};
-use xorfabric_deploy::lock;
+use xorfabric_deploy::{HOST_INTERFACE, host_drops, lock};
 
 use super::{Init, report, shared, spawn};
 use crate::Error;
@@ -28,9 +28,13 @@ pub(super) fn run<'scope>(
         (shared(&name_of(stream, "out")), format!("/dev/shm/{}", name_of(stream, "scratch")));
     fs::create_dir(&out)?;
     fs::create_dir(&scratch)?;
-    // The tracer reaps all processes, so the shell says if the program is missing.
+    // The tracer reaps all processes, so the shell says if the program is missing. Some programs close every
+    // descriptor up to their limit, which takes a microsecond for each, so that is Linux's usual one and not init's.
     let mut command = Command::new("/bin/sh");
-    command.args(["-c", r#"exec "$@""#, "xorfabric"]).args(&program.words).process_group(0);
+    command
+        .args(["-c", r#"ulimit -Sn 1024; exec "$@""#, "xorfabric"])
+        .args(&program.words)
+        .process_group(0);
     // A yield would be one more poll to hold.
     command
         .env_clear()
@@ -60,18 +64,15 @@ pub(super) fn run<'scope>(
     let mut status = ended.recv_timeout(until(program.stop)).ok();
     if status.is_none() {
         report(&Event::Stopped(stream))?;
-        for signal in [Signal::TERM, Signal::KILL] {
-            status = status.or_else(|| {
-                let _ = kill_process_group(Pid::from_child(&child), signal);
-                ended.recv_timeout(STOP_GRACE).ok()
-            });
-        }
+        Program::stop(Pid::from_child(&child), || {});
+        status = ended.recv_timeout(STOP_GRACE).ok();
     }
     report(&Event::Ended(
         stream,
         status.and_then(|own| own.code()),
         status.and_then(|own| own.signal()),
     ))?;
+    report(&Event::Overflowed(host_drops(HOST_INTERFACE)?.udp_buffers))?;
     init.finish_one()?;
     thread::sleep(until(program.stop));
     Ok(family.kill()?)

@@ -3,6 +3,7 @@
 use std::fs;
 use std::path::{Path, PathBuf};
 
+use rustix::process::{Resource, Rlimit, setrlimit};
 use xorfabric_deploy::guest;
 
 use crate::Error;
@@ -10,7 +11,8 @@ use crate::guests::plan::Plan;
 
 /// The kernel scales the limits of its sockets to its memory. These are a server's, so that `guest.memory` changes no
 /// figure. A guest that runs out of memory ends, rather than go on without one of its processes.
-const USUAL_SYSCTLS: [(&str, &str); 7] = [
+const USUAL_SYSCTLS: [(&str, &str); 8] = [
+    ("fs.file-max", "4000000"),
     ("net.ipv4.tcp_rmem", "4096 131072 6291456"),
     ("net.ipv4.tcp_wmem", "4096 16384 4194304"),
     ("net.ipv4.tcp_mem", "1500000 2000000 3000000"),
@@ -26,6 +28,9 @@ fn path_of(name: &str) -> PathBuf {
 
 pub(super) fn prepare(plan: &Plan) -> Result<(), Error> {
     guest::seed_random_numbers(plan.seed)?;
+    let most_files = Some(1 << 20);
+    setrlimit(Resource::Nofile, Rlimit { current: most_files, maximum: most_files })
+        .map_err(std::io::Error::from)?;
     let etc = Path::new("/dev/.etc");
     fs::create_dir(etc)?;
     plan.etc.iter().try_for_each(|(name, text)| fs::write(etc.join(name), text))?;
@@ -33,9 +38,9 @@ pub(super) fn prepare(plan: &Plan) -> Result<(), Error> {
     guest::enter_folder(plan.folder.as_ref()).map_err(Error::during("enter the working folder"))?;
     USUAL_SYSCTLS.iter().try_for_each(|(name, value)| fs::write(path_of(name), value))?;
     plan.sysctl.iter().try_for_each(|(name, value)| {
-        fs::write(path_of(name), value).map_err(|error| {
+        fs::write(path_of(name), value).map_err(|_| {
             let cause = match path_of(name).exists() {
-                true => format!("does not accept {name} = {value:?} ({})", error.kind()),
+                true => format!("does not accept {name} = {value:?}"),
                 false => format!("has no setting {name}"),
             };
             let remedy = "a `command` of `sysctl -a` lists the settings and their values";

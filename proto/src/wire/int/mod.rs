@@ -14,9 +14,9 @@ pub mod foreign;
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
-pub use self::compact::LinkReport;
 pub use self::domain::{Meter, RateWord};
 use super::ip::{self, Header, Packet, Shape, UDP_LEN};
+pub use super::link_report::LinkReport;
 use super::{ipv4, ipv6};
 use crate::{NodeId, address};
 
