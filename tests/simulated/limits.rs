@@ -31,7 +31,8 @@ const MAY_BE_ZERO: &str = "
     report.followed report.intervals fault.at traffic.class traffic.start traffic.burst.off
     queue.priority rate_control.dcqcn.notice_gap rate_control.dcqcn.byte_counter
     rate_control.cmdpd.target_scaling ecn.by_rate.min ecn.by_rate.max ecn.by_rate.probability
-    topology.link.ecn.min topology.link.ecn.max topology.link.ecn.probability";
+    topology.link.ecn.min topology.link.ecn.max topology.link.ecn.probability
+    guest.syscall_cost guest.packet_cost guest.moderation";
 
 /// Their highest values ask for a run that is long, and rightly so.
 const LENGTHEN_THE_RUN: [&str; 2] = ["duration", "traffic.rate"];
