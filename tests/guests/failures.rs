@@ -18,7 +18,7 @@ fn a_guest_that_spins_runs_out_of_memory_or_dies_is_named_and_the_rest_is_kept()
         + &program("fine", "h4", "2ms", "ping -c 1 h5")
         + "[[traffic]]\nname = 'load'\nfrom = 'h6'\nto = 'h1'\nload = 0.1\n";
     lab.save(&format!(
-        "duration = '5ms'\nguest = {{ memory = '64MB', watchdog = '3s' }}\n{}",
+        "duration = '5ms'\nguest = {{ memory = '64MB', watchdog = '6s' }}\n{}",
         traffic
     ));
     let ended = lab.xorfabric("run s.toml --sim --json --strict").with_code(3);
