@@ -41,11 +41,12 @@ pub use self::experiment::Experiment;
 /// Transports: both ends of a reliable flow.
 pub mod transport {
     pub use xorfabric_dataplane::{AdapterInfo, Flow, Nic, Packet, Segment, Transport};
+    pub use xorfabric_proto::settings::{Rccc, Spray};
 }
 
 /// Congestion control: how a sender turns ACKs, CNPs and losses into a rate and a window.
 pub mod congestion {
-    pub use xorfabric_dataplane::congestion::{Ack, CongestionControl, Limits};
+    pub use xorfabric_dataplane::congestion::{Ack, CongestionControl, Limits, Trim};
     pub use xorfabric_proto::congestion::{Path, Signal};
     pub use xorfabric_proto::wire::int::LinkReport;
 }

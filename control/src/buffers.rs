@@ -14,6 +14,8 @@ pub(crate) const DEFAULT_BUFFER: Bytes = Bytes::new(256_000);
 /// The default alpha of dynamic thresholds. With it, a lone lane takes two thirds of a pool.
 const DEFAULT_ALPHA: f64 = 2.0;
 const ALPHAS: std::ops::RangeInclusive<f64> = 0.01..=64.0;
+/// Under trimming, a port holds one BDP of the fabric, and at least this many frames.
+const LEAST_TRIMMING_FRAMES: u64 = 8;
 /// The most credit that a lane may have. Credit counters have 32 bits, and must be compared across wrap-around.
 const MOST_CREDIT: Bytes = Bytes::new(1_000_000_000);
 
@@ -48,6 +50,11 @@ pub(crate) fn set_fabric_thresholds(
     let common = common.clone();
     let packet = Bytes::new(common.host_mtu as u64);
     let enough = |link: &Link| {
+        if common.flow_control == FlowControlKind::Trim {
+            let frame = common.usual_frame() as u64;
+            let frames = usual.bdp_of(link).get().div_ceil(frame);
+            return Bytes::new(frames.max(LEAST_TRIMMING_FRAMES) * frame);
+        }
         ((bdp(link) + packet * 2) * 2 * lanes.iter().count() as u64).max(DEFAULT_BUFFER)
     };
     let mut by_size = BTreeMap::new();
@@ -73,7 +80,7 @@ pub(crate) fn set_fabric_thresholds(
     Ok(of_usual)
 }
 
-/// Fills in `settings` for one port, and returns the port's buffers. A `buffer` that is not given is at least `enough`.
+/// Fills in `settings` for one port, and returns the port's buffers. A `buffer` that is not given is `enough`.
 pub(crate) fn thresholds(
     settings: &mut FlowControl,
     common: &Common,
@@ -81,7 +88,7 @@ pub(crate) fn thresholds(
 ) -> Result<Buffers, Invalid> {
     let frame = Bytes::new(common.usual_frame() as u64);
     let lanes = common.lanes.data().iter().count() as u64;
-    let buffer = *settings.buffer.get_or_insert(enough.max(DEFAULT_BUFFER));
+    let buffer = *settings.buffer.get_or_insert(enough);
     if buffer < frame {
         let cause = format!("{buffer} cannot hold one frame");
         return Err(Invalid::new("flow_control.buffer", cause, format!("give at least {frame}")));
@@ -117,6 +124,28 @@ pub(crate) fn thresholds(
         return Err(Invalid::new(format!("flow_control.{key}"), cause, remedy));
     }
     Ok(Buffers { buffer, xoff, xon, pooling, dynamic: None })
+}
+
+/// Under trimming, gives each router port a queue for headers: of the `written` size, or twice that for data.
+pub(crate) fn set_header_buffers(
+    written: Option<Bytes>,
+    tables: &mut Tables,
+) -> Result<(), Invalid> {
+    let frame = Bytes::new(tables.common.usual_frame() as u64);
+    if let Some(size) = written.filter(|&size| size < frame) {
+        let cause = format!("{size} cannot hold one frame");
+        return Err(Invalid::new(
+            "flow_control.header_buffer",
+            cause,
+            format!("give at least {frame}"),
+        ));
+    }
+    if tables.common.flow_control == FlowControlKind::Trim {
+        for port in tables.routers.iter_mut().flat_map(|router| &mut router.ports) {
+            port.header_buffer = written.unwrap_or(port.buffers.buffer * 2);
+        }
+    }
+    Ok(())
 }
 
 /// Refuses a `reserve` or an `alpha` that no buffer can have.
@@ -277,6 +306,7 @@ pub(crate) fn total(tables: &Tables) -> Bytes {
             None => shared(common, port) + port.buffers.buffer * lossy.min(1),
         };
         sum + own
+            + port.header_buffer
             + port.headroom * lossless
             + port.decoder_reserve * lossy
             + port.coding.recovery_reserve

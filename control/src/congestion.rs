@@ -11,6 +11,7 @@ use xorfabric_proto::table::{Selection, Tables};
 use xorfabric_proto::{Bytes, Invalid, Rate, Time};
 
 use crate::buffers;
+use crate::rccc::{RCCC_ALGORITHMS, sender_algorithm};
 use crate::usual::{Usual, if_uniform, resolve_keys};
 
 const TARGET_FRAMES: u64 = 4;
@@ -48,11 +49,12 @@ pub(crate) fn choose_rate_control(
         nodes.congestion_control(name, &mut keys.clone(), &path)?;
     }
     let [names, _] = nodes.names();
-    let known = [vec!["none"], names].concat();
+    let known = [vec!["none"], names, RCCC_ALGORITHMS.map(|(name, _)| name).into()].concat();
     let name = &written.algorithm[..];
     if !known.contains(&name) {
         return Err(Invalid::unknown("rate_control.algorithm", "algorithm", name, &known));
     }
+    let name = sender_algorithm(name);
     let keys = written.keys.get(name).cloned().unwrap_or_default();
     let signal = (name != "none")
         .then(|| nodes.congestion_control(name, &mut keys.clone(), &path))
@@ -66,6 +68,8 @@ pub(crate) fn choose_rate_control(
         time_unit: usual.time_unit(),
         has_ack_priority: written.ack_priority,
         is_adaptive: false,
+        has_trimming: settings.flow_control.kind == FlowControlKind::Trim,
+        is_receiver_driven: tables.common.rccc.is_some(),
     });
     if signal.is_some() && tables.ports().any(|port| port.link.rate == Rate::UNLIMITED) {
         warnings.push(
@@ -73,9 +77,12 @@ pub(crate) fn choose_rate_control(
                 .into(),
         );
     }
-    let needs_marks = signal.is_some_and(Signal::needs_marks);
+    let needs_marks = signal.is_some_and(Signal::needs_marks)
+        || tables.common.rccc.is_some_and(|rccc| rccc.adapts_to().is_some());
     let ecn = &mut settings.ecn;
-    let is_marking = *ecn.marking.get_or_insert(needs_marks || settings.hosts_use_dctcp);
+    let is_marking = *ecn
+        .marking
+        .get_or_insert(needs_marks || settings.hosts_use_dctcp || settings.has_spraying);
     if !is_marking && needs_marks {
         warnings
             .push("with `ecn.marking = false`, this rate control never hears of congestion".into());
@@ -111,8 +118,9 @@ pub(crate) fn resolve_rate_control(
     let paths: BTreeSet<_> = tables.adapters.iter().flat_map(|port| table.paths_of(port)).collect();
     written.round_trip = if_uniform(paths.iter().map(|path| path.base_rtt));
     table.base_rtt = written.round_trip;
-    table.algorithm = resolve_keys(&mut written.keys, &written.algorithm, &paths, |keys, path| {
-        nodes.congestion_control(&written.algorithm, keys, path).map(drop)
+    let name = sender_algorithm(&written.algorithm);
+    table.algorithm = resolve_keys(&mut written.keys, name, &paths, |keys, path| {
+        nodes.congestion_control(name, keys, path).map(drop)
     })?;
     Ok(())
 }

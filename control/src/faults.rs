@@ -1,9 +1,10 @@
 //! Turns `[[fault]]` entries into the script that an engine runs, and finds the states that the script reaches.
 
-use xorfabric_proto::faults::{Condition, Conditions, Fault, Links, Target};
-use xorfabric_proto::{Invalid, Time, settings};
+use xorfabric_proto::faults::{Condition, Conditions, Degradation, Fault, Links, Target};
+use xorfabric_proto::table::Link;
+use xorfabric_proto::{Invalid, Rate, Time, settings};
 
-use crate::topology::Topology;
+use crate::topology::{Topology, check_link};
 
 /// The most `[[fault]]` entries. The limit exists because each state gets its own tables and proof
 /// before anything runs.
@@ -20,13 +21,16 @@ pub(crate) fn script(
         return Err(Invalid::new("fault", cause, "split the experiment"));
     }
     let read = |(index, fault): (usize, &settings::Fault)| {
-        Ok(Fault::new(target(&format!("fault[{index}]"), fault, topology)?, fault.action, fault.at))
+        let key = format!("fault[{index}]");
+        let target = target(&key, fault, topology)?;
+        let degradation = degradation(&key, fault, target, topology)?;
+        Ok(Fault { degradation, ..Fault::new(target, fault.action, fault.at) })
     };
     let mut script = written.iter().enumerate().map(read).collect::<Result<Vec<_>, _>>()?;
     script.sort_by_key(|fault| fault.at);
     let mut conditions = Conditions::default();
     for Fault { target, action, at, .. } in &script {
-        if conditions.set(*target, *action) == *action {
+        if conditions.set(*target, *action) == *action && *action != Condition::Degrade {
             warnings
                 .push(format!("the fault at {at} changes nothing: {target} itself is `{action}` already, and an `up` undoes only \
  the faults of its own `link` or `router`"));
@@ -53,16 +57,51 @@ fn target(key: &str, fault: &settings::Fault, topology: &Topology) -> Result<Tar
     }
 }
 
-/// Returns a warning if, during the run, a host loses one of several links. The flows on that link do
-/// not move to another.
-pub(crate) fn stranded_flows(states: &[(Time, Links)], topology: &Topology) -> Option<String> {
-    let owners = topology.owners();
-    let has_several = |owner| owners.iter().filter(|&&other| other == owner).count() > 1;
-    let later = states.iter().filter(|(at, _)| *at > Time::ZERO);
-    let host = (later.flat_map(|(_, failed)| failed.difference(&states[0].1)))
-        .filter_map(|link| Some(owners[link.ends()[1].host()?.index()]))
-        .find(|&owner| has_several(owner))?;
-    Some(format!("a fault takes a link from {host}, and its flows do not move to its other links"))
+/// Returns how the `fault` at `key` degrades the links of its `target`, which is not at all under another action.
+fn degradation(
+    key: &str,
+    fault: &settings::Fault,
+    target: Target,
+    topology: &Topology,
+) -> Result<Degradation, Invalid> {
+    let degradation = Degradation { rate: fault.rate, loss: fault.loss.unwrap_or(0.0) };
+    let given = fault.rate.map(|_| "rate").or(fault.loss.map(|_| "loss"));
+    match (fault.action == Condition::Degrade, given) {
+        (false, None) => return Ok(degradation),
+        (false, Some(given)) => {
+            let cause = format!("it has no meaning for `{}`", fault.action);
+            return Err(Invalid::new(
+                format!("{key}.{given}"),
+                cause,
+                "set `action = \"degrade\"`, or leave it out",
+            ));
+        }
+        (true, None) => {
+            let remedy = "add a `rate` such as \"25Gbit\", or a `loss` such as 0.01";
+            return Err(Invalid::new(
+                format!("{key}.action"),
+                "nothing says how the link gets worse",
+                remedy,
+            ));
+        }
+        (true, Some(_)) => {}
+    }
+    let link = Link::new(0, fault.rate.unwrap_or(Rate::UNLIMITED), Time::ZERO);
+    check_link(&format!("{key}."), &Link { loss: degradation.loss, ..link })?;
+    let router = match target {
+        Target::Link(link) => link.ends()[0],
+        Target::Router(router) => router,
+    };
+    let ports = topology.routers[router.position(0)].iter();
+    let own = ports.filter(|port| target.covers([router, port.peer].into()));
+    match (fault.rate, own.map(|port| port.link.rate).max()) {
+        (Some(rate), Some(fastest)) if rate > fastest => Err(Invalid::new(
+            format!("{key}.rate"),
+            format!("{rate} is more than {target} has without the fault"),
+            format!("give at most {fastest}"),
+        )),
+        _ => Ok(degradation),
+    }
 }
 
 /// Returns each set of failed links that `script` leads to, with the time at which it first occurs. The first set is

@@ -17,7 +17,20 @@ use crate::usual::{Usual, if_uniform};
 const MIN_MICROS: u64 = 32;
 const STEP_MICROS: u64 = 24;
 const MAX_FACTOR: u64 = 4;
+/// A ramp treats a smaller BDP as one of this many frames, since a frame or two wait even without congestion.
+const LEAST_RAMP_FRAMES: u64 = 8;
 pub(crate) const USUAL_PROBABILITY: f64 = 0.2;
+
+/// The default curve of ECN marking.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Shape {
+    /// DCQCN's slope.
+    Slope,
+    /// DCTCP's step.
+    Step,
+    /// Ultra Ethernet's ramp, from no mark at 0.2 BDP to all at 0.8.
+    Ramp,
+}
 
 /// Gives each router port its ECN thresholds. The buffers must be in place.
 pub(crate) fn set(
@@ -43,7 +56,7 @@ pub(crate) fn set(
             let cause = format!("{} is listed twice", entry.rate);
             return Err(Invalid::new(format!("{key}.rate"), cause, "merge the two entries"));
         } else if tables.ports().all(|port| port.link.rate != entry.rate) {
-            complete(&key, curve, default(&tables.adapters[0], usual, Time::ZERO, false))?;
+            complete(&key, curve, default(&tables.adapters[0], usual, Time::ZERO, Shape::Slope))?;
             warnings.push(format!("{key} has no effect, since no link has {}", entry.rate));
         }
     }
@@ -56,10 +69,18 @@ pub(crate) fn set(
     }
 
     let signal = tables.common.rate_control.as_ref().map(|table| table.signal);
-    let is_step = signal.map_or(settings.hosts_use_dctcp, |signal| signal == Signal::Ecn);
+    let has_rccc = tables.common.rccc.is_some();
+    let shape = match signal {
+        Some(Signal::Ecn) => Shape::Step,
+        None if settings.hosts_use_dctcp => Shape::Step,
+        Some(Signal::Cnp(_)) => Shape::Slope,
+        Some(Signal::EcnAndRtt) => Shape::Ramp,
+        _ if has_rccc || settings.has_spraying => Shape::Ramp,
+        _ => Shape::Slope,
+    };
     let base_rtt = settings.rate_control.round_trip.unwrap_or(usual.base_rtt());
     let general = ecn.curve();
-    complete("ecn", general, default(&tables.adapters[0], usual, base_rtt, is_step))?;
+    complete("ecn", general, default(&tables.adapters[0], usual, base_rtt, shape))?;
     let (mut uses_thresholds, mut uses_probability) = (false, false);
     for (index, router) in tables.routers.iter_mut().enumerate() {
         for port in &mut router.ports {
@@ -72,11 +93,13 @@ pub(crate) fn set(
                 key = own_key;
                 curve = own.or(curve);
             }
-            let marking =
-                complete(key, curve.or(general), default(port, usual, base_rtt, is_step))?;
+            let marking = complete(key, curve.or(general), default(port, usual, base_rtt, shape))?;
             uses_thresholds |= curve.min.or(curve.max).is_none();
             uses_probability |= curve.probability.is_none() && marking.min < marking.max;
-            port.marking = is_marking.then_some(marking);
+            // RCCC's receiver looks after its own link, so a mark from there would only mislead the sender.
+            let is_left_to_rccc =
+                has_rccc && port.peer.host().is_some() && !of_links.contains_key(&link);
+            port.marking = (is_marking && !is_left_to_rccc).then_some(marking);
         }
     }
 
@@ -110,8 +133,15 @@ pub(crate) fn set(
 }
 
 /// Returns the default thresholds of `port`. They leave room for a long RTT, and stay well within a small buffer.
-fn default(port: &PortTable, usual: &Usual, base_rtt: Time, is_step: bool) -> Marking {
+fn default(port: &PortTable, usual: &Usual, base_rtt: Time, shape: Shape) -> Marking {
     let bdp = port.link.nominal_rate().bytes_in(base_rtt).max(buffers::bdp(&port.link));
+    if shape == Shape::Ramp {
+        let frame = usual.frame as u64;
+        let frames = bdp.min(port.buffers.limit()).get().div_ceil(frame).max(LEAST_RAMP_FRAMES);
+        let min = Bytes::new(frames.div_ceil(5) * frame).min(port.buffers.limit() / 4);
+        return Marking { min, max: min * MAX_FACTOR, probability: 1.0 };
+    }
+    let is_step = shape == Shape::Step;
     let (micros, parts) = if is_step { (STEP_MICROS, 3) } else { (MIN_MICROS, 6) };
     let min = usual.bytes_in_micros(&port.link, micros).max(bdp / 4);
     let min = min.min(port.buffers.limit() / parts).max(usual.path().frame * 2);
@@ -127,8 +157,11 @@ fn complete(key: &str, curve: EcnCurve, usual: Marking) -> Result<Marking, Inval
     let below = |max: Bytes| if factor == 1 { max } else { usual.min.min(max) };
     let min = curve.min.or(curve.max.map(below)).unwrap_or(usual.min);
     let max = curve.max.unwrap_or(min * factor);
-    let probability =
-        curve.probability.unwrap_or(if min < max { USUAL_PROBABILITY } else { usual.probability });
+    let probability = curve.probability.unwrap_or(if min < max && factor == 1 {
+        USUAL_PROBABILITY
+    } else {
+        usual.probability
+    });
     if max < min {
         Err(Invalid::new(
             format!("{key}.max"),

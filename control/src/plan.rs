@@ -6,9 +6,7 @@ use xorfabric_proto::congestion::Signal;
 use xorfabric_proto::faults::{LinkId, Links, Report, Update};
 use xorfabric_proto::planning::NodeMechanisms;
 use xorfabric_proto::random::Rng;
-use xorfabric_proto::settings::{
-    Drain, FlowControl, FlowControlKind, Resolved, Routing, Segment, Settings,
-};
+use xorfabric_proto::settings::{Drain, FlowControl, Resolved, Routing, Segment, Settings};
 use xorfabric_proto::table::{Common, Int, RouterTable, Tables};
 use xorfabric_proto::wire::{self, coding, int};
 use xorfabric_proto::{Bytes, HostId, Invalid, Lane, LanePlan, NodeId, Time};
@@ -20,7 +18,7 @@ use crate::topology::{Pattern, Topology};
 use crate::usual::Usual;
 use crate::{
     Channel, Demand, Levels, Paths, Prediction, Proof, Stall, bound, buffers, congestion, decoding,
-    faults, marking, mechanisms, multi_process, partition, paths, profiles, reliable, repair,
+    faults, marking, mechanisms, multi_process, partition, paths, profiles, rccc, reliable, repair,
     routing, steering, timers, unused,
 };
 
@@ -95,6 +93,7 @@ impl Plan {
         let usual = Usual::new(&settings.topology, &tables, whole);
         let is_grid = topology.grid.is_some();
         let selection = steering::selection(&mut settings.routing, style, is_grid, &mut warnings);
+        rccc::set(&mut settings, &mut tables, (topology, &usual), &mut warnings)?;
         congestion::choose_rate_control(&mut settings, &mut tables, nodes, &usual, &mut warnings)?;
         packets(&settings, &proof, whole, &mut tables, &mut warnings)?;
         threads(settings.threads, &mut tables)?;
@@ -104,6 +103,7 @@ impl Plan {
         } else {
             buffers::set_fabric_thresholds(flow_control, &mut tables, &usual, &mut warnings)?
         };
+        buffers::set_header_buffers(flow_control.header_buffer, &mut tables)?;
         profiles::set(&mut tables, &usual, usual_buffers.limit());
         marking::set(&mut settings, &mut tables, (topology, &usual), &mut warnings)?;
         congestion::resolve_rate_control(
@@ -142,7 +142,6 @@ impl Plan {
         mechanisms::set_transports(&mut settings.transport, &mut tables, nodes)?;
         mechanisms::set_queues(&mut settings, &mut tables, nodes)?;
         warnings.extend(unused::warnings(&written, &tables, budget));
-        warnings.extend(faults::stranded_flows(&states, topology));
 
         let (state_count, planner, atlas) = (states.len(), Arc::new(planner), Arc::new(atlas));
         let states = states.into_iter().map(|state| state.1).collect();
@@ -205,6 +204,15 @@ impl Plan {
         let router = self.tables.adapters[host.index()].peer;
         let ports = &self.tables.routers[router.position(0)].ports;
         ports.iter().any(|port| !self.states[0].contains(&[router, port.peer].into()))
+    }
+
+    /// Returns a host that loses one of several links during the run, if any does.
+    pub fn host_that_loses_a_link(&self) -> Option<HostId> {
+        let owners = self.planner.topology.owners();
+        let adapters = self.adapters();
+        (self.states.iter().flat_map(|failed| failed.difference(&self.states[0])))
+            .filter_map(|link| Some(owners[link.ends()[1].host()?.index()]))
+            .find(|owner| adapters[owner.index()].len() > 1)
     }
 
     /// Returns the adapters of each host. A host's first adapter has the host's number. A host with further links has
@@ -342,7 +350,7 @@ pub(crate) fn lanes(
         let cause = format!("class {stray} is not among the classes, {classes:?}");
         return Err(Invalid::new("flow_control.lossless", cause, format!("add it to `{CLASSES}`")));
     }
-    if flow_control.kind == FlowControlKind::None {
+    if !flow_control.kind.can_be_lossless() {
         lossless.clear();
     }
     let lossless = lossless.iter().flat_map(|&class| lanes.of_class(class)).collect();
@@ -463,6 +471,8 @@ fn packets(
 
 #[cfg(test)]
 mod tests {
+    use xorfabric_proto::settings::FlowControlKind;
+
     use super::*;
     use crate::testing::settings;
 

@@ -3,7 +3,7 @@
 use std::cell::Cell;
 
 use xorfabric_proto::congestion::{Buffers, DynamicThreshold};
-use xorfabric_proto::settings::{FlowControl, Sharing};
+use xorfabric_proto::settings::{FlowControl, FlowControlKind, Sharing};
 use xorfabric_proto::table::{Link, Tables};
 use xorfabric_proto::{Bytes, Invalid};
 
@@ -19,10 +19,12 @@ const USUAL_ALPHA: f64 = 0.125;
 const USUAL_RESERVE: Bytes = Bytes::new(4096);
 const RESUME_OFFSET: Bytes = Bytes::new(3072);
 
-/// Returns whether routers share their buffer among their ports, which they do unless a key gives each port its own.
+/// Returns whether routers share their buffer among their ports, which they do unless a key, credits or
+/// trimming give each port its own.
 pub(crate) fn is_chosen(settings: &FlowControl, tables: &Tables) -> bool {
     settings.buffer.or(settings.xoff).or(settings.xon).is_none()
         && !buffers::has_credits(&tables.common)
+        && (settings.kind != FlowControlKind::Trim || settings.switch_buffer.is_some())
 }
 
 /// Sets the buffer of each router and the thresholds of each port. Returns those of a `usual` link between routers.

@@ -27,7 +27,11 @@ pub(crate) fn warnings(written: &Settings, tables: &Tables, budget: Time) -> Vec
         }
     };
     let sections = [
-        ("rate_control", &written.rate_control.keys, &written.rate_control.algorithm[..]),
+        (
+            "rate_control",
+            &written.rate_control.keys,
+            crate::rccc::sender_algorithm(&written.rate_control.algorithm),
+        ),
         ("routing", &routing.keys, &routing.algorithm),
         ("queue", &written.queue.keys, written.queue.policy.as_deref().unwrap_or_default()),
     ];
@@ -58,8 +62,14 @@ pub(crate) fn warnings(written: &Settings, tables: &Tables, budget: Time) -> Vec
     check(
         "flow_control.lossless",
         flow_control.lossless.as_ref().is_some_and(|classes| !classes.is_empty()),
-        flow_control.kind != FlowControlKind::None,
-        "flow control",
+        flow_control.kind.can_be_lossless(),
+        "flow control that pauses, or credits",
+    );
+    check(
+        "flow_control.header_buffer",
+        flow_control.header_buffer.is_some(),
+        flow_control.kind == FlowControlKind::Trim,
+        "`kind = \"trim\"`",
     );
     check("flow_control.xoff", flow_control.xoff.is_some(), is_lossless, "a lossless class");
     check("flow_control.xon", flow_control.xon.is_some(), is_lossless, "a lossless class");

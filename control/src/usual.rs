@@ -57,6 +57,11 @@ impl Usual {
         self.sum(|link| self.base_rtt_of(link)).max(Time::nanos(1))
     }
 
+    /// Returns the bytes that `link` carries in the base RTT of the longest path, or in its own if that is longer.
+    pub(crate) fn bdp_of(&self, link: &Link) -> Bytes {
+        link.nominal_rate().bytes_in(self.base_rtt().max(link.two_way_delay()))
+    }
+
     /// Returns the longest path as rate control sees it.
     pub(crate) fn path(&self) -> Path {
         let frame = Bytes::new(ethernet::wire_len(self.frame));

@@ -19,8 +19,8 @@ pub use engine::*;
 pub use measure::{Distribution, Recorder, add_each};
 pub use node::{
     AdapterInfo, BufferUse, CodingStats, Declined, DecoderStats, EgressState, EncoderStats, Event,
-    Filter, Flow, FlowCounts, FlowEvent, FlowEventKind, FlowOutcome, FlowSpec, IntStats, Label,
-    LaneStats, Mechanisms, Mismatch, NeighborStats, Nic, Note, Packet, Pick, PortInfo, PortStats,
-    QueuePolicy, QueueState, QueuedPacket, Segment, Transport, Verdict,
+    Filter, Flow, FlowCounts, FlowEvent, FlowEventKind, FlowNews, FlowOutcome, FlowSpec, IntStats,
+    Label, LaneStats, Mechanisms, Mismatch, NeighborStats, Nic, Note, Packet, Pick, PortInfo,
+    PortStats, QueuePolicy, QueueState, QueuedPacket, Segment, Transport, Verdict,
 };
 pub use port::{Backend, NetDevice, Socket};

@@ -21,6 +21,7 @@ const CALLS: [&str; 14] = [
     "Meet",
     "Start",
     "AddFlows",
+    "Recall",
     "IsEmpty",
     "PausedQueues",
     "Snapshot",

@@ -18,6 +18,8 @@ type Pairs = SmallVec<[[HostId; 2]; 4]>;
 pub(crate) struct Map<'a> {
     tables: &'a Tables,
     all_adapters: Vec<Vec<HostId>>,
+    /// The host of each adapter.
+    owners: Vec<HostId>,
     /// For each host, the adapters whose links work at the start, or all its adapters if none does.
     adapters: Vec<Vec<HostId>>,
     /// The shortest-path trees computed so far, by the index of their root router.
@@ -34,11 +36,30 @@ impl<'a> Map<'a> {
                 .has_failed()
         };
         adapters.iter_mut().filter(|own| own.iter().any(works)).for_each(|own| own.retain(works));
-        Self { tables, all_adapters: plan.adapters(), adapters, trees: FxHashMap::default() }
+        let all_adapters = plan.adapters();
+        let mut owners = vec![HostId::default(); tables.adapters.len()];
+        for own in &all_adapters {
+            own.iter().for_each(|adapter| owners[adapter.index()] = own[0]);
+        }
+        Self { tables, all_adapters, owners, adapters, trees: FxHashMap::default() }
     }
 
     pub(crate) fn host_count(&self) -> usize {
         self.adapters.len()
+    }
+
+    pub(crate) fn adapter_count(&self, host: HostId) -> usize {
+        self.all_adapters[host.index()].len()
+    }
+
+    /// Returns the adapters whose links have failed from the start.
+    pub(crate) fn failed_at_start(&self) -> impl Iterator<Item = HostId> {
+        let conditions = self.tables.first_conditions();
+        (0..self.owners.len()).map(HostId::new).filter(move |&adapter| {
+            conditions
+                .of([adapter.into(), self.tables.adapters[adapter.index()].peer].into())
+                .has_failed()
+        })
     }
 
     pub(crate) fn has_further_adapters(&self) -> bool {
@@ -109,6 +130,54 @@ impl<'a> Map<'a> {
         rng: &mut Rng,
     ) -> [HostId; 2] {
         self.nearest(&self.adapters[from.index()].clone(), to, rng)
+    }
+
+    /// Returns an adapter of each of two hosts, as [`Self::adapters_between`] does, but with the numbers in `pins`
+    /// where those are given. A host with too few adapters counts them again from 0. A pin whose link has failed from the
+    /// start is not heeded, nor is the second if the first cannot reach it.
+    pub(crate) fn pinned_adapters(
+        &mut self,
+        ends: [HostId; 2],
+        pins: [Option<usize>; 2],
+        rng: &mut Rng,
+    ) -> [HostId; 2] {
+        let [from, to] = [0, 1].map(|end| {
+            let (all, working) =
+                (&self.all_adapters[ends[end].index()], &self.adapters[ends[end].index()]);
+            let pinned =
+                pins[end].map(|number| all[number % all.len()]).filter(|own| working.contains(own));
+            pinned.map_or_else(|| working.clone(), |own| vec![own])
+        });
+        let pairs = self.keep_nearest(pairs(&from, &to));
+        match self.hops(pairs[0]) {
+            u16::MAX => self.nearest(&from, ends[1], rng),
+            _ => pairs[rng.below(pairs.len() as u64) as usize],
+        }
+    }
+
+    /// Returns pairs of connected adapters, of the hosts that these two `adapters` belong to, in which no adapter comes
+    /// twice and each `works`. Near pairs are preferred, and then those whose adapters have the same number.
+    pub(crate) fn disjoint_pairs(
+        &mut self,
+        adapters: [HostId; 2],
+        works: impl Fn(HostId) -> bool,
+    ) -> Vec<[HostId; 2]> {
+        let [from, to] =
+            adapters.map(|own| self.all_adapters[self.owners[own.index()].index()].clone());
+        let mut all = Vec::new();
+        for (i, &from) in from.iter().enumerate().filter(|(_, own)| works(**own)) {
+            for (j, &to) in to.iter().enumerate().filter(|(_, own)| works(**own)) {
+                all.push((self.hops([from, to]), i != j, [from, to]));
+            }
+        }
+        all.sort_unstable();
+        let mut chosen = Vec::<[HostId; 2]>::new();
+        for (hops, _, [from, to]) in all {
+            if hops < u16::MAX && chosen.iter().all(|pair| pair[0] != from && pair[1] != to) {
+                chosen.push([from, to]);
+            }
+        }
+        chosen
     }
 
     /// Returns an adapter of the host `to`, drawn at random from those nearest to the adapter `from`.

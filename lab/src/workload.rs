@@ -3,6 +3,9 @@
 use xorfabric_dataplane::FlowEvent;
 use xorfabric_proto::{FlowId, HostId, Rate, Time};
 
+/// The most flows in a run. Each flow keeps a record in memory until the run ends.
+pub(crate) const MOST_FLOWS: f64 = 20e6;
+
 /// Starts the flows of one traffic: at times of its own, or when other flows end.
 ///
 /// Like a node, a workload has no clock and no sockets, so it is the same live and simulated. One value serves all
@@ -53,6 +56,11 @@ pub struct NewFlow {
     pub rate: Option<Rate>,
     /// The sender gives the flow up if no new payload is acknowledged for this long.
     pub patience: Time,
+    /// Whether the flow is a message on the workload's connection from `source` to `destination`. Like those of an RDMA
+    /// queue pair, such messages share their adapters, their ECMP entropy and their congestion control.
+    pub is_on_connection: bool,
+    /// The number of the adapter that sends, from 0, in place of the traffic's `adapter`.
+    pub adapter: Option<usize>,
     /// When the sender gives the flow up, if that is before the traffic's `stop`.
     pub(crate) stop: Time,
     /// The flow's class, unless its traffic has one.
@@ -74,6 +82,8 @@ impl NewFlow {
             after: None,
             rate: None,
             patience: Time::NEVER,
+            is_on_connection: false,
+            adapter: None,
             stop: Time::NEVER,
             class: None,
             listed_port: None,

@@ -20,6 +20,8 @@ use serde::{Deserialize, Serialize};
 pub enum Condition {
     /// The link works.
     Up,
+    /// The link works, but is slower than it should be, or loses packets.
+    Degrade,
     /// The link works, but a node keeps the other end from sending: see `Conditions::storms`.
     PauseStorm,
     /// The link loses every frame, but keeps its carrier.

@@ -20,18 +20,25 @@ pub struct Path {
     pub time_unit: Time,
     /// Whether routers choose each packet's path by the length of their queues.
     pub is_adaptive: bool,
+    /// Whether routers trim the packets for which they have no room.
+    pub has_trimming: bool,
+    /// Whether receivers grant credit too, and so look after the last hop.
+    pub is_receiver_driven: bool,
 }
 
 impl Path {
     /// Returns a path with this line rate, base RTT and longest frame, in a fabric with this unit of time.
     pub fn new(line_rate: Rate, base_rtt: Time, frame: Bytes, time_unit: Time) -> Self {
         let time_unit = time_unit.max(base_rtt / 20).max(line_rate.time_for(frame.get() * 4 / 5));
-        Self { line_rate, base_rtt, frame, time_unit, is_adaptive: false }
-    }
-
-    /// Returns this path in a fabric whose routing `is_adaptive` or not.
-    pub fn with_adaptive_routing(self, is_adaptive: bool) -> Self {
-        Self { is_adaptive, ..self }
+        Self {
+            line_rate,
+            base_rtt,
+            frame,
+            time_unit,
+            is_adaptive: false,
+            has_trimming: false,
+            is_receiver_driven: false,
+        }
     }
 
     /// Returns the bandwidth-delay product: the bytes that the sender's link carries in one base RTT.
@@ -53,6 +60,8 @@ pub enum Signal {
     LastHopDelay,
     /// Routers mark packets, and each ACK echoes its packet's ECN mark.
     Ecn,
+    /// As [`Self::Ecn`], but a marked packet gets an ACK at once, and routers mark by the BDP.
+    EcnAndRtt,
     /// Packets carry INT, and each ACK has the queue and the load of every link of the path.
     Int,
     /// Routers mark packets, and the receiver answers marks with CNPs that are at least this far apart.
@@ -67,7 +76,7 @@ impl Signal {
 
     /// Returns whether routers must mark packets.
     pub fn needs_marks(self) -> bool {
-        matches!(self, Self::Ecn | Self::Cnp(_))
+        matches!(self, Self::Ecn | Self::EcnAndRtt | Self::Cnp(_))
     }
 }
 
@@ -88,6 +97,10 @@ pub struct RateControl {
     pub has_ack_priority: bool,
     /// See [`Path::is_adaptive`].
     pub is_adaptive: bool,
+    /// See [`Path::has_trimming`].
+    pub has_trimming: bool,
+    /// See [`Path::is_receiver_driven`].
+    pub is_receiver_driven: bool,
 }
 impl RateControl {
     /// The longest base RTT. Timestamps are compared within nine minutes, which must hold many RTTs.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 pub use crate::condition::Condition;
 use crate::routes::Routes;
 use crate::spans::{PortCoding, RouterPort};
-use crate::{NodeId, Time};
+use crate::{NodeId, Rate, Time};
 
 /// A link, known by its ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
@@ -64,6 +64,7 @@ impl fmt::Display for Condition {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.pad(match self {
             Self::Up => "up",
+            Self::Degrade => "degrade",
             Self::PauseStorm => "pause-storm",
             Self::Blackhole => "blackhole",
             Self::Down => "down",
@@ -84,13 +85,34 @@ pub enum Health {
     Down,
 }
 
+/// By how much a link is worse than its table says. The default is no worse.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Degradation {
+    /// The rate that the link does not exceed.
+    pub rate: Option<Rate>,
+    /// The least share of packets that the link loses.
+    pub loss: f64,
+}
+
+impl Degradation {
+    /// Returns the worse of each figure of two degradations.
+    pub fn worst(self, other: Self) -> Self {
+        Self {
+            rate: self.rate.into_iter().chain(other.rate).min(),
+            loss: self.loss.max(other.loss),
+        }
+    }
+}
+
 /// One change to a fabric.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Fault {
     /// The link or router that changes.
     pub target: Target,
     /// The condition that the target is put in.
     pub action: Condition,
+    /// How much worse the target's links become, under [`Condition::Degrade`].
+    pub degradation: Degradation,
     /// The time of the change. A fabric comes up with the faults of time zero, and knows of them.
     pub at: Time,
 }
@@ -98,7 +120,7 @@ pub struct Fault {
 impl Fault {
     /// Returns the fault that puts `target` in the condition `action` at the time `at`.
     pub fn new(target: Target, action: Condition, at: Time) -> Self {
-        Self { target, action, at }
+        Self { target, action, degradation: Degradation::default(), at }
     }
 }
 

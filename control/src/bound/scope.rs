@@ -29,6 +29,10 @@ pub(super) fn of_fabric(tables: &Tables) -> Option<String> {
         "F-PFC slows senders down as soon as a few frames wait"
     } else if tables.faults.iter().any(|fault| fault.action == Condition::PauseStorm) {
         "a pause storm blocks lanes whatever they hold"
+    } else if tables.faults.iter().any(|fault| fault.action == Condition::Degrade) {
+        "the model takes a link's rate and loss from `[[topology.link]]`, and not from a fault"
+    } else if common.flow_control == xorfabric_proto::settings::FlowControlKind::Trim {
+        "the model has no queue for headers"
     } else if !common.priority.is_empty() || common.queue_policy.is_some() {
         "the model has neither strict priorities nor a queue policy"
     } else if common.repair.is_some() {

@@ -130,6 +130,7 @@ impl RouterFile {
     fn common(&self, ports: &mut [IpPort]) -> Result<Common, Invalid> {
         let written = self.flow_control.clone();
         let mut flow_control = settings::FlowControl {
+            header_buffer: None,
             kind: written.kind.unwrap_or(FlowControlKind::None),
             classes: written.classes.or(Some((0..Lane::COUNT as u8).collect())),
             lossless: written.lossless,
@@ -153,8 +154,11 @@ impl RouterFile {
         if written.kind.is_none() && pauses {
             let cause = "these keys are for PFC, which a router has only if it is asked for";
             return Err(Invalid::new("flow_control", cause, "add `kind = \"pfc\"`"));
-        } else if matches!(written.kind, Some(FlowControlKind::Credit | FlowControlKind::FPfc)) {
-            let cause = "credits and F-PFC work only between the nodes of a fabric";
+        } else if matches!(
+            written.kind,
+            Some(FlowControlKind::Credit | FlowControlKind::FPfc | FlowControlKind::Trim)
+        ) {
+            let cause = "credits, F-PFC and trimming work only between the nodes of a fabric";
             return Err(Invalid::new("flow_control.kind", cause, "use `pfc` or `none`"));
         }
 
@@ -175,7 +179,8 @@ impl RouterFile {
         if flow_control.buffer.is_none() && !common.lossless.is_empty() && !is_shared {
             flow_control.xoff.get_or_insert(share);
         }
-        let buffers = buffers::thresholds(&mut flow_control, &common, share)?;
+        let buffers =
+            buffers::thresholds(&mut flow_control, &common, share.max(buffers::DEFAULT_BUFFER))?;
         common.icmp_interval = timers::LIVE_ICMP_INTERVAL;
         common.watchdog = congestion::watchdog(written.watchdog, PEER_REACTION * 2)?;
         let frame = Bytes::new(common.max_frame() as u64);

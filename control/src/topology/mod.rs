@@ -7,6 +7,7 @@ mod grid;
 mod leaf_spine;
 mod links;
 mod pattern;
+mod rail;
 
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
@@ -35,6 +36,7 @@ const KINDS: &[Kind] = &[
     ("fat-tree", &["k", "hosts_per_router"], fat_tree::shape),
     ("leaf-spine", &["leaves", "spines", "hosts_per_router"], leaf_spine::shape),
     ("dragonfly", &["routers_per_group", "global_links", "hosts_per_router"], dragonfly::shape),
+    ("rail", &["servers", "rails", "spines", "hosts_per_router"], rail::shape),
     ("custom", &[], custom::shape),
     ("file", &["path"], custom::imported),
 ];
@@ -191,6 +193,8 @@ impl Topology {
             unused("k").filter(|_| settings.k.take().is_some()),
             unused("leaves").filter(|_| settings.leaves.take().is_some()),
             unused("spines").filter(|_| settings.spines.take().is_some()),
+            unused("servers").filter(|_| settings.servers.take().is_some()),
+            unused("rails").filter(|_| settings.rails.take().is_some()),
             unused("routers_per_group").filter(|_| settings.routers_per_group.take().is_some()),
             unused("global_links").filter(|_| settings.global_links.take().is_some()),
             unused("hosts_per_router").filter(|_| settings.hosts_per_router.take().is_some()),

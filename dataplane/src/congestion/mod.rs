@@ -10,6 +10,8 @@ mod cmdpd;
 mod dcqcn;
 mod dctcp;
 mod hpcc;
+mod nscc;
+mod swift;
 #[cfg(test)]
 mod tests;
 mod timely;
@@ -55,6 +57,8 @@ pub struct Ack<'a> {
     pub rtt: Time,
     /// The bytes on the wire that are acknowledged for the first time.
     pub bytes: u64,
+    /// The bytes on the wire that are still in flight.
+    pub in_flight: u64,
     /// Whether the ACK covers a packet that left after the last round ended. There is one such ACK in each RTT.
     pub ends_round: bool,
     /// Whether the packet had an ECN mark.
@@ -63,6 +67,22 @@ pub struct Ack<'a> {
     pub queueing_delay: Time,
     /// Under [`Signal::Int`], the queue and the counts of each link by which the packet left a router.
     pub links: &'a [LinkReport],
+}
+
+/// A NACK for a trimmed packet, as congestion control sees it.
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Trim {
+    /// When the NACK arrived.
+    pub now: Time,
+    /// The time since the packet left.
+    pub rtt: Time,
+    /// The bytes that the packet had on the wire.
+    pub bytes: u64,
+    /// The bytes on the wire that are still in flight.
+    pub in_flight: u64,
+    /// Whether the last router of the path has trimmed the packet.
+    pub is_last_hop: bool,
 }
 
 /// The congestion control of one sender: a reliable flow, or all of a host's own packets to one destination and class.
@@ -91,6 +111,16 @@ pub trait CongestionControl: Send {
 
     /// Is called when the flow's transport has found so many bytes in flight to be lost.
     fn on_loss(&mut self, _now: Time, _bytes: u64) {}
+
+    /// Is called for a packet that a router has trimmed. By default that counts as any other loss.
+    fn on_trim(&mut self, trim: &Trim) {
+        self.on_loss(trim.now, trim.bytes);
+    }
+
+    /// Is called for so many bytes in flight whose RTO has ended. By default that counts as any other loss.
+    fn on_timeout(&mut self, now: Time, bytes: u64) {
+        self.on_loss(now, bytes);
+    }
 
     /// Returns when [`Self::on_timer`] is due, or [`Time::NEVER`].
     fn timer(&self) -> Time {
@@ -126,6 +156,8 @@ pub(crate) enum Controller {
     Dcqcn(dcqcn::Dcqcn),
     Dctcp(dctcp::Dctcp),
     Hpcc(hpcc::Hpcc),
+    Nscc(nscc::Nscc),
+    Swift(swift::Swift),
     Timely(timely::Timely),
     Custom(Box<dyn Custom>),
 }
@@ -139,6 +171,8 @@ macro_rules! dispatch {
                 Self::Dcqcn(own) => own.$name($($argument),*),
                 Self::Dctcp(own) => own.$name($($argument),*),
                 Self::Hpcc(own) => own.$name($($argument),*),
+                Self::Nscc(own) => own.$name($($argument),*),
+                Self::Swift(own) => own.$name($($argument),*),
                 Self::Timely(own) => own.$name($($argument),*),
                 Self::Custom(own) => own.$name($($argument),*),
             }
@@ -155,6 +189,8 @@ impl CongestionControl for Controller {
         fn on_ack(self: &mut Self, ack: &Ack) -> ();
         fn on_cnp(self: &mut Self, now: Time) -> ();
         fn on_loss(self: &mut Self, now: Time, bytes: u64) -> ();
+        fn on_trim(self: &mut Self, trim: &Trim) -> ();
+        fn on_timeout(self: &mut Self, now: Time, bytes: u64) -> ();
         fn timer(self: &Self) -> Time;
         fn on_timer(self: &mut Self, now: Time) -> ();
     }
@@ -170,7 +206,15 @@ pub(crate) fn built_in() -> Catalog<Factory<Path, Controller>> {
             });)*
         };
     }
-    register!(cmdpd::Cmdpd, dcqcn::Dcqcn, dctcp::Dctcp, hpcc::Hpcc, timely::Timely);
+    register!(
+        cmdpd::Cmdpd,
+        dcqcn::Dcqcn,
+        dctcp::Dctcp,
+        hpcc::Hpcc,
+        nscc::Nscc,
+        swift::Swift,
+        timely::Timely
+    );
     catalog
 }
 

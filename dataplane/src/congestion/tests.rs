@@ -177,7 +177,7 @@ proptest! {
                 let [rtt, queueing_delay] = [trip, queueing_delay].map(|nanos| Time::nanos(u64::from(nanos) >> (gap % 33)));
                 let links = [LinkReport::new(1, LINE, queue.into(), [could.into(), bytes.into()])];
                 let bytes = u64::from(bytes % 3000 + 1);
-                let ack = Ack { now, rtt, bytes, ends_round, is_marked, queueing_delay, links: &links };
+                let ack = Ack { now, rtt, bytes, in_flight: 0, ends_round, is_marked, queueing_delay, links: &links };
                 controller.on_sent(now, bytes);
                 prop_assert!(after(&mut controller, ack).window > 0, "{name}");
             }

@@ -3,6 +3,7 @@
 use std::io;
 use std::sync::mpsc::{self, Receiver};
 use std::time::{Duration, Instant, SystemTime};
+use xorfabric_proto::{FlowId, HostId};
 
 use xorfabric_proto::Time;
 use xorfabric_proto::faults::{Condition, LinkId, Report, Target, Update};
@@ -21,7 +22,7 @@ use super::shards::{Gather, Shards};
 use super::snapshot::{RawSnapshot, Snapshot};
 use super::status::Occupancy;
 use super::timing::{TimingSamples, machine_time};
-use crate::node::{FlowEvent, FlowSpec, Label, Note, Pick};
+use crate::node::{FlowNews, FlowSpec, Label, Note, Pick};
 
 /// A running fabric: its shards, and the fault manager that looks after them.
 pub struct Fabric<S: ?Sized> {
@@ -93,8 +94,15 @@ impl<S: Shards + ?Sized> Fabric<S> {
         self.shards.distribute(flows, |flow| Some(flow.source.into()), Request::AddFlows);
     }
 
+    /// Stops these `flows` of an `adapter`. Each that had not ended is reported as [`FlowNews::Recalled`].
+    pub fn recall_flows(&mut self, adapter: HostId, flows: Vec<FlowId>) {
+        let own = self.shards.shard_of(adapter.into());
+        self.shards
+            .ask(&mut |shard| (shard == own).then(|| Request::Recall(adapter, flows.clone())));
+    }
+
     /// Returns the events of the flows of the run's workloads, from now on.
-    pub fn flow_events(&mut self) -> Receiver<FlowEvent> {
+    pub fn flow_events(&mut self) -> Receiver<FlowNews> {
         let (sender, events) = mpsc::channel();
         self.shards.tell_all(|| Request::Observe(Observer::FlowEvents(sender.clone())));
         events

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::io;
 
 use xorfabric_proto::faults::{
-    Condition, Conditions, Fault, Health, LinkId, Links, Report, Target, Update,
+    Condition, Conditions, Degradation, Fault, Health, LinkId, Links, Report, Target, Update,
 };
 use xorfabric_proto::table::{Common, PortTable, Tables};
 use xorfabric_proto::{NodeId, PortId, RouterId, Time};
@@ -63,6 +63,9 @@ pub(super) struct FaultManager {
     is_running: bool,
     conditions: Conditions,
     without_carrier: Links,
+    degradations: BTreeMap<Target, Degradation>,
+    /// The tables of both ends of each link that the script degrades, as they are without that.
+    degradable: BTreeMap<LinkId, Vec<(Place, PortTable)>>,
 
     /// The link states that the nodes see now, and the tables that are installed.
     report: Report,
@@ -92,6 +95,20 @@ impl FaultManager {
         let ports = tables.nodes().flat_map(|(_, ports)| ports);
         let mut flights: Vec<_> = ports.map(|port| flight(port, &tables.common)).collect();
         flights.sort_unstable();
+        let mut degradable = BTreeMap::<_, Vec<_>>::new();
+        let degrades = |fault: &&Fault| fault.action == Condition::Degrade;
+        let targets: Vec<_> = tables.faults.iter().filter(degrades).map(|own| own.target).collect();
+        for (node, ports) in tables.nodes().filter(|_| !targets.is_empty()) {
+            for (index, port) in ports.iter().enumerate() {
+                let link = LinkId::from([node, port.peer]);
+                if targets.iter().any(|target| target.covers(link)) {
+                    degradable
+                        .entry(link)
+                        .or_default()
+                        .push(((node, PortId::new(index)), port.clone()));
+                }
+            }
+        }
         Self {
             common: tables.common.clone(),
             links: tables.links().collect(),
@@ -106,6 +123,8 @@ impl FaultManager {
             is_running: false,
             conditions: Conditions::default(),
             without_carrier: Links::new(),
+            degradations: BTreeMap::new(),
+            degradable,
             report: Report {
                 installed: vec![tables.avoided.clone()],
                 down: Default::default(),
@@ -183,6 +202,9 @@ impl FaultManager {
         while self.next_fault() <= now
             && let Some(fault) = self.script.pop_front()
         {
+            if fault.action == Condition::Degrade {
+                self.degradations.insert(fault.target, fault.degradation);
+            }
             self.set_condition(shards, fault.target, fault.action, fault.at == Time::ZERO);
         }
         self.on_link_changes(shards);
@@ -207,12 +229,30 @@ impl FaultManager {
         is_from_start: bool,
     ) {
         let cause = match condition {
-            Condition::Up | Condition::PauseStorm => None,
+            Condition::Up | Condition::Degrade | Condition::PauseStorm => None,
             Condition::Blackhole => Some(Cause::Blackhole),
             _ => Some(Cause::Down),
         };
         let before = self.conditions.set(target, condition);
+        if condition == Condition::Degrade || self.degradations.remove(&target).is_some() {
+            self.degrade(shards, target);
+        }
         self.change(shards, target, before.has_failed(), cause, is_from_start);
+    }
+
+    /// Gives each link of `target` the worst degradation of itself and its routers, which may be none.
+    fn degrade(&mut self, shards: &mut (impl Shards + ?Sized), target: Target) {
+        let mut changes = Vec::new();
+        for (&link, ends) in self.degradable.iter().filter(|(link, _)| target.covers(**link)) {
+            let own = self.degradations.iter().filter(|(target, _)| target.covers(link));
+            let worst = own.fold(Degradation::default(), |worst, (_, &own)| worst.worst(own));
+            for (end, table) in ends {
+                let table = table.degraded(&self.common, worst);
+                self.longest_flight = self.longest_flight.max(flight(&table, &self.common));
+                changes.push(Change::Retune(*end, table.into()));
+            }
+        }
+        shards.apply_changes(changes);
     }
 
     /// Notes that the interfaces of `link` have lost their carrier, or have it back.
@@ -278,6 +318,10 @@ impl FaultManager {
     ) {
         self.longest_flight = self.longest_flight.max(flight(&tables[0], &self.common));
         let orders = self.ends(link).zip(tables.clone());
+        if let Some(ends) = self.degradable.get_mut(&link) {
+            *ends = orders.collect();
+            return self.degrade(shards, Target::Link(link));
+        }
         shards
             .apply_changes(orders.map(|(end, table)| Change::Retune(end, table.into())).collect());
     }

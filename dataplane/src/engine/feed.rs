@@ -7,7 +7,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender, TrySendError};
 use std::time::Duration;
 
-use crate::node::{Env, FlowEvent, Journal, Note, Reporter};
+use crate::node::{Env, FlowNews, Journal, Note, Reporter};
 
 /// The most batches that wait for a reader. A live thread sends at most one each millisecond.
 const WAITING_BATCHES: usize = 8192;
@@ -82,7 +82,7 @@ impl<T> Publisher<T> {
 pub(super) struct Publishers {
     notes: Option<Publisher<Note>>,
     reports: Option<Publisher<Vec<u8>>>,
-    pub(super) flow_events: Option<Sender<FlowEvent>>,
+    pub(super) flow_events: Option<Sender<FlowNews>>,
 }
 
 impl Publishers {

@@ -2,6 +2,7 @@
 
 use std::sync::mpsc::Sender;
 use xorfabric_proto::wire::flow::MOST_LABELS;
+use xorfabric_proto::{FlowId, HostId};
 
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::faults::Condition;
@@ -21,7 +22,7 @@ use super::shard::Place;
 use super::snapshot::RawSnapshot;
 use super::status::{Answers, Occupancy, Status};
 use super::timing::TimingSamples;
-use crate::node::{FlowEvent, FlowSpec, Note, Pick};
+use crate::node::{FlowNews, FlowSpec, Note, Pick};
 
 const MOST_INTERVALS: usize = 1 << 20;
 
@@ -35,6 +36,8 @@ pub enum Request {
     Start(#[serde(with = "nanos")] Time, Option<RunSpec>),
     /// Send these flows, whose sources are in the shard.
     AddFlows(Vec<FlowSpec>),
+    /// Stop these flows of an adapter, and report how far each has got.
+    Recall(HostId, Vec<FlowId>),
     /// Feed a reader in this process.
     #[serde(skip)]
     Observe(Observer),
@@ -92,7 +95,7 @@ pub enum Observer {
     /// Receives the frames that arrive at a port.
     Frames(Place, Tap),
     /// Receives the events of the workloads' flows. No event is ever left out.
-    FlowEvents(Sender<FlowEvent>),
+    FlowEvents(Sender<FlowNews>),
 }
 
 /// What is measured of a run. Its times count from the start of the traffic.

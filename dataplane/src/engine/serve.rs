@@ -39,6 +39,11 @@ impl Shard {
                     });
                 }
             }
+            Request::Recall(adapter, flows) => self.with_node(adapter.into(), |node, env| {
+                if let Node::Adapter(adapter) = node {
+                    adapter.recall_flows(env, &flows);
+                }
+            }),
             Request::Observe(observer) => self.observe(observer),
             Request::Stop => self.publishers.close(&mut self.env),
             Request::Timing

@@ -9,7 +9,7 @@ use xorfabric_proto::{HostId, Invalid, RouterId};
 use super::adapter::Adapter;
 use super::router::Router;
 use super::switch::{PortInfo, QueuePolicy};
-use super::transport::{AdapterInfo, AnyTransport, GoBackN, Transport};
+use super::transport::{AdapterInfo, AnyTransport, GoBackN, Transport, Uet};
 use crate::congestion::{self, CongestionControl, Controller};
 
 /// The congestion controls, transports and queue policies that a scenario can choose. The default has the built-ins.
@@ -22,11 +22,11 @@ pub struct Mechanisms {
 
 impl Default for Mechanisms {
     fn default() -> Self {
-        Self {
-            congestion: congestion::built_in(),
-            transports: Catalog::new("transport"),
-            policies: Catalog::new("queue"),
-        }
+        let mut transports = Catalog::new("transport");
+        transports.register("uet", |keys, adapter: &AdapterInfo| {
+            Ok(AnyTransport::Uet(Box::new(Uet::new(keys, adapter)?)))
+        });
+        Self { congestion: congestion::built_in(), transports, policies: Catalog::new("queue") }
     }
 }
 

@@ -40,8 +40,8 @@ pub use switch::{PortInfo, QueuePolicy, QueueState, QueuedPacket, Verdict};
 pub use telemetry::IntStats;
 pub(crate) use telemetry::{Collected, Collector, Reporter, strip as strip_int};
 pub use transport::{
-    AdapterInfo, Flow, FlowCounts, FlowEvent, FlowEventKind, FlowOutcome, FlowSpec, Nic, Packet,
-    Segment, Transport,
+    AdapterInfo, Flow, FlowCounts, FlowEvent, FlowEventKind, FlowNews, FlowOutcome, FlowSpec, Nic,
+    Packet, Segment, Transport,
 };
 use xorfabric_proto::table::{Common, PortTable};
 use xorfabric_proto::wire::ethernet::{self, Mac, UNTAGGED_LEN};
@@ -119,6 +119,7 @@ impl Node {
     ) {
         if let Self::Router(router) = self {
             router.retune_coding(port, table);
+            router.switch.retune(port, table);
         }
         self.change_port(env, port, |port, _| port.retune(common, table));
     }
@@ -169,7 +170,7 @@ pub(crate) struct Env {
     pub(crate) flow_counts: Vec<FlowCounts>,
     /// The labels of the traffics whose workloads react to flows. `flow_events` has the events not yet sent to them.
     pub(crate) workload_labels: Vec<u16>,
-    pub(crate) flow_events: Vec<FlowEvent>,
+    pub(crate) flow_events: Vec<FlowNews>,
     /// When the first link-state change or flow event arose that the engine has yet to pass on. A simulation
     /// stops at that time.
     pub(crate) interrupt_at: Time,

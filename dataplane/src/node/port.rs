@@ -451,6 +451,14 @@ impl Port {
         }
     }
 
+    /// Starts a packet of a lossy `lane` that has not waited in that lane's queue. The link must be free.
+    #[inline]
+    pub(super) fn send_out_of_turn(&mut self, env: &mut Env, lane: Lane, frame: Frame) {
+        self.lanes[lane.index()].packets += 1;
+        self.lanes[lane.index()].bytes += env.pool.len(&frame) as u64;
+        self.link.send_one(env, frame, FrameKind::Packet);
+    }
+
     /// Lets flow control write into the first of the tagged `frames` that are about to start. A mechanism that writes
     /// into frames sends no bursts.
     #[inline(always)]

@@ -90,7 +90,7 @@ impl Agent {
 
         let (events, notify_event) = (fabric.flow_events(), notify.clone());
         Builder::new().name("flow events".into()).spawn(move || {
-            events.iter().for_each(|event| notify_event(&Message::FlowEvent(event)))
+            events.iter().for_each(|event| notify_event(&Message::FlowNews(event)))
         })?;
         let last_status = AgentStatus { incarnation, ..AgentStatus::default() };
         let state = Arc::new(Mutex::new(State {

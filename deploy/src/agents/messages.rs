@@ -1,7 +1,7 @@
 //! The messages between a daemon and its agents. Instants are on the agent's clock.
 
 use serde::{Deserialize, Serialize};
-use xorfabric_dataplane::{FlowEvent, Mismatch, Request, Response, Status};
+use xorfabric_dataplane::{FlowNews, Mismatch, Request, Response, Status};
 use xorfabric_proto::PortId;
 
 use super::feeds::{Reading, Wanted};
@@ -28,7 +28,7 @@ pub enum Message {
     /// The agent's status, and its reply if it has been called.
     Status(Box<AgentStatus>, Option<Reply>),
     /// An event of a workload's flow.
-    FlowEvent(FlowEvent),
+    FlowNews(FlowNews),
 }
 
 /// The state of one agent.

@@ -9,8 +9,8 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use xorfabric_dataplane::{
-    Bell, Change, Counters, Daemon, Fabric, FlowEvent, Label, LiveFabric, Mismatch, Observer,
-    Place, Request, Response, RunSpec, Shards, Status, Wake, machine_time,
+    Bell, Change, Counters, Daemon, Fabric, FlowNews, Label, LiveFabric, Mismatch, Observer, Place,
+    Request, Response, RunSpec, Shards, Status, Wake, machine_time,
 };
 use xorfabric_proto::faults::Health;
 use xorfabric_proto::table::Tables;
@@ -38,7 +38,7 @@ pub struct Agents {
     /// The agents' statuses. They and `flow_events` have locks of their own, so that messages get through while a reply
     /// is awaited.
     statuses: Arc<Mutex<Statuses>>,
-    flow_events: Arc<Mutex<Option<Sender<FlowEvent>>>>,
+    flow_events: Arc<Mutex<Option<Sender<FlowNews>>>>,
     bell: Bell,
 }
 
@@ -341,7 +341,7 @@ impl Inbox {
     /// Takes the agent's next message. A message that nobody waits for any more is dropped.
     pub fn put(&self, message: Message) {
         match message {
-            Message::FlowEvent(event) => {
+            Message::FlowNews(event) => {
                 _ = lock(&self.agents.flow_events).as_ref().map(|sender| sender.send(event))
             }
             Message::Status(status, reply) => {

@@ -9,7 +9,7 @@ mod route;
 mod tests;
 mod timing;
 
-use crate::scenario::MOST_FLOWS;
+use crate::workload::MOST_FLOWS;
 use std::num::NonZero;
 
 use xorfabric_control::{BROADCAST_ALGORITHMS, Tree};

@@ -137,11 +137,6 @@ fn bunches_packets(added: f64, path: &MeanPath) -> bool {
     added > 2.0 * path.sending.as_nanos() as f64
 }
 
-/// Returns whether the adapters send and receive the packets of `stream` themselves, on the fabric's clock.
-fn is_in_adapters(stream: &Stream) -> bool {
-    stream.flows().is_some_and(|flows| flows.tcp.is_none())
-}
-
 impl Noise {
     /// Gives each of the `results` its latency without the machine's share, and marks its percentiles. `passages` has
     /// each traffic's followed packets, sorted by due time. Returns for each passage whether it was disturbed.
@@ -153,7 +148,7 @@ impl Noise {
         results: &mut [TrafficResult],
     ) -> Vec<Vec<bool>> {
         let is_multi_process = case.plan.tables.common.is_multi_process();
-        let is_in_engine = |stream| is_in_adapters(stream) && !stream.has_workload();
+        let is_in_engine = |stream: &Stream| stream.is_in_adapters() && !stream.has_workload();
         if !is_multi_process && case.streams.iter().all(is_in_engine) {
             // The engine replays a stall event by event, so only what comes from outside it can notice one.
             self.stalls.clear();
@@ -170,7 +165,7 @@ impl Noise {
         for (index, result) in results.iter_mut().enumerate() {
             let stream = &case.streams[index];
             let passages = &passages[index][..];
-            let stalls = if is_in_adapters(stream) { &on_fabric_clock } else { &self.stalls };
+            let stalls = if stream.is_in_adapters() { &on_fabric_clock } else { &self.stalls };
             let measured = result.latency_ns.unwrap_or_default();
             let undisturbed = Undisturbed::of(passages, stalls, SHORT_RECOVERY);
             if passages.is_empty() {
@@ -251,7 +246,7 @@ impl Noise {
         let fct = |flow: &&FlowRecord| {
             let measured = flow.completion?;
             // TCP waits for its handshake, for each round of slow start, and for the close.
-            let round_trips = match is_in_adapters(stream) {
+            let round_trips = match stream.is_in_adapters() {
                 true => 1.0,
                 false => 2.0 + (1.0 + flow.bytes as f64 / INITIAL_WINDOW).log2(),
             };

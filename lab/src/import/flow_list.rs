@@ -1,4 +1,4 @@
-//! Lists of flows: those of the ns-3 RDMA simulators, and htsim's connection matrices.
+//! The lists of flows of the ns-3 RDMA simulators.
 
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::{HostId, Lane, Time};
@@ -8,7 +8,7 @@ use super::{Heading, LARGEST_FLOW, Reading, Scale, Text, Unit};
 use crate::Error;
 
 /// The payload of a packet in DCQCN's simulator, in bytes.
-const PACKET_BYTES: u64 = 1000;
+pub(super) const PACKET_BYTES: u64 = 1000;
 const FORMS: &str = "a line is `src dst class port bytes start`, the same without the port, or `src dst class packets start stop`";
 
 /// The columns of an ns-3 list, after `src dst class`.
@@ -50,7 +50,7 @@ impl TimeUnit {
     }
 
     /// Returns the field at `index`, converted from this unit to nanoseconds. Errors call the field `what`.
-    fn read(self, row: &Row, index: usize, what: &str) -> Result<f64, Error> {
+    pub(super) fn read(self, row: &Row, index: usize, what: &str) -> Result<f64, Error> {
         // Three decimals are usual in the larger units.
         if matches!(self, Self::Ps | Self::Ns) {
             row.check_ungrouped(index, what)?;
@@ -79,7 +79,7 @@ pub(crate) struct Hosts<'a> {
 }
 
 impl Hosts<'_> {
-    fn find(self, row: &Row, numbers: [u64; 2]) -> Result<[HostId; 2], Error> {
+    pub(super) fn find(self, row: &Row, numbers: [u64; 2]) -> Result<[HostId; 2], Error> {
         let find = |number| {
             let index =
                 self.numbers.map_or(Some(number as usize), |all| all.binary_search(&number).ok());
@@ -102,25 +102,7 @@ impl Hosts<'_> {
     }
 }
 
-pub(crate) fn flow_list(
-    text: &Text,
-    hosts: Hosts,
-    scale: Scale,
-    reading: &mut Reading,
-    warnings: &mut Vec<String>,
-) -> Result<Vec<Listed>, Error> {
-    let is_matrix = text.rows().take(4).any(|row| {
-        row.says(0, "connections") && !row.is_heading()
-            || row.fields.iter().any(|field| field.contains("->")) && !row.is_heading()
-    });
-    let flows = match is_matrix {
-        true => matrix(text, Hosts { numbers: None, ..hosts }, scale, reading, warnings)?,
-        false => ns3(text, hosts, scale, reading, warnings)?,
-    };
-    if flows.is_empty() { Err(text.lacks("flows", FORMS)) } else { Ok(flows) }
-}
-
-fn size(row: &Row, index: usize, unit: f64) -> Result<u64, Error> {
+pub(super) fn size(row: &Row, index: usize, unit: f64) -> Result<u64, Error> {
     let bytes = row.whole(index, "size")? as f64 * unit;
     match (1.0..=LARGEST_FLOW as f64).contains(&bytes) {
         true => Ok(bytes as u64),
@@ -157,7 +139,8 @@ fn guess_columns<'a>(first: &Row, rows: impl Iterator<Item = Row<'a>>) -> Result
     }
 }
 
-fn ns3(
+/// Reads a list of the ns-3 simulators.
+pub(crate) fn flow_list(
     text: &Text,
     hosts: Hosts,
     scale: Scale,
@@ -222,85 +205,5 @@ fn ns3(
         flows.push(Listed { ends, class: Some(class as u8), port, bytes, start, stop });
         Ok(())
     })?;
-    Ok(flows)
-}
-
-fn matrix(
-    text: &Text,
-    hosts: Hosts,
-    scale: Scale,
-    reading: &mut Reading,
-    warnings: &mut Vec<String>,
-) -> Result<Vec<Listed>, Error> {
-    if reading.columns.is_some() {
-        warnings.push(format!("{}: `flows.columns` has no effect on a matrix of htsim", text.name));
-    }
-    let (mut rows, mut declaring) = (text.rows().skip_while(Row::is_heading).peekable(), None);
-    while let Some(row) = rows.next_if(|row| row.fields[0].starts_with(char::is_alphabetic)) {
-        let count = if row.is_heading() { 0 } else { row.whole(1, "count")? };
-        if row.says(0, "connections") {
-            declaring = Some((row, count));
-        } else if row.says(0, "nodes") && count != hosts.count as u64 {
-            warnings.push(format!(
-                "{}: it is for {count} hosts, and the topology has {}",
-                row.place(),
-                hosts.count
-            ));
-        } else if !row.says(0, "nodes") && count > 0 {
-            return Err(row.refuse(
-                format!("`{}` cannot be imported", row.fields[0]),
-                "give each flow a `start`, and use [[fault]] for failures",
-            ));
-        }
-    }
-    let all = || rows.clone().next().map(|first| (first, rows.clone().count() as u64));
-    let (declaring, count) = declaring
-        .or_else(all)
-        .ok_or_else(|| text.lacks("flows", "a line is `0->13 start 0 size 2000000`"))?;
-    let unit = reading.unit_bytes(text, Unit::Bytes, PACKET_BYTES, warnings)?;
-
-    let mut flows = Vec::new();
-    counted((&declaring, count), "connections", rows, warnings, |row| {
-        let keys = row
-            .fields
-            .iter()
-            .position(|field| field.starts_with(char::is_alphabetic))
-            .unwrap_or(row.fields.len());
-        let pair = row.fields[..keys].concat();
-        let (from, to) = pair
-            .split_once("->")
-            .ok_or_else(|| row.refuse("this is no connection", "start it as in `0->13`"))?;
-        let ends =
-            hosts.find(&row, [row.whole_in(from, "source")?, row.whole_in(to, "destination")?])?;
-        let (mut bytes, mut start) = (None, None);
-        for at in (keys..row.fields.len()).step_by(2) {
-            let is_new = match &row.fields[at].to_lowercase()[..] {
-                "size" => bytes.replace(size(&row, at + 1, unit)?).is_none(),
-                "start" => start.replace(at + 1).is_none(),
-                "id" => row.whole(at + 1, "id").map(|_| true)?,
-                other => {
-                    return Err(row.refuse(
-                        format!("`{other}` cannot be imported"),
-                        "a flow may have a `size`, a `start` and an `id`",
-                    ));
-                }
-            };
-            if !is_new {
-                return Err(row.refuse(format!("it has `{}` twice", row.fields[at]), "keep one"));
-            }
-        }
-        let (bytes, start) = bytes
-            .zip(start)
-            .ok_or_else(|| row.refuse("it lacks a `size` or a `start`", "give it both"))?;
-        let is_zero = row.number(start, "start")? == 0.0;
-        let unit = reading.time_unit.or(is_zero.then_some(TimeUnit::S)).ok_or_else(|| {
-            let cause =
-                "`start` is picoseconds in some of htsim's programs, and microseconds in others";
-            row.refuse(cause, "set `flows.time_unit` to \"ps\" or \"us\"")
-        })?;
-        let start = scale.time(unit.read(&row, start, "start")?);
-        flows.push(Listed { ends, class: None, port: None, bytes, start, stop: Time::NEVER });
-        Ok(())
-    })?;
-    Ok(flows)
+    if flows.is_empty() { Err(text.lacks("flows", FORMS)) } else { Ok(flows) }
 }

@@ -1,9 +1,11 @@
-//! Other tools' files: topologies, lists of flows, and distributions of their sizes. Each form is known by
+//! Other tools' files: topologies, lists of flows, schedules, and distributions of their sizes. Each form is known by
 //! its content. `docs/importing.md` describes them.
 
 mod cdf;
 mod flow_list;
+mod goal;
 mod heading;
+mod matrix;
 #[cfg(test)]
 mod tests;
 mod text;
@@ -16,7 +18,9 @@ use xorfabric_proto::{Invalid, Rate, Time};
 
 pub(crate) use self::cdf::{Cdf, Interpolation};
 pub(crate) use self::flow_list::{Columns, Hosts, Listed, TimeUnit, flow_list};
+pub(crate) use self::goal::{Action, Goal, Operation};
 use self::heading::Heading;
+pub(crate) use self::matrix::{Failure, Matrix, Tier, TriggerKind, Wiring};
 pub(crate) use self::text::{Row, Text};
 pub(crate) use self::topology::{Imported, topology};
 use crate::Error;

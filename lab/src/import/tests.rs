@@ -24,6 +24,16 @@ fn cdf(text: &Text, mut reading: Reading) -> Result<(Cdf, Vec<String>), Error> {
 
 fn flows(text: &Text, mut reading: Reading) -> Result<(Vec<Listed>, Vec<String>), Error> {
     let mut warnings = Vec::new();
+    if Matrix::is_form_of(text) {
+        let matrix = Matrix::read(
+            &text.clone().into(),
+            HOSTS.count,
+            Scale::default(),
+            &mut reading,
+            &mut warnings,
+        )?;
+        return Ok((matrix.flows, warnings));
+    }
     flow_list(text, HOSTS, Scale::default(), &mut reading, &mut warnings)
         .map(|flows| (flows, warnings))
 }

@@ -9,7 +9,7 @@ use xorfabric_proto::may_group_thousands;
 
 use crate::Error;
 
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Text {
     /// The name of the file in messages.
     pub(super) name: String,
@@ -23,7 +23,7 @@ pub(crate) struct Text {
 #[derive(Clone)]
 pub(crate) struct Row<'a> {
     text: &'a Text,
-    span: Range<usize>,
+    pub(super) span: Range<usize>,
     pub(crate) fields: Vec<&'a str>,
 }
 
@@ -87,6 +87,34 @@ impl Text {
         self.decimal_columns.get_or_init(find).contains(&column)
     }
 
+    pub(super) fn all(&self) -> &str {
+        &self.text
+    }
+
+    pub(crate) fn part(&self, span: Range<usize>) -> &str {
+        &self.text[span]
+    }
+
+    /// Returns the number of the line with the byte at `offset`.
+    pub(crate) fn line_of(&self, offset: usize) -> usize {
+        self.text[..offset].matches('\n').count() + 1
+    }
+
+    /// Returns the file and the line of the byte at `offset`, as `name:line`.
+    pub(crate) fn place_of(&self, offset: usize) -> String {
+        format!("{}:{}", self.name, self.line_of(offset))
+    }
+
+    /// Returns an error that points at this `span` of the file.
+    pub(crate) fn refuse_at(
+        &self,
+        span: Range<usize>,
+        cause: impl Display,
+        remedy: impl Display,
+    ) -> Error {
+        Error::bad_input(cause, remedy).at(&self.name, &self.text, span)
+    }
+
     /// Returns the error for a file that has no `what`. `remedy` describes the expected form.
     pub(crate) fn lacks(&self, what: &str, remedy: &str) -> Error {
         Error::bad_input(format!("it has no {what}"), remedy).at(&self.name, &self.text, 0..0)
@@ -132,7 +160,7 @@ fn number(field: &str) -> Option<f64> {
 
 impl Row<'_> {
     pub(crate) fn refuse(&self, cause: impl Display, remedy: impl Display) -> Error {
-        Error::bad_input(cause, remedy).at(&self.text.name, &self.text.text, self.span.clone())
+        self.text.refuse_at(self.span.clone(), cause, remedy)
     }
 
     pub(crate) fn line(&self) -> &str {
@@ -141,8 +169,7 @@ impl Row<'_> {
 
     /// Returns the row's file and line number, as `name:line`.
     pub(crate) fn place(&self) -> String {
-        let line = self.text.text[..self.span.start].matches('\n').count() + 1;
-        format!("{}:{line}", self.text.name)
+        self.text.place_of(self.span.start)
     }
 
     /// Returns whether the row is a header of column names. A row with a typo in one number is not.

@@ -10,7 +10,7 @@ use xorfabric_dataplane::{Event, Note};
 use xorfabric_proto::Time;
 
 pub(crate) use self::hops::Trace;
-pub(crate) use self::tail::{Parts, Split, Tail};
+pub(crate) use self::tail::{Loss, Parts, Split, Tail};
 
 /// The notes on a group's coded frame.
 #[derive(Default)]

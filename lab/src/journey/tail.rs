@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 use smallvec::SmallVec;
-use xorfabric_dataplane::{Event, Note};
-use xorfabric_proto::table::Tables;
+use xorfabric_dataplane::{DropReason, Event, Note};
+use xorfabric_proto::table::{Link, Tables};
 use xorfabric_proto::wire::coding::FOLLOWER_LEN;
 use xorfabric_proto::{NodeId, Time};
 
@@ -143,6 +143,27 @@ impl Split {
         Some(Self { started: first.at, took: notes[end].at - first.at, hops, reordering })
     }
 
+    /// Returns the adapters at which the packet's journey began and ended.
+    pub(crate) fn ends(&self) -> Option<[NodeId; 2]> {
+        Some([self.hops.first()?.0[0], self.hops.last()?.0[1]])
+    }
+
+    /// Returns each link of the packet's path with the time lost there: its wait in the link's queue while that was not
+    /// paused, and what its transmission took beyond that on the path's fastest link.
+    pub(crate) fn excess(&self, tables: &Tables) -> impl Iterator<Item = ([NodeId; 2], Time)> {
+        let sending = |&(ends, hop): &(_, Parts)| {
+            Time::nanos(hop.wire_ns)
+                - link_between(tables, ends).map_or(Time::ZERO, |link| link.delay)
+        };
+        // A frame's time is rounded to nanoseconds, up at one link and down at another.
+        let usual = self.hops.iter().map(sending).min().unwrap_or_default() + Time::nanos(2);
+        let last = self.hops.len();
+        (1..).zip(&self.hops).map(move |(number, own @ (ends, hop))| {
+            let reordering = if number == last { self.reordering } else { Time::ZERO };
+            (*ends, Time::nanos(hop.queueing_ns) - reordering + (sending(own) - usual))
+        })
+    }
+
     /// Returns the time that the packet waited in adapters, queues and decoders.
     pub(crate) fn waited(&self) -> Time {
         let waits = |&(_, mut hop): &(_, Parts)| hop.waits_mut().map(|wait| *wait);
@@ -170,12 +191,39 @@ impl Split {
     }
 }
 
-fn longest_crossing(tables: &Tables, [from, to]: [NodeId; 2], len: usize) -> Option<u64> {
+/// A followed packet that a link has lost.
+pub(crate) struct Loss {
+    pub(crate) started: Time,
+    pub(crate) source: NodeId,
+    pub(crate) link: [NodeId; 2],
+}
+
+impl Loss {
+    /// Returns the loss with which the `notes` of a journey end, if they do.
+    pub(crate) fn of(notes: &[Note]) -> Option<Self> {
+        let Event::Dropped(DropReason::LinkLoss | DropReason::LinkDown) = notes.last()?.event
+        else {
+            return None;
+        };
+        let link = notes.iter().rev().find_map(|note| match note.event {
+            Event::Left(way, _) | Event::Queued { way, .. } => Some([note.node, way.to]),
+            _ => None,
+        })?;
+        Some(Self { started: notes[0].at, source: notes[0].node, link })
+    }
+}
+
+fn longest_crossing(tables: &Tables, ends: [NodeId; 2], len: usize) -> Option<u64> {
+    let link = link_between(tables, ends)?.degraded(tables.worst_degradation(ends.into()));
+    Some(link.longest_crossing(len).as_nanos())
+}
+
+fn link_between(tables: &Tables, [from, to]: [NodeId; 2]) -> Option<Link> {
     let port = match from.host() {
         Some(adapter) => tables.adapters.get(adapter.index())?,
         None => tables.routers.get(from.position(0))?.ports.iter().find(|port| port.peer == to)?,
     };
-    Some(port.link.longest_crossing(len).as_nanos())
+    Some(port.link)
 }
 
 /// The means over the slowest 1% of a traffic's packets.

@@ -5,6 +5,7 @@ mod coding;
 mod flows;
 mod guest_demo;
 mod html;
+mod jobs;
 mod outages;
 mod seeds;
 
@@ -182,7 +183,10 @@ pub(crate) fn runs(results: &Results) -> String {
     let coding = coding::table(titled(), skip);
     let (flows, seeds) = (flows::tables(titled(), skip), seeds::table(&results.over_seeds));
     let (tails, notes) = (tails(runs, &titles, |_| true), notes(runs, &titles, |_| true));
-    format!("{traffic}{flows}\n{fabric}{buffers}{coding}{outages}{seeds}{tails}{notes}")
+    let collectives = jobs::table(titled().map(|(title, run)| (title, &run.traffic[..])), skip);
+    format!(
+        "{traffic}{flows}{collectives}\n{fabric}{buffers}{coding}{outages}{seeds}{tails}{notes}"
+    )
 }
 
 /// Returns the demo's text report, with a row for each mechanism that shows what the victim and the heavy flows get.
@@ -287,8 +291,10 @@ fn notes(runs: &[&Run], titles: &[String], shown: fn(&str) -> bool) -> String {
             ));
         }
         for (name, result) in &run.traffic {
-            let own =
-                caveats(name, result, shown(name)).into_iter().chain(flows::programs(name, result));
+            let own = caveats(name, result, shown(name))
+                .into_iter()
+                .chain(jobs::schedule(name, result))
+                .chain(flows::programs(name, result));
             notes.extend(own.map(|note| format!("{prefix}{note}")));
         }
     }
@@ -307,6 +313,7 @@ fn caveats(name: &str, result: &TrafficResult, shown: bool) -> Vec<String> {
             "{name} is saturated: the fabric fell behind what was offered, so its times depend on `duration` and on the buffers."
         ));
     }
+    notes.extend(jobs::caveat(name, result));
     notes.extend(flows::caveat(name, result));
     let Some(Counts { stuck, corrupt, duplicated, reordered, .. }) = result.counts else {
         return notes;

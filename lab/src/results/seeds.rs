@@ -56,9 +56,11 @@ fn merge(all: &[&Value], errors: f64) -> Option<Value> {
         Some(Value::Object(fields)) => {
             let field = |(name, first): (&String, &Value)| match &name[..] {
                 LABEL => Some((name.clone(), first.clone())),
-                "commands" | "latency_curve" | "latency_without_machine_curve" | "worst_hop" => {
-                    None
-                }
+                "commands"
+                | "latency_curve"
+                | "latency_without_machine_curve"
+                | "worst_hop"
+                | "slowest" => None,
                 "noisy_percentiles" => {
                     Some((name.clone(), union(all.iter().map(|value| &value[name]))))
                 }

@@ -12,17 +12,17 @@ use crate::fabric::{Deployment, EngineInUse};
 use crate::fidelity::{self, Evidence, Fidelity, MeanPath, Noise, Stalls};
 use crate::results::{Measured, Mode};
 use crate::traffic::HostReport;
-use crate::traffic::{FlowList, FlowRecord, Lateness, Program, Tally, judge_saturation};
+use crate::traffic::{FlowList, Lateness, Program, Started, Tally, judge_saturation};
 use crate::units;
 use crate::{Case, Error};
 
 /// The most unplanned link outages that a verdict names.
 const SHOWN: usize = 3;
 
-pub(super) struct Gathering {
+pub(super) struct Gathering<'a> {
     results: Final,
-    /// The flows that workloads have started.
-    started: Vec<FlowRecord>,
+
+    started: Started<'a>,
     of_workloads: Lateness,
     restarted: Vec<RouterId>,
     /// One report from each machine that has hosts.
@@ -31,10 +31,10 @@ pub(super) struct Gathering {
     pub(super) followed: Option<Followed>,
 }
 
-impl Gathering {
+impl<'a> Gathering<'a> {
     pub(super) fn halt(
         deployment: &Deployment,
-        started: Vec<FlowRecord>,
+        started: Started<'a>,
         of_workloads: Lateness,
     ) -> io::Result<Self> {
         let results = deployment.fabric.lock()?.halt()?;
@@ -77,7 +77,7 @@ impl Gathering {
             (not_offered, ended) = (not_offered + own.not_offered, ended.max(own.ended));
         }
         let mut traffic = tally.finish(&accounting);
-        let flows = flow_list.finish(started, &report, &accounting, &mut traffic);
+        let flows = flow_list.finish(started, report, &accounting, &mut traffic);
         Program::report(case, programs, &mut traffic);
 
         let counts = || {

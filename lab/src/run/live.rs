@@ -73,10 +73,11 @@ pub(crate) fn run(
     let of_workloads = driver.run_beside(engine, start, &shared, || {
         hosts.run((tcp, start), &look, |is_idle| {
             progress.stage("draining")?;
-            Ok(is_idle && engine.lock()?.is_empty())
+            shared.check()?;
+            Ok(is_idle && !shared.is_busy() && engine.lock()?.is_empty())
         })
     })?;
-    let mut gathering = Gathering::halt(&deployment, driver.into_flows(), of_workloads)?;
+    let mut gathering = Gathering::halt(&deployment, driver.finish(), of_workloads)?;
     drop(own_core);
 
     // A finished run is kept, so Ctrl-C is not heeded from here on.

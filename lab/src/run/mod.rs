@@ -1,6 +1,7 @@
 //! `run` and `demo`: one run for each combination of varied values, live or simulated.
 
 mod gathering;
+mod holdup;
 pub(crate) mod live;
 mod output;
 pub(crate) mod sim;

@@ -3,7 +3,7 @@
 use std::sync::mpsc::Receiver;
 use xorfabric_proto::wire::ethernet::UNTAGGED_LEN;
 
-use xorfabric_dataplane::{Capture, Final, FlowEvent, Place};
+use xorfabric_dataplane::{Capture, Final, FlowNews, Place};
 use xorfabric_proto::wire::ip::UDP_LEN;
 use xorfabric_proto::wire::ipv4::Packet;
 use xorfabric_proto::{HostId, Time};
@@ -65,7 +65,7 @@ pub(crate) fn run(
     let overload = too_many_connections(&flow_list);
     let followed = std::mem::take(&mut tally.followed);
     let mut traffic = tally.finish(&accounting);
-    let flows = flow_list.finish(driver.into_flows(), &flows, &accounting, &mut traffic);
+    let flows = flow_list.finish(driver.finish(), flows, &accounting, &mut traffic);
     let (guests, programs) = outcome.map(|own| (own.result, own.programs)).unzip();
     Program::report(case, programs.unwrap_or_default(), &mut traffic);
     let mut fidelity = Fidelity::simulated();
@@ -111,7 +111,7 @@ struct Hosts<'a> {
     fabric: Simulation,
     schedule: Schedule<'a>,
     driver: Driver<'a>,
-    events: Receiver<FlowEvent>,
+    events: Receiver<FlowNews>,
     tally: Tally,
     tap: Option<(Capture, Reader<'a>)>,
     guests: Option<Guests<'a>>,
@@ -193,12 +193,7 @@ impl<'a> Hosts<'a> {
             let now = self.run_until(
                 self.schedule.next_due().min(self.driver.deadline).min(duration).min(look_at),
             );
-            if !self.driver.is_empty() {
-                let specs = self.driver.step(now, self.events.try_iter())?;
-                if !specs.is_empty() {
-                    self.fabric.add_flows(specs);
-                }
-            }
+            self.drive(now)?;
             if self.schedule.next_due() <= now {
                 self.send_next();
             } else if now >= duration || self.driver.application().is_some_and(Application::is_done)
@@ -210,18 +205,34 @@ impl<'a> Hosts<'a> {
         Ok(())
     }
 
-    /// Runs until the fabric is empty and the guests are idle, or `drain_timeout` is over.
+    /// Gives the workloads their turn.
+    #[inline]
+    fn drive(&mut self, now: Time) -> Result<(), Error> {
+        if !self.driver.is_empty() {
+            let orders = self.driver.step(now, self.events.try_iter())?;
+            if !orders.is_empty() {
+                orders.give(&mut self.fabric);
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs until the fabric is empty, the guests are idle and the jobs have ended, or `drain_timeout` is over.
     fn drain(&mut self) -> Result<(), Error> {
         self.progress.stage("draining")?;
         let deadline = self.case.scenario.duration + self.case.scenario.drain_timeout;
         for step in 0.. {
-            let next = self
-                .guests
-                .iter()
-                .fold(self.fabric.next_event(), |next, guests| next.min(guests.next_event()));
-            if self.guests.as_ref().is_none_or(Guests::are_idle) && self.fabric.is_empty()
-                || self.run_until(next.min(deadline)) == deadline
+            let next = self.fabric.next_event().min(self.driver.deadline);
+            let next = self.guests.iter().fold(next, |next, guests| next.min(guests.next_event()));
+            if self.guests.as_ref().is_none_or(Guests::are_idle)
+                && self.fabric.is_empty()
+                && !self.driver.is_busy(self.fabric.now())
             {
+                break;
+            }
+            let now = self.run_until(next.min(deadline));
+            self.drive(now)?;
+            if now == deadline {
                 break;
             }
             self.look(step, 1.0)?;

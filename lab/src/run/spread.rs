@@ -40,9 +40,9 @@ fn ends(case: &Case, flow_list: &FlowList) -> Vec<[BTreeSet<HostId>; 2]> {
             generated.extend((0..targets).map(|index| sender.target(index)).chain([sender.host]));
         }
     }
-    for (_, [_, adapters]) in
-        case.streams.iter().zip(&mut all).filter(|(stream, _)| stream.has_workload())
-    {
+    for (_, [_, adapters]) in case.streams.iter().zip(&mut all).filter(|(stream, _)| {
+        stream.has_workload() || stream.is_in_adapters() && case.has_multihoming()
+    }) {
         adapters.extend((0..case.plan.tables.adapters.len()).map(HostId::new));
     }
     for flow in &flow_list.flows {
@@ -116,16 +116,17 @@ pub(super) fn run(
             progress.advance(now().as_secs() / scenario.duration.as_secs())?;
             std::thread::sleep(LOOK_EVERY.into());
         }
+        progress.stage("draining")?;
+        while now() < scenario.duration + scenario.drain_timeout
+            && !(generators.are_idle()? && !shared.is_busy() && engine.lock()?.is_empty())
+        {
+            shared.check()?;
+            progress.advance(1.0)?;
+            std::thread::sleep(ASK_EVERY);
+        }
         Ok(())
     })?;
-    progress.stage("draining")?;
-    while now() < scenario.duration + scenario.drain_timeout
-        && !(generators.are_idle()? && engine.lock()?.is_empty())
-    {
-        progress.advance(1.0)?;
-        std::thread::sleep(ASK_EVERY);
-    }
-    let mut gathering = Gathering::halt(&deployment, driver.into_flows(), of_workloads)?;
+    let mut gathering = Gathering::halt(&deployment, driver.finish(), of_workloads)?;
     gathering.reports = generators.finish()?;
     export.into_iter().for_each(Export::finish);
 

@@ -8,8 +8,9 @@ use rustc_hash::FxHashMap;
 use xorfabric_dataplane::{Event, Feed, Note};
 use xorfabric_proto::Time;
 
+use super::holdup;
 use crate::fidelity::{Noise, Passage};
-use crate::journey::{Journeys, Split, Tail};
+use crate::journey::{Journeys, Loss, Split, Tail};
 use crate::traffic::{FlowRecord, Sample, Timed, TrafficResult};
 use crate::{Case, cores};
 
@@ -17,7 +18,15 @@ use crate::{Case, cores};
 const LIVE_LAG: Time = Time::millis(100);
 
 pub(super) struct Tails {
-    thread: JoinHandle<(Vec<(u64, Split)>, u64)>,
+    thread: JoinHandle<Ended>,
+}
+
+/// The journeys that have ended, each with its packet's key.
+struct Ended {
+    splits: Vec<(u64, Split)>,
+    losses: Vec<(u64, Loss)>,
+    /// The number of notes that the feed had no room for.
+    missed: u64,
 }
 
 impl Tails {
@@ -38,6 +47,7 @@ impl Tails {
             cores::yield_to_others();
             let (mut journeys, mut splits) =
                 (Journeys::new(plan.tables.common.repair.is_some()), Vec::new());
+            let mut losses = Vec::new();
             loop {
                 let batch = feed.next(Duration::from_secs(1));
                 batch.iter().flatten().for_each(|&note| journeys.add(note));
@@ -49,6 +59,11 @@ impl Tails {
                         |split: &Split| is_timed_by_hosts[stream] || split.started >= warmup;
                     let Some(split) = Split::of(&notes, &plan.tables, is_live).filter(counts)
                     else {
+                        losses.extend(
+                            Loss::of(&notes)
+                                .filter(|_| of_guests[stream].is_none())
+                                .map(|loss| (key, loss)),
+                        );
                         continue;
                     };
                     let Some(own) = &mut of_guests[stream] else {
@@ -67,7 +82,7 @@ impl Tails {
                         sample.thin_out(&mut own, 1);
                         splits.append(&mut own);
                     }
-                    return (splits, feed.missed());
+                    return Ended { splits, losses, missed: feed.missed() };
                 }
             }
         };
@@ -76,12 +91,15 @@ impl Tails {
 
     /// Returns the followed packets of each traffic, once the feed has ended. Hosts have `timed` their own packets.
     pub(super) fn collect(self, case: &Case, timed: &[Timed]) -> Followed {
-        let (splits, missed) =
+        let Ended { splits, losses, missed } =
             self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
         let mut followed = Followed::none(case);
         if missed > 0 {
             tracing::warn!("the machine was too busy to follow packets; lower `report.followed`");
             return followed;
+        }
+        for (key, loss) in losses {
+            followed.losses[Sample::stream_of(key)].push(loss);
         }
         let timed: FxHashMap<_, _> = timed.iter().map(|packet| (packet.key, *packet)).collect();
         for (key, split) in splits {
@@ -99,19 +117,24 @@ impl Tails {
 
     /// Gives each of the `results` of a simulation its tail, once the feed has ended.
     pub(super) fn finish(self, case: &Case, timed: &[Timed], results: &mut [TrafficResult]) {
-        self.collect(case, timed).give_tails(results, false);
+        self.collect(case, timed).give_tails(case, results, false);
     }
 }
 
 /// The packets of a run that were followed to their end.
 pub(super) struct Followed {
     by_stream: Vec<Vec<(Timed, Split)>>,
+    /// For each stream, the followed packets that links have lost.
+    losses: Vec<Vec<Loss>>,
 }
 
 impl Followed {
     /// Returns the empty set of followed packets, for a run of `case` that follows none.
     pub(super) fn none(case: &Case) -> Self {
-        Self { by_stream: case.streams.iter().map(|_| Vec::new()).collect() }
+        Self {
+            by_stream: case.streams.iter().map(|_| Vec::new()).collect(),
+            losses: case.streams.iter().map(|_| Vec::new()).collect(),
+        }
     }
 
     /// Gives the `results` of a live run the machine's share of their figures, and their tails.
@@ -141,11 +164,15 @@ impl Followed {
                 all.iter_mut().for_each(|(_, split)| split.blame_machine_beyond(longest));
             }
         }
-        self.give_tails(results, true);
+        self.give_tails(case, results, true);
     }
 
-    fn give_tails(self, results: &mut [TrafficResult], is_live: bool) {
-        for (result, all) in results.iter_mut().zip(self.by_stream) {
+    fn give_tails(self, case: &Case, results: &mut [TrafficResult], is_live: bool) {
+        for ((result, all), losses) in results.iter_mut().zip(self.by_stream).zip(self.losses) {
+            if let Some(slowest) = result.collective.as_mut().and_then(|own| own.slowest.as_mut()) {
+                let splits: Vec<_> = all.iter().map(|(_, split)| split).collect();
+                holdup::blame(slowest, &case.plan, &splits, &losses);
+            }
             let all = all.into_iter().map(|(timed, split)| (timed.latency, split));
             result.tail = Tail::of(all.collect(), is_live);
         }

@@ -9,11 +9,12 @@ use xorfabric_proto::settings::Resolved;
 use xorfabric_proto::{Invalid, Time};
 
 use super::files::{Files, Input, Refusal};
-use super::flows::{Flows, Supply};
 use super::settings::{Engine, Processes, Scenario};
 use super::stream::Stream;
 use super::streams;
+use super::supply::{Flows, Supply};
 use super::topology_file::TopologyFile;
+use super::{carriers, failures};
 use crate::error::Error;
 use crate::registry::Registry;
 
@@ -57,17 +58,20 @@ impl Case {
         let classes = streams::classes(&scenario, numbers, &mut files)?;
         scenario.flow_control.classes.get_or_insert(classes);
 
-        let settings = scenario.settings(is_live.then_some(ENGINE_LAG));
+        let mut settings = scenario.settings(is_live.then_some(ENGINE_LAG));
+        settings.fault.extend(failures::of_matrices(&scenario, &mut files)?);
+        let written_faults = scenario.fault.len();
         let plan = Plan::new(settings, &registry.routings, &registry.nodes).map_err(|invalid| {
             topology_file.iter().fold(invalid, |invalid, file| file.blame(invalid))
         })?;
         scenario.adopt(&plan.settings);
+        scenario.fault.truncate(written_faults);
         if let Some(file) = &topology_file {
             scenario.topology.link.clone_from(&file.entries);
         }
 
         warnings.extend(plan.warnings.iter().cloned());
-        let context = streams::Context {
+        let context = carriers::Context {
             plan: &plan,
             registry,
             numbers,
@@ -75,6 +79,12 @@ impl Case {
             warnings: &mut warnings,
         };
         let streams = streams::resolve(&mut scenario, context)?;
+        carriers::check_credit(&scenario, &mut warnings)?;
+        if let Some(host) = plan.host_that_loses_a_link()
+            && let Some(stream) = streams.iter().find(|own| !own.is_in_adapters())
+        {
+            warnings.push(format!("a fault takes a link from {host}, and traffic `{}` does not move to its other links", stream.name));
+        }
         // A run goes on for as long as a program does.
         let end = streams.iter().map(|stream| stream.stop.max(scenario.duration)).max();
         if let Some(last) =
@@ -112,7 +122,9 @@ impl Case {
             Some(given) => std::path::absolute(files.find("guest.kernel", given)).ok(),
             None => crate::guests::default_kernel(),
         };
-        let has_list = |flows: &Flows| matches!(flows.supply, Supply::Listed(_));
+        let has_list = |flows: &Flows| {
+            flows.supply.listed().is_some() || matches!(flows.supply, Supply::Goal(_))
+        };
         warnings.extend(scenario.scale.unused(
             topology_file.as_ref().is_some_and(|file| file.has_rates),
             topology_file.is_some() || streams.iter().filter_map(Stream::flows).any(has_list),
@@ -154,6 +166,15 @@ impl Case {
                 "run `xorfabric guest build` once, or leave out `--sim`",
             )),
         }
+    }
+
+    /// Returns whether flows may have to move between the adapters of a host, or be striped over them.
+    pub(crate) fn has_multihoming(&self) -> bool {
+        let is_striped =
+            self.streams.iter().filter_map(Stream::flows).any(|own| own.pins.is_striped);
+        (is_striped || !self.plan.tables.faults.is_empty())
+            && self.streams.iter().any(Stream::is_in_adapters)
+            && self.plan.adapters().len() < self.plan.tables.adapters.len()
     }
 
     /// Logs the warnings about settings that were accepted, but may not do what was meant.

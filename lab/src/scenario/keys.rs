@@ -45,9 +45,11 @@ fn take_section(
             None => {}
         }
     }
-    // No other key of these sections is a table.
+    // No other key of these sections is a table, but for RCCC's.
     let names: Vec<_> = mechanisms.iter().map(|mechanism| mechanism.name).collect();
-    let is_meant = |word: &str| section == "transport" || !did_you_mean(word, &names).is_empty();
+    let is_meant = |word: &str| {
+        section == "transport" || word != "rccc" && !did_you_mean(word, &names).is_empty()
+    };
     match written
         .iter()
         .find(|(word, value)| (value.is_table() || section == "transport") && is_meant(word))

@@ -1,24 +1,31 @@
 //! Scenarios: the file, what the command line changes in it, and its checks.
 
+mod adapters;
+mod carriers;
 mod case;
+mod collective;
 pub mod examples;
+mod failures;
 mod files;
 mod flows;
 mod guest;
 mod keys;
+mod listed;
 mod overrides;
+mod rivals;
 mod schema;
 mod senders;
 mod settings;
 mod source;
 mod stream;
 mod streams;
+mod supply;
 mod topology_file;
 mod traffic;
 
 pub use case::Case;
 pub(crate) use files::Input;
-pub(crate) use flows::{Flows, Supply, decades};
+pub(crate) use flows::decades;
 pub use overrides::Override;
 pub use schema::scenario_schema;
 pub(crate) use senders::{Sender, draw_incast};
@@ -26,7 +33,8 @@ pub(crate) use settings::{Engine, Scenario, Wiring};
 pub(crate) use source::Bundle;
 pub use source::Source;
 pub(crate) use stream::{Kind, Stream};
-pub(crate) use streams::MOST_FLOWS;
+pub(crate) use supply::{Flows, Supply};
+
 pub(crate) use traffic::{Arrivals, Burst};
 
 #[cfg(test)]

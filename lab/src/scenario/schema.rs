@@ -4,6 +4,7 @@ use schemars::Schema;
 use schemars::generate::SchemaSettings;
 use schemars::transform::{RecursiveTransform, Transform};
 use serde_json::{Value, json};
+use xorfabric_control::RCCC_ALGORITHMS;
 use xorfabric_proto::mechanism::Description;
 use xorfabric_proto::planning::NodeMechanisms;
 
@@ -45,8 +46,9 @@ pub fn scenario_schema(registry: &Registry) -> Value {
     types["Topology"]["properties"]["kind"] = json!({ "description": "The name of the shape.", "enum": xorfabric_control::topology_kinds() });
     let [congestion_controls, policies] = registry.nodes.names();
     types["Routing"]["properties"]["algorithm"]["enum"] = json!(registry.routings.names());
-    types["RateControl"]["properties"]["algorithm"]["enum"] =
-        json!([vec!["none"], congestion_controls].concat());
+    types["RateControl"]["properties"]["algorithm"]["enum"] = json!(
+        [vec!["none"], congestion_controls, RCCC_ALGORITHMS.map(|(name, _)| name).into()].concat()
+    );
     types["Traffic"]["properties"]["transport"]["enum"] = json!(registry.transport_names());
     if !policies.is_empty() {
         types["Queue"]["properties"]["policy"]["enum"] = json!(policies);

@@ -189,7 +189,18 @@ impl Traffic {
 
 /// Returns the hosts that these `names` and ranges stand for, sorted.
 pub(super) fn hosts(key: &str, names: &[String], count: usize) -> Result<Vec<HostId>, Invalid> {
-    let mut hosts = BTreeSet::new();
+    let mut hosts = hosts_in_order(key, names, count)?;
+    hosts.sort_unstable();
+    Ok(hosts)
+}
+
+/// Returns the hosts that these `names` and ranges stand for, in the order in which they are written.
+pub(super) fn hosts_in_order(
+    key: &str,
+    names: &[String],
+    count: usize,
+) -> Result<Vec<HostId>, Invalid> {
+    let (mut hosts, mut known) = (Vec::new(), BTreeSet::new());
     for (index, name) in names.iter().enumerate() {
         let key = if names.len() > 1 { format!("{key}[{index}]") } else { key.into() };
         if name.contains([',', '.']) {
@@ -200,9 +211,9 @@ pub(super) fn hosts(key: &str, names: &[String], count: usize) -> Result<Vec<Hos
                 remedy,
             ));
         }
-        if let Some(host) =
-            find_hosts(&key, name, count)?.into_iter().find(|&host| !hosts.insert(host))
-        {
+        let named = find_hosts(&key, name, count)?;
+        hosts.extend(&named);
+        if let Some(host) = named.into_iter().find(|&host| !known.insert(host)) {
             return Err(Invalid::new(
                 key,
                 format!("{host} is listed twice"),
@@ -212,6 +223,6 @@ pub(super) fn hosts(key: &str, names: &[String], count: usize) -> Result<Vec<Hos
     }
     match hosts.is_empty() {
         true => Err(Invalid::new(key, "the list is empty", "name at least one host")),
-        false => Ok(hosts.into_iter().collect()),
+        false => Ok(hosts),
     }
 }

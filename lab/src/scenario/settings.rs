@@ -50,7 +50,7 @@ pub(crate) struct Scenario {
     pub(crate) telemetry: settings::Telemetry,
     pub(crate) report: Report,
     broadcast: settings::Broadcast,
-    fault: Vec<settings::Fault>,
+    pub(super) fault: Vec<settings::Fault>,
     pub(crate) traffic: Vec<Traffic>,
 }
 
@@ -90,6 +90,7 @@ macro_rules! fabric_sections {
                     ring: self.engine.ring,
                     hosts_use_dctcp: self.guest.uses_dctcp() && live.is_none()
                         || self.traffic.iter().any(|own| own.congestion.as_deref() == Some("dctcp")),
+                    has_spraying: self.traffic.iter().any(|own| own.uses("uet") && own.spray != Some(settings::Spray::None)),
                     $($section: self.$section.clone(),)*
                 }
             }

@@ -8,9 +8,9 @@ use xorfabric_proto::{Invalid, Time, did_you_mean};
 
 use super::case::Case;
 use super::files::{Files, Input, Refusal, Shelf, Stock};
-use super::flows::Supply;
 use super::overrides::Override;
 use super::settings::Scenario;
+
 use super::{examples, keys};
 use crate::document::{self, Document, grouped};
 use crate::registry::Registry;
@@ -189,9 +189,8 @@ fn duration_for_lists(case: &Case) -> Option<Time> {
     const SECOND: u64 = 1_000_000_000;
     let duration = case.scenario.duration;
     let unstopped = case.streams.iter().filter(|stream| stream.stop >= duration);
-    let last_starts = unstopped.filter_map(|stream| match &stream.flows()?.supply {
-        Supply::Listed(all) => Some(stream.start + all.iter().map(|flow| flow.start).max()?),
-        Supply::Drawn(_) | Supply::Workload(_) => None,
+    let last_starts = unstopped.filter_map(|stream| {
+        Some(stream.start + stream.flows()?.supply.listed()?.iter().map(|flow| flow.start).max()?)
     });
     let last = last_starts.max().filter(|&last| last >= duration)?;
     Some(Time::nanos((last.as_nanos() / SECOND + 1).saturating_mul(SECOND)).min(Time::LONGEST))

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use xorfabric_proto::{Bytes, Rate, Time};
 
-use super::flows::{Flows, Supply};
 use super::senders::Sender;
 use super::settings::Scenario;
+use super::supply::{Flows, Supply};
 use super::traffic::{Arrivals, Burst};
 
 /// What a traffic is made of.
@@ -67,7 +67,12 @@ impl Stream {
 
     /// Returns whether a workload starts the stream's flows while the run goes on.
     pub(crate) fn has_workload(&self) -> bool {
-        self.flows().is_some_and(|flows| matches!(flows.supply, Supply::Workload(_)))
+        self.flows().is_some_and(|flows| flows.supply.is_workload())
+    }
+
+    /// Returns whether adapters send the stream's flows, which they do under every transport but TCP.
+    pub(crate) fn is_in_adapters(&self) -> bool {
+        self.flows().is_some_and(|flows| flows.tcp.is_none())
     }
 
     /// Returns the mean nanoseconds between one sender's packets or flows, if they arrive at a rate.
@@ -79,19 +84,17 @@ impl Stream {
 
     /// Returns the number of hosts that send.
     pub(crate) fn source_count(&self) -> usize {
-        match self.flows().map(|flows| &flows.supply) {
-            Some(Supply::Listed(all)) => {
-                all.iter().map(|flow| flow.ends[0]).collect::<BTreeSet<_>>().len()
-            }
+        match self.flows().and_then(|flows| flows.supply.listed()) {
+            Some(all) => all.iter().map(|flow| flow.ends[0]).collect::<BTreeSet<_>>().len(),
             _ => self.senders.len(),
         }
     }
 
     /// Returns an estimate of the most flows that the stream starts. A workload counts as one for each sender.
     pub(super) fn flow_count(&self) -> f64 {
-        match (self.flows().map(|flows| &flows.supply), self.gap()) {
+        match (self.flows().map(|flows| flows.supply.totals()), self.gap()) {
             (None, _) => 0.0,
-            (Some(Supply::Listed(all)), _) => all.len() as f64,
+            (Some(Some((count, _))), _) => count,
             (_, gap) => {
                 self.senders.len() as f64
                     * gap.map_or(1.0, |gap| (self.stop - self.start).as_nanos() as f64 / gap)
@@ -123,6 +126,9 @@ impl Stream {
             ));
         } else if let Some(largest) = supply
             .filter(|_| self.give_up == Time::NEVER)
+            .filter(|supply| {
+                supply.listed().is_none_or(|all| all.iter().all(|flow| flow.stop != span))
+            })
             .map(Supply::largest)
             .filter(|&largest| host_rate != Rate::UNLIMITED && host_rate.time_for(largest) > end)
         {

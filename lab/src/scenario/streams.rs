@@ -1,30 +1,28 @@
 //! Checks each `[[traffic]]`, and builds its stream.
 
 use std::collections::BTreeSet;
+use xorfabric_proto::wire::uet::TARGET_LEN;
 
-use xorfabric_control::{Pattern, Plan};
-use xorfabric_proto::mechanism::Chosen;
+use xorfabric_control::Plan;
+
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::wire::ethernet;
 use xorfabric_proto::wire::flow::HEADERS_LEN;
 use xorfabric_proto::{Bytes, HostId, Invalid, Lane, Rate, Time};
 
+use super::carriers::Context;
 use super::files::{Files, Refusal};
-use super::flows::{self, Flows, Supply};
+use super::flows;
 use super::senders::{self, Sender};
 use super::settings::Scenario;
 use super::stream::{Kind, Stream};
+use super::supply::{Flows, Supply};
 use super::traffic::{Arrivals, Program, Traffic};
 use crate::import::Hosts;
 use crate::map::Map;
 use crate::probe;
-use crate::registry::Registry;
-use crate::workload::WorkloadInfo;
 
-/// The most flows in a run. Each flow keeps a record in memory until the run ends.
-pub(crate) const MOST_FLOWS: f64 = 20e6;
-/// The default TCP congestion control. The kernel's own default is not used, since it differs between machines.
-const USUAL_CONGESTION: &str = "cubic";
+use crate::workload::MOST_FLOWS;
 
 const USUAL_SIZE: u64 = 1500;
 /// The highest `load`. A source may offer more than its link takes, but more than this is a slip, such as 80 for 80%.
@@ -47,32 +45,12 @@ pub(super) fn classes(
             ));
         }
         classes.extend(traffic.class);
-        // Errors in a list are reported when it is read again, with the real hosts.
-        let hosts = Hosts { count: u16::MAX.into(), numbers };
-        if let Some(mut flows) =
-            traffic.flows.clone().filter(|flows| flows.is_listed() && traffic.class.is_none())
-            && let Ok(flows) = flows.resolve(
-                &format!("traffic[{index}].flows"),
-                (hosts, scenario.scale),
-                files,
-                &mut Vec::new(),
-            )
-            && let Supply::Listed(all) = flows.supply
-        {
-            classes.extend(all.iter().filter_map(|flow| flow.class));
+        if let Some(flows) = traffic.flows.as_ref().filter(|_| traffic.class.is_none()) {
+            let hosts = Hosts { count: u16::MAX.into(), numbers };
+            classes.extend(flows.classes(&format!("traffic[{index}].flows"), hosts, files));
         }
     }
     Ok(classes.into_iter().collect())
-}
-
-/// What a traffic is checked against.
-pub(super) struct Context<'a, 'b> {
-    pub(super) plan: &'a Plan,
-    pub(super) registry: &'a Registry,
-    /// The hosts' numbers in the topology's file.
-    pub(super) numbers: Option<&'a [u64]>,
-    pub(super) files: &'a mut Files<'b>,
-    pub(super) warnings: &'a mut Vec<String>,
 }
 
 /// Checks the scenario's traffic, and fills in its defaults.
@@ -131,8 +109,7 @@ pub(super) fn resolve(
         context
             .warnings
             .extend(stream.doubt(scenario).map(|doubt| format!("traffic `{name}` {doubt}")));
-        let sets_df =
-            stream.is_packets() || stream.flows().is_some_and(|flows| flows.tcp.is_none());
+        let sets_df = stream.is_packets() || stream.is_in_adapters();
         if let Some(mtu) = narrowest.filter(|&mtu| mtu < stream.size && sets_df) {
             context.warnings.push(format!(
                 "traffic `{name}` has DF set, so a link with an MTU of {mtu} drops it"
@@ -145,77 +122,6 @@ pub(super) fn resolve(
 }
 
 impl Traffic {
-    /// Returns the traffic's `command` or `mpi`.
-    fn program(&self) -> Option<&Program> {
-        self.command.as_ref().or(self.mpi.as_ref())
-    }
-
-    /// Refuses a key that has no meaning beside the others.
-    fn check_keys(&self, prefix: &str) -> Result<(), Invalid> {
-        let (is_command, is_tcp) =
-            (self.program().is_some(), self.transport.as_deref() == Some("tcp"));
-        let is_listed = self.flows.as_ref().is_some_and(flows::Written::is_listed);
-        let by_workload = self.workload.as_ref().map(|_| "a `workload`");
-        let program = if self.command.is_some() { "a `command`" } else { "`mpi`" };
-        let says_all = (is_command.then_some(program)).or(is_listed.then_some("a list of flows"));
-        let is_once = self.flows.is_some() && self.rate.is_none() && self.load.is_none();
-        let no_rate = says_all.or(by_workload);
-        let no_arrivals = no_rate.or(is_once.then_some("flows without a `rate` or `load`"));
-        let has_flows = self.flows.is_some() || self.workload.is_some();
-        let keys = [
-            ("mpi", self.mpi.is_some(), self.command.as_ref().map(|_| program)),
-            (
-                "workload",
-                self.workload.is_some(),
-                says_all
-                    .filter(|_| is_command)
-                    .or(self.flows.as_ref().map(|_| "traffic with `flows`"))
-                    .or(is_tcp.then_some("TCP")),
-            ),
-            ("flows", self.flows.is_some(), says_all.filter(|_| is_command)),
-            ("class", self.class.is_some(), says_all.filter(|_| is_command)),
-            (
-                "size",
-                self.size.is_some(),
-                says_all.filter(|_| is_command).or(is_tcp.then_some("TCP, which fills the MTU")),
-            ),
-            ("from", self.from.is_some(), says_all.filter(|_| is_listed)),
-            ("to", self.to.is_some(), says_all),
-            ("pattern", self.pattern.is_some(), no_rate),
-            (
-                "fan_in",
-                self.fan_in.is_some(),
-                (self.pattern != Some(Pattern::Incast))
-                    .then_some("traffic without `pattern = \"incast\"`"),
-            ),
-            ("rate", self.rate.is_some(), no_rate),
-            ("load", self.load.is_some(), no_rate),
-            ("arrivals", self.arrivals.is_some(), no_arrivals),
-            ("burst", self.burst.is_some(), no_arrivals),
-            (
-                "transport",
-                self.transport.is_some(),
-                (!has_flows).then_some("traffic without `flows`"),
-            ),
-            (
-                "congestion",
-                self.congestion.is_some(),
-                (!is_tcp).then_some("traffic without `transport = \"tcp\"`"),
-            ),
-        ];
-        match keys
-            .into_iter()
-            .find_map(|(key, is_given, rival)| Some((key, rival.filter(|_| is_given)?)))
-        {
-            Some((key, rival)) => Err(Invalid::new(
-                format!("{prefix}.{key}"),
-                format!("it has no meaning for {rival}"),
-                "leave it out",
-            )),
-            None => Ok(()),
-        }
-    }
-
     fn stream(
         &mut self,
         prefix: &str,
@@ -233,8 +139,10 @@ impl Traffic {
             true => mtu,
             false => self.size.get_or_insert(Bytes::new(USUAL_SIZE.min(mtu))).get(),
         };
-        let has_flows = self.flows.is_some() || self.workload.is_some();
-        let least = if has_flows { HEADERS_LEN + 1 } else { probe::MIN_SIZE };
+        let has_flows = self.has_flows();
+        let pull_target =
+            if self.uses("uet") && plan.tables.common.rccc.is_some() { TARGET_LEN } else { 0 };
+        let least = if has_flows { HEADERS_LEN + pull_target + 1 } else { probe::MIN_SIZE };
         if !(least as u64..=mtu).contains(&size) {
             let remedy = format!("give {least} to {mtu} IP bytes, or change `topology.mtu`");
             return refuse("size", &format!("a packet cannot have {size} bytes"), &remedy);
@@ -248,10 +156,12 @@ impl Traffic {
             return refuse("burst.on", "it cannot be 0", "give a time such as \"5ms\"");
         }
 
-        let workload =
-            self.resolve_workload(prefix, scenario.seed, host_count, context.registry)?;
+        let ranks = match &self.from {
+            Some(from) => senders::hosts_in_order(&format!("{prefix}.from"), from, host_count)?,
+            None => (0..host_count).map(HostId::new).collect(),
+        };
         let is_mpi = self.mpi.is_some();
-        let mut kind = match (self.program().cloned(), &mut self.flows) {
+        let kind = match (self.program().cloned(), has_flows) {
             (Some(Program::Line(line)), _) if !line.trim().is_empty() => {
                 Kind::Command { words: vec!["/bin/sh".into(), "-c".into(), line], is_mpi }
             }
@@ -264,29 +174,10 @@ impl Traffic {
             (Some(_), _) => {
                 return refuse("command", "it is empty", "give one such as \"ping -c 3 h1\"");
             }
-            (None, Some(written)) => {
-                let hosts = Hosts { count: host_count, numbers: context.numbers };
-                let flows = written.resolve(
-                    &format!("{prefix}.flows"),
-                    (hosts, scenario.scale),
-                    context.files,
-                    context.warnings,
-                )?;
-                let tcp =
-                    is_tcp.then(|| self.congestion.get_or_insert(USUAL_CONGESTION.into()).clone());
-                Kind::Flows(Flows { tcp, ..flows })
-            }
-            (None, None) if workload.is_some() => {
-                Kind::Flows(Flows::of(Supply::Workload(workload.map(Box::new))))
-            }
-            (None, None) => Kind::Packets,
+            (None, true) => Kind::Flows(self.resolve_flows(prefix, scenario, &ranks, context)?),
+            (None, false) => Kind::Packets,
         };
-        if let Kind::Flows(flows) = &mut kind {
-            let name = self.transport.get_or_insert("reliable".into());
-            let registered =
-                plan.tables.common.transports.iter().position(|chosen| chosen.name == *name);
-            flows.transport = registered.map_or(0, |position| position as u8 + 1);
-        }
+        let alone = |hosts: &[HostId]| hosts.iter().copied().map(Sender::alone).collect();
         let (senders, end) = match (&kind, &self.from) {
             (Kind::Command { .. }, None) => {
                 return refuse(
@@ -302,12 +193,14 @@ impl Traffic {
                     (scenario.duration + scenario.drain_timeout).min(Time::LONGEST),
                 )
             }
-            (Kind::Flows(Flows { supply: Supply::Listed(_), .. }), _) => {
-                (Vec::new(), scenario.duration)
-            }
-            (Kind::Flows(Flows { supply: Supply::Workload(Some(workload)), .. }), _) => {
-                let (_, info) = &**workload;
-                (info.sources.iter().copied().map(Sender::alone).collect(), scenario.duration)
+            (Kind::Flows(Flows { supply, .. }), _) if !matches!(supply, Supply::Drawn(_)) => {
+                let senders = match supply {
+                    Supply::Goal(placed) => alone(&placed.hosts),
+                    Supply::Collective(..) => alone(&ranks),
+                    Supply::Workload(Some(workload)) => alone(&workload.1.sources),
+                    _ => Vec::new(),
+                };
+                (senders, scenario.duration)
             }
             _ => (self.senders(prefix, plan, host_count)?, scenario.duration),
         };
@@ -345,38 +238,6 @@ impl Traffic {
             stop: give_up.min(end),
             senders,
         })
-    }
-
-    /// Builds the traffic's workload once, if it has one. That checks the workload's keys, and fills in their defaults.
-    fn resolve_workload(
-        &mut self,
-        prefix: &str,
-        seed: u64,
-        host_count: usize,
-        registry: &Registry,
-    ) -> Result<Option<(Chosen, WorkloadInfo)>, Invalid> {
-        let Some(written) = &mut self.workload else { return Ok(None) };
-        let hosts = |key: &str, names: &Option<Vec<String>>| match names {
-            Some(names) => senders::hosts(&format!("{prefix}.{key}"), names, host_count),
-            None => Ok((0..host_count).map(HostId::new).collect()),
-        };
-        let seed = Rng::new(seed, &self.name, u64::MAX - 4).below(u64::MAX);
-        let info = WorkloadInfo {
-            sources: hosts("from", &self.from)?,
-            destinations: hosts("to", &self.to)?,
-            seed,
-        };
-        let mut keys = written.clone();
-        let name = keys
-            .remove("kind")
-            .and_then(|kind| kind.as_str().map(String::from))
-            .unwrap_or_default();
-        if let Some(build) = registry.workloads.get(&name) {
-            build(&mut keys, &info)
-                .map_err(|invalid| invalid.under(&format!("{prefix}.workload")))?;
-        }
-        written.extend(keys.clone());
-        Ok(Some((Chosen { name, keys }, info)))
     }
 
     fn bps(&self, prefix: &str, plan: &Plan) -> Result<f64, Invalid> {

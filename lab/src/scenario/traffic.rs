@@ -4,9 +4,10 @@ use serde::de::{self, Deserializer};
 use serde::{Deserialize, Serialize};
 use xorfabric_control::Pattern;
 use xorfabric_proto::mechanism::Keys;
+use xorfabric_proto::settings::Spray;
 use xorfabric_proto::{Bytes, Rate, Time};
 
-use super::flows;
+use super::{adapters, collective, flows};
 
 /// One `[[traffic]]`.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
@@ -55,9 +56,18 @@ pub(crate) struct Traffic {
     #[schemars(with = "Option<serde_json::Map<String, serde_json::Value>>")]
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) workload: Option<Keys>,
-    /// What carries the flows: `reliable` (go-back-N), the kernel's `tcp`, or a registered transport.
+    /// A collective among the hosts of `from`, in that order.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) collective: Option<collective::Written>,
+    /// What carries the flows: `reliable` (go-back-N), `uet`, the kernel's `tcp`, or a registered transport.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) transport: Option<String>,
+    /// Under `uet`, how a flow spreads its packets over paths.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) spray: Option<Spray>,
+    /// Which adapters the flows use, on hosts that have several.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) adapter: Option<adapters::Written>,
     /// The kernel's congestion control, under TCP.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) congestion: Option<String>,
@@ -67,6 +77,16 @@ pub(crate) struct Traffic {
     /// A program to run under Open MPI, with one rank on each source.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(super) mpi: Option<Program>,
+}
+
+impl Traffic {
+    pub(super) fn has_flows(&self) -> bool {
+        self.flows.is_some() || self.workload.is_some() || self.collective.is_some()
+    }
+
+    pub(super) fn uses(&self, transport: &str) -> bool {
+        self.transport.as_deref() == Some(transport)
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]

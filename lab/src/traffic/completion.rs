@@ -4,56 +4,22 @@ use serde::{Deserialize, Serialize};
 use xorfabric_proto::Time;
 
 use super::FlowRecord;
+use crate::spread::{Spread, mean};
 
-/// The distribution of the FCT or the slowdown of some flows. Percentiles are exact, by the nearest-rank method.
-///
-/// A flow that the run did not wait for ranks after all that finished, since leaving it out would flatter
-/// the tail. A figure that would be such a flow's is absent. Flows that were stopped have no rank.
-#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
-pub(crate) struct Spread<T> {
-    pub(crate) samples: usize,
-    /// The number of flows that gave no sample, because they did not finish.
-    pub(crate) unfinished: usize,
-    mean: Option<f64>,
-    pub(crate) p50: Option<T>,
-    p95: Option<T>,
-    pub(crate) p99: Option<T>,
-    p999: Option<T>,
-    max: Option<T>,
-}
-
-impl<T: Copy> Spread<T> {
-    fn of(
-        flows: &[&FlowRecord],
-        figure: impl Fn(&FlowRecord) -> Option<T>,
-        value: fn(T) -> f64,
-    ) -> Self {
-        let mut all: Vec<_> = flows.iter().filter_map(|flow| figure(flow)).collect();
-        all.sort_by(|&a, &b| value(a).total_cmp(&value(b)));
-        let ranked = all.len() + flows.iter().filter(|flow| is_cut_off(flow)).count();
-        let at =
-            |permille: usize| all.get((ranked * permille).div_ceil(1000).checked_sub(1)?).copied();
-        Self {
-            samples: all.len(),
-            unfinished: flows.len() - all.len(),
-            mean: mean(all.iter().copied().map(value)).filter(|_| ranked == all.len()),
-            p50: at(500),
-            p95: at(950),
-            p99: at(990),
-            p999: at(999),
-            max: at(1000),
-        }
-    }
+/// Returns the distribution of a `figure` of these `flows`.
+fn spread<T: Copy>(
+    flows: &[&FlowRecord],
+    figure: impl Fn(&FlowRecord) -> Option<T>,
+    value: fn(T) -> f64,
+) -> Spread<T> {
+    let all: Vec<_> = flows.iter().filter_map(|flow| figure(flow)).collect();
+    let unfinished = flows.len() - all.len();
+    Spread::new(all, unfinished, flows.iter().filter(|flow| is_cut_off(flow)).count(), value)
 }
 
 /// Returns whether the run ended before `flow` did.
 fn is_cut_off(flow: &&FlowRecord) -> bool {
     flow.completion.is_none() && !flow.was_stopped
-}
-
-fn mean(values: impl ExactSizeIterator<Item = f64>) -> Option<f64> {
-    let count = values.len();
-    (count > 0).then(|| values.sum::<f64>() / count as f64)
 }
 
 /// The FCTs and slowdowns of some flows.
@@ -66,12 +32,12 @@ pub(crate) struct Times {
 impl Times {
     fn of(flows: &[&FlowRecord]) -> Self {
         Self {
-            completion_ns: Spread::of(
+            completion_ns: spread(
                 flows,
                 |flow| flow.completion.map(Time::as_nanos),
                 |nanos| nanos as f64,
             ),
-            slowdown: Spread::of(flows, FlowRecord::slowdown, |slowdown| slowdown),
+            slowdown: spread(flows, FlowRecord::slowdown, |slowdown| slowdown),
         }
     }
 }

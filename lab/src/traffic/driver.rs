@@ -1,18 +1,23 @@
-//! Runs the workloads that react to their flows, in virtual time or beside a live fabric.
+//! Runs the workloads and the multihoming that react to flows, in virtual time or beside a live fabric.
 
 use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::Relaxed};
 use std::sync::mpsc::Receiver;
 use std::time::Instant;
 
-use xorfabric_dataplane::{FlowEvent, FlowSpec, LiveFabric, Recorder, StallLog};
-use xorfabric_proto::mechanism::Chosen;
+use xorfabric_dataplane::{FlowEvent, FlowNews, FlowSpec, LiveFabric, Recorder, StallLog};
+
 use xorfabric_proto::{FlowId, Rate, Time};
 
-use super::flows::{FlowBuilder, FlowList, FlowRecord};
+use super::flows::{FlowBuilder, FlowList, FlowRecord, Started};
+use super::multihoming::{Multihoming, Orders};
 use super::tcp::Lateness;
 use crate::error::Error;
-use crate::scenario::{Case, MOST_FLOWS, Supply};
-use crate::workload::{Context, NewFlow, Workload};
+use crate::jobs::Job;
+use crate::jobs::collective::Rounds;
+use crate::jobs::goal::Replay;
+use crate::jobs::triggers::Triggers;
+use crate::scenario::{Case, Stream, Supply};
+use crate::workload::{Context, MOST_FLOWS, NewFlow, Workload};
 
 /// The longest that a live driver's thread waits before it checks whether the run is over.
 const LONGEST_WAIT: Time = Time::millis(10);
@@ -33,17 +38,70 @@ pub(crate) struct Driver<'a> {
     /// The id of the first flow of these workloads. The open-loop flows have the ids below it.
     first_id: usize,
     flows: Vec<FlowRecord>,
-    running: Vec<Running>,
+    running: Vec<Running<'a>>,
+    multihoming: Option<Multihoming<'a>>,
     application: Option<&'a mut dyn Application>,
     /// When [`Self::step`] has work, unless there is a flow event before.
     pub(crate) deadline: Time,
 }
 
-struct Running {
+/// What starts the flows of one stream.
+enum Starter<'a> {
+    Registered(Box<dyn Workload>),
+    Job(Box<dyn Job + 'a>),
+    Application,
+}
+
+struct Running<'a> {
     stream: u16,
-    /// The stream's workload, or `None` if that is the driver's application.
-    workload: Option<Box<dyn Workload>>,
+    starter: Starter<'a>,
+    /// No flow starts from this time on. Only a job goes on through the drain.
+    stop: Time,
     has_started: bool,
+}
+
+impl<'a> Running<'a> {
+    /// Returns the workload of the `case`'s stream with this `number`, if it has one that ever starts.
+    fn new(case: &'a Case, number: u16, stream: &'a Stream) -> Result<Option<Self>, Error> {
+        let scenario = &case.scenario;
+        let starter = match stream.flows().map(|flows| &flows.supply) {
+            Some(Supply::Workload(Some(workload))) => {
+                let (chosen, info) = &**workload;
+                let built =
+                    case.registry.workloads.build(&chosen.name, &mut chosen.keys.clone(), info);
+                Starter::Registered(built.map_err(Error::failed)?)
+            }
+            Some(Supply::Workload(None)) => Starter::Application,
+            Some(Supply::Triggered(matrix)) => Starter::Job(Box::new(Triggers::new(matrix))),
+            Some(Supply::Goal(placed)) => Starter::Job(Box::new(Replay::new(placed))),
+            Some(Supply::Collective(collective, _)) => {
+                let links = collective
+                    .hosts
+                    .iter()
+                    .map(|host| case.plan.tables.adapters[host.index()].link);
+                let line_rate =
+                    links.map(|link| link.nominal_rate()).max().unwrap_or(Rate::UNLIMITED);
+                Starter::Job(Box::new(Rounds::new(
+                    collective,
+                    line_rate,
+                    scenario.warmup,
+                    stream.stop,
+                )))
+            }
+            _ => return Ok(None),
+        };
+        let stop = match starter {
+            Starter::Job(_) if stream.start < stream.stop => {
+                stream.give_up.min(scenario.duration + scenario.drain_timeout)
+            }
+            _ => stream.stop,
+        };
+        Ok(Some(Self { stream: number, starter, stop, has_started: false }))
+    }
+
+    fn job(&self) -> Option<&dyn Job> {
+        if let Starter::Job(job) = &self.starter { Some(&**job) } else { None }
+    }
 }
 
 /// What a live driver shares with the thread that runs the hosts.
@@ -53,6 +111,8 @@ pub(crate) struct Shared {
     progress: AtomicU64,
     /// Whether the application is done.
     pub(crate) is_done: AtomicBool,
+    /// Whether a job has yet to end, or a flow may have to move. The drain waits for that.
+    is_busy: AtomicBool,
     /// Whether the driver's thread or the hosts have ended, so that the other must end too.
     is_stopping: AtomicBool,
 }
@@ -75,6 +135,10 @@ impl Shared {
             Ok(())
         }
     }
+    pub(crate) fn is_busy(&self) -> bool {
+        self.is_busy.load(Relaxed)
+    }
+
     pub(crate) fn progress(&self) -> f64 {
         f64::from_bits(self.progress.load(Relaxed))
     }
@@ -89,46 +153,85 @@ impl<'a> Driver<'a> {
         let case = open_loop.case;
         let mut running = Vec::new();
         for (stream, own) in (0..).zip(&case.streams) {
-            if let Some(Supply::Workload(chosen)) = own.flows().map(|flows| &flows.supply) {
-                let build = |(chosen, info): &(Chosen, _)| {
-                    case.registry.workloads.build(&chosen.name, &mut chosen.keys.clone(), info)
-                };
-                let workload = chosen.as_deref().map(build).transpose().map_err(Error::failed)?;
-                running.push(Running { stream, workload, has_started: false });
-            }
+            running.extend(Running::new(case, stream, own)?);
         }
+        let multihoming = case
+            .has_multihoming()
+            .then(|| Multihoming::new(case, open_loop.in_adapters().collect()));
         let starts = running.iter().map(|own| case.streams[usize::from(own.stream)].start);
-        let deadline = starts.min().unwrap_or(Time::NEVER);
+        let deadline = starts
+            .chain(multihoming.as_ref().map(Multihoming::deadline))
+            .min()
+            .unwrap_or(Time::NEVER);
         Ok(Self {
             case,
             builder: FlowBuilder::new(case),
             first_id: open_loop.flows.len(),
             flows: Vec::new(),
             running,
+            multihoming,
             application,
             deadline,
         })
     }
 
     pub(crate) fn is_empty(&self) -> bool {
-        self.running.is_empty()
+        self.running.is_empty() && self.multihoming.is_none()
     }
 
     pub(crate) fn application(&self) -> Option<&dyn Application> {
         self.application.as_deref()
     }
 
-    /// Returns the flows that the workloads have started, in the order of their ids.
-    pub(crate) fn into_flows(self) -> Vec<FlowRecord> {
-        self.flows
+    /// Returns whether more flows may have to be started after `now`, though the duration is over.
+    pub(crate) fn is_busy(&self, now: Time) -> bool {
+        let is_under_way = |own: &Running| {
+            now < own.stop && own.job().is_some_and(|job| !own.has_started || !job.is_done())
+        };
+        self.running.iter().any(is_under_way)
+            || self.multihoming.as_ref().is_some_and(Multihoming::is_busy)
     }
 
-    /// Tells the workloads of these `events`, and runs their timers. Returns the flows that they have started.
+    pub(crate) fn finish(self) -> Started<'a> {
+        let results =
+            self.running.iter().filter_map(|own| Some((own.stream.into(), own.job()?.result())));
+        Started { jobs: results.collect(), flows: self.flows, multihoming: self.multihoming }
+    }
+
+    /// Tells the workloads of the adapters' `news`, and runs their timers. Returns what the adapters are to do.
     pub(crate) fn step(
         &mut self,
         now: Time,
-        events: impl IntoIterator<Item = FlowEvent>,
-    ) -> Result<Vec<FlowSpec>, Error> {
+        news: impl IntoIterator<Item = FlowNews>,
+    ) -> Result<Orders, Error> {
+        let (mut orders, mut events) = (Orders::default(), Vec::new());
+        for news in news {
+            match (&mut self.multihoming, news) {
+                (Some(multihoming), _) => {
+                    multihoming.on_news(now, news, &mut events, &mut orders)?
+                }
+                (None, FlowNews::Event(event)) => events.push(event),
+                (None, _) => {}
+            }
+        }
+        let specs = self.run_workloads(now, events)?;
+        let Some(multihoming) = &mut self.multihoming else {
+            return Ok(Orders { flows: specs, ..orders });
+        };
+        multihoming.poll(now, &mut orders)?;
+        for spec in specs {
+            multihoming.start(
+                spec,
+                self.flows[spec.id.0 as usize - self.first_id].placement,
+                &mut orders,
+            )?;
+        }
+        self.deadline = self.deadline.min(multihoming.deadline());
+        Ok(orders)
+    }
+
+    /// Tells the workloads of these `events`, and runs their timers. Returns the flows that they have started.
+    fn run_workloads(&mut self, now: Time, events: Vec<FlowEvent>) -> Result<Vec<FlowSpec>, Error> {
         let mut specs = Vec::new();
         for event in events {
             // An event from an agent may name any flow, so its id is checked.
@@ -147,7 +250,10 @@ impl<'a> Driver<'a> {
         for index in 0..self.running.len() {
             let stream = &self.case.streams[usize::from(self.running[index].stream)];
             let mut timer = stream.start;
-            if now >= stream.start {
+            let stop = self.running[index].stop;
+            if now >= stop {
+                continue;
+            } else if now >= stream.start {
                 let has_started = std::mem::replace(&mut self.running[index].has_started, true);
                 self.call(index, now, &mut specs, |workload, context| {
                     if !has_started {
@@ -164,8 +270,13 @@ impl<'a> Driver<'a> {
                     "the workload of `{}` has left its timer in the past",
                     stream.name
                 )));
-            } else if timer < stream.stop {
+            } else if timer < stop {
                 self.deadline = self.deadline.min(timer);
+            }
+            if let Some(stall) =
+                self.running[index].job().filter(|_| now >= stream.start).and_then(Job::stall)
+            {
+                return Err(stall);
             }
         }
         Ok(specs)
@@ -180,7 +291,7 @@ impl<'a> Driver<'a> {
         work: impl FnOnce(&mut dyn Workload, &mut Context),
     ) -> Result<(), Error> {
         let Self { case, builder, first_id, flows, running, application, .. } = self;
-        let Running { stream: number, workload, .. } = &mut running[index];
+        let Running { stream: number, starter, stop, .. } = &mut running[index];
         let stream = &case.streams[usize::from(*number)];
         let mut refusal = None;
         let mut add = |mut new: NewFlow| {
@@ -216,11 +327,12 @@ impl<'a> Driver<'a> {
             flows.push(flow);
             id
         };
-        let context = &mut Context { now, stop: stream.stop, add: &mut add };
-        match (workload, application) {
-            (Some(workload), _) => work(&mut **workload, context),
-            (None, Some(application)) => work(&mut **application, context),
-            (None, None) => {}
+        let context = &mut Context { now, stop: *stop, add: &mut add };
+        match (starter, application) {
+            (Starter::Registered(workload), _) => work(&mut **workload, context),
+            (Starter::Job(job), _) => work(&mut **job, context),
+            (Starter::Application, Some(application)) => work(&mut **application, context),
+            (Starter::Application, None) => {}
         }
         refusal.map_or(Ok(()), |cause| {
             Err(Error::failed(format!(
@@ -244,6 +356,7 @@ impl<'a> Driver<'a> {
                 .map(|()| Lateness { lateness: Recorder::fine(), stalls: StallLog::default() });
         }
         let events = fabric.lock()?.flow_events();
+        shared.is_busy.store(self.is_busy(Time::ZERO), Relaxed);
         std::thread::scope(|scope| {
             let driver = std::thread::Builder::new().name("workloads".into()).spawn_scoped(
                 scope,
@@ -265,7 +378,7 @@ impl<'a> Driver<'a> {
     fn run_live(
         &mut self,
         fabric: &LiveFabric,
-        events: &Receiver<FlowEvent>,
+        events: &Receiver<FlowNews>,
         shared: &Shared,
     ) -> Result<Lateness, Error> {
         // The default slack would make every timer 50 µs late.
@@ -275,17 +388,26 @@ impl<'a> Driver<'a> {
             Lateness { lateness: Recorder::fine(), stalls: StallLog::recording() };
         while !shared.is_stopping.load(Relaxed) {
             let first = events.recv_timeout((self.deadline - now()?).min(LONGEST_WAIT).into()).ok();
-            let due = first.map_or(self.deadline, |event| event.at.min(self.deadline));
+            let due = match first {
+                Some(FlowNews::Event(event)) => event.at.min(self.deadline),
+                _ => self.deadline.min(now()?),
+            };
             let batch: Vec<_> = first.into_iter().chain(events.try_iter()).collect();
-            let specs = self.step(now()?, batch)?;
-            if !specs.is_empty() {
-                fabric.lock()?.add_flows(specs);
-                let done = now()?;
-                punctuality.stalls.record(due, done);
+            let began = now()?;
+            let orders = self.step(began, batch)?;
+            // A flow that is handed over before its start is not late.
+            let starts = orders.flows.iter().map(|flow| flow.start).min();
+            if !orders.is_empty() {
+                orders.give(&mut *fabric.lock()?);
+            }
+            if let Some(start) = starts {
+                let (due, done) = (if start > began { start } else { due }, now()?);
+                punctuality.stalls.record(due.min(done), done);
                 if due >= self.case.scenario.warmup {
                     punctuality.lateness.record((done - due).as_nanos());
                 }
             }
+            shared.is_busy.store(self.is_busy(began), Relaxed);
             if let Some(application) = self.application() {
                 shared.progress.store(application.progress().to_bits(), Relaxed);
                 shared.is_done.store(application.is_done(), Relaxed);

@@ -1,5 +1,7 @@
 //! The flows of a run: when each starts, its ideal FCT, and its outcome.
 
+use crate::jobs::JobResult;
+use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::iter::Cycle;
 use std::ops::Range;
@@ -15,6 +17,7 @@ use xorfabric_proto::{FlowId, HostId, Rate, Time, nanos};
 
 use super::completion::FlowResult;
 use super::intervals::Intervals;
+use super::multihoming::{Multihoming, Placement};
 use super::open_loop::OpenLoop;
 use super::tally::{Counts, TrafficResult, fairness};
 use crate::import::LARGEST_FLOW;
@@ -25,6 +28,9 @@ use crate::workload::{Context, NewFlow, Workload};
 /// A host's flows take these source ports in turn.
 const PORTS: Range<u16> = 10_000..60_000;
 
+/// Connections are numbered from here, far above all flows.
+const FIRST_CONNECTION: u32 = 1 << 31;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct FlowRecord {
     pub(crate) stream: u16,
@@ -33,6 +39,8 @@ pub(crate) struct FlowRecord {
     pub(crate) adapters: [HostId; 2],
     pub(crate) class: u8,
     pub(crate) port: u16,
+    connection: Option<FlowId>,
+    pub(super) placement: Placement,
     /// The destination port that a flow list gives the flow. It is only a label in the records.
     pub(crate) listed_port: Option<u16>,
     pub(crate) bytes: u64,
@@ -56,6 +64,8 @@ impl FlowRecord {
             label: self.stream,
             transport: stream.flows().map_or(0, |flows| flows.transport),
             entropy: self.port,
+            spray: stream.flows().map(|flows| flows.spray).unwrap_or_default(),
+            connection: self.connection,
             class: self.class,
             start: self.start,
             stop: self.stop,
@@ -103,6 +113,16 @@ pub(super) struct FlowBuilder<'a> {
     /// For each stream, the random numbers that choose among a host's adapters.
     rngs: Vec<Rng>,
     ports: Vec<Cycle<Range<u16>>>,
+    /// The connection of each stream from one host to another.
+    connections: FxHashMap<(u16, [HostId; 2]), Connection>,
+}
+
+/// What the messages of one connection have in common.
+#[derive(Clone, Copy)]
+struct Connection {
+    id: FlowId,
+    adapters: [HostId; 2],
+    port: u16,
 }
 
 impl<'a> FlowBuilder<'a> {
@@ -112,7 +132,13 @@ impl<'a> FlowBuilder<'a> {
             .streams
             .iter()
             .map(|stream| Rng::new(case.scenario.seed, &stream.name, u64::MAX - 1));
-        Self { case, rngs: rngs.collect(), ports: vec![PORTS.cycle(); map.host_count()], map }
+        Self {
+            case,
+            rngs: rngs.collect(),
+            ports: vec![PORTS.cycle(); map.host_count()],
+            map,
+            connections: FxHashMap::default(),
+        }
     }
 
     /// Returns why `new` cannot be sent, as the end of a sentence, if it cannot.
@@ -137,24 +163,51 @@ impl<'a> FlowBuilder<'a> {
         let own = &self.case.streams[usize::from(stream)];
         let ends = [new.source, new.destination];
         let rng = &mut self.rngs[usize::from(stream)];
-        let adapters = match (new.path, adapter) {
+        let pins = own.flows().map(|flows| &flows.pins);
+        let pinned = ends.map(|host| pins.and_then(|pins| pins.of(host)));
+        let pinned = if new.adapter.is_some() { [new.adapter, None] } else { pinned };
+        let mut connection =
+            self.connections.get(&(stream, ends)).copied().filter(|_| new.is_on_connection);
+        let known = new.path.or(connection.map(|own| (own.adapters, own.port)));
+        let adapters = match (known, adapter) {
             (Some((adapters, _)), _) => adapters,
+            _ if pinned != [None; 2] => self.map.pinned_adapters(ends, pinned, rng),
             (_, Some(adapter)) => {
                 [adapter, self.map.nearest_adapter(adapter, new.destination, rng)]
             }
             _ => self.map.adapters_between(ends, rng),
         };
+        let port = known.map_or_else(|| self.next_port(new.source), |(_, entropy)| entropy);
+        if new.is_on_connection && connection.is_none() {
+            let id = FlowId(FIRST_CONNECTION + self.connections.len() as u32);
+            self.connections
+                .insert((stream, ends), *connection.insert(Connection { id, adapters, port }));
+        }
+        let placement = match pins.is_some_and(|pins| pins.is_striped) && new.adapter.is_none() {
+            _ if new.path.is_some() => Placement::Fixed,
+            true => Placement::Striped,
+            false => Placement::Movable,
+        };
+        let stripes = match placement {
+            Placement::Striped => {
+                self.map.adapter_count(ends[0]).min(self.map.adapter_count(ends[1]))
+            }
+            _ => 1,
+        };
+        let bytes = new.bytes.div_ceil(stripes as u64);
         let ideals = self
             .map
             .paths(ends)
-            .map(|links| ideal(&links, new.bytes, own.size, self.case.asks_for_int));
+            .map(|links| ideal(&links, bytes, own.size, self.case.asks_for_int));
         FlowRecord {
             ideal: ideals.min(),
             stream,
             ends,
             adapters,
             class: own.class.or(new.class).unwrap_or(0),
-            port: new.path.map_or_else(|| self.next_port(new.source), |(_, entropy)| entropy),
+            port,
+            connection: connection.map(|own| own.id),
+            placement,
             listed_port: new.listed_port,
             bytes: new.bytes,
             start: new.start,
@@ -168,6 +221,15 @@ impl<'a> FlowBuilder<'a> {
     fn next_port(&mut self, host: HostId) -> u16 {
         self.ports[host.index()].next().unwrap_or_default()
     }
+}
+
+/// What the workloads of a run have done.
+pub(crate) struct Started<'a> {
+    /// Their flows, in the order of their ids.
+    pub(super) flows: Vec<FlowRecord>,
+    pub(super) multihoming: Option<Multihoming<'a>>,
+    /// The result of each job, with the number of its stream.
+    pub(super) jobs: Vec<(usize, JobResult)>,
 }
 
 /// The open-loop flows of a run, in the order of their starts. They depend on the scenario alone.
@@ -282,15 +344,24 @@ impl<'a> FlowList<'a> {
     }
 
     /// Returns the flows that adapters send, which are all but those over TCP.
-    pub(crate) fn specs(&self) -> Vec<FlowSpec> {
+    pub(super) fn in_adapters(&self) -> impl Iterator<Item = (FlowSpec, Placement)> {
         let reliable = (0..).zip(&self.flows).filter(|(_, flow)| self.congestion(flow).is_none());
-        reliable.map(|(id, flow)| flow.spec(FlowId(id), self.case)).collect()
+        reliable.map(|(id, flow)| (flow.spec(FlowId(id), self.case), flow.placement))
+    }
+
+    /// Returns the flows that adapters are given before the run. With multihoming, they get each when it is due.
+    pub(crate) fn specs(&self) -> Vec<FlowSpec> {
+        let are_held = self.case.has_multihoming();
+        self.in_adapters().filter(|_| !are_held).map(|(spec, _)| spec).collect()
     }
 
     /// Returns what the fabric is to measure of the run, in these `intervals`.
     pub(crate) fn run_spec(&self, intervals: Intervals) -> RunSpec {
         let Case { scenario, streams, .. } = self.case;
-        let with_workload = (0..).zip(streams).filter(|(_, stream)| stream.has_workload());
+        let has_multihoming = self.case.has_multihoming();
+        let with_workload = (0..).zip(streams).filter(|(_, stream)| {
+            stream.has_workload() || has_multihoming && stream.is_in_adapters()
+        });
         let workload_labels: Vec<_> = with_workload.map(|(label, _)| label).collect();
         RunSpec {
             warmup: scenario.warmup,
@@ -308,14 +379,15 @@ impl<'a> FlowList<'a> {
     /// `results` of all streams of flows, and returns all flows in the order of their starts.
     pub(crate) fn finish(
         mut self,
-        started: Vec<FlowRecord>,
-        report: &FlowReport,
+        started: Started,
+        mut report: FlowReport,
         accounting: &Accounting,
         results: &mut [TrafficResult],
     ) -> Vec<FlowRecord> {
-        self.flows.extend(started);
+        self.flows.extend(started.flows);
+        started.multihoming.iter().for_each(|own| own.merge_parts(&mut report));
         let (scenario, streams) = (&self.case.scenario, &self.case.streams);
-        let is_reliable = |stream: &Stream| stream.flows().is_some_and(|flows| flows.tcp.is_none());
+
         for (id, outcome) in &report.outcomes {
             if let Some(flow) = self.flows.get_mut(id.0 as usize) {
                 flow.completion = flow.completion.or(outcome.finished.map(|at| at - flow.start));
@@ -356,11 +428,12 @@ impl<'a> FlowList<'a> {
                 host_rate
                     .map(|rate| bps(bytes) / rate.as_bps() as f64 / stream.source_count() as f64)
             };
-            let packets =
-                is_reliable(stream).then(|| report.counts.get(index).cloned().unwrap_or_default());
+            let packets = stream
+                .is_in_adapters()
+                .then(|| report.counts.get(index).cloned().unwrap_or_default());
             let packets = packets.as_ref();
             let buckets = match flows.supply {
-                Supply::Workload(_) => {
+                Supply::Workload(_) | Supply::Collective(..) => {
                     decades(own.iter().map(|flow| flow.bytes).max().unwrap_or(0))
                 }
                 _ => flows.buckets.clone(),
@@ -395,6 +468,17 @@ impl<'a> FlowList<'a> {
                 }),
                 ..TrafficResult::default()
             };
+        }
+        for (index, job) in started.jobs {
+            let result = &mut results[index];
+            let is_cut_off = match job {
+                JobResult::Collective(own) => result.collective.insert(own).is_cut_off,
+                JobResult::Schedule(own) => result.schedule.insert(own).completion_ns.is_none(),
+            };
+            // The last flow of such a job has not even started.
+            if let Some(flows) = result.flows.as_mut().filter(|_| is_cut_off) {
+                flows.last_end_ns = None;
+            }
         }
         self.flows
     }

@@ -8,6 +8,7 @@ mod driver;
 mod flows;
 mod hosts;
 mod intervals;
+mod multihoming;
 mod open_loop;
 mod program;
 mod programs;
@@ -22,6 +23,7 @@ mod tcp;
 
 pub(crate) use self::completion::{FlowResult, Times};
 pub(crate) use self::driver::{Application, Driver, Shared};
+pub(crate) use self::flows::Started;
 pub(crate) use self::flows::{FlowList, FlowRecord, TcpPart, TcpPlan};
 pub(crate) use self::hosts::{HostReport, Hosts, LOOK_EVERY};
 pub(crate) use self::intervals::Intervals;

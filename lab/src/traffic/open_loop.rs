@@ -54,7 +54,7 @@ impl Workload for OpenLoop<'_> {
                     }
                 }
             }
-            Some(Supply::Workload(_)) | None => {}
+            _ => {}
         }
     }
 }

@@ -110,6 +110,7 @@ impl Sample {
         let share = |(stream, flow_bytes): (&crate::scenario::Stream, f64)| {
             let (sources, end) =
                 (stream.source_count() as f64, scenario.duration + scenario.drain_timeout);
+            let totals = stream.flows().and_then(|flows| flows.supply.totals());
             let bytes = match (stream.is_packets(), stream.bps) {
                 (true, Some(bps)) => {
                     let on =
@@ -117,6 +118,9 @@ impl Sample {
                     sources * bps / 8.0
                         * on
                         * (stream.stop - stream.start.max(scenario.warmup)).as_secs()
+                }
+                _ if stream.has_workload() && totals.is_some() => {
+                    totals.map_or(0.0, |(_, bytes)| bytes)
                 }
                 // A workload's flows are not known yet, so its sources are taken to send at full rate.
                 _ if stream.has_workload() => {

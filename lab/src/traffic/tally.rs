@@ -1,5 +1,7 @@
 //! What became of each stream's packets.
 
+use crate::jobs::ScheduleResult;
+use crate::jobs::collective::CollectiveResult;
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::ops::Range;
@@ -53,6 +55,10 @@ pub(crate) struct TrafficResult {
     pub(crate) noisy_percentiles: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) flows: Option<FlowResult>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) collective: Option<CollectiveResult>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) schedule: Option<ScheduleResult>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub(crate) commands: Option<Vec<Ended>>,
 }

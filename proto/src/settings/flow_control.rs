@@ -22,6 +22,9 @@ pub struct FlowControl {
     pub headroom: Option<Bytes>,
     /// The bytes of buffer for each router port, in place of `switch_buffer`.
     pub buffer: Option<Bytes>,
+    /// Under trimming, the bytes of headers that may wait at each router port.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub header_buffer: Option<Bytes>,
     /// How lanes share the buffer.
     pub sharing: Option<Sharing>,
     /// Under dynamic sharing, the bytes that each lane has to itself.
@@ -60,6 +63,15 @@ pub enum FlowControlKind {
     FPfc,
     /// Credit-based flow control: a sender is granted the bytes for which its receiver has room.
     Credit,
+    /// Packet trimming: a full buffer cuts a flow's packet to its headers, which overtake data.
+    Trim,
+}
+
+impl FlowControlKind {
+    /// Returns whether the mechanism can keep a class lossless.
+    pub fn can_be_lossless(self) -> bool {
+        !matches!(self, Self::None | Self::Trim)
+    }
 }
 
 /// How lanes share a router's or a port's buffer.

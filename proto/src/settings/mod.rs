@@ -4,6 +4,7 @@
 
 mod ecn;
 mod flow_control;
+mod uet;
 
 use std::collections::BTreeMap;
 use std::net::SocketAddr;
@@ -15,6 +16,7 @@ pub use self::ecn::{Ecn, EcnAtRate, EcnCurve};
 pub use self::flow_control::{
     FinePfc, FlowControl, FlowControlKind, PauseEncoding, Sharing, Watchdog,
 };
+pub use self::uet::{Rccc, Spray};
 use crate::condition::Condition;
 use crate::mechanism::Keys;
 use crate::{Bytes, Rate, Time};
@@ -66,6 +68,9 @@ pub struct Settings {
     /// Whether the kernel's DCTCP carries any traffic. Routers then mark at a step.
     #[serde(default)]
     pub hosts_use_dctcp: bool,
+    /// Whether any traffic sprays its packets, and so steers by ECN marks.
+    #[serde(default)]
+    pub has_spraying: bool,
     /// The `[topology]` section.
     pub topology: Topology,
     /// The `[adapter]` section.
@@ -114,9 +119,15 @@ pub struct Topology {
     /// Routers with hosts in a leaf-spine.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub leaves: Option<usize>,
-    /// Routers without hosts in a leaf-spine.
+    /// Routers without hosts in a leaf-spine or a rail topology.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub spines: Option<usize>,
+    /// Hosts of a rail topology.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub servers: Option<usize>,
+    /// Adapters of each host in a rail topology.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rails: Option<usize>,
     /// Routers in each group of a Dragonfly.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub routers_per_group: Option<usize>,
@@ -152,6 +163,8 @@ impl Default for Topology {
             k: None,
             leaves: None,
             spines: None,
+            servers: None,
+            rails: None,
             routers_per_group: None,
             global_links: None,
             hosts_per_router: None,
@@ -293,6 +306,12 @@ pub struct Fault {
     pub router: Option<String>,
     /// The condition that the link or router is put in.
     pub action: Condition,
+    /// Under `degrade`, the rate to which the links are slowed.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub rate: Option<Rate>,
+    /// Under `degrade`, the share of packets that the links lose.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub loss: Option<f64>,
     /// The time at which the fault happens.
     pub at: Time,
 }
@@ -308,6 +327,9 @@ pub struct RateControl {
     pub round_trip: Option<Time>,
     /// Whether routers send ACKs and CNPs before the data that waits.
     pub ack_priority: bool,
+    /// The keys of RCCC, which runs at receivers.
+    #[serde(skip_serializing_if = "Rccc::is_empty")]
+    pub rccc: Rccc,
     /// The keys of the congestion control algorithms.
     #[serde(flatten, skip_deserializing)]
     #[schemars(skip)]
@@ -320,6 +342,7 @@ impl Default for RateControl {
             algorithm: "none".into(),
             round_trip: None,
             ack_priority: false,
+            rccc: Rccc::default(),
             keys: MechanismKeys::new(),
         }
     }

@@ -7,11 +7,11 @@ use serde::{Deserialize, Serialize};
 
 pub use self::paths::{PathProfile, PathRange, PathTable};
 use crate::congestion::{Buffers, FinePfc, Marking, Path, RateControl};
-use crate::faults::{Conditions, Fault, LinkId, Links};
+use crate::faults::{Conditions, Degradation, Fault, LinkId, Links};
 use crate::mechanism::Chosen;
 use crate::random::mix;
 use crate::routes::Routes;
-use crate::settings::{Drain, EngineLag, FlowControlKind, PauseEncoding};
+use crate::settings::{Drain, EngineLag, FlowControlKind, PauseEncoding, Rccc};
 use crate::spans::PortCoding;
 pub use crate::wire::int::Int;
 use crate::wire::{ethernet, ipv6, pfc};
@@ -52,6 +52,12 @@ impl Tables {
             conditions.set(fault.target, fault.action);
         }
         conditions
+    }
+
+    /// Returns the worst that the faults degrade `link` at any time.
+    pub fn worst_degradation(&self, link: LinkId) -> Degradation {
+        let own = self.faults.iter().filter(|fault| fault.target.covers(link));
+        own.map(|fault| fault.degradation).fold(Degradation::default(), Degradation::worst)
     }
 
     /// Returns the index of the thread that runs `node`.
@@ -150,6 +156,8 @@ pub struct Common {
 
     /// The adapters' rate control, if it is on.
     pub rate_control: Option<RateControl>,
+    /// The keys of RCCC, if receivers grant credit.
+    pub rccc: Option<Rccc>,
     /// The most by which an adapter's clock is ahead of the fabric's.
     pub clock_offset: Time,
     /// IP bytes that an adapter queues for each destination and class.
@@ -393,6 +401,8 @@ pub struct PortTable {
     pub link: Link,
     /// The port's buffer limits. Under credits, both ends of a link have the same limits.
     pub buffers: Buffers,
+    /// Under trimming, the bytes of headers that may wait at the port.
+    pub header_buffer: Bytes,
     /// The settings of F-PFC, if it is on.
     pub fine_pfc: Option<FinePfc>,
     /// The settings of ECN marking, if it is on.
@@ -416,6 +426,27 @@ impl PortTable {
     /// Returns the port of a `link` to `peer`, before planning has given it buffers and mechanisms.
     pub fn new(peer: NodeId, peer_port: PortId, link: Link) -> Self {
         Self { peer, peer_port, link, ..Self::default() }
+    }
+
+    /// Returns the port after a `degradation`. Its ECN thresholds, and a buffer of its own that trims, shrink with its
+    /// rate, so that they stand for the same delay.
+    pub fn degraded(&self, common: &Common, degradation: Degradation) -> Self {
+        let mut port = self.clone();
+        port.link = self.link.degraded(degradation);
+        let share =
+            port.link.nominal_rate().as_bps() as f64 / self.link.nominal_rate().as_bps() as f64;
+        let least = Bytes::new(2 * common.usual_frame() as u64);
+        let shrink = |bytes: &mut Bytes| {
+            *bytes = Bytes::new((bytes.get() as f64 * share) as u64).max(least).min(*bytes)
+        };
+        if let Some(marking) = &mut port.marking {
+            shrink(&mut marking.min);
+            shrink(&mut marking.max);
+        }
+        if common.flow_control == FlowControlKind::Trim {
+            shrink(&mut port.buffers.buffer);
+        }
+        port
     }
 }
 
@@ -479,6 +510,12 @@ impl Link {
         self.top_rate(len).time_for(ethernet::wire_len(len))
     }
 
+    /// Returns the link after a `degradation`.
+    pub fn degraded(&self, degradation: Degradation) -> Self {
+        let rate = degradation.rate.map_or(self.rate, |rate| rate.min(self.rate));
+        Self { rate, loss: self.loss.max(degradation.loss), ..*self }
+    }
+
     /// Returns the other direction of the link.
     pub fn reversed(&self) -> Self {
         let delay = self.return_delay.unwrap_or(self.delay);
@@ -512,8 +549,12 @@ impl RateControl {
     pub fn paths_of(&self, port: &PortTable) -> Vec<Path> {
         let path = |own: Time| {
             let base_rtt = self.base_rtt.unwrap_or(own.min(Self::LONGEST_BASE_RTT));
-            Path::new(port.link.nominal_rate(), base_rtt, self.frame, self.time_unit)
-                .with_adaptive_routing(self.is_adaptive)
+            Path {
+                is_adaptive: self.is_adaptive,
+                has_trimming: self.has_trimming,
+                is_receiver_driven: self.is_receiver_driven,
+                ..Path::new(port.link.nominal_rate(), base_rtt, self.frame, self.time_unit)
+            }
         };
         port.paths.base_rtts().into_iter().map(path).collect()
     }

@@ -57,7 +57,12 @@ impl Tables {
             || common.host_mtu.saturating_add(shim::LEN) <= common.fabric_mtu;
         let order_fits = common.reordering.is_none()
             || common.host_mtu.saturating_add(order::LEN) <= common.fabric_mtu;
+        let links_run = self
+            .faults
+            .iter()
+            .all(|fault| fault.degradation.rate.is_none_or(|rate| rate.as_bps() > 0));
         (coding_fits
+            && links_run
             && order_fits
             && common.int.is_none_or(|int| {
                 common.host_mtu.saturating_add(int.source_len()) <= common.fabric_mtu

@@ -11,6 +11,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::filler;
 use super::ip::{self, Packet, UDP_LEN};
+use super::original::Original;
 use super::udp::Datagram;
 use crate::random::mix;
 use crate::{FlowId, Time};
@@ -53,10 +54,12 @@ pub enum Kind {
     Ack,
     /// An ACK that also echoes an ECN mark. Under DCQCN it is the CNP.
     MarkedAck,
+    /// As [`Self::Trimmed`], but by the last router of the path.
+    TrimmedLast,
 }
 
 impl Kind {
-    const ALL: [Self; 7] = [
+    const ALL: [Self; 8] = [
         Self::Data,
         Self::DataAsking,
         Self::Trimmed,
@@ -64,7 +67,14 @@ impl Kind {
         Self::ToSender,
         Self::Ack,
         Self::MarkedAck,
+        Self::TrimmedLast,
     ];
+
+    /// Returns whether a router has cut the packet's payload off.
+    #[inline]
+    pub fn is_trimmed(self) -> bool {
+        matches!(self, Self::Trimmed | Self::TrimmedLast)
+    }
 
     /// Returns whether the packet carries payload.
     #[inline]
@@ -116,6 +126,14 @@ impl<'a> Header<'a> {
         packet.ports().filter(|&(_, to)| to == PORT && packet.protocol() == ip::UDP)?;
         let (header, rest) = Self::parse_udp_payload(packet.payload().get(UDP_LEN..)?)?;
         Some((Self { serial: packet.id(), ..header }, rest))
+    }
+
+    /// Returns the headers of a packet whose INT and shims have been peeled off, if it is a flow's.
+    #[inline]
+    pub fn of_original(packet: &Original<'a>) -> Option<Self> {
+        packet.ports().filter(|&[_, to]| to == PORT && packet.protocol == ip::UDP)?;
+        let (header, _) = Self::parse_udp_payload(packet.payload.get(UDP_LEN..)?)?;
+        Some(Self { serial: packet.id, ..header })
     }
 
     /// Returns a flow's headers and the bytes after them, like [`Self::parse`], from the bytes that follow the UDP
@@ -194,10 +212,11 @@ impl<'a> Header<'a> {
 
 /// Cuts the payload off a data packet, whose own UDP header starts at `udp_at`, behind any INT and shims.
 /// Returns the packet's new length, or `None` if it is no data packet of a flow.
-pub fn trim(packet: &mut [u8], udp_at: usize) -> Option<usize> {
+pub fn trim(packet: &mut [u8], udp_at: usize, is_last_hop: bool) -> Option<usize> {
     let (header, _) = Header::parse_udp_payload(packet.get(udp_at + UDP_LEN..)?)?;
     let len = udp_at + UDP_LEN + size_of::<Raw>() + header.transport_header.len();
-    let kind = header.kind.is_data().then_some((Kind::Trimmed as u8) << 4 | header.transport)?;
+    let kind = if is_last_hop { Kind::TrimmedLast } else { Kind::Trimmed };
+    let kind = header.kind.is_data().then_some((kind as u8) << 4 | header.transport)?;
     let has_int = udp_at > ip::Shape::with(packet[0], |shape| shape.len)
         && Packet::parse(packet)?.protocol() == ip::UDP;
     packet[udp_at + UDP_LEN + 1] = kind;
@@ -248,9 +267,9 @@ mod tests {
     #[test]
     fn a_trimmed_packet_keeps_its_headers_and_is_not_trimmed_again() {
         let mut packet = packet();
-        assert_eq!(trim(&mut packet, 20), Some(44));
+        assert_eq!(trim(&mut packet, 20, false), Some(44));
         let read = Header::parse(&Packet::parse(&packet).unwrap());
         assert_eq!(read, Some((Header { kind: Kind::Trimmed, ..HEADER }, &[][..])));
-        assert_eq!(trim(&mut packet, 20), None);
+        assert_eq!(trim(&mut packet, 20, false), None);
     }
 }

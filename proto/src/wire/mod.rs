@@ -30,6 +30,7 @@ pub mod repair;
 pub mod report;
 pub mod tcp;
 pub mod udp;
+pub mod uet;
 
 #[cfg(test)]
 pub(crate) mod testing {

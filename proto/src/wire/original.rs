@@ -28,7 +28,8 @@ pub struct Original<'a> {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Encapsulation {
     int: Option<Int>,
-    has_rate_shim: bool,
+    /// Whether hosts' own packets get the shim of rate control.
+    pub has_rate_shim: bool,
     has_order_shim: bool,
     has_repair_shim: bool,
 }

@@ -1,38 +1,66 @@
 //! Where an adapter's queues and its congestion control meet its [transports](crate::node::transport).
 
 use smallvec::SmallVec;
+use xorfabric_proto::faults::Health;
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
 use xorfabric_proto::wire::flow::{Header, Kind};
 use xorfabric_proto::wire::rate::{Measurement, Stamp};
 use xorfabric_proto::wire::{ip, order};
-use xorfabric_proto::{FlowId, HostId, Lane, Time, address};
+use xorfabric_proto::{FlowId, HostId, Lane, LanePlan, LaneSet, Time, address};
 
-use super::rate::{Arrival, Sample};
+use super::rate::{Arrival, RateControl, Sample};
 use super::{Adapter, DropReason, Env, Frame, QueueKey};
 use crate::node::transport::{
-    Action, AnyTransport, Echo, Flow, FlowOutcome, FlowSpec, FlowTable, Nic, Packet, Transport,
-    with_transport,
+    Action, AnyTransport, Echo, Flow, FlowNews, FlowOutcome, FlowSpec, FlowTable, Nic, Packet,
+    Transport, with_transport,
 };
 
 /// The reliable flows of an adapter.
 pub(super) struct Flows {
     table: FlowTable,
     transports: Vec<AnyTransport>,
+    lossless: LaneSet,
+    /// Whether the adapter's link worked when that was last reported.
+    is_link_up: bool,
     /// When the table or a transport next has work.
     pub(super) deadline: Time,
 }
 
 impl Flows {
-    pub(super) fn new(table: FlowTable, transports: Vec<AnyTransport>) -> Self {
-        Self { table, transports, deadline: Time::NEVER }
+    pub(super) fn new(table: FlowTable, transports: Vec<AnyTransport>, lossless: LaneSet) -> Self {
+        Self { table, transports, lossless, is_link_up: true, deadline: Time::NEVER }
+    }
+
+    /// Returns whether the transport of a running `flow` takes its packets in any order.
+    pub(super) fn takes_any_order(&self, flow: FlowId) -> bool {
+        self.table.senders.get(&flow).is_some_and(|flow| {
+            with_transport!(&self.transports[usize::from(flow.spec.transport)], |own| own
+                .takes_any_order())
+        })
+    }
+}
+
+/// Returns a flow's channel. Each flow or connection has its own, unless congestion control keeps one state for each
+/// destination.
+#[inline]
+fn channel_of(rate: Option<&RateControl>, lanes: &LanePlan, spec: &FlowSpec) -> QueueKey {
+    let is_alone = rate.is_none_or(|rate| rate.limiter.is_per_flow);
+    QueueKey {
+        destination: spec.destination.into(),
+        lane: lanes.entry(spec.class),
+        flow: is_alone.then_some(spec.connection.unwrap_or(spec.id)),
     }
 }
 
 /// Calls a method of the transport with the number `$number`, with a `Nic` as the method's first argument.
 macro_rules! call {
-    ($flows:expr, $env:expr, $number:expr, $method:ident($($argument:expr),*)) => {{
-        let Flows { table, transports, .. } = &mut *$flows;
-        let nic = &mut Nic { env: $env, table };
+    ($adapter:expr, $env:expr, $number:expr, $method:ident($($argument:expr),*)) => {{
+        let Flows { table, transports, .. } = &mut *$adapter.flows;
+        let (rate, lanes) = ($adapter.rate_control.as_deref(), &$adapter.lanes);
+        let window_of = &|spec: &FlowSpec| {
+            rate.map_or(u64::MAX, |own| own.limiter.window(channel_of(rate, lanes, spec)))
+        };
+        let nic = &mut Nic { env: $env, table, window_of };
         with_transport!(&mut transports[usize::from($number)], |own| own.$method(nic $(, $argument)*))
     }};
 }
@@ -54,14 +82,23 @@ impl Adapter {
         self.flows.table.outcomes()
     }
 
-    /// Returns a flow's channel. Each flow has its own, unless congestion control keeps one state per destination.
-    fn channel_of(&self, spec: &FlowSpec) -> QueueKey {
-        let is_alone = self.rate_control.as_ref().is_none_or(|rate| rate.limiter.is_per_flow);
-        QueueKey {
-            destination: spec.destination.into(),
-            lane: self.lanes.entry(spec.class),
-            flow: is_alone.then_some(spec.id),
+    /// Stops those of these `flows` that have not ended, and reports how far each has got.
+    pub(crate) fn recall_flows(&mut self, env: &mut Env, flows: &[FlowId]) {
+        self.flows.table.recall(env, flows);
+        self.act(env, None);
+    }
+
+    /// Reports the health of the adapter's link if it has changed, so that flows can move between a host's adapters.
+    pub(super) fn report_link(&mut self, env: &mut Env) {
+        let is_up = self.port.health() == Health::Up;
+        if std::mem::replace(&mut self.flows.is_link_up, is_up) != is_up {
+            env.tell(FlowNews::Link { adapter: self.host, is_up });
         }
+    }
+
+    #[inline]
+    fn channel_of(&self, spec: &FlowSpec) -> QueueKey {
+        channel_of(self.rate_control.as_deref(), &self.lanes, spec)
     }
 
     /// Starts the flows that are due, and runs the timers of the table and the transports.
@@ -73,7 +110,7 @@ impl Adapter {
         }
         for number in 0..self.flows.transports.len() {
             if with_transport!(&self.flows.transports[number], |own| own.timer()) <= env.now {
-                call!(self.flows, env, number, on_timer());
+                call!(self, env, number, on_timer());
                 let timer = with_transport!(&self.flows.transports[number], |own| own.timer());
                 assert!(timer > env.now, "a transport's `on_timer` has left its timer in the past");
             }
@@ -87,11 +124,17 @@ impl Adapter {
     fn act(&mut self, env: &mut Env, mut sample: Option<(QueueKey, &Sample)>) {
         while let Some(action) = self.flows.table.actions.pop_front() {
             match action {
-                Action::Start(FlowSpec {
-                    id, transport, destination, bytes, packet_len, ..
-                }) => {
-                    let flow = Flow { id, destination, bytes, packet_len: packet_len.into() };
-                    call!(self.flows, env, transport, start_flow(&flow));
+                Action::Start(spec) => {
+                    let flow = Flow {
+                        id: spec.id,
+                        destination: spec.destination,
+                        bytes: spec.bytes,
+                        packet_len: spec.packet_len.into(),
+                        is_lossless: self.flows.lossless.contains(self.lanes.entry(spec.class)),
+                        spray: spec.spray,
+                        connection: spec.connection,
+                    };
+                    call!(self, env, spec.transport, start_flow(&flow));
                 }
                 Action::Turn(spec) => {
                     let channel = self.channel_of(&spec);
@@ -106,11 +149,13 @@ impl Adapter {
                         limiter.on_acked(env.now, channel, bytes, sample)
                     });
                 }
-                Action::Lost(spec, bytes) => {
+                Action::Lost(spec, bytes, loss) => {
                     let channel = self.channel_of(&spec);
-                    self.tell_limiter(channel, |limiter| limiter.on_lost(env.now, channel, bytes));
+                    self.tell_limiter(channel, |limiter| {
+                        limiter.on_lost(env.now, channel, bytes, loss)
+                    });
                 }
-                Action::Reply(frame) => self.send_own(env, frame),
+                Action::Send(frame) => self.send_own(env, frame),
                 Action::End(id, kind) => {
                     let Some(flow) = self.flows.table.end(env, id, kind) else { continue };
                     with_transport!(
@@ -119,7 +164,7 @@ impl Adapter {
                     );
                     let channel = self.channel_of(&flow.spec);
                     self.tell_limiter(channel, |limiter| {
-                        limiter.on_flow_end(channel, flow.wire_in_flight)
+                        limiter.on_flow_end(channel, id, flow.wire_in_flight)
                     });
                 }
             }
@@ -138,14 +183,14 @@ impl Adapter {
     #[inline]
     pub(super) fn make_packet(&mut self, env: &mut Env, lane: Lane, id: FlowId) -> Option<Frame> {
         let spec = self.flows.table.senders.get(&id).map(|flow| flow.spec);
-        let segment = spec.and_then(|spec| call!(self.flows, env, spec.transport, on_turn(id)));
+        let segment = spec.and_then(|spec| call!(self, env, spec.transport, on_turn(id)));
         let has_more = segment.as_ref().is_some_and(|segment| segment.has_more);
         let keeps_turn = has_more && spec.is_some_and(|spec| spec.rate.is_none());
         let channel = self.queues.next_channel(lane)?;
         self.queues.end_turn(lane, keeps_turn);
 
         let added = self.int.map_or(0, |int| int.source_len())
-            + self.order.as_ref().map_or(0, |_| order::LEN);
+            + if self.order.is_some() && !self.flows.takes_any_order(id) { order::LEN } else { 0 };
         let overhead =
             ethernet::wire_len(TAGGED_LEN + self.host_mtu + added) - self.host_mtu as u64;
         let now = env.now;
@@ -168,7 +213,7 @@ impl Adapter {
             && let Some(rate) = &mut self.rate_control
         {
             // The flow has ended, but its turn has made the limiter create new state for it. Free that state.
-            rate.limiter.on_flow_end(channel, 0);
+            rate.limiter.on_flow_end(channel, id, 0);
         }
         self.port.set_backlog(lane, !self.queues.is_empty(lane));
         self.act(env, None);
@@ -232,7 +277,8 @@ impl Adapter {
             peer: arrival.source,
             header: header.transport_header,
             payload,
-            is_trimmed: header.kind == Kind::Trimmed,
+            is_trimmed: header.kind.is_trimmed(),
+            is_last_hop: header.kind == Kind::TrimmedLast,
             is_marked: arrival.is_marked,
             wants_ack: false,
             rtt: None,
@@ -251,7 +297,7 @@ impl Adapter {
             }
             table.echo = Some(Echo { flow: header.flow, timestamp: header.timestamp, is_marked });
         }
-        call!(self.flows, env, header.transport, on_receive(&packet));
+        call!(self, env, header.transport, on_receive(&packet));
         self.flows.table.echo = None;
         self.act(env, None);
     }
@@ -274,11 +320,12 @@ impl Adapter {
             header: header.transport_header,
             payload: None,
             is_trimmed: false,
+            is_last_hop: false,
             is_marked,
             wants_ack: false,
             rtt,
         };
-        call!(self.flows, env, spec.transport, on_ack(&packet));
+        call!(self, env, spec.transport, on_ack(&packet));
         let sample = rtt.map(|rtt| Sample { rtt, is_marked, measurement });
         let channel = self.channel_of(&spec);
         self.act(env, sample.as_ref().map(|sample| (channel, sample)));

@@ -154,7 +154,7 @@ impl Adapter {
             frame_time: table.link.frame_time(common.max_frame()) + Time::nanos(1),
             has_queue_policy: common.queue_policy.is_some(),
             rate_control: RateControl::new(common, host, table, controllers).map(Box::new),
-            flows: Box::new(Flows::new(FlowTable::new(common, host), transports)),
+            flows: Box::new(Flows::new(FlowTable::new(common, host), transports, common.lossless)),
             has_flows: false,
             has_shims: common.reordering.is_some()
                 || common.repair.is_some()
@@ -166,6 +166,7 @@ impl Adapter {
     /// Applies `change` to the port. If the link is then down, drops all frames that are queued for it.
     pub(super) fn change_port(&mut self, env: &mut Env, change: impl FnOnce(&mut Port, &mut Env)) {
         change(&mut self.port, env);
+        self.report_link(env);
         if self.port.health() != Health::Down {
             return;
         }
@@ -229,7 +230,10 @@ impl Adapter {
             (FABRIC_PORT, Some(lane), ethernet::IPV4 | ethernet::IPV6) => {
                 self.deliver(env, frame, lane)
             }
-            (FABRIC_PORT, None, _) => self.port.on_control(env, frame),
+            (FABRIC_PORT, None, _) => {
+                self.port.on_control(env, frame);
+                self.report_link(env);
+            }
             _ => env.discard(frame, DropReason::Unsupported),
         }
     }
@@ -245,7 +249,7 @@ impl Adapter {
             && let Some(frame) = self.take_turn(env, lane, flow)
         {
             let len = match channel {
-                Some(channel) => self.encapsulate(env, &frame, lane, channel, flow.is_some()),
+                Some(channel) => self.encapsulate(env, &frame, lane, channel, flow),
                 None => env.pool.len(&frame),
             };
             let now = env.now;

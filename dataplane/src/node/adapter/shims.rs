@@ -6,7 +6,9 @@ use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::wire::{rate, repair};
 
 use super::rate::Limiter;
-use super::{Adapter, DropReason, Env, Frame, Health, Lane, QueueKey, Time, tag_packet, telemetry};
+use super::{
+    Adapter, DropReason, Env, FlowId, Frame, Health, Lane, QueueKey, Time, tag_packet, telemetry,
+};
 use crate::node::remove_shim;
 
 /// Returns whether congestion control applies to `channel`. It does only towards hosts, as routers send no feedback.
@@ -41,7 +43,7 @@ impl Adapter {
     }
 
     /// Adds a packet's shims and INT as it leaves, and returns the frame's length in bytes. `channel` is
-    /// `None` for the adapter's own packets. A packet that `is_of_flow` has been counted by the limiter,
+    /// `None` for the adapter's own packets. A packet of a `flow` has been counted by the limiter,
     /// and gets no rate control shim.
     #[inline(never)]
     pub(super) fn encapsulate(
@@ -50,7 +52,7 @@ impl Adapter {
         frame: &Frame,
         lane: Lane,
         channel: Option<QueueKey>,
-        is_of_flow: bool,
+        flow: Option<FlowId>,
     ) -> usize {
         if let Some(repair) = self.repair.as_mut().filter(|_| channel.is_some()) {
             repair.protect(env, frame, lane);
@@ -62,14 +64,16 @@ impl Adapter {
             let shim = repair::Shim::parse(&packet).filter(|_| self.repair.is_some());
             let flow_hash = shim.map_or_else(|| packet.flow_hash(), |shim| shim.flow_hash());
             let settings = self.int.filter(|_| packet.is_whole());
-            if let Some(order) = &mut self.order {
+            if let Some(order) = &mut self.order
+                && !flow.is_some_and(|flow| self.flows.takes_any_order(flow))
+            {
                 order.number(env, frame, lane);
             }
             let mut view = env.pool.view(frame);
             if let Some((rate, channel)) = self
                 .rate_control
                 .as_mut()
-                .zip(channel.filter(|own| !is_of_flow && is_controlled(own)))
+                .zip(channel.filter(|own| flow.is_none() && is_controlled(own)))
             {
                 let (int_len, has_more) =
                     (settings.map_or(0, |int| int.source_len()), self.queues.holds(channel));

@@ -65,12 +65,15 @@ impl Router {
         self.act_on_faults(env);
     }
 
-    /// Reroutes all packets that wait for a failed or suspected link.
+    /// Reroutes all packets that wait for a failed or suspected link. Its header queue is lost.
     fn act_on_faults(&mut self, env: &mut Env) {
         self.update_plainness();
         for port in (0..self.switch.ports.len()).map(PortId::new) {
             let health = self.switch.ports[port.index()].health();
             if health != Health::Up {
+                while let Some(header) = self.switch.pop_header(env, port) {
+                    self.switch.ports[port.index()].lose(env, header);
+                }
                 self.common
                     .lanes
                     .data()
@@ -215,12 +218,13 @@ impl Router {
             if packet.is_some_and(|packet| self.is_too_long(&packet, self.stack(&packet), port)) {
                 self.switch.forget(env.pool.metadata_mut(&frame));
                 return self.fragment(env, frame, self.switch.ports[port.index()].link.mtu());
-            } else if !self.switch.has_room(port, lane, bytes.len()) {
-                self.switch.forget(env.pool.metadata_mut(&frame));
-                return env.discard(frame, DropReason::BufferFull);
             }
             tag_packet(bytes, lane);
             egress.address(bytes);
+            if !self.switch.has_room(port, lane, bytes.len()) {
+                self.switch.forget(env.pool.metadata_mut(&frame));
+                return self.switch.shed(env, port, frame);
+            }
             env.counters.rerouted_packets += 1;
         }
         self.switch.enqueue(env, port, lane, frame);

@@ -38,7 +38,10 @@ impl Router {
                 Some((lane, frame)) if self.switch.has_room(port, lane, env.pool.len(&frame)) => {
                     self.switch.enqueue(env, port, lane, frame)
                 }
-                Some((_, frame)) => self.switch.discard(env, frame, DropReason::BufferFull),
+                Some((_, frame)) => {
+                    self.switch.release(env.pool.metadata_mut(&frame));
+                    self.switch.shed(env, port, frame)
+                }
                 None => {}
             },
             Err(exception) => self.on_exception(env, frame, exception),

@@ -6,10 +6,12 @@
 mod arbitration;
 mod overflow;
 mod policy;
+mod trim;
 mod watch;
 
 use xorfabric_proto::congestion::DynamicThreshold;
 use xorfabric_proto::random::Rng;
+use xorfabric_proto::settings::FlowControlKind;
 use xorfabric_proto::table::{Common, Int, PortTable};
 use xorfabric_proto::wire::int::Hop;
 use xorfabric_proto::wire::original::Encapsulation;
@@ -18,6 +20,7 @@ use xorfabric_proto::{Bytes, Lane, LanePlan, LaneSet, PortId, Time};
 use self::overflow::Contest;
 use self::policy::Red;
 pub use self::policy::{PortInfo, QueuePolicy, QueueState, QueuedPacket, Verdict};
+use self::trim::Headers;
 use super::flow_control::{FlowControl, SharedBuffer};
 use super::link::FrameKind;
 use super::scheduler::Scheduler;
@@ -41,6 +44,7 @@ pub(crate) struct Switch {
     /// The settings of INT. They are not used if no packet carries any.
     int: Int,
     has_repair: bool,
+    has_trimming: bool,
     /// Whether the ports have a user's queue policy.
     pub(super) has_policies: bool,
     is_oldest_first: bool,
@@ -62,6 +66,7 @@ pub(crate) struct Switch {
 /// The queues and queueing settings of one egress port.
 struct Egress {
     queues: [Queue; Lane::COUNT],
+    headers: Headers,
     /// When the router has something of its own to send.
     own_work: Time,
     /// The length in bytes beyond which INT may not grow a packet.
@@ -141,6 +146,7 @@ impl Switch {
             let rng = |purpose| Rng::new(common.seed, purpose, u64::from(node_id) << 16 | index);
             let egress = Egress {
                 queues: Default::default(),
+                headers: Headers::new(table.header_buffer.get(), common.usual_frame()),
                 own_work: Time::NEVER,
                 int_limit,
                 buffer: table.buffers.buffer.get(),
@@ -168,6 +174,7 @@ impl Switch {
             has_overflowed: false,
             int: common.int.unwrap_or_default(),
             has_repair: common.repair.is_some(),
+            has_trimming: common.flow_control == FlowControlKind::Trim,
             has_policies: false,
             is_oldest_first: common.steering.is_oldest_first,
             lanes: common.lanes.clone(),
@@ -189,6 +196,17 @@ impl Switch {
             let priority = policy.priority().unwrap_or_else(|| common.priority.clone());
             port.scheduler = Scheduler::new(common, &priority, |class| policy.weight(class));
             egress.policy = Some(policy);
+        }
+    }
+
+    /// Takes over the thresholds of a `port` whose link has changed.
+    pub(super) fn retune(&mut self, port: PortId, table: &PortTable) {
+        let egress = &mut self.egress[port.index()];
+        if let Some((red, settings)) = egress.marking.as_mut().zip(table.marking) {
+            red.settings = settings;
+        }
+        if self.has_trimming {
+            egress.buffer = table.buffers.buffer.get();
         }
     }
 
@@ -321,7 +339,8 @@ impl Switch {
         self.finish(env, run);
         self.accept_one(env, to, frame);
         // Working out the room pays only where packets do follow each other.
-        let may_join = turn == before && !self.is_oldest_first && !self.has_policies;
+        let may_join =
+            turn == before && !(self.is_oldest_first || self.has_policies || self.has_trimming);
         Run { turn, room: if may_join { self.quiet_room(turn) } else { 0 }, ..Run::NONE }
     }
 
@@ -434,13 +453,14 @@ impl Switch {
         self.release(metadata);
     }
 
-    /// Does the watchdog's drops and sends any control frame on the free link of `port`. Returns whether one started.
+    /// Does the watchdog's drops, and sends a control frame or a header if one is due. Returns whether one started.
     #[inline(always)]
     pub(super) fn send_control(&mut self, env: &mut Env, port: PortId) -> bool {
         if self.ports[port.index()].is_dropping() {
             self.drop_watched(env, port);
         }
         self.ports[port.index()].send_control(env)
+            || self.has_trimming && self.send_header(env, port)
     }
 
     /// Starts as many packets as the free link of `port` takes at once. Calls `last_touch` on each before it leaves.
@@ -583,7 +603,9 @@ impl Switch {
     /// Recomputes when `port` is due. Call it after anything is done to the port directly.
     #[inline]
     pub(super) fn reschedule(&mut self, port: PortId) {
-        let own_work = self.egress[port.index()].own_work;
+        let Egress { own_work, headers, .. } = &self.egress[port.index()];
+        let has_header = self.has_trimming && !headers.is_empty() && self.takes_headers(port);
+        let own_work = if has_header { Time::ZERO } else { *own_work };
         self.due[port.index()] = self.ports[port.index()].deadline(own_work);
     }
 

@@ -4,7 +4,7 @@ use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::repair;
 use xorfabric_proto::{Lane, PortId, Time};
 
-use super::{DropReason, Env, Frame, Switch};
+use super::{Env, Frame, Switch};
 
 /// The packets that have come for one port since its link last started a frame.
 ///
@@ -22,6 +22,9 @@ pub(super) struct Contest {
 impl Switch {
     /// Queues a packet on a lossy lane, or drops it or a rival.
     pub(super) fn accept_lossy(&mut self, env: &mut Env, port: PortId, lane: Lane, frame: Frame) {
+        if self.has_trimming && self.is_header(env.pool.bytes(&frame)) && self.takes_headers(port) {
+            return self.enqueue_header(env, port, frame);
+        }
         let len = env.pool.len(&frame);
         if self.has_repair {
             self.tell_repair(env, port, &frame);
@@ -45,7 +48,7 @@ impl Switch {
         }
     }
 
-    /// Drops a packet for which there is no room, or by chance the packet that has just taken the last room.
+    /// Sheds a packet for which there is no room, or by chance the packet that has just taken the last room.
     fn overflow(&mut self, env: &mut Env, port: PortId, lane: Lane, frame: Frame) {
         self.has_overflowed = true;
         let link = &self.ports[port.index()].link;
@@ -58,7 +61,7 @@ impl Switch {
         let queue = &mut egress.queues[lane.index()];
         let loser = (egress.contest.before.filter(|_| wins))
             .and_then(|before| queue.pop_last(&mut env.pool, before));
-        let Some(loser) = loser else { return env.discard(frame, DropReason::BufferFull) };
+        let Some(loser) = loser else { return self.shed(env, port, frame) };
 
         let loser_len = env.pool.len(&loser);
         self.ports[port.index()].dequeued(env, lane, loser_len, false);
@@ -66,12 +69,12 @@ impl Switch {
         let (kept, dropped) = if fits { (frame, loser) } else { (loser, frame) };
         if fits {
             self.forget(env.pool.metadata_mut(&dropped));
-            env.discard(dropped, DropReason::BufferFull);
+            self.shed(env, port, dropped);
             self.charge(env, kept).into_iter().for_each(|kept| self.enqueue(env, port, lane, kept));
         } else {
             self.ports[port.index()].queued(env, lane, loser_len);
             self.egress[port.index()].queues[lane.index()].push(&mut env.pool, kept);
-            env.discard(dropped, DropReason::BufferFull);
+            self.shed(env, port, dropped);
         }
     }
 

@@ -5,12 +5,12 @@ use xorfabric_proto::congestion::Marking;
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::table::PortTable;
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
-use xorfabric_proto::wire::flow::{self, Header};
-use xorfabric_proto::wire::ip::{self, UDP_LEN};
+use xorfabric_proto::wire::flow::Header;
+use xorfabric_proto::wire::ip;
 use xorfabric_proto::wire::original::Original;
 use xorfabric_proto::{Bytes, FlowId, Lane, PortId, Rate, Time};
 
-use super::{DropReason, Env, Event, Frame, Port, Switch};
+use super::{DropReason, Env, Frame, Port, Switch};
 use crate::node::{coding, tag_packet};
 
 /// The queue policy of one egress port of a router. Flow control and the buffer's limit still apply after it.
@@ -172,10 +172,7 @@ impl Switch {
         let Some(original) = Original::parse(&bytes[TAGGED_LEN..], self.encapsulation) else {
             return Some((lane, frame));
         };
-        let of_flow = original.payload.get(UDP_LEN..).filter(|_| {
-            original.protocol == ip::UDP && original.ports().is_some_and(|[_, to]| to == flow::PORT)
-        });
-        let header = of_flow.and_then(Header::parse_udp_payload).map(|(header, _)| header);
+        let header = Header::of_original(&original);
         let packet = QueuedPacket {
             len: bytes.len(),
             class: original.class,
@@ -189,26 +186,15 @@ impl Switch {
             port,
             ports: &self.ports,
         };
-        let udp_at = bytes.len() - TAGGED_LEN - original.payload.len();
-        // Repair has summed the whole packet, and could restore nothing with a part of it.
-        let may_trim = packet.is_flow_data
-            && self.encapsulation.repair_shim_offset(&bytes[TAGGED_LEN..]).is_none();
-        let class = match policy.admit(&packet, &queue) {
+        let verdict = policy.admit(&packet, &queue);
+        let class = match verdict {
             Verdict::Enqueue => return Some((lane, frame)),
             Verdict::Mark => {
                 env.counters.marked_packets += u64::from(mark(env.pool.bytes_mut(&frame)));
                 return Some((lane, frame));
             }
             Verdict::MoveTo(class) => class,
-            Verdict::Trim(class) if may_trim => {
-                env.note(&frame, |_| Event::Dropped(DropReason::QueuePolicy));
-                if let Some(len) = flow::trim(&mut env.pool.bytes_mut(&frame)[TAGGED_LEN..], udp_at)
-                {
-                    env.pool.trim(&frame, 0, TAGGED_LEN + len);
-                    env.counters.trimmed_packets += 1;
-                }
-                class
-            }
+            Verdict::Trim(class) if self.trim(env, port, &frame, DropReason::QueuePolicy) => class,
             Verdict::Trim(_) | Verdict::Drop => {
                 self.discard(env, frame, DropReason::QueuePolicy);
                 return None;

@@ -10,19 +10,28 @@ mod records;
 mod table;
 #[cfg(test)]
 mod tests;
+mod uet;
 
 use smallvec::SmallVec;
+use xorfabric_proto::settings::{FlowControlKind, Rccc, Spray};
 use xorfabric_proto::table::{self as tables, Common, PathTable, PortTable};
+use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
 use xorfabric_proto::wire::flow::{COMMON_LEN, LONGEST_TRANSPORT_HEADER};
 use xorfabric_proto::{FlowId, HostId, Rate, Time};
 
 pub(crate) use self::go_back_n::GoBackN;
 pub use self::nic::Nic;
-pub use self::records::{FlowCounts, FlowEvent, FlowEventKind, FlowOutcome, FlowSpec};
-pub(super) use self::table::{Action, Echo, FlowTable};
+pub use self::records::{FlowCounts, FlowEvent, FlowEventKind, FlowNews, FlowOutcome, FlowSpec};
+pub(super) use self::table::{Action, Echo, FlowTable, Loss};
+pub(crate) use self::uet::Uet;
 
 /// The transport of one adapter. It is the sender of some flows and the receiver of others.
 pub trait Transport: Send {
+    /// Returns whether the receiver takes packets in any order. Adapters then never hold them to restore their order.
+    fn takes_any_order(&self) -> bool {
+        false
+    }
+
     /// Starts sending a flow. Call [`Nic::request_turn`] if the flow may send at once.
     fn start_flow(&mut self, nic: &mut Nic, flow: &Flow);
 
@@ -58,6 +67,14 @@ pub struct AdapterInfo {
     pub line_rate: Rate,
     /// The longest IP packet.
     pub mtu: usize,
+    /// The bytes by which an IP packet is longer on the last link of the longest path: its framing, and any INT.
+    pub wire_overhead: usize,
+    /// Whether routers trim the packets for which they have no room.
+    pub has_trimming: bool,
+    /// Whether senders have congestion control.
+    pub has_congestion_control: bool,
+    /// The keys of RCCC, if the scenario wants receivers to grant credit.
+    pub rccc: Option<Rccc>,
     /// The scenario's seed.
     pub seed: u64,
     paths: PathTable,
@@ -66,8 +83,17 @@ pub struct AdapterInfo {
 
 impl AdapterInfo {
     pub(crate) fn new(common: &Common, host: HostId, port: &PortTable) -> Self {
+        let stack = common.int.map_or(0, |int| match int.is_compact {
+            true => int.source_len(),
+            false => int.source_len() + usize::from(int.max_hops) * int.hop_len(),
+        });
+        let frame = TAGGED_LEN + common.host_mtu + stack.saturating_sub(common.detour_room);
         Self {
             host,
+            wire_overhead: ethernet::wire_len(frame) as usize - common.host_mtu,
+            has_trimming: common.flow_control == FlowControlKind::Trim,
+            has_congestion_control: common.rate_control.is_some(),
+            rccc: common.rccc,
             line_rate: port.link.nominal_rate(),
             mtu: common.host_mtu,
             seed: common.seed,
@@ -79,6 +105,17 @@ impl AdapterInfo {
     /// Returns the base RTT to `peer`. It is at least that of the longest path over the topology's usual links.
     pub fn base_rtt(&self, peer: HostId) -> Time {
         self.paths.to(peer).base_rtt
+    }
+
+    /// Returns the base RTT of the longest path over the topology's usual links. No peer has a shorter one.
+    pub fn least_base_rtt(&self) -> Time {
+        self.paths.usual.base_rtt
+    }
+
+    /// Returns how long a packet to `peer` waits if it meets a full buffer at every hop.
+    pub fn longest_queueing(&self, peer: HostId) -> Time {
+        let path = self.paths.to(peer);
+        path.loaded_delay - path.idle_delay
     }
 }
 
@@ -94,6 +131,12 @@ pub struct Flow {
     pub bytes: u64,
     /// The IP bytes of a full packet.
     pub packet_len: usize,
+    /// Whether flow control keeps the flow's class lossless.
+    pub is_lossless: bool,
+    /// The traffic's `spray`.
+    pub spray: Spray,
+    /// The number that the flow shares with all others of its connection, if it has one. No flow has that number.
+    pub connection: Option<FlowId>,
 }
 
 impl Flow {
@@ -149,6 +192,8 @@ pub struct Packet<'a> {
     pub payload: Option<u64>,
     /// Whether a router has cut the payload off.
     pub is_trimmed: bool,
+    /// Whether the last router of the path has done so.
+    pub is_last_hop: bool,
     /// Whether a data packet has an ECN mark, or an ACK echoes one.
     pub is_marked: bool,
     /// Whether congestion control needs this data packet to be answered at once, by [`Nic::reply`].
@@ -157,9 +202,10 @@ pub struct Packet<'a> {
     pub rtt: Option<Time>,
 }
 
-/// Any transport. The built-in one needs no indirect call.
+/// Any transport. The built-in ones need no indirect call.
 pub(crate) enum AnyTransport {
     GoBackN(GoBackN),
+    Uet(Box<Uet>),
     Custom(Box<dyn Transport>),
 }
 
@@ -168,6 +214,7 @@ macro_rules! with_transport {
     ($any:expr, |$own:ident| $call:expr) => {
         match $any {
             AnyTransport::GoBackN($own) => $call,
+            AnyTransport::Uet($own) => $call,
             AnyTransport::Custom($own) => $call,
         }
     };

@@ -4,15 +4,17 @@ use xorfabric_proto::wire::flow::{COMMON_LEN, Header, Kind, LONGEST_TRANSPORT_HE
 use xorfabric_proto::wire::rate::Measurement;
 use xorfabric_proto::{FlowId, Time};
 
-use super::Packet;
-use super::records::{FlowCounts, FlowEventKind};
-use super::table::{Action, FlowTable};
+use super::records::{FlowCounts, FlowEventKind, FlowSpec};
+use super::table::{Action, FlowTable, Loss};
+use super::{Packet, Segment};
 use crate::node::Env;
 
 /// The adapter, during a call of its [`Transport`](super::Transport). A call for a flow that has ended does nothing.
 pub struct Nic<'a> {
     pub(in crate::node) env: &'a mut Env,
     pub(in crate::node) table: &'a mut FlowTable,
+    /// Returns the window of a flow's congestion control.
+    pub(in crate::node) window_of: &'a dyn Fn(&FlowSpec) -> u64,
 }
 
 impl Nic<'_> {
@@ -20,6 +22,11 @@ impl Nic<'_> {
     #[inline]
     pub fn now(&self) -> Time {
         self.env.now
+    }
+
+    /// At the sender: returns the bytes on the wire that congestion control lets `flow` have in flight, or `u64::MAX`.
+    pub fn window(&self, flow: FlowId) -> u64 {
+        self.table.senders.get(&flow).map_or(u64::MAX, |sending| (self.window_of)(&sending.spec))
     }
 
     /// At the sender: asks for turns on the link for `flow`. They come as congestion control and pauses allow.
@@ -34,20 +41,43 @@ impl Nic<'_> {
     pub fn acknowledged(&mut self, flow: FlowId, payload: u64) {
         if let Some(sending) = self.table.senders.get_mut(&flow).filter(|_| payload > 0) {
             sending.progress_at = self.env.now;
+            sending.acknowledged += payload;
             self.table.actions.push_back(Action::Acked(sending.spec, sending.land(payload)));
         }
     }
 
     /// At the sender: reports that so many bytes of `payload` in flight are lost. Congestion control hears of it.
     pub fn lost(&mut self, flow: FlowId, payload: u64) {
+        self.lose(flow, payload, Loss::Missing);
+    }
+
+    /// At the sender: as [`Self::lost`], for bytes whose RTO has ended.
+    pub fn timed_out(&mut self, flow: FlowId, payload: u64) {
+        self.lose(flow, payload, Loss::Timeout);
+    }
+
+    /// At the sender: as [`Self::lost`], for a trimmed packet that left `rtt` ago.
+    pub fn trimmed(&mut self, flow: FlowId, payload: u64, rtt: Time, is_last_hop: bool) {
+        self.lose(flow, payload, Loss::Trimmed { rtt, is_last_hop });
+    }
+
+    fn lose(&mut self, flow: FlowId, payload: u64, loss: Loss) {
         if let Some(sending) = self.table.senders.get_mut(&flow) {
-            self.table.actions.push_back(Action::Lost(sending.spec, sending.land(payload)));
+            self.table.actions.push_back(Action::Lost(sending.spec, sending.land(payload), loss));
         }
+    }
+
+    /// At the sender: sends the receiver a packet with this `header`, of up to 128 bytes, and this `entropy` or else
+    /// the flow's. It does not wait for congestion control, and in routers it queues behind the flow's data.
+    pub fn message(&mut self, flow: FlowId, header: &[u8], entropy: Option<u16>) {
+        let segment = Segment { entropy, ..Segment::message(header) };
+        let frame = self.table.send(self.env, flow, &segment, (0, Time::ZERO), |_| false);
+        self.table.actions.extend(frame.map(Action::Send));
     }
 
     /// At the sender: reports that all of `flow` has been acknowledged. That ends the flow and its FCT.
     pub fn complete(&mut self, flow: FlowId) {
-        self.table.actions.push_back(Action::End(flow, FlowEventKind::Completed));
+        self.table.actions.push_back(Action::End(flow, Some(FlowEventKind::Completed)));
     }
 
     /// At the receiver: counts a data `packet` toward the throughput. Call it once for each part of the payload.
@@ -103,6 +133,6 @@ impl Nic<'_> {
                 measurement.emit(rest);
             }
         });
-        self.table.actions.extend(frame.map(Action::Reply));
+        self.table.actions.extend(frame.map(Action::Send));
     }
 }

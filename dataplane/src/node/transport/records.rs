@@ -1,6 +1,7 @@
 //! What an adapter is told of a flow, and what it reports of flows.
 
 use serde::{Deserialize, Serialize};
+use xorfabric_proto::settings::Spray;
 use xorfabric_proto::table::Common;
 use xorfabric_proto::wire::flow::HEADERS_LEN;
 use xorfabric_proto::wire::flow::{FLOW_BITS, MOST_LABELS};
@@ -23,6 +24,10 @@ pub struct FlowSpec {
     pub destination: HostId,
     /// The UDP source port of both ends, which routers hash to choose a path.
     pub entropy: u16,
+    /// How the flow's transport is to choose the path of each packet, if it sprays.
+    pub spray: Spray,
+    /// A number that no flow has. Flows between two adapters that have the same one share their congestion control.
+    pub connection: Option<FlowId>,
     /// The class of the flow's packets.
     pub class: u8,
     /// The bytes of payload.
@@ -59,6 +64,8 @@ impl FlowSpec {
             source,
             destination,
             entropy: 0,
+            spray: Spray::default(),
+            connection: None,
             class: 0,
             bytes,
             packet_len,
@@ -80,6 +87,27 @@ impl FlowSpec {
             && usize::from(self.label) < MOST_LABELS
             && self.rate.is_none_or(|rate| rate.as_bps() > 0)
     }
+}
+
+/// What adapters tell the code that starts flows.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum FlowNews {
+    /// Something has happened to a flow.
+    Event(FlowEvent),
+    /// An adapter has stopped a flow, as it was asked to, so that another can send the rest.
+    Recalled {
+        /// The flow.
+        flow: FlowId,
+        /// The bytes of its payload that had been acknowledged.
+        acknowledged: u64,
+    },
+    /// An adapter has found that its link has failed, or works again.
+    Link {
+        /// The adapter.
+        adapter: HostId,
+        /// Whether its link works.
+        is_up: bool,
+    },
 }
 
 /// What an adapter tells a workload about one of its flows.

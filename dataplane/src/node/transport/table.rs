@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use xorfabric_proto::table::Common;
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::flow::{self, Header, Kind};
@@ -13,7 +13,7 @@ use xorfabric_proto::wire::udp::Datagram;
 use xorfabric_proto::{FlowId, HostId, LanePlan, PortId, Time, address};
 
 use super::Segment;
-use super::records::{FlowCounts, FlowEvent, FlowEventKind, FlowOutcome, FlowSpec};
+use super::records::{FlowCounts, FlowEvent, FlowEventKind, FlowNews, FlowOutcome, FlowSpec};
 use crate::counters::DropReason;
 use crate::node::Env;
 use crate::node::pacer::Pacer;
@@ -34,6 +34,8 @@ pub(in crate::node) struct Sending {
     /// The payload that is neither acknowledged nor lost, and the bytes that it took on the wire.
     in_flight: u64,
     pub(in crate::node) wire_in_flight: u64,
+    /// The payload that has been acknowledged.
+    pub(super) acknowledged: u64,
     /// When new payload was last acknowledged, or the flow started.
     pub(super) progress_at: Time,
 }
@@ -77,6 +79,14 @@ pub(in crate::node) struct Echo {
     pub(in crate::node) is_marked: bool,
 }
 
+/// How a transport has found a packet to be lost.
+#[derive(Clone, Copy)]
+pub(in crate::node) enum Loss {
+    Missing,
+    Timeout,
+    Trimmed { rtt: Time, is_last_hop: bool },
+}
+
 /// What the adapter has to do after a call of a transport, or after a timer.
 pub(in crate::node) enum Action {
     Start(FlowSpec),
@@ -84,10 +94,11 @@ pub(in crate::node) enum Action {
     Turn(FlowSpec),
     /// So many bytes on the wire have been acknowledged, or found lost.
     Acked(FlowSpec, u64),
-    Lost(FlowSpec, u64),
-    /// A packet for a sender is ready to leave.
-    Reply(Frame),
-    End(FlowId, FlowEventKind),
+    Lost(FlowSpec, u64, Loss),
+    /// A packet without payload is ready to leave.
+    Send(Frame),
+    /// The flow ends with this event, or else is recalled.
+    End(FlowId, Option<FlowEventKind>),
 }
 
 pub(in crate::node) struct FlowTable {
@@ -184,6 +195,7 @@ impl FlowTable {
                 unsent: spec.bytes,
                 in_flight: 0,
                 wire_in_flight: 0,
+                acknowledged: 0,
                 progress_at: now,
             };
             self.set_timer(flow.give_up_at(), spec.id);
@@ -194,7 +206,7 @@ impl FlowTable {
         let Some(flow) = self.senders.get_mut(&id) else { return };
         let give_up_at = flow.give_up_at();
         if give_up_at <= now {
-            self.actions.push_back(Action::End(id, FlowEventKind::Abandoned));
+            self.actions.push_back(Action::End(id, Some(FlowEventKind::Abandoned)));
         } else if flow.paced_until == at {
             flow.paced_until = Time::NEVER;
             self.actions.push_back(Action::Turn(flow.spec));
@@ -216,19 +228,40 @@ impl FlowTable {
         }
     }
 
+    /// Stops those of these `flows` that have not ended, whether they have started or not.
+    pub(in crate::node) fn recall(&mut self, env: &mut Env, flows: &[FlowId]) {
+        let mut not_waiting: FxHashSet<_> = flows.iter().copied().collect();
+        let mut keep = |spec: &FlowSpec| !not_waiting.remove(&spec.id);
+        self.pending.retain(&mut keep);
+        self.followers.values_mut().for_each(|followers| followers.retain(&mut keep));
+        for &flow in flows {
+            if not_waiting.contains(&flow) {
+                let Some(sending) = self.senders.get(&flow) else { continue };
+                env.tell(FlowNews::Recalled { flow, acknowledged: sending.acknowledged });
+                self.actions.push_back(Action::End(flow, None));
+            } else {
+                env.unfinished -= 1;
+                env.tell(FlowNews::Recalled { flow, acknowledged: 0 });
+                self.release_followers(flow);
+            }
+        }
+    }
+
     /// Forgets a flow at its sender, and returns what the sender had of it.
     pub(in crate::node) fn end(
         &mut self,
         env: &mut Env,
         id: FlowId,
-        kind: FlowEventKind,
+        kind: Option<FlowEventKind>,
     ) -> Option<Sending> {
         let flow = self.senders.remove(&id)?;
         env.unfinished -= 1;
-        if kind == FlowEventKind::Completed {
+        if kind == Some(FlowEventKind::Completed) {
             self.finished.push((id, env.now - env.origin));
         }
-        env.tell_workload(flow.spec.label, id, kind);
+        if let Some(kind) = kind {
+            env.tell_workload(flow.spec.label, id, kind);
+        }
         self.release_followers(id);
         Some(flow)
     }
@@ -395,7 +428,14 @@ impl Env {
 
     pub(super) fn tell_workload(&mut self, label: u16, flow: FlowId, kind: FlowEventKind) {
         if self.has_workload(label) {
-            self.flow_events.push(FlowEvent { flow, kind, at: self.now - self.origin });
+            self.tell(FlowNews::Event(FlowEvent { flow, kind, at: self.now - self.origin }));
+        }
+    }
+
+    /// Passes `news` to the code that starts flows, if any listens.
+    pub(in crate::node) fn tell(&mut self, news: FlowNews) {
+        if !self.workload_labels.is_empty() {
+            self.flow_events.push(news);
             self.interrupt_at = self.interrupt_at.min(self.now);
         }
     }

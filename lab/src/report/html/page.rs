@@ -82,6 +82,14 @@ fn comparison(runs: &[Run]) -> Markup {
         all.map(|caveat| format!("{prefix}{caveat}")).collect::<Vec<_>>()
     };
     let caveats: Vec<_> = runs.iter().flat_map(of_run).collect();
+    let collectives = report::jobs::rows(shown.iter().map(|run| (run.title(), &run.traffic[..])));
+    let skip = usize::from(!is_sweep);
+    let schedules = shown.iter().flat_map(|run| {
+        let prefix = if is_sweep { format!("{}: ", run.title()) } else { String::new() };
+        run.traffic.iter().filter_map(move |(name, result)| {
+            Some(format!("{prefix}{}", report::jobs::schedule(name, result)?))
+        })
+    });
     html! {
         div .scroll { table {
             thead { tr {
@@ -118,6 +126,15 @@ fn comparison(runs: &[Run]) -> Markup {
             @if results().any(report::has_star) { " " (report::STAR_NOTE) }
             @if shown.len() < runs.len() { " The result has " (runs.len() - shown.len()) " more runs." }
         }
+        @if !collectives.is_empty() { div .scroll { table {
+            thead { tr { @for (column, title) in report::jobs::HEADER.iter().enumerate().skip(skip) {
+                th .word[column < 2] { (title[..1].to_uppercase()) (title[1..]) }
+            } } }
+            tbody { @for row in collectives { tr { @for (column, cell) in row.into_iter().enumerate().skip(skip) {
+                td .word[column < 2] { (micro(cell).replace("->", "→")) }
+            } } } }
+        } } }
+        @for sentence in schedules.take(MOST_SENTENCES) { p { (micro(sentence)) } }
         @if !caveats.is_empty() { ul .note {
             @for caveat in caveats.iter().take(MOST_SENTENCES) { li { (caveat) } }
             @if caveats.len() > MOST_SENTENCES { li { "And " (caveats.len() - MOST_SENTENCES) " more of the kind." } }

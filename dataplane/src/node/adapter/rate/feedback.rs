@@ -141,7 +141,7 @@ impl Feedback {
         };
         let (path, controller) = self.paths.to(arrival.source);
         match controller.signal() {
-            Signal::Cnp(Time::ZERO) => verdict.is_due |= arrival.is_marked,
+            Signal::EcnAndRtt | Signal::Cnp(Time::ZERO) => verdict.is_due |= arrival.is_marked,
             Signal::Cnp(gap) if arrival.is_marked => {
                 let flow = arrival.flow.filter(|_| controller.is_per_flow());
                 if self.next_cnp.len() == self.next_cnp.capacity() {

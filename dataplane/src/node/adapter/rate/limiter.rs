@@ -6,12 +6,13 @@ use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
 use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::wire::rate::{self, Feedback, Measurement, Shim, Stamp, Ticket};
 use xorfabric_proto::wire::{int, order, repair};
-use xorfabric_proto::{Lane, Time};
+use xorfabric_proto::{FlowId, Lane, Time};
 
 use super::{Identity, Paths};
-use crate::congestion::{Ack, CongestionControl, Controller, Limits};
+use crate::congestion::{Ack, CongestionControl, Controller, Limits, Trim};
 use crate::node::adapter::QueueKey;
 use crate::node::pacer::Pacer;
+use crate::node::transport::Loss;
 use crate::pool::View;
 
 /// A window that stays full for this many base RTTs lets one more packet go, since all may have been lost. After
@@ -43,6 +44,8 @@ struct State {
     /// The wire bytes sent so far. `landed` counts those of them that are acknowledged or lost.
     sent: u64,
     landed: u64,
+    /// The wire bytes of ACKs that gave no sample. The algorithm hears of them with the next that does.
+    unsampled: u64,
     /// The wire bytes sent in packets with the shim. Their feedback echoes this count, which advances `shim_landed`.
     shim_sent: u64,
     shim_landed: u64,
@@ -70,6 +73,7 @@ impl State {
             base_rtt: path.base_rtt,
             sent,
             landed: sent,
+            unsampled: 0,
             shim_sent,
             shim_landed: shim_sent,
             round: sent,
@@ -205,31 +209,66 @@ impl Limiter {
         let Some(state) = self.channels.get_mut(&channel) else { return };
         state.land(bytes);
         state.timeouts = 0;
+        state.unsampled += bytes;
         let Some(&Sample { rtt, is_marked, measurement }) = sample else { return };
+        let bytes = std::mem::take(&mut state.unsampled);
+        let in_flight = state.in_flight();
         let ends_round = state.landed > state.round;
         if ends_round {
             state.round = state.sent;
         }
         let Measurement { queueing_delay, ref links } = *measurement;
         let controller = state.controller(now);
-        controller.on_ack(&Ack { now, rtt, bytes, ends_round, is_marked, queueing_delay, links });
+        controller.on_ack(&Ack {
+            now,
+            rtt,
+            bytes,
+            in_flight,
+            ends_round,
+            is_marked,
+            queueing_delay,
+            links,
+        });
         if is_marked && matches!(self.signal, Signal::Cnp(_)) {
             controller.on_cnp(now);
         }
     }
 
     /// Notes that a transport has found `bytes` wire bytes to be lost.
-    pub(in crate::node::adapter) fn on_lost(&mut self, now: Time, channel: QueueKey, bytes: u64) {
-        if let Some(state) = self.channels.get_mut(&channel) {
-            state.land(bytes);
-            state.controller(now).on_loss(now, bytes);
+    pub(in crate::node::adapter) fn on_lost(
+        &mut self,
+        now: Time,
+        channel: QueueKey,
+        bytes: u64,
+        loss: Loss,
+    ) {
+        let Some(state) = self.channels.get_mut(&channel) else { return };
+        state.land(bytes);
+        let in_flight = state.in_flight();
+        let controller = state.controller(now);
+        match loss {
+            Loss::Missing => controller.on_loss(now, bytes),
+            Loss::Timeout => controller.on_timeout(now, bytes),
+            Loss::Trimmed { rtt, is_last_hop } => {
+                controller.on_trim(&Trim { now, rtt, bytes, in_flight, is_last_hop })
+            }
         }
     }
 
-    /// Notes that a flow has ended with `in_flight` wire bytes unacknowledged. Frees the channel if it
+    /// Returns the window of `channel`, or `u64::MAX` if it has none.
+    pub(in crate::node::adapter) fn window(&self, channel: QueueKey) -> u64 {
+        self.channels.get(&channel).map_or(u64::MAX, |state| state.controller.limits().window)
+    }
+
+    /// Notes that `flow` has ended with `in_flight` wire bytes unacknowledged. Frees the channel if it
     /// was the flow's own.
-    pub(in crate::node::adapter) fn on_flow_end(&mut self, channel: QueueKey, in_flight: u64) {
-        if channel.flow.is_some() {
+    pub(in crate::node::adapter) fn on_flow_end(
+        &mut self,
+        channel: QueueKey,
+        flow: FlowId,
+        in_flight: u64,
+    ) {
+        if channel.flow == Some(flow) {
             self.channels.remove(&channel);
         } else if let Some(state) = self.channels.get_mut(&channel) {
             state.land(in_flight);
