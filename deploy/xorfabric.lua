@@ -435,6 +435,7 @@ local flow, field = protocol("xorfabric_flow", "xorfabric reliable flow")
 local FLOW_VERSION, GO_BACK_N, ACK, MARKED_ACK = 0x20, 0, 5, 6
 local flow_kinds = {
   [0] = "Data", "Data that asks for an ACK", "Trimmed", "Message to the receiver", "Message to the sender", "ACK", "ACK with ECN echo (CNP)",
+  "Trimmed at the last hop",
 }
 local opcodes = { [0] = "Data", "Data that asks for an ACK", "ACK", "NAK", "Probe", "Last data" }
 local F = {
@@ -453,6 +454,43 @@ local F = {
 }
 local read_flow_measurement = measurement(field)
 
+flow.prefs.uet = Pref.uint("Number of uet", 1, "Transports other than go-back-N are numbered from 1, in the order of their names")
+local UET_DATA, UET_PROBE, UET_ACK, UET_NACK, UET_PULL = 0, 1, 2, 3, 4
+local uet_opcodes = { [0] = "Data", "Probe", "ACK", "NACK", "Pull" }
+local U = {
+  opcode = field("uet.opcode", "Opcode", 1, uet_opcodes, 0xe0),
+  attempt = field("uet.attempt", "Earlier transmissions", 1, nil, 0x18),
+  asks = field("uet.asks", "Requests an ACK (AR)", 1, nil, 0x01),
+  last = field("uet.last", "Last packet", 1, nil, 0x02),
+  names_packet = field("uet.names_packet", "The PSN is valid", 1, nil, 0x01),
+  answers_probe = field("uet.answers_probe", "Answers a probe", 1, nil, 0x02),
+  missing = field("uet.missing", "The packet is missing", 1, nil, 0x04),
+  last_hop = field("uet.last_hop", "Trimmed at the last hop", 1, nil, 0x01),
+  marked = field("uet.marked", "ECN echo", 1, nil, 0x02),
+  psn = field("uet.psn", "Sequence number (PSN)", 3),
+  target = field("uet.target", "Pull target (256 bytes)", 3),
+  credit = field("uet.credit", "Credit (256 bytes)", 3),
+  cumulative = field("uet.cumulative", "First missing PSN", 3),
+  sack_base = field("uet.sack_base", "PSN of the SACK's lowest bit", 3),
+  sack = field("uet.sack", "SACK"),
+}
+local uet_flags = {
+  [UET_DATA] = { U.asks, U.last },
+  [UET_PROBE] = { U.names_packet },
+  [UET_ACK] = { U.names_packet, U.answers_probe, U.missing },
+  [UET_NACK] = { U.last_hop, U.marked },
+}
+
+local function read_uet(header, info)
+  local opcode = bits(header:read(U.opcode, U.attempt), 5, 3)
+  for _, flag in ipairs(uet_flags[opcode] or {}) do header:read_on(flag) end
+  local number = header:read(opcode == UET_PULL and U.credit or U.psn)
+  info.cols.info:append(string.format(" [%s %d]", uet_opcodes[opcode] or "Unknown", number))
+  if opcode == UET_ACK then header:read(U.cumulative) end
+  if header:left() > 0 then header:read(opcode == UET_ACK and U.sack_base or U.target) end
+  header:bytes(U.sack, header:left())
+end
+
 dissect(flow, function(from, info)
   from:read(F.version)
   local both, header_length = from:read(F.kind, F.transport), from:read(F.header_length)
@@ -465,6 +503,8 @@ dissect(flow, function(from, info)
       local opcode = bits(header:read(F.opcode, F.pass), 5, 3)
       info.cols.info:append(string.format(" [%s, PSN %d]", opcodes[opcode] or "Unknown", header:read(F.sequence)))
     end)
+  elseif transport == flow.prefs.uet then
+    from:group("UET", header_length, function(header) read_uet(header, info) end)
   else
     from:bytes(F.header, header_length)
   end

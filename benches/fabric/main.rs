@@ -28,6 +28,7 @@ mod simulation;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod tcp;
+mod uet_htsim;
 mod verdicts;
 #[path = "../../tests/support/wire.rs"]
 mod wire;
@@ -37,7 +38,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 const ROUNDS: usize = 5;
 const BACKENDS: [&str; 2] = ["af_xdp", "af_packet"];
-const BENCHMARKS: [(&str, fn()); 25] = [
+const BENCHMARKS: [(&str, fn()); 26] = [
     ("hot-spot", hot_spot::run),
     ("verdicts", verdicts::run),
     ("tcp", tcp::run),
@@ -57,6 +58,7 @@ const BENCHMARKS: [(&str, fn()); 25] = [
     ("incast", congestion::incast),
     ("rate-control", congestion::rate_control),
     ("simulation", simulation::speed),
+    ("uet-htsim", uet_htsim::run),
     ("memory", simulation::memory),
     ("agreement", workloads::agreement),
     ("guests", guests::speed),

@@ -16,7 +16,7 @@ use xorfabric_sim::Simulation;
 use crate::edit::edited;
 use crate::samples::{PLANS, congest, flow, host, plan, router, simulation};
 
-const CALLS: [&str; 14] = [
+const CALLS: [&str; 15] = [
     "Apply",
     "Meet",
     "Start",

@@ -9,7 +9,7 @@ use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::{NodeId, PortId, Time, address};
 use xorfabric_sim::Simulation;
 
-use crate::samples::{FRAMES, PLANS, congest, flow, forge, host, router, simulation};
+use crate::samples::{FRAMES, PLANS, congest, flows, forge, host, router, simulation};
 
 const MOST_FRAMES: usize = 48;
 /// The adapter's port toward its host.
@@ -44,7 +44,7 @@ pub(crate) fn play(input: &[u8]) {
 impl Play {
     fn new(plan: usize) -> Self {
         let mut fabric = simulation(&PLANS[plan].tables);
-        fabric.add_flows(vec![flow(1, 4)]);
+        fabric.add_flows(flows());
         Self { plan, sent: congest(&mut fabric), fabric, now: Time::ZERO, received: Vec::new() }
     }
 

@@ -18,7 +18,7 @@ use xorfabric_sim::Simulation;
 
 const TORUS: &str = "topology = { kind = 'torus', dims = [3, 3], host_rate = '200M', link = [{ ends = ['r7', 'r8'], mtu = 1300 }] }";
 /// Settings that between them use every mechanism. None loses a packet of [`congest`].
-const MECHANISMS: [&str; 6] = [
+const MECHANISMS: [&str; 7] = [
     "coding.drain = 'xor'\ntelemetry.int = true\nflow_control.xoff = '12kB'",
     "coding = { drain = 'segment', protect = true }\nflow_control = { kind = 'credit', buffer = '60kB' }\n\
      routing = { algorithm = 'pfnf', granularity = 'packet' }",
@@ -28,13 +28,14 @@ const MECHANISMS: [&str; 6] = [
     "coding = { drain = 'xor', protect = true }\nrate_control.algorithm = 'dcqcn'\nrepair.segment = 4\n\
      flow_control.kind = 'none'\ntelemetry.int = true\nrouting.algorithm = 'up-down'",
     "flow_control = { xoff = '4kB', classes = [0, 3] }\nrate_control.algorithm = 'timely'",
+    "flow_control = { kind = 'trim', buffer = '60kB' }\nrate_control.algorithm = 'nscc+rccc'",
 ];
 
-pub(crate) static PLANS: LazyLock<[Plan; 6]> =
+pub(crate) static PLANS: LazyLock<[Plan; 7]> =
     LazyLock::new(|| MECHANISMS.map(|keys| plan(&format!("{TORUS}\n{keys}"))));
 
 /// For each of the [`PLANS`], one frame of each kind that a host or a router would see.
-pub(crate) static FRAMES: LazyLock<[Vec<Vec<u8>>; 6]> = LazyLock::new(|| {
+pub(crate) static FRAMES: LazyLock<[Vec<Vec<u8>>; 7]> = LazyLock::new(|| {
     let of_host = [0, 1].map(|version| {
         let [own, other, router] =
             [host(8), host(7), router(8)].map(|node| address::both(node)[version]);
@@ -55,7 +56,9 @@ pub(crate) fn router(number: usize) -> NodeId {
 pub(crate) fn plan(keys: &str) -> Plan {
     let mut settings = toml::Table::try_from(Settings::default()).unwrap();
     settings.extend(keys.parse::<toml::Table>().unwrap());
-    Plan::new(settings.try_into().unwrap(), &Default::default(), &Mechanisms::default()).unwrap()
+    let mut settings: Settings = settings.try_into().unwrap();
+    settings.transport.insert("uet".into(), Default::default());
+    Plan::new(settings, &Default::default(), &Mechanisms::default()).unwrap()
 }
 
 pub(crate) fn simulation(tables: &Tables) -> Simulation {
@@ -65,6 +68,11 @@ pub(crate) fn simulation(tables: &Tables) -> Simulation {
 
 pub(crate) fn flow(from: usize, to: usize) -> FlowSpec {
     FlowSpec::new(xorfabric_proto::FlowId(0), [from, to].map(HostId::new), 3000, 500)
+}
+
+/// Returns a flow from h1 to h4 under each transport.
+pub(crate) fn flows() -> Vec<FlowSpec> {
+    vec![flow(1, 4), FlowSpec { id: xorfabric_proto::FlowId(1), transport: 1, ..flow(1, 4) }]
 }
 
 /// Lets h0 and h2 overload the link from r1 to r4, and returns their packets.
@@ -85,14 +93,20 @@ fn fabric_frames(tables: &Tables) -> Vec<Vec<u8>> {
     let mut fabric = simulation(tables);
     let ports = (0..5).map(|port| fabric.capture((router(1), PortId::new(port))).unwrap());
     let (mut captures, mut kinds) = (Vec::from_iter(ports), BTreeMap::new());
-    fabric.add_flows(vec![flow(1, 4)]);
+    fabric.add_flows(flows());
     congest(&mut fabric);
     fabric.run_until(Time::millis(30), |_, _, _| {});
     let mut keep = |_, frame: &[u8]| {
         let start = ip_start(frame);
         let kind = match frame[start - 2..start] == ethernet::IPV4.to_be_bytes() {
-            true => [frame[start + 9], frame[start + 20] & 3, (frame.len() / 256) as u8],
-            false => [frame[start - 1], frame[start + 1], (frame.len() / 256) as u8],
+            // The last byte is a flow's kind and transport.
+            true => [
+                frame[start + 9],
+                frame[start + 20] & 3,
+                (frame.len() / 256) as u8,
+                frame.get(start + 29).filter(|_| frame[start + 28] == 0x20).map_or(0, |&kind| kind),
+            ],
+            false => [frame[start - 1], frame[start + 1], (frame.len() / 256) as u8, 0],
         };
         kinds.insert(kind, frame.to_vec());
     };

@@ -29,18 +29,41 @@ traffic = [
   { name = 'b', from = ['h0'], to = 'h5', rate = '1M', flows = { size = '1MB', buckets = [1000, 9000] } },
 ]";
 
+const RAILS: &str = "
+topology = { kind = 'rail', servers = 3, rails = 2, spines = 1 }
+flow_control = { kind = 'trim', header_buffer = '9kB' }
+rate_control = { algorithm = 'nscc+rccc', nscc = { target = '1ms', max_bdps = 2 }, rccc = { credit = '9kB', oversubscription = 2 } }
+transport.uet = { paths = 4, ack_bytes = 1, rto = '9ms', probes = true, window = '9kB' }
+fault = [{ router = 'r1', action = 'degrade', rate = '1M', loss = 0.1, at = '1ms' }]
+traffic = [
+  { name = 'a', from = ['h2', 'h0'], adapter = [1, 0], transport = 'uet', spray = 'reps', collective = { op = 'broadcast', size = '9kB', rounds = 2, gap = '1ms', slices = 2, tree = 'flat' } },
+]";
+
 pub(crate) fn seeds() -> Vec<Vec<u8>> {
     let scenarios =
         examples::names().map(|name| examples::text(name).unwrap().replace("[8, 8]", "[4, 4]"));
     let routers = SETTINGS.map(|keys| format!("{keys}{ROUTES}"));
-    scenarios.chain(routers).chain([EVERY_SECTION.into()]).map(String::into_bytes).collect()
+    scenarios
+        .chain(routers)
+        .chain([EVERY_SECTION.into(), RAILS.into()])
+        .map(String::into_bytes)
+        .collect()
 }
 
 /// Returns whether `table` may be a valid scenario that is merely large, and so would take all the fuzzer's time.
 fn is_large(table: &toml::Table) -> bool {
     let is_high =
         |value: &toml::Value| value.as_integer().is_some_and(|count| (7..=16_384).contains(&count));
-    let keys = ["k", "leaves", "spines", "routers_per_group", "global_links", "hosts_per_router"];
+    let keys = [
+        "k",
+        "leaves",
+        "spines",
+        "servers",
+        "rails",
+        "routers_per_group",
+        "global_links",
+        "hosts_per_router",
+    ];
     table.get("topology").is_some_and(|topology| {
         let dims = topology.get("dims").and_then(toml::Value::as_array);
         keys.iter().filter_map(|key| topology.get(key)).any(is_high)

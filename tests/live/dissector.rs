@@ -116,6 +116,27 @@ fn the_acks_and_naks_of_a_flow_are_read_with_the_links_that_they_report() {
 }
 
 #[test]
+fn every_header_of_uet_is_read() {
+    let Some(_machine) = machine(&["tshark"]) else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let file = folder.path().join("uet.pcapng");
+    let incast =
+        "traffic.job={name='job',from='h1-h15',to='h0',transport='uet',flows={size='100kB'}}";
+    let sets = format!(
+        "--set rate_control.algorithm=rccc --set topology.loss=0.02 --set transport.uet.probes=true --set {incast}"
+    );
+    xorfabric(&format!("capture all-reduce h0:eth0 --sim {sets} -w {}", file.display()))
+        .with_code(0);
+    assert_eq!(read(&file, FAULTY, "frame.number"), [""; 0]);
+    let values = |filter, field| Vec::from_iter(BTreeSet::from_iter(read(&file, filter, field)));
+    assert_eq!(values("xorfabric_flow", "xorfabric_flow.uet.opcode"), ["0", "1", "2", "3", "4"]);
+    assert_eq!(values("xorfabric_flow.uet.last == 1", "xorfabric_flow.uet.psn"), ["68"]);
+    assert_eq!(values("xorfabric_flow.uet.opcode == 3", "xorfabric_flow.uet.last_hop"), ["0", "1"]);
+    assert!(values("xorfabric_flow.uet.sack", "xorfabric_flow.uet.cumulative").len() > 1);
+    assert!(values("xorfabric_flow.kind == 7", "xorfabric_flow.uet.target").len() > 1);
+}
+
+#[test]
 fn tcp_is_found_inside_the_int_of_a_live_capture() {
     let Some(_machine) = machine(&["iperf3", "tshark"]) else { return };
     let fabric = Fabric::up(

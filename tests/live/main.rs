@@ -26,6 +26,7 @@ mod slow;
 #[path = "../support/mod.rs"]
 mod support;
 mod testbed;
+mod uet;
 mod verdicts;
 mod watching;
 #[path = "../support/wire.rs"]

@@ -22,6 +22,9 @@ traffic = [
   { name = 'b', from = 'h2', to = 'h1', flows.size = '30kB' },
 ]";
 
+const OVER_UET: &str =
+    "traffic = [{ name = 'b', from = 'h2', to = 'h1', flows.size = '30kB', transport = 'uet' }]";
+
 /// The keys for which 0 has a meaning.
 const MAY_BE_ZERO: &str = "
     seed warmup drain_timeout topology.delay topology.loss topology.link.delay
@@ -32,7 +35,8 @@ const MAY_BE_ZERO: &str = "
     queue.priority rate_control.dcqcn.notice_gap rate_control.dcqcn.byte_counter
     rate_control.cmdpd.target_scaling ecn.by_rate.min ecn.by_rate.max ecn.by_rate.probability
     topology.link.ecn.min topology.link.ecn.max topology.link.ecn.probability
-    guest.syscall_cost guest.packet_cost guest.moderation";
+    guest.syscall_cost guest.packet_cost guest.moderation fault.loss traffic.adapter
+    traffic.flows.eager traffic.collective.gap";
 
 /// Their highest values ask for a run that is long, and rightly so.
 const LENGTHEN_THE_RUN: [&str; 2] = ["duration", "traffic.rate"];
@@ -80,6 +84,20 @@ fn numeric_keys(
 fn context(key: &str) -> String {
     match key.split('.').collect::<Vec<_>>()[..] {
         ["rate_control", "round_trip"] => "rate_control.algorithm = 'dcqcn'".into(),
+        ["rate_control", "rccc", _] => format!("rate_control.algorithm = 'rccc'\n{OVER_UET}"),
+        ["transport", "uet", _] => OVER_UET.into(),
+        ["flow_control", "header_buffer"] => "flow_control.kind = 'trim'".into(),
+        ["fault", "rate" | "loss"] => {
+            "fault = [{ link = ['r0', 'r2'], action = 'degrade' }]".into()
+        }
+        ["topology", "servers" | "rails"] | ["traffic", "adapter"] => {
+            format!(
+                "topology = {{ kind = 'rail', servers = 3, rails = 2, spines = 1 }}\nfault = []\n{OVER_UET}"
+            )
+        }
+        ["traffic", "collective", _] => {
+            "traffic = [{ name = 'a', collective = { op = 'all-reduce', size = '30kB' } }]".into()
+        }
         ["rate_control", algorithm, _] => format!("rate_control.algorithm = '{algorithm}'"),
         ["flow_control", "f_pfc", _] => "flow_control.kind = 'f-pfc'".into(),
         ["ecn", "by_rate", _] => "ecn = { marking = true, by_rate = [{ rate = '1G' }] }".into(),

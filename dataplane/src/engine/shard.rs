@@ -230,6 +230,12 @@ impl Shard {
         }
     }
 
+    /// Stops writing and checking the payloads of flows, unless a mechanism computes with them. Call it before any
+    /// traffic, and only if no frame leaves this process or is captured.
+    pub fn omit_payloads(&mut self) {
+        self.env.has_payloads = self.common.coding.is_some() || self.common.repair.is_some();
+    }
+
     /// Returns the time on the shard's clock.
     #[inline]
     pub fn now(&self) -> Time {
@@ -435,7 +441,7 @@ impl Shard {
                 let foresee = |(wire, frames): &(Wire, Batch)| {
                     let is_for_router =
                         matches!(wire, Wire::Inside(end) if end.node < self.first_adapter);
-                    frames.prefetch(&self.env.pool, !is_for_router);
+                    frames.prefetch(&self.env.pool, !is_for_router && self.env.has_payloads);
                 };
                 match self.arrivals.pop(foresee)? {
                     (Wire::Outside(io_port), frames) => {

@@ -154,6 +154,8 @@ pub(crate) struct Env {
     /// When the traffic started.
     pub(crate) origin: Time,
     pub(crate) pool: Pool,
+    /// Whether adapters write and check the payloads of flows. Without that, those bytes are whatever their slot held.
+    pub(crate) has_payloads: bool,
     pub(crate) departures: Vec<Departure>,
     pub(crate) counters: Counters,
     /// The measurement window, which is the time that distributions cover.
@@ -184,6 +186,7 @@ impl Env {
         Self {
             now: Time::ZERO,
             pool,
+            has_payloads: true,
             departures: Vec::with_capacity(256),
             counters: Counters::default(),
             window: Time::ZERO..Time::NEVER,

@@ -145,7 +145,7 @@ impl Pool {
     /// Asks for huge pages for the whole pool. Each page stalls its first user, so this is not for a live engine.
     pub(crate) fn prefer_huge_pages(&self) {
         // A short frame in a slot of several pages would otherwise make all of them resident.
-        if self.slot_size <= rustix::param::page_size() {
+        if self.slot_size <= 2 * rustix::param::page_size() {
             self.memory.prefer_huge_pages(usize::MAX);
         }
     }

@@ -3,45 +3,62 @@
 use std::collections::BTreeMap;
 
 use xorfabric_control::Plan;
-use xorfabric_proto::{HostId, NodeId, Time};
+use xorfabric_proto::{NodeId, Time};
 
 use crate::jobs::collective::Slowest;
 use crate::journey::{Loss, Split};
 
-/// With fewer followed packets than this between the slowest pair of ranks, those of all pairs count.
+/// With fewer followed packets than this between the slowest pair of ranks, the links of all pairs count. A link's mean
+/// also counts this many packets that lost nothing, so that a few unlucky ones do not decide.
 const FEW: usize = 8;
 /// A loss counts as a delay of this many base RTTs, which is about what it takes to find and repair.
 const LOSS_RTTS: u64 = 8;
 
-/// Names the link at which the packets of the `slowest` round lost most time: by queueing, by the link's being slower
-/// than the rest of their path, and by being lost.
-pub(super) fn blame(slowest: &mut Slowest, plan: &Plan, splits: &[&Split], losses: &[Loss]) {
-    let adapters = plan.adapters();
-    let is_of = |host: HostId, node: NodeId| {
-        node.host().is_some_and(|own| adapters[host.index()].contains(&own))
-    };
-    let [source, destination] = slowest.ends;
-    let mut splits: Vec<_> =
-        splits.iter().filter(|own| slowest.during.contains(&own.started)).collect();
-    let is_of_pair = |split: &&&Split| {
-        split.ends().is_some_and(|[from, to]| is_of(source, from) && is_of(destination, to))
-    };
-    let has_enough = splits.iter().copied().filter(is_of_pair).count() >= FEW;
-    splits.retain(|split| !has_enough || is_of_pair(split));
+/// What the followed packets say of one link.
+#[derive(Default)]
+struct Evidence {
+    packets: u64,
+    lost: Time,
+    /// Whether the slowest pair has used the link.
+    is_of_pair: bool,
+}
 
-    let mut lost = BTreeMap::<_, Time>::new();
-    for (link, time) in splits.iter().flat_map(|split| split.excess(&plan.tables)) {
-        *lost.entry(link).or_default() += time;
+impl Evidence {
+    fn add(&mut self, lost: Time, is_of_pair: bool) {
+        self.packets += 1;
+        self.lost += lost;
+        self.is_of_pair |= is_of_pair;
     }
-    let penalty = plan.tables.adapters[source.index()].paths.to(destination).base_rtt * LOSS_RTTS;
-    for loss in losses.iter().filter(|loss| slowest.during.contains(&loss.started)) {
-        if !has_enough || is_of(source, loss.source) {
-            *lost.entry(loss.link).or_default() += penalty;
+}
+
+/// Names the link of the `slowest` pair's paths at which a packet of that round lost most time on average: by queueing,
+/// by the link's being slower than the rest of its path, and by being lost.
+pub(super) fn blame(slowest: &mut Slowest, plan: &Plan, splits: &[&Split], losses: &[Loss]) {
+    let mut owners = BTreeMap::<NodeId, NodeId>::new();
+    for own in plan.adapters() {
+        owners.extend(own.iter().map(|&adapter| (adapter.into(), own[0].into())));
+    }
+    let named = |ends: [NodeId; 2]| ends.map(|end| owners.get(&end).copied().unwrap_or(end));
+    let pair = slowest.ends.map(NodeId::from);
+
+    let mut links = BTreeMap::<_, Evidence>::new();
+    let mut of_pair = 0;
+    for split in splits.iter().filter(|own| slowest.during.contains(&own.started)) {
+        let is_of_pair = split.ends().map(named) == Some(pair);
+        of_pair += usize::from(is_of_pair);
+        for (link, time) in split.excess(&plan.tables) {
+            links.entry(link).or_default().add(time, is_of_pair);
         }
     }
+    let penalty = plan.tables.adapters[0].paths.usual.base_rtt * LOSS_RTTS;
+    for loss in losses.iter().filter(|loss| slowest.during.contains(&loss.started)) {
+        links.entry(loss.link).or_default().add(penalty, named([loss.source; 2])[0] == pair[0]);
+    }
     // Where nothing is lost, the sender's own link is the limit.
-    let worst = lost.into_iter().max_by_key(|&([from, _], time)| (time, is_of(source, from)));
+    let worst = (links.into_iter().filter(|(_, own)| own.is_of_pair || of_pair < FEW))
+        .map(|(link, own)| (named(link), own.lost / (own.packets + FEW as u64)))
+        .max_by_key(|&([from, _], mean)| (mean, from == pair[0]));
     if let Some((link, _)) = worst {
-        slowest.blame(link, is_of(destination, link[1]));
+        slowest.blame(link, link[1] == pair[1]);
     }
 }

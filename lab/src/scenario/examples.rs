@@ -22,6 +22,7 @@ const EXAMPLES: &[(&str, &str)] = examples![
     "lossy-path",
     "grid",
     "pod-shift",
+    "all-reduce",
     "redis-victim"
 ];
 

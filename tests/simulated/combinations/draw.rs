@@ -64,6 +64,7 @@ fn shape(dice: &mut Dice) -> (String, Vec<&'static str>) {
         "fat-tree",
         "leaf-spine",
         "dragonfly",
+        "rail",
         "custom",
     ]) {
         kind @ ("torus" | "mesh") => {
@@ -80,6 +81,13 @@ fn shape(dice: &mut Dice) -> (String, Vec<&'static str>) {
             format!(
                 "kind = 'leaf-spine'\nleaves = {leaves}\nspines = {spines}\nhosts_per_router = {}",
                 hosts + 1
+            )
+        }
+        "rail" => {
+            let (servers, rails) = (dice.between(2, 5), dice.between(2, 3));
+            format!(
+                "kind = 'rail'\nservers = {servers}\nrails = {rails}\nspines = {hosts}\nhosts_per_router = {}",
+                dice.between(2, 5)
             )
         }
         "dragonfly" => {
@@ -111,14 +119,18 @@ fn any_graph(dice: &mut Dice) -> Vec<[String; 2]> {
     links
 }
 
-fn links_of(shape: &str) -> Vec<[String; 2]> {
+/// Gives the links of a shape, and the number of its hosts.
+fn links_of(shape: &str) -> (Vec<[String; 2]>, usize) {
     let plan = Plan::new(
         Settings { topology: toml::from_str(shape).unwrap(), ..Default::default() },
         &Default::default(),
         &xorfabric_dataplane::Mechanisms::default(),
     )
     .unwrap();
-    plan.tables.links().map(|(link, _)| link.ends().map(|end| end.to_string())).collect()
+    (
+        plan.tables.links().map(|(link, _)| link.ends().map(|end| end.to_string())).collect(),
+        plan.adapters().len(),
+    )
 }
 
 fn is_to_host(ends: &[String; 2]) -> bool {
@@ -139,26 +151,27 @@ fn odd_link(dice: &mut Dice, rate: u64, may_lose: bool) -> String {
 
 /// Gives the section, and whether it makes every class lossless.
 fn flow_control(dice: &mut Dice, classes: &[u64]) -> (String, bool) {
-    let kind = dice.one_of(&["pfc", "pfc", "f-pfc", "credit", "credit", "none"]);
+    let kind = dice.one_of(&["pfc", "pfc", "f-pfc", "credit", "credit", "none", "trim", "trim"]);
+    let can_be_lossless = !matches!(kind, "none" | "trim");
     let mut keys = format!("[flow_control]\nkind = '{kind}'\n");
     keys += &match dice.between(0, 3) {
         0 => String::new(),
-        1 if kind != "none" => format!("xoff = {}\n", dice.frames(&[2, 3, 8, 20])),
+        1 if can_be_lossless => format!("xoff = {}\n", dice.frames(&[2, 3, 8, 20])),
         _ => format!(
             "buffer = {}\nsharing = '{}'\n",
             dice.frames(&[24, 40, 80]),
             dice.one_of(&["dynamic", "static"])
         ),
     };
-    let is_mixed = kind != "none" && classes.len() > 1 && dice.chance(0.3);
+    let is_mixed = can_be_lossless && classes.len() > 1 && dice.chance(0.3);
     keys +=
         &dice.maybe(f64::from(is_mixed), |dice| format!("lossless = [{}]", dice.one_of(classes)));
     keys += &dice.maybe(0.2, |dice| format!("watchdog = {}", dice.time(&[100.0, 400.0])));
     keys += &dice.maybe(0.2, |_| "pause_encoding = 'private'".into());
-    (keys, kind != "none" && !is_mixed)
+    (keys, can_be_lossless && !is_mixed)
 }
 
-fn mechanisms(dice: &mut Dice) -> String {
+fn mechanisms(dice: &mut Dice, has_uet: bool) -> String {
     let mut keys = dice.maybe(0.6, |dice| {
         let drain = dice.one_of(&["xor", "xor", "segment", "segment", "detour"]);
         let protect = drain != "detour" && dice.chance(0.4);
@@ -170,16 +183,41 @@ fn mechanisms(dice: &mut Dice) -> String {
         format!("[repair]\nsegment = {}", dice.one_of(&["'dynamic'", "'dynamic'", "1", "4", "64"]))
     });
     keys += &dice.maybe(0.5, |dice| {
-        format!(
-            "[rate_control]\nalgorithm = '{}'",
-            dice.one_of(&["cmdpd", "dcqcn", "hpcc", "timely", "dctcp"])
-        )
+        let algorithm = match has_uet && dice.chance(0.6) {
+            true => dice.one_of(&["nscc", "rccc", "nscc+rccc"]),
+            false => dice.one_of(&["cmdpd", "dcqcn", "hpcc", "timely", "dctcp", "nscc", "swift"]),
+        };
+        format!("[rate_control]\nalgorithm = '{algorithm}'")
     });
     keys += &dice.maybe(0.4, |_| "[telemetry]\nint = true".into());
     keys += &dice.maybe(0.1, |_| "[ecn]\nmarking = true".into());
     keys + &dice.maybe(0.5, |dice| {
         format!("[adapter]\nbuffer = {}\nclock_offset = '1s'", dice.frames(&[2, 20]))
     })
+}
+
+/// The keys that say what carries a traffic's flows.
+fn carrier(dice: &mut Dice) -> String {
+    dice.maybe(0.6, |dice| {
+        format!(
+            "transport = 'uet'\nspray = '{}'",
+            dice.one_of(&["mixed", "oblivious", "bitmap", "reps", "none"])
+        )
+    }) + &dice.maybe(0.6, |dice| format!("adapter = {}", dice.one_of(&["'all'", "'all'", "1"])))
+}
+
+/// A collective among some of the `hosts`, in packets of this `size`.
+fn collective(dice: &mut Dice, hosts: usize, size: u64) -> String {
+    let op =
+        dice.one_of(&["all-reduce", "broadcast", "all-gather", "reduce-scatter", "all-to-all"]);
+    let algorithms = ["ring", "halving-doubling", "direct", "tree"];
+    let algorithm =
+        dice.one_of(&algorithms[..if matches!(op, "all-reduce" | "broadcast") { 4 } else { 3 }]);
+    format!(
+        "from = 'h0-h{}'\ncollective = {{ op = '{op}', algorithm = '{algorithm}', size = {}, rounds = 2 }}\nsize = {size}",
+        dice.between(1, hosts.min(9) as u64 - 1),
+        dice.between(1, 80) * size
+    )
 }
 
 /// Gives the entries, and whether any is of flows.
@@ -201,23 +239,28 @@ fn traffic(dice: &mut Dice, hosts: usize, classes: &[u64]) -> (String, bool) {
         let size = dice.one_of(&[46, 64, any, any, dice.mtu, dice.mtu]);
         // Short packets come in one burst of the same number, so that they take no longer to simulate.
         let stop = DURATION * dice.frame_time * (3 * size).min(dice.mtu) / dice.mtu;
-        let what = match dice.chance(0.25) {
-            true => {
+        let what = match dice.between(1, 10) {
+            1..=3 => {
                 has_flows = true;
+                let bytes = dice.between(1, 40) * size;
                 format!(
-                    "flows = {{ size = {} }}\nsize = {}",
-                    dice.between(1, 40) * size,
-                    size.max(100)
+                    "{who}\nflows = {{ size = {bytes} }}\nsize = {}\n{}",
+                    size.max(100),
+                    carrier(dice)
                 )
             }
-            false => format!(
-                "size = {size}\nload = {}\narrivals = '{}'\nstop = '{stop}ns'",
+            4 => {
+                has_flows = true;
+                format!("{}\n{}", collective(dice, hosts, size.max(100)), carrier(dice))
+            }
+            _ => format!(
+                "{who}\nsize = {size}\nload = {}\narrivals = '{}'\nstop = '{stop}ns'",
                 dice.one_of(&[0.6, 1.0, 1.5]),
                 dice.one_of(&["constant", "poisson"])
             ),
         };
         let class = classes[number % classes.len()];
-        writeln!(text, "[[traffic]]\nname = 't{number}'\nclass = {class}\n{who}\n{what}").unwrap();
+        writeln!(text, "[[traffic]]\nname = 't{number}'\nclass = {class}\n{what}").unwrap();
     }
     (text, has_flows)
 }
@@ -227,7 +270,7 @@ fn faults(dice: &mut Dice, links: &[[String; 2]], must_end: bool) -> String {
     let (mut text, mut targets) = (String::new(), Vec::new());
     for _ in 0..dice.between(1, 3) {
         let ends = &links[dice.between(0, links.len() as u64 - 1) as usize];
-        let action = dice.one_of(&["down", "down", "blackhole", "pause-storm"]);
+        let action = dice.one_of(&["down", "down", "blackhole", "pause-storm", "degrade"]);
         let target = match action != "pause-storm" && dice.chance(0.25) {
             true => format!("router = '{}'", ends[0]),
             false => format!("link = {ends:?}"),
@@ -237,6 +280,10 @@ fn faults(dice: &mut Dice, links: &[[String; 2]], must_end: bool) -> String {
         }
         let start = if dice.chance(0.2) { 0 } else { dice.between(1, DURATION * dice.frame_time) };
         writeln!(text, "[[fault]]\n{target}\naction = '{action}'\nat = '{start}ns'").unwrap();
+        text += &dice.maybe(f64::from(action == "degrade"), |dice| {
+            let rate = dice.mtu * 8_000_000_000 / dice.frame_time / dice.one_of(&[5, 20]);
+            format!("rate = {rate}\nloss = {}", dice.one_of(&[0.0, 0.05]))
+        });
         if must_end || action == "pause-storm" || dice.chance(0.5) {
             let end = start + dice.between(1, 4 * DURATION * dice.frame_time);
             writeln!(text, "[[fault]]\n{target}\naction = 'up'\nat = '{end}ns'").unwrap();
@@ -251,13 +298,18 @@ pub(super) fn draw(case: u64) -> Drawn {
     let rate = dice.one_of(&[100, 1000, 10_000, 100_000]) * 1_000_000;
     dice.mtu = dice.one_of(&[576, 1500, 1500, 1500, 4000, 9000]);
     dice.frame_time = dice.mtu * 8_000_000_000 / rate;
-    let mechanisms = mechanisms(dice);
 
     let mut text = String::new();
 
     let (shape, algorithms) = shape(dice);
     let is_custom = shape.contains("custom");
-    let links = if is_custom { any_graph(dice) } else { links_of(&shape) };
+    let (links, hosts) = if is_custom {
+        let links = any_graph(dice);
+        let hosts = links.iter().filter(|ends| is_to_host(ends)).count();
+        (links, hosts)
+    } else {
+        links_of(&shape)
+    };
     let (has_loss, has_faults) = (dice.chance(0.2), dice.chance(0.35));
     let delay = dice.time(&[0.0, 0.1, 0.1, 1.0, 4.0]);
     writeln!(text, "[topology]\n{shape}\nrate = {rate}\nmtu = {}\ndelay = {delay}", dice.mtu)
@@ -279,8 +331,8 @@ pub(super) fn draw(case: u64) -> Drawn {
 
     let classes = if dice.chance(0.3) { vec![0, dice.between(1, 7)] } else { vec![0] };
     let (flow_control, is_lossless) = flow_control(dice, &classes);
-    let (traffic, has_flows) =
-        traffic(dice, links.iter().filter(|ends| is_to_host(ends)).count(), &classes);
+    let (traffic, has_flows) = traffic(dice, hosts, &classes);
+    let mechanisms = mechanisms(dice, traffic.contains("'uet'"));
     text += &(flow_control + &mechanisms + &traffic);
     text += &dice.maybe(f64::from(has_faults), |dice| faults(dice, &links, has_flows));
 

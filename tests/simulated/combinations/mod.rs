@@ -44,12 +44,18 @@ fn flaw(drawn: &Drawn, run: &Value) -> Option<&'static str> {
         (run["fabric"]["deadlocked"] == false, "it deadlocked"),
         (total(run, "stuck") == 0.0, "packets are stuck"),
         (
+            traffic.clone().all(|traffic| {
+                traffic["collective"]["completion_ns"]["unfinished"].as_u64().unwrap_or(0) == 0
+            }),
+            "a round did not finish",
+        ),
+        (
             traffic.all(|traffic| traffic["flows"]["unfinished"].as_u64().unwrap_or(0) == 0),
             "a flow did not finish",
         ),
         // The drain ends early only once every frame is back in the pool.
         (fabric("elapsed_ns") < drawn.end_ns as f64, "a frame never came back to the pool"),
-        (lost <= dropped, "a packet was lost for no counted reason"),
+        (lost <= dropped + fabric("trimmed_packets"), "a packet was lost for no counted reason"),
         (lost == dropped || !is_plain, "more drops were counted than packets lost"),
         (
             fabric("drops.malformed") + fabric("drops.unsupported") + fabric("drops.mtu") == 0.0,
@@ -94,6 +100,7 @@ fn no_combination_loses_corrupts_or_keeps_what_it_should_not() {
                         "repaired_packets",
                         "feedback_packets",
                         "refused",
+                        "trimmed_packets",
                     ];
                     seen.extend(counters.into_iter().filter(|counter| run["fabric"][counter] != 0));
                     seen.extend(Some("lossless").filter(|_| drawn.is_lossless));
@@ -133,7 +140,7 @@ fn no_combination_loses_corrupts_or_keeps_what_it_should_not() {
     let refused: f64 = REFUSALS.iter().filter_map(|reason| seen.remove(reason)).sum();
     assert!(refused <= MOST_REFUSED, "{refused} of the cases were refused");
     assert!(
-        seen.len() == 7 && seen.values().all(|&share| share > 0.02),
+        seen.len() == 8 && seen.values().all(|&share| share > 0.02),
         "a mechanism was hardly at work"
     );
 }

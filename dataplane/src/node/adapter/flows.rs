@@ -255,7 +255,7 @@ impl Adapter {
             let route =
                 (peer, ip_packet.ports().map_or(0, |(entropy, _)| entropy), ip_packet.class());
             let payload = header.kind.is_data().then_some(rest.len() as u64);
-            let is_intact = header.is_intact(rest);
+            let is_intact = !env.has_payloads || header.is_intact(rest);
             if self.flows.table.receive(env, &header, route, is_intact) {
                 self.on_packet_for_receiver(env, arrival, &header, payload);
             }

@@ -322,7 +322,8 @@ impl FlowTable {
             }
         }
         let route = (destination, segment.entropy.unwrap_or(entropy), class);
-        self.frame(env, &header, route, len, |payload| header.fill(payload))
+        let has_payloads = env.has_payloads;
+self.frame(env, &header, route, len, |payload| if has_payloads { header.fill(payload) })
     }
 
     /// Returns a frame with an IP packet of `len` bytes, whose bytes after `header` are written by `fill`.

@@ -1,6 +1,7 @@
-//! Two adapters that send one flow by go-back-N, over a link that the test controls.
+//! Two adapters that send one flow by a built-in transport, over a link that the test controls.
 
 use proptest::prelude::*;
+use xorfabric_proto::mechanism::Chosen;
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::flow::{HEADERS_LEN, Header};
 use xorfabric_proto::wire::ip;
@@ -27,26 +28,34 @@ fn is_data(frame: &[u8]) -> bool {
     Header::parse(&ip::Packet::parse(&frame[TAGGED_LEN..]).unwrap()).unwrap().0.kind.is_data()
 }
 
-/// Sends 20 packets, of which the first have these `fates`, and returns their counts.
-fn transfer(fates: &[Fate]) -> FlowCounts {
+const GO_BACK_N: u8 = 0;
+const UET: u8 = 1;
+
+/// Sends 20 packets by this `transport`, of which the first have these `fates`, and returns their counts.
+fn transfer(transport: u8, fates: &[Fate]) -> FlowCounts {
     let reliable =
         tables::Reliable { window: Some(Bytes::new(800)), timeout: Some(Time::millis(1)) };
     let lanes = LanePlan::new(&[0], 1, false).unwrap();
     let common = Common {
         reliable,
         lanes,
+        transports: vec![Chosen { name: "uet".into(), keys: Default::default() }],
         host_count: 2,
         host_mtu: 1500,
         fabric_mtu: 1500,
         ..Common::default()
     };
     let hosts = [0, 1].map(HostId::new);
-    let mut adapters = hosts
-        .map(|host| Mechanisms::default().adapter(&common, host, &PortTable::default()).unwrap());
+    let mut port = PortTable::default();
+    port.paths.usual.base_rtt = Time::micros(10);
+    port.paths.usual.loaded_delay = Time::millis(1);
+    let mut adapters =
+        hosts.map(|host| Mechanisms::default().adapter(&common, host, &port).unwrap());
     let mut env = Env::for_tests();
     env.refused = vec![0];
     adapters.iter_mut().for_each(|adapter| adapter.enable_flows());
-    adapters[0].add_flow(&mut env, FlowSpec::new(FlowId(0), hosts, 950, HEADERS_LEN as u16 + 48));
+    let spec = FlowSpec::new(FlowId(0), hosts, 950, HEADERS_LEN as u16 + 48);
+    adapters[0].add_flow(&mut env, FlowSpec { transport, ..spec });
     let mut fates = fates.iter();
     let mut late = Vec::new();
     let mut loses_ack = false;
@@ -84,14 +93,17 @@ fn transfer(fates: &[Fate]) -> FlowCounts {
 }
 
 #[test]
-fn it_goes_back_at_once_for_a_gap_and_after_a_timeout_for_the_last_packet() {
-    let retransmitted =
-        |before, fate| transfer(&[vec![Fate::Passes; before], vec![fate]].concat()).retransmitted;
-    assert_eq!(
-        [(3, Fate::Passes), (3, Fate::Lost), (19, Fate::Lost)]
-            .map(|(at, fate)| retransmitted(at, fate)),
-        [0, 2, 1]
-    );
+fn go_back_n_repeats_all_from_a_gap_on_and_uet_only_what_is_lost() {
+    let retransmitted = |transport| {
+        [(3, Fate::Passes), (3, Fate::Lost), (19, Fate::Lost), (3, Fate::Late)].map(
+            |(before, fate)| {
+                transfer(transport, &[vec![Fate::Passes; before], vec![fate]].concat())
+                    .retransmitted
+            },
+        )
+    };
+    assert_eq!(retransmitted(GO_BACK_N)[..3], [0, 2, 1]);
+    assert_eq!(retransmitted(UET), [0, 1, 1, 0]);
 }
 
 proptest! {
@@ -99,12 +111,13 @@ proptest! {
 
     #[test]
     fn a_flow_finishes_and_each_harm_is_counted_exactly(
+        transport in GO_BACK_N..=UET,
         fates in prop::collection::vec(
             prop::sample::select(&[Fate::Passes, Fate::Lost, Fate::Doubled, Fate::Late, Fate::Damaged, Fate::AckLost][..]),
             0..19,
         ),
     ) {
-        let counts = transfer(&fates);
+        let counts = transfer(transport, &fates);
         let count = |wanted| fates.iter().filter(|&&fate| fate == wanted).count() as u64;
         prop_assert_eq!((counts.accepted_bytes, counts.sent - counts.retransmitted), (950 + 20 * HEADERS_LEN as u64, 20));
         prop_assert_eq!(

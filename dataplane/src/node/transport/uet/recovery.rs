@@ -78,7 +78,9 @@ impl Recovery {
         self.heard_at = now;
         self.active_at = now;
         self.tail_probes = 0;
-        self.timeouts = 0;
+        if std::mem::take(&mut self.timeouts) > 0 {
+            self.answered = self.answered.max(self.timed_out_at);
+        }
         self.answered = self.answered.max(sent.map_or(Time::ZERO, |sent| sent.at));
         if let Some(rtt) = rtt {
             self.recent_rtt = rtt.max(self.recent_rtt - (self.recent_rtt - rtt) / 16);
@@ -158,8 +160,8 @@ impl Recovery {
 
     fn time_out(&mut self, now: Time, oldest: Option<Sent>) -> Step {
         let is_silent = now - self.heard_at >= self.least_rto;
-        // In a lossless class, silence more likely means a pause than a loss.
-        let lost = oldest.filter(|_| !(self.is_lossless && is_silent));
+        // In a lossless class, a packet that nothing has overtaken is more likely paused than lost.
+        let lost = oldest.filter(|sent| !self.is_lossless || sent.at < self.answered && self.timeouts == 0);
         if lost.is_none_or(|sent| is_silent && sent.at >= self.timed_out_at && sent.attempt > 0) {
             self.timeouts = (self.timeouts + 1).min(MOST_DOUBLINGS);
             self.timed_out_at = now;
