@@ -200,7 +200,10 @@ fn in_the_example_spraying_that_learns_beats_flowlets_and_ecmp() {
             "all-reduce --sim --set traffic.job.collective.rounds=1 --vary seed=1,2,3 {flags}"
         ));
         for link in all.iter().map(|run| slowest(run)["link"].as_array().unwrap()) {
-            assert!(link.contains(&"r0".into()) && link.contains(&"r4".into()), "{flags}: {link:?}");
+            assert!(
+                link.contains(&"r0".into()) && link.contains(&"r4".into()),
+                "{flags}: {link:?}"
+            );
         }
         all.iter().map(bus).sum::<f64>() / 3.0
     };

@@ -36,7 +36,7 @@ impl Evidence {
 pub(super) fn blame(slowest: &mut Slowest, plan: &Plan, splits: &[&Split], losses: &[Loss]) {
     let mut owners = BTreeMap::<NodeId, NodeId>::new();
     for own in plan.adapters() {
-        owners.extend(own.iter().map(|&adapter| (adapter.into(), own[0].into())));
+        owners.extend(own.iter().map(|&adapter| (NodeId::from(adapter), NodeId::from(own[0]))));
     }
     let named = |ends: [NodeId; 2]| ends.map(|end| owners.get(&end).copied().unwrap_or(end));
     let pair = slowest.ends.map(NodeId::from);

@@ -323,7 +323,11 @@ impl FlowTable {
         }
         let route = (destination, segment.entropy.unwrap_or(entropy), class);
         let has_payloads = env.has_payloads;
-self.frame(env, &header, route, len, |payload| if has_payloads { header.fill(payload) })
+        self.frame(env, &header, route, len, |payload| {
+            if has_payloads {
+                header.fill(payload)
+            }
+        })
     }
 
     /// Returns a frame with an IP packet of `len` bytes, whose bytes after `header` are written by `fill`.

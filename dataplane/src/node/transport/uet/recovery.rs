@@ -161,7 +161,8 @@ impl Recovery {
     fn time_out(&mut self, now: Time, oldest: Option<Sent>) -> Step {
         let is_silent = now - self.heard_at >= self.least_rto;
         // In a lossless class, a packet that nothing has overtaken is more likely paused than lost.
-        let lost = oldest.filter(|sent| !self.is_lossless || sent.at < self.answered && self.timeouts == 0);
+        let lost = oldest
+            .filter(|sent| !self.is_lossless || sent.at < self.answered && self.timeouts == 0);
         if lost.is_none_or(|sent| is_silent && sent.at >= self.timed_out_at && sent.attempt > 0) {
             self.timeouts = (self.timeouts + 1).min(MOST_DOUBLINGS);
             self.timed_out_at = now;
