@@ -5,6 +5,7 @@
 pub mod congestion;
 mod counters;
 mod engine;
+mod gauge;
 pub mod gf256;
 mod measure;
 mod memory;

@@ -1,10 +1,7 @@
-//! Distributions of values, and of a level over time.
-
-use std::ops::Range;
+//! Distributions of values.
 
 use hdrhistogram::Histogram;
 use serde::{Deserialize, Serialize};
-use xorfabric_proto::Time;
 
 /// A summary of samples. Without any, the figures are absent rather than zero.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -67,6 +64,15 @@ impl Recorder {
     /// Returns a recorder whose percentiles are at most 1% too high. It takes an eighth of the memory of a fine one.
     pub(crate) fn coarse() -> Self {
         Self::with_digits(2)
+    }
+
+    /// Returns a coarse recorder of values with these `counts`, whose exact `sum` and `max` are known.
+    pub(crate) fn of_buckets(
+        counts: impl Iterator<Item = (u64, u64)>,
+        sum: u128,
+        max: u64,
+    ) -> Self {
+        Packed { is_fine: false, counts: counts.collect(), sum, max }.into()
     }
 
     fn with_digits(digits: u8) -> Self {
@@ -159,89 +165,6 @@ pub fn add_each(sums: &mut Vec<u64>, more: &[u64]) {
     sums.iter_mut().zip(more).for_each(|(sum, more)| *sum = sum.saturating_add(*more));
 }
 
-/// A level, such as a queue's depth, with each value weighted by how long it held within a window.
-#[derive(Clone, Debug)]
-pub(crate) struct Gauge {
-    level: u64,
-    since: Time,
-    /// The highest level since the last `take_recent_peak`. `earlier_peak` is the highest level before that call.
-    peak: u64,
-    earlier_peak: u64,
-    /// The nanoseconds spent at each level above zero. The time at zero is found later as the rest of the window, so a
-    /// packet that passes through an empty queue records nothing.
-    above_zero: Recorder,
-    /// The last two levels, latest first, each with the nanoseconds that are yet to be recorded for it. A queue mostly
-    /// moves between two levels, and the histogram is seldom in the cache.
-    recent: [(u64, u64); 2],
-}
-
-impl Gauge {
-    pub(crate) fn new() -> Self {
-        Self {
-            level: 0,
-            since: Time::ZERO,
-            peak: 0,
-            earlier_peak: 0,
-            above_zero: Recorder::coarse(),
-            recent: [(0, 0); 2],
-        }
-    }
-
-    #[inline]
-    pub(crate) fn level(&self) -> u64 {
-        self.level
-    }
-
-    /// Returns the highest level ever, also outside the window.
-    pub(crate) fn peak(&self) -> u64 {
-        self.peak.max(self.earlier_peak)
-    }
-
-    /// Returns the highest level since the last call, and starts a new interval.
-    pub(crate) fn take_recent_peak(&mut self) -> u64 {
-        self.earlier_peak = self.peak();
-        std::mem::replace(&mut self.peak, self.level)
-    }
-
-    #[inline(always)]
-    pub(crate) fn set(&mut self, now: Time, window: &Range<Time>, level: u64) {
-        if now != self.since && self.level > 0 {
-            self.record_until(now, window);
-        }
-        (self.level, self.since, self.peak) = (level, now, self.peak.max(level));
-    }
-
-    fn record_until(&mut self, now: Time, window: &Range<Time>) {
-        let held = now.min(window.end) - self.since.max(window.start);
-        if self.recent[0].0 != self.level {
-            self.recent.swap(0, 1);
-        }
-        if self.recent[0].0 != self.level {
-            self.settle();
-        }
-        self.recent[0].1 += held.as_nanos();
-    }
-
-    /// Records the time of the first entry in `recent`, and replaces that entry with the current level.
-    fn settle(&mut self) {
-        if let (level, held @ 1..) = std::mem::replace(&mut self.recent[0], (self.level, 0)) {
-            self.above_zero.record_many(level, held);
-        }
-    }
-
-    pub(crate) fn distribution(&self, now: Time, window: &Range<Time>) -> Distribution {
-        let mut closed = self.clone();
-        closed.set(now, window, 0);
-        closed.settle();
-        closed.recent.swap(0, 1);
-        closed.settle();
-        let mut all = closed.above_zero;
-        let watched = now.min(window.end) - window.start;
-        all.record_many(0, watched.as_nanos().saturating_sub(all.histogram.len()));
-        all.distribution()
-    }
-}
-
 #[cfg(test)]
 mod tests {
     use super::*;
@@ -279,17 +202,5 @@ mod tests {
         let curve = recorder.curve();
         assert_eq!([curve[0], curve[curve.len() - 1]], [(1, 1.0), (1000, 0.001)]);
         assert!(curve.iter().all(|&(value, share)| (1001 - value) as f64 / 1000.0 == share));
-    }
-
-    #[test]
-    fn a_level_is_weighted_by_its_time_within_the_window() {
-        let window = Time::nanos(100)..Time::nanos(200);
-        let mut gauge = Gauge::new();
-        for (at, level) in [(10, 99), (50, 8), (110, 0), (180, 4)] {
-            gauge.set(Time::nanos(at), &window, level);
-        }
-        let found = gauge.distribution(Time::nanos(900), &window);
-        assert_eq!((found.samples, found.mean), (100, Some(1.6)));
-        assert_eq!((found.p50, found.max, gauge.peak()), (Some(0), Some(8), 99));
     }
 }

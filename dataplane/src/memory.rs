@@ -9,6 +9,31 @@ use std::sync::atomic::AtomicU32;
 use memmap2::{Advice, MmapOptions, MmapRaw, RemapOptions};
 use zerocopy::{FromBytes, IntoBytes};
 
+pub(crate) const CACHE_LINE: usize = 64;
+
+/// Starts to load the cache line at `address`. Does nothing on processors other than x86-64.
+#[inline(always)]
+fn prefetch_line(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 has SSE, and a prefetch of any address is harmless.
+    unsafe {
+        use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+        _mm_prefetch::<_MM_HINT_T0>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
+/// Starts to load `value` into the cache, but not what it points to.
+#[inline(always)]
+pub(crate) fn prefetch<T: ?Sized>(value: &T) {
+    let start = std::ptr::from_ref(value).cast::<u8>();
+    // The last line is reached even if the value starts in the middle of the first.
+    let lines = (size_of_val(value) + CACHE_LINE - align_of_val(value).min(CACHE_LINE))
+        .div_ceil(CACHE_LINE);
+    (0..lines).for_each(|line| prefetch_line(start.wrapping_add(line * CACHE_LINE)));
+}
+
 /// A memory mapping whose parts pass between this process and the kernel. Every access is bounds-checked. Only the
 /// mapping's owner knows which parts the kernel has, so borrowing a part is unsafe.
 pub(crate) struct Shared(MmapRaw);
@@ -43,6 +68,10 @@ impl Shared {
         let _ = self.0.advise_range(Advice::HugePage, 0, len.min(self.0.len()));
     }
 
+    pub(crate) fn len(&self) -> usize {
+        self.0.len()
+    }
+
     pub(crate) fn address(&self) -> u64 {
         self.0.as_ptr() as u64
     }
@@ -53,17 +82,10 @@ impl Shared {
         self.0.as_mut_ptr().wrapping_add(offset)
     }
 
-    /// Starts to load the bytes at `offset` into the cache. Does nothing on processors other than x86-64.
+    /// Starts to load the bytes at `offset` into the cache.
     #[inline(always)]
     pub(crate) fn prefetch(&self, offset: usize) {
-        #[cfg(target_arch = "x86_64")]
-        // SAFETY: every x86-64 has SSE, and a prefetch of any address is harmless.
-        unsafe {
-            use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
-            _mm_prefetch::<_MM_HINT_T0>(self.0.as_ptr().wrapping_add(offset).cast());
-        }
-        #[cfg(not(target_arch = "x86_64"))]
-        let _ = offset;
+        prefetch_line(self.0.as_ptr().wrapping_add(offset));
     }
 
     /// Returns the atomic word at `offset`, such as a ring index or a slot's status, which hands memory to or from the

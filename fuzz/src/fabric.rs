@@ -59,7 +59,7 @@ impl Play {
     fn meddle(&mut self, input: &mut Unstructured, place: (NodeId, PortId)) -> Result<Vec<u8>> {
         self.wait(Time::micros(4 * input.int_in_range(0..=255)?));
         let frame = forge(input, &FRAMES[self.plan])?;
-        self.fabric.shards.intrude(place, &frame);
+        self.fabric.shards.first().intrude(place, &frame);
         Ok(frame)
     }
 

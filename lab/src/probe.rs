@@ -18,8 +18,10 @@ pub(crate) const MAX_STREAMS: usize = 10_000;
 const FIRST_SOURCE_PORT: usize = 10_000;
 const FIRST_DESTINATION_PORT: usize = FIRST_SOURCE_PORT + MAX_STREAMS;
 const HEADER_LEN: usize = 16;
+/// The IP bytes of a probe before its filler.
+pub(crate) const HEADERS_LEN: usize = Datagram::LEN + HEADER_LEN;
 /// The IP bytes of the smallest probe. It has two bytes of filler, and just fills the shortest Ethernet frame.
-pub(crate) const MIN_SIZE: usize = Datagram::LEN + HEADER_LEN + 2;
+pub(crate) const MIN_SIZE: usize = HEADERS_LEN + 2;
 
 /// One packet of generated traffic.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -77,29 +79,48 @@ impl Probe {
 
     /// Writes the probe as a UDP payload.
     pub(crate) fn emit_payload(&self, payload: &mut [u8]) {
-        let (header, rest) = payload.split_at_mut(HEADER_LEN);
-        header.copy_from_slice(
+        self.emit_header(payload);
+        filler::fill(self.key(), &mut payload[HEADER_LEN..]);
+    }
+
+    fn emit_header(&self, payload: &mut [u8]) {
+        payload[..HEADER_LEN].copy_from_slice(
             [self.sequence, self.due.as_nanos()].map(u64::to_be_bytes).as_flattened(),
         );
-        filler::fill(self.key(), rest);
     }
 
     /// Writes the probe as a whole IP packet, as a host's kernel would.
     pub(crate) fn emit_packet(&self, class: u8, ttl: u8, packet: &mut [u8]) {
+        self.emit_headers(class, ttl, packet);
+        filler::fill(self.key(), &mut packet[HEADERS_LEN..]);
+    }
+
+    /// Writes the first [`HEADERS_LEN`] bytes of the probe's IP packet, and so no filler.
+    pub(crate) fn emit_headers(&self, class: u8, ttl: u8, packet: &mut [u8]) {
         let ends = [source(self.stream, self.from), destination(self.stream, self.to)];
         let [source, destination] = ends.map(|end| (end.ip().to_bits(), end.port()));
         Datagram { source, destination, class, ttl, id: 0 }.emit(packet);
-        self.emit_payload(&mut packet[Datagram::LEN..]);
+        self.emit_header(&mut packet[Datagram::LEN..]);
     }
 
     /// Parses a UDP payload that `to` got from `from`. Returns `None` if any byte is wrong.
     pub(crate) fn parse(stream: usize, from: HostId, to: HostId, payload: &[u8]) -> Option<Self> {
+        Self::parse_header(stream, from, to, payload)
+            .filter(|probe| filler::is_intact(probe.key(), &payload[HEADER_LEN..]))
+    }
+
+    /// Does what [`Self::parse`] does, for a probe without filler.
+    pub(crate) fn parse_header(
+        stream: usize,
+        from: HostId,
+        to: HostId,
+        payload: &[u8],
+    ) -> Option<Self> {
         let (sequence, rest) = payload.split_first_chunk()?;
-        let (due, rest) = rest.split_first_chunk()?;
+        let due = rest.first_chunk()?;
         let (sequence, due) =
             (u64::from_be_bytes(*sequence), Time::nanos(u64::from_be_bytes(*due)));
-        let probe = Self { stream, from, to, sequence, due };
-        filler::is_intact(probe.key(), rest).then_some(probe)
+        Some(Self { stream, from, to, sequence, due })
     }
 }
 

@@ -8,6 +8,11 @@ use smallvec::SmallVec;
 
 use crate::{NodeId, PortId, RouterId};
 
+/// The number of destinations whose row numbers fill a cache line.
+const BLOCK: usize = 32;
+/// The row number of a destination that does not exist.
+const NO_ROW: u16 = u16::MAX;
+
 /// What taking a choice means for a packet. The deadlock proof relies on routers keeping to this.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -60,16 +65,17 @@ pub type Choices = SmallVec<[Choice; 8]>;
 /// difference.
 type Row = SmallVec<[u32; 4]>;
 
-/// The routes of one router. Equal rows and equal sets are stored once, so a table takes little
-/// more than two bytes for each destination.
+/// The routes of one router. Equal blocks of destinations, equal rows and equal sets are stored once, so a table is
+/// small enough to stay in the cache.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Routes {
     lanes: usize,
     router_count: usize,
     /// The position in a row for each arrival port and, within the port, each lane.
     kind_of_arrival: Vec<u16>,
-    /// The index of each destination's row: first the routers, then the hosts.
-    row_of_node: Vec<u16>,
+    /// For each [`BLOCK`] of destinations, first routers and then hosts, the index of its row numbers in `blocks`.
+    block_of_nodes: Vec<u16>,
+    blocks: Vec<[u16; BLOCK]>,
     rows: Vec<Row>,
     sets: Vec<Box<[Choice]>>,
 }
@@ -89,7 +95,9 @@ impl Routes {
         if destination.router().is_some_and(|router| router.index() >= self.router_count) {
             return None;
         }
-        let row = *self.row_of_node.get(destination.position(self.router_count))?;
+        let position = destination.position(self.router_count);
+        let block = *self.block_of_nodes.get(position / BLOCK)?;
+        let row = self.blocks.get(usize::from(block))?[position % BLOCK];
         let set = match &self.rows.get(usize::from(row))?[..] {
             [set] => set,
             row => {
@@ -114,6 +122,7 @@ impl Routes {
 #[derive(Debug, Default)]
 pub struct RoutesBuilder {
     routes: Routes,
+    row_of_node: Vec<u16>,
     row_ids: FxHashMap<Row, u16>,
     set_ids: FxHashMap<Choices, u32>,
 }
@@ -129,7 +138,7 @@ impl RoutesBuilder {
     /// Adds the next destination node, routers first. `kinds` has its choices for each kind of arrival, or a single set
     /// if the choices are the same for all.
     pub fn push(&mut self, kinds: impl IntoIterator<Item = Choices>) {
-        let Routes { rows, sets, row_of_node, .. } = &mut self.routes;
+        let Routes { rows, sets, .. } = &mut self.routes;
         let intern = |mut choices: Choices| {
             choices.sort_by_key(|choice| choice.role);
             *self.set_ids.entry(choices).or_insert_with_key(|choices| {
@@ -141,7 +150,7 @@ impl RoutesBuilder {
         if row.iter().all(|&set| set == row[0]) {
             row.truncate(1);
         }
-        row_of_node.push(*self.row_ids.entry(row).or_insert_with_key(|row| {
+        self.row_of_node.push(*self.row_ids.entry(row).or_insert_with_key(|row| {
             rows.push(row.clone());
             rows.len() as u16 - 1
         }));
@@ -149,11 +158,20 @@ impl RoutesBuilder {
 
     /// Adds the next node, with the same choices as `router`, which has been added.
     pub fn push_like(&mut self, router: RouterId) {
-        self.routes.row_of_node.push(self.routes.row_of_node[router.index()]);
+        self.row_of_node.push(self.row_of_node[router.index()]);
     }
 
     /// Returns the finished table.
-    pub fn finish(self) -> Routes {
+    pub fn finish(mut self) -> Routes {
+        let Routes { block_of_nodes, blocks, .. } = &mut self.routes;
+        self.row_of_node.resize(self.row_of_node.len().next_multiple_of(BLOCK), NO_ROW);
+        let mut block_ids = FxHashMap::default();
+        for block in self.row_of_node.as_chunks().0 {
+            block_of_nodes.push(*block_ids.entry(block).or_insert_with(|| {
+                blocks.push(*block);
+                blocks.len() as u16 - 1
+            }));
+        }
         self.routes
     }
 }

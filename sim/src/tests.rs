@@ -1,5 +1,6 @@
 //! Whole fabrics in virtual time, fed with packets and frames that no traffic generator makes.
 
+use xorfabric_dataplane::DropReason;
 use xorfabric_dataplane::ENGINE_LAG;
 use xorfabric_proto::Rate;
 use xorfabric_proto::settings::Drain;

@@ -199,11 +199,15 @@ fn in_the_example_spraying_that_learns_beats_flowlets_and_ecmp() {
         let all: [_; 3] = runs(&format!(
             "all-reduce --sim --set traffic.job.collective.rounds=1 --vary seed=1,2,3 {flags}"
         ));
-        for link in all.iter().map(|run| slowest(run)["link"].as_array().unwrap()) {
-            assert!(
-                link.contains(&"r0".into()) && link.contains(&"r4".into()),
-                "{flags}: {link:?}"
-            );
+        for run in &all {
+            let is_slow = |ends: [&Value; 2]| ends == ["r0", "r4"] || ends == ["r4", "r0"];
+            // ECMP may hash no flow onto the slow link, which then carries only ACKs and is not to blame.
+            let is_used =
+                run["links"].as_array().unwrap().iter().any(|link| {
+                    is_slow([&link["from"], &link["to"]]) && number(link, "bytes") > 1e6
+                });
+            let link = &slowest(run)["link"];
+            assert_eq!(is_slow([&link[0], &link[1]]), is_used, "{flags}: {link}");
         }
         all.iter().map(bus).sum::<f64>() / 3.0
     };

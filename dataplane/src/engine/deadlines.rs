@@ -2,9 +2,6 @@
 
 use xorfabric_proto::Time;
 
-/// The most nodes that are kept out of the tree.
-const MOST_URGENT: usize = 8;
-
 /// A deadline in nanoseconds in the high half, and the index of its node in the low half.
 type Key = u128;
 
@@ -14,41 +11,40 @@ pub(super) struct Deadlines {
     /// The tournament tree. Entry i is the earlier of entries 2i and 2i + 1. The second half has an entry for each
     /// node.
     tree: Vec<Key>,
-    /// The nodes that have work at once, the earliest last. After that work, most return to the later deadline that the
-    /// tree still holds.
-    urgent: Vec<Key>,
 }
 
 impl Deadlines {
     pub(super) fn new(nodes: usize) -> Self {
-        Self {
-            tree: vec![Key::MAX; 2 * nodes.next_power_of_two()],
-            urgent: Vec::with_capacity(MOST_URGENT),
-        }
+        Self { tree: vec![Key::MAX; 2 * nodes.next_power_of_two()] }
     }
 
     /// Returns the earliest deadline and the index of its node.
     #[inline]
     pub(super) fn earliest(&self) -> (Time, usize) {
-        let key = self.urgent.last().map_or(self.tree[1], |&urgent| urgent.min(self.tree[1]));
-        (Time::nanos((key >> 64) as u64), key as u32 as usize)
+        (Time::nanos((self.tree[1] >> 64) as u64), self.tree[1] as u32 as usize)
+    }
+
+    #[inline(always)]
+    pub(super) fn of(&self, node: usize) -> Time {
+        Time::nanos((self.tree[self.tree.len() / 2 + node] >> 64) as u64)
     }
 
     #[inline]
-    pub(super) fn set(&mut self, now: Time, node: usize, deadline: Time) {
+    pub(super) fn set(&mut self, node: usize, deadline: Time) {
         let mut at = self.tree.len() / 2 + node;
         let mut winner = Key::from(deadline.as_nanos()) << 64 | node as Key;
-        if self.urgent.pop_if(|key| *key as usize == node).is_none() {
-            self.urgent.retain(|&key| key as usize != node);
-        }
-        if deadline <= now && winner < self.tree[at] && self.urgent.len() < MOST_URGENT {
-            let place = self.urgent.iter().take_while(|&&key| key > winner).count();
-            return self.urgent.insert(place, winner);
-        }
         while at > 0 && self.tree[at] != winner {
             self.tree[at] = winner;
             winner = winner.min(self.tree[at ^ 1]);
             at /= 2;
+        }
+    }
+
+    /// Moves the deadline of `node` forward to `time`, unless it is earlier already.
+    #[inline(always)]
+    pub(super) fn bring_forward(&mut self, node: usize, time: Time) {
+        if time < self.of(node) {
+            self.set(node, time);
         }
     }
 }
@@ -67,7 +63,7 @@ mod tests {
             for _ in 0..1000 {
                 let (node, deadline) =
                     (rng.below(nodes as u64) as usize, Time::nanos(rng.below(20)));
-                tree.set(Time::nanos(10), node, deadline);
+                tree.set(node, deadline);
                 plain[node] = deadline;
                 assert_eq!(Some(tree.earliest()), plain.iter().copied().zip(0..).min());
             }

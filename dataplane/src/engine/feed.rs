@@ -7,6 +7,8 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use std::sync::mpsc::{self, Receiver, RecvTimeoutError, Sender, SyncSender, TrySendError};
 use std::time::Duration;
 
+use xorfabric_proto::Time;
+
 use crate::node::{Env, FlowNews, Journal, Note, Reporter};
 
 /// The most batches that wait for a reader. A live thread sends at most one each millisecond.
@@ -106,13 +108,13 @@ impl Publishers {
         self.reports = Some(publisher);
     }
 
-    /// Sends the notes if there are at `least` that many, and the reports likewise. Stops making notes or reports whose
+    /// Sends the notes up to `time` if there are at `least` that many, and the reports likewise. Stops making notes or reports whose
     /// reader has gone.
     #[inline]
-    pub(super) fn publish(&mut self, env: &mut Env, least: usize) {
+    pub(super) fn publish(&mut self, env: &mut Env, least: usize, time: Time) {
         if let Some((publisher, journal)) = self.notes.as_ref().zip(env.journal.as_mut())
-            && journal.len() >= least
-            && !publisher.send(journal.take())
+            && journal.has_batch(least)
+            && !publisher.send(journal.take(time))
         {
             self.notes = None;
             env.journal = None;
@@ -143,7 +145,7 @@ impl Publishers {
 
     /// Flushes and closes all feeds.
     pub(super) fn close(&mut self, env: &mut Env) {
-        self.publish(env, 1);
+        self.publish(env, 1, Time::NEVER);
         *self = Self::default();
         env.journal = None;
         env.collector.reporter = None;

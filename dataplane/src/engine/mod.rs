@@ -5,7 +5,7 @@
 //! sends [`Request`]s to the shards and merges their responses.
 
 mod accounting;
-mod arrivals;
+
 mod capture;
 mod deadlines;
 mod deadlock;
@@ -14,7 +14,9 @@ mod faults;
 mod feed;
 mod flows;
 mod harness;
+mod inbox;
 mod live;
+mod mail;
 mod merge;
 mod meters;
 mod neighbors;
@@ -29,7 +31,10 @@ mod snapshot;
 mod status;
 #[cfg(test)]
 mod tests;
+mod timed;
 mod timing;
+mod turns;
+mod virtual_time;
 
 pub use accounting::Accounting;
 pub use capture::{Capture, Tap};
@@ -42,6 +47,7 @@ pub use live::{
     Attachment, Bell, CROSS_THREAD_WINDOW, ENGINE_LAG, Findings, LiveFabric, LiveRouter, Sockets,
     Wake, WorkerOptions, Workers, pin_to_current_core,
 };
+pub use mail::Mail;
 pub use meters::{LinkMeters, Meters};
 pub use outages::{Cause, Outage};
 pub use request::{Change, Observer, Request, Response, RunSpec};
@@ -52,3 +58,4 @@ pub use shards::Shards;
 pub use snapshot::{FabricStats, LinkStats, Snapshot};
 pub use status::{PortStatus, Status};
 pub use timing::{Stall, StallLog, Timing, TimingSamples, machine_instant, machine_time};
+pub use virtual_time::{Bounds, Receive};

@@ -88,7 +88,11 @@ impl Shard {
         match change {
             Change::Retune((id, port), table) => {
                 let common = self.common.clone();
+                let delay = self.port((id, port)).map(|port| port.link.delay());
                 self.with_node(id, |node, env| node.retune(env, &common, port, &table));
+                if delay.is_some_and(|delay| delay != table.link.delay) {
+                    self.find_lookaheads();
+                }
             }
             Change::Condition(place, condition, storms) => self.with_port(place, |port, env| {
                 port.set_condition(env, condition, false);

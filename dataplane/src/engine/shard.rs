@@ -3,17 +3,20 @@
 use std::io;
 
 use xorfabric_proto::ip_table::IpTable;
-use xorfabric_proto::table::{Common, Tables};
+use xorfabric_proto::table::{Common, PortTable, Tables};
 use xorfabric_proto::wire::coding::MAX_OVERHEAD;
 use xorfabric_proto::wire::ethernet::TAG_LEN;
 use xorfabric_proto::wire::own;
 use xorfabric_proto::{HostId, NodeId, PortId, RouterId, Time};
 
-use super::arrivals::Arrivals;
 use super::capture::Tap;
 use super::deadlines::Deadlines;
 use super::feed::Publishers;
+use super::inbox::{Due, Inbox};
+use super::mail::Mail;
 use super::series::Sampler;
+use super::timed::TimedQueue;
+use super::virtual_time::Lookahead;
 use crate::counters::Counters;
 use crate::node::{
     Collector, Decoder, Encoder, Env, HOST_PORT, IpRouter, Journal, Label, Logic, Mechanisms, Node,
@@ -30,8 +33,7 @@ const RESERVE_PER_PORT: usize = 64;
 /// The number of other routers' ports for which a standalone router keeps separate INT statistics.
 const COLLECTED_PORTS: usize = 256;
 
-/// The fewest notes or reports that a simulation sends in one batch.
-const FEED_BATCH: usize = 1024;
+const FIRST_OUTPUTS: usize = 8192;
 
 /// A node and one of its ports.
 pub type Place = (NodeId, PortId);
@@ -49,15 +51,17 @@ pub fn frame_memory(common: &Common) -> usize {
 /// A port of a node, by the node's position in its shard.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct End {
-    node: u32,
-    port: PortId,
+    pub(super) node: u32,
+    pub(super) port: PortId,
 }
 
 /// Where the frames of a port go.
 #[derive(Clone, Copy)]
-enum Wire {
+pub(super) enum Wire {
     /// To another node, in memory.
     Inside(End),
+    /// To a node in the shard with this number, which is part of the same simulation.
+    Remote(u16, End),
     /// To the engine, by the I/O port with this index.
     Outside(u32),
 }
@@ -80,26 +84,70 @@ pub struct Shard {
     pub(super) taps: Vec<(End, Tap)>,
     pub(super) publishers: Publishers,
     pub(super) sampler: Sampler,
-    first_adapter: u32,
-    wires: Vec<Vec<Wire>>,
+    pub(super) first_adapter: usize,
+    pub(super) wires: Vec<Vec<Wire>>,
     io_ports: Vec<End>,
-    arrivals: Arrivals<(Wire, Batch)>,
-    deadlines: Deadlines,
+    /// For each node, the frames on their way to it, when its next event is due, and how far it can run ahead.
+    pub(super) inboxes: Vec<Inbox>,
+    pub(super) deadlines: Deadlines,
+    pub(super) lookaheads: Vec<Lookahead>,
+    /// The number of batches in all inboxes.
+    pub(super) in_inboxes: usize,
+    pub(super) due: Due,
+    /// The frames on their way to I/O ports, and in a simulation those that are there.
+    pub(super) outputs: TimedQueue<Output>,
+    pub(super) received: Vec<(Time, Output)>,
+    /// The frames for each other shard of a simulation, and the least delay of the links that lead there.
+    pub(super) outboxes: Vec<Mail>,
+    pub(super) mail_delay: Time,
     reserve: usize,
 }
 
 impl Shard {
-    /// Builds the nodes of verified `tables` that a `thread` runs, or all nodes if it is `None`. The first I/O ports
-    /// are the hosts', in order, and `router_io_ports` follow. All other ports are joined in memory.
+    /// Builds the nodes of verified `tables` that a live `thread` runs. The first I/O ports are the hosts', in order,
+    /// and `router_io_ports` follow. All other ports are joined in memory.
     pub fn new(
         tables: &Tables,
         mechanisms: &Mechanisms,
-        thread: Option<usize>,
+        thread: usize,
         router_io_ports: &[Place],
         label: Label,
     ) -> io::Result<Self> {
+        let is_ours = |id| tables.thread_of(id) == thread;
+        Self::build(tables, mechanisms, label, is_ours, router_io_ports, |_, _| None)
+    }
+
+    /// Builds the shard with the number `own` of a simulation. `shards` has the nodes of each shard, in order. The I/O
+    /// ports are the hosts', in order.
+    pub fn simulated(
+        tables: &Tables,
+        mechanisms: &Mechanisms,
+        label: Label,
+        shards: &[Vec<NodeId>],
+        own: usize,
+    ) -> io::Result<Self> {
+        let is_ours = |id| shards[own].binary_search(&id).is_ok();
+        let remote = |id, port| {
+            let place = |nodes: &Vec<NodeId>| nodes.binary_search(&id).ok();
+            let (shard, node) =
+                (0..).zip(shards).find_map(|(shard, all)| Some((shard, place(all)?)))?;
+            Some(Wire::Remote(shard, End { node: node as u32, port }))
+        };
+        let mut shard = Self::build(tables, mechanisms, label, is_ours, &[], remote)?;
+        shard.outboxes.resize_with(shards.len(), Mail::default);
+        shard.env.pool.prefer_huge_pages();
+        Ok(shard)
+    }
+
+    fn build(
+        tables: &Tables,
+        mechanisms: &Mechanisms,
+        label: Label,
+        is_ours: impl Fn(NodeId) -> bool,
+        router_io_ports: &[Place],
+        remote: impl Fn(NodeId, PortId) -> Option<Wire>,
+    ) -> io::Result<Self> {
         let common = &tables.common;
-        let is_ours = |id| thread.is_none_or(|thread| tables.thread_of(id) == thread);
         let own: Vec<_> = tables.nodes().filter(|&(id, _)| is_ours(id)).collect();
         let ids: Vec<_> = own.iter().map(|&(id, _)| id).collect();
         let build = |id: &NodeId| match id.router() {
@@ -111,10 +159,12 @@ impl Shard {
         let nodes = ids.iter().map(build).collect::<Result<_, _>>().map_err(io::Error::other)?;
 
         let end = |id, port| Some(End { node: ids.binary_search(&id).ok()? as u32, port });
-        let mut wires: Vec<Vec<_>> = (own.iter())
-            .map(|(_, ports)| ports.iter().map(|p| end(p.peer, p.peer_port).map(Wire::Inside)))
-            .map(Iterator::collect)
-            .collect();
+        let wire = |port: &PortTable| {
+            let inside = end(port.peer, port.peer_port).map(Wire::Inside);
+            inside.or_else(|| remote(port.peer, port.peer_port))
+        };
+        let mut wires: Vec<Vec<_>> =
+            own.iter().map(|(_, ports)| ports.iter().map(wire).collect()).collect();
         let hosts = ids.iter().filter(|id| id.host().is_some()).map(|&id| (id, HOST_PORT));
         let io_ports = hosts.chain(router_io_ports.iter().copied()).map(|(id, port)| end(id, port));
         let mismatch = || io::Error::other("the sockets do not match the links in the tables");
@@ -131,19 +181,12 @@ impl Shard {
         let collector = Collector::new(stamping.map(|router| router.ports.len()).sum());
         let pool = Pool::growing(headroom(common), common.max_frame())?;
         let env = Env::new(pool, collector, label);
-        if thread.is_none() {
-            env.pool.prefer_huge_pages();
-        }
+
         let outer_io_ports = io_ports.len() - router_io_ports.len();
-        let links = own.iter().flat_map(|(_, ports)| *ports).map(|port| port.link);
-        let mut crossings: Vec<_> =
-            links.map(|link| link.longest_crossing(common.max_frame())).collect();
-        crossings.sort();
-        let arrivals =
-            Arrivals::new(crossings.get(crossings.len() / 2).copied().unwrap_or_default());
         let mut shard =
-            Self { ids, outer_io_ports, arrivals, ..Self::of(env, common, nodes, wires, io_ports) };
+            Self { ids, outer_io_ports, ..Self::of(env, common, nodes, wires, io_ports) };
         shard.start_links(tables);
+        shard.find_lookaheads();
         Ok(shard)
     }
 
@@ -164,7 +207,7 @@ impl Shard {
     pub(super) fn with_node(&mut self, id: NodeId, work: impl FnOnce(&mut Node, &mut Env)) {
         if let Ok(node) = self.ids.binary_search(&id) {
             work(&mut self.nodes[node], &mut self.env);
-            self.follow_up(node);
+            self.follow_up(node, self.nodes[node].deadline());
         }
     }
 
@@ -187,19 +230,6 @@ impl Shard {
         work: impl FnOnce(&mut Port, &mut Env),
     ) {
         self.with_node(id, |node, env| node.change_port(env, port, work));
-    }
-
-    /// Puts the frames that `node` has sent on their links, and updates the node's deadline.
-    #[inline(always)]
-    fn follow_up(&mut self, node: usize) {
-        for departure in self.env.departures.drain(..) {
-            let wire = self.wires[node][departure.port.index()];
-            self.arrivals.push(departure.arrives, (wire, departure.frames));
-        }
-        self.deadlines.set(self.env.now, node, self.nodes[node].deadline());
-        if let Some(journal) = &mut self.env.journal {
-            journal.sign(self.ids[node], self.env.origin);
-        }
     }
 
     /// Returns a journal of the packets that `pick` chooses.
@@ -230,10 +260,11 @@ impl Shard {
         }
     }
 
-    /// Stops writing and checking the payloads of flows, unless a mechanism computes with them. Call it before any
-    /// traffic, and only if no frame leaves this process or is captured.
+    /// Stops storing, writing and checking the payloads of flows. Call it before any traffic, and only if nothing reads
+    /// them: no coding, repair, capture or real host.
     pub fn omit_payloads(&mut self) {
-        self.env.has_payloads = self.common.coding.is_some() || self.common.repair.is_some();
+        self.env.has_payloads = false;
+        self.env.pool.allow_hollow(headroom(&self.common) - MAX_OVERHEAD);
     }
 
     /// Returns the time on the shard's clock.
@@ -256,18 +287,24 @@ impl Shard {
 
     /// Returns whether the shard has no unfinished flow, and holds no frame but hellos, pauses and credits.
     pub fn is_empty(&self) -> bool {
-        let (pool, mut messages) = (&self.env.pool, 0);
-        let frames = || self.arrivals.iter().flat_map(|(_, frames)| frames.iter(pool));
+        let mut messages = 0;
         self.env.unfinished == 0
-            && pool.in_use() <= self.arrivals.len()
-            && frames().inspect(|_| messages += 1).all(own::is_for_next_node)
-            && messages == pool.in_use()
+            && self.env.pool.in_use() <= self.in_inboxes + self.outputs.len()
+            && self.frames_on_links().inspect(|_| messages += 1).all(own::is_for_next_node)
+            && messages == self.env.pool.in_use()
+    }
+
+    /// Returns the bytes of all frames on their way to a node or an I/O port, in no order.
+    pub(super) fn frames_on_links(&self) -> impl Iterator<Item = &[u8]> {
+        let outputs = self.outputs.iter().map(|output| &output.frames);
+        let batches = self.inboxes.iter().flat_map(Inbox::iter).chain(outputs);
+        batches.flat_map(|frames| frames.iter(&self.env.pool))
     }
 
     /// Returns the IP bytes in the queue of `host`'s adapter for packets of this `class` that go `to` a node, and the
     /// most that the queue takes. The shard must have all nodes.
     pub fn host_backlog(&self, host: HostId, to: Option<NodeId>, class: u8) -> (u64, u64) {
-        let queued = match self.nodes.get(self.first_adapter as usize + host.index()) {
+        let queued = match self.nodes.get(self.first_adapter + host.index()) {
             Some(Node::Adapter(adapter)) => adapter.backlog(to, class),
             _ => 0,
         };
@@ -313,7 +350,11 @@ impl Shard {
             env,
             common: common.clone(),
             deadlines: Deadlines::new(nodes.len()),
-            first_adapter: nodes.partition_point(|node| !matches!(node, Node::Adapter(_))) as u32,
+            first_adapter: nodes.partition_point(|node| !matches!(node, Node::Adapter(_))),
+            inboxes: nodes.iter().map(|_| Inbox::new()).collect(),
+            lookaheads: Vec::new(),
+            in_inboxes: 0,
+            due: Due::default(),
             nodes,
             ids: Vec::new(),
             outer_io_ports: io_ports.len(),
@@ -322,19 +363,16 @@ impl Shard {
             sampler: Sampler::default(),
             wires,
             io_ports,
-            arrivals: Arrivals::new(Time::LONGEST),
+            outputs: TimedQueue::with_capacity(FIRST_OUTPUTS),
+            received: Vec::new(),
+            outboxes: Vec::new(),
+            mail_delay: Time::NEVER,
         }
     }
 
     /// Returns the [`End`] of a node's port, if the node is in this shard.
     pub(super) fn end(&self, (node, port): Place) -> Option<End> {
         Some(End { node: self.ids.binary_search(&node).ok()? as u32, port })
-    }
-
-    /// Returns when the next event is due.
-    #[inline]
-    pub fn next_event(&self) -> Time {
-        self.arrivals.next_time().min(self.deadlines.earliest().0)
     }
 
     /// Returns an intake that gathers frames for [`Self::inject`] at `io_port`.
@@ -348,16 +386,23 @@ impl Shard {
     /// Lets `frames` in by `io_port` `at` this time, or at once if the time has passed.
     #[inline]
     pub(super) fn inject(&mut self, at: Time, io_port: usize, frames: Batch) {
-        self.arrivals.push(at.max(self.env.now), (Wire::Inside(self.io_ports[io_port]), frames));
+        self.send_to(self.io_ports[io_port], at.max(self.env.now), frames);
     }
 
-    /// Lets in one frame of `len` bytes now, which `write` fills in.
+    /// Lets in one frame of `len` bytes `at` this time, or at once if that has passed. `write` fills the frame in, and
+    /// must keep to the first `written` bytes.
     #[inline]
-    pub fn inject_one(&mut self, io_port: usize, len: usize, write: impl FnOnce(&mut [u8])) {
+    pub fn inject_one(
+        &mut self,
+        at: Time,
+        io_port: usize,
+        [len, written]: [usize; 2],
+        write: impl FnOnce(&mut [u8]),
+    ) {
         let mut intake = self.intake(io_port);
-        intake.write(len, write);
+        intake.write_headers(len, written, write);
         if let Some(frames) = intake.finish() {
-            self.inject(Time::ZERO, io_port, frames);
+            self.inject(at, io_port, frames);
         }
     }
 
@@ -377,7 +422,8 @@ impl Shard {
         let End { node, port } = self.io_ports[io_port];
         let Node::IpRouter(router) = &mut self.nodes[node as usize] else { return false };
         router.hold(port, until.max(self.env.now));
-        self.deadlines.set(self.env.now, node as usize, router.deadline());
+        let deadline = router.deadline();
+        self.follow_up(node as usize, deadline);
         true
     }
 
@@ -396,75 +442,12 @@ impl Shard {
         true
     }
 
-    /// Runs until frames reach an I/O port, and returns them. Returns `None` at `horizon`, which must be finite. At one
-    /// instant, all frames arrive before any node decides what to send.
-    #[inline]
-    pub(super) fn advance(&mut self, horizon: Time) -> Option<Output> {
-        self.advance_to(|_| horizon)
-    }
-
-    /// Runs in virtual time until `stop`, which must be finite. The run ends early after the instant of a link-state
-    /// change, a flow event or a sample. Calls `receive` with the time, the I/O port and the bytes of each frame that
-    /// leaves. Returns whether flow events were published.
-    pub fn run_until(&mut self, stop: Time, receive: &mut dyn FnMut(Time, usize, &[u8])) -> bool {
-        let stop = stop.min(self.sampler.due);
-        while let Some(Output { io_port, mut frames }) =
-            self.advance_to(|env| stop.min(env.interrupt_at))
-        {
-            while let Some(frame) = frames.pop(&self.env.pool) {
-                receive(self.env.now, io_port, self.env.pool.bytes(&frame));
-                self.env.pool.free(frame);
-            }
-        }
-        self.publishers.publish(&mut self.env, FEED_BATCH);
-        self.end_step()
-    }
-
     /// Takes the sample that is due, if any, and publishes the flow events. Returns whether there were such events.
     #[inline]
-    pub(super) fn end_step(&mut self) -> bool {
+    pub fn end_step(&mut self) -> bool {
         if self.sampler.due <= self.env.now {
             self.sampler.sample(&mut self.nodes, &self.env);
         }
         self.publishers.publish_flow_events(&mut self.env)
-    }
-
-    #[inline(always)]
-    fn advance_to(&mut self, horizon: impl Fn(&Env) -> Time) -> Option<Output> {
-        loop {
-            let horizon = horizon(&self.env);
-            let (arrival, (deadline, waiting)) =
-                (self.arrivals.next_time(), self.deadlines.earliest());
-            self.env.now = arrival.min(deadline).min(horizon).max(self.env.now);
-            let node = if arrival <= self.env.now {
-                // Routers read only headers.
-                let foresee = |(wire, frames): &(Wire, Batch)| {
-                    let is_for_router =
-                        matches!(wire, Wire::Inside(end) if end.node < self.first_adapter);
-                    frames.prefetch(&self.env.pool, !is_for_router && self.env.has_payloads);
-                };
-                match self.arrivals.pop(foresee)? {
-                    (Wire::Outside(io_port), frames) => {
-                        return Some(Output { io_port: io_port as usize, frames });
-                    }
-                    (Wire::Inside(end), frames) => self.hand_over(end, frames),
-                }
-            } else if deadline <= self.env.now {
-                self.nodes[waiting].poll(&mut self.env);
-                waiting
-            } else {
-                return None;
-            };
-            self.follow_up(node);
-        }
-    }
-
-    #[inline]
-    fn hand_over(&mut self, end: End, frames: Batch) -> usize {
-        for (_, tap) in self.taps.iter_mut().filter(|(tapped, _)| *tapped == end) {
-            frames.iter(&self.env.pool).for_each(|frame| tap.observe(self.env.now, frame));
-        }
-        self.nodes[end.node as usize].on_frames(&mut self.env, end.port, frames);
-        end.node as usize
     }
 }

@@ -5,7 +5,7 @@ use xorfabric_proto::{NodeId, Time};
 use super::deadlock;
 use super::merge::Merge;
 use super::request::{Change, Request, Response};
-use super::shard::Shard;
+
 use super::status::{Answers, Status};
 use crate::counters::Counters;
 
@@ -45,29 +45,6 @@ pub trait Shards {
     /// Returns whether the shards can still be asked. They cannot once a thread has panicked.
     fn is_alive(&self) -> bool {
         true
-    }
-}
-
-/// The one shard of a simulation.
-impl Shards for Shard {
-    fn count(&self) -> usize {
-        1
-    }
-
-    fn shard_of(&self, _: NodeId) -> usize {
-        0
-    }
-
-    fn ask(&mut self, request: &mut dyn FnMut(usize) -> Option<Request>) -> Vec<(usize, Response)> {
-        request(0).map(|request| (0, self.serve(request))).into_iter().collect()
-    }
-
-    fn clock_at(&self, _: Time) -> Option<Time> {
-        None
-    }
-
-    fn handover(&self) -> Time {
-        Time::ZERO
     }
 }
 

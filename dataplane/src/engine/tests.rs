@@ -26,9 +26,11 @@ fn meddled(drain: Drain, mut meddle: impl FnMut(usize, &mut Vec<u8>) -> usize) -
         let table = &tables.routers[router.position(0)].ports[port.index()];
         9 + ends.iter().position(|&end| end == (table.peer, table.peer_port)).unwrap()
     };
-    let mut shard = Shard::new(&tables, &Mechanisms::default(), None, &ends, |_| None).unwrap();
+    let mut shard = Shard::new(&tables, &Mechanisms::default(), 0, &ends, |_| None).unwrap();
     let inject = |shard: &mut Shard, io_port, bytes: &[u8]| {
-        shard.inject_one(io_port, bytes.len(), |frame| frame.copy_from_slice(bytes));
+        shard.inject_one(Time::ZERO, io_port, [bytes.len(); 2], |frame| {
+            frame.copy_from_slice(bytes)
+        });
     };
     congest(|from, packet| {
         let mut frame = [&[0; UNTAGGED_LEN], packet].concat();
@@ -67,12 +69,12 @@ fn a_host_cannot_pause_its_link_or_speak_to_a_decoder() {
     );
 
     let tables = tables(|_| {});
-    let mut shard = Shard::new(&tables, &Mechanisms::default(), None, &[], |_| None).unwrap();
+    let mut shard = Shard::new(&tables, &Mechanisms::default(), 0, &[], |_| None).unwrap();
     for bytes in &seen {
-        shard.inject_one(0, bytes.len(), |frame| frame.copy_from_slice(bytes));
+        shard.inject_one(Time::ZERO, 0, [bytes.len(); 2], |frame| frame.copy_from_slice(bytes));
     }
     assert!(shard.advance(LATER).is_none() && shard.is_empty());
-    let snapshot = Fabric::new(&tables, |_| None, shard).snapshot();
+    let snapshot = super::snapshot::RawSnapshot::of(&mut shard).summarise();
     assert_eq!(snapshot.fabric.counters.drops[DropReason::Unsupported], seen.len() as u64);
     assert!(
         snapshot.links.iter().all(|link| link.packets + link.control_frames + link.paused_ns == 0)

@@ -156,6 +156,7 @@ pub(crate) struct Journal {
     notes: Vec<Note>,
     /// The index of the first note whose node has not been filled in yet.
     signed: usize,
+    left: usize,
 }
 
 impl EgressState {
@@ -181,6 +182,7 @@ impl Journal {
             chosen,
             notes: Vec::new(),
             signed: 0,
+            left: 0,
         }
     }
 
@@ -193,14 +195,37 @@ impl Journal {
         self.signed = self.notes.len();
     }
 
-    pub(crate) fn len(&self) -> usize {
-        self.notes.len()
+    /// Returns whether there are at `least` so many notes, and twice as many as [`Self::take`] last left.
+    #[inline]
+    pub(crate) fn has_batch(&self, least: usize) -> bool {
+        self.notes.len() >= least + if least > 1 { 2 * self.left } else { 0 }
     }
 
-    pub(crate) fn take(&mut self) -> Vec<Note> {
-        self.signed = 0;
-        let room = Vec::with_capacity(self.notes.len());
-        std::mem::replace(&mut self.notes, room)
+    /// Removes and returns the notes up to `time`, by their time and then by their node.
+    pub(crate) fn take(&mut self, time: Time) -> Vec<Note> {
+        self.notes.sort_by_key(|note| (note.at, note.node));
+        let count = self.notes.partition_point(|note| note.at <= time);
+        let taken = self.notes.drain(..count).collect();
+        self.signed = self.notes.len();
+        self.left = self.notes.len();
+        taken
+    }
+
+    /// Adds the `notes` of another journal.
+    pub(crate) fn adopt(&mut self, notes: &[Note]) {
+        self.notes.extend_from_slice(notes);
+        self.signed = self.notes.len();
+    }
+
+    /// Records whether the packet in this pool `slot` is followed.
+    #[inline]
+    pub(crate) fn choose(&mut self, slot: usize, is_followed: bool) {
+        if let Some(chosen) = &mut self.chosen {
+            if slot >= chosen.len() {
+                chosen.resize(slot + 1, false);
+            }
+            chosen[slot] = is_followed;
+        }
     }
 
     /// Returns the key of the chosen packet in `frame`, or of the group of a coded frame. The flag is true for a group.
@@ -235,7 +260,7 @@ impl Journal {
     }
 
     #[inline(always)]
-    fn may_follow(&self, slot: usize) -> bool {
+    pub(crate) fn may_follow(&self, slot: usize) -> bool {
         self.chosen.as_ref().is_none_or(|chosen| chosen.get(slot) == Some(&true))
     }
 
@@ -280,10 +305,7 @@ impl Env {
             out_of_line(|| {
                 let (slot, frame) = (frame.slot(), self.pool.frame_ref(frame));
                 let key = journal.key(frame.bytes);
-                if let Some(chosen) = &mut journal.chosen {
-                    chosen.resize(chosen.len().max(slot + 1), false);
-                    chosen[slot] = key.is_some();
-                }
+                journal.choose(slot, key.is_some());
                 if let Some(key) = key {
                     journal.write(self.now, key, event(frame));
                 }

@@ -34,6 +34,8 @@ pub(crate) struct Link {
     settings: table::Link,
     /// The most frames that the link takes at once. Only a link with no rate, loss or jitter takes several.
     pub(super) burst: usize,
+    /// Whether the link has loss or jitter.
+    is_random: bool,
     per_byte: u64,
     per_frame: u64,
     /// When the last frame's last bit leaves, in nanoseconds with `FRACTION_BITS` fractional bits.
@@ -45,8 +47,8 @@ pub(crate) struct Link {
     wire_bytes: u64,
     /// The transmission time and the wire bytes of the frames that were sent before the last `retune`.
     sent_before: (Time, u64),
-    rng: Rng,
-    hello_rng: Rng,
+    rng: Box<Rng>,
+    hello_rng: Box<Rng>,
     /// The number of frames sent that carried a packet.
     pub(crate) packets: u64,
     /// The total bytes of the frames that carried a packet.
@@ -61,6 +63,7 @@ impl Link {
             port,
             settings,
             burst,
+            is_random: false,
             per_byte: 0,
             per_frame: 0,
             busy_until: 0,
@@ -68,8 +71,8 @@ impl Link {
             last_packet_arrival: Time::ZERO,
             wire_bytes: 0,
             sent_before: (Time::ZERO, 0),
-            hello_rng: Rng::new(rng.clone().below(u64::MAX), "hellos", 0),
-            rng,
+            hello_rng: Box::new(Rng::new(rng.clone().below(u64::MAX), "hellos", 0)),
+            rng: Box::new(rng),
             packets: 0,
             bytes: 0,
             control_frames: 0,
@@ -83,6 +86,7 @@ impl Link {
         let (time, bytes) = self.sent_before;
         self.sent_before = (time + self.time_for(self.wire_bytes - bytes), self.wire_bytes);
         (self.settings, self.burst) = (settings, burst);
+        self.is_random = settings.loss > 0.0 || settings.jitter > Time::ZERO;
         (self.per_byte, self.per_frame) = match settings.rate {
             Rate::UNLIMITED => (0, UNPACED_FRAME_GAP.as_nanos() << FRACTION_BITS),
             rate => (rate.time_for(1 << FRACTION_BITS).as_nanos(), 0),
@@ -104,6 +108,10 @@ impl Link {
     #[inline]
     pub(super) fn is_paced(&self) -> bool {
         self.per_byte > 0
+    }
+
+    pub(crate) fn delay(&self) -> Time {
+        self.settings.delay
     }
 
     pub(super) fn mtu(&self) -> usize {
@@ -132,7 +140,7 @@ impl Link {
     }
 
     /// Starts one frame. The link must be free.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send_one(&mut self, env: &mut Env, frame: Frame, kind: FrameKind) {
         let mut frames = Queue::default();
         frames.push(&mut env.pool, frame);
@@ -140,7 +148,7 @@ impl Link {
     }
 
     /// Starts a burst of `count` frames, which arrive with the last. The link must be free.
-    #[inline]
+    #[inline(always)]
     pub(super) fn send(&mut self, env: &mut Env, mut frames: Queue, count: usize, kind: FrameKind) {
         let (len, count) = (frames.bytes(), count as u64);
         let start = self.busy_until.max(u128::from(env.now.as_nanos()) << FRACTION_BITS);
@@ -155,25 +163,40 @@ impl Link {
             self.control_frames += count;
         }
 
-        let table::Link { delay, jitter, loss, loss_control, .. } = self.settings;
-        let rng = if kind == FrameKind::Hello { &mut self.hello_rng } else { &mut self.rng };
-        let may_be_lost = matches!(kind, FrameKind::Packet | FrameKind::Probe) || loss_control;
-        if loss > 0.0 && may_be_lost && rng.fraction() < loss {
-            let packet = kind == FrameKind::Packet;
-            let reason = if packet { DropReason::LinkLoss } else { DropReason::ControlLoss };
-            return frames.pop(&env.pool).into_iter().for_each(|frame| env.discard(frame, reason));
-        }
-        let mut arrives = Time::nanos(self.busy_until.div_ceil(1 << FRACTION_BITS) as u64) + delay;
-        if jitter > Time::ZERO {
-            arrives += Time::nanos(rng.below(jitter.as_nanos() + 1));
+        let mut arrives =
+            Time::nanos(self.busy_until.div_ceil(1 << FRACTION_BITS) as u64) + self.settings.delay;
+        if self.is_random {
+            match self.draw(kind) {
+                Ok(jitter) => arrives += jitter,
+                Err(reason) => {
+                    return frames
+                        .pop(&env.pool)
+                        .into_iter()
+                        .for_each(|frame| env.discard(frame, reason));
+                }
+            }
         }
         // Frames never overtake, even if the previous one drew more jitter or left when the delay was longer.
         arrives = arrives.max(self.last_arrival);
         self.last_arrival = arrives;
         if kind == FrameKind::Packet {
             self.last_packet_arrival = arrives;
+            env.last_packet_arrival = env.last_packet_arrival.max(arrives);
         }
         env.departures.push(Departure { port: self.port, arrives, frames: frames.into_batch() });
+    }
+
+    /// Returns the jitter of the next frame, or the reason why it is lost.
+    #[inline(never)]
+    fn draw(&mut self, kind: FrameKind) -> Result<Time, DropReason> {
+        let table::Link { jitter, loss, loss_control, .. } = self.settings;
+        let rng = if kind == FrameKind::Hello { &mut self.hello_rng } else { &mut self.rng };
+        let may_be_lost = matches!(kind, FrameKind::Packet | FrameKind::Probe) || loss_control;
+        if loss > 0.0 && may_be_lost && rng.fraction() < loss {
+            let is_packet = kind == FrameKind::Packet;
+            return Err(if is_packet { DropReason::LinkLoss } else { DropReason::ControlLoss });
+        }
+        Ok(if jitter > Time::ZERO { Time::nanos(rng.below(jitter.as_nanos() + 1)) } else { jitter })
     }
 }
 

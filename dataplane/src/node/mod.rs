@@ -69,6 +69,9 @@ pub(crate) trait Logic {
 
     fn deadline(&self) -> Time;
 
+    /// Starts to fetch the node's state, before a turn with this many `_arrivals`.
+    fn prefetch(&self, _pool: &Pool, _arrivals: usize) {}
+
     /// Returns the ports that have links, in the order of the node's table.
     fn ports(&self) -> &[Port];
 }
@@ -157,6 +160,8 @@ pub(crate) struct Env {
     /// Whether adapters write and check the payloads of flows. Without that, those bytes are whatever their slot held.
     pub(crate) has_payloads: bool,
     pub(crate) departures: Vec<Departure>,
+    /// When the last packet that has been sent so far reaches the other end of its link.
+    pub(crate) last_packet_arrival: Time,
     pub(crate) counters: Counters,
     /// The measurement window, which is the time that distributions cover.
     pub(crate) window: Range<Time>,
@@ -188,6 +193,7 @@ impl Env {
             pool,
             has_payloads: true,
             departures: Vec::with_capacity(256),
+            last_packet_arrival: Time::ZERO,
             counters: Counters::default(),
             window: Time::ZERO..Time::NEVER,
             collector,

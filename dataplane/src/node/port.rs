@@ -19,7 +19,7 @@ use super::scheduler::Scheduler;
 use super::watchdog::Watch;
 use super::{Env, coding};
 use crate::counters::DropReason;
-use crate::measure::Gauge;
+use crate::gauge::Gauge;
 use crate::pool::{Batch, Frame, Queue};
 
 /// The counts of one priority at a port.
@@ -35,6 +35,19 @@ pub struct LaneStats {
     pub pauses_received: u64,
     /// The number of PFC frames by which this port told its peer to pause the priority.
     pub pauses_sent: u64,
+}
+
+/// The parts of [`LaneStats`] that each packet changes.
+#[derive(Clone, Copy, Default)]
+struct Sent {
+    packets: u64,
+    bytes: u64,
+}
+
+#[derive(Clone, Copy, Default)]
+struct Pauses {
+    received: u64,
+    sent: u64,
 }
 
 pub(crate) struct Port {
@@ -58,7 +71,8 @@ pub(crate) struct Port {
     /// The number of packets that were lost on the link, or in front of it, because it had failed.
     pub(crate) lost: u64,
     pub(super) scheduler: Scheduler,
-    lanes: [LaneStats; Lane::COUNT],
+    lanes: [Sent; Lane::COUNT],
+    pauses: Box<[Pauses; Lane::COUNT]>,
     pub(super) watch: Watch,
     /// Whether the port is in a pause storm, and the peer's lanes that a storm pauses.
     storm: (bool, LaneSet),
@@ -83,7 +97,7 @@ impl Port {
             ),
             counts_frames: flow.counts_frames(),
             flow,
-            depth: Gauge::new(),
+            depth: Gauge::default(),
             peer: (table.peer, table.peer_port),
             backlog: LaneSet::EMPTY,
             open: LaneSet::ALL,
@@ -94,6 +108,7 @@ impl Port {
             lost: 0,
             scheduler: Scheduler::new(common, &common.priority, |_| 1),
             lanes: Default::default(),
+            pauses: Box::default(),
             watch: Watch::default(),
             storm: (false, common.lanes.data()),
             mac: address::mac(node, id),
@@ -140,7 +155,7 @@ impl Port {
     }
 
     /// Returns when this port next has work, given that its node has work for it at `other_work`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn deadline(&self, other_work: Time) -> Time {
         let is_idle = self.ready().is_empty() && !self.owes_message() && !self.is_dropping();
         let work = if is_idle { self.flow.deadline().min(other_work) } else { Time::ZERO };
@@ -185,7 +200,14 @@ impl Port {
 
     /// Returns the counts of each priority that has any.
     pub(crate) fn lane_stats(&self) -> Vec<LaneStats> {
-        let used = (0..).zip(self.lanes).filter(|(_, lane)| *lane != LaneStats::default());
+        let all = self.lanes.iter().zip(&*self.pauses).map(|(sent, pauses)| LaneStats {
+            priority: 0,
+            packets: sent.packets,
+            bytes: sent.bytes,
+            pauses_received: pauses.received,
+            pauses_sent: pauses.sent,
+        });
+        let used = (0..).zip(all).filter(|(_, lane)| *lane != LaneStats::default());
         used.map(|(priority, lane)| LaneStats { priority, ..lane }).collect()
     }
 
@@ -287,6 +309,11 @@ impl Port {
         self.change_liveness(env, |liveness| liveness.set_condition(condition, is_known));
     }
 
+    /// Returns whether the port owes a hello, or may send one later.
+    pub(crate) fn sends_hellos(&self) -> bool {
+        self.tick_at() != Time::NEVER || self.liveness.owes_hello()
+    }
+
     /// Returns when [`Self::tick`] is due.
     #[inline(always)]
     pub(super) fn tick_at(&self) -> Time {
@@ -381,14 +408,14 @@ impl Port {
             self.watch.on_progress(progress);
             return true;
         }
-        self.count_pause(frame, |lane| &mut lane.pauses_received);
+        self.count_pause(frame, |pauses| &mut pauses.received);
         self.flow.on_control(now, frame)
     }
 
-    fn count_pause(&mut self, frame: &[u8], count: fn(&mut LaneStats) -> &mut u64) {
+    fn count_pause(&mut self, frame: &[u8], count: fn(&mut Pauses) -> &mut u64) {
         let Some(pause) = Pause::of_frame(frame) else { return };
         for lane in pause.lanes.iter().map(Lane::index) {
-            *count(&mut self.lanes[lane]) += u64::from(pause.quanta[lane] > 0);
+            *count(&mut self.pauses[lane]) += u64::from(pause.quanta[lane] > 0);
         }
     }
 
@@ -405,7 +432,7 @@ impl Port {
         let waiting = self.backlog.within(self.open);
         let mut frame = is_due.then(|| self.flow.poll_control(env, self.mac, waiting)).flatten();
         if let Some(frame) = &frame {
-            self.count_pause(env.pool.bytes(frame), |lane| &mut lane.pauses_sent);
+            self.count_pause(env.pool.bytes(frame), |pauses| &mut pauses.sent);
         } else if let Some(progress) = self.watch.owed.take() {
             frame = env.link_message(self.mac, 0, |payload| progress.emit(payload));
         }
@@ -440,7 +467,7 @@ impl Port {
         self.scheduler.sender = lane;
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn took_turn(&mut self, now: Time, packets: usize, len: usize) {
         let lane = &mut self.lanes[self.scheduler.sender.index()];
         lane.packets += packets as u64;
@@ -480,8 +507,16 @@ impl Port {
     #[inline]
     pub(super) fn send(&mut self, env: &mut Env, frame: Frame, kind: FrameKind) {
         self.address(env.pool.bytes_mut(&frame));
+        self.send_addressed(env, frame, kind);
+    }
+
+    /// Starts one frame that has its addresses. The link must be free.
+    #[inline(always)]
+    pub(super) fn send_addressed(&mut self, env: &mut Env, frame: Frame, kind: FrameKind) {
         if kind != FrameKind::Control {
-            self.flow.sign(env.now, env.pool.bytes_mut(&frame));
+            if self.counts_frames {
+                self.flow.sign(env.now, env.pool.bytes_mut(&frame));
+            }
             self.took_turn(env.now, (kind == FrameKind::Packet).into(), env.pool.len(&frame));
         }
         self.link.send_one(env, frame, kind);

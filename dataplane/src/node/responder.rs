@@ -2,6 +2,7 @@
 //!
 //! Each is returned in a tagged frame whose header is still blank, with the metadata of the packet that caused it.
 
+use crate::counters::DropReason;
 use std::net::IpAddr;
 
 use xorfabric_proto::Time;
@@ -141,6 +142,10 @@ fn derive(
     len: usize,
     write: impl FnOnce(&[u8], &mut [u8]),
 ) -> Option<Frame> {
+    if env.pool.fill_in(frame).is_none() {
+        env.counters.drops[DropReason::Pool] += 1;
+        return None;
+    }
     let made = env.blank_frame(TAGGED_LEN + len)?;
     let (bytes, original) = env.pool.pair(&made, frame);
     write(&original[TAGGED_LEN..], &mut bytes[TAGGED_LEN..]);

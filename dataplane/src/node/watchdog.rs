@@ -19,7 +19,7 @@ const VOUCHED_TICKS: u8 = TICKS / 2;
 #[derive(Default)]
 pub(super) struct Watch {
     /// Each lane's packet count at the last tick. `still` has the ticks since the lane, or what it waits for, moved.
-    packets: [u64; Lane::COUNT],
+    packets: Box<[u64; Lane::COUNT]>,
     still: [u8; Lane::COUNT],
     /// For each lane, the ticks for which the peer's progress report is still valid.
     vouched: [u8; Lane::COUNT],

@@ -2,7 +2,7 @@
 
 use std::io;
 
-use super::{NONE, Pool};
+use super::{CACHE_LINE, NONE, Pool};
 
 /// The number of slots that a growing pool starts with.
 const FIRST_CAPACITY: usize = 8192;
@@ -18,16 +18,14 @@ impl Pool {
     /// Makes room for more slots. Returns false if the pool cannot grow, and never tries again after that.
     #[cold]
     pub(super) fn grow(&mut self) -> bool {
-        let step = self.capacity.min(LARGEST_STEP / self.slot_size).min(self.limit - self.capacity);
+        let step = self.memory.len().min(LARGEST_STEP);
+        let len = self.memory.len() + step;
         // The kernel grants any address space, and kills a process that then uses too much of it.
-        let has_grown = step > 0
-            && available_memory().is_none_or(|bytes| bytes > 2 * step * self.slot_size)
-            && self.slots.try_reserve_exact(step).is_ok()
-            && self.memory.grow((self.capacity + step) * self.slot_size).is_ok();
-        if has_grown {
-            self.capacity += step;
-        } else {
-            self.limit = self.capacity;
+        let has_grown = len / CACHE_LINE < NONE as usize
+            && available_memory().is_none_or(|bytes| bytes > 2 * step)
+            && self.memory.grow(len).is_ok();
+        if !has_grown {
+            self.limit = self.slots.len();
         }
         has_grown
     }

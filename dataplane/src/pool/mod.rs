@@ -1,13 +1,13 @@
 //! The memory of one thread's frames, and the handles into it.
-
 //!
 //! Some slots of a pool may be lent to the kernel. Borrowing a frame's bytes is sound because of two invariants, which
-//! every function here keeps whatever it is passed: a slot that is lent has the length 0, and a frame lies within its
-//! slot.
+//! every function here keeps whatever it is passed: a slot that is lent has the length 0, and in a pool that lends, a
+//! frame lies within its slot.
 
 #![expect(unsafe_code, reason = "part of the memory is shared with the kernel")]
 
 mod growth;
+mod hollow;
 mod queue;
 mod umem;
 mod view;
@@ -16,13 +16,15 @@ use std::io;
 
 use xorfabric_proto::{Lane, PortId, Time};
 
+pub(crate) use self::hollow::Shape;
 pub(crate) use self::queue::{Batch, Queue, Sublist};
 pub(crate) use self::umem::Share;
 pub(crate) use self::view::View;
-use crate::memory::Shared;
+use crate::memory::{CACHE_LINE, Shared};
 
 const NONE: u32 = u32::MAX;
-const CACHE_LINE: usize = 64;
+
+const PAGE: usize = 4 << 10;
 const HUGE_PAGE: usize = 2 << 20;
 
 /// The only handle to one frame. It cannot be copied, so a frame is in exactly one place.
@@ -87,7 +89,11 @@ pub(crate) struct FrameRef<'a> {
 }
 
 #[derive(Clone, Copy, Default)]
+#[repr(align(32))]
 struct Slot {
+    /// Where the slot's memory starts, in cache lines, and its size in bytes.
+    line: u32,
+    size: u16,
     /// The index of the next slot in a queue, or in the list of free slots.
     next: u32,
     start: u16,
@@ -96,17 +102,46 @@ struct Slot {
     metadata: Metadata,
 }
 
-/// A pool of frame slots of equal size. Their memory is only reserved until first used, and the slot freed last is used
-/// next, so resident memory follows the most frames that were ever held at once.
+impl Slot {
+    #[inline(always)]
+    fn base(&self) -> usize {
+        self.line as usize * CACHE_LINE
+    }
+
+    /// Returns where the frame's first byte is in the pool's memory.
+    #[inline(always)]
+    fn offset(&self) -> usize {
+        self.base() + usize::from(self.start)
+    }
+}
+
+/// The slots of one size.
+#[derive(Clone, Copy)]
+struct SizeClass {
+    headroom: usize,
+    size: usize,
+    first_free: u32,
+}
+
+impl SizeClass {
+    fn new(headroom: usize, size: usize) -> Self {
+        Self { headroom, size, first_free: NONE }
+    }
+}
+
+/// A pool of frame slots. Their memory is only reserved until first used, and the slot freed last is used next, so
+/// resident memory follows the most frames that were ever held at once.
 pub(crate) struct Pool {
     memory: Shared,
     slots: Vec<Slot>,
-    slot_size: usize,
-    headroom: usize,
-    /// The number of slots that the memory has room for. `limit` is the most that the pool may grow to.
-    capacity: usize,
+    full: SizeClass,
+    /// The slots for frames of which at most `small_frame` bytes are stored. That is 0 unless frames may be [`hollow`].
+    small: SizeClass,
+    small_frame: usize,
+    /// The bytes of `memory` that slots have taken.
+    used_bytes: usize,
+    /// The most slots that the pool may grow to.
     limit: usize,
-    first_free: u32,
     in_use: usize,
     /// The number of slots in the [`umem`]. `free_shared` has a bit for each of them that is free.
     shared: usize,
@@ -125,11 +160,11 @@ impl Pool {
         Ok(Self {
             memory: Shared::anonymous(capacity * slot_size)?,
             slots: Vec::with_capacity(capacity),
-            slot_size,
-            headroom,
-            capacity,
+            full: SizeClass::new(headroom, slot_size),
+            small: SizeClass::new(0, 0),
+            small_frame: 0,
+            used_bytes: 0,
             limit: capacity,
-            first_free: NONE,
             in_use: 0,
             shared: 0,
             free_shared: Vec::new(),
@@ -145,21 +180,21 @@ impl Pool {
     /// Asks for huge pages for the whole pool. Each page stalls its first user, so this is not for a live engine.
     pub(crate) fn prefer_huge_pages(&self) {
         // A short frame in a slot of several pages would otherwise make all of them resident.
-        if self.slot_size <= 2 * rustix::param::page_size() {
+        if self.full.size <= PAGE {
             self.memory.prefer_huge_pages(usize::MAX);
         }
     }
 
     /// Touches the first `frames` slots, so that using them causes no page fault.
     pub(crate) fn prefault(&mut self, frames: usize) {
-        let frames = frames.min(self.capacity - self.shared);
+        let (slot_size, capacity) = (self.full.size, self.memory.len() / self.full.size);
+        let frames = frames.min(capacity - self.shared);
         // A mapping can grow only while all of it has had the same advice.
-        let may_grow = self.capacity < self.limit;
-        let touched = (self.shared + frames) * self.slot_size / HUGE_PAGE * HUGE_PAGE;
+        let may_grow = capacity < self.limit;
+        let touched = (self.shared + frames) * slot_size / HUGE_PAGE * HUGE_PAGE;
         self.memory.prefer_huge_pages(if may_grow { usize::MAX } else { touched });
         // SAFETY: these slots lie after all that are ever lent.
-        unsafe { self.memory.bytes_mut(self.shared * self.slot_size, frames * self.slot_size) }
-            .fill(0);
+        unsafe { self.memory.bytes_mut(self.shared * slot_size, frames * slot_size) }.fill(0);
         if may_grow {
             self.memory.avoid_huge_pages();
         }
@@ -179,21 +214,41 @@ impl Pool {
     /// pool is exhausted.
     #[inline]
     pub(crate) fn alloc(&mut self, len: usize) -> Option<Frame> {
+        self.alloc_headers(len, len)
+    }
+
+    /// Allocates a frame of `len` bytes, of which only the first `written` will ever be written. It may be [`hollow`].
+    #[inline]
+    pub(crate) fn alloc_headers(&mut self, len: usize, written: usize) -> Option<Frame> {
         // A new frame lies after all slots that are ever lent, so even one that is too long could not reach those.
-        debug_assert!(len > 0 && self.headroom + len <= self.slot_size);
-        let slot = Slot { start: self.headroom as u16, len: len as u16, ..Slot::default() };
-        let index = if self.first_free != NONE {
-            let index = self.first_free;
-            self.first_free = std::mem::replace(&mut self.slots[index as usize], slot).next;
-            index
-        } else if self.slots.len() < self.capacity || self.grow() {
-            self.slots.push(slot);
-            self.slots.len() as u32 - 1
-        } else {
-            return None;
-        };
+        debug_assert!(len > 0 && self.full.headroom + len <= self.full.size);
+        let is_small = written <= self.small_frame;
+        let SizeClass { headroom, size, first_free } =
+            if is_small { self.small } else { self.full };
+        let index = if first_free != NONE { first_free } else { self.add_slot(size)? };
+        let slot = &mut self.slots[index as usize];
+        let class = if is_small { &mut self.small } else { &mut self.full };
+        class.first_free = slot.next;
+        slot.start = headroom as u16;
+        slot.len = len as u16;
+        slot.metadata = Metadata::default();
         self.in_use += 1;
         Some(Frame(index))
+    }
+
+    /// Adds a free slot of `size` bytes, and returns its index.
+    #[inline(never)]
+    fn add_slot(&mut self, size: usize) -> Option<u32> {
+        // Even a hollow frame must lie within the memory.
+        let needed = self.used_bytes + self.small.headroom + self.full.size;
+        if self.slots.len() >= self.limit || needed > self.memory.len() && !self.grow() {
+            return None;
+        }
+        self.slots.try_reserve(1).ok()?;
+        let line = (self.used_bytes / CACHE_LINE) as u32;
+        self.slots.push(Slot { line, size: size as u16, next: NONE, ..Slot::default() });
+        self.used_bytes += size;
+        Some(self.slots.len() as u32 - 1)
     }
 
     /// Allocates a frame with a copy of `bytes`, whose length must suit [`Self::alloc`].
@@ -208,10 +263,12 @@ impl Pool {
     pub(crate) fn free(&mut self, frame: Frame) {
         self.in_use -= 1;
         let slot = &mut self.slots[frame.0 as usize];
-        slot.next = self.first_free;
+        let is_small = usize::from(slot.size) == self.small.size;
+        let class = if is_small { &mut self.small } else { &mut self.full };
+        slot.next = class.first_free;
         let len = std::mem::take(&mut slot.len);
         if frame.0 as usize >= self.shared {
-            self.first_free = frame.0;
+            class.first_free = frame.0;
         } else {
             assert!(len > 0, "the slot is lent");
             self.mark_free(frame.0);
@@ -221,8 +278,7 @@ impl Pool {
     #[inline]
     fn range(&self, index: u32) -> std::ops::Range<usize> {
         let slot = &self.slots[index as usize];
-        let start = index as usize * self.slot_size + usize::from(slot.start);
-        start..start + usize::from(slot.len)
+        slot.offset()..slot.offset() + usize::from(slot.len)
     }
 
     #[inline]

@@ -1,5 +1,6 @@
 //! Lists of frames, linked through their slots, so that they take no memory of their own.
 
+use crate::memory::prefetch;
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 
 use super::Slot;
@@ -95,6 +96,8 @@ impl Queue {
     pub(crate) fn pop(&mut self, pool: &Pool) -> Option<Frame> {
         let slot = pool.slots.get(self.head as usize)?;
         self.bytes -= u64::from(slot.len);
+        // The frame behind may have waited for so long that it has left the cache.
+        pool.prefetch_slot(slot.next);
         Some(Frame(std::mem::replace(&mut self.head, slot.next)))
     }
 
@@ -118,6 +121,12 @@ impl Queue {
     #[inline]
     pub(crate) fn first_mut<'a>(&self, pool: &'a mut Pool) -> Option<&'a mut [u8]> {
         (!self.is_empty()).then(|| pool.bytes_mut(&Frame(self.head)))
+    }
+
+    /// Starts to fetch the record of the frame that would be popped next.
+    #[inline(always)]
+    pub(crate) fn prefetch_slot(&self, pool: &Pool) {
+        pool.prefetch_slot(self.head);
     }
 
     /// Starts to fetch the headers of the frame that would be popped next.
@@ -171,6 +180,13 @@ impl Queue {
 #[must_use = "frames must be queued, sent or freed"]
 pub(crate) struct Batch(u32);
 
+impl Default for Batch {
+    #[inline(always)]
+    fn default() -> Self {
+        Self(NONE)
+    }
+}
+
 impl Batch {
     /// Removes and returns the next frame, and starts to fetch the headers of the one after it.
     #[inline(always)]
@@ -186,14 +202,37 @@ impl Batch {
         Some(Frame(std::mem::replace(&mut self.0, slot.next)))
     }
 
+    #[inline(always)]
+    pub(crate) fn is_empty(&self) -> bool {
+        self.0 == NONE
+    }
+
+    /// Returns the batch's frame if it has exactly one, and otherwise the batch as the error.
+    #[inline(always)]
+    pub(crate) fn into_only(self, pool: &Pool) -> Result<Frame, Self> {
+        match pool.slots.get(self.0 as usize) {
+            Some(slot) if slot.next == NONE => Ok(Frame(self.0)),
+            _ => Err(self),
+        }
+    }
+
+    /// Starts to fetch the record of the first frame, which [`Self::prefetch`] needs.
+    #[inline(always)]
+    pub(crate) fn prefetch_slot(&self, pool: &Pool) {
+        pool.prefetch_slot(self.0);
+    }
+
     /// Starts to fetch the headers of the first frame, or all its bytes if `whole` is set.
     #[inline(always)]
     pub(crate) fn prefetch(&self, pool: &Pool, whole: bool) {
         if let Some(slot) = pool.slots.get(self.0 as usize) {
-            let start = self.0 as usize * pool.slot_size + usize::from(slot.start);
-            let end = start + if whole { slot.len.into() } else { CACHE_LINE };
-            (start / CACHE_LINE..end.div_ceil(CACHE_LINE))
-                .for_each(|line| pool.memory.prefetch(line * CACHE_LINE));
+            let start = slot.offset();
+            pool.memory.prefetch(start);
+            if !start.is_multiple_of(CACHE_LINE) || whole {
+                let end = start + if whole { slot.len.into() } else { CACHE_LINE };
+                (start / CACHE_LINE + 1..end.div_ceil(CACHE_LINE))
+                    .for_each(|line| pool.memory.prefetch(line * CACHE_LINE));
+            }
         }
     }
 
@@ -235,10 +274,13 @@ impl Sublist {
 
 impl Pool {
     #[inline(always)]
+    fn prefetch_slot(&self, index: u32) {
+        self.slots.get(index as usize).into_iter().for_each(prefetch);
+    }
+    #[inline(always)]
     fn prefetch(&self, index: u32) {
         if let Some(slot) = self.slots.get(index as usize) {
-            let packet = index as usize * self.slot_size + usize::from(slot.start) + TAGGED_LEN;
-            self.memory.prefetch(packet);
+            self.memory.prefetch(slot.offset() + TAGGED_LEN);
         }
     }
 

@@ -6,7 +6,7 @@
 use std::io;
 use std::ops::Range;
 
-use super::{Frame, HUGE_PAGE, Pool, Slot};
+use super::{Frame, HUGE_PAGE, Pool};
 
 const WORD: usize = u64::BITS as usize;
 
@@ -33,14 +33,16 @@ impl Pool {
         let slot_size = (headroom + max_frame).next_multiple_of(chunk);
         let mut pool = Self::with_slots((bytes / slot_size).max(2 * shared), headroom, slot_size)?;
         pool.memory.prefer_huge_pages((shared * slot_size).next_multiple_of(HUGE_PAGE));
-        pool.slots.resize(shared, Slot::default());
+        for _ in 0..shared {
+            pool.add_slot(slot_size).ok_or(io::ErrorKind::OutOfMemory)?;
+        }
         pool.shared = shared;
         Ok(pool)
     }
 
     /// Returns the address of the UMEM, and its length in bytes.
     pub(crate) fn umem(&self) -> (u64, usize) {
-        (self.memory.address(), self.shared * self.slot_size)
+        (self.memory.address(), self.shared * self.full.size)
     }
 
     /// Assigns the next `slots` slots of the UMEM to a new share. `slots` must be a multiple of 64.
@@ -62,7 +64,7 @@ impl Pool {
         let bit = (self.free_shared[share.word] & share.ahead).trailing_zeros();
         self.free_shared[share.word] &= !(1 << bit);
         share.ahead = u64::MAX << bit << 1;
-        Some(((share.word * WORD + bit as usize) * self.slot_size) as u64)
+        Some(((share.word * WORD + bit as usize) * self.full.size) as u64)
     }
 
     /// Lends `frame` itself to the kernel and returns the offset of its bytes. A frame outside the UMEM comes back as
@@ -84,7 +86,7 @@ impl Pool {
     fn locate(&self, offset: u64) -> (u32, usize) {
         // Multiplying by the rounded-up reciprocal divides exactly, within a pool's size.
         let index = ((u128::from(offset) * u128::from(self.slot_reciprocal)) >> 64) as usize;
-        (index as u32, offset as usize - index * self.slot_size)
+        (index as u32, offset as usize - index * self.full.size)
     }
 
     /// Returns the frame of `len` bytes that the kernel has put at `offset`, in a slot that it was lent.
@@ -96,7 +98,7 @@ impl Pool {
     pub(crate) unsafe fn take_filled(&mut self, offset: u64, len: usize) -> Frame {
         let (index, start) = self.locate(offset);
         let slot = &mut self.slots[..self.shared][index as usize];
-        debug_assert!(len > 0 && slot.len == 0 && start + len <= self.slot_size);
+        debug_assert!(len > 0 && slot.len == 0 && start + len <= self.full.size);
         (slot.start, slot.len) = (start as u16, len as u16);
         self.in_use += 1;
         self.memory.prefetch(offset as usize);

@@ -6,16 +6,12 @@ use crate::memory::Shared;
 pub(crate) struct View<'a> {
     slot: &'a mut Slot,
     memory: &'a mut Shared,
-    /// The offset of the slot in the pool's memory. `size` is the slot's size in bytes.
-    base: usize,
-    size: usize,
 }
 
 impl Pool {
     #[inline(always)]
     pub(crate) fn view(&mut self, frame: &Frame) -> View<'_> {
-        let (index, size) = (frame.0 as usize, self.slot_size);
-        View { slot: &mut self.slots[index], memory: &mut self.memory, base: index * size, size }
+        View { slot: &mut self.slots[frame.slot()], memory: &mut self.memory }
     }
 }
 
@@ -28,15 +24,13 @@ impl View<'_> {
     #[inline(always)]
     pub(crate) fn bytes(&self) -> &[u8] {
         // SAFETY: by the pool's invariants, the range is empty, or lies in a slot that is not lent.
-        unsafe { self.memory.bytes(self.base + usize::from(self.slot.start), self.len()) }
+        unsafe { self.memory.bytes(self.slot.offset(), self.len()) }
     }
 
     #[inline(always)]
     pub(crate) fn bytes_mut(&mut self) -> &mut [u8] {
         // SAFETY: as in `bytes`.
-        unsafe {
-            self.memory.bytes_mut(self.base + usize::from(self.slot.start), self.slot.len.into())
-        }
+        unsafe { self.memory.bytes_mut(self.slot.offset(), self.slot.len.into()) }
     }
 
     #[inline(always)]
@@ -51,7 +45,8 @@ impl View<'_> {
         assert!(self.slot.len > 0, "the slot is free or lent");
         if usize::from(self.slot.start) < bytes {
             // SAFETY: the slot holds a frame, and so is not lent.
-            move_to_end(self.slot, unsafe { self.memory.bytes_mut(self.base, self.size) });
+            let room = unsafe { self.memory.bytes_mut(self.slot.base(), self.slot.size.into()) };
+            move_to_end(self.slot, room);
             assert!(usize::from(self.slot.start) >= bytes, "the frame outgrows its slot");
         }
         self.slot.start -= bytes as u16;
@@ -70,7 +65,7 @@ impl View<'_> {
     /// Reborrows the view for a call that is not inlined, so that this view can stay in registers.
     #[inline(always)]
     pub(crate) fn again(&mut self) -> View<'_> {
-        View { slot: self.slot, memory: self.memory, base: self.base, size: self.size }
+        View { slot: self.slot, memory: self.memory }
     }
 }
 

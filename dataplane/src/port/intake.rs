@@ -67,6 +67,22 @@ impl<'a> Intake<'a> {
         }
     }
 
+    /// Does what [`Self::write`] does, where `write` keeps to the first `written` bytes. The frame may be hollow.
+    #[inline]
+    pub(crate) fn write_headers(
+        &mut self,
+        len: usize,
+        written: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) {
+        if let Some(frame) =
+            self.admits(len).then(|| self.pool.alloc_headers(len, written)).flatten()
+        {
+            write(self.pool.bytes_mut(&frame));
+            self.push(frame);
+        }
+    }
+
     /// Adds a copy of `frame`, if it is admitted.
     #[inline(always)]
     pub(crate) fn copy(&mut self, frame: &[u8]) {

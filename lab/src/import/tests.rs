@@ -222,7 +222,7 @@ fn what_cannot_be_read_for_certain_is_refused_with_its_line() {
         (as_flows, "3\n1 4 3 100 9000 0", 1, "only 1 follow"),
         (as_flows, "2\n1 4 3 100 9000 0\n1 4 9 100 9000 0", 3, "no class 9"),
         (as_flows, "Connections 1\n0->1 start 5 size 9", 2, "flows.time_unit"),
-        (as_flows, "Connections 1\n0->1 trigger 5 size 9", 2, "`trigger`"),
+        (as_flows, "Connections 1\n0->1 trigger 5 size 9", 2, "no trigger 5"),
         (as_flows, "Connections 1\n0->3 start 0 size 9", 2, "no host 3"),
         (as_topology, "3 1 1\n0\n0 3 1Gbps 1us 0", 3, "no node 3"),
         (as_topology, "3 1 1\n0\n1 2 1Gbps 1us 0", 3, "both hosts"),

@@ -37,6 +37,11 @@ impl Journeys {
         Self { has_repair, open, rides, started_rides, ended, latest: Time::ZERO }
     }
 
+    /// Returns the time of the latest note.
+    pub(crate) fn latest(&self) -> Time {
+        self.latest
+    }
+
     pub(crate) fn add(&mut self, note: Note) {
         self.latest = self.latest.max(note.at);
         if note.is_of_group {

@@ -1,5 +1,6 @@
 //! One run in virtual time.
 
+use crate::probe::Probe;
 use std::sync::mpsc::Receiver;
 use xorfabric_proto::wire::ethernet::UNTAGGED_LEN;
 
@@ -29,6 +30,10 @@ const STEPS_PER_LOOK: usize = 4096;
 /// sent this number of bytes.
 const BYTES_PER_LOOK: u64 = 100_000;
 
+/// The packets that are sent ahead of their time in one step: so many for each host, or else at least so many.
+const AHEAD_PER_HOST: usize = 64;
+const LEAST_AHEAD: usize = 4096;
+
 /// A callback that takes the captured frames, and returns whether it wants more.
 type Reader<'a> = &'a mut dyn FnMut(&mut Capture) -> bool;
 
@@ -40,7 +45,9 @@ pub(crate) fn run(
     let mut flow_list = FlowList::new(case);
     let is_observed = application.is_none();
     let intervals = if is_observed { Intervals::of(case) } else { Intervals::NONE };
-    let mut hosts = Hosts::new(progress, &flow_list, application.map(|own| own as _), intervals)?;
+    let has_readers = case.scenario.telemetry.collector.is_some();
+    let application = application.map(|own| own as _);
+    let mut hosts = Hosts::new(progress, &flow_list, application, intervals, has_readers)?;
     let export = Export::of(&case.scenario.telemetry, |every| Ok(hosts.fabric.report(every)))?;
     let mut tails = None;
     if is_observed {
@@ -98,7 +105,7 @@ pub(crate) fn capture(
     reader: Reader,
 ) -> Result<(), Error> {
     let flow_list = FlowList::new(case);
-    let mut hosts = Hosts::new(progress, &flow_list, None, Intervals::NONE)?;
+    let mut hosts = Hosts::new(progress, &flow_list, None, Intervals::NONE, true)?;
     hosts.guests = Guests::boot(&flow_list, progress)?;
     hosts.tap = Some((hosts.fabric.capture(place)?, reader as _));
     let ended = hosts.generate(true).and_then(|()| hosts.drain()).and_then(|()| hosts.look(0, 1.0));
@@ -115,25 +122,43 @@ struct Hosts<'a> {
     tally: Tally,
     tap: Option<(Capture, Reader<'a>)>,
     guests: Option<Guests<'a>>,
+    /// Whether hosts may send their packets before they are due, since nothing that happens could change them.
+    sends_ahead: bool,
+    /// Whether nodes may run ahead of the clock, since nothing looks at them meanwhile.
+    runs_ahead: bool,
 }
 
 impl<'a> Hosts<'a> {
+    /// `has_readers` says whether a capture or a collector will read frames as they pass.
     fn new(
         progress: &'a Progress,
         flow_list: &FlowList<'a>,
         application: Option<&'a mut dyn Application>,
         intervals: Intervals,
+        has_readers: bool,
     ) -> Result<Self, Error> {
         let case = flow_list.case;
         let (scenario, tables) = (&case.scenario, &case.plan.tables);
-        let mut fabric = Simulation::new(
+        let has_guests = case.streams.iter().any(|stream| stream.guest_key().is_some());
+        let sends_ahead = !has_guests && application.is_none();
+        let runs_ahead = sends_ahead && !has_readers;
+        let mut fabric = Simulation::on_threads(
             tables,
             &case.registry.nodes,
             probe::label,
             &flow_list.run_spec(intervals),
+            if runs_ahead { scenario.engine.threads } else { 1 },
         )
         .map_err(Error::during("reserve memory for the simulation"))?
         .with_daemon(case.daemon());
+        let mut tally =
+            Tally::new(&case.streams, tables.adapters.len(), scenario.warmup..scenario.duration);
+        let computes = tables.common.coding.is_some() || tables.common.repair.is_some();
+        tally.has_payloads = scenario.engine.payloads || computes || has_guests || has_readers;
+        tally.is_in_order = !runs_ahead;
+        if !tally.has_payloads {
+            fabric.omit_payloads();
+        }
         fabric.add_flows(flow_list.specs());
         Ok(Self {
             case,
@@ -142,13 +167,11 @@ impl<'a> Hosts<'a> {
             fabric,
             schedule: Schedule::new(&case.streams, scenario.seed),
             driver: Driver::new(flow_list, application)?,
-            tally: Tally::new(
-                &case.streams,
-                tables.adapters.len(),
-                scenario.warmup..scenario.duration,
-            ),
+            tally,
             tap: None,
             guests: None,
+            sends_ahead,
+            runs_ahead,
         })
     }
 
@@ -186,13 +209,17 @@ impl<'a> Hosts<'a> {
         self.progress.stage("sending")?;
         let duration = self.case.scenario.duration;
         let links = self.case.plan.tables.adapters.iter();
+        let is_busy = is_busy || self.sends_ahead;
         let fastest = links.map(|port| port.link.nominal_rate()).max().filter(|_| is_busy);
         let slice = fastest.map(|rate| rate.time_for(BYTES_PER_LOOK));
+        if self.runs_ahead {
+            self.fabric.run_ahead_until(duration);
+        }
         for step in 0.. {
-            let look_at = slice.map_or(Time::NEVER, |slice| self.fabric.next_event() + slice);
-            let now = self.run_until(
-                self.schedule.next_due().min(self.driver.deadline).min(duration).min(look_at),
-            );
+            let next = self.fabric.next_event().min(self.schedule.next_due());
+            let look_at = slice.map_or(Time::NEVER, |slice| next + slice);
+            let until = self.send_ahead(duration.min(look_at));
+            let now = self.run_until(until.min(self.driver.deadline));
             self.drive(now)?;
             if self.schedule.next_due() <= now {
                 self.send_next();
@@ -203,6 +230,23 @@ impl<'a> Hosts<'a> {
             self.look(if now == look_at { 0 } else { step }, now.as_secs() / duration.as_secs())?;
         }
         Ok(())
+    }
+
+    /// Sends the packets that are due by `time` if it may, and returns how far the fabric can run before more are sent.
+    fn send_ahead(&mut self, time: Time) -> Time {
+        if !self.sends_ahead {
+            return time.min(self.schedule.next_due());
+        }
+        let most = LEAST_AHEAD.max(AHEAD_PER_HOST * self.case.plan.tables.adapters.len());
+        let (mut until, mut count) = (time, 0);
+        while self.schedule.next_due() <= until {
+            count += 1;
+            if count == most {
+                until = self.schedule.next_due();
+            }
+            self.send_next();
+        }
+        until
     }
 
     /// Gives the workloads their turn.
@@ -222,7 +266,8 @@ impl<'a> Hosts<'a> {
         self.progress.stage("draining")?;
         let deadline = self.case.scenario.duration + self.case.scenario.drain_timeout;
         for step in 0.. {
-            let next = self.fabric.next_event().min(self.driver.deadline);
+            let sure = if self.runs_ahead { self.fabric.busy_until() } else { Time::ZERO };
+            let next = self.fabric.next_event().max(sure).min(self.driver.deadline);
             let next = self.guests.iter().fold(next, |next, guests| next.min(guests.next_event()));
             if self.guests.as_ref().is_none_or(Guests::are_idle)
                 && self.fabric.is_empty()
@@ -230,12 +275,13 @@ impl<'a> Hosts<'a> {
             {
                 break;
             }
+            self.fabric.run_ahead_until(sure.min(deadline));
             let now = self.run_until(next.min(deadline));
             self.drive(now)?;
             if now == deadline {
                 break;
             }
-            self.look(step, 1.0)?;
+            self.look(if now == sure { 0 } else { step }, 1.0)?;
         }
         Ok(())
     }
@@ -254,13 +300,14 @@ impl<'a> Hosts<'a> {
                 (None, None) => {}
             }
         });
+        tally.settle();
         // A workload may start a flow at any event.
         let next_send = || if driver.is_empty() { schedule.next_due() } else { now };
         guests.iter_mut().for_each(|guests| guests.step(fabric, next_send()));
         now
     }
 
-    /// Sends the next packet of the schedule now.
+    /// Sends the next packet of the schedule, for the time at which it is due.
     fn send_next(&mut self) {
         let Some(probe) = self.schedule.next() else { return };
         let stream = &self.case.streams[probe.stream];
@@ -268,8 +315,13 @@ impl<'a> Hosts<'a> {
         if let Some(guest) = self.guests.as_mut().and_then(|guests| guests.of(probe.from)) {
             guest.on_generated(&self.fabric, probe.to, stream.class.unwrap_or(0), stream.size);
         }
-        self.fabric.send(probe.from, stream.size, |packet| {
-            probe.emit_packet(stream.class.unwrap_or(0), ttl, packet)
+        let (written, emit): (_, fn(&_, _, _, &mut _)) = if self.tally.has_payloads {
+            (stream.size, Probe::emit_packet)
+        } else {
+            (probe::HEADERS_LEN, Probe::emit_headers)
+        };
+        self.fabric.send_at(probe.due, probe.from, [stream.size, written], |packet| {
+            emit(&probe, stream.class.unwrap_or(0), ttl, packet)
         });
         self.tally.offer(&probe);
     }

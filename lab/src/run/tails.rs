@@ -48,10 +48,7 @@ impl Tails {
             let (mut journeys, mut splits) =
                 (Journeys::new(plan.tables.common.repair.is_some()), Vec::new());
             let mut losses = Vec::new();
-            loop {
-                let batch = feed.next(Duration::from_secs(1));
-                batch.iter().flatten().for_each(|&note| journeys.add(note));
-                let lag = if is_live && batch.is_some() { LIVE_LAG } else { Time::ZERO };
+            let mut take_ended = |journeys: &mut Journeys, lag| {
                 while let Some(notes) = journeys.pop_ended(lag) {
                     let key = notes[0].key;
                     let stream = Sample::stream_of(key);
@@ -77,14 +74,25 @@ impl Tails {
                         sample.thin_out(own, 2);
                     }
                 }
-                if batch.is_none() {
-                    for mut own in of_guests.into_iter().flatten() {
-                        sample.thin_out(&mut own, 1);
-                        splits.append(&mut own);
+            };
+            while let Some(batch) = feed.next(Duration::from_secs(1)) {
+                for note in batch {
+                    // A simulation's notes come in order. Where its batches end must not change the result.
+                    if !is_live && note.at > journeys.latest() {
+                        take_ended(&mut journeys, Time::ZERO);
                     }
-                    return Ended { splits, losses, missed: feed.missed() };
+                    journeys.add(note);
+                }
+                if is_live {
+                    take_ended(&mut journeys, LIVE_LAG);
                 }
             }
+            take_ended(&mut journeys, Time::ZERO);
+            for mut own in of_guests.into_iter().flatten() {
+                sample.thin_out(&mut own, 1);
+                splits.append(&mut own);
+            }
+            Ended { splits, losses, missed: feed.missed() }
         };
         Ok(Self { thread: std::thread::Builder::new().name("tails".into()).spawn(work)? })
     }

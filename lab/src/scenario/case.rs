@@ -108,8 +108,22 @@ impl Case {
             warnings
                 .push("`[reliable]` has no effect without flows that use that transport".into());
         }
-        if is_simulated && (scenario.engine != Engine::default() || scenario.adapter.offload) {
-            warnings.push("`[engine]` and adapter.offload have no effect in a simulation".into());
+        let Engine { threads, payloads, .. } = scenario.engine;
+        let for_simulation = Engine { threads, payloads, ..Engine::default() };
+        if is_simulated && (scenario.engine != for_simulation || scenario.adapter.offload) {
+            warnings.push(
+                "adapter.offload and all keys of `[engine]` but `threads` and `payloads` have no effect in a simulation"
+                    .into(),
+            );
+        }
+        let is_watched = scenario.telemetry.collector.is_some()
+            || streams.iter().any(|own| own.guest_key().is_some());
+        if is_simulated && threads > 1 && is_watched {
+            warnings.push(
+                "engine.threads has no effect in a simulation with guests or a collector".into(),
+            );
+        } else if is_live_run && payloads {
+            warnings.push("engine.payloads has no effect live, where payloads are always checked".into());
         }
         if scenario.guest != Default::default()
             && (is_live_run || streams.iter().all(|own| own.guest_key().is_none()))

@@ -181,7 +181,7 @@ impl Scenario {
     }
 }
 
-/// How a live fabric runs.
+/// How a fabric runs.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Engine {
@@ -189,6 +189,9 @@ pub(crate) struct Engine {
     pub(crate) wiring: Wiring,
     /// The number of threads among which the routers are split.
     pub(crate) threads: usize,
+    /// Whether a simulation stores and checks the payloads even if no mechanism reads them.
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub(crate) payloads: bool,
     pub(crate) processes: Processes,
     /// In a multi-process fabric, the number of frames that may wait in the kernel for each port.
     pub(crate) ring: Option<usize>,
@@ -204,6 +207,7 @@ impl Default for Engine {
             backend: settings::Backend::Auto,
             wiring: Wiring::Veth,
             threads: 1,
+            payloads: false,
             processes: Processes::Shared,
             ring: None,
             cpus: Vec::new(),

@@ -149,6 +149,12 @@ impl Backlog {
         }
     }
 
+    /// Returns whether `latency` is the shortest of `source` so far. Only then does the order of deliveries matter.
+    #[inline]
+    pub(super) fn is_quickest(&self, source: HostId, latency: Time) -> bool {
+        self.sources.get(&source).and_then(|own| own.quickest).is_none_or(|least| latency < least)
+    }
+
     /// Counts a packet of `source` that arrives `now`, with this `latency`.
     #[inline]
     pub(super) fn deliver(&mut self, source: HostId, now: Time, latency: Time) {

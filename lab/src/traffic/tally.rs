@@ -151,8 +151,14 @@ pub(crate) struct Tally {
     window: Range<Time>,
     intervals: Intervals,
     sample: Sample,
+    /// Whether packets have their filler, which is then checked.
+    pub(crate) has_payloads: bool,
+    /// Whether packets are received in the order of their times. Otherwise [`Self::settle`] must follow.
+    pub(crate) is_in_order: bool,
     /// The packets of `sample` that have arrived.
     pub(crate) followed: Vec<Timed>,
+    /// The time, the latency, the stream and the source of each packet that has yet to leave its backlog.
+    unsettled: Vec<(Time, Time, usize, HostId)>,
 }
 
 impl Tally {
@@ -169,7 +175,17 @@ impl Tally {
         };
         let (streams, intervals, sample) =
             (streams.iter().map(tally).collect(), Intervals::NONE, Sample::default());
-        Self { streams, host_count, window, intervals, sample, followed: Vec::new() }
+        Self {
+            streams,
+            host_count,
+            window,
+            intervals,
+            sample,
+            has_payloads: true,
+            is_in_order: true,
+            followed: Vec::new(),
+            unsettled: Vec::new(),
+        }
     }
 
     /// Returns a tally that also keeps what a report needs: the bytes in these `intervals`, and the
@@ -228,9 +244,10 @@ impl Tally {
         payload: &[u8],
     ) {
         let Some(tally) = self.streams.get_mut(stream) else { return };
+        let parse = if self.has_payloads { Probe::parse } else { Probe::parse_header };
         let probe = address::host_at(from, self.host_count)
             .filter(|_| Datagram::LEN + payload.len() == tally.size)
-            .and_then(|from| Probe::parse(stream, from, to, payload));
+            .and_then(|from| parse(stream, from, to, payload));
         // A packet that was never sent cannot be intact either.
         let sender = probe.and_then(|probe| {
             tally.delivered.get_mut(&probe.from).filter(|(next, _)| probe.sequence < *next)
@@ -245,7 +262,11 @@ impl Tally {
         }
         let latency = now - probe.due;
         tally.counts.delivered += 1;
-        tally.backlog.deliver(probe.from, now, latency);
+        if self.is_in_order {
+            tally.backlog.deliver(probe.from, now, latency);
+        } else {
+            self.unsettled.push((now, latency, stream, probe.from));
+        }
         let highest = tally.highest.entry((probe.from, to)).or_default();
         tally.counts.reordered += u64::from(probe.sequence < *highest);
         *highest = probe.sequence.max(*highest);
@@ -259,6 +280,20 @@ impl Tally {
             self.followed.extend(key.map(|key| Timed { key, due: probe.due, latency }));
         }
         self.intervals.add(&mut tally.bytes_by_interval, now, tally.size as u64);
+    }
+
+    /// Finishes counting the packets that were received out of order. No earlier packet may be received after this.
+    #[inline]
+    pub(crate) fn settle(&mut self) {
+        let needs_order = |&(_, latency, stream, source): &(_, _, usize, _)| {
+            self.streams[stream].backlog.is_quickest(source, latency)
+        };
+        if self.unsettled.iter().any(needs_order) {
+            self.unsettled.sort_unstable();
+        }
+        for (now, latency, stream, source) in self.unsettled.drain(..) {
+            self.streams[stream].backlog.deliver(source, now, latency);
+        }
     }
 
     /// Returns the result of each stream, given the `accounting` of the packets that were refused or

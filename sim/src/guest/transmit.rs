@@ -156,9 +156,10 @@ impl Transmitter {
                         is_whole = false;
                         break;
                     }
-                    fabric
-                        .shards
-                        .inject_one(self.host.index(), len, |packet| cut.emit(passed, packet));
+                    let (shard, io_port) = fabric.shards.io_port(self.host);
+                    shard.inject_one(Time::ZERO, io_port, [len; 2], |packet| {
+                        cut.emit(passed, packet)
+                    });
                     room = room.saturating_sub(ip_len);
                     backlog.passed_bytes += ip_len;
                     passed += 1;

@@ -3,7 +3,7 @@
 
 mod draw;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::atomic::{AtomicU64, Ordering};
 
 use serde_json::Value;
@@ -66,13 +66,27 @@ fn flaw(drawn: &Drawn, run: &Value) -> Option<&'static str> {
     rules.into_iter().find(|(holds, _)| !holds).map(|(_, flaw)| flaw)
 }
 
+/// Returns whether the scenario in `file` gives this `run` again on several threads, and in every other `case` with its
+/// payloads stored and checked.
+fn is_the_same_on_threads(file: &str, run: &Value, case: u64) -> bool {
+    let routers = run["links"].as_array().unwrap().iter().filter_map(|link| link["from"].as_str());
+    let routers = BTreeSet::from_iter(routers.filter(|node| node.starts_with('r')));
+    let (threads, payloads) = (routers.len().min(2 + case as usize % 3), case.is_multiple_of(2));
+    let flags = format!("--set engine.threads={threads} --set engine.payloads={payloads}");
+    let mut other = xorfabric(&format!("run {file} --sim --json {flags}")).with_code(0).json();
+    other["runs"][0]["scenario"]["engine"] = run["scenario"]["engine"].clone();
+    other["runs"][0] == *run
+}
+
 /// Gives the run, or why it was rightly refused; or else what is wrong.
-fn play(drawn: &Drawn) -> Result<Result<Value, &'static str>, String> {
+fn play(drawn: &Drawn, case: u64) -> Result<Result<Value, &'static str>, String> {
     let (_folder, file) = scenario(&drawn.text);
     let ended = xorfabric(&format!("run {file} --sim --json"));
     if ended.code == Some(0) {
         let run = ended.json()["runs"][0].take();
-        return flaw(drawn, &run).map_or(Ok(Ok(run)), |flaw| Err(flaw.into()));
+        let other =
+            || (!is_the_same_on_threads(&file, &run, case)).then_some("threads changed the result");
+        return flaw(drawn, &run).or_else(other).map_or(Ok(Ok(run)), |flaw| Err(flaw.into()));
     }
     let check = xorfabric(&format!("check {file}"));
     let reason = REFUSALS.into_iter().find(|words| check.stderr.contains(words));
@@ -91,7 +105,7 @@ fn no_combination_loses_corrupts_or_keeps_what_it_should_not() {
             && case < count
         {
             let drawn = draw(case);
-            match play(&drawn) {
+            match play(&drawn, case) {
                 Ok(Ok(run)) => {
                     let counters = [
                         "pause_frames",

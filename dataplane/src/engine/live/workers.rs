@@ -121,7 +121,7 @@ impl Workers {
             let shard = Shard::new(
                 &tables,
                 options.mechanisms,
-                Some(thread),
+                thread,
                 &share.router_ports,
                 options.label,
             )?;
@@ -163,7 +163,7 @@ impl Workers {
             ends.into_iter().map(|(_, socket)| IoPort::new(socket, PeerKind::Outside)).collect();
 
         let mut shard =
-            Shard::new(&tables, options.mechanisms, Some(router.index()), &places, options.label)?;
+            Shard::new(&tables, options.mechanisms, router.index(), &places, options.label)?;
         let now = machine_time(Instant::now());
         shard.env.now = now;
         shard.env.origin = now;

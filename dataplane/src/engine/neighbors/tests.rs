@@ -67,7 +67,7 @@ impl Apart {
         let places: Vec<_> =
             to_routers().map(|(port, _)| (router.into(), PortId::new(port))).collect();
         let mut shard =
-            Shard::new(&self.tables, &Default::default(), Some(index), &places, |_| None).unwrap();
+            Shard::new(&self.tables, &Default::default(), index, &places, |_| None).unwrap();
         shard.env.now = self.now;
         let known_routers = KnownRouters::new(
             &mut shard,

@@ -14,6 +14,7 @@ mod rate;
 mod repair;
 mod shims;
 
+use crate::memory::prefetch;
 use xorfabric_proto::congestion::Path;
 use xorfabric_proto::faults::Health;
 use xorfabric_proto::table::{Common, Int, PortTable};
@@ -33,7 +34,7 @@ use super::transport::{AnyTransport, FlowTable};
 use super::{Departure, Env, Event, Logic, Port, tag_packet, telemetry};
 use crate::congestion::Controller;
 use crate::counters::DropReason;
-use crate::pool::{Batch, Frame, Queue};
+use crate::pool::{Batch, Frame, Pool, Queue};
 
 /// The adapter's port to its router, which is the port that the adapter's table describes.
 const FABRIC_PORT: PortId = PortId::new(0);
@@ -113,13 +114,21 @@ impl Logic for Adapter {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn deadline(&self) -> Time {
         let repair = self.repair.as_ref().map_or(Time::NEVER, |repair| repair.deadline());
 
         let order = self.order.as_ref().map_or(Time::NEVER, |order| order.deadline());
         let timers = self.port.tick_at().min(order).min(repair).min(self.flows.deadline);
         self.port.deadline(self.queues.wake_at()).min(timers)
+    }
+
+    fn prefetch(&self, _: &Pool, _: usize) {
+        prefetch(self);
+        if self.has_flows {
+            prefetch(&*self.flows);
+        }
+        self.rate_control.as_deref().into_iter().for_each(prefetch);
     }
 
     fn ports(&self) -> &[Port] {

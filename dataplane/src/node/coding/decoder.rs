@@ -15,7 +15,8 @@ use super::span_decoder::{Coded, Outcome, SpanDecoder};
 use super::stats::DecoderStats;
 use super::{Env, envelope, unwrap};
 use crate::counters::DropReason;
-use crate::measure::{Gauge, Recorder};
+use crate::gauge::Gauge;
+use crate::measure::Recorder;
 use crate::pool::{Frame, Metadata, Queue};
 
 /// The frames of one lane that have arrived but cannot go on yet.
@@ -66,7 +67,7 @@ impl Decoder {
             patience: patience(&port.coding),
             overdue_at: [Time::NEVER; Lane::COUNT],
             ack_at: Time::NEVER,
-            held: Gauge::new(),
+            held: Gauge::default(),
             delays: Recorder::coarse(),
         }
     }

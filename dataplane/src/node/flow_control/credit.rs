@@ -52,7 +52,7 @@ pub(crate) struct Credit {
     paused: LaneSet,
     /// The time for which any lane has been out of credit, counted up to `counted_until`.
     paused_time: Time,
-    lane_paused_time: [Time; Lane::COUNT],
+    lane_paused_time: Box<[Time; Lane::COUNT]>,
     counted_until: Time,
     first_wait: Time,
     /// The least time between credit requests, so that they do not fill the ring of a peer that has stalled.
@@ -82,7 +82,7 @@ impl Credit {
             limit: [room as u32; Lane::COUNT],
             paused: LaneSet::EMPTY,
             paused_time: Time::ZERO,
-            lane_paused_time: [Time::ZERO; Lane::COUNT],
+            lane_paused_time: Box::default(),
             counted_until: Time::ZERO,
             first_wait: Time::ZERO,
             least_wait: common

@@ -82,7 +82,7 @@ pub(crate) struct FinePfc {
     deadline: Time,
 
     // State for limiting the peer's rate.
-    governors: [Governor; Lane::COUNT],
+    governors: Box<[Governor; Lane::COUNT]>,
     /// The lanes that have a backlog, or whose rate is below the link's.
     governed: LaneSet,
     tick_at: Time,
@@ -91,7 +91,7 @@ pub(crate) struct FinePfc {
     has_waited: bool,
 
     // State for obeying the peer's rates.
-    limiters: [Limiter; Lane::COUNT],
+    limiters: Box<[Limiter; Lane::COUNT]>,
     rate_limited: LaneSet,
     /// The rate-limited lanes whose rate is low enough to crawl.
     crawling: LaneSet,
@@ -118,7 +118,7 @@ impl FinePfc {
             tick_at: Time::NEVER,
             owed: LaneSet::EMPTY,
             has_waited: false,
-            limiters: [free; Lane::COUNT],
+            limiters: Box::new([free; Lane::COUNT]),
             rate_limited: LaneSet::EMPTY,
             crawling: LaneSet::EMPTY,
         };

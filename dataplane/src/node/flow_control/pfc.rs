@@ -9,10 +9,11 @@ use xorfabric_proto::{Lane, LaneSet, Time};
 
 use super::{Charges, Env, FlowControl, Frame, SharedBuffer};
 
+/// What only a pause needs is boxed, so that a port takes fewer cache lines.
 pub(crate) struct Pfc {
     lossless: LaneSet,
     /// The link whose rate converts the peer's pause quanta into time.
-    link: Link,
+    link: Box<Link>,
     /// The earliest of all timers, kept here so that asking is one load.
     deadline: Time,
 
@@ -22,7 +23,7 @@ pub(crate) struct Pfc {
     pooling: Option<Pooling>,
     dynamic: Option<DynamicThreshold>,
     /// Under a dynamic threshold, the XON of each full lane when that last changed.
-    last_xon: Charges,
+    last_xon: Box<Charges>,
     headroom: u64,
     encoding: PauseEncoding,
     charged: Charges,
@@ -37,10 +38,10 @@ pub(crate) struct Pfc {
 
     // State for obeying the peer's pauses.
     paused: LaneSet,
-    paused_until: [Time; Lane::COUNT],
+    paused_until: Box<[Time; Lane::COUNT]>,
     /// The time that any lane has been paused, counted up to `counted_until`.
     paused_time: Time,
-    lane_paused_time: [Time; Lane::COUNT],
+    lane_paused_time: Box<[Time; Lane::COUNT]>,
     counted_until: Time,
 }
 
@@ -48,13 +49,13 @@ impl Pfc {
     pub(super) fn new(common: &Common, port: &PortTable) -> Self {
         let mut pfc = Self {
             lossless: common.lossless,
-            link: Link::default(),
+            link: Box::default(),
             deadline: Time::NEVER,
             xoff: port.buffers.xoff.get(),
             xon: port.buffers.xon.get(),
             pooling: port.buffers.pooling,
             dynamic: port.buffers.dynamic,
-            last_xon: [0; Lane::COUNT],
+            last_xon: Box::default(),
             headroom: 0,
             encoding: common.pause_encoding,
             filled_at: [0; Lane::COUNT],
@@ -65,9 +66,9 @@ impl Pfc {
             refresh_every: Time::NEVER,
             refresh_at: Time::NEVER,
             paused: LaneSet::EMPTY,
-            paused_until: [Time::ZERO; Lane::COUNT],
+            paused_until: Box::default(),
             paused_time: Time::ZERO,
-            lane_paused_time: [Time::ZERO; Lane::COUNT],
+            lane_paused_time: Box::default(),
             counted_until: Time::ZERO,
         };
         pfc.retune(port);
@@ -324,7 +325,7 @@ impl FlowControl for Pfc {
     }
 
     fn retune(&mut self, port: &PortTable) {
-        self.link = Link { rate: port.pause_rate.unwrap_or(port.link.rate), ..port.link };
+        *self.link = Link { rate: port.pause_rate.unwrap_or(port.link.rate), ..port.link };
         self.headroom = self.headroom.max(port.headroom.get());
         // A refresh must arrive in time even if it draws more jitter than the pause did.
         self.refresh_every =

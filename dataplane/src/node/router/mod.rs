@@ -20,7 +20,7 @@ use xorfabric_proto::wire::int::Stack;
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::wire::repair::{self, Shim};
 use xorfabric_proto::wire::{flow, order, own, rate};
-use xorfabric_proto::{Lane, NodeId, PortId, RouterId, Time, address};
+use xorfabric_proto::{Lane, LaneSet, NodeId, PortId, RouterId, Time, address};
 
 use self::blocked_lanes::BlockedLanes;
 use self::draining::Coding;
@@ -29,7 +29,10 @@ use super::responder::Responder;
 use super::switch::{Run, Switch};
 use super::{Env, Logic, Port, tag_packet, telemetry};
 use crate::counters::DropReason;
-use crate::pool::{Batch, Frame, IntStack, Metadata, View};
+use crate::pool::{Batch, Frame, IntStack, Metadata, Pool, View};
+
+/// The key of a burst's latest flow, with its egress port and lane.
+type Latest = Option<(u128, (PortId, Lane))>;
 
 pub(crate) struct Router {
     id: RouterId,
@@ -51,43 +54,23 @@ pub(crate) struct Router {
 }
 
 impl Logic for Router {
+    #[inline]
     fn on_frames(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
-        let (mut run, mut latest, now) = (Run::NONE, None, env.now);
-        if let Some(crowded) = self.switch.crowded_and_due(now) {
+        if let Some(crowded) = self.switch.crowded_and_due(env.now) {
             self.serve_early(env, crowded);
         }
         let may_owe_credit = self.switch.ports[port.index()].hear(env, &mut frames);
-        let mut waiting = self.waiting_lanes(port);
-        self.switch.wake_watchdog(now);
-        while let Some(frame) = frames.pop_to_read(&env.pool) {
-            let mut view = env.pool.view(&frame);
-            let to = match Header::parse(view.bytes()) {
-                Some(Header { lane: Some(lane), .. }) if waiting.contains(lane) => None,
-                Some(Header { lane: Some(lane), ether_type: ethernet::IPV4, .. }) => {
-                    self.forward::<false>(&mut view, Metadata::new(now, port, lane), &mut latest)
-                }
-                Some(Header { lane: Some(lane), ether_type: ethernet::IPV6, .. }) => {
-                    self.forward::<true>(&mut view, Metadata::new(now, port, lane), &mut latest)
-                }
-                _ => None,
-            };
-            let Some(to) = to else {
-                self.switch.finish(env, std::mem::replace(&mut run, Run::NONE));
-                self.receive_rare(env, port, frame);
-                waiting = self.waiting_lanes(port);
-                continue;
-            };
-            // A packet that cannot join the run of those before it starts the next.
-            if let Err(frame) = run.join(&mut view, to, frame) {
-                run = self.switch.accept(env, run, to, frame);
-            }
+        self.switch.wake_watchdog(env.now);
+        match frames.into_only(&env.pool) {
+            Ok(frame) => self.receive_one(env, port, frame),
+            Err(frames) => self.receive_burst(env, port, frames),
         }
-        self.switch.finish(env, run);
         if may_owe_credit {
             self.switch.reschedule(port);
         }
     }
 
+    #[inline]
     fn poll(&mut self, env: &mut Env) {
         if self.timers() <= env.now {
             self.run_timers(env);
@@ -100,9 +83,15 @@ impl Logic for Router {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn deadline(&self) -> Time {
         self.switch.deadline().min(self.timers())
+    }
+
+    fn prefetch(&self, pool: &Pool, arrivals: usize) {
+        if arrivals >= self.switch.ports.len() {
+            self.switch.prefetch(pool);
+        }
     }
 
     fn ports(&self) -> &[Port] {
@@ -149,14 +138,64 @@ impl Router {
         self.hello_at.min(self.blocked_lanes.deadline())
     }
 
+    /// Takes a frame that has come by itself, as all do on a paced link.
+    #[inline(always)]
+    fn receive_one(&mut self, env: &mut Env, port: PortId, frame: Frame) {
+        let waiting = self.waiting_lanes(port);
+        match self.forward_frame(&mut env.pool.view(&frame), (env.now, port), waiting, None) {
+            Some(to) => self.switch.accept_one(env, to, frame),
+            None => self.receive_rare(env, port, frame),
+        }
+    }
+
+    #[inline(never)]
+    fn receive_burst(&mut self, env: &mut Env, port: PortId, mut frames: Batch) {
+        let (mut run, mut latest) = (Run::NONE, None);
+        let mut waiting = self.waiting_lanes(port);
+        while let Some(frame) = frames.pop_to_read(&env.pool) {
+            let mut view = env.pool.view(&frame);
+            let Some(to) =
+                self.forward_frame(&mut view, (env.now, port), waiting, Some(&mut latest))
+            else {
+                self.switch.finish(env, std::mem::replace(&mut run, Run::NONE));
+                self.receive_rare(env, port, frame);
+                waiting = self.waiting_lanes(port);
+                continue;
+            };
+            // A packet that cannot join the run of those before it starts the next.
+            if let Err(frame) = run.join(&mut view, to, frame) {
+                run = self.switch.accept(env, run, to, frame);
+            }
+        }
+        self.switch.finish(env, run);
+    }
+
+    /// Calls [`Self::forward`] for an IP packet, unless its lane is `waiting` for a decoder.
+    #[inline(always)]
+    fn forward_frame(
+        &mut self,
+        view: &mut View,
+        (now, port): (Time, PortId),
+        waiting: LaneSet,
+        latest: Option<&mut Latest>,
+    ) -> Option<(PortId, Lane)> {
+        let header = Header::parse(view.bytes())?;
+        let lane = header.lane.filter(|&lane| !waiting.contains(lane))?;
+        match header.ether_type {
+            ethernet::IPV4 => self.forward::<false>(view, Metadata::new(now, port, lane), latest),
+            ethernet::IPV6 => self.forward::<true>(view, Metadata::new(now, port, lane), latest),
+            _ => None,
+        }
+    }
+
     /// Prepares a host-to-host packet for its queue, and returns its egress port and lane. Any other frame, or a packet
-    /// that cannot go on as it is, is left unchanged. `latest` caches the result for the batch's latest flow.
+    /// that cannot go on as it is, is left unchanged.
     #[inline(always)]
     fn forward<const V6: bool>(
         &mut self,
         view: &mut View,
         metadata: Metadata,
-        latest: &mut Option<(u128, (PortId, Lane))>,
+        latest: Option<&mut Latest>,
     ) -> Option<(PortId, Lane)> {
         let (header, bytes) = view.bytes_mut().split_first_chunk_mut::<TAGGED_LEN>()?;
         let packet = Packet::parse_plain::<V6>(bytes).filter(|packet| !self.is_feedback(packet))?;
@@ -165,7 +204,8 @@ impl Router {
         let how = u128::from(stack.is_some()) << 8 | metadata.lane.index() as u128;
         // Behind HPCC's compact header, the ports are not where the key takes them from.
         let key = packet.flow_key().filter(|_| stack.is_none_or(|stack| !stack.is_compact()));
-        let (port, lane) = match (key.map(|flow| flow | how), *latest) {
+        let (port, lane) = match (key.map(|flow| flow | how), latest.as_deref().copied().flatten())
+        {
             (Some(key), Some((known, to))) if key == known => to,
             (key, _) => {
                 address::node_at(packet.source())?.host()?;
@@ -174,7 +214,9 @@ impl Router {
                     .choose(&packet, stack, destination.into(), metadata, metadata.since)?
                     .ok()?;
                 let is_for_flow = !self.common.steering.selection.is_by_packet();
-                *latest = key.filter(|_| is_for_flow).map(|key| (key, to));
+                if let Some(latest) = latest {
+                    *latest = key.filter(|_| is_for_flow).map(|key| (key, to));
+                }
                 to
             }
         };
@@ -302,7 +344,7 @@ impl Router {
     }
 
     /// Starts at most one frame or burst on a port whose link is free.
-    #[inline]
+    #[inline(always)]
     fn serve(&mut self, env: &mut Env, port: PortId) {
         if self.switch.send_control(env, port) {
             return;
@@ -325,7 +367,7 @@ impl Router {
         }
     }
 
-    #[inline]
+    #[inline(always)]
     fn reschedule(&mut self, now: Time, port: PortId) {
         if self.blocked_lanes.is_on() {
             self.blocked_lanes.update(now, port, self.switch.ports[port.index()].stuck());

@@ -4,16 +4,20 @@
 //! A frame has its next Ethernet header before it is queued, while its bytes are in the cache.
 
 mod arbitration;
+mod due;
 mod overflow;
 mod policy;
+mod sending;
 mod trim;
 mod watch;
 
+use self::due::DuePorts;
+use crate::memory::prefetch;
 use xorfabric_proto::congestion::DynamicThreshold;
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::settings::FlowControlKind;
 use xorfabric_proto::table::{Common, Int, PortTable};
-use xorfabric_proto::wire::int::Hop;
+
 use xorfabric_proto::wire::original::Encapsulation;
 use xorfabric_proto::{Bytes, Lane, LanePlan, LaneSet, PortId, Time};
 
@@ -22,11 +26,11 @@ use self::policy::Red;
 pub use self::policy::{PortInfo, QueuePolicy, QueueState, QueuedPacket, Verdict};
 use self::trim::Headers;
 use super::flow_control::{FlowControl, SharedBuffer};
-use super::link::FrameKind;
+
 use super::scheduler::Scheduler;
-use super::{Collector, EgressState, Env, Event, Port, telemetry, watchdog};
+use super::{EgressState, Env, Event, Port, watchdog};
 use crate::counters::DropReason;
-use crate::pool::{Frame, IntStack, Metadata, Queue, Sublist, View};
+use crate::pool::{Frame, Metadata, Pool, Queue, Sublist, View};
 
 /// The most packets that may wait in one router without being charged to a link.
 const MOST_UNCHARGED: usize = 256;
@@ -60,7 +64,7 @@ pub(crate) struct Switch {
     pub(super) ports: Vec<Port>,
     egress: Vec<Egress>,
     /// For each port, a time no later than when it next has work, and no earlier than when its link is free.
-    due: Vec<Time>,
+    due: DuePorts,
 }
 
 /// The queues and queueing settings of one egress port.
@@ -183,7 +187,7 @@ impl Switch {
                 .map_or(Time::NEVER, |time| (time / watchdog::TICKS.into()).max(Time::nanos(1))),
             watchdog_at: Time::NEVER,
             stillness: Vec::new(),
-            due: vec![Time::NEVER; ports.len()],
+            due: DuePorts::new(ports.len()),
             ports,
             egress,
         }
@@ -218,14 +222,24 @@ impl Switch {
 
     #[inline]
     pub(super) fn deadline(&self) -> Time {
-        // A minimum by value would be vectorised, and its wide loads stall on the entry that was just stored.
-        *self.due.iter().fold(&self.watchdog_at, Ord::min)
+        self.due.first().0.min(self.watchdog_at)
     }
 
     /// Returns a port that has work now, and whose link is free.
-    #[inline]
+    #[inline(always)]
     pub(super) fn next_due(&self, now: Time) -> Option<PortId> {
-        self.due.iter().position(|&due| due <= now).map(PortId::new)
+        let (time, port) = self.due.first();
+        (time <= now).then_some(port)
+    }
+
+    /// Starts to fetch the state of all ports.
+    pub(super) fn prefetch(&self, pool: &Pool) {
+        prefetch(&self.ports[..]);
+        prefetch(&self.egress[..]);
+        for (port, egress) in self.ports.iter().zip(&self.egress) {
+            port.depth.prefetch();
+            port.ready().iter().for_each(|lane| egress.queues[lane.index()].prefetch_slot(pool));
+        }
     }
 
     /// Charges a frame to the ingress port and lane in its metadata, and returns it. Drops it if there is no room.
@@ -321,7 +335,7 @@ impl Switch {
             queue.push(&mut env.pool, frame);
         }
         if is_first {
-            self.reschedule(port);
+            self.update_due(port);
         }
     }
 
@@ -453,166 +467,31 @@ impl Switch {
         self.release(metadata);
     }
 
-    /// Does the watchdog's drops, and sends a control frame or a header if one is due. Returns whether one started.
-    #[inline(always)]
-    pub(super) fn send_control(&mut self, env: &mut Env, port: PortId) -> bool {
-        if self.ports[port.index()].is_dropping() {
-            self.drop_watched(env, port);
-        }
-        self.ports[port.index()].send_control(env)
-            || self.has_trimming && self.send_header(env, port)
-    }
-
-    /// Starts as many packets as the free link of `port` takes at once. Calls `last_touch` on each before it leaves.
-    #[inline(always)]
-    pub(super) fn send_packets(
-        &mut self,
-        env: &mut Env,
-        port: PortId,
-        mut last_touch: impl FnMut(&mut View, &mut Collector),
-    ) {
-        let (mut burst, mut count) = (Queue::default(), 0);
-        let most = self.ports[port.index()].link.burst;
-        while count < most
-            && let Some(lane) = self.next_lane(env, port)
-        {
-            // A lane that has no rival need not wait for its next turn.
-            let has_rival = self.ports[port.index()].ready().iter().nth(1).is_some();
-            let many = if has_rival { 1 } else { most - count };
-            let many = self.ports[port.index()].allowed_frames(lane, many);
-            let (frames, taken) = self.dequeue_many(env, (port, lane), many, &mut last_touch);
-            let state = &mut self.ports[port.index()];
-            state.sign_first(env, &frames);
-            state.took_turn(env.now, taken, frames.bytes() as usize);
-            burst.append(&mut env.pool, frames);
-            count += taken;
-        }
-        if count > 0 {
-            self.ports[port.index()].link.send(env, burst, count, FrameKind::Packet);
-        }
-    }
-
-    /// Removes and returns the packet at position `place` of a class's lane, after freeing its charge and stamping it.
-    #[inline]
-    pub(super) fn dequeue(
-        &mut self,
-        env: &mut Env,
-        port: PortId,
-        lane: Lane,
-        place: usize,
-    ) -> Option<Frame> {
-        self.egress[port.index()].queues[lane.index()].move_to_front(&mut env.pool, place);
-        self.dequeue_many(env, (port, lane), 1, |_, _| {}).0.pop(&env.pool)
-    }
-
-    /// Dequeues up to `many` packets from the front of a lane, frees their charges, and applies INT and ECN. Returns
-    /// the packets and their number.
-    #[inline(always)]
-    fn dequeue_many(
-        &mut self,
-        env: &mut Env,
-        (port, lane): (PortId, Lane),
-        many: usize,
-        mut last_touch: impl FnMut(&mut View, &mut Collector),
-    ) -> (Queue, usize) {
-        let egress = &mut self.egress[port.index()];
-        let (mut queue, int_limit) =
-            (std::mem::take(&mut egress.queues[lane.index()]), egress.int_limit);
-        let (before, mut taken, mut count) = (queue.bytes(), Sublist::EMPTY, 0);
-        // The charges of packets that came the same way are freed together.
-        let (mut from, mut owed) = ((PortId::default(), Lane::default()), 0);
-        while count < many
-            && let Some(frame) = queue.pop(&env.pool)
-        {
-            if env.pool.metadata(&frame).int != IntStack::None {
-                queue.prefetch_front(&env.pool);
-            }
-            let mut view = env.pool.view(&frame);
-            let metadata = *view.metadata();
-            if (metadata.port, metadata.lane) != from {
-                self.release_bytes(from, std::mem::take(&mut owed));
-                from = (metadata.port, metadata.lane);
-            }
-            owed += u64::from(metadata.charge);
-            if metadata.charge == 0 {
-                self.uncharged -= 1;
-            }
-            if metadata.int != IntStack::None {
-                let hop = Hop {
-                    node: self.node_id,
-                    ingress_port: metadata.port.index() as u16,
-                    egress_port: port.index() as u16,
-                    latency_ns: (env.now - metadata.since).as_nanos(),
-                    queue_id: lane.index() as u8,
-                    queue_bytes: queue.bytes(),
-                    meter: self
-                        .int
-                        .has_meters
-                        .then(|| self.ports[port.index()].link.meter(env.now))
-                        .flatten(),
-                };
-                match metadata.int {
-                    IntStack::Foreign => telemetry::stamp_foreign(view.again(), int_limit, hop),
-                    _ => telemetry::stamp(view.again(), int_limit, &hop, self.int),
-                }
-            }
-            let sojourn = env.now - metadata.since;
-            let Egress { marking, policy, .. } = &mut self.egress[port.index()];
-            if marking.is_some() || self.has_policies {
-                let state =
-                    QueueState { now: env.now, bytes: queue.bytes(), port, ports: &self.ports };
-                let by_red = marking.as_mut().is_some_and(|red| red.should_mark(&state, sojourn));
-                if policy.as_mut().is_some_and(|policy| policy.should_mark(&state, sojourn))
-                    || by_red
-                {
-                    env.counters.marked_packets += u64::from(policy::mark(view.bytes_mut()));
-                }
-            }
-            if self.is_oldest_first {
-                arbitration::add_wait(self.encapsulation, &mut view.again(), sojourn);
-            }
-            last_touch(&mut view, &mut env.collector);
-            taken.extend(frame, view.len());
-            count += 1;
-        }
-        let (gone, is_empty) = ((before - queue.bytes()) as usize, queue.is_empty());
-        self.egress[port.index()].queues[lane.index()] = queue;
-        self.ports[port.index()].dequeued(env, lane, gone, is_empty);
-        self.release_bytes(from, owed);
-        let (taken, now) = (taken.into_queue(&mut env.pool), env.now);
-        env.note_all(&taken, |frame| Event::left(now, frame, (&self.ports[port.index()], lane)));
-        (taken, count)
-    }
-
-    /// Removes and returns the next frame of a lane, without freeing a charge or stamping it.
-    #[inline(always)]
-    pub(super) fn pop(&mut self, env: &Env, port: PortId, lane: Lane) -> Option<Frame> {
-        let queue = &mut self.egress[port.index()].queues[lane.index()];
-        let frame = queue.pop(&env.pool)?;
-        self.ports[port.index()].dequeued(env, lane, env.pool.len(&frame), queue.is_empty());
-        Some(frame)
-    }
-
     /// Sets when the router next has something of its own to send by `port`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn set_own_work(&mut self, port: PortId, at: Time) {
         self.egress[port.index()].own_work = at;
-        self.reschedule(port);
+        self.update_due(port);
     }
 
     /// Recomputes when `port` is due. Call it after anything is done to the port directly.
-    #[inline]
+    #[inline(never)]
     pub(super) fn reschedule(&mut self, port: PortId) {
+        self.update_due(port);
+    }
+
+    #[inline(always)]
+    fn update_due(&mut self, port: PortId) {
         let Egress { own_work, headers, .. } = &self.egress[port.index()];
         let has_header = self.has_trimming && !headers.is_empty() && self.takes_headers(port);
         let own_work = if has_header { Time::ZERO } else { *own_work };
-        self.due[port.index()] = self.ports[port.index()].deadline(own_work);
+        self.due.set(port, self.ports[port.index()].deadline(own_work));
     }
 
     /// Like [`Self::reschedule`], where only flow control can have found new work.
     #[inline(always)]
     fn on_flow_control(&mut self, port: PortId) {
-        if self.ports[port.index()].flow.deadline() < self.due[port.index()] {
+        if self.ports[port.index()].flow.deadline() < self.due.of(port) {
             self.reschedule(port);
         }
     }

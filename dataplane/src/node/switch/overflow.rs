@@ -84,14 +84,15 @@ impl Switch {
     /// to nanoseconds would decide which contest those join, and always for the same sender.
     #[inline(always)]
     pub(in crate::node) fn crowded_and_due(&self, now: Time) -> Option<PortId> {
-        let is_crowded = |port: usize| {
-            let state = &self.ports[port];
-            self.due[port] <= now
+        if !self.has_overflowed || self.due.first().0 > now {
+            return None;
+        }
+        (0..self.ports.len()).map(PortId::new).find(|&port| {
+            let state = &self.ports[port.index()];
+            self.due.of(port) <= now
                 && state.link.is_paced()
-                && state.depth.level() > self.lossy_limit(PortId::new(port)) / 2
-        };
-        let mut ports = 0..if self.has_overflowed { self.ports.len() } else { 0 };
-        ports.find(|&port| is_crowded(port)).map(PortId::new)
+                && state.depth.level() > self.lossy_limit(port) / 2
+        })
     }
 
     /// Flags the repair shim of a packet that finds its port's buffer over half full. Its destination then does not

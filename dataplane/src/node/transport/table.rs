@@ -322,15 +322,11 @@ impl FlowTable {
             }
         }
         let route = (destination, segment.entropy.unwrap_or(entropy), class);
-        let has_payloads = env.has_payloads;
-        self.frame(env, &header, route, len, |payload| {
-            if has_payloads {
-                header.fill(payload)
-            }
-        })
+        self.frame(env, &header, route, len, |payload| header.fill(payload))
     }
 
-    /// Returns a frame with an IP packet of `len` bytes, whose bytes after `header` are written by `fill`.
+    /// Returns a frame with an IP packet of `len` bytes, whose bytes after `header` are written by `fill`, unless
+    /// they are a payload that is left out.
     #[inline]
     pub(super) fn frame(
         &self,
@@ -340,7 +336,9 @@ impl FlowTable {
         len: usize,
         fill: impl FnOnce(&mut [u8]),
     ) -> Option<Frame> {
-        let Some(frame) = env.pool.alloc(TAGGED_LEN + len) else {
+        let is_hollow = header.kind.is_data() && !env.has_payloads;
+        let written = if is_hollow { header.packet_headers_len() } else { len };
+        let Some(frame) = env.pool.alloc_headers(TAGGED_LEN + len, TAGGED_LEN + written) else {
             env.counters.drops[DropReason::Pool] += 1;
             return None;
         };
@@ -353,7 +351,10 @@ impl FlowTable {
             id: 0,
         };
         let packet = &mut env.pool.bytes_mut(&frame)[TAGGED_LEN..];
-        fill(header.emit(datagram, packet));
+        let rest = header.emit(datagram, packet);
+        if !is_hollow {
+            fill(rest);
+        }
         if header.kind.is_data() {
             ip::set_ecn(packet, ip::ECT);
         }

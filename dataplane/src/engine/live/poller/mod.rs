@@ -372,7 +372,7 @@ impl Poller {
         }
         self.blame_carriers();
         self.shard.taps.retain(|(_, tap)| tap.has_reader());
-        self.shard.publishers.publish(&mut self.shard.env, 1);
+        self.shard.publishers.publish(&mut self.shard.env, 1, Time::NEVER);
     }
 
     /// Sleeps if there is time to.

@@ -22,7 +22,7 @@ impl Poller {
             }
             Request::Status => {
                 self.has_rung = false;
-                self.shard.publishers.publish(&mut self.shard.env, 1);
+                self.shard.publishers.publish(&mut self.shard.env, 1, Time::NEVER);
                 self.shard.serve(request)
             }
             Request::IsEmpty => {
