@@ -55,14 +55,66 @@ pub struct Plan {
     atlas: Arc<Atlas>,
 }
 
+/// A plan that has yet to get its seed. The fields are those of [`Plan`].
+#[derive(Clone)]
+pub(crate) struct Draft {
+    /// The settings before any default was filled in.
+    written: Settings,
+    settings: Settings,
+    tables: Tables,
+    proof: Proof,
+    cycle_from: Time,
+    warnings: Vec<String>,
+    levels: Levels,
+    /// The default for the delay that coding and repair may each add.
+    budget: Time,
+    states: Vec<Links>,
+    planner: Arc<Planner>,
+    atlas: Arc<Atlas>,
+}
+
+impl Draft {
+    /// Returns the plan for this `seed`. Transports and queue policies are told the seed, so they come last.
+    pub(crate) fn finish(self, seed: u64, nodes: &dyn NodeMechanisms) -> Result<Plan, Invalid> {
+        let Self { mut settings, mut tables, mut warnings, .. } = self;
+        settings.seed = seed;
+        tables.common.seed = seed;
+        mechanisms::set_transports(&mut settings.transport, &mut tables, nodes)?;
+        mechanisms::set_queues(&mut settings, &mut tables, nodes)?;
+        warnings.extend(unused::warnings(&self.written, &tables, self.budget));
+        Ok(Plan {
+            settings: Resolved::seal(settings),
+            tables,
+            proof: self.proof,
+            cycle_from: self.cycle_from,
+            state_count: self.states.len(),
+            warnings,
+            levels: self.levels,
+            states: self.states,
+            planner: self.planner,
+            atlas: self.atlas,
+        })
+    }
+}
+
 impl Plan {
     /// Checks `settings` and builds their tables. Tables that can deadlock are no error here: see
     /// [`Self::deadlock`].
     pub fn new(
-        mut settings: Settings,
+        settings: Settings,
         routings: &Routings,
         nodes: &dyn NodeMechanisms,
     ) -> Result<Self, Invalid> {
+        let seed = settings.seed;
+        Self::draft(settings, routings, nodes)?.finish(seed, nodes)
+    }
+
+    /// Does all stages of [`Self::new`] in which the seed plays no part.
+    pub(crate) fn draft(
+        mut settings: Settings,
+        routings: &Routings,
+        nodes: &dyn NodeMechanisms,
+    ) -> Result<Draft, Invalid> {
         let written = settings.clone();
         let mut warnings = Vec::new();
         let topology = Topology::new(&mut settings.topology, &mut warnings)?;
@@ -139,23 +191,18 @@ impl Plan {
         repair::set(&mut settings, &mut tables, budget, proof.longest_path, &mut warnings)?;
         reliable::set(&mut settings, &mut tables, &usual)?;
         buffers::set_headroom(settings.flow_control.headroom, &mut tables, &mut warnings);
-        mechanisms::set_transports(&mut settings.transport, &mut tables, nodes)?;
-        mechanisms::set_queues(&mut settings, &mut tables, nodes)?;
-        warnings.extend(unused::warnings(&written, &tables, budget));
-
-        let (state_count, planner, atlas) = (states.len(), Arc::new(planner), Arc::new(atlas));
-        let states = states.into_iter().map(|state| state.1).collect();
-        Ok(Self {
-            settings: Resolved::seal(settings),
+        Ok(Draft {
+            written,
+            settings,
             tables,
             proof,
             cycle_from,
-            state_count,
             warnings,
             levels,
-            states,
-            planner,
-            atlas,
+            budget,
+            states: states.into_iter().map(|state| state.1).collect(),
+            planner: Arc::new(planner),
+            atlas: Arc::new(atlas),
         })
     }
 
@@ -315,7 +362,7 @@ fn route(
     let mut planner = Planner::new(topology, routings, &mut settings.routing)?;
     let mut common = lanes(&mut settings.flow_control, planner.style.lanes, recovery)?;
     planner.pauses = !common.lossless.is_empty();
-    common.seed = settings.seed;
+
     common.live = settings.live;
     Ok((planner, common))
 }

@@ -34,6 +34,15 @@ pub(crate) fn prefetch<T: ?Sized>(value: &T) {
     (0..lines).for_each(|line| prefetch_line(start.wrapping_add(line * CACHE_LINE)));
 }
 
+/// Starts to load the `items` of a collection, if they are so few that all are likely to be needed.
+#[inline(always)]
+pub(crate) fn prefetch_few<'a, T: 'a>(items: impl ExactSizeIterator<Item = &'a T>) {
+    const FEW: usize = 4;
+    if items.len() <= FEW {
+        items.for_each(prefetch);
+    }
+}
+
 /// A memory mapping whose parts pass between this process and the kernel. Every access is bounds-checked. Only the
 /// mapping's owner knows which parts the kernel has, so borrowing a part is unsafe.
 pub(crate) struct Shared(MmapRaw);

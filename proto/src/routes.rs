@@ -89,16 +89,21 @@ impl Routes {
         set.map_or(&[], |set| set)
     }
 
-    /// Returns the index in [`Self::sets`] of the set that [`Self::choices`] returns for the same arguments.
-    #[inline]
-    pub fn set_number(&self, destination: NodeId, port: PortId, lane: usize) -> Option<usize> {
+    /// Returns a number that two destinations share only if they have the same choices for every arrival.
+    #[inline(always)]
+    pub fn row_number(&self, destination: NodeId) -> Option<u16> {
         if destination.router().is_some_and(|router| router.index() >= self.router_count) {
             return None;
         }
         let position = destination.position(self.router_count);
         let block = *self.block_of_nodes.get(position / BLOCK)?;
-        let row = self.blocks.get(usize::from(block))?[position % BLOCK];
-        let set = match &self.rows.get(usize::from(row))?[..] {
+        Some(self.blocks.get(usize::from(block))?[position % BLOCK])
+    }
+
+    /// Returns the index in [`Self::sets`] of the set that [`Self::choices`] returns for the same arguments.
+    #[inline]
+    pub fn set_number(&self, destination: NodeId, port: PortId, lane: usize) -> Option<usize> {
+        let set = match &self.rows.get(usize::from(self.row_number(destination)?))?[..] {
             [set] => set,
             row => {
                 row.get(usize::from(*self.kind_of_arrival.get(port.index() * self.lanes + lane)?))?

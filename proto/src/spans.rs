@@ -5,6 +5,7 @@
 //! span by itself. A *far* span goes on through further routers that all its packets must pass anyway.
 
 use serde::{Deserialize, Serialize};
+use std::ops::Range;
 
 use crate::{Bytes, HostId, PortId, Rate, RouterId, Time};
 
@@ -160,6 +161,12 @@ impl HostSet {
         self.0[host.index() / 32] |= 1 << (host.index() % 32);
     }
 
+    /// Adds the hosts with these numbers.
+    pub fn insert_range(&mut self, hosts: Range<usize>) {
+        self.0.resize(self.0.len().max(hosts.end.div_ceil(32)), 0);
+        hosts.for_each(|host| self.0[host / 32] |= 1 << (host % 32));
+    }
+
     /// Whether `host` is in the set.
     #[inline]
     pub fn contains(&self, host: HostId) -> bool {
@@ -168,6 +175,8 @@ impl HostSet {
 
     /// Returns the hosts of the set, in order.
     pub fn iter(&self) -> impl Iterator<Item = HostId> {
-        (0..self.0.len() * 32).map(HostId::new).filter(|&host| self.contains(host))
+        let words = self.0.iter().enumerate().filter(|(_, word)| **word != 0);
+        let near = words.flat_map(|(index, _)| 32 * index..32 * (index + 1));
+        near.map(HostId::new).filter(|&host| self.contains(host))
     }
 }

@@ -17,7 +17,7 @@ use crate::worker::{Partition, Worker};
 
 /// With fewer turns than this in a window, other threads would cost more than they save.
 const FEWEST_SHARED_TURNS: usize = 16;
-/// While there are hellos, they are looked for again after this many steps.
+/// While nodes may interrupt, they are asked again after this many steps.
 const STEPS_PER_LOOK: usize = 4096;
 
 /// The shards of a simulation.
@@ -38,8 +38,8 @@ pub struct Partitions {
     window: Option<Bounds>,
     /// All shards have handed in their notes up to this time.
     noted_until: Time,
-    /// The steps that are left until hellos are looked for, or `None` if there are none.
-    hello_steps: Option<usize>,
+    /// The steps that are left until nodes are asked whether they may interrupt, or `None` if they may not.
+    watchful_steps: Option<usize>,
 }
 
 impl Partitions {
@@ -76,7 +76,7 @@ impl Partitions {
             has_workloads,
             window: None,
             noted_until: Time::ZERO,
-            hello_steps: Some(0),
+            watchful_steps: Some(0),
         })
     }
 
@@ -146,24 +146,24 @@ impl Partitions {
         self.present().any(|own| own.shard.counters().drops[DropReason::Pool] > 0)
     }
 
-    /// Returns whether nodes must not run ahead, because of hellos.
-    fn has_hellos(&mut self) -> bool {
-        self.hello_steps = match self.hello_steps {
+    /// Returns whether nodes must not run ahead, because one may call on the fault manager.
+    fn may_interrupt(&mut self) -> bool {
+        self.watchful_steps = match self.watchful_steps {
             Some(0) => (self.present_mut())
                 .any(|own| {
                     own.take_mail();
-                    own.shard.has_hellos()
+                    own.shard.may_interrupt()
                 })
                 .then_some(STEPS_PER_LOOK),
             steps => steps.map(|steps| steps - 1),
         };
-        self.hello_steps.is_some()
+        self.watchful_steps.is_some()
     }
 
     /// Runs towards `stop`, which must be finite, but at most to the end of a window or of the instant of a link-state
-    /// change, a flow event or a sample. Nodes may run ahead up to `lead`. Returns whether flow events were published.
+    /// change or a flow event. Nodes may run ahead up to `lead`. Returns whether flow events were published.
     pub(crate) fn step(&mut self, stop: Time, lead: Time, receive: Receive) -> bool {
-        let stop = stop.min(self.first.shard.next_sample()).max(self.now());
+        let stop = stop.max(self.now());
         let window = match self.window {
             Some(window) => window,
             None => self.open(stop, lead),
@@ -176,13 +176,12 @@ impl Partitions {
             self.close(receive);
         }
         self.first.shard.publish(self.noted_until);
-        self.first.shard.end_step()
+        self.first.shard.publish_flow_events()
     }
 
     /// Starts a window in which the caller wants to run until `stop`. The other shards run through all of it.
     fn open(&mut self, stop: Time, lead: Time) -> Bounds {
-        let lead =
-            if self.has_hellos() { Time::ZERO } else { lead.min(self.first.shard.next_sample()) };
+        let lead = if self.may_interrupt() { Time::ZERO } else { lead };
         let start = self.next_event().min(stop);
         let delay = self.present().map(|own| own.shard.mail_delay()).fold(Time::NEVER, Time::min);
         let mail = start + delay;
@@ -217,7 +216,6 @@ impl Partitions {
         self.recall();
         for (own, hosts) in self.others.iter_mut().zip(&self.hosts[1..]) {
             own.shard.hand_to_hosts(&mut |at, io_port, frame| receive(at, hosts[io_port], frame));
-            own.shard.end_step();
         }
         self.swap_mail();
         self.window = None;
@@ -259,7 +257,7 @@ impl Shards for Partitions {
                 self.recall();
             }
             if matches!(request, Request::Apply(_)) {
-                self.hello_steps = Some(0);
+                self.watchful_steps = Some(0);
             }
             let own = self.get(shard);
             own.take_mail();

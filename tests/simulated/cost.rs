@@ -22,7 +22,10 @@ fn the_pool_grows_and_a_run_that_it_cannot_hold_fails() {
     let [run] = runs(&format!("{file} --sim"));
     assert_lossless(&run);
 
-    let failed = limited(1_000_000, &format!("run {file} --sim --json")).with_code(1);
+    // Its headers fit the memory, and its payloads do not.
+    limited(1_000_000, &format!("run {file} --sim")).with_code(0);
+    let flags = "--sim --json --set engine.payloads=true";
+    let failed = limited(1_000_000, &format!("run {file} {flags}")).with_code(1);
     assert!(
         failed.stdout.is_empty() && failed.stderr.contains("no memory left"),
         "{}",

@@ -46,6 +46,15 @@ fn an_experiment_of_conweave_runs_and_what_it_loses_is_named() {
 }
 
 #[test]
+fn a_config_in_a_folder_is_imported_with_paths_from_the_working_folder() {
+    let (folder, _) = import(PATHS);
+    std::fs::create_dir(folder.path().join("mix")).unwrap();
+    std::fs::write(folder.path().join("mix/config.txt"), format!("{PATHS}CC_MODE 7")).unwrap();
+    let ended = finish(command("import mix/config.txt").current_dir(&folder)).with_code(0);
+    assert!(ended.stdout.contains("path = \"net.txt\""), "{}", ended.stdout);
+}
+
+#[test]
 fn rates_leave_out_the_idle_time_before_and_after_the_flows() {
     let (run, _) = run("CC_MODE 7\nHAS_WIN 0\nPACKET_PAYLOAD_SIZE 400");
     assert_eq!(number(&run, "traffic.flows.flows.finished"), 2.0);

@@ -9,7 +9,8 @@ use xorfabric_proto::routes::Routes;
 use xorfabric_proto::spans::{PortCoding, RouterPort, Span, SpanId};
 use xorfabric_proto::table::Tables;
 
-use super::{all_exits, exits_of, far, far_end, links, port};
+use super::far::HostRuns;
+use super::{all_exits, exits_of, far_end, links, port};
 
 /// The resources that decoding paths take, in a fabric whose reservations hold. Links count once for each direction.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
@@ -47,12 +48,14 @@ pub(crate) fn audit(
     let at = |(router, port): RouterPort| &coding[router.index()][port.index()];
     let name = |exit: RouterPort| format!("{} -> {}", exit.0, port(tables, exit).peer);
     let (failed, mut found) = (exits_of(tables, failed), Reservations::default());
+    let runs = HostRuns::new(tables, routes.iter());
     let (mut windows, mut rooms) =
         (BTreeMap::<RouterPort, u64>::new(), BTreeMap::<RouterPort, u64>::new());
     for exit in all_exits(tables).filter(|&exit| far_end(tables, exit).is_some()) {
         for (number, span) in at(exit).spans.iter().enumerate() {
             let fault = |what: &str| format!("span {number} of {} {what}", name(exit));
-            let decoder = check_span(tables, (routes, &failed), exit, span).map_err(fault)?;
+            let decoder =
+                check_span(tables, (routes, &runs, &failed), exit, span).map_err(fault)?;
             let end = at(decoder).ends.iter().find(|end| end.id == SpanId::new(exit, number));
             if end.is_none_or(|end| end.room < span.room || end.max_groups < span.max_groups) {
                 return Err(fault("has no room at its decoder"));
@@ -93,7 +96,7 @@ pub(crate) fn audit(
 /// Checks a `span` that starts at `exit`, and returns the router and port of its decoder.
 fn check_span(
     tables: &Tables,
-    (routes, failed): (&[Routes], &[RouterPort]),
+    (routes, runs, failed): (&[Routes], &HostRuns, &[RouterPort]),
     exit: RouterPort,
     span: &Span,
 ) -> Result<RouterPort, &'static str> {
@@ -105,7 +108,7 @@ fn check_span(
     };
     let own = links(exit, span);
     let decoder = follow(&own).ok_or("has a gap")?;
-    if !span.hosts.iter().all(|host| far::rides(tables, routes, exit, span, host)) {
+    if !runs.riding(tables, routes, (exit, span), &span.hosts).all(|(_, rides)| rides) {
         return Err("takes packets off their route");
     }
     for path in &span.paths {

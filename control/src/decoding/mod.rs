@@ -10,6 +10,7 @@ mod settings;
 #[cfg(test)]
 mod tests;
 
+use self::far::HostRuns;
 use xorfabric_proto::faults::Links;
 use xorfabric_proto::routes::Routes;
 use xorfabric_proto::spans::{
@@ -35,25 +36,18 @@ impl Atlas {
     /// Finds the spans of a fabric that has coding on. Far spans follow the routes in `tables`.
     fn new(tables: &Tables, budget: Time) -> Self {
         let mut search = Search::new(tables);
+        let runs = HostRuns::new(tables, tables.routers.iter().map(|router| &router.routes));
         let mut of_router = |router: usize| {
             let router = RouterId::new(router);
-            let mut candidates = far::candidates(tables, router).into_iter();
+            let mut candidates = far::candidates(tables, &runs, router).into_iter();
             let of_port = |index: usize| {
                 let exit = (router, PortId::new(index));
                 let candidates = candidates.next().unwrap_or_default();
                 if port(tables, exit).peer.router().is_none() {
                     return Vec::new();
                 }
-                let near = Span {
-                    paths: search.around(&[exit], &[], budget),
-                    lane: 0,
-                    onward: Vec::new(),
-                    hosts: Default::default(),
-                    room: Default::default(),
-                    max_groups: 0,
-                    rtt: Time::ZERO,
-                    is_cut: false,
-                };
+                let paths = search.around(&[exit], &[], budget);
+                let near = Span { paths, ..far::bare_span(0, Vec::new()) };
                 let mut spans = far::worthwhile(&mut search, exit, near, candidates, budget);
                 spans.iter_mut().for_each(|span| size(tables, exit, span, budget));
                 spans
@@ -73,6 +67,7 @@ impl Atlas {
         let Some(settings) = tables.common.coding else { return Vec::new() };
         let (mut search, failed) = (Search::new(tables), exits_of(tables, failed));
         let has_failed = |exit: &RouterPort| failed.binary_search(exit).is_ok();
+        let runs = HostRuns::new(tables, routes.iter());
         let fastest_host = tables.adapters.iter().map(|host| host.link.rate).max();
         let mut of_port = |exit: RouterPort, spans: &Vec<Span>| {
             let mut spans = spans.clone();
@@ -84,7 +79,10 @@ impl Atlas {
                     span.paths.clear();
                     continue;
                 }
-                span.hosts = still_riding(tables, routes, exit, span, &hosts);
+                let mut left = HostSet::default();
+                let riding = runs.riding(tables, routes, (exit, span), &hosts);
+                riding.filter(|(_, rides)| *rides).for_each(|(host, _)| left.insert(host));
+                span.hosts = left;
                 if span.paths.iter().flat_map(|path| &path.exits).any(has_failed) {
                     span.paths = search.around(&links, &failed, settings.budget);
                     fit_windows(span, tables.common.max_frame());
@@ -108,19 +106,6 @@ impl Atlas {
         add_ends(tables, &mut all, settings.budget);
         all
     }
-}
-
-fn still_riding(
-    tables: &Tables,
-    routes: &[Routes],
-    exit: RouterPort,
-    span: &Span,
-    hosts: &HostSet,
-) -> HostSet {
-    let mut left = HostSet::default();
-    let riding = hosts.iter().filter(|&host| far::rides(tables, routes, exit, span, host));
-    riding.for_each(|host| left.insert(host));
-    left
 }
 
 /// Returns, sorted, the ports at both ends of each of the `links` that joins two routers.

@@ -44,8 +44,8 @@ type Ingress = (RouterId, PortId, usize);
 struct Walk<'a> {
     topology: &'a Topology,
     lanes: usize,
-    /// Each table, and which of its sets have been followed.
-    tables: Vec<(&'a [Routes], Marks<()>)>,
+    /// Each table, which of its sets have been followed, and the set that each channel has met last.
+    tables: Vec<(&'a [Routes], Marks<()>, Vec<usize>)>,
     /// All channels, ordered by router, port and lane.
     channels: Vec<Ingress>,
     /// For each router, the number of its first channel.
@@ -78,7 +78,10 @@ impl<'a> Walk<'a> {
         Self {
             topology,
             lanes,
-            tables: tables.iter().map(|&routes| (routes, Marks::new(routes))).collect(),
+            tables: tables
+                .iter()
+                .map(|&routes| (routes, Marks::new(routes), vec![usize::MAX; channels.len()]))
+                .collect(),
             reverse: reverse.collect(),
             reached_for: vec![None; channels.len()],
             pending: Vec::new(),
@@ -93,13 +96,16 @@ impl<'a> Walk<'a> {
     /// it has just entered.
     fn arrive(&mut self, (at, port, lane): Ingress, to: RouterId, holds: Option<usize>) {
         let way_out = |choice: &Choice| choice.port.index() * self.lanes + usize::from(choice.lane);
-        for (routes, followed) in &mut self.tables {
+        for (routes, followed, latest) in &mut self.tables {
             let routes = &routes[at.index()];
             let Some(set) = routes.set_number(to.into(), port, lane) else { continue };
             let choices = &routes.sets()[set];
             if let Some(channel) = holds {
-                for way in choices.iter().filter(|c| c.role == Role::Committed).map(way_out) {
-                    self.needs[channel * self.words + way / 64] |= 1 << (way % 64);
+                // A channel mostly meets the same choices for one destination after another.
+                if std::mem::replace(&mut latest[channel], set) != set {
+                    for way in choices.iter().filter(|c| c.role == Role::Committed).map(way_out) {
+                        self.needs[channel * self.words + way / 64] |= 1 << (way % 64);
+                    }
                 }
             }
             if followed.get((at.index(), set), to.into()).is_none() {

@@ -9,7 +9,7 @@ use crate::pool::Batch;
 
 /// The longest time that one turn may cover. Times within a turn must fit their part of a sort key.
 pub(super) const LONGEST_TURN: Time = Time::nanos((1 << 20) - 1);
-const FIRST_CAPACITY: usize = 16;
+const FIRST_CAPACITY: usize = 32;
 
 /// Frames that arrive together.
 pub(super) struct Arrival {
@@ -40,7 +40,7 @@ impl Inbox {
         Self {
             earliest: Time::NEVER,
             fresh: Vec::with_capacity(FIRST_CAPACITY),
-            far: TimedQueue::with_capacity(0),
+            far: TimedQueue::with_capacity(FIRST_CAPACITY),
         }
     }
 
@@ -62,21 +62,15 @@ impl Inbox {
     }
 
     /// Moves the arrivals up to `end` into `due`. None may lie before `start`, which is at most [`LONGEST_TURN`]
-    /// before `end`. Each arrival is passed to `foresee`.
+    /// before `end`.
     #[inline]
-    pub(super) fn take(
-        &mut self,
-        [start, end]: [Time; 2],
-        due: &mut Due,
-        mut foresee: impl FnMut(&Batch),
-    ) {
+    pub(super) fn take(&mut self, [start, end]: [Time; 2], due: &mut Due) {
         due.arrivals.clear();
         due.keys.clear();
         if self.earliest > end {
             return;
         }
         let mut add = |arrival: Arrival| {
-            foresee(&arrival.frames);
             let place = (arrival.at - start).as_nanos() << 12 | arrival.port.index() as u64;
             due.keys.push(place << 32 | due.arrivals.len() as u64);
             due.arrivals.push(arrival);
@@ -117,18 +111,19 @@ impl Due {
         self.arrivals.len()
     }
 
-    /// Returns the arrivals. Only those of one port and time are in order.
+    /// Returns the arrival at this `place`. Arrivals go by time, then by port, and then in the order in which they were
+    /// added.
     #[inline(always)]
-    pub(super) fn iter(&self) -> impl Iterator<Item = &Arrival> {
-        self.arrivals.iter()
+    pub(super) fn get(&self, place: usize) -> Option<&Arrival> {
+        self.arrivals.get(*self.keys.get(place)? as u32 as usize)
     }
-    /// Removes the arrivals, and returns them by time and then by port. Others keep the order in which they were added.
+
+    /// Returns the arrival at this `place`, and leaves it without frames.
     #[inline(always)]
-    pub(super) fn drain(&mut self) -> impl Iterator<Item = Arrival> {
-        self.keys.iter().map(|&key| {
-            let Arrival { at, port, ref mut frames } = self.arrivals[key as u32 as usize];
-            Arrival { at, port, frames: std::mem::take(frames) }
-        })
+    pub(super) fn take(&mut self, place: usize) -> Option<Arrival> {
+        let Arrival { at, port, frames } =
+            self.arrivals.get_mut(*self.keys.get(place)? as u32 as usize)?;
+        Some(Arrival { at: *at, port: *port, frames: std::mem::take(frames) })
     }
 }
 
@@ -159,8 +154,8 @@ mod tests {
                 if rng.below(3) == 0 {
                     let start = inbox.earliest();
                     now = start + Time::nanos(turn);
-                    inbox.take([start, now], &mut due, |_| {});
-                    for Arrival { at, port, frames } in due.drain() {
+                    inbox.take([start, now], &mut due);
+                    for Arrival { at, port, frames } in (0..).map_while(|place| due.take(place)) {
                         let bytes = frames.iter(&pool).next().unwrap().to_vec();
                         assert_eq!(Some((at, port, bytes)), plain.pop_first());
                     }

@@ -19,8 +19,7 @@ struct Letter {
     at: Time,
     to: End,
     shape: Shape,
-    /// Whether the journal follows the frame's packet.
-    is_followed: bool,
+
     ends_batch: bool,
 }
 
@@ -46,7 +45,7 @@ impl Mail {
                 at,
                 to,
                 shape: env.pool.shape(&frame),
-                is_followed: env.journal.as_ref().is_some_and(|own| own.may_follow(frame.slot())),
+
                 ends_batch: frames.is_empty(),
             });
             env.pool.free(frame);
@@ -63,12 +62,11 @@ impl Shard {
     /// Empties `mail` onto the links that lead to this shard's nodes.
     pub fn deliver(&mut self, mail: &mut Mail) {
         let (mut bytes, mut batch) = (&mail.bytes[..], Queue::default());
-        for Letter { at, to, shape, is_followed, ends_batch } in mail.letters.drain(..) {
-            let Env { pool, journal, counters, .. } = &mut self.env;
+        for Letter { at, to, shape, ends_batch } in mail.letters.drain(..) {
+            let Env { pool, counters, .. } = &mut self.env;
             let stored;
             (stored, bytes) = bytes.split_at(shape.stored());
             if let Some(frame) = pool.alloc_copy(shape, stored) {
-                journal.iter_mut().for_each(|journal| journal.choose(frame.slot(), is_followed));
                 batch.push(pool, frame);
             } else {
                 counters.drops[DropReason::Pool] += 1;

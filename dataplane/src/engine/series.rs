@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 use xorfabric_proto::{NodeId, Time};
 
 use super::merge::Merge;
+use super::shard::Shard;
 use crate::measure::add_each;
-use crate::node::{Env, FlowControl, Node};
+use crate::node::{FlowControl, Logic, Port};
 
 /// What one link did in one interval.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -42,72 +43,97 @@ impl Merge for TimeSeries {
     }
 }
 
-/// Records one shard's part of a [`TimeSeries`].
+/// Records the intervals of one node's links. A node takes its samples just before its next event, since nothing
+/// changes until then. So a sample need not stop all nodes at once.
 pub(super) struct Sampler {
     /// When the next sample is due. The first sample only starts an interval.
-    pub(super) due: Time,
+    due: Time,
     interval: Time,
-    samples_left: usize,
+    /// The number of samples that have been taken, and the number of intervals that are wanted.
+    pub(super) taken: usize,
+    count: usize,
     /// The busy and the paused time of each port at the last sample.
     last: Vec<[Time; 2]>,
-    series: TimeSeries,
-}
-
-impl Default for Sampler {
-    fn default() -> Self {
-        Self::new(std::iter::empty(), Time::ZERO, Time::NEVER, 0)
-    }
+    /// The intervals so far, each with an entry for every port.
+    intervals: Vec<Interval>,
 }
 
 impl Sampler {
-    /// Returns a sampler of `count` intervals from `origin` on, for ports that belong to these `senders`.
-    pub(super) fn new(
-        senders: impl Iterator<Item = NodeId>,
-        origin: Time,
-        interval: Time,
-        count: usize,
-    ) -> Self {
-        let links = senders.map(|sender| (sender, Vec::with_capacity(count))).collect();
-        let due = if count > 0 { origin } else { Time::NEVER };
+    /// A sampler that takes no sample.
+    pub(super) const NONE: Self = Self {
+        due: Time::NEVER,
+        interval: Time::NEVER,
+        taken: 0,
+        count: 0,
+        last: Vec::new(),
+        intervals: Vec::new(),
+    };
+
+    /// Returns a sampler of `count` intervals from `origin` on, for so many `ports`.
+    pub(super) fn new(ports: usize, origin: Time, interval: Time, count: usize) -> Self {
         Self {
-            due,
+            due: if count > 0 { origin } else { Time::NEVER },
             interval,
-            samples_left: count + 1,
-            last: Vec::new(),
-            series: TimeSeries { links, accepted_bytes: Vec::new() },
+            taken: 0,
+            count,
+            last: vec![[Time::ZERO; 2]; ports],
+            intervals: Vec::with_capacity(ports * count),
         }
     }
 
-    /// Takes the sample that is due.
+    /// Takes the samples that are due before `time`, at which the node has its next event. Returns whether there were any.
+    #[inline(always)]
+    pub(super) fn catch_up(&mut self, node: &mut impl Logic, time: Time) -> bool {
+        let is_due = self.due < time;
+        while self.due < time {
+            self.sample(node.ports_mut());
+        }
+        is_due
+    }
+
     #[cold]
-    pub(super) fn sample(&mut self, nodes: &mut [Node], env: &Env) {
-        let before = std::mem::take(&mut self.last);
-        let ports = nodes.iter_mut().flat_map(|node| node.ports_mut());
-        for (index, (port, (_, intervals))) in ports.zip(&mut self.series.links).enumerate() {
-            let busy = port.link.busy_time(env.now).unwrap_or_default();
-            let paused = port.flow.paused_time(env.now);
+    fn sample(&mut self, ports: &mut [Port]) {
+        for (port, last) in ports.iter_mut().zip(&mut self.last) {
+            let busy = port.link.busy_time(self.due).unwrap_or_default();
+            let paused = port.flow.paused_time(self.due);
             let share = |time: Time| (time.as_secs() / self.interval.as_secs()) as f32;
             let peak_queue_bytes = port.depth.take_recent_peak().try_into().unwrap_or(u32::MAX);
-            if let Some(&[was_busy, was_paused]) = before.get(index) {
-                intervals.push(Interval {
+            let [was_busy, was_paused] = std::mem::replace(last, [busy, paused]);
+            if self.taken > 0 {
+                self.intervals.push(Interval {
                     load: share(busy - was_busy),
                     paused: share(paused - was_paused),
                     peak_queue_bytes,
                 });
             }
-            self.last.push([busy, paused]);
         }
-        if !before.is_empty() {
-            self.series
-                .accepted_bytes
-                .push(env.flow_counts.iter().map(|counts| counts.accepted_bytes).collect());
-        }
-        self.samples_left -= 1;
-        self.due = if self.samples_left > 0 { self.due + self.interval } else { Time::NEVER };
+        self.taken += 1;
+        self.due = if self.taken <= self.count { self.due + self.interval } else { Time::NEVER };
     }
+}
 
-    /// Returns the completed intervals.
-    pub(super) fn into_series(self) -> TimeSeries {
-        self.series
+impl TimeSeries {
+    /// Removes and returns the intervals that `shard` has completed, and ends its sampling.
+    pub(super) fn take(shard: &mut Shard) -> Self {
+        let (mut links, mut count) = (Vec::new(), 0);
+        for ((node, sampler), &id) in
+            shard.nodes.iter_mut().zip(&mut shard.samplers).zip(&shard.ids)
+        {
+            sampler.catch_up(node, shard.env.now + Time::nanos(1));
+            let Sampler { intervals, last, taken, .. } = std::mem::replace(sampler, Sampler::NONE);
+            let of_port = |port| intervals.iter().skip(port).step_by(last.len()).copied().collect();
+            links.extend((0..last.len()).map(|port| (id, of_port(port))));
+            count = taken.saturating_sub(1);
+        }
+        let mut accepted_bytes = vec![Vec::new(); count];
+        for counts in &shard.env.flow_counts {
+            let at = |sample| counts.accepted_bytes.get(sample).copied().unwrap_or(0);
+            let mut sum = at(0);
+            for (interval, sums) in accepted_bytes.iter_mut().enumerate() {
+                sum += at(interval + 1);
+                sums.push(sum);
+            }
+        }
+        Self { links, accepted_bytes }
     }
 }

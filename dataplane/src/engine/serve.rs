@@ -7,11 +7,11 @@ use super::deadlock;
 use super::flows::FlowReport;
 use super::meters::Meters;
 use super::request::{Change, Observer, Request, Response, RunSpec};
-use super::series::Sampler;
+use super::series::{Sampler, TimeSeries};
 use super::shard::Shard;
 use super::snapshot::RawSnapshot;
 use super::status::{Occupancy, Status};
-use crate::node::Node;
+use crate::node::{Logic, Node};
 
 impl Shard {
     /// Serves a `request` that [fits](Request::fits) the tables. A request that is only for live shards does nothing.
@@ -27,7 +27,7 @@ impl Shard {
             Request::Meters => return Meters::of(self).into(),
             Request::Accounting => return Accounting::of(self).into(),
             Request::Flows => return FlowReport::of(self).into(),
-            Request::TimeSeries => return std::mem::take(&mut self.sampler).into_series().into(),
+            Request::TimeSeries => return TimeSeries::take(self).into(),
             Request::Apply(changes) => changes.into_iter().for_each(|change| self.apply(change)),
             Request::Start(origin, run) => self.start(origin, run),
             Request::AddFlows(flows) => {
@@ -61,8 +61,9 @@ impl Shard {
         self.env.window = origin + run.warmup..origin + run.duration;
         self.env.refused.resize(run.labels, 0);
         self.env.workload_labels = run.workload_labels;
-        let senders = self.ports().map(|((node, _), _)| node);
-        self.sampler = Sampler::new(senders, origin, run.interval, run.intervals);
+        let sampler =
+            |node: &Node| Sampler::new(node.ports().len(), origin, run.interval, run.intervals);
+        self.samplers = self.nodes.iter().map(sampler).collect();
         for node in self.nodes.iter_mut().filter(|_| run.has_flows) {
             if let Node::Adapter(adapter) = node {
                 adapter.enable_flows();

@@ -83,7 +83,7 @@ pub struct Shard {
     pub(super) outer_io_ports: usize,
     pub(super) taps: Vec<(End, Tap)>,
     pub(super) publishers: Publishers,
-    pub(super) sampler: Sampler,
+    pub(super) samplers: Vec<Sampler>,
     pub(super) first_adapter: usize,
     pub(super) wires: Vec<Vec<Wire>>,
     io_ports: Vec<End>,
@@ -206,6 +206,7 @@ impl Shard {
     /// Does `work` on a node between two events, if the node is in this shard.
     pub(super) fn with_node(&mut self, id: NodeId, work: impl FnOnce(&mut Node, &mut Env)) {
         if let Ok(node) = self.ids.binary_search(&id) {
+            self.samplers[node].catch_up(&mut self.nodes[node], self.env.now);
             work(&mut self.nodes[node], &mut self.env);
             self.follow_up(node, self.nodes[node].deadline());
         }
@@ -351,6 +352,7 @@ impl Shard {
             common: common.clone(),
             deadlines: Deadlines::new(nodes.len()),
             first_adapter: nodes.partition_point(|node| !matches!(node, Node::Adapter(_))),
+            samplers: nodes.iter().map(|_| Sampler::NONE).collect(),
             inboxes: nodes.iter().map(|_| Inbox::new()).collect(),
             lookaheads: Vec::new(),
             in_inboxes: 0,
@@ -360,7 +362,7 @@ impl Shard {
             outer_io_ports: io_ports.len(),
             taps: Vec::new(),
             publishers: Publishers::default(),
-            sampler: Sampler::default(),
+
             wires,
             io_ports,
             outputs: TimedQueue::with_capacity(FIRST_OUTPUTS),
@@ -442,12 +444,9 @@ impl Shard {
         true
     }
 
-    /// Takes the sample that is due, if any, and publishes the flow events. Returns whether there were such events.
+    /// Publishes the flow events, and returns whether there were any.
     #[inline]
-    pub fn end_step(&mut self) -> bool {
-        if self.sampler.due <= self.env.now {
-            self.sampler.sample(&mut self.nodes, &self.env);
-        }
+    pub fn publish_flow_events(&mut self) -> bool {
         self.publishers.publish_flow_events(&mut self.env)
     }
 }

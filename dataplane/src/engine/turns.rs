@@ -1,12 +1,16 @@
 //! The event loop. Nodes take turns, and the node with the earliest event is next. A node handles its events by time.
 //! At one instant it takes its arrivals by port, and then decides what to send.
 
+use super::series::Sampler;
 use crate::pool::Batch;
 use xorfabric_proto::Time;
 
 use super::inbox::{Arrival, Due};
 use super::shard::{End, Output, Shard, Wire};
 use crate::node::{Env, Logic, Node};
+
+/// A frame's headers are fetched into the cache so many places before their turn, and its slot's record twice as early.
+pub(super) const FORESIGHT: usize = 6;
 
 impl Shard {
     /// Returns when the next event is due.
@@ -36,19 +40,23 @@ impl Shard {
     /// Lets the node with this `index` handle all its events from `start`, which is its first, to `end`.
     #[inline(always)]
     pub(super) fn take_turn(&mut self, index: usize, [start, end]: [Time; 2]) {
-        let Self { env, nodes, inboxes, due, taps, .. } = self;
-        inboxes[index].take([start, end], due, |frames| frames.prefetch_slot(&env.pool));
+        let Self { env, nodes, samplers, inboxes, due, taps, .. } = self;
+        inboxes[index].take([start, end], due);
         for (tapped, tap) in taps.iter_mut().filter(|(tapped, _)| tapped.node as usize == index) {
-            for arrival in due.iter().filter(|arrival| arrival.port == tapped.port) {
+            for arrival in (0..)
+                .map_while(|place| due.get(place))
+                .filter(|arrival| arrival.port == tapped.port)
+            {
                 arrival.frames.iter(&env.pool).for_each(|frame| tap.observe(arrival.at, frame));
             }
         }
         self.in_inboxes -= due.len();
         env.now = start;
+        let sampler = &mut samplers[index];
         let deadline = match &mut nodes[index] {
-            Node::Router(router) => run_node(router, env, due, end, false),
-            Node::Adapter(adapter) => run_node(adapter, env, due, end, env.has_payloads),
-            Node::IpRouter(router) => run_node(router, env, due, end, false),
+            Node::Router(router) => run_node((router, sampler), env, due, end, false),
+            Node::Adapter(adapter) => run_node((adapter, sampler), env, due, end, env.has_payloads),
+            Node::IpRouter(router) => run_node((router, sampler), env, due, end, false),
         };
         self.follow_up(index, deadline);
     }
@@ -88,7 +96,7 @@ impl Shard {
 /// Lets a `node` handle the arrivals that are `due` and its deadlines, from now to `end`. Returns its next deadline.
 #[inline(never)]
 fn run_node(
-    node: &mut impl Logic,
+    (node, sampler): (&mut impl Logic, &mut Sampler),
     env: &mut Env,
     due: &mut Due,
     end: Time,
@@ -97,21 +105,34 @@ fn run_node(
     if end > env.now {
         node.prefetch(&env.pool, due.len());
     }
-    due.iter().for_each(|arrival| arrival.frames.prefetch(&env.pool, reads_payloads));
-    let mut arrivals = due.drain();
+    (0..2 * FORESIGHT)
+        .map_while(|place| due.get(place))
+        .for_each(|own| own.frames.prefetch_slot(&env.pool));
+    (0..FORESIGHT)
+        .map_while(|place| due.get(place))
+        .for_each(|own| own.frames.prefetch(&env.pool, reads_payloads));
+    env.samples = sampler.taken;
+    let mut step_to = |node: &mut _, env: &mut Env, time| {
+        env.now = time;
+        if sampler.catch_up(node, time) {
+            env.samples = sampler.taken;
+        }
+    };
+    let mut place = 0;
     loop {
-        let next = arrivals.next();
+        let next = due.take(place);
         let until = next.as_ref().map_or(end + Time::nanos(1), |next| next.at);
-        loop {
-            let deadline = node.deadline().max(env.now);
-            if deadline >= until {
-                break;
-            }
-            env.now = deadline;
+        while let deadline = node.deadline().max(env.now)
+            && deadline < until
+        {
+            step_to(node, env, deadline);
             node.poll(env);
         }
         let Some(Arrival { at, port, frames }) = next else { return node.deadline() };
-        env.now = at;
+        due.get(place + 2 * FORESIGHT).inspect(|own| own.frames.prefetch_slot(&env.pool));
+        due.get(place + FORESIGHT).inspect(|own| own.frames.prefetch(&env.pool, reads_payloads));
+        step_to(node, env, at);
         node.on_frames(env, port, frames);
+        place += 1;
     }
 }

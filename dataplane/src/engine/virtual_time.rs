@@ -4,6 +4,7 @@
 //! *run ahead* through all its events of that time, while its state is in the cache. It sees the same events in the
 //! same order either way, so that changes no result.
 
+use super::turns::FORESIGHT;
 use xorfabric_proto::Time;
 use xorfabric_proto::wire::hello::Hello;
 use xorfabric_proto::wire::own;
@@ -72,16 +73,13 @@ impl Shard {
         self.env.last_packet_arrival
     }
 
-    /// Returns when the next sample of the time series is due. No node may run past that.
-    pub fn next_sample(&self) -> Time {
-        self.sampler.due
-    }
-
-    /// Returns whether a link state may change by itself, for hellos. No node may then run ahead, since the fault
-    /// manager looks at all of them at that instant. This looks at every port and every frame on a link.
-    pub fn has_hellos(&self) -> bool {
+    /// Returns whether a node may call on the fault manager by itself, for hellos or a watchdog. No node may then run
+    /// ahead, since the manager looks at all of them at that instant. This looks at every port and every frame on a link.
+    pub fn may_interrupt(&self) -> bool {
         let is_hello = |frame| own::link_message(frame).and_then(Hello::parse).is_some();
-        self.ports().any(|(_, port)| port.sends_hellos()) || self.frames_on_links().any(is_hello)
+        self.common.watchdog.is_some()
+            || self.ports().any(|(_, port)| port.sends_hellos())
+            || self.frames_on_links().any(is_hello)
     }
 
     /// Runs within `bounds`, but only until the instant of a link-state change or a flow event is over. Frames for hosts
@@ -112,7 +110,11 @@ impl Shard {
     /// Passes the frames that have reached hosts to `receive`. Those of one host come in order.
     #[inline]
     pub fn hand_to_hosts(&mut self, receive: Receive) {
-        for (at, Output { io_port, mut frames }) in self.received.drain(..) {
+        let mut all = self.received.drain(..);
+        while let Some((at, Output { io_port, mut frames })) = all.next() {
+            let (coming, pool) = (all.as_slice(), &self.env.pool);
+            coming.get(2 * FORESIGHT).inspect(|(_, own)| own.frames.prefetch_slot(pool));
+            coming.get(FORESIGHT).inspect(|(_, own)| own.frames.prefetch(pool, false));
             while let Some(frame) = frames.pop(&self.env.pool) {
                 receive(at, io_port, self.env.pool.bytes(&frame));
                 self.env.pool.free(frame);

@@ -17,7 +17,7 @@ use xorfabric_proto::{Lane, NodeId, Time, address};
 
 use super::{Env, FlowControl, Port};
 use crate::counters::DropReason;
-use crate::pool::{Frame, FrameRef, Queue};
+use crate::pool::{Frame, FrameRef, Pool, Queue};
 
 /// The number of bytes at the start of a packet's payload that are hashed to tell it from other packets.
 const TELLING_BYTES: usize = 64;
@@ -150,9 +150,9 @@ pub enum Event {
 pub(crate) struct Journal {
     pick: Pick,
     encapsulation: Encapsulation,
-    /// For each pool slot, whether its packet is chosen, so that routers need not parse the other packets. `None`
-    /// unless packets keep their slots from one adapter to the other.
-    chosen: Option<Vec<bool>>,
+    /// Whether packets keep their pool slots from one adapter to the other. The slot then says whether its packet is
+    /// followed, and routers need not parse the other packets.
+    keeps_slots: bool,
     notes: Vec<Note>,
     /// The index of the first note whose node has not been filled in yet.
     signed: usize,
@@ -175,11 +175,11 @@ impl Journal {
     /// Creates a journal. `cross_sockets` says whether frames may pass through a socket between two nodes.
     pub(crate) fn new(pick: Pick, common: &Common, cross_sockets: bool) -> Self {
         let keeps_slots = !cross_sockets && common.coding.is_none() && common.repair.is_none();
-        let chosen = keeps_slots.then(Vec::new);
+
         Self {
             pick,
             encapsulation: Encapsulation::of(common),
-            chosen,
+            keeps_slots,
             notes: Vec::new(),
             signed: 0,
             left: 0,
@@ -217,17 +217,6 @@ impl Journal {
         self.signed = self.notes.len();
     }
 
-    /// Records whether the packet in this pool `slot` is followed.
-    #[inline]
-    pub(crate) fn choose(&mut self, slot: usize, is_followed: bool) {
-        if let Some(chosen) = &mut self.chosen {
-            if slot >= chosen.len() {
-                chosen.resize(slot + 1, false);
-            }
-            chosen[slot] = is_followed;
-        }
-    }
-
     /// Returns the key of the chosen packet in `frame`, or of the group of a coded frame. The flag is true for a group.
     fn key(&self, frame: &[u8]) -> Option<(u64, bool)> {
         let header = Header::parse(frame)?;
@@ -260,8 +249,8 @@ impl Journal {
     }
 
     #[inline(always)]
-    pub(crate) fn may_follow(&self, slot: usize) -> bool {
-        self.chosen.as_ref().is_none_or(|chosen| chosen.get(slot) == Some(&true))
+    fn may_follow(&self, pool: &Pool, slot: usize) -> bool {
+        !self.keeps_slots || pool.is_followed(slot)
     }
 
     #[inline]
@@ -277,7 +266,7 @@ impl Env {
     #[inline(always)]
     pub(super) fn note(&mut self, frame: &Frame, event: impl FnOnce(FrameRef) -> Event) {
         if let Some(journal) = &mut self.journal
-            && journal.may_follow(frame.slot())
+            && journal.may_follow(&self.pool, frame.slot())
         {
             out_of_line(|| journal.note(self.now, self.pool.frame_ref(frame), event));
         }
@@ -286,11 +275,11 @@ impl Env {
     #[inline(always)]
     pub(super) fn note_all(&mut self, frames: &Queue, mut event: impl FnMut(FrameRef) -> Event) {
         if let Some(journal) = &mut self.journal
-            && frames.slots(&self.pool).any(|slot| journal.may_follow(slot))
+            && frames.slots(&self.pool).any(|slot| journal.may_follow(&self.pool, slot))
         {
             out_of_line(|| {
                 for (slot, frame) in frames.slots(&self.pool).zip(frames.frame_refs(&self.pool)) {
-                    if journal.may_follow(slot) {
+                    if journal.may_follow(&self.pool, slot) {
                         journal.note(self.now, frame, &mut event);
                     }
                 }
@@ -303,11 +292,10 @@ impl Env {
     pub(super) fn note_new(&mut self, frame: &Frame, event: impl FnOnce(FrameRef) -> Event) {
         if let Some(journal) = &mut self.journal {
             out_of_line(|| {
-                let (slot, frame) = (frame.slot(), self.pool.frame_ref(frame));
-                let key = journal.key(frame.bytes);
-                journal.choose(slot, key.is_some());
+                let key = journal.key(self.pool.bytes(frame));
+                self.pool.set_followed(frame, key.is_some());
                 if let Some(key) = key {
-                    journal.write(self.now, key, event(frame));
+                    journal.write(self.now, key, event(self.pool.frame_ref(frame)));
                 }
             });
         }

@@ -74,6 +74,8 @@ pub(crate) trait Logic {
 
     /// Returns the ports that have links, in the order of the node's table.
     fn ports(&self) -> &[Port];
+
+    fn ports_mut(&mut self) -> &mut [Port];
 }
 
 #[enum_dispatch(Logic)]
@@ -102,14 +104,6 @@ impl Node {
     /// Returns the most bytes that the node has held to restore the order of packets.
     pub(crate) fn peak_reorder_bytes(&self) -> u64 {
         if let Self::Adapter(adapter) = self { adapter.peak_reorder_bytes() } else { 0 }
-    }
-
-    pub(crate) fn ports_mut(&mut self) -> &mut [Port] {
-        match self {
-            Self::Router(router) => &mut router.switch.ports,
-            Self::Adapter(adapter) => std::slice::from_mut(&mut adapter.port),
-            Self::IpRouter(_) => &mut [],
-        }
     }
 
     /// Changes the rate, delay, jitter or loss of the link at a fabric port.
@@ -165,6 +159,8 @@ pub(crate) struct Env {
     pub(crate) counters: Counters,
     /// The measurement window, which is the time that distributions cover.
     pub(crate) window: Range<Time>,
+    /// The number of samples for the time series that the running node has taken.
+    pub(crate) samples: usize,
     pub(crate) collector: Collector,
     pub(crate) label: Label,
     /// The number of packets that adapters have refused, by label.
@@ -196,6 +192,7 @@ impl Env {
             last_packet_arrival: Time::ZERO,
             counters: Counters::default(),
             window: Time::ZERO..Time::NEVER,
+            samples: 0,
             collector,
             label,
             refused: Vec::new(),

@@ -14,21 +14,23 @@ pub(crate) struct Shape {
     size: u16,
     start: u16,
     len: u16,
+    unwritten: u8,
+    is_followed: bool,
 }
 
 impl Shape {
-    /// Returns the number of the frame's bytes that lie in its slot.
+    /// Returns the number of the frame's bytes that are stored.
     #[inline]
     pub(crate) fn stored(self) -> usize {
-        self.len.min(self.size - self.start).into()
+        self.len.min(self.size - self.start - u16::from(self.unwritten)).into()
     }
 }
 
 impl Pool {
     #[inline]
     pub(crate) fn shape(&self, frame: &Frame) -> Shape {
-        let Slot { size, start, len, .. } = self.slots[frame.slot()];
-        Shape { size, start, len }
+        let Slot { size, start, len, unwritten, is_followed, .. } = self.slots[frame.slot()];
+        Shape { size, start, len, unwritten, is_followed }
     }
 
     /// Allocates a frame of this `shape`, with these [`stored`](Self::stored) bytes. The pool must have no UMEM.
@@ -40,6 +42,8 @@ impl Pool {
         let slot = &mut self.slots[frame.slot()];
         slot.start = shape.start;
         slot.len = shape.len;
+        slot.unwritten = shape.unwritten;
+        slot.is_followed = shape.is_followed;
         self.bytes_mut(&frame)[..stored.len()].copy_from_slice(stored);
         Some(frame)
     }
@@ -55,7 +59,7 @@ impl Pool {
         }
     }
 
-    /// Returns the bytes of `frame` that lie in its slot, which are all but a hollow frame's payload.
+    /// Returns the bytes of `frame` that are stored, which are all but a hollow frame's payload.
     #[inline]
     pub(crate) fn stored(&self, frame: &Frame) -> &[u8] {
         &self.bytes(frame)[..self.shape(frame).stored()]
@@ -67,7 +71,7 @@ impl Pool {
         let headers = self.stored(frame);
         if headers.len() < self.len(frame) {
             let headers = headers.to_vec();
-            let full = self.alloc(self.len(frame))?;
+            let full = self.alloc_headers(self.len(frame), usize::MAX)?;
             let (start, payload) = self.bytes_mut(&full).split_at_mut(headers.len());
             start.copy_from_slice(&headers);
             payload.fill(0);
@@ -75,6 +79,7 @@ impl Pool {
             std::mem::swap(&mut old.line, &mut new.line);
             std::mem::swap(&mut old.size, &mut new.size);
             std::mem::swap(&mut old.start, &mut new.start);
+            old.unwritten = new.unwritten;
             self.free(full);
         }
         Some(())
@@ -97,7 +102,7 @@ mod tests {
         let frames: Vec<_> = (0..1000).map(hollow).collect();
         assert_eq!(pool.used_bytes, 1000 * (CACHE_LINE + SMALL_FRAME));
         for (number, frame) in (0u32..).zip(&frames) {
-            assert_eq!((pool.len(frame), pool.stored(frame).len()), (9000, SMALL_FRAME));
+            assert_eq!((pool.len(frame), pool.stored(frame).len()), (9000, 4));
             pool.fill_in(frame).unwrap();
             assert_eq!(pool.stored(frame)[..4], number.to_be_bytes());
             pool.bytes_mut(frame).fill(0xff);

@@ -94,6 +94,10 @@ struct Slot {
     /// Where the slot's memory starts, in cache lines, and its size in bytes.
     line: u32,
     size: u16,
+    /// The bytes at the end of a small slot that its frame has not written.
+    unwritten: u8,
+    /// Whether the journal follows the frame's packet.
+    is_followed: bool,
     /// The index of the next slot in a queue, or in the list of free slots.
     next: u32,
     start: u16,
@@ -231,7 +235,15 @@ impl Pool {
         class.first_free = slot.next;
         slot.start = headroom as u16;
         slot.len = len as u16;
+        slot.unwritten = self.small_frame.saturating_sub(written) as u8;
+        slot.is_followed = false;
         slot.metadata = Metadata::default();
+        // After a burst of allocations, the next free slots have long left the cache.
+        let next = slot.next;
+        if let Some(next) = self.slots.get(next as usize) {
+            self.memory.prefetch(next.base() + headroom);
+            self.prefetch_slot(next.next);
+        }
         self.in_use += 1;
         Some(Frame(index))
     }
@@ -318,6 +330,17 @@ impl Pool {
     #[inline]
     pub(crate) fn metadata_mut(&mut self, frame: &Frame) -> &mut Metadata {
         &mut self.slots[frame.0 as usize].metadata
+    }
+
+    /// Returns whether the journal follows the packet in the slot with this `index`.
+    #[inline(always)]
+    pub(crate) fn is_followed(&self, index: usize) -> bool {
+        self.slots[index].is_followed
+    }
+
+    #[inline]
+    pub(crate) fn set_followed(&mut self, frame: &Frame, is_followed: bool) {
+        self.slots[frame.slot()].is_followed = is_followed;
     }
 
     /// Adds `bytes` at the front of `frame`, as [`View::grow_front`] does, and returns the whole frame.

@@ -274,7 +274,7 @@ impl Sublist {
 
 impl Pool {
     #[inline(always)]
-    fn prefetch_slot(&self, index: u32) {
+    pub(super) fn prefetch_slot(&self, index: u32) {
         self.slots.get(index as usize).into_iter().for_each(prefetch);
     }
     #[inline(always)]

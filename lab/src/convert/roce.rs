@@ -134,6 +134,7 @@ fn load(scenario: &Table, path: &Path) -> Result<(String, Case), Error> {
         text.as_bytes(),
         &Default::default(),
     )?
+    .in_working_folder()
     .load(&[])?;
     Ok((text, case))
 }

@@ -4,6 +4,7 @@ mod gathering;
 mod holdup;
 pub(crate) mod live;
 mod output;
+mod packets;
 pub(crate) mod sim;
 mod slurm;
 mod spread;

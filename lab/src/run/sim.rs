@@ -1,15 +1,14 @@
 //! One run in virtual time.
 
-use crate::probe::Probe;
 use std::sync::mpsc::Receiver;
-use xorfabric_proto::wire::ethernet::UNTAGGED_LEN;
+use std::thread::Scope;
 
 use xorfabric_dataplane::{Capture, Final, FlowNews, Place};
-use xorfabric_proto::wire::ip::UDP_LEN;
-use xorfabric_proto::wire::ipv4::Packet;
-use xorfabric_proto::{HostId, Time};
+use xorfabric_proto::Time;
+use xorfabric_proto::wire::ethernet::UNTAGGED_LEN;
 use xorfabric_sim::Simulation;
 
+use super::packets::Packets;
 use super::tails::Tails;
 use crate::collector::Export;
 use crate::console::Progress;
@@ -17,10 +16,8 @@ use crate::fabric::EngineInUse;
 use crate::fidelity::Fidelity;
 use crate::guests::{Guests, too_many_connections};
 use crate::results::{Measured, Mode};
-use crate::scenario::{Scenario, Stream};
-use crate::traffic::{
-    self, Application, Driver, FlowList, Intervals, Program, Sample, Schedule, Tally,
-};
+use crate::scenario::Scenario;
+use crate::traffic::{self, Application, Driver, FlowList, Intervals, Program, Sample, Tally};
 use crate::{Case, Error, probe};
 
 /// The number of steps after which progress is shown and Ctrl-C is noticed.
@@ -30,10 +27,6 @@ const STEPS_PER_LOOK: usize = 4096;
 /// sent this number of bytes.
 const BYTES_PER_LOOK: u64 = 100_000;
 
-/// The packets that are sent ahead of their time in one step: so many for each host, or else at least so many.
-const AHEAD_PER_HOST: usize = 64;
-const LEAST_AHEAD: usize = 4096;
-
 /// A callback that takes the captured frames, and returns whether it wants more.
 type Reader<'a> = &'a mut dyn FnMut(&mut Capture) -> bool;
 
@@ -42,20 +35,27 @@ pub(crate) fn run(
     progress: &Progress,
     application: Option<&mut dyn Application>,
 ) -> Result<Measured, Error> {
+    std::thread::scope(|scope| run_within(scope, case, progress, application.map(|own| own as _)))
+}
+
+fn run_within<'a>(
+    scope: &'a Scope<'a, '_>,
+    case: &'a Case,
+    progress: &'a Progress,
+    application: Option<&'a mut dyn Application>,
+) -> Result<Measured, Error> {
     let mut flow_list = FlowList::new(case);
     let is_observed = application.is_none();
-    let intervals = if is_observed { Intervals::of(case) } else { Intervals::NONE };
-    let has_readers = case.scenario.telemetry.collector.is_some();
-    let application = application.map(|own| own as _);
-    let mut hosts = Hosts::new(progress, &flow_list, application, intervals, has_readers)?;
+    let sample = if is_observed { Sample::new(case, &flow_list, true) } else { Sample::default() };
+    let watch = Watch {
+        intervals: if is_observed { Intervals::of(case) } else { Intervals::NONE },
+        sample: sample.clone(),
+        has_readers: case.scenario.telemetry.collector.is_some(),
+    };
+    let mut hosts = Hosts::new(Some(scope), progress, &flow_list, application, watch)?;
     let export = Export::of(&case.scenario.telemetry, |every| Ok(hosts.fabric.report(every)))?;
-    let mut tails = None;
-    if is_observed {
-        let sample = Sample::new(case, &flow_list, true);
-        let follow = || Tails::start(case, hosts.fabric.follow(&sample.pick()), &sample, false);
-        tails = (!sample.is_empty()).then(follow).transpose()?;
-        hosts.tally = hosts.tally.observing(intervals, sample);
-    }
+    let follow = || Tails::start(case, hosts.fabric.follow(&sample.pick()), &sample, false);
+    let tails = (!sample.is_empty()).then(follow).transpose()?;
     // The threads that have been started so far do not share the guests' core.
     hosts.guests = Guests::boot(&flow_list, progress)?;
     hosts.generate(!flow_list.flows.is_empty() || !hosts.driver.is_empty())?;
@@ -65,11 +65,12 @@ pub(crate) fn run(
     }
     hosts.check_memory()?;
 
-    let Hosts { mut fabric, mut tally, driver, guests, .. } = hosts;
+    let Hosts { mut fabric, packets, driver, guests, .. } = hosts;
     let mut outcome = guests.map(Guests::finish);
     outcome.iter_mut().flat_map(|own| own.tcp.drain(..)).for_each(|part| flow_list.add(part));
     let Final { snapshot, meters, accounting, flows, series, .. } = fabric.halt()?;
     let overload = too_many_connections(&flow_list);
+    let mut tally = packets.finish();
     let followed = std::mem::take(&mut tally.followed);
     let mut traffic = tally.finish(&accounting);
     let flows = flow_list.finish(driver.finish(), flows, &accounting, &mut traffic);
@@ -105,21 +106,30 @@ pub(crate) fn capture(
     reader: Reader,
 ) -> Result<(), Error> {
     let flow_list = FlowList::new(case);
-    let mut hosts = Hosts::new(progress, &flow_list, None, Intervals::NONE, true)?;
+    let watch = Watch { intervals: Intervals::NONE, sample: Sample::default(), has_readers: true };
+    let mut hosts = Hosts::new(None, progress, &flow_list, None, watch)?;
     hosts.guests = Guests::boot(&flow_list, progress)?;
     hosts.tap = Some((hosts.fabric.capture(place)?, reader as _));
     let ended = hosts.generate(true).and_then(|()| hosts.drain()).and_then(|()| hosts.look(0, 1.0));
     ended.or_else(|error| if hosts.tap.is_some() { Err(error) } else { Ok(()) })
 }
 
+/// What is watched of a run.
+struct Watch {
+    intervals: Intervals,
+    sample: Sample,
+    /// Whether a capture or a collector reads frames as they pass.
+    has_readers: bool,
+}
+
 struct Hosts<'a> {
     case: &'a Case,
     progress: &'a Progress,
     fabric: Simulation,
-    schedule: Schedule<'a>,
+    packets: Packets<'a>,
     driver: Driver<'a>,
     events: Receiver<FlowNews>,
-    tally: Tally,
+
     tap: Option<(Capture, Reader<'a>)>,
     guests: Option<Guests<'a>>,
     /// Whether hosts may send their packets before they are due, since nothing that happens could change them.
@@ -129,34 +139,33 @@ struct Hosts<'a> {
 }
 
 impl<'a> Hosts<'a> {
-    /// `has_readers` says whether a capture or a collector will read frames as they pass.
     fn new(
+        scope: Option<&'a Scope<'a, '_>>,
         progress: &'a Progress,
         flow_list: &FlowList<'a>,
         application: Option<&'a mut dyn Application>,
-        intervals: Intervals,
-        has_readers: bool,
+        Watch { intervals, sample, has_readers }: Watch,
     ) -> Result<Self, Error> {
         let case = flow_list.case;
         let (scenario, tables) = (&case.scenario, &case.plan.tables);
-        let has_guests = case.streams.iter().any(|stream| stream.guest_key().is_some());
+        let has_guests = case.has_guests();
         let sends_ahead = !has_guests && application.is_none();
         let runs_ahead = sends_ahead && !has_readers;
+        let threads = if runs_ahead { scenario.engine.threads } else { 1 };
         let mut fabric = Simulation::on_threads(
             tables,
             &case.registry.nodes,
             probe::label,
             &flow_list.run_spec(intervals),
-            if runs_ahead { scenario.engine.threads } else { 1 },
+            threads,
         )
         .map_err(Error::during("reserve memory for the simulation"))?
         .with_daemon(case.daemon());
-        let mut tally =
-            Tally::new(&case.streams, tables.adapters.len(), scenario.warmup..scenario.duration);
-        let computes = tables.common.coding.is_some() || tables.common.repair.is_some();
-        tally.has_payloads = scenario.engine.payloads || computes || has_guests || has_readers;
-        tally.is_in_order = !runs_ahead;
-        if !tally.has_payloads {
+        let tally =
+            Tally::new(&case.streams, tables.adapters.len(), scenario.warmup..scenario.duration)
+                .observing(intervals, sample);
+        let has_payloads = case.needs_payloads() || has_readers;
+        if !has_payloads {
             fabric.omit_payloads();
         }
         fabric.add_flows(flow_list.specs());
@@ -165,9 +174,14 @@ impl<'a> Hosts<'a> {
             progress,
             events: fabric.flow_events(),
             fabric,
-            schedule: Schedule::new(&case.streams, scenario.seed),
+            packets: Packets::new(
+                case,
+                tally,
+                has_payloads,
+                sends_ahead,
+                scope.filter(|_| threads > 1),
+            )?,
             driver: Driver::new(flow_list, application)?,
-            tally,
             tap: None,
             guests: None,
             sends_ahead,
@@ -216,13 +230,13 @@ impl<'a> Hosts<'a> {
             self.fabric.run_ahead_until(duration);
         }
         for step in 0.. {
-            let next = self.fabric.next_event().min(self.schedule.next_due());
+            let next = self.fabric.next_event().min(self.packets.next_due());
             let look_at = slice.map_or(Time::NEVER, |slice| next + slice);
             let until = self.send_ahead(duration.min(look_at));
             let now = self.run_until(until.min(self.driver.deadline));
             self.drive(now)?;
-            if self.schedule.next_due() <= now {
-                self.send_next();
+            if self.packets.next_due() <= now {
+                self.send_due();
             } else if now >= duration || self.driver.application().is_some_and(Application::is_done)
             {
                 break;
@@ -232,21 +246,15 @@ impl<'a> Hosts<'a> {
         Ok(())
     }
 
-    /// Sends the packets that are due by `time` if it may, and returns how far the fabric can run before more are sent.
+    /// Sends more packets if that may be done ahead, and any is due by `time`. Returns how far towards `time` the fabric
+    /// can run before the next are sent.
     fn send_ahead(&mut self, time: Time) -> Time {
         if !self.sends_ahead {
-            return time.min(self.schedule.next_due());
+            return time.min(self.packets.next_due());
+        } else if self.packets.next_due() <= time {
+            self.packets.send_more(&mut self.fabric, |_, _| {});
         }
-        let most = LEAST_AHEAD.max(AHEAD_PER_HOST * self.case.plan.tables.adapters.len());
-        let (mut until, mut count) = (time, 0);
-        while self.schedule.next_due() <= until {
-            count += 1;
-            if count == most {
-                until = self.schedule.next_due();
-            }
-            self.send_next();
-        }
-        until
+        time.min(self.packets.next_due() - Time::nanos(1))
     }
 
     /// Gives the workloads their turn.
@@ -288,49 +296,28 @@ impl<'a> Hosts<'a> {
 
     /// Runs until `time`, or until a workload or a guest must have a turn. Returns the time then.
     fn run_until(&mut self, time: Time) -> Time {
-        let Self { case, fabric, tally, guests, schedule, driver, .. } = self;
+        let Self { fabric, packets, guests, driver, .. } = self;
         let time = guests.iter().fold(time, |time, guests| time.min(guests.horizon(fabric)));
         let now = fabric.run_until(time, |now, host, frame| {
-            let packet = &frame[UNTAGGED_LEN..];
-            let is_generated =
-                |stream: &usize| case.streams.get(*stream).is_some_and(Stream::is_packets);
-            match (probe::stream_of(packet).filter(is_generated), guests.as_mut()) {
-                (Some(stream), _) => receive(tally, now, stream, host, packet),
-                (None, Some(guests)) => guests.on_frame(now, host, frame),
-                (None, None) => {}
+            if !packets.receive(now, host, &frame[UNTAGGED_LEN..]) {
+                guests.iter_mut().for_each(|guests| guests.on_frame(now, host, frame));
             }
         });
-        tally.settle();
+        packets.settle();
         // A workload may start a flow at any event.
-        let next_send = || if driver.is_empty() { schedule.next_due() } else { now };
+        let next_send = || if driver.is_empty() { packets.next_due() } else { now };
         guests.iter_mut().for_each(|guests| guests.step(fabric, next_send()));
         now
     }
 
-    /// Sends the next packet of the schedule, for the time at which it is due.
-    fn send_next(&mut self) {
-        let Some(probe) = self.schedule.next() else { return };
-        let stream = &self.case.streams[probe.stream];
-        let ttl = self.case.plan.tables.common.host_ttl;
-        if let Some(guest) = self.guests.as_mut().and_then(|guests| guests.of(probe.from)) {
-            guest.on_generated(&self.fabric, probe.to, stream.class.unwrap_or(0), stream.size);
-        }
-        let (written, emit): (_, fn(&_, _, _, &mut _)) = if self.tally.has_payloads {
-            (stream.size, Probe::emit_packet)
-        } else {
-            (probe::HEADERS_LEN, Probe::emit_headers)
-        };
-        self.fabric.send_at(probe.due, probe.from, [stream.size, written], |packet| {
-            emit(&probe, stream.class.unwrap_or(0), ttl, packet)
+    /// Sends the packets that are due now.
+    fn send_due(&mut self) {
+        let Self { case, fabric, packets, guests, .. } = self;
+        packets.send_more(fabric, |fabric, probe| {
+            let stream = &case.streams[probe.stream];
+            if let Some(guest) = guests.as_mut().and_then(|guests| guests.of(probe.from)) {
+                guest.on_generated(fabric, probe.to, stream.class.unwrap_or(0), stream.size);
+            }
         });
-        self.tally.offer(&probe);
-    }
-}
-
-/// Stands in for the kernel of a host that receives a packet of a `stream`.
-fn receive(tally: &mut Tally, now: Time, stream: usize, host: HostId, bytes: &[u8]) {
-    if let Some(packet) = Packet::parse(bytes) {
-        let payload = packet.payload().get(UDP_LEN..).unwrap_or_default();
-        tally.receive(now, stream, packet.source(), host, payload);
     }
 }

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use xorfabric_control::Plan;
+use xorfabric_control::{Plan, Plans};
 use xorfabric_dataplane::{Daemon, ENGINE_LAG};
 use xorfabric_proto::settings::Resolved;
 use xorfabric_proto::{Invalid, Time};
@@ -35,12 +35,28 @@ pub struct Case {
 }
 
 impl Case {
+    /// Returns whether a simulation would need guests.
+    pub(crate) fn has_guests(&self) -> bool {
+        self.streams.iter().any(|stream| stream.guest_key().is_some())
+    }
+
+    /// Returns whether a simulation must store the payloads of packets.
+    pub(crate) fn needs_payloads(&self) -> bool {
+        let common = &self.plan.tables.common;
+        self.scenario.engine.payloads
+            || self.scenario.telemetry.collector.is_some()
+            || common.coding.is_some()
+            || common.repair.is_some()
+            || self.has_guests()
+    }
+
     /// Checks `scenario` and plans its fabric. If `is_live` is `None`, only a multi-process fabric is planned as live.
     pub(super) fn new(
         mut scenario: Scenario,
         is_live: Option<bool>,
         mut files: Files,
         registry: &Registry,
+        plans: &Plans,
     ) -> Result<Self, Refusal> {
         scenario.check()?;
         let (is_simulated, is_live_run) = (is_live == Some(false), is_live == Some(true));
@@ -61,9 +77,10 @@ impl Case {
         let mut settings = scenario.settings(is_live.then_some(ENGINE_LAG));
         settings.fault.extend(failures::of_matrices(&scenario, &mut files)?);
         let written_faults = scenario.fault.len();
-        let plan = Plan::new(settings, &registry.routings, &registry.nodes).map_err(|invalid| {
-            topology_file.iter().fold(invalid, |invalid, file| file.blame(invalid))
-        })?;
+        let plan =
+            plans.plan(settings, &registry.routings, &registry.nodes).map_err(|invalid| {
+                topology_file.iter().fold(invalid, |invalid, file| file.blame(invalid))
+            })?;
         scenario.adopt(&plan.settings);
         scenario.fault.truncate(written_faults);
         if let Some(file) = &topology_file {
@@ -117,13 +134,17 @@ impl Case {
             );
         }
         let is_watched = scenario.telemetry.collector.is_some()
+            || plan.tables.common.watchdog.is_some()
+            || plan.tables.common.hellos.is_some_and(|hellos| !hellos.is_on_demand)
             || streams.iter().any(|own| own.guest_key().is_some());
         if is_simulated && threads > 1 && is_watched {
             warnings.push(
-                "engine.threads has no effect in a simulation with guests or a collector".into(),
+                "engine.threads has no effect in a simulation with guests, a collector, a watchdog or `routing.hello`".into(),
             );
         } else if is_live_run && payloads {
-            warnings.push("engine.payloads has no effect live, where payloads are always checked".into());
+            warnings.push(
+                "engine.payloads has no effect live, where payloads are always checked".into(),
+            );
         }
         if scenario.guest != Default::default()
             && (is_live_run || streams.iter().all(|own| own.guest_key().is_none()))

@@ -2,6 +2,7 @@
 
 use std::io;
 use std::path::{Path, PathBuf};
+use xorfabric_control::Plans;
 
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::{Invalid, Time, did_you_mean};
@@ -29,6 +30,7 @@ pub struct Source {
     folder: PathBuf,
     table: toml::Table,
     shelf: Shelf,
+    plans: Plans,
     pub(crate) registry: Registry,
 }
 
@@ -111,8 +113,14 @@ impl Source {
             folder,
             table,
             shelf: Shelf::default(),
+            plans: Plans::default(),
             registry: registry.clone(),
         })
+    }
+
+    /// Returns this source with its paths relative to the working folder, whatever its name.
+    pub(crate) fn in_working_folder(self) -> Self {
+        Self { folder: PathBuf::new(), ..self }
     }
 
     /// Returns the scenario as it is written, without planning its fabric.
@@ -169,10 +177,11 @@ impl Source {
                 Override::apply_all(&masked, table).is_ok()
                     && overrides.iter().zip(&masked).any(|(a, b)| a.text != b.text)
             })?;
-            let mut case = Case::new(scenario.clone(), is_live, files(), &self.registry)?;
+            let mut case =
+                Case::new(scenario.clone(), is_live, files(), &self.registry, &self.plans)?;
             if !has_duration && let Some(duration) = duration_for_lists(&case) {
                 scenario.duration = duration;
-                case = Case::new(scenario, is_live, files(), &self.registry)?;
+                case = Case::new(scenario, is_live, files(), &self.registry, &self.plans)?;
             }
             Ok(check(&case).map(|()| case)?)
         };

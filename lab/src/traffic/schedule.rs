@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::collections::binary_heap::PeekMut;
 
 use xorfabric_proto::random::Rng;
 use xorfabric_proto::{HostId, Time};
@@ -160,6 +161,32 @@ impl<'a> Schedule<'a> {
         self.next.peek().map_or(Time::NEVER, |next| next.0.0)
     }
 
+    /// Returns the mean number of packets in a second while all sources are on.
+    pub(crate) fn peak_rate(&self) -> f64 {
+        self.sources.iter().map(|source| 1e9 / source.gap).sum()
+    }
+
+    /// Removes and returns all packets up to `time`, source by source. That is much quicker than by their times.
+    pub(crate) fn take_until(&mut self, time: Time) -> Vec<Probe> {
+        let mut due_sources = Vec::new();
+        while self.next_due() <= time {
+            due_sources.extend(self.next.pop().map(|Reverse((_, index))| index));
+        }
+        due_sources.sort_unstable();
+        let mut probes = Vec::new();
+        for index in due_sources {
+            let source = &mut self.sources[index];
+            while let Some(due) = source.due() {
+                if due > time {
+                    self.next.push(Reverse((due, index)));
+                    break;
+                }
+                probes.push(source.take(due));
+            }
+        }
+        probes
+    }
+
     /// Returns about how many packets are left. Counting them could take longer than the run.
     pub(crate) fn remaining(&self) -> u64 {
         self.next.iter().map(|next| self.sources[next.0.1].remaining()).sum::<f64>() as u64
@@ -170,9 +197,13 @@ impl Iterator for Schedule<'_> {
     type Item = Probe;
 
     fn next(&mut self) -> Option<Probe> {
-        let Reverse((due, index)) = self.next.pop()?;
+        let mut first = self.next.peek_mut()?;
+        let Reverse((due, index)) = *first;
         let probe = self.sources[index].take(due);
-        self.next.extend(self.sources[index].due().map(|due| Reverse((due, index))));
+        match self.sources[index].due() {
+            Some(due) => *first = Reverse((due, index)),
+            None => _ = PeekMut::pop(first),
+        }
         Some(probe)
     }
 }

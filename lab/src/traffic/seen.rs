@@ -13,15 +13,24 @@ pub(crate) struct Seen {
 }
 
 impl Seen {
+    /// Returns a number below which no sequence number can be new.
+    pub(crate) fn floor(&self) -> u64 {
+        self.first_word * 64
+    }
+
     /// Adds `sequence` to the set, and returns whether it was new.
     pub(crate) fn insert(&mut self, sequence: u64) -> bool {
-        let first_word = self.first_word.max((sequence / 64 + 1).saturating_sub(MOST_WORDS as u64));
-        self.words.drain(..self.words.len().min((first_word - self.first_word) as usize));
-        self.first_word = first_word;
-        let Some(at) = (sequence / 64).checked_sub(first_word).map(|at| at as usize) else {
+        let first_word = (sequence / 64 + 1).saturating_sub(MOST_WORDS as u64);
+        if first_word > self.first_word {
+            self.words.drain(..self.words.len().min((first_word - self.first_word) as usize));
+            self.first_word = first_word;
+        }
+        let Some(at) = (sequence / 64).checked_sub(self.first_word).map(|at| at as usize) else {
             return false;
         };
-        self.words.resize(self.words.len().max(at + 1), 0);
+        if at >= self.words.len() {
+            self.words.resize(at + 1, 0);
+        }
         let is_new = self.words[at] & 1 << (sequence % 64) == 0;
         self.words[at] |= 1 << (sequence % 64);
         while self.words.pop_front_if(|word| *word == u64::MAX).is_some() {

@@ -128,16 +128,36 @@ struct StreamTally {
     size: usize,
     counts: Counts,
     /// For each sender, its deliveries within the window. A sender that neither offers nor delivers in it has no entry.
-    in_window: BTreeMap<HostId, u64>,
+    in_window: FxHashMap<HostId, u64>,
     latency: Recorder,
     backlog: Backlog,
     bytes_by_interval: Vec<u64>,
-    /// For each sender, its next sequence number, and the sequence numbers that were delivered.
     #[serde(skip)]
-    delivered: FxHashMap<HostId, (u64, Seen)>,
-    /// The highest sequence number delivered between two hosts.
-    #[serde(skip)]
-    highest: FxHashMap<(HostId, HostId), u64>,
+    senders: FxHashMap<HostId, Sequences>,
+}
+
+/// The sequence numbers of one sender.
+#[derive(Default)]
+struct Sequences {
+    /// The number of its next packet.
+    next: u64,
+    delivered: Seen,
+    /// The highest number that each host has got, at least while a lower one may still come.
+    highest: FxHashMap<HostId, u64>,
+}
+
+impl Sequences {
+    /// Notes that the host `to` has got this `sequence` number, and returns whether it has got a higher one before.
+    fn is_overtaken(&mut self, to: HostId, sequence: u64) -> bool {
+        if self.highest.len() == self.highest.capacity() {
+            let floor = self.delivered.floor().min(sequence);
+            self.highest.retain(|_, highest| *highest > floor);
+            self.highest.reserve(self.highest.len());
+        }
+        let highest = self.highest.entry(to).or_default();
+        *highest = sequence.max(*highest);
+        sequence < *highest
+    }
 }
 
 /// What the hosts of one machine have counted.
@@ -151,10 +171,6 @@ pub(crate) struct Tally {
     window: Range<Time>,
     intervals: Intervals,
     sample: Sample,
-    /// Whether packets have their filler, which is then checked.
-    pub(crate) has_payloads: bool,
-    /// Whether packets are received in the order of their times. Otherwise [`Self::settle`] must follow.
-    pub(crate) is_in_order: bool,
     /// The packets of `sample` that have arrived.
     pub(crate) followed: Vec<Timed>,
     /// The time, the latency, the stream and the source of each packet that has yet to leave its backlog.
@@ -166,12 +182,11 @@ impl Tally {
         let tally = |stream: &Stream| StreamTally {
             size: stream.size,
             counts: Counts::default(),
-            in_window: BTreeMap::new(),
+            in_window: FxHashMap::default(),
             latency: Recorder::fine(),
             backlog: Backlog::new(stream, window.start),
             bytes_by_interval: Vec::new(),
-            delivered: FxHashMap::default(),
-            highest: FxHashMap::default(),
+            senders: FxHashMap::default(),
         };
         let (streams, intervals, sample) =
             (streams.iter().map(tally).collect(), Intervals::NONE, Sample::default());
@@ -181,8 +196,7 @@ impl Tally {
             window,
             intervals,
             sample,
-            has_payloads: true,
-            is_in_order: true,
+
             followed: Vec::new(),
             unsettled: Vec::new(),
         }
@@ -199,7 +213,8 @@ impl Tally {
         for (tally, stream) in self.streams.iter_mut().zip(streams) {
             let others =
                 stream.senders.iter().map(|sender| sender.host).filter(|&host| !here(host));
-            tally.delivered.extend(others.map(|host| (host, (u64::MAX, Seen::default()))));
+            let trusted = || Sequences { next: u64::MAX, ..Sequences::default() };
+            tally.senders.extend(others.map(|host| (host, trusted())));
         }
     }
 
@@ -231,7 +246,7 @@ impl Tally {
         if self.window.contains(&probe.due) {
             stream.in_window.entry(probe.from).or_default();
         }
-        stream.delivered.entry(probe.from).or_default().0 = probe.sequence + 1;
+        stream.senders.entry(probe.from).or_default().next = probe.sequence + 1;
     }
 
     /// Counts a UDP payload that arrived at the port of `stream` on the host `to`.
@@ -243,33 +258,34 @@ impl Tally {
         to: HostId,
         payload: &[u8],
     ) {
-        let Some(tally) = self.streams.get_mut(stream) else { return };
-        let parse = if self.has_payloads { Probe::parse } else { Probe::parse_header };
+        let Some(tally) = self.streams.get(stream) else { return };
         let probe = address::host_at(from, self.host_count)
             .filter(|_| Datagram::LEN + payload.len() == tally.size)
-            .and_then(|from| parse(stream, from, to, payload));
+            .and_then(|from| Probe::parse(stream, from, to, payload));
+        self.count(now, stream, probe);
+        self.settle();
+    }
+
+    /// Counts a packet of `stream` that has arrived `now`. Its `probe` is `None` if it is damaged. Packets for
+    /// different hosts may be counted in any order, and [`Self::settle`] must follow.
+    pub(crate) fn count(&mut self, now: Time, stream: usize, probe: Option<Probe>) {
+        let tally = &mut self.streams[stream];
         // A packet that was never sent cannot be intact either.
         let sender = probe.and_then(|probe| {
-            tally.delivered.get_mut(&probe.from).filter(|(next, _)| probe.sequence < *next)
+            tally.senders.get_mut(&probe.from).filter(|sender| probe.sequence < sender.next)
         });
-        let Some((probe, (_, seen))) = probe.zip(sender) else {
+        let Some((probe, sender)) = probe.zip(sender) else {
             tally.counts.corrupt += 1;
             return;
         };
-        if !seen.insert(probe.sequence) {
+        if !sender.delivered.insert(probe.sequence) {
             tally.counts.duplicated += 1;
             return;
         }
         let latency = now - probe.due;
         tally.counts.delivered += 1;
-        if self.is_in_order {
-            tally.backlog.deliver(probe.from, now, latency);
-        } else {
-            self.unsettled.push((now, latency, stream, probe.from));
-        }
-        let highest = tally.highest.entry((probe.from, to)).or_default();
-        tally.counts.reordered += u64::from(probe.sequence < *highest);
-        *highest = probe.sequence.max(*highest);
+        self.unsettled.push((now, latency, stream, probe.from));
+        tally.counts.reordered += u64::from(sender.is_overtaken(probe.to, probe.sequence));
         if self.window.contains(&now) {
             *tally.in_window.entry(probe.from).or_default() += 1;
         }
@@ -282,13 +298,13 @@ impl Tally {
         self.intervals.add(&mut tally.bytes_by_interval, now, tally.size as u64);
     }
 
-    /// Finishes counting the packets that were received out of order. No earlier packet may be received after this.
+    /// Finishes counting the packets so far. No packet that arrived earlier may be counted after this.
     #[inline]
     pub(crate) fn settle(&mut self) {
         let needs_order = |&(_, latency, stream, source): &(_, _, usize, _)| {
             self.streams[stream].backlog.is_quickest(source, latency)
         };
-        if self.unsettled.iter().any(needs_order) {
+        if self.unsettled.len() > 1 && self.unsettled.iter().any(needs_order) {
             self.unsettled.sort_unstable();
         }
         for (now, latency, stream, source) in self.unsettled.drain(..) {
@@ -302,7 +318,8 @@ impl Tally {
         let seconds = (self.window.end - self.window.start).as_secs();
         let result = |(index, tally): (usize, StreamTally)| {
             let bps = |packets: u64| (packets * tally.size as u64 * 8) as f64 / seconds;
-            let shares: Vec<_> = tally.in_window.values().copied().map(bps).collect();
+            let shares: Vec<_> =
+                BTreeMap::from_iter(&tally.in_window).into_values().copied().map(bps).collect();
             TrafficResult {
                 counts: Some(tally.counts.settled(accounting, index)),
                 throughput_bps: Some(bps(tally.in_window.values().sum())),

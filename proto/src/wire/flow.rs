@@ -173,7 +173,8 @@ impl<'a> Header<'a> {
     /// Writes all headers of `packet`, and returns the bytes that follow them.
     #[inline]
     pub fn emit<'p>(&self, datagram: Datagram, packet: &'p mut [u8]) -> &'p mut [u8] {
-        Datagram { id: self.serial, ..datagram }.emit(packet);
+        let ecn = if self.kind.is_data() { ip::ECT } else { ip::NOT_ECT };
+        Datagram { id: self.serial, ..datagram }.emit_with_ecn(ecn, packet);
         let [_, _, _, label_and_flow @ ..] =
             (u64::from(self.label) << FLOW_BITS | u64::from(self.flow.0)).to_be_bytes();
         let [_, _, timestamp @ ..] = self.timestamp.to_be_bytes();

@@ -152,18 +152,13 @@ pub(super) struct Header {
 impl Header {
     /// Writes the header of a packet that fills `packet`, and returns the room for the payload.
     pub(super) fn emit<'p>(&self, packet: &'p mut [u8]) -> &'p mut [u8] {
-        self.emit_with_id(0, packet)
-    }
-
-    /// Does what [`Self::emit`] does, with this identification if the packet is IPv4.
-    pub(super) fn emit_with_id<'p>(&self, id: u16, packet: &'p mut [u8]) -> &'p mut [u8] {
         let Self { protocol, class, ttl, .. } = *self;
         if let [IpAddr::V4(source), IpAddr::V4(destination)] = self.addresses {
             let [a, b] = (packet.len() as u16).to_be_bytes();
             let (header, payload) = packet.split_at_mut(ipv4::MIN_HEADER_LEN);
             let words = [
                 [0x45, class << 5, a, b],
-                [(id >> 8) as u8, id as u8, 0x40, 0],
+                [0, 0, 0x40, 0],
                 [ttl, protocol, 0, 0],
                 source.octets(),
                 destination.octets(),

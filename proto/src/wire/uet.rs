@@ -150,16 +150,18 @@ impl Header {
         };
         let [a, b, c] = flags.map(u8::from);
         let first: u8 = opcode << 5 | (packet.attempt % ATTEMPTS) << 3 | c << 2 | b << 1 | a;
-        let mut bytes =
-            SmallVec::from_slice(&(u32::from(first) << 24 | packet.psn.0).to_be_bytes());
+        let (mut bytes, mut len) = ([0; 24], DATA_LEN);
+        bytes[..4].copy_from_slice(&(u32::from(first) << 24 | packet.psn.0).to_be_bytes());
         if let Some(next) = next {
-            bytes.extend_from_slice(&next.0.to_be_bytes()[1..]);
+            bytes[4..7].copy_from_slice(&next.0.to_be_bytes()[1..]);
+            len = 7;
         }
         if let Self::Ack { sack: Some(sack), .. } = self {
-            bytes.extend_from_slice(&sack.base.0.to_be_bytes()[1..]);
-            bytes.extend_from_slice(&sack.bits.to_be_bytes());
+            bytes[7..10].copy_from_slice(&sack.base.0.to_be_bytes()[1..]);
+            bytes[10..18].copy_from_slice(&sack.bits.to_be_bytes());
+            len = 18;
         }
-        bytes
+        SmallVec::from_buf_and_len(bytes, len)
     }
 }
 

@@ -1,5 +1,6 @@
 //! Where an adapter's queues and its congestion control meet its [transports](crate::node::transport).
 
+use crate::memory::prefetch;
 use smallvec::SmallVec;
 use xorfabric_proto::faults::Health;
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
@@ -29,6 +30,17 @@ pub(super) struct Flows {
 impl Flows {
     pub(super) fn new(table: FlowTable, transports: Vec<AnyTransport>, lossless: LaneSet) -> Self {
         Self { table, transports, lossless, is_link_up: true, deadline: Time::NEVER }
+    }
+
+    /// Starts to fetch the state of the flows, if they are few.
+    pub(super) fn prefetch(&self) {
+        prefetch(&self.transports[..]);
+        self.table.prefetch();
+        for transport in &self.transports {
+            if let AnyTransport::Uet(uet) = transport {
+                uet.prefetch();
+            }
+        }
     }
 
     /// Returns whether the transport of a running `flow` takes its packets in any order.

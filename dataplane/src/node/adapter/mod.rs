@@ -34,7 +34,7 @@ use super::transport::{AnyTransport, FlowTable};
 use super::{Departure, Env, Event, Logic, Port, tag_packet, telemetry};
 use crate::congestion::Controller;
 use crate::counters::DropReason;
-use crate::pool::{Batch, Frame, Pool, Queue};
+use crate::pool::{Batch, Frame, FrameRef, Pool, Queue};
 
 /// The adapter's port to its router, which is the port that the adapter's table describes.
 const FABRIC_PORT: PortId = PortId::new(0);
@@ -127,8 +127,15 @@ impl Logic for Adapter {
         prefetch(self);
         if self.has_flows {
             prefetch(&*self.flows);
+            self.rate_control.as_deref().into_iter().for_each(prefetch);
+            self.queues.prefetch();
+            self.rate_control.iter().for_each(|rate| rate.limiter.prefetch());
+            self.flows.prefetch();
         }
-        self.rate_control.as_deref().into_iter().for_each(prefetch);
+    }
+
+    fn ports_mut(&mut self) -> &mut [Port] {
+        std::slice::from_mut(&mut self.port)
     }
 
     fn ports(&self) -> &[Port] {
@@ -262,7 +269,13 @@ impl Adapter {
                 None => env.pool.len(&frame),
             };
             let now = env.now;
-            env.note_new(&frame, |frame| Event::left(now, frame, (&self.port, lane)));
+            let left = |frame: FrameRef| Event::left(now, frame, (&self.port, lane));
+            // The journal has seen a host's packet as it entered, but not the adapter's own.
+            if flow.is_some() || channel == Some(None) {
+                env.note_new(&frame, left)
+            } else {
+                env.note(&frame, left)
+            }
             self.port.took_turn(now, 1, len);
             burst.push(&mut env.pool, frame);
             count += 1;

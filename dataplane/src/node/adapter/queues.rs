@@ -1,6 +1,7 @@
 //! An adapter's bounded queue for each channel (a `QueueKey`). Channels take turns, except those that rate control has
 //! parked. Within a channel, the host's packets take turns with each flow that the adapter itself sends.
 
+use crate::memory::{prefetch, prefetch_few};
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
@@ -67,6 +68,14 @@ impl Queues {
     pub(super) fn new(limit: Bytes) -> Self {
         let (backlogs, places, free, turns, ahead, parked) = Default::default();
         Self { limit: limit.get(), backlogs, places, free, latest: 0, turns, ahead, parked }
+    }
+
+    /// Starts to fetch the backlogs, if they are few.
+    pub(super) fn prefetch(&self) {
+        prefetch_few(self.backlogs.iter());
+        prefetch_few(self.places.keys());
+        prefetch_few(self.free.iter());
+        self.parked.peek().into_iter().for_each(prefetch);
     }
 
     #[inline(always)]

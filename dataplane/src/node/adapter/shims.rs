@@ -146,6 +146,9 @@ impl Adapter {
     /// Queues one of the adapter's own packets ahead of all the host's, on the lane in its metadata.
     pub(super) fn send_own(&mut self, env: &mut Env, frame: Frame) {
         let lane = env.pool.metadata(&frame).lane;
+        // The frame's Ethernet header says how it is counted if it never leaves.
+        tag_packet(env.pool.bytes_mut(&frame), lane);
+        self.port.address(env.pool.bytes_mut(&frame));
         if self.port.health() == Health::Down {
             self.port.lose(env, frame);
         } else if self.queues.has_room_ahead(lane) {

@@ -122,6 +122,10 @@ impl Logic for IpRouter {
         self.switch.deadline().min(self.neighbors.deadline())
     }
 
+    fn ports_mut(&mut self) -> &mut [Port] {
+        &mut self.switch.ports
+    }
+
     fn ports(&self) -> &[Port] {
         &self.switch.ports
     }

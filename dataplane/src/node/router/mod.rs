@@ -94,6 +94,10 @@ impl Logic for Router {
         }
     }
 
+    fn ports_mut(&mut self) -> &mut [Port] {
+        &mut self.switch.ports
+    }
+
     fn ports(&self) -> &[Port] {
         &self.switch.ports
     }

@@ -57,8 +57,8 @@ impl DuePorts {
             }
             return;
         }
-        // A minimum by value would be vectorised, and its wide loads stall on the entry that was just stored.
-        *least = *group[1..].iter().fold(&group[0], Ord::min);
+
+        *least = group.iter().copied().fold(Key::MAX, Key::min);
         let (mut first_index, mut first_key) = (0, Key::MAX);
         for (index, &key) in self.least.iter().enumerate() {
             if key < first_key {

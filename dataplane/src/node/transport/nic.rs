@@ -86,7 +86,12 @@ impl Nic<'_> {
         let Some(flow) = self.table.receivers.get_mut(&packet.flow) else { return };
         let len =
             packet.payload.map_or(0, |payload| payload + (COMMON_LEN + packet.header.len()) as u64);
-        FlowCounts::of(&mut self.env.flow_counts, flow.label.into()).accepted_bytes += len;
+        let accepted =
+            &mut FlowCounts::of(&mut self.env.flow_counts, flow.label.into()).accepted_bytes;
+        if accepted.len() <= self.env.samples {
+            accepted.resize(self.env.samples + 1, 0);
+        }
+        accepted[self.env.samples] += len;
         if self.env.window.contains(&self.env.now) {
             flow.watched_bytes += len;
         }

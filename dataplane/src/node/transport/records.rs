@@ -1,5 +1,6 @@
 //! What an adapter is told of a flow, and what it reports of flows.
 
+use crate::measure::add_each;
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::settings::Spray;
 use xorfabric_proto::table::Common;
@@ -159,8 +160,8 @@ pub struct FlowCounts {
     pub duplicated: u64,
     /// The packets that were delivered after a later packet of the same flow.
     pub reordered: u64,
-    /// The IP bytes that receivers have accepted.
-    pub accepted_bytes: u64,
+    /// The IP bytes that receivers have accepted before each sample of the time series, and after the one before.
+    pub accepted_bytes: Vec<u64>,
     /// The latency of the delivered packets from one adapter to the other, in nanoseconds.
     pub latency: Recorder,
 }
@@ -174,7 +175,7 @@ impl Default for FlowCounts {
             corrupt: 0,
             duplicated: 0,
             reordered: 0,
-            accepted_bytes: 0,
+            accepted_bytes: Vec::new(),
             latency: Recorder::fine(),
         }
     }
@@ -194,11 +195,12 @@ impl FlowCounts {
     pub(crate) fn merge(&mut self, other: &Self) {
         macro_rules! add {
             ($($field:ident),*) => {
-                let Self { latency, $($field),* } = other;
+                let Self { latency, accepted_bytes, $($field),* } = other;
+                add_each(&mut self.accepted_bytes, accepted_bytes);
                 self.latency.merge(latency);
                 $(self.$field = self.$field.saturating_add(*$field);)*
             };
         }
-        add!(sent, retransmitted, delivered, corrupt, duplicated, reordered, accepted_bytes);
+        add!(sent, retransmitted, delivered, corrupt, duplicated, reordered);
     }
 }

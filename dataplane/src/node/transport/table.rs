@@ -1,5 +1,6 @@
 //! What an adapter keeps for its flows, whatever their transport: when they start and stop, and their counts.
 
+use crate::memory::prefetch_few;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
@@ -7,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use xorfabric_proto::table::Common;
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::flow::{self, Header, Kind};
-use xorfabric_proto::wire::ip;
+
 use xorfabric_proto::wire::rate::Measurement;
 use xorfabric_proto::wire::udp::Datagram;
 use xorfabric_proto::{FlowId, HostId, LanePlan, PortId, Time, address};
@@ -138,6 +139,12 @@ impl FlowTable {
             measurement: Measurement::default(),
             actions: VecDeque::new(),
         }
+    }
+
+    /// Starts to fetch the flows, if they are few.
+    pub(in crate::node) fn prefetch(&self) {
+        prefetch_few(self.senders.values());
+        prefetch_few(self.receivers.values());
     }
 
     /// Takes a flow to send, whose times count from the start of the traffic.
@@ -355,9 +362,7 @@ impl FlowTable {
         if !is_hollow {
             fill(rest);
         }
-        if header.kind.is_data() {
-            ip::set_ecn(packet, ip::ECT);
-        }
+
         let metadata = Metadata::new(env.now, PortId::default(), self.lanes.entry(class));
         *env.pool.metadata_mut(&frame) =
             Metadata { is_feedback: header.kind.is_for_sender(), ..metadata };

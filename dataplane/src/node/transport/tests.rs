@@ -119,7 +119,7 @@ proptest! {
     ) {
         let counts = transfer(transport, &fates);
         let count = |wanted| fates.iter().filter(|&&fate| fate == wanted).count() as u64;
-        prop_assert_eq!((counts.accepted_bytes, counts.sent - counts.retransmitted), (950 + 20 * HEADERS_LEN as u64, 20));
+        prop_assert_eq!((counts.accepted_bytes[0], counts.sent - counts.retransmitted), (950 + 20 * HEADERS_LEN as u64, 20));
         prop_assert_eq!(
             [counts.sent - counts.delivered - counts.corrupt, counts.duplicated, counts.reordered, counts.corrupt],
             [Fate::Lost, Fate::Doubled, Fate::Late, Fate::Damaged].map(count)

@@ -230,8 +230,7 @@ impl Poller {
         if wall < self.watched_from {
             self.slipped_before = self.clock.slipped();
         }
-        let mut horizon =
-            self.clock.fabric(wall).min(oldest + self.step).min(self.shard.sampler.due);
+        let mut horizon = self.clock.fabric(wall).min(oldest + self.step);
         // Hellos alone are no reason to stay alert.
         if oldest <= horizon && (wall - self.worked_at < ALERT || !self.shard.is_empty()) {
             self.worked_at = wall;
@@ -265,7 +264,7 @@ impl Poller {
                 self.shard.hold(index, Time::NEVER);
             }
         }
-        self.shard.end_step();
+        self.shard.publish_flow_events();
         (oldest, false)
     }
 

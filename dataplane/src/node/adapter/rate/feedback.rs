@@ -69,6 +69,7 @@ struct BusyPeriod {
 
 pub(in crate::node::adapter) struct Feedback {
     own: Identity,
+    signal: Signal,
     busy: BusyPeriod,
     paths: Paths,
     host_count: usize,
@@ -83,6 +84,7 @@ impl Feedback {
     pub(super) fn new(common: &Common, own: Identity, paths: Paths) -> Self {
         Self {
             own,
+            signal: paths.controllers[0].1.signal(),
             busy: BusyPeriod::default(),
             paths,
             host_count: common.host_count,
@@ -100,8 +102,8 @@ impl Feedback {
 
     /// Notes that a frame of `len` bytes has come from the fabric.
     pub(in crate::node::adapter) fn on_frame(&mut self, now: Time, len: usize) {
-        let (path, controller) = &self.paths.controllers[0];
-        if controller.signal() == Signal::LastHopDelay {
+        if self.signal == Signal::LastHopDelay {
+            let (path, _) = &self.paths.controllers[0];
             let wire = ethernet::wire_len(len);
             let until =
                 self.busy.until + path.line_rate.time_for(wire + wire / 64) + Time::nanos(1);
@@ -139,6 +141,10 @@ impl Feedback {
             is_marked: arrival.is_marked,
             queueing_delay: Time::ZERO,
         };
+        // Most packets need no look at their path.
+        if !arrival.is_marked && !self.signal.is_delay() {
+            return verdict;
+        }
         let (path, controller) = self.paths.to(arrival.source);
         match controller.signal() {
             Signal::EcnAndRtt | Signal::Cnp(Time::ZERO) => verdict.is_due |= arrival.is_marked,

@@ -1,5 +1,6 @@
 //! The sender's part of congestion control: keeps each channel to its algorithm's rate and window.
 
+use crate::memory::prefetch_few;
 use rustc_hash::FxHashMap;
 use xorfabric_proto::congestion::{Path, Signal};
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
@@ -128,6 +129,11 @@ impl Limiter {
             channels: FxHashMap::default(),
             paths,
         }
+    }
+
+    /// Starts to fetch the channels, if they are few.
+    pub(in crate::node::adapter) fn prefetch(&self) {
+        prefetch_few(self.channels.values());
     }
 
     /// Returns the state of a channel that has a packet to send.

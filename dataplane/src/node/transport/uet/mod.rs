@@ -9,6 +9,7 @@ mod scoreboard;
 mod sender;
 mod spray;
 
+use crate::memory::{prefetch, prefetch_few};
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
@@ -112,6 +113,19 @@ impl Uet {
             delayed_acks: VecDeque::new(),
             pacer,
         })
+    }
+
+    /// Starts to fetch the flows, if they are few.
+    pub(in crate::node) fn prefetch(&self) {
+        prefetch(self);
+        prefetch_few(self.sprayers.iter());
+        prefetch_few(self.receivers.values());
+        prefetch_few(self.senders.values());
+        self.timers.peek().into_iter().for_each(prefetch);
+        self.delayed_acks.front().into_iter().for_each(prefetch);
+        if self.senders.len() == 1 {
+            self.senders.values().for_each(|sender| sender.board.prefetch());
+        }
     }
 
     /// Returns 1.5 BDPs of the path to `peer`, and at least two packets.

@@ -1,5 +1,6 @@
 //! A sender's record of its packets: which are in flight and since when, which are lost, and which are acknowledged.
 
+use crate::memory::prefetch;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
@@ -51,6 +52,11 @@ pub(super) struct Scoreboard {
 }
 
 impl Scoreboard {
+    /// Starts to fetch the oldest and the newest records.
+    pub(super) fn prefetch(&self) {
+        self.packets.front().into_iter().chain(self.packets.back()).for_each(prefetch);
+        self.by_age.front().into_iter().chain(self.by_age.back()).for_each(prefetch);
+    }
     /// Returns the first PSN that is not acknowledged.
     #[inline]
     pub(super) fn cumulative(&self) -> u64 {
