@@ -58,6 +58,6 @@ cargo_as_root() {
   if [ "$(id -u)" = 0 ]; then
     cargo "$@"
   else
-    cargo --config "target.'cfg(unix)'.runner = ['sudo', '--preserve-env=CI', 'env', 'PATH=$PATH', 'XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}']" "$@"
+    cargo --config "target.'cfg(unix)'.runner = ['sudo', '--preserve-env=CI,HTSIM_ROCE,HTSIM_UEC,HPCC_THIRD', 'env', 'PATH=$PATH', 'XDG_CACHE_HOME=${XDG_CACHE_HOME:-$HOME/.cache}']" "$@"
   fi
 }

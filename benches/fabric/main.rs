@@ -14,6 +14,9 @@ mod footprint;
 mod forwarding;
 mod guests;
 mod hot_spot;
+#[path = "../../tests/support/hpcc_cases.rs"]
+#[expect(dead_code, reason = "the reference's figures are for the tests")]
+mod hpcc_cases;
 mod kernel;
 mod multi_process;
 #[path = "../../tests/support/netns.rs"]
@@ -25,10 +28,11 @@ mod routes;
 mod routing;
 mod scale;
 mod simulation;
+mod simulators;
 #[path = "../../tests/support/mod.rs"]
 mod support;
 mod tcp;
-mod uet_htsim;
+
 mod verdicts;
 #[path = "../../tests/support/wire.rs"]
 mod wire;
@@ -38,7 +42,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 const ROUNDS: usize = 5;
 const BACKENDS: [&str; 2] = ["af_xdp", "af_packet"];
-const BENCHMARKS: [(&str, fn()); 26] = [
+const BENCHMARKS: [(&str, fn()); 28] = [
     ("hot-spot", hot_spot::run),
     ("verdicts", verdicts::run),
     ("tcp", tcp::run),
@@ -58,7 +62,9 @@ const BENCHMARKS: [(&str, fn()); 26] = [
     ("incast", congestion::incast),
     ("rate-control", congestion::rate_control),
     ("simulation", simulation::speed),
-    ("uet-htsim", uet_htsim::run),
+    ("simulators", simulators::run),
+    ("large", simulation::large),
+    ("cores", simulation::cores),
     ("memory", simulation::memory),
     ("agreement", workloads::agreement),
     ("guests", guests::speed),

@@ -91,8 +91,8 @@ impl Gauge {
 
     #[cold]
     fn grow(&mut self, bucket: usize) {
-        let len = (bucket + 1).next_multiple_of(2 << BUCKET_BITS);
-        self.buckets.reserve_exact(len - self.buckets.len());
+        let len = (bucket + 1).next_multiple_of(1 << BUCKET_BITS);
+        self.buckets.reserve_exact(len.next_power_of_two() - self.buckets.len());
         self.buckets.resize(len, 0);
     }
 

@@ -6,7 +6,7 @@ use std::net::SocketAddr;
 
 use serde::Serialize;
 use xorfabric_control::{Channel, Reservations};
-use xorfabric_dataplane::frame_memory;
+
 use xorfabric_proto::Lane;
 
 use crate::scenario::{Kind, Stream};
@@ -87,13 +87,7 @@ impl<'a> Check<'a> {
         })?;
         let (plan, common) = (&case.plan, &case.plan.tables.common);
         let classes = case.scenario.flow_control.classes.iter().flatten();
-        // An adapter queues nothing for a flow that it sends itself.
-        let is_queued = |stream: &&Stream| stream.flows().is_none_or(|flows| flows.tcp.is_some());
-        let senders = case.streams.iter().filter(is_queued).flat_map(|stream| &stream.senders);
-        let adapter_queues: usize = senders.map(|sender| sender.target_count()).sum();
-        let held = plan.router_memory() + common.adapter_buffer * adapter_queues as u64;
-        let smallest =
-            case.streams.iter().map(|stream| stream.size).min().unwrap_or(common.host_mtu);
+
         let traffic = case.streams.iter().map(|stream| {
             (
                 &stream.name[..],
@@ -116,7 +110,7 @@ impl<'a> Check<'a> {
                 .collect(),
             recovery_priority: common.lanes.recovery(),
             fabric_mtu: common.fabric_mtu,
-            memory_bytes: (held / smallest as u64 * frame_memory(common) as u64).get(),
+            memory_bytes: crate::memory::of_simulation(case),
             deadlock_free: plan.deadlock().is_none(),
             cycle: plan.deadlock(),
             state_count: plan.state_count,
@@ -159,11 +153,7 @@ impl fmt::Display for Check<'_> {
         let priorities: Vec<_> = self.priorities.iter().map(of_class).chain(recovery).collect();
         writeln!(f, "priorities  {}", priorities.join("; "))?;
         writeln!(f, "fabric MTU  {}", self.fabric_mtu)?;
-        writeln!(
-            f,
-            "memory      {} if every buffer were full of the smallest packets",
-            units::size(self.memory_bytes)
-        )?;
+        writeln!(f, "memory      about {} for a simulation", units::size(self.memory_bytes))?;
         if let Some((fabric, hosts)) = self.longest_safe_stall_ns.zip(self.longest_host_stall_ns) {
             let [fabric, hosts] = [fabric, hosts].map(units::time);
             writeln!(

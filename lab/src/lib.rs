@@ -24,6 +24,7 @@ mod jobs;
 mod joining;
 mod journey;
 mod map;
+mod memory;
 mod metrics;
 pub mod mpi;
 mod pcap;

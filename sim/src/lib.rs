@@ -21,7 +21,7 @@ use xorfabric_proto::wire::ip;
 use xorfabric_proto::{HostId, Time};
 
 pub use self::guest::{Guest, GuestSockets, INTERRUPT_LATENCY, NicSpec, Patience};
-pub use self::partitions::Partitions;
+pub use self::partitions::{Partitions, Sharing};
 
 /// A [`Fabric`] in virtual time, whose caller stands in for the hosts.
 pub struct Simulation {

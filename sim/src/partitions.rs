@@ -5,6 +5,7 @@
 //! windows. The caller's thread runs the first shard. That one can stop within a window, for a workload's turn.
 
 use std::io;
+use std::time::{Duration, Instant};
 
 use xorfabric_dataplane::{
     Bounds, DropReason, Label, Mail, Mechanisms, Receive, Request, Response, Shard, Shards,
@@ -19,6 +20,15 @@ use crate::worker::{Partition, Worker};
 const FEWEST_SHARED_TURNS: usize = 16;
 /// While nodes may interrupt, they are asked again after this many steps.
 const STEPS_PER_LOOK: usize = 4096;
+
+/// How well the work of a simulation was shared among its threads.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Sharing {
+    /// The time for which threads ran side by side. The rest of the run was serial.
+    pub shared: Duration,
+    /// The CPU time of the busiest thread of each such window, which is what they would take with a core for each.
+    pub critical: Duration,
+}
 
 /// The shards of a simulation.
 pub struct Partitions {
@@ -36,6 +46,9 @@ pub struct Partitions {
     has_workloads: bool,
     /// The window that is under way. Its `stop` is its end.
     window: Option<Bounds>,
+    /// When the workers started on that window, if they did.
+    shared_since: Option<Instant>,
+    sharing: Sharing,
     /// All shards have handed in their notes up to this time.
     noted_until: Time,
     /// The steps that are left until nodes are asked whether they may interrupt, or `None` if they may not.
@@ -54,7 +67,7 @@ impl Partitions {
         let build = |own| {
             let shard = Shard::simulated(tables, mechanisms, label, &nodes, own)?;
             let mail = nodes.iter().map(|_| Mail::default()).collect();
-            io::Result::Ok(Partition { shard, mail, turns: 0 })
+            io::Result::Ok(Partition { shard, mail, turns: 0, cpu_time: Duration::ZERO })
         };
         let hosts_of = |own: &Vec<NodeId>| {
             own.iter().filter_map(|node| node.host()).map(HostId::index).collect()
@@ -75,6 +88,8 @@ impl Partitions {
             io_ports,
             has_workloads,
             window: None,
+            shared_since: None,
+            sharing: Sharing::default(),
             noted_until: Time::ZERO,
             watchful_steps: Some(0),
         })
@@ -107,6 +122,11 @@ impl Partitions {
     pub(crate) fn io_port(&mut self, host: HostId) -> (&mut Shard, usize) {
         let (shard, io_port) = self.io_ports[host.index()];
         (&mut self.get(shard).shard, io_port)
+    }
+
+    /// Returns how well the work has been shared so far.
+    pub fn sharing(&self) -> Sharing {
+        self.sharing
     }
 
     pub(crate) fn omit_payloads(&mut self) {
@@ -171,7 +191,12 @@ impl Partitions {
         let hosts = &self.hosts[0];
         let mut receive_first =
             |at, io_port: usize, frame: &[u8]| receive(at, hosts[io_port], frame);
-        self.first.run(Bounds { stop: stop.min(window.stop), ..window }, Some(&mut receive_first));
+        let run = if self.shared_since.is_some() { Partition::run_timed } else { Partition::run };
+        run(
+            &mut self.first,
+            Bounds { stop: stop.min(window.stop), ..window },
+            Some(&mut receive_first),
+        );
         if self.now() >= window.stop || self.workers.is_empty() {
             self.close(receive);
         }
@@ -195,7 +220,8 @@ impl Partitions {
         let adapters = if self.has_workloads { Time::ZERO } else { lead.min(end) };
         let window = Bounds { stop: end, routers: lead, adapters, mail };
         let turns: usize = self.present_mut().map(|own| std::mem::take(&mut own.turns)).sum();
-        if turns >= FEWEST_SHARED_TURNS && end > start {
+        if turns >= FEWEST_SHARED_TURNS && end > start && !self.workers.is_empty() {
+            self.shared_since = Some(Instant::now());
             let others = self.workers.iter().zip(self.others.drain(..));
             others.for_each(|(worker, own)| worker.start(own, window));
         } else {
@@ -214,6 +240,12 @@ impl Partitions {
 
     fn close(&mut self, receive: Receive) {
         self.recall();
+        if let Some(since) = self.shared_since.take() {
+            let times = self.present_mut().map(|own| std::mem::take(&mut own.cpu_time));
+            let busiest = times.max().unwrap_or_default();
+            self.sharing.critical += busiest;
+            self.sharing.shared += since.elapsed();
+        }
         for (own, hosts) in self.others.iter_mut().zip(&self.hosts[1..]) {
             own.shard.hand_to_hosts(&mut |at, io_port, frame| receive(at, hosts[io_port], frame));
         }

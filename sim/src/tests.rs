@@ -200,6 +200,32 @@ fn take_accounting(drain: Drain, protect: bool) {
 }
 
 #[test]
+fn running_ahead_on_any_number_of_threads_changes_no_frame_and_no_count() {
+    for drain in [Drain::Off, Drain::Segment] {
+        let tables = tables(|settings| {
+            settings.coding.drain = drain;
+            settings.topology.delay = Time::micros(300);
+            settings.flow_control.xoff = "20kB".parse().ok();
+        });
+        let outcome = |threads, lead| {
+            let run = RunSpec { duration: Time::NEVER, ..RunSpec::default() };
+            let mut fabric =
+                Simulation::on_threads(&tables, &Mechanisms::default(), |_| None, &run, threads)
+                    .unwrap();
+            fabric.run_ahead_until(lead);
+            congest(|from, packet| send(&mut fabric, from, packet));
+            let received = self::drain(&mut fabric);
+            assert_eq!(received.len(), 400);
+            (received, format!("{:?}", fabric.snapshot()))
+        };
+        let event_by_event = outcome(1, Time::ZERO);
+        for (threads, lead) in [(1, LATER), (2, LATER), (9, LATER), (3, Time::ZERO)] {
+            assert!(outcome(threads, lead) == event_by_event, "{threads} threads, to {lead}");
+        }
+    }
+}
+
+#[test]
 fn the_hot_path_allocates_nothing_and_gives_every_frame_back() {
     const WARM_UP: u64 = 300;
     // Class 0 pauses, class 1 is dropped at a full buffer, and both are coded.
@@ -226,7 +252,7 @@ fn the_hot_path_allocates_nothing_and_gives_every_frame_back() {
     // start, they would more than double the memory of a large simulation.
     (0..WARM_UP).for_each(&mut burst);
     let allocations = allocation_counter::measure(|| (WARM_UP..WARM_UP + 300).for_each(&mut burst));
-    assert_eq!(allocations.count_total, 0);
+    assert_eq!(allocations.count_total, 0, "{allocations:?}");
 
     let counters = fabric.snapshot().fabric.counters;
     let paths = [

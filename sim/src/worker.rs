@@ -1,5 +1,6 @@
 //! A shard with its incoming mail, and the thread on which it runs its windows.
 
+use rustix::time::{ClockId, clock_gettime};
 use std::io;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::JoinHandle;
@@ -17,6 +18,8 @@ pub(crate) struct Partition {
     pub(crate) mail: Vec<Mail>,
     /// The number of turns that nodes took in the latest window.
     pub(crate) turns: usize,
+    /// The CPU time that the shard has taken in a window that was shared among threads.
+    pub(crate) cpu_time: Duration,
 }
 
 impl Partition {
@@ -32,6 +35,14 @@ impl Partition {
     pub(crate) fn run(&mut self, bounds: Bounds, receive: Option<Receive>) {
         self.take_mail();
         self.turns += self.shard.run(bounds, receive);
+    }
+
+    /// Does what [`Self::run`] does, and adds to `cpu_time`.
+    pub(crate) fn run_timed(&mut self, bounds: Bounds, receive: Option<Receive>) {
+        let now = || Duration::try_from(clock_gettime(ClockId::ThreadCPUTime)).unwrap_or_default();
+        let started = now();
+        self.run(bounds, receive);
+        self.cpu_time += now() - started;
     }
 }
 
@@ -60,7 +71,7 @@ impl Worker {
         let (results, finished) = mpsc::channel();
         let work = move || {
             while let Some((mut partition, bounds)) = wait(&orders) {
-                partition.run(bounds, None);
+                partition.run_timed(bounds, None);
                 // The simulation may have been given up meanwhile.
                 let _ = results.send(partition);
             }

@@ -3,7 +3,7 @@
 use std::process::Command;
 
 use crate::scenario;
-use crate::support::{BINARY, Ended, assert_lossless, finish, number, runs};
+use crate::support::{BINARY, Ended, assert_lossless, finish, number, runs, xorfabric};
 
 /// Over 500,000 short packets are on the way at once, each in a slot for a jumbo frame: more than 4 GiB of slots.
 const LONG_FAT_LINK: &str = "duration = '560us'\nreport.followed = 0\nflow_control.kind = 'none'\n\
@@ -31,6 +31,25 @@ fn the_pool_grows_and_a_run_that_it_cannot_hold_fails() {
         "{}",
         failed.stderr
     );
+}
+
+#[test]
+fn check_knows_the_memory_of_a_run_to_a_factor_of_two() {
+    let large = "pod-shift --set topology.k=16";
+    let packets = "--set traffic.shift={name='shift',pattern='uniform',load=0.8}";
+    for scenario in [
+        format!("{large} --set traffic.shift.flows.size=300kB"),
+        format!("{large} {packets} --set topology.rate=800G --set duration=6us"),
+        "pod-shift --set traffic.shift.flows.size=3MB --set engine.payloads=true".into(),
+    ] {
+        let check = xorfabric(&format!("check {scenario} --json")).with_code(0).json();
+        let mut timed = Command::new("time");
+        timed.args(["--format=%M", BINARY, "run", "--sim"]).args(scenario.split(' '));
+        let said = finish(&mut timed).with_code(0).stderr;
+        let kibibytes: f64 = said.lines().last().unwrap().parse().unwrap();
+        let ratio = number(&check, "memory_bytes") / (kibibytes * 1024.0);
+        assert!((0.5..2.0).contains(&ratio), "{scenario}: {ratio}");
+    }
 }
 
 #[test]

@@ -16,6 +16,8 @@ mod fixtures;
 mod flow_control;
 mod flows;
 mod holes;
+#[path = "../support/hpcc_cases.rs"]
+mod hpcc_cases;
 mod import_verb;
 mod imports;
 mod incast;

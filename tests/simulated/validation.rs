@@ -3,93 +3,16 @@
 //! The reference's figures are from alibaba-edu/High-Precision-Congestion-Control at 9f4be2a. It ran the topologies and
 //! flows that are generated here, with the settings that its `run.py --bw 100` writes.
 
-use std::fmt::Write;
 use std::path::Path;
 
 use serde_json::Value;
 
+use crate::hpcc_cases::{REFERENCES, Reference, SHARED_SETTINGS, leaf_spine, mixed_flows};
 use crate::support::{assert_lossless, command, finish, number, runs};
 use crate::{scenario, scenario_with};
 
 const SHORT: u64 = 10_000;
 const LONG: u64 = 400_000;
-
-/// One algorithm in the reference. Its figures are FCTs in microseconds.
-struct Reference {
-    algorithm: &'static str,
-    /// The lines of its `config.txt`, with semicolons between them.
-    settings: &'static str,
-    /// The p50 and p95 of short flows, and then of long ones, in the mixed case. It sends no pause there.
-    mixed: [f64; 4],
-    /// When the last flow of the 60:1 incast ends, and whether any pause is sent.
-    incast: (f64, bool),
-}
-
-const SHARED_SETTINGS: &str = "TOPOLOGY_FILE net.txt; FLOW_FILE flows.txt; PACKET_PAYLOAD_SIZE 1000; \
-    SIMULATOR_STOP_TIME 2.1; BUFFER_SIZE 32; MIN_RATE 1000Mb/s";
-const REFERENCES: [Reference; 4] = [
-    Reference {
-        algorithm: "dcqcn",
-        settings: "CC_MODE 1; HAS_WIN 0; ALPHA_RESUME_INTERVAL 1; RP_TIMER 300; EWMA_GAIN 0.00390625; \
-            FAST_RECOVERY_TIMES 1; RATE_AI 20Mb/s; RATE_HAI 200Mb/s; KMIN_MAP 2 100000000000 400 400000000000 1600; \
-            KMAX_MAP 2 100000000000 1600 400000000000 6400; PMAX_MAP 2 100000000000 0.2 400000000000 0.2",
-        mixed: [8.7, 59.9, 205.4, 933.8],
-        incast: (10_505.7, false),
-    },
-    Reference {
-        algorithm: "timely",
-        settings: "CC_MODE 7; HAS_WIN 0; RATE_AI 100Mb/s; RATE_HAI 500Mb/s",
-        mixed: [8.8, 92.9, 185.6, 1044.8],
-        incast: (10_152.7, true),
-    },
-    Reference {
-        algorithm: "hpcc",
-        settings: "CC_MODE 3; HAS_WIN 1; VAR_WIN 1; MULTI_RATE 0; MI_THRESH 0; U_TARGET 0.95; RATE_AI 40Mb/s",
-        mixed: [8.5, 12.3, 252.0, 767.5],
-        incast: (11_053.4, false),
-    },
-    Reference {
-        algorithm: "dctcp",
-        settings: "CC_MODE 8; HAS_WIN 1; VAR_WIN 1; EWMA_GAIN 0.0625; DCTCP_RATE_AI 615Mb/s; \
-            KMIN_MAP 2 100000000000 300 400000000000 1200; KMAX_MAP 2 100000000000 300 400000000000 1200; \
-            PMAX_MAP 2 100000000000 1 400000000000 1",
-        mixed: [8.6, 24.5, 210.2, 663.7],
-        incast: (9968.6, false),
-    },
-];
-
-/// Returns 32 hosts of 100 Gbit/s on four leaves, which have links of 400 Gbit/s to two spines.
-fn leaf_spine() -> String {
-    let hosts = (0..32).map(|host| (host, 32 + host / 8, 100));
-    let uplinks = (32..36).flat_map(|leaf| [(leaf, 36, 400), (leaf, 37, 400)]);
-    let links = hosts.chain(uplinks).map(|(a, b, gbps)| format!("{a} {b} {gbps}Gbps 0.001ms 0\n"));
-    format!("38 6 40\n32 33 34 35 36 37\n{}", String::from_iter(links))
-}
-
-/// Returns 800 flows of 400 bytes to 3.3 MB within 2 ms, which is a load of about 0.4, and a 16:1 incast.
-fn mixed_flows() -> String {
-    let mut state = 1u64;
-    let mut below = |bound: u64| {
-        state =
-            state.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1_442_695_040_888_963_407);
-        (state >> 33) % bound
-    };
-    let mut flows: Vec<_> = (8..24).map(|source| (500_000, source, 0, 200_000)).collect();
-    let mut start = 0;
-    for _ in 0..800 {
-        start += below(5000);
-        let source = below(32);
-        let destination = (source + 1 + below(31)) % 32;
-        let least = 400 << below(13);
-        flows.push((start, source, destination, least + below(least)));
-    }
-    flows.sort_unstable();
-    let mut text = format!("{}\n", flows.len());
-    for (start, source, destination, bytes) in flows {
-        writeln!(text, "{source} {destination} 3 100 {bytes} 2.{start:09}").unwrap();
-    }
-    text
-}
 
 /// Runs the scenario `file` in `folder`. Returns the run, and each flow's bytes and FCT in microseconds.
 fn complete(folder: &Path, file: &str) -> (Value, Vec<(u64, f64)>) {
@@ -121,7 +44,11 @@ fn mixed_flows_complete_as_in_the_reference_when_imported_and_by_default() {
                 "topology={{kind='file',path='net.txt'}}\nrate_control.algorithm='{algorithm}'\n\
                  traffic=[{{name='flows',size=1046,flows.file='flows.txt'}}]"
             ),
-            &[("net.txt", &leaf_spine()), ("flows.txt", &mixed_flows()), ("config.txt", &config)],
+            &[
+                ("net.txt", &leaf_spine()),
+                ("flows.txt", &mixed_flows(800)),
+                ("config.txt", &config),
+            ],
         );
         let imported = finish(command("import config.txt").current_dir(&folder)).with_code(0);
         assert_eq!(imported.stderr, "");

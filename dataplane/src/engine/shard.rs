@@ -12,7 +12,7 @@ use xorfabric_proto::{HostId, NodeId, PortId, RouterId, Time};
 use super::capture::Tap;
 use super::deadlines::Deadlines;
 use super::feed::Publishers;
-use super::inbox::{Due, Inbox};
+use super::inbox::{Arrival, Due, Inbox};
 use super::mail::Mail;
 use super::series::Sampler;
 use super::timed::TimedQueue;
@@ -43,9 +43,17 @@ fn headroom(common: &Common) -> usize {
     common.fabric_mtu - common.host_mtu + TAG_LEN + MAX_OVERHEAD
 }
 
-/// Returns the bytes of memory that each frame takes in a fabric, however short the frame is.
-pub fn frame_memory(common: &Common) -> usize {
-    Pool::slot_size(headroom(common), common.max_frame())
+/// Returns the headroom of a fabric whose frames are hollow, and so never coded.
+fn hollow_headroom(common: &Common) -> usize {
+    headroom(common) - MAX_OVERHEAD
+}
+
+/// Returns the bytes of memory that each frame on a link takes, however short it is, with its payload or without.
+pub fn frame_memory(common: &Common, has_payload: bool) -> usize {
+    let full = Pool::slot_size(headroom(common), common.max_frame());
+    let slot = if has_payload { full } else { full.min(Pool::small_size(hollow_headroom(common))) };
+    // Lists grow by doubling.
+    slot + Pool::RECORD + 2 * size_of::<Arrival>()
 }
 
 /// A port of a node, by the node's position in its shard.
@@ -265,7 +273,7 @@ impl Shard {
     /// them: no coding, repair, capture or real host.
     pub fn omit_payloads(&mut self) {
         self.env.has_payloads = false;
-        self.env.pool.allow_hollow(headroom(&self.common) - MAX_OVERHEAD);
+        self.env.pool.allow_hollow(hollow_headroom(&self.common));
     }
 
     /// Returns the time on the shard's clock.

@@ -74,7 +74,7 @@ fn a_host_cannot_pause_its_link_or_speak_to_a_decoder() {
         shard.inject_one(Time::ZERO, 0, [bytes.len(); 2], |frame| frame.copy_from_slice(bytes));
     }
     assert!(shard.advance(LATER).is_none() && shard.is_empty());
-    let snapshot = super::snapshot::RawSnapshot::of(&mut shard).summarise();
+    let snapshot = super::snapshot::RawSnapshot::of(&shard).summarise();
     assert_eq!(snapshot.fabric.counters.drops[DropReason::Unsupported], seen.len() as u64);
     assert!(
         snapshot.links.iter().all(|link| link.packets + link.control_frames + link.paused_ns == 0)

@@ -79,7 +79,7 @@ pub(crate) trait Logic {
 }
 
 #[enum_dispatch(Logic)]
-#[expect(clippy::large_enum_variant, reason = "a box would cost each packet an indirection")]
+
 pub(crate) enum Node {
     Router,
     Adapter,

@@ -47,13 +47,18 @@ impl Pool {
         self.bytes_mut(&frame)[..stored.len()].copy_from_slice(stored);
         Some(frame)
     }
+    /// Returns the bytes of a small slot with at least this `headroom`. A frame in it starts a cache line, which then
+    /// has all that a router reads.
+    pub(crate) fn small_size(headroom: usize) -> usize {
+        headroom.next_multiple_of(CACHE_LINE) + SMALL_FRAME
+    }
+
     /// Lets hollow and short frames have small slots, with `headroom` bytes before them. The pool must have no UMEM.
     pub(crate) fn allow_hollow(&mut self, headroom: usize) {
         assert!(self.shared == 0, "a hollow frame could reach into a slot that is lent");
-        // All headers that a router reads then lie in one cache line.
-        let headroom = headroom.next_multiple_of(CACHE_LINE);
-        if headroom + SMALL_FRAME < self.full.size {
-            self.small = SizeClass::new(headroom, headroom + SMALL_FRAME);
+        let size = Self::small_size(headroom);
+        if size < self.full.size {
+            self.small = SizeClass::new(size - SMALL_FRAME, size);
             self.small_frame = SMALL_FRAME;
             self.memory.prefer_huge_pages(usize::MAX);
         }

@@ -155,6 +155,8 @@ pub(crate) struct Pool {
 }
 
 impl Pool {
+    /// The bytes that the pool keeps about each slot.
+    pub(crate) const RECORD: usize = size_of::<Slot>();
     /// Returns a pool of `capacity` frames, each of up to `max_frame` bytes and with `headroom` bytes before it.
     pub(crate) fn new(capacity: usize, headroom: usize, max_frame: usize) -> io::Result<Self> {
         Self::with_slots(capacity, headroom, Self::slot_size(headroom, max_frame))

@@ -28,6 +28,7 @@ pub(crate) trait Job: Workload {
 }
 
 /// What a job adds to the result of its traffic.
+#[expect(clippy::large_enum_variant, reason = "a traffic has only one")]
 pub(crate) enum JobResult {
     Collective(CollectiveResult),
     Schedule(ScheduleResult),

@@ -45,7 +45,6 @@ impl Record {
     }
 }
 
-#[expect(clippy::large_enum_variant, reason = "a run has only one")]
 enum Counter<'scope> {
     Here(Tally),
     Thread {

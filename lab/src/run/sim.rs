@@ -6,7 +6,7 @@ use std::thread::Scope;
 use xorfabric_dataplane::{Capture, Final, FlowNews, Place};
 use xorfabric_proto::Time;
 use xorfabric_proto::wire::ethernet::UNTAGGED_LEN;
-use xorfabric_sim::Simulation;
+use xorfabric_sim::{Sharing, Simulation};
 
 use super::packets::Packets;
 use super::tails::Tails;
@@ -66,6 +66,11 @@ fn run_within<'a>(
     hosts.check_memory()?;
 
     let Hosts { mut fabric, packets, driver, guests, .. } = hosts;
+    if case.scenario.engine.threads > 1 {
+        let Sharing { shared, critical } = fabric.shards.sharing();
+        let [shared_seconds, critical_seconds] = [shared, critical].map(|time| time.as_secs_f64());
+        tracing::debug!(shared_seconds, critical_seconds, "threads ran side by side");
+    }
     let mut outcome = guests.map(Guests::finish);
     outcome.iter_mut().flat_map(|own| own.tcp.drain(..)).for_each(|part| flow_list.add(part));
     let Final { snapshot, meters, accounting, flows, series, .. } = fabric.halt()?;
@@ -164,7 +169,7 @@ impl<'a> Hosts<'a> {
         let tally =
             Tally::new(&case.streams, tables.adapters.len(), scenario.warmup..scenario.duration)
                 .observing(intervals, sample);
-        let has_payloads = case.needs_payloads() || has_readers;
+        let has_payloads = case.needs_payloads() || has_readers || application.is_some();
         if !has_payloads {
             fabric.omit_payloads();
         }

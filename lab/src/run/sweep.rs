@@ -24,6 +24,8 @@ pub(super) struct Sweep<'a> {
     pub(super) runs: Vec<Option<Run>>,
     /// The loaded case, if the sweep has only one run.
     only: Option<Case>,
+    /// The most threads that any run takes.
+    threads: usize,
     /// Whether some of `runs` have yet to reach the folder.
     pub(super) has_unsaved_runs: bool,
 }
@@ -50,6 +52,7 @@ impl<'a> Sweep<'a> {
         let mut resumable: Vec<_> = resumable.flat_map(|earlier| &earlier.runs).collect();
 
         let mut only = None;
+        let mut threads = 1;
         let mut runs = Vec::new();
         let mut seen = BTreeSet::new();
         let mut recognised = 0;
@@ -60,6 +63,7 @@ impl<'a> Sweep<'a> {
         for variant in variants {
             let case = experiment.load(variant)?;
             case.may_run()?;
+            threads = threads.max(case.scenario.engine.threads);
             let mut own = BTreeSet::from_iter(case.warnings.iter().cloned());
             if case.streams.is_empty() {
                 own.insert(
@@ -117,7 +121,7 @@ impl<'a> Sweep<'a> {
                 }
             }
         }
-        Ok(Self { experiment, output, runs, only, has_unsaved_runs: false })
+        Ok(Self { experiment, output, runs, only, threads, has_unsaved_runs: false })
     }
 
     /// Saves the runs that are done, if there is a folder and it lacks some of them.
@@ -150,8 +154,8 @@ impl<'a> Sweep<'a> {
         }
         let missing: Vec<_> =
             (0..variants.len()).filter(|&index| self.runs[index].is_none()).collect();
-        let cores =
-            options.jobs.or(std::thread::available_parallelism().ok()).map_or(1, NonZero::get);
+        let cores = std::thread::available_parallelism().map_or(1, NonZero::get);
+        let jobs = options.jobs.map_or((cores / self.threads).max(1), NonZero::get);
         let (console, next) = (Console::new(interrupt()?), AtomicUsize::new(0));
 
         let run_one = |index: usize| {
@@ -209,7 +213,7 @@ impl<'a> Sweep<'a> {
             Ok::<_, Error>(())
         };
 
-        let ended = match if options.sim { cores.min(missing.len()) } else { 1 } {
+        let ended = match if options.sim { jobs.min(missing.len()) } else { 1 } {
             1 => missing.iter().try_for_each(|&index| take(index, run_one(index)?)),
             workers => std::thread::scope(|scope| {
                 let (report, done) = mpsc::sync_channel(0);

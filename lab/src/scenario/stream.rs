@@ -91,7 +91,7 @@ impl Stream {
     }
 
     /// Returns an estimate of the most flows that the stream starts. A workload counts as one for each sender.
-    pub(super) fn flow_count(&self) -> f64 {
+    pub(crate) fn flow_count(&self) -> f64 {
         match (self.flows().map(|flows| flows.supply.totals()), self.gap()) {
             (None, _) => 0.0,
             (Some(Some((count, _))), _) => count,

@@ -131,7 +131,6 @@ pub(crate) trait FlowControl {
 }
 
 #[enum_dispatch(FlowControl)]
-#[expect(clippy::large_enum_variant, reason = "a box would cost each packet an indirection")]
 // A tag of its own is quicker to read than one that is hidden in a field.
 #[repr(u8)]
 pub(crate) enum AnyFlowControl {

@@ -203,6 +203,7 @@ pub struct Packet<'a> {
 }
 
 /// Any transport. The built-in ones need no indirect call.
+#[expect(clippy::large_enum_variant, reason = "a box would cost each packet an indirection")]
 pub(crate) enum AnyTransport {
     GoBackN(GoBackN),
     Uet(Box<Uet>),
