@@ -59,8 +59,8 @@ impl Simulation {
         Ok(Self { fabric, daemon: None, lead: Time::ZERO })
     }
 
-    /// Keeps only the headers and the length of each packet of a flow. Call it before any traffic, and only if nothing
-    /// reads payloads: no coding, repair, capture or guest.
+    /// Keeps only the headers and the length of each packet of a flow, and of those that [`Self::send_at`] sends. Call
+    /// it before any traffic, and only if no mechanism, host or observer reads payloads.
     pub fn omit_payloads(&mut self) {
         self.shards.omit_payloads();
     }

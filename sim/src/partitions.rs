@@ -207,7 +207,9 @@ impl Partitions {
     /// Starts a window in which the caller wants to run until `stop`. The other shards run through all of it.
     fn open(&mut self, stop: Time, lead: Time) -> Bounds {
         let lead = if self.may_interrupt() { Time::ZERO } else { lead };
-        let start = self.next_event().min(stop);
+        // The caller may start flows whenever the first shard stops.
+        let start =
+            self.next_event().min(stop).min(self.first.shard.interrupt_at().max(self.now()));
         let delay = self.present().map(|own| own.shard.mail_delay()).fold(Time::NEVER, Time::min);
         let mail = start + delay;
         let end = if self.workers.is_empty() {

@@ -45,6 +45,15 @@ fn a_ring_all_reduce_nears_the_rate_of_the_link_and_never_passes_it() {
 }
 
 #[test]
+fn a_broadcast_that_scatters_and_gathers_sends_its_buffer_about_twice() {
+    let job =
+        "--set traffic.job.collective={op='broadcast',algorithm='halving-doubling',size='8MB'}";
+    let [run] = play(&format!("{UET} {job}"));
+    let share = bus(&run) * 2.0 * 15.0 / 16.0 / LIMIT;
+    assert!((0.8..1.0).contains(&share), "{share}");
+}
+
+#[test]
 fn every_collective_finishes_among_any_number_of_ranks_within_the_limit() {
     let ops = "--vary traffic.job.collective.op=all-reduce,all-gather,reduce-scatter,all-to-all,broadcast";
     let algorithms = "--vary traffic.job.collective.algorithm=ring,halving-doubling,direct";

@@ -76,6 +76,9 @@ fn a_flow_moves_with_what_is_left_when_either_of_its_adapters_fails() {
                     "{target} {action} {}: {over}",
                     run["varied"]
                 );
+                let [lost, again] = ["lost", "flows.retransmitted"]
+                    .map(|field| number(&run["traffic"]["t"], field));
+                assert!(lost > 0.0 && again >= lost - 1.0, "{target} {action}: {lost} {again}");
                 assert!(
                     run["traffic"]["t"]["flows"]["finished"] == 1
                         && run["traffic"]["t"]["stuck"] == 0
@@ -83,6 +86,14 @@ fn a_flow_moves_with_what_is_left_when_either_of_its_adapters_fails() {
             }
         }
     }
+}
+
+#[test]
+fn a_flow_that_moves_in_a_quiet_fabric_does_so_alike_on_any_threads() {
+    let flags = "--set fault=[{link=['h0','r2'],at='50us'}] --set traffic.t.adapter=2 --vary engine.threads=1,2,5";
+    let [one, two, five] =
+        play(FLOW, flags).map(|run| [run["traffic"].clone(), run["links"].clone()]);
+    assert!(one == two && one == five);
 }
 
 #[test]

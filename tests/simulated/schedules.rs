@@ -85,6 +85,20 @@ fn a_flow_of_size_zero_sends_until_the_duration_is_over() {
 }
 
 #[test]
+fn a_flow_of_size_zero_is_no_part_of_the_schedule_s_time() {
+    let chain = "0->1 start 0 size 1000 send_done_trigger 1\n1->0 trigger 1 size 1000\ntrigger id 1 oneshot";
+    let [alone, beside] = [chain.to_owned(), format!("4->5 start 0 size 0\n{chain}")]
+        .map(|file| run(&file, "--set duration=1ms")["traffic"]["t"]["schedule"].take());
+    assert!(alone == beside && number(&alone, "completion_ns") < 10e3, "{alone} {beside}");
+}
+
+#[test]
+fn a_nic_that_the_host_lacks_is_warned_of() {
+    let file = "num_ranks 2\nrank 0 {\nsend 8b to 1 nic 1\n}\nrank 1 {\nrecv 8b from 0\n}";
+    assert!(play(file, "").with_code(0).stderr.contains("f:3: the host has no such `nic`"));
+}
+
+#[test]
 fn the_failures_of_a_matrix_take_their_links_down() {
     let failures =
         [("TOR", 3, 1, "r3", "r11"), ("AGG", 3, 0, "r11", "r18"), ("CORE", 1, 2, "r17", "r12")];

@@ -61,8 +61,8 @@ impl Inbox {
         self.fresh.push(arrival);
     }
 
-    /// Moves the arrivals up to `end` into `due`. None may lie before `start`, which is at most [`LONGEST_TURN`]
-    /// before `end`.
+    /// Moves the arrivals up to `end` into `due`. The turn's `start` is at most [`LONGEST_TURN`] before `end`, and an
+    /// earlier arrival counts as one at `start`.
     #[inline]
     pub(super) fn take(&mut self, [start, end]: [Time; 2], due: &mut Due) {
         due.arrivals.clear();
@@ -71,7 +71,8 @@ impl Inbox {
             return;
         }
         let mut add = |arrival: Arrival| {
-            let place = (arrival.at - start).as_nanos() << 12 | arrival.port.index() as u64;
+            let place =
+                (arrival.at.max(start) - start).as_nanos() << 12 | arrival.port.index() as u64;
             due.keys.push(place << 32 | due.arrivals.len() as u64);
             due.arrivals.push(arrival);
         };

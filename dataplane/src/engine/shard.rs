@@ -48,7 +48,7 @@ fn hollow_headroom(common: &Common) -> usize {
     headroom(common) - MAX_OVERHEAD
 }
 
-/// Returns the bytes of memory that each frame on a link takes, however short it is, with its payload or without.
+/// Returns the bytes of memory that each frame on a link takes. That depends only on whether it `has_payload`.
 pub fn frame_memory(common: &Common, has_payload: bool) -> usize {
     let full = Pool::slot_size(headroom(common), common.max_frame());
     let slot = if has_payload { full } else { full.min(Pool::small_size(hollow_headroom(common))) };

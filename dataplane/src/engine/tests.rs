@@ -81,6 +81,17 @@ fn a_host_cannot_pause_its_link_or_speak_to_a_decoder() {
     );
 }
 
+#[test]
+fn a_clock_that_is_put_forward_ends_only_one_hello_interval() {
+    let tables = tables(|settings| settings.live = Some(ENGINE_LAG));
+    let mut shard = Shard::new(&tables, &Mechanisms::default(), 0, &[], |_| None).unwrap();
+    let after_stall = Time::millis(1000);
+    shard.env.now = after_stall;
+    assert!(shard.advance(after_stall).is_none() && shard.now() == after_stall);
+    let ports = shard.ports().count() as u64;
+    assert!((1..=ports).contains(&shard.counters().hello_frames) && !shard.has_link_change());
+}
+
 proptest! {
     #![proptest_config(seeded(48))]
 

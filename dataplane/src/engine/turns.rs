@@ -20,14 +20,15 @@ impl Shard {
     }
 
     /// Runs event by event until frames reach an I/O port, and returns them. Returns `None` at `horizon`, which must be
-    /// finite.
+    /// finite. A live engine may have put the clock forward, and all that is overdue then happens at once.
     #[inline]
     pub(super) fn advance(&mut self, horizon: Time) -> Option<Output> {
         let horizon = horizon.max(self.env.now);
         loop {
             let (time, node) = self.deadlines.earliest();
+            let time = time.max(self.env.now);
             if let Some((at, output)) = self.outputs.pop_until(time.min(horizon)) {
-                self.env.now = at;
+                self.env.now = at.max(self.env.now);
                 return Some(output);
             } else if time > horizon {
                 self.env.now = horizon;
@@ -131,7 +132,7 @@ fn run_node(
         let Some(Arrival { at, port, frames }) = next else { return node.deadline() };
         due.get(place + 2 * FORESIGHT).inspect(|own| own.frames.prefetch_slot(&env.pool));
         due.get(place + FORESIGHT).inspect(|own| own.frames.prefetch(&env.pool, reads_payloads));
-        step_to(node, env, at);
+        step_to(node, env, at.max(env.now));
         node.on_frames(env, port, frames);
         place += 1;
     }

@@ -73,6 +73,11 @@ impl Shard {
         self.env.last_packet_arrival
     }
 
+    /// Returns when a run is to stop for a link-state change or a flow event that has yet to be passed on.
+    pub fn interrupt_at(&self) -> Time {
+        self.env.interrupt_at
+    }
+
     /// Returns whether a node may call on the fault manager by itself, for hellos or a watchdog. No node may then run
     /// ahead, since the manager looks at all of them at that instant. This looks at every port and every frame on a link.
     pub fn may_interrupt(&self) -> bool {

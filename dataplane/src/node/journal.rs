@@ -156,6 +156,7 @@ pub(crate) struct Journal {
     notes: Vec<Note>,
     /// The index of the first note whose node has not been filled in yet.
     signed: usize,
+    /// The number of notes that were too late for the last [`Self::take`].
     left: usize,
 }
 

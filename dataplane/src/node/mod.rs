@@ -79,7 +79,6 @@ pub(crate) trait Logic {
 }
 
 #[enum_dispatch(Logic)]
-
 pub(crate) enum Node {
     Router,
     Adapter,
@@ -151,7 +150,7 @@ pub(crate) struct Env {
     /// When the traffic started.
     pub(crate) origin: Time,
     pub(crate) pool: Pool,
-    /// Whether adapters write and check the payloads of flows. Without that, those bytes are whatever their slot held.
+    /// Whether adapters write and check the payloads of flows. Otherwise those frames are hollow.
     pub(crate) has_payloads: bool,
     pub(crate) departures: Vec<Departure>,
     /// When the last packet that has been sent so far reaches the other end of its link.

@@ -38,8 +38,8 @@ impl View<'_> {
         &mut self.slot.metadata
     }
 
-    /// Adds `bytes` of unspecified contents at the front. The result must not be longer than the
-    /// pool's `headroom + max_frame`.
+    /// Adds `bytes` of unspecified contents at the front. The result must fit the slot, and a
+    /// [hollow](super::hollow) frame must keep within its headroom.
     #[inline(always)]
     pub(crate) fn grow_front(&mut self, bytes: usize) {
         assert!(self.slot.len > 0, "the slot is free or lent");

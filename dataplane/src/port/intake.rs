@@ -50,7 +50,16 @@ impl<'a> Intake<'a> {
     /// Allocates a frame of `len` bytes, if such a frame is admitted. [`Self::push`] must follow.
     #[inline]
     pub(super) fn alloc(&mut self, len: usize) -> Option<Frame> {
-        self.admits(len).then(|| self.pool.alloc(len))?
+        self.alloc_headers(len, len)
+    }
+
+    #[inline]
+    fn alloc_headers(&mut self, len: usize, written: usize) -> Option<Frame> {
+        let frame = self.admits(len).then(|| self.pool.alloc_headers(len, written))?;
+        if frame.is_none() {
+            self.count_drop(DropReason::Pool);
+        }
+        frame
     }
 
     #[inline]
@@ -75,9 +84,7 @@ impl<'a> Intake<'a> {
         written: usize,
         write: impl FnOnce(&mut [u8]),
     ) {
-        if let Some(frame) =
-            self.admits(len).then(|| self.pool.alloc_headers(len, written)).flatten()
-        {
+        if let Some(frame) = self.alloc_headers(len, written) {
             write(self.pool.bytes_mut(&frame));
             self.push(frame);
         }

@@ -1,5 +1,6 @@
 //! GOAL, the language in which LogGOPSim, Schedgen and ATLAHS describe what each rank of a program does.
 
+use crate::units::counted;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -297,7 +298,8 @@ impl Goal {
             }
         };
         if !(1..=most_ranks as u64).contains(&ranks) {
-            let cause = format!("it has {ranks} ranks, and there are {most_ranks} hosts for them");
+            let cause =
+                format!("it has {ranks} ranks, and only {} for them", counted(most_ranks, "host"));
             return Err(parser.refuse(&opening, cause, "each rank needs a host of its own"));
         }
         parser.goal.ranks = ranks as u32;
@@ -327,6 +329,15 @@ impl Goal {
     pub(crate) fn edges_from(&self, index: u32) -> &[Edge] {
         let rest = &self.edges[self.edges.partition_point(|edge| edge.from < index)..];
         &rest[..rest.iter().take_while(|edge| edge.from == index).count()]
+    }
+
+    /// Returns where a send first names a `nic` that its rank lacks. `adapters` returns the number that a rank has.
+    pub(crate) fn missing_nic(&self, adapters: impl Fn(usize) -> usize) -> Option<String> {
+        let is_missing = |operation: &&Operation| {
+            matches!(operation.action, Action::Send { nic: Some(nic), .. }
+                if usize::from(nic) >= adapters(operation.rank as usize))
+        };
+        self.operations.iter().find(is_missing).map(|first| self.text.place_of(first.span.start))
     }
 
     /// Returns whether any receive takes any source or any tag.

@@ -167,7 +167,7 @@ impl Connections<'_> {
         }
         wiring.connection = id.filter(|_| is_message);
         let Some(bytes) = bytes.filter(|_| start.is_some() != wiring.started_by.is_some()) else {
-            let cause = "it needs a `size`, and either a `start` or a `trigger`";
+            let cause = "it needs a `size`, and a `start` or a `trigger` but not both";
             return Err(row.refuse(cause, "write, for example, `0->13 start 0 size 2000000`"));
         };
         let start = start.unwrap_or_default();

@@ -1,5 +1,6 @@
 //! Runs one of htsim's connection matrices, in which the end of a flow can fire a trigger that starts others.
 
+use crate::units::counted;
 use rustc_hash::FxHashMap;
 use xorfabric_dataplane::{FlowEvent, FlowEventKind};
 use xorfabric_proto::{FlowId, Time};
@@ -89,11 +90,12 @@ impl Workload for Triggers<'_> {
             FlowEventKind::Completed => (wiring.on_completed, true),
             FlowEventKind::Abandoned => {
                 *awaited = 1;
-                // A flow of size 0 is meant to end like this.
-                (None, self.matrix.flows[*index].stop != Time::NEVER)
+                (None, false)
             }
             FlowEventKind::Corrupted => return,
         };
+        // A flow of size 0 is background, and no part of the schedule.
+        let is_end = is_end && self.matrix.flows[*index].stop == Time::NEVER;
         *awaited -= 1;
         if *awaited == 0 {
             self.running.remove(&event.flow);
@@ -132,7 +134,9 @@ impl Job for Triggers<'_> {
             chain.push((flow, triggers[trigger].id));
             match unstarted_firers[trigger] {
                 Some(next) => flow = next,
-                None => break format!("which fires only {} time(s)", self.firings[trigger]),
+                None => {
+                    break format!("which fires only {}", counted(self.firings[trigger], "time"));
+                }
             }
         };
         let shown = &chain[chain.len().saturating_sub(SHOWN)..];
@@ -144,8 +148,8 @@ impl Job for Triggers<'_> {
         Some(text.refuse_at(
             wirings[shown.last()?.0].span.clone(),
             format!(
-                "{} flow(s) can never start: {}, {ending}",
-                waiting().count(),
+                "{} can never start: {}, {ending}",
+                counted(waiting().count(), "flow"),
                 links.join("; ")
             ),
             "let enough flows fire that trigger, of which none waits for it or has `size 0`",
@@ -153,7 +157,7 @@ impl Job for Triggers<'_> {
     }
 
     fn result(&self) -> JobResult {
-        let operations = self.matrix.flows.len();
+        let operations = self.matrix.flows.iter().filter(|flow| flow.stop == Time::NEVER).count();
         let took = (self.last_end - self.started_at).as_nanos();
         JobResult::Schedule(ScheduleResult {
             operations,

@@ -63,7 +63,9 @@ pub(super) fn caveat(name: &str, result: &TrafficResult) -> Option<String> {
         result.schedule.as_ref().map(|own| (own.finished, own.operations, "operations"));
     let (finished, all, what) =
         rounds.or(operations).filter(|(finished, all, _)| finished < all)?;
-    Some(format!("{name} finished {finished} of its {all} {what} before its time was over."))
+    Some(format!(
+        "{name} finished {finished} of its {all} {what} within `duration` and `drain_timeout`, or its `stop`."
+    ))
 }
 
 /// Returns a note on when the schedule of the traffic called `name` ended, if it has one that did.

@@ -56,6 +56,7 @@ impl Traffic {
             hosts: Hosts { count: adapters.len(), numbers: context.numbers },
             scale: scenario.scale,
             ranks,
+            adapters: &adapters,
             span: self.stop.unwrap_or(Time::NEVER).min(scenario.duration) - self.start,
             top_rate: Rate::bps(adapters.iter().map(rate_of).fold(1, u64::max)),
         };

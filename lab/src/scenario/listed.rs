@@ -18,6 +18,8 @@ pub(super) struct Stage<'a> {
     pub(super) scale: Scale,
     /// The hosts of the traffic's `from`, in its order, or else all hosts.
     pub(super) ranks: &'a [HostId],
+    /// The adapters of each host.
+    pub(super) adapters: &'a [Vec<HostId>],
     /// For how long the traffic lasts.
     pub(super) span: Time,
     /// The most that any host can send.
@@ -33,6 +35,10 @@ pub(super) fn goal(
 ) -> Result<Supply, Error> {
     let goal = Goal::read(text, stage.ranks.len(), stage.scale)?;
     let placed = Placed { hosts: stage.ranks[..goal.ranks as usize].into(), goal, eager_bytes };
+    let missing = placed.goal.missing_nic(|rank| stage.adapters[placed.hosts[rank].index()].len());
+    warnings.extend(missing.map(|place| {
+        format!("{place}: the host has no such `nic`, so the number counts modulo its adapters")
+    }));
     // With wildcards, the order of arrivals decides what matches what. Then only the run can tell.
     if !placed.goal.has_wildcards() {
         let mut replay = Replay::new(&placed);

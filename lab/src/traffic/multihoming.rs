@@ -62,6 +62,7 @@ struct Part {
     whole: FlowId,
     adapters: [HostId; 2],
     bytes: u64,
+    sent_before: u64,
     is_received: bool,
 }
 
@@ -197,7 +198,10 @@ impl<'a> Multihoming<'a> {
             let share = |rate: Rate| {
                 (u128::from(rate.as_bps()) * u128::from(bytes)).div_ceil(spec.bytes.into())
             };
+            let sent_before =
+                (u128::from(spec.sent_before) * u128::from(bytes) / u128::from(spec.bytes)) as u64;
             orders.flows.push(FlowSpec {
+                sent_before,
                 id: part,
                 source: adapters[0],
                 destination: adapters[1],
@@ -206,8 +210,10 @@ impl<'a> Multihoming<'a> {
                 after: earlier.and_then(|parts| parts.iter().rfind(is_beside).copied()),
                 ..spec
             });
-            self.parts
-                .insert(part, Part { whole: spec.id, adapters, bytes, is_received: are_received });
+            self.parts.insert(
+                part,
+                Part { whole: spec.id, adapters, bytes, sent_before, is_received: are_received },
+            );
             if let Some(whole) = self.wholes.get_mut(&spec.id) {
                 whole.parts.push(part);
                 whole.unreceived += usize::from(!are_received);
@@ -267,11 +273,12 @@ impl<'a> Multihoming<'a> {
                 let delay = self.case.plan.tables.adapters[0].paths.usual.base_rtt;
                 self.changes.push_back((now + delay, adapter, is_up));
             }
-            FlowNews::Recalled { flow, acknowledged } => {
+            FlowNews::Recalled { flow, sent, acknowledged } => {
                 let Some((part, whole)) = self.remove(flow) else { return Ok(()) };
                 whole.unreceived -= usize::from(!part.is_received);
                 let rest = FlowSpec {
                     bytes: part.bytes.saturating_sub(acknowledged).max(1),
+                    sent_before: sent.max(part.sent_before).saturating_sub(acknowledged),
                     ..whole.spec
                 };
                 self.send(rest, None, part.is_received, orders)?;

@@ -33,6 +33,8 @@ pub struct FlowSpec {
     pub class: u8,
     /// The bytes of payload.
     pub bytes: u64,
+    /// The first so many of those bytes have been sent before, by another adapter, and count as retransmitted.
+    pub sent_before: u64,
     /// The IP bytes of a full packet: more than the headers, and at most the hosts' MTU.
     pub packet_len: u16,
     /// The highest rate on the wire, if that is below the link's.
@@ -69,6 +71,7 @@ impl FlowSpec {
             connection: None,
             class: 0,
             bytes,
+            sent_before: 0,
             packet_len,
             rate: None,
             after: None,
@@ -99,6 +102,8 @@ pub enum FlowNews {
     Recalled {
         /// The flow.
         flow: FlowId,
+        /// The bytes of its payload that had been sent.
+        sent: u64,
         /// The bytes of its payload that had been acknowledged.
         acknowledged: u64,
     },

@@ -244,11 +244,12 @@ impl FlowTable {
         for &flow in flows {
             if not_waiting.contains(&flow) {
                 let Some(sending) = self.senders.get(&flow) else { continue };
-                env.tell(FlowNews::Recalled { flow, acknowledged: sending.acknowledged });
+                let sent = sending.spec.bytes - sending.unsent;
+                env.tell(FlowNews::Recalled { flow, sent, acknowledged: sending.acknowledged });
                 self.actions.push_back(Action::End(flow, None));
             } else {
                 env.unfinished -= 1;
-                env.tell(FlowNews::Recalled { flow, acknowledged: 0 });
+                env.tell(FlowNews::Recalled { flow, sent: 0, acknowledged: 0 });
                 self.release_followers(flow);
             }
         }
@@ -320,7 +321,8 @@ impl FlowTable {
             }
             let counts = FlowCounts::of(&mut env.flow_counts, label.into());
             counts.sent += 1;
-            counts.retransmitted += u64::from(segment.is_retransmission);
+            let has_moved = flow.spec.bytes - flow.unsent < flow.spec.sent_before;
+            counts.retransmitted += u64::from(segment.is_retransmission || has_moved);
             if !segment.is_retransmission {
                 flow.unsent = flow.unsent.saturating_sub(payload as u64);
                 if flow.unsent == 0 && !self.followers.is_empty() {

@@ -96,6 +96,12 @@ impl Shape {
         }
     }
 
+    /// Returns whether a rank sends one message after another. In a scatter it has the data for all at once, and the
+    /// first is the most urgent.
+    pub(super) fn sends_in_turn(&self) -> bool {
+        (self.op, self.algorithm) == (Op::Broadcast, Algorithm::HalvingDoubling)
+    }
+
     /// Returns the messages of each channel. Channels run side by side, and do not wait for each other.
     pub(super) fn channels(&self) -> Vec<Vec<Message>> {
         let ranks = self.ranks;

@@ -120,8 +120,8 @@ pub(crate) struct Rounds<'a> {
     arrived: FxHashMap<(Strand, usize), usize>,
     transfers: Vec<Transfer>,
     in_flight: FxHashMap<FlowId, usize>,
-    /// The latest flow from each program to each rank. The next waits for it.
-    latest: FxHashMap<(usize, usize), FlowId>,
+    /// The latest flow from each program to each rank, or to any if it sends in turn. The next waits for it.
+    latest: FxHashMap<(usize, Option<usize>), FlowId>,
     /// The start and the time of each finished round.
     finished: Vec<(Time, Time)>,
     slowest: Option<Slowest>,
@@ -176,14 +176,16 @@ impl<'a> Rounds<'a> {
         let from = strand.program % hosts.len();
         for &(to, whole) in &step.sends {
             let bytes = (whole + strand.slice as u64) / *slices as u64;
+            let line =
+                (strand.program, Some(to).filter(|_| !self.collective.shape.sends_in_turn()));
             let flow = NewFlow {
-                after: self.latest.get(&(strand.program, to)).copied(),
+                after: self.latest.get(&line).copied(),
                 is_on_connection: true,
                 ..NewFlow::new(hosts[from], hosts[to], bytes)
             };
             // A flow that would start too late never arrives, so its round stays unfinished.
             let id = context.add_flow(flow).unwrap_or(FlowId(u32::MAX));
-            self.latest.insert((strand.program, to), id);
+            self.latest.insert(line, id);
             self.in_flight.insert(id, self.transfers.len());
             self.transfers.push(Transfer {
                 from,

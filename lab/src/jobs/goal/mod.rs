@@ -3,6 +3,7 @@
 mod matching;
 mod stall;
 
+use crate::units::counted;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
@@ -94,9 +95,9 @@ impl<'a> Replay<'a> {
     pub(crate) fn unreceived(&self) -> Option<String> {
         let first = &self.goal.operations[self.matching.unmatched().min()? as usize];
         Some(format!(
-            "{}: no receive takes this message, or {} other(s)",
+            "{}: no receive takes this message; {} in all",
             self.goal.text.place_of(first.span.start),
-            self.matching.unmatched().count() - 1
+            counted(self.matching.unmatched().count(), "such message")
         ))
     }
 

@@ -3,6 +3,7 @@
 use super::{Phase, Replay};
 use crate::Error;
 use crate::import::{Action, Goal, Operation};
+use crate::units::counted;
 
 /// The most links of a chain of waits that an error shows.
 const SHOWN: usize = 6;
@@ -74,7 +75,11 @@ pub(super) fn explain(replay: &Replay) -> Option<Error> {
     let left = phases.iter().filter(|&&phase| phase != Phase::Ended).count();
     Some(goal.text.refuse_at(
         goal.operations[*chain.last()?].span.clone(),
-        format!("{left} operation(s) can never end: {}{ending}", shown.join(" waits for ")),
+        format!(
+            "{} can never end: {}{ending}",
+            counted(left, "operation"),
+            shown.join(" waits for ")
+        ),
         remedy,
     ))
 }
