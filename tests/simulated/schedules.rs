@@ -240,7 +240,7 @@ fn a_schedule_that_cannot_finish_says_what_waits_for_what() {
         (goal(&["send 8b to 1"]), "`1` cannot be its rank"),
         (goal(&["send 8 to 0"]), "this is no operation"),
         (goal(&["calc 5 /* never closed"]), "f:3"),
-        (goal(&[""; 17]), "17 ranks, and there are 16 hosts"),
+        (goal(&[""; 17]), "17 ranks, and only 16 hosts"),
         ("num_ranks 1\nrank 0 {\ncalc 5".into(), "no end"),
         ("\x7f\x10\0\0\0\0\0\0\x02\0\0\0".into(), "binary form"),
     ];

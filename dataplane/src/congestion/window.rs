@@ -31,11 +31,11 @@ pub(super) enum Window {
 impl Window {
     /// Returns the limits of a sender at `bps`, on this `path`.
     pub(super) fn limits(self, bps: f64, path: &Path) -> Limits {
-        let bdp = on_the_wire(path.bdp().get(), path, 0);
+        let bdp = || on_the_wire(path.bdp().get(), path, 0);
         let window = match self {
             Self::None => u64::MAX,
-            Self::Fixed => bdp,
-            Self::Scaled => (bdp as f64 * bps / path.line_rate.as_bps() as f64).round() as u64,
+            Self::Fixed => bdp(),
+            Self::Scaled => (bdp() as f64 * bps / path.line_rate.as_bps() as f64).round() as u64,
         };
         Limits::new(Rate::bps(bps.ceil() as u64), window.max(1))
     }

@@ -7,7 +7,8 @@ use xorfabric_proto::Time;
 use xorfabric_proto::ip_table::IpTable;
 
 use super::router_stats::RouterStats;
-use super::shard::{Output, POOL_BYTES, Shard};
+use super::shard::{POOL_BYTES, Shard};
+use super::wires::Output;
 use crate::port::{NetDevice, umem_pool};
 
 /// A standalone router and its queue of events.

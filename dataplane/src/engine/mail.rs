@@ -2,10 +2,9 @@
 
 use xorfabric_proto::Time;
 
-use super::shard::{End, Shard};
-use crate::counters::DropReason;
+use super::wires::End;
 use crate::node::Env;
-use crate::pool::{Batch, Queue, Shape};
+use crate::pool::{Batch, Shape};
 
 /// Copies of frames for one shard, in the order in which they were sent.
 pub struct Mail {
@@ -15,12 +14,12 @@ pub struct Mail {
     earliest: Time,
 }
 
-struct Letter {
-    at: Time,
-    to: End,
-    shape: Shape,
-
-    ends_batch: bool,
+/// One frame, and when and where it arrives.
+pub(super) struct Letter {
+    pub(super) at: Time,
+    pub(super) to: End,
+    pub(super) shape: Shape,
+    pub(super) ends_batch: bool,
 }
 
 impl Default for Mail {
@@ -51,31 +50,17 @@ impl Mail {
             env.pool.free(frame);
         }
     }
-}
 
-impl Shard {
-    /// Returns the mail that this shard has sent to each shard.
-    pub fn outboxes(&mut self) -> &mut [Mail] {
-        &mut self.outboxes
-    }
-
-    /// Empties `mail` onto the links that lead to this shard's nodes.
-    pub fn deliver(&mut self, mail: &mut Mail) {
-        let (mut bytes, mut batch) = (&mail.bytes[..], Queue::default());
-        for Letter { at, to, shape, ends_batch } in mail.letters.drain(..) {
-            let Env { pool, counters, .. } = &mut self.env;
+    /// Removes all frames, and calls `take` with each and its stored bytes.
+    #[inline]
+    pub(super) fn drain(&mut self, mut take: impl FnMut(&Letter, &[u8])) {
+        let mut bytes = &self.bytes[..];
+        for letter in self.letters.drain(..) {
             let stored;
-            (stored, bytes) = bytes.split_at(shape.stored());
-            if let Some(frame) = pool.alloc_copy(shape, stored) {
-                batch.push(pool, frame);
-            } else {
-                counters.drops[DropReason::Pool] += 1;
-            }
-            if ends_batch && !batch.is_empty() {
-                self.send_to(to, at, std::mem::take(&mut batch).into_batch());
-            }
+            (stored, bytes) = bytes.split_at(letter.shape.stored());
+            take(&letter, stored);
         }
-        mail.bytes.clear();
-        mail.earliest = Time::NEVER;
+        self.bytes.clear();
+        self.earliest = Time::NEVER;
     }
 }

@@ -4,20 +4,9 @@ use serde::{Deserialize, Serialize};
 use xorfabric_proto::{NodeId, Time};
 
 use super::merge::Merge;
+use super::sampler::{Interval, Sampler};
 use super::shard::Shard;
 use crate::measure::add_each;
-use crate::node::{FlowControl, Logic, Port};
-
-/// What one link did in one interval.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
-pub struct Interval {
-    /// The share of the interval for which the link sent. It is 0 if the link is not paced.
-    pub load: f32,
-    /// The share of the interval for which any lane was paused, or out of credit.
-    pub paused: f32,
-    /// The most bytes that waited for the link.
-    pub peak_queue_bytes: u32,
-}
 
 /// A run, interval by interval.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -43,75 +32,6 @@ impl Merge for TimeSeries {
     }
 }
 
-/// Records the intervals of one node's links. A node takes its samples just before its next event, since nothing
-/// changes until then. So a sample need not stop all nodes at once.
-pub(super) struct Sampler {
-    /// When the next sample is due. The first sample only starts an interval.
-    due: Time,
-    interval: Time,
-    /// The number of samples that have been taken, and the number of intervals that are wanted.
-    pub(super) taken: usize,
-    count: usize,
-    /// The busy and the paused time of each port at the last sample.
-    last: Vec<[Time; 2]>,
-    /// The intervals so far, each with an entry for every port.
-    intervals: Vec<Interval>,
-}
-
-impl Sampler {
-    /// A sampler that takes no sample.
-    pub(super) const NONE: Self = Self {
-        due: Time::NEVER,
-        interval: Time::NEVER,
-        taken: 0,
-        count: 0,
-        last: Vec::new(),
-        intervals: Vec::new(),
-    };
-
-    /// Returns a sampler of `count` intervals from `origin` on, for so many `ports`.
-    pub(super) fn new(ports: usize, origin: Time, interval: Time, count: usize) -> Self {
-        Self {
-            due: if count > 0 { origin } else { Time::NEVER },
-            interval,
-            taken: 0,
-            count,
-            last: vec![[Time::ZERO; 2]; ports],
-            intervals: Vec::with_capacity(ports * count),
-        }
-    }
-
-    /// Takes the samples that are due before `time`, at which the node has its next event. Returns whether there were any.
-    #[inline(always)]
-    pub(super) fn catch_up(&mut self, node: &mut impl Logic, time: Time) -> bool {
-        let is_due = self.due < time;
-        while self.due < time {
-            self.sample(node.ports_mut());
-        }
-        is_due
-    }
-
-    #[cold]
-    fn sample(&mut self, ports: &mut [Port]) {
-        for (port, last) in ports.iter_mut().zip(&mut self.last) {
-            let busy = port.link.busy_time(self.due).unwrap_or_default();
-            let paused = port.flow.paused_time(self.due);
-            let share = |time: Time| (time.as_secs() / self.interval.as_secs()) as f32;
-            let peak_queue_bytes = port.depth.take_recent_peak().try_into().unwrap_or(u32::MAX);
-            let [was_busy, was_paused] = std::mem::replace(last, [busy, paused]);
-            if self.taken > 0 {
-                self.intervals.push(Interval {
-                    load: share(busy - was_busy),
-                    paused: share(paused - was_paused),
-                    peak_queue_bytes,
-                });
-            }
-        }
-        self.taken += 1;
-        self.due = if self.taken <= self.count { self.due + self.interval } else { Time::NEVER };
-    }
-}
-
 impl TimeSeries {
     /// Removes and returns the intervals that `shard` has completed, and ends its sampling.
     pub(super) fn take(shard: &mut Shard) -> Self {
@@ -120,10 +40,9 @@ impl TimeSeries {
             shard.nodes.iter_mut().zip(&mut shard.samplers).zip(&shard.ids)
         {
             sampler.catch_up(node, shard.env.now + Time::nanos(1));
-            let Sampler { intervals, last, taken, .. } = std::mem::replace(sampler, Sampler::NONE);
-            let of_port = |port| intervals.iter().skip(port).step_by(last.len()).copied().collect();
-            links.extend((0..last.len()).map(|port| (id, of_port(port))));
-            count = taken.saturating_sub(1);
+            count = sampler.taken.saturating_sub(1);
+            let sampler = std::mem::replace(sampler, Sampler::NONE);
+            links.extend(sampler.into_intervals().map(|intervals| (id, intervals)));
         }
         let mut accepted_bytes = vec![Vec::new(); count];
         for counts in &shard.env.flow_counts {

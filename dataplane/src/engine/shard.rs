@@ -14,9 +14,9 @@ use super::deadlines::Deadlines;
 use super::feed::Publishers;
 use super::inbox::{Arrival, Due, Inbox};
 use super::mail::Mail;
-use super::series::Sampler;
+use super::sampler::Sampler;
 use super::timed::TimedQueue;
-use super::virtual_time::Lookahead;
+use super::wires::{End, Lookahead, Output, Wire};
 use crate::counters::Counters;
 use crate::node::{
     Collector, Decoder, Encoder, Env, HOST_PORT, IpRouter, Journal, Label, Logic, Mechanisms, Node,
@@ -54,30 +54,6 @@ pub fn frame_memory(common: &Common, has_payload: bool) -> usize {
     let slot = if has_payload { full } else { full.min(Pool::small_size(hollow_headroom(common))) };
     // Lists grow by doubling.
     slot + Pool::RECORD + 2 * size_of::<Arrival>()
-}
-
-/// A port of a node, by the node's position in its shard.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(super) struct End {
-    pub(super) node: u32,
-    pub(super) port: PortId,
-}
-
-/// Where the frames of a port go.
-#[derive(Clone, Copy)]
-pub(super) enum Wire {
-    /// To another node, in memory.
-    Inside(End),
-    /// To a node in the shard with this number, which is part of the same simulation.
-    Remote(u16, End),
-    /// To the engine, by the I/O port with this index.
-    Outside(u32),
-}
-
-/// Frames that have reached an I/O port.
-pub(super) struct Output {
-    pub(super) io_port: usize,
-    pub(super) frames: Batch,
 }
 
 /// The nodes of one thread, the links between them, and their pending events.

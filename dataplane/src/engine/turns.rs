@@ -1,12 +1,13 @@
 //! The event loop. Nodes take turns, and the node with the earliest event is next. A node handles its events by time.
 //! At one instant it takes its arrivals by port, and then decides what to send.
 
-use super::series::Sampler;
+use super::sampler::Sampler;
 use crate::pool::Batch;
 use xorfabric_proto::Time;
 
 use super::inbox::{Arrival, Due};
-use super::shard::{End, Output, Shard, Wire};
+use super::shard::Shard;
+use super::wires::{End, Output, Wire};
 use crate::node::{Env, Logic, Node};
 
 /// A frame's headers are fetched into the cache so many places before their turn, and its slot's record twice as early.

@@ -10,8 +10,12 @@ use xorfabric_proto::wire::hello::Hello;
 use xorfabric_proto::wire::own;
 
 use super::inbox::LONGEST_TURN;
-use super::shard::{End, Output, Shard, Wire};
+use super::mail::Mail;
+use super::shard::Shard;
+use super::wires::{End, Lookahead, Output, Wire};
+use crate::counters::DropReason;
 use crate::node::Logic;
+use crate::pool::Queue;
 
 /// The fewest notes or reports that a simulation sends in one batch.
 const FEED_BATCH: usize = 1024;
@@ -30,14 +34,6 @@ pub struct Bounds {
     pub adapters: Time,
     /// The shard has all frames from other shards that arrive up to this time, which is at least `stop`.
     pub mail: Time,
-}
-
-/// What limits how far one node can run ahead.
-#[derive(Clone, Copy)]
-pub(super) struct Lookahead {
-    /// The least delay of the links that lead to the node within its shard.
-    delay: Time,
-    has_remote_peer: bool,
 }
 
 impl Shard {
@@ -125,6 +121,25 @@ impl Shard {
                 self.env.pool.free(frame);
             }
         }
+    }
+
+    /// Returns the mail that this shard has sent to each shard.
+    pub fn outboxes(&mut self) -> &mut [Mail] {
+        &mut self.outboxes
+    }
+
+    /// Empties `mail` onto the links that lead to this shard's nodes.
+    pub fn deliver(&mut self, mail: &mut Mail) {
+        let mut batch = Queue::default();
+        mail.drain(|letter, stored| {
+            match self.env.pool.alloc_copy(letter.shape, stored) {
+                Some(frame) => batch.push(&mut self.env.pool, frame),
+                None => self.env.counters.drops[DropReason::Pool] += 1,
+            }
+            if letter.ends_batch && !batch.is_empty() {
+                self.send_to(letter.to, letter.at, std::mem::take(&mut batch).into_batch());
+            }
+        });
     }
 
     /// Takes over the notes that an `other` shard has made, to publish them with its own.

@@ -184,13 +184,13 @@ impl Sample {
             else {
                 return sample.of_guests.as_ref()?.key(packet);
             };
-            let payload = packet.payload.get(UDP_LEN..)?;
+
             if ports[1] == flow::PORT {
-                let (header, _) = Header::parse_udp_payload(payload)
-                    .filter(|(header, _)| header.kind.is_data())?;
+                let header = Header::of_original(packet).filter(|header| header.kind.is_data())?;
                 let number = header.timestamp << u16::BITS | u64::from(packet.id);
                 return sample.key(header.label.into(), header.flow.0.into(), number);
             }
+            let payload = packet.payload.get(UDP_LEN..)?;
             let from = address::node_at(packet.addresses[0])?.host()?;
             sample.key_of_probe(probe::stream_at(ports)?, from, probe::sequence_of(payload)?)
         }))

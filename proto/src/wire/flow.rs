@@ -129,7 +129,7 @@ impl<'a> Header<'a> {
     }
 
     /// Returns the headers of a packet whose INT and shims have been peeled off, if it is a flow's.
-    #[inline]
+    #[inline(never)]
     pub fn of_original(packet: &Original<'a>) -> Option<Self> {
         packet.ports().filter(|&[_, to]| to == PORT && packet.protocol == ip::UDP)?;
         let (header, _) = Self::parse_udp_payload(packet.payload.get(UDP_LEN..)?)?;

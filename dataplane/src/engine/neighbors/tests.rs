@@ -9,7 +9,7 @@ use xorfabric_proto::{NodeId, Time};
 
 use super::*;
 use crate::counters::{Counters, DropReason};
-use crate::engine::shard::Output;
+use crate::engine::wires::Output;
 use crate::node::Mismatch;
 use crate::testing::{packet, tables};
 
