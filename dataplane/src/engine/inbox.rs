@@ -96,7 +96,9 @@ impl Inbox {
         }
         self.fresh.truncate(kept);
         self.earliest = earliest.min(self.far.next_time());
-        due.keys.sort_unstable();
+        if due.keys.len() > 1 {
+            due.keys.sort_unstable();
+        }
     }
 
     /// Returns all frames, in no order.

@@ -44,7 +44,6 @@ impl Mail {
                 at,
                 to,
                 shape: env.pool.shape(&frame),
-
                 ends_batch: frames.is_empty(),
             });
             env.pool.free(frame);

@@ -1,11 +1,13 @@
 //! A priority queue by time, in which items of the same time keep the order in which they were added.
 
 use std::cmp::Ordering;
-use std::collections::BinaryHeap;
+use std::collections::{BinaryHeap, VecDeque};
 
 use xorfabric_proto::Time;
 
 pub(super) struct TimedQueue<T> {
+    /// The items that came in order, as those of one link do. The others are in `heap`.
+    line: VecDeque<(Time, T)>,
     heap: BinaryHeap<Entry<T>>,
     added: u64,
 }
@@ -39,33 +41,43 @@ impl<T> Eq for Entry<T> {}
 
 impl<T> TimedQueue<T> {
     pub(super) fn with_capacity(capacity: usize) -> Self {
-        Self { heap: BinaryHeap::with_capacity(capacity), added: 0 }
+        let (line, heap) = (VecDeque::with_capacity(capacity), BinaryHeap::with_capacity(capacity));
+        Self { line, heap, added: 0 }
     }
 
-    #[inline]
+    #[inline(always)]
     pub(super) fn push(&mut self, at: Time, item: T) {
+        if self.line.back().is_none_or(|last| last.0 <= at) {
+            return self.line.push_back((at, item));
+        }
         self.added += 1;
         self.heap.push(Entry { at, number: self.added, item });
     }
 
     #[inline]
     pub(super) fn next_time(&self) -> Time {
-        self.heap.peek().map_or(Time::NEVER, |entry| entry.at)
+        let first = self.line.front().map_or(Time::NEVER, |first| first.0);
+        self.heap.peek().map_or(first, |entry| entry.at.min(first))
     }
 
     /// Removes and returns the earliest item with its time, if that is no later than `time`.
-    #[inline]
+    #[inline(always)]
     pub(super) fn pop_until(&mut self, time: Time) -> Option<(Time, T)> {
-        self.heap.peek().filter(|entry| entry.at <= time)?;
-        self.heap.pop().map(|entry| (entry.at, entry.item))
+        // An item went to the heap for a later one in the line. So the line is not empty before the heap is, and of two
+        // items with the same time, that in the line is the older.
+        let first = self.line.front()?.0;
+        if self.heap.peek().is_some_and(|entry| entry.at < first && entry.at <= time) {
+            return self.heap.pop().map(|entry| (entry.at, entry.item));
+        }
+        (first <= time).then(|| self.line.pop_front())?
     }
 
     pub(super) fn len(&self) -> usize {
-        self.heap.len()
+        self.line.len() + self.heap.len()
     }
 
     /// Returns all items, in no order.
     pub(super) fn iter(&self) -> impl Iterator<Item = &T> {
-        self.heap.iter().map(|entry| &entry.item)
+        self.line.iter().map(|(_, item)| item).chain(self.heap.iter().map(|entry| &entry.item))
     }
 }

@@ -74,9 +74,9 @@ impl Shard {
     /// Puts the frames that a node has sent on their links, and notes when its next event is due.
     #[inline(always)]
     pub(super) fn follow_up(&mut self, index: usize, deadline: Time) {
-        let mut departures = std::mem::take(&mut self.env.departures);
-        for departure in departures.drain(..) {
-            let (at, frames) = (departure.arrives, departure.frames);
+        for place in 0..self.env.departures.len() {
+            let departure = &mut self.env.departures[place];
+            let (at, frames) = (departure.arrives, std::mem::take(&mut departure.frames));
             match self.wires[index][departure.port.index()] {
                 Wire::Inside(end) => self.send_to(end, at, frames),
                 Wire::Remote(shard, end) => {
@@ -87,7 +87,7 @@ impl Shard {
                 }
             }
         }
-        self.env.departures = departures;
+        self.env.departures.clear();
         self.deadlines.set(index, deadline.max(self.env.now).min(self.inboxes[index].earliest()));
         if let Some(journal) = &mut self.env.journal {
             journal.sign(self.ids[index], self.env.origin);
@@ -107,12 +107,11 @@ fn run_node(
     if end > env.now {
         node.prefetch(&env.pool, due.len());
     }
-    (0..2 * FORESIGHT)
-        .map_while(|place| due.get(place))
-        .for_each(|own| own.frames.prefetch_slot(&env.pool));
-    (0..FORESIGHT)
-        .map_while(|place| due.get(place))
-        .for_each(|own| own.frames.prefetch(&env.pool, reads_payloads));
+    if due.len() > 1 || reads_payloads {
+        let first = |count| (0..count).map_while(|place| due.get(place));
+        first(2 * FORESIGHT).for_each(|own| own.frames.prefetch_slot(&env.pool));
+        first(FORESIGHT).for_each(|own| own.frames.prefetch(&env.pool, reads_payloads));
+    }
     env.samples = sampler.taken;
     let mut step_to = |node: &mut _, env: &mut Env, time| {
         env.now = time;

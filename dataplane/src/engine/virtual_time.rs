@@ -144,9 +144,8 @@ impl Shard {
 
     /// Takes over the notes that an `other` shard has made, to publish them with its own.
     pub fn adopt_notes(&mut self, other: &mut Self) {
-        if let Some(theirs) = &mut other.env.journal {
-            let notes = theirs.take(Time::NEVER);
-            self.env.journal.iter_mut().for_each(|journal| journal.adopt(&notes));
+        if let Some((ours, theirs)) = self.env.journal.as_mut().zip(other.env.journal.as_mut()) {
+            ours.adopt(theirs);
         }
     }
 

@@ -212,9 +212,10 @@ impl Journal {
         taken
     }
 
-    /// Adds the `notes` of another journal.
-    pub(crate) fn adopt(&mut self, notes: &[Note]) {
-        self.notes.extend_from_slice(notes);
+    /// Takes over the notes of an `other` journal.
+    pub(crate) fn adopt(&mut self, other: &mut Self) {
+        self.notes.append(&mut other.notes);
+        other.signed = 0;
         self.signed = self.notes.len();
     }
 

@@ -224,7 +224,7 @@ impl Pool {
     }
 
     /// Allocates a frame of `len` bytes, of which only the first `written` will ever be written. It may be [`hollow`].
-    #[inline]
+    #[inline(always)]
     pub(crate) fn alloc_headers(&mut self, len: usize, written: usize) -> Option<Frame> {
         // A new frame lies after all slots that are ever lent, so even one that is too long could not reach those.
         debug_assert!(len > 0 && self.full.headroom + len <= self.full.size);
@@ -242,7 +242,7 @@ impl Pool {
         slot.metadata = Metadata::default();
         // After a burst of allocations, the next free slots have long left the cache.
         let next = slot.next;
-        if let Some(next) = self.slots.get(next as usize) {
+        if is_small && let Some(next) = self.slots.get(next as usize) {
             self.memory.prefetch(next.base() + headroom);
             self.prefetch_slot(next.next);
         }
@@ -277,12 +277,11 @@ impl Pool {
     pub(crate) fn free(&mut self, frame: Frame) {
         self.in_use -= 1;
         let slot = &mut self.slots[frame.0 as usize];
-        let is_small = usize::from(slot.size) == self.small.size;
-        let class = if is_small { &mut self.small } else { &mut self.full };
-        slot.next = class.first_free;
         let len = std::mem::take(&mut slot.len);
         if frame.0 as usize >= self.shared {
-            class.first_free = frame.0;
+            let is_small = usize::from(slot.size) == self.small.size;
+            let class = if is_small { &mut self.small } else { &mut self.full };
+            slot.next = std::mem::replace(&mut class.first_free, frame.0);
         } else {
             assert!(len > 0, "the slot is lent");
             self.mark_free(frame.0);

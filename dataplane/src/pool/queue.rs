@@ -96,8 +96,7 @@ impl Queue {
     pub(crate) fn pop(&mut self, pool: &Pool) -> Option<Frame> {
         let slot = pool.slots.get(self.head as usize)?;
         self.bytes -= u64::from(slot.len);
-        // The frame behind may have waited for so long that it has left the cache.
-        pool.prefetch_slot(slot.next);
+
         Some(Frame(std::mem::replace(&mut self.head, slot.next)))
     }
 

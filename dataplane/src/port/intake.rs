@@ -53,7 +53,7 @@ impl<'a> Intake<'a> {
         self.alloc_headers(len, len)
     }
 
-    #[inline]
+    #[inline(always)]
     fn alloc_headers(&mut self, len: usize, written: usize) -> Option<Frame> {
         let frame = self.admits(len).then(|| self.pool.alloc_headers(len, written))?;
         if frame.is_none() {

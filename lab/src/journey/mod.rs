@@ -12,6 +12,9 @@ use xorfabric_proto::Time;
 pub(crate) use self::hops::Trace;
 pub(crate) use self::tail::{Loss, Parts, Split, Tail};
 
+/// The notes on a packet that crosses five routers, rounded up.
+const USUAL_NOTES: usize = 16;
+
 /// The notes on a group's coded frame.
 #[derive(Default)]
 struct Ride {
@@ -55,7 +58,7 @@ impl Journeys {
             }
             _ => {}
         }
-        self.open.entry(note.key).or_default().push(note);
+        self.open.entry(note.key).or_insert_with(|| Vec::with_capacity(USUAL_NOTES)).push(note);
     }
 
     fn ride(&mut self, at: Time, group: u64) -> &mut Ride {

@@ -196,7 +196,6 @@ impl Tally {
             window,
             intervals,
             sample,
-
             followed: Vec::new(),
             unsettled: Vec::new(),
         }

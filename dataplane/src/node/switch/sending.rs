@@ -90,6 +90,8 @@ impl Switch {
         let queue = &mut self.egress[port.index()].queues[lane.index()];
         let frame = queue.pop(&env.pool)?;
         let behind = queue.bytes();
+        // The next frame may have waited for so long that it has left the cache.
+        queue.prefetch_slot(&env.pool);
         let mut view = env.pool.view(&frame);
         let (len, metadata) = (view.len(), *view.metadata());
         self.uncharged -= usize::from(metadata.charge == 0);
@@ -156,6 +158,8 @@ impl Switch {
     ) -> (Queue, usize) {
         let mut queue = std::mem::take(&mut self.egress[port.index()].queues[lane.index()]);
         let (before, mut taken, mut count) = (queue.bytes(), Sublist::EMPTY, 0);
+        let marks = self.egress[port.index()].marking.is_some();
+        let stamps_all = marks || self.has_policies || self.is_oldest_first;
         // The charges of packets that came the same way are freed together.
         let (mut from, mut owed) = ((PortId::default(), Lane::default()), 0);
         while count < many
@@ -174,7 +178,9 @@ impl Switch {
             if metadata.charge == 0 {
                 self.uncharged -= 1;
             }
-            self.stamp(env.now, &mut env.counters, &mut view, (port, lane), queue.bytes());
+            if stamps_all || metadata.int != IntStack::None {
+                self.stamp(env.now, &mut env.counters, &mut view, (port, lane), queue.bytes());
+            }
             last_touch(&mut view, &mut env.collector);
             taken.extend(frame, view.len());
             count += 1;
