@@ -7,7 +7,7 @@ use xorfabric_proto::faults::Condition;
 use xorfabric_proto::mechanism::Chosen;
 use xorfabric_proto::planning::NodeMechanisms;
 use xorfabric_proto::settings::{FlowControlKind, PauseEncoding, RateControl, Settings, Watchdog};
-use xorfabric_proto::table::{Selection, Tables};
+use xorfabric_proto::table::Tables;
 use xorfabric_proto::{Bytes, Invalid, Rate, Time};
 
 use crate::buffers;
@@ -106,15 +106,15 @@ pub(crate) fn choose_rate_control(
 }
 
 /// Checks the algorithm's parameters for each host's paths, and fills in the defaults that are the same
-/// for all. The adapters' paths must be in place.
+/// for all. The adapters' paths must be in place. `is_adaptive` says whether a flow's packets take paths of any length.
 pub(crate) fn resolve_rate_control(
     written: &mut RateControl,
     tables: &mut Tables,
-    selection: Selection,
+    is_adaptive: bool,
     nodes: &dyn NodeMechanisms,
 ) -> Result<(), Invalid> {
     let Some(table) = &mut tables.common.rate_control else { return Ok(()) };
-    table.is_adaptive = selection == Selection::Packet;
+    table.is_adaptive = is_adaptive;
     let paths: BTreeSet<_> = tables.adapters.iter().flat_map(|port| table.paths_of(port)).collect();
     written.round_trip = if_uniform(paths.iter().map(|path| path.base_rtt));
     table.base_rtt = written.round_trip;

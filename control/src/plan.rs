@@ -1,14 +1,16 @@
 //! Planning: the stages that turn settings into tables.
 
+use crate::disjoint::Disjoint;
 use std::sync::Arc;
+use xorfabric_proto::overlay::{Group, Overlay};
 
 use xorfabric_proto::congestion::Signal;
 use xorfabric_proto::faults::{LinkId, Links, Report, Update};
 use xorfabric_proto::planning::NodeMechanisms;
 use xorfabric_proto::random::Rng;
-use xorfabric_proto::settings::{Drain, FlowControl, Resolved, Routing, Segment, Settings};
-use xorfabric_proto::table::{Common, Int, RouterTable, Tables};
-use xorfabric_proto::wire::{self, coding, int};
+use xorfabric_proto::settings::{Drain, FlowControl, Resolved, Routing, Settings};
+use xorfabric_proto::table::{Common, Int, RouterTable, Selection, Tables};
+use xorfabric_proto::wire::{self, int};
 use xorfabric_proto::{Bytes, HostId, Invalid, Lane, LanePlan, NodeId, Time};
 
 use crate::decoding::{Atlas, Reservations};
@@ -17,9 +19,9 @@ use crate::routing::Routings;
 use crate::topology::{Pattern, Topology};
 use crate::usual::Usual;
 use crate::{
-    Channel, Demand, Levels, Paths, Prediction, Proof, Stall, bound, buffers, congestion, decoding,
-    faults, marking, mechanisms, multi_process, partition, paths, profiles, rccc, reliable, repair,
-    routing, steering, timers, unused,
+    Channel, Demand, Levels, Paths, Prediction, Proof, Reduction, Stall, bound, buffers,
+    congestion, decoding, faults, marking, mechanisms, multi_process, partition, paths, profiles,
+    rccc, reduction, reliable, repair, routing, steering, timers, unused,
 };
 
 /// The allowed MTUs in bytes, from what every IPv4 host must accept (RFC 791) to the usual jumbo frame.
@@ -53,6 +55,8 @@ pub struct Plan {
     states: Vec<Links>,
     planner: Arc<Planner>,
     atlas: Arc<Atlas>,
+    disjoint: Option<Arc<Disjoint>>,
+    reductions: Vec<(Reduction, Group)>,
 }
 
 /// A plan that has yet to get its seed. The fields are those of [`Plan`].
@@ -71,6 +75,7 @@ pub(crate) struct Draft {
     states: Vec<Links>,
     planner: Arc<Planner>,
     atlas: Arc<Atlas>,
+    disjoint: Option<Arc<Disjoint>>,
 }
 
 impl Draft {
@@ -93,6 +98,8 @@ impl Draft {
             states: self.states,
             planner: self.planner,
             atlas: self.atlas,
+            disjoint: self.disjoint,
+            reductions: Vec::new(),
         })
     }
 }
@@ -121,8 +128,13 @@ impl Plan {
         let script = faults::script(&settings.fault, &topology, &mut warnings)?;
         let levels = Levels::new(&settings.broadcast.level, &topology)?;
         let states = faults::states(&script, &topology);
-        let (planner, common) = route(&mut settings, routings, topology, &mut warnings)?;
-        let Survey { first, proof, cycle_from } = planner.survey(&states, &mut warnings)?;
+        let disjoint = Disjoint::new(&mut settings.repair, &topology, &mut warnings)?;
+        let (path_lanes, path_links) =
+            disjoint.as_ref().map_or((0, 0), |own| (own.lanes, own.longest));
+        let (planner, common) =
+            route(&mut settings, routings, topology, path_lanes, &mut warnings)?;
+        let Survey { first, mut proof, cycle_from } = planner.survey(&states, &mut warnings)?;
+        proof.longest_path = proof.longest_path.max(path_links + usize::from(path_links > 0));
 
         let (topology, style, failed) = (&planner.topology, planner.style, states[0].1.clone());
         let routers = topology.routers.iter().zip(first.routes.iter().cloned());
@@ -131,6 +143,7 @@ impl Plan {
             routers: (routers.map(|(ports, routes)| RouterTable {
                 ports: ports.clone(),
                 routes,
+                overlay: Overlay::default(),
                 thread: 0,
                 buffer: None,
             }))
@@ -144,10 +157,13 @@ impl Plan {
         let whole = planner.routed(&Links::new())?.proof.longest_path;
         let usual = Usual::new(&settings.topology, &tables, whole);
         let is_grid = topology.grid.is_some();
-        let selection = steering::selection(&mut settings.routing, style, is_grid, &mut warnings);
+        let is_spread = disjoint.is_some();
+        let selection =
+            steering::selection(&mut settings.routing, style, is_grid, is_spread, &mut warnings);
         rccc::set(&mut settings, &mut tables, (topology, &usual), &mut warnings)?;
         congestion::choose_rate_control(&mut settings, &mut tables, nodes, &usual, &mut warnings)?;
         packets(&settings, &proof, whole, &mut tables, &mut warnings)?;
+        tables.common.fabric_mtu += repair::overhead(&settings.repair, disjoint.as_ref());
         threads(settings.threads, &mut tables)?;
         let flow_control = &mut settings.flow_control;
         let usual_buffers = if crate::switch_buffer::is_chosen(flow_control, &tables) {
@@ -161,7 +177,7 @@ impl Plan {
         congestion::resolve_rate_control(
             &mut settings.rate_control,
             &mut tables,
-            selection,
+            selection == Selection::Packet || is_spread,
             nodes,
         )?;
         let has_cycles = style.has_escapes || proof.cycle.is_some();
@@ -188,7 +204,18 @@ impl Plan {
             &failed,
             &mut warnings,
         )?;
-        repair::set(&mut settings, &mut tables, budget, proof.longest_path, &mut warnings)?;
+        let repair_budget =
+            disjoint.as_ref().map_or(budget, |own| repair::parity_budget(&tables, own.widest));
+        repair::set(&mut settings, &mut tables, repair_budget, proof.longest_path, &mut warnings)?;
+        if let Some(disjoint) = &disjoint {
+            repair::spread(
+                &settings.repair,
+                &mut tables,
+                disjoint,
+                (topology, style.lanes),
+                &failed,
+            );
+        }
         reliable::set(&mut settings, &mut tables, &usual)?;
         buffers::set_headroom(settings.flow_control.headroom, &mut tables, &mut warnings);
         Ok(Draft {
@@ -203,7 +230,36 @@ impl Plan {
             states: states.into_iter().map(|state| state.1).collect(),
             planner: Arc::new(planner),
             atlas: Arc::new(atlas),
+            disjoint: disjoint.map(Arc::new),
         })
+    }
+
+    /// Gives the tables a tree for a collective that routers are to combine. Returns the collective's group, or `None`
+    /// if no tree joins its ranks even without faults.
+    pub fn add_reduction(&mut self, reduction: Reduction) -> Option<Group> {
+        let group = reduction.group(&self.tables)?;
+        reduction.enrol(group, &mut self.tables);
+        self.reductions.push((reduction, group));
+        self.tables.common.has_groups = true;
+        let branches = reduction::branches(&self.reductions, &self.tables, &self.states[0]);
+        for (router, branches) in self.tables.routers.iter_mut().zip(branches) {
+            router.overlay.branches = branches;
+        }
+        Some(group)
+    }
+
+    /// Returns each router's disjoint paths and trees while the `failed` links are down, if the fabric has any.
+    fn overlays(&self, failed: &Links) -> Vec<Overlay> {
+        if self.disjoint.is_none() && self.reductions.is_empty() {
+            return Vec::new();
+        }
+        let Planner { topology, style, .. } = &*self.planner;
+        let mut paths =
+            self.disjoint.iter().flat_map(|own| own.tables(topology, style.lanes, failed));
+        let branches = reduction::branches(&self.reductions, &self.tables, failed).into_iter();
+        branches
+            .map(|branches| Overlay { paths: paths.next().unwrap_or_default(), branches })
+            .collect()
     }
 
     /// Returns the table update with which the daemon responds to a `report` of failed and suspected links.
@@ -221,8 +277,9 @@ impl Plan {
             }
         }
         let (mut update, routed) = self.planner.update(report)?;
+        let failed = &report.down | &update.avoided;
+        update.overlays = self.overlays(&failed);
         if self.tables.common.coding.is_some() {
-            let failed = &report.down | &update.avoided;
             update.coding = self.atlas.tables(&self.tables, &routed.routes, &failed);
             update.failed_exits = decoding::exits_of(&self.tables, &failed);
         }
@@ -336,31 +393,45 @@ impl Plan {
     }
 }
 
-/// Resolves the routing algorithm, and the lanes that follow from it.
+/// Resolves the routing algorithm, and the lanes that follow from it. Each class has `path_lanes` more for parity.
 fn route(
     settings: &mut Settings,
     routings: &Routings,
     topology: Topology,
+    path_lanes: usize,
     warnings: &mut Vec<String>,
 ) -> Result<(Planner, Common), Invalid> {
     let recovery = settings.coding.drain != Drain::Off;
     let Routing { algorithm, reroute, .. } = &mut settings.routing;
     if algorithm == "auto" {
         let classes = settings.flow_control.classes.as_ref().map_or(1, Vec::len).max(1);
-        let lanes = (Lane::COUNT - usize::from(recovery)) / classes;
+        let lanes = ((Lane::COUNT - usize::from(recovery)) / classes).saturating_sub(path_lanes);
 
         let [fitting, best] =
             [lanes, Lane::COUNT].map(|lanes| routing::automatic(&topology, lanes));
         if fitting != best {
+            let takers =
+                if path_lanes > 0 { "parity's paths".into() } else { format!("{classes} classes") };
             warnings.push(format!(
-                "{classes} classes leave too few priorities for `{best}`, so `auto` is `{fitting}`"
+                "{takers} leave too few priorities for `{best}`, so `auto` is `{fitting}`"
             ));
         }
         *algorithm = fitting.into();
         reroute.get_or_insert(true);
     }
     let mut planner = Planner::new(topology, routings, &mut settings.routing)?;
-    let mut common = lanes(&mut settings.flow_control, planner.style.lanes, recovery)?;
+    let per_class = planner.style.lanes + path_lanes;
+    if path_lanes > 0 && per_class + usize::from(recovery) > Lane::COUNT {
+        let cause = format!(
+            "these paths need {path_lanes} priorities to stay free of deadlock, and 802.1Q has too few left"
+        );
+        return Err(Invalid::new(
+            "repair.paths",
+            cause,
+            "give fewer paths, or a `routing.algorithm` with fewer lanes",
+        ));
+    }
+    let mut common = lanes(&mut settings.flow_control, per_class, recovery)?;
     planner.pauses = !common.lossless.is_empty();
 
     common.live = settings.live;
@@ -507,12 +578,7 @@ fn packets(
     if settings.routing.in_order == Some(true) {
         common.fabric_mtu += wire::order::LEN;
     }
-    if settings.repair.segment != Segment::Off {
-        common.fabric_mtu += wire::repair::MAX_OVERHEAD;
-    }
-    if settings.coding.drain != Drain::Off {
-        common.fabric_mtu += coding::MAX_OVERHEAD;
-    }
+
     Ok(())
 }
 

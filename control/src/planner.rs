@@ -171,6 +171,7 @@ impl Planner {
             needs_drain: false,
             coding: Vec::new(),
             failed_exits: Vec::new(),
+            overlays: Vec::new(),
         };
         if !self.style.reroutes {
             return Ok((update, new));

@@ -13,10 +13,12 @@ const HOPS_ASIDE: usize = 2;
 const REORDER_BUFFERS: u64 = 8;
 
 /// Returns how routers select among their choices, and fills in `granularity`, `in_order` and `oldest_first`.
+/// `is_spread` says whether parity spreads each flow over several paths.
 pub(crate) fn selection(
     routing: &mut Routing,
     style: Style,
     is_grid: bool,
+    is_spread: bool,
     warnings: &mut Vec<String>,
 ) -> Selection {
     if style.is_adaptive {
@@ -34,12 +36,17 @@ pub(crate) fn selection(
         _ if style.reroutes => Selection::Hash,
         _ => Selection::Fixed,
     };
-    if selection.is_by_packet() {
+    if selection.is_by_packet() || is_spread {
         routing.in_order.get_or_insert(true);
     } else if routing.in_order.take().is_some() {
         warnings.push("routing.in_order has no effect without `granularity = \"packet\"`".into());
     }
-    if routing.in_order == Some(true) {
+    if is_spread {
+        // Routers would write each packet's age into bytes that parity has summed.
+        if routing.oldest_first.take() == Some(true) {
+            warnings.push("routing.oldest_first has no effect with `repair.paths`".into());
+        }
+    } else if routing.in_order == Some(true) {
         routing.oldest_first.get_or_insert(is_grid && selection == Selection::Packet);
     } else if routing.oldest_first.take().is_some() {
         warnings.push("routing.oldest_first has no effect where no order is restored".into());

@@ -3,7 +3,7 @@
 //! Such keys are not an error, since a sweep may vary the key that switches their mechanism on.
 
 use xorfabric_proto::Time;
-use xorfabric_proto::settings::{Drain, FlowControlKind, Segment, Settings};
+use xorfabric_proto::settings::{Drain, FlowControlKind, Settings};
 use xorfabric_proto::table::Tables;
 
 /// Returns a warning for each key of the `written` settings that has no effect on the resulting `tables`. `budget` is
@@ -86,6 +86,7 @@ pub(crate) fn warnings(written: &Settings, tables: &Tables, budget: Time) -> Vec
         "an algorithm",
     );
     check("coding.group", coding.group.is_some(), is_coding, "`coding.drain`");
+    check("coding.greedy", coding.greedy, is_coding, "`coding.drain`");
     check("coding.budget", has_own_budget(coding.budget), is_coding, "`coding.drain`");
     check(
         "coding.protect",
@@ -96,8 +97,20 @@ pub(crate) fn warnings(written: &Settings, tables: &Tables, budget: Time) -> Vec
     check(
         "repair.budget",
         has_own_budget(repair.budget),
-        repair.segment == Segment::Dynamic,
+        common
+            .parity
+            .map(|own| own.repair)
+            .or(common.repair)
+            .is_some_and(|own| own.packets.is_none()),
         "`repair.segment = \"dynamic\"`",
+    );
+    let has_parity = common.parity.is_some();
+    check("repair.paths", repair.paths != defaults.repair.paths, has_parity, "`repair.segment`");
+    check(
+        "repair.scheme",
+        repair.scheme != defaults.repair.scheme,
+        has_parity,
+        "several `repair.paths`",
     );
     check(
         "telemetry.udp_port",

@@ -48,7 +48,7 @@ drop_reasons! {
     Malformed = "malformed",
     /// The frame had a protocol that the fabric does not carry.
     Unsupported = "unsupported",
-    /// A pause, credit, hello, probe or coding ACK was lost. No packet was lost with it.
+    /// A pause, credit, hello, probe or coding ACK was lost, or parity for a failed path. No packet was lost with it.
     ControlLoss = "control_loss",
     /// A ring or socket buffer of the kernel was full.
     KernelRing = "kernel_ring",
@@ -148,6 +148,9 @@ pub struct Counters {
     pub repair_packets: u64,
     /// Lost packets that adapters have restored from repair packets.
     pub repaired_packets: u64,
+    /// Packets of in-network collectives that routers have added to a sum.
+    #[serde(default)]
+    pub combined_packets: u64,
 }
 
 impl Counters {
@@ -183,7 +186,8 @@ impl Counters {
             recovery_packets,
             decoded_packets,
             repair_packets,
-            repaired_packets
+            repaired_packets,
+            combined_packets
         );
     }
 }

@@ -23,14 +23,17 @@ pub fn of_host(host: HostId) -> Ipv4Addr {
     Ipv4Addr::from_bits(V4.to_bits() + FIRST_HOST + host.index() as u32)
 }
 
+/// Returns the IPv4 address of a host or a router.
+#[inline]
+pub fn of_node(node: NodeId) -> Ipv4Addr {
+    let first = if node.host().is_some() { FIRST_HOST } else { FIRST_ROUTER };
+    Ipv4Addr::from_bits(V4.to_bits() + first + node.position(0) as u32)
+}
+
 /// Returns the IPv4 and IPv6 addresses of a node. A router's addresses are the gateways of its hosts.
 pub fn both(node: NodeId) -> [IpAddr; 2] {
-    let offset =
-        node.position(0) as u32 + if node.host().is_some() { FIRST_HOST } else { FIRST_ROUTER };
-    [
-        Ipv4Addr::from_bits(V4.to_bits() + offset).into(),
-        Ipv6Addr::from_bits(V6.to_bits() + u128::from(offset)).into(),
-    ]
+    let offset = of_node(node).to_bits() - V4.to_bits();
+    [of_node(node).into(), Ipv6Addr::from_bits(V6.to_bits() + u128::from(offset)).into()]
 }
 
 /// Returns the node that would have this address in a fabric that is large enough.

@@ -1,5 +1,6 @@
 //! Faults: what is done to links and routers, what nodes detect of it, and the control daemon's response.
 
+use crate::overlay::Overlay;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
@@ -183,6 +184,8 @@ pub struct Update {
     pub coding: Vec<Vec<PortCoding>>,
     /// Both directions of the links that the new decoding paths avoid, in order.
     pub failed_exits: Vec<RouterPort>,
+    /// The new disjoint paths and trees of each router. It is empty if the fabric has neither.
+    pub overlays: Vec<Overlay>,
 }
 
 #[cfg(test)]

@@ -12,6 +12,7 @@ pub mod ip_table;
 mod lanes;
 pub mod mechanism;
 pub mod nanos;
+pub mod overlay;
 pub mod planning;
 pub mod random;
 pub mod routes;

@@ -59,6 +59,8 @@ pub struct PortCoding {
     pub recovery_reserve: Bytes,
     /// Whether the port's link is as fast as any host's, so that draining gains nothing for a single host.
     pub outruns_hosts: bool,
+    /// The depth of a lane's queue from which draining begins.
+    pub onset: Bytes,
 }
 
 impl PortCoding {

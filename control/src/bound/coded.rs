@@ -26,11 +26,32 @@ const MOST_CASCADING: f64 = 1e-3;
 /// The size of a usual group, as a share of the packets that the threshold holds. The value comes from simulation.
 const GROUP_OF_THRESHOLD: f64 = 0.7;
 
-/// Returns the stations of each decoding path around the link of `station`.
-pub(super) fn paths(network: &Network, station: &Station) -> impl Iterator<Item = Vec<usize>> {
+/// Returns each decoding path around the link of `station` that an encoder would use, with its stations.
+fn usable<'a>(
+    network: &'a Network,
+    station: &'a Station,
+) -> impl Iterator<Item = (Vec<usize>, &'a DecodingPath)> {
+    let is_greedy = network.tables.common.coding.is_some_and(|settings| settings.is_greedy);
+    let with_stations = |path: &'a DecodingPath| {
+        let stations = path.exits.iter().map(|&(router, port)| network.index(router.into(), port));
+        (stations.collect::<Vec<_>>(), path)
+    };
     let paths = station.table.coding.spans.iter().take(1).flat_map(|span| &span.paths);
-    paths.map(|path| {
-        path.exits.iter().map(|&(router, port)| network.index(router.into(), port)).collect()
+    paths
+        .map(with_stations)
+        .filter(move |(path, _)| is_greedy || path_load(network, path, false) == 0.0)
+}
+
+/// Returns the stations of each [usable] decoding path around the link of `station`.
+pub(super) fn paths(network: &Network, station: &Station) -> impl Iterator<Item = Vec<usize>> {
+    usable(network, station).map(|(stations, _)| stations)
+}
+
+/// Returns whether the packets from the station at `index` meet others on a link of the next router.
+fn merges(network: &Network, index: usize) -> bool {
+    network.stations.iter().any(|next| {
+        let is_own = || next.parts.iter().map(|part| part.input() == Some(index));
+        is_own().any(|is_own| is_own) && !is_own().all(|is_own| is_own)
     })
 }
 
@@ -89,7 +110,8 @@ pub(super) fn drain_overloads(network: &mut Network) {
             true if !used.is_empty() => (station.load + spare.sum::<f64>()).min(most),
             _ => 1.0,
         };
-        let is_reliable = is_reliable(network, station, settings);
+        let is_reliable = is_reliable(network, station, settings)
+            && (settings.is_greedy || !merges(network, index));
         let station = &mut network.stations[index];
         if is_reliable && speedup > station.load * 1.05 {
             station.slowdown = 1.0 / speedup;
@@ -116,7 +138,7 @@ fn is_reliable(network: &Network, station: &Station, settings: Coding) -> bool {
     !settings.protect
         && station.slowdown < 1.1
         && needed <= network.ingress(station).xoff
-        && exits.all(|exit| load(exit) <= MOST_OWN_LOAD)
+        && (!settings.is_greedy || exits.all(|exit| load(exit) <= MOST_OWN_LOAD))
         && Decoding::new(network, station, settings)
             .is_some_and(|decoding| decoding.most < settings.budget.as_secs())
 }
@@ -147,7 +169,7 @@ impl Decoding {
         let service = station.mean(|part| part.service);
         let queued = settings.threshold.get() as f64 / station.mean(|part| part.len as f64);
         let group = (settings.group as f64).min(queued * GROUP_OF_THRESHOLD).max(2.0);
-        let tables = station.table.coding.spans.first()?.paths.iter();
+
         let delay = |(path, table): (Vec<usize>, &DecodingPath)| {
             let gaps = path.iter().map(|&index| &network.stations[index]).map(|other| {
                 other.load * other.longest / (2.0 * (1.0 - other.load).max(0.01).powi(2))
@@ -161,8 +183,7 @@ impl Decoding {
             )
         };
         let budget = settings.budget.as_secs();
-        let paths: Vec<_> = paths(network, station)
-            .zip(tables)
+        let paths: Vec<_> = usable(network, station)
             .map(delay)
             .filter(|path| path.2 > 0.0 && path.0 + path.1 < budget)
             .collect();
@@ -190,7 +211,10 @@ pub(super) fn add_decoding(network: &mut Network) {
     }
     for (index, burst) in bursts.iter_mut().enumerate() {
         let station = &network.stations[index];
-        let can_code = station.has_queue && station.trouble.is_none();
+        // The queue of a link that is not overloaded seldom stands for long enough to be drained.
+        let can_code = station.has_queue
+            && station.trouble.is_none()
+            && (settings.is_greedy || station.is_drained);
         let Some(decoding) = Decoding::new(network, station, settings).filter(|_| can_code) else {
             continue;
         };
@@ -226,7 +250,10 @@ pub(super) fn add_decoding(network: &mut Network) {
             station.is_drained = true;
         }
         if station.is_drained {
-            station.latency += (threshold + 1.0) * service;
+            // After a lull, draining begins again only at the onset.
+            let onset =
+                station.table.coding.onset.get() as f64 / station.mean(|part| part.len as f64);
+            station.latency += (if settings.is_greedy { threshold } else { onset } + 1.0) * service;
         }
         let longest = Term {
             mass: odds,

@@ -35,7 +35,7 @@ pub(super) fn of_fabric(tables: &Tables) -> Option<String> {
         "the model has no queue for headers"
     } else if !common.priority.is_empty() || common.queue_policy.is_some() {
         "the model has neither strict priorities nor a queue policy"
-    } else if common.repair.is_some() {
+    } else if common.restores_packets() {
         "`[repair]` adds packets and holds others back"
     } else {
         return None;

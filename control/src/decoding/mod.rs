@@ -16,7 +16,7 @@ use xorfabric_proto::routes::Routes;
 use xorfabric_proto::spans::{
     DecodingPath, HostSet, PortCoding, RouterPort, Span, SpanEnd, SpanId,
 };
-use xorfabric_proto::table::{PortTable, RECOVERY_WEIGHT, Tables};
+use xorfabric_proto::table::{Coding, PortTable, RECOVERY_WEIGHT, Tables};
 use xorfabric_proto::{Bytes, PortId, RouterId, Time};
 
 pub use self::audit::Reservations;
@@ -90,6 +90,7 @@ impl Atlas {
             }
             let outruns_hosts = Some(port(tables, exit).link.rate) >= fastest_host;
             PortCoding {
+                onset: onset(tables, exit, &spans, settings),
                 spans,
                 outruns_hosts,
                 ends: Vec::new(),
@@ -153,6 +154,16 @@ fn size(tables: &Tables, exit: RouterPort, span: &mut Span, budget: Time) {
     span.room = span.paths.iter().fold(Bytes::default(), |sum, path| sum + path.window);
     span.max_groups =
         (rate.bytes_in(budget + way_back * 2).get() / SMALL_PIECE).clamp(64, 4096) as usize;
+}
+
+/// Returns the depth from which draining the link at `exit` pays: the wait in such a queue is twice what the slowest
+/// of the paths of its `spans` adds. It also pays where the queue is about to be paused or to overflow.
+fn onset(tables: &Tables, exit: RouterPort, spans: &[Span], settings: Coding) -> Bytes {
+    let port = port(tables, exit);
+    let delays = spans.iter().flat_map(|span| &span.paths).map(|path| path.extra_delay);
+    let rate = port.link.top_rate(tables.common.max_frame());
+    let paying = settings.threshold + rate.bytes_in(delays.max().unwrap_or_default() * 2);
+    paying.min(settings::limit(&tables.common, port.buffers) * 3 / 4).max(settings.threshold)
 }
 
 /// Keeps new paths within the room that their span has had from the start.

@@ -3,8 +3,8 @@
 use xorfabric_proto::congestion::Buffers;
 use xorfabric_proto::faults::Links;
 use xorfabric_proto::settings::{self, Drain};
-use xorfabric_proto::table::{Coding, PortTable, Tables};
-use xorfabric_proto::wire::coding::{MAX_GROUP, MAX_SEGMENT};
+use xorfabric_proto::table::{Coding, Common, PortTable, Tables};
+use xorfabric_proto::wire::coding::{MAX_GROUP, MAX_OVERHEAD, MAX_SEGMENT};
 use xorfabric_proto::{Bytes, Invalid, Time};
 
 use super::Atlas;
@@ -14,6 +14,11 @@ const USUAL_GROUP: usize = 4;
 /// A queue is drained when it holds this many frames more than a group. A decoder releases a group
 /// at once, and that burst alone must not start coding at the next link.
 const DRAIN_MARGIN: usize = 2;
+
+/// Returns the bytes at which a queue with these `buffers` pauses its sender, or overflows.
+pub(super) fn limit(common: &Common, buffers: Buffers) -> Bytes {
+    if common.lossless.is_empty() { buffers.buffer } else { buffers.xoff }
+}
 
 /// Fills in `settings`, and the coding parts of `tables` for the state in which the `failed` links are down. A host's
 /// full packet takes `frame_time` on a usual link.
@@ -32,9 +37,7 @@ pub(crate) fn set(
         return Err(Invalid::new("coding.budget", "it cannot be 0", remedy));
     }
     let common = &mut tables.common;
-    let is_lossy = common.lossless.is_empty();
-    let limit_of = |buffers: Buffers| if is_lossy { buffers.buffer } else { buffers.xoff };
-    let limit = limit_of(usual_buffers);
+    let limit = limit(common, usual_buffers);
     // Unless `group` is given, a segment is limited only by the budget and by the room for the decoder's burst.
     let in_room = ((limit.get() * 3 / 5) as usize / common.usual_frame()).max(USUAL_GROUP);
     let in_budget = (budget.as_nanos() / frame_time.as_nanos().max(1)) as usize;
@@ -64,9 +67,13 @@ pub(crate) fn set(
         _ => group,
     };
     let (threshold, congested) = (with_margin(awaited).min(limit / 2), with_margin(group) * 2);
-    let group = group.min(MAX_SEGMENT - usize::from(protect));
+
     let retry = budget.min(usual_budget * 2);
-    common.coding = Some(Coding { drain, protect, group, threshold, congested, budget, retry });
+    let is_greedy = settings.greedy;
+    common.coding =
+        Some(Coding { drain, protect, is_greedy, group, threshold, congested, budget, retry });
+    // No earlier stage has seen these bytes, so a fabric in which nothing is coded behaves as one without coding.
+    common.fabric_mtu += MAX_OVERHEAD;
 
     let atlas = Atlas::new(tables, budget);
     let routes: Vec<_> = tables.routers.iter().map(|router| router.routes.clone()).collect();
@@ -81,12 +88,8 @@ pub(crate) fn set(
             "no link has a way around it within coding.budget ({budget}), so nothing will be coded"
         ));
     }
-    let has_loss =
-        tables.routers.iter().flat_map(|router| &router.ports).any(|port| port.link.loss > 0.0);
-    if has_loss && !protect && drain != Drain::Detour {
-        warnings.push("links lose frames, and without coding.protect a lost piece takes other packets with it".into());
-    }
-    let sizes = drained().map(|port| (buffers::bdp(&port.link), limit_of(port.buffers)));
+    let sizes =
+        drained().map(|port| (buffers::bdp(&port.link), self::limit(&tables.common, port.buffers)));
     if let Some((base_rtt, limit)) = sizes.filter(|(bdp, limit)| limit < bdp).max() {
         warnings.push(format!(
             "a link's round trip holds {base_rtt}, but queues are limited to {limit}, so coding will react too late \

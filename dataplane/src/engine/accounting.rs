@@ -1,6 +1,8 @@
 //! The accounting of packets: how many the adapters refused, and how many are still in flight.
 
 use std::collections::BTreeMap;
+use xorfabric_proto::wire::ip::Packet;
+use xorfabric_proto::wire::original::Encapsulation;
 
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::settings::Drain;
@@ -8,7 +10,7 @@ use xorfabric_proto::table::Common;
 use xorfabric_proto::wire::coding::{Envelope, Message, Piece};
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN, UNTAGGED_LEN};
 use xorfabric_proto::wire::order;
-use xorfabric_proto::wire::{rate, repair};
+use xorfabric_proto::wire::{parity, rate, repair};
 
 use super::merge::Merge;
 use super::shard::Shard;
@@ -26,6 +28,8 @@ pub struct Accounting {
     pub in_flight: Vec<u64>,
     /// The payloads of the coded frames that have yet to be counted. The frames of one group may lie in several shards.
     coded: Vec<Vec<u8>>,
+    /// The packets with parity's shim that have yet to be counted. Their destination may have restored them already.
+    spread: Vec<Vec<u8>>,
 }
 
 /// Returns the label of a `packet`, which has the fabric's headers if it is `in_fabric`.
@@ -33,6 +37,8 @@ fn label_of(common: &Common, label: Label, packet: &[u8], in_fabric: bool) -> Op
     let mut packet = packet.to_vec();
     let int = common.int.filter(|_| in_fabric);
     let start = int.map_or(0, |int| strip_int(&mut packet, int, |_| {}));
+    let has_shim = in_fabric && common.parity.is_some();
+    let start = start + if has_shim { parity::remove(&mut packet[start..]) } else { 0 };
     let has_shim = in_fabric && common.rate_control.is_some();
     let start = start + if has_shim { rate::remove(&mut packet[start..]) } else { 0 };
     let has_shim = in_fabric && common.reordering.is_some();
@@ -42,10 +48,20 @@ fn label_of(common: &Common, label: Label, packet: &[u8], in_fabric: bool) -> Op
     label(&packet[start..])
 }
 
-/// Returns whether a router of `shard` has released the group of each of the `coded` payloads. The spare piece of a
-/// protected group may still be on its way then.
+/// Returns the shim of a `packet` that parity has spread, and the packet's IP header.
+fn spread<'a>(common: &Common, packet: &'a [u8]) -> Option<(parity::Shim, Packet<'a>)> {
+    let at = Encapsulation::of(common).parity_shim_offset(packet)?;
+    Some((parity::Shim::parse(&packet[at..])?.0, Packet::parse(packet)?))
+}
+
+/// Returns whether a node of `shard` has passed on what each of the `coded` payloads stands for. The spare piece of a
+/// protected group may still be on its way then, and so may a packet that parity has restored.
 pub(super) fn are_decoded(shard: &Shard, coded: &[Vec<u8>]) -> Answers {
     let is_decoded = |payload: &Vec<u8>| {
+        if let Some((shim, packet)) = spread(&shard.common, payload) {
+            let has_it = |node: &Node| matches!(node, Node::Adapter(adapter) if adapter.has_received(&packet, shim));
+            return shard.nodes.iter().any(has_it);
+        }
         let (_, Some((piece, _))) = contents(payload) else { return false };
         piece.protected
             && shard
@@ -61,6 +77,7 @@ impl Merge for Accounting {
         add_each(&mut self.refused, &other.refused);
         add_each(&mut self.in_flight, &other.in_flight);
         self.coded.extend(other.coded);
+        self.spread.extend(other.spread);
     }
 }
 
@@ -70,7 +87,7 @@ impl Accounting {
         let mut all = Self {
             refused: env.refused.clone(),
             in_flight: vec![0; env.refused.len()],
-            coded: Vec::new(),
+            ..Self::default()
         };
         for frame in env.pool.all_in_use() {
             match Header::parse(frame).map(|header| (header.lane.is_some(), header.ether_type)) {
@@ -79,7 +96,7 @@ impl Accounting {
                 }
                 Some((true, ethernet::IPV4 | ethernet::IPV6 | ethernet::XORFABRIC)) => {
                     match contents(&frame[TAGGED_LEN..]) {
-                        (packet, None) => all.count(label_of(common, env.label, packet, true)),
+                        (packet, None) => all.count_in_fabric(common, env.label, packet),
                         _ => all.coded.push(frame[TAGGED_LEN..].to_vec()),
                     }
                 }
@@ -94,7 +111,7 @@ impl Accounting {
         mut self,
         common: &Common,
         label: Label,
-        are_decoded: impl FnOnce(&[Vec<u8>]) -> Answers,
+        mut are_decoded: impl FnMut(&[Vec<u8>]) -> Answers,
     ) -> Self {
         let coded = std::mem::take(&mut self.coded);
         let Answers(is_decoded) = are_decoded(&coded);
@@ -108,9 +125,23 @@ impl Accounting {
             }
         }
         for packet in groups.values().flat_map(|pieces| packets(pieces)) {
-            self.count(label_of(common, label, &packet, true));
+            self.count_in_fabric(common, label, &packet);
+        }
+        let spread = std::mem::take(&mut self.spread);
+        let Answers(is_restored) =
+            if spread.is_empty() { Answers(Vec::new()) } else { are_decoded(&spread) };
+        for (packet, _) in spread.iter().zip(is_restored).filter(|(_, is_restored)| !is_restored) {
+            self.count(label_of(common, label, packet, true));
         }
         self
+    }
+
+    fn count_in_fabric(&mut self, common: &Common, label: Label, packet: &[u8]) {
+        match spread(common, packet).map(|(shim, _)| shim.kind) {
+            Some(parity::Kind::Data) => self.spread.push(packet.to_vec()),
+            Some(_) => {}
+            None => self.count(label_of(common, label, packet, true)),
+        }
     }
 
     fn count(&mut self, label: Option<usize>) {

@@ -2,7 +2,8 @@
 //! safely. Like a node, it has no clock and no sockets.
 //!
 //! Two safe tables can deadlock when mixed. Unless the daemon has proven the mixture, the fault manager
-//! holds the adapters until the routers are empty, and only then swaps.
+//! holds the adapters until the routers are empty, and only then swaps. Under parity few packets take the routes, so it
+//! first looks whether any do.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::io;
@@ -35,7 +36,9 @@ const STALLED_LOOKS: u64 = 1000;
 /// An update that waits for the routers to empty.
 struct Drain {
     update: Update,
-    since: Time,
+    /// Since when the adapters have been held, if they are.
+    since: Option<Time>,
+    is_first_look: bool,
     look_at: Time,
     /// The number of frames with a packet that all links had carried at the last check. `was_empty` says whether the
     /// routers were empty then.
@@ -386,19 +389,39 @@ impl FaultManager {
         self.refresh(shards);
         let now = self.now();
         let is_current = self.asked_with.take().as_ref() == Some(&self.report.installed);
-        let update = match answer {
+        let mut update = match answer {
             Some(update) if is_current => update,
             Some(_) => return self.ask_at = now,
             None => return self.ask_at = self.ask_at.min(now + RETRY),
         };
+        let overlays =
+            std::mem::take(&mut update.overlays).into_iter().zip((0..).map(RouterId::new));
+        shards.apply_changes(overlays.map(|(overlay, id)| Change::Overlay(id, overlay)).collect());
         if update.needs_drain {
             install_coding(shards, &update, false);
-            let since = self.drain.take().map_or(now, |drain| drain.since);
-            self.drain =
-                Some(Drain { update, since, look_at: now, carried: 0, was_empty: false, still: 0 });
-            shards.apply_changes(vec![Change::Hold(true)]);
+            let since = self.drain.take().and_then(|drain| drain.since);
+            self.drain = Some(Drain {
+                update,
+                since,
+                is_first_look: true,
+                look_at: now,
+                carried: 0,
+                was_empty: false,
+                still: 0,
+            });
+            if self.common.parity.is_none() {
+                self.hold_adapters(shards);
+            }
         } else {
             self.install(shards, update);
+        }
+    }
+
+    fn hold_adapters(&mut self, shards: &mut (impl Shards + ?Sized)) {
+        let now = self.now();
+        if let Some(drain) = self.drain.as_mut().filter(|drain| drain.since.is_none()) {
+            drain.since = Some(now);
+            shards.apply_changes(vec![Change::Hold(true)]);
         }
     }
 
@@ -417,6 +440,9 @@ impl FaultManager {
         // While nothing moves, the checks slow down to the pace of the longest link.
         let interval =
             (self.usual_flight * (1 << (drain.still / 8).min(40))).min(self.longest_flight);
+        // Under parity a check does not see what is on a link.
+        let interval = if self.common.parity.is_some() { self.longest_flight } else { interval };
+        let is_first_look = std::mem::take(&mut drain.is_first_look);
         // The time must not be from before this check, or the next check could come too soon.
         drain.look_at = now_after + interval + self.handover;
         drain.still = if std::mem::replace(&mut drain.carried, carried) == carried {
@@ -431,19 +457,25 @@ impl FaultManager {
         } else if drain.still == STALLED_LOOKS {
             self.ask_at = self.ask_at.min(now + (drain.look_at - now) * STALLED_LOOKS * 10);
             self.end_drain(shards);
+        } else if !is_empty || drain.still == 0 && !is_first_look {
+            self.hold_adapters(shards);
         }
     }
 
     fn end_drain(&mut self, shards: &mut (impl Shards + ?Sized)) {
-        if let Some(drain) = self.drain.take() {
-            self.held += self.now() - drain.since;
-        }
+        self.held = self.held(self.now());
+        self.drain = None;
         shards.apply_changes(vec![Change::Hold(false)]);
     }
 
     /// Returns for how long the adapters have been held so far.
     fn held(&self, now: Time) -> Time {
-        self.held + self.drain.as_ref().map_or(Time::ZERO, |drain| now - drain.since)
+        self.held
+            + self
+                .drain
+                .as_ref()
+                .and_then(|drain| drain.since)
+                .map_or(Time::ZERO, |since| now - since)
     }
 
     fn install(&mut self, shards: &mut (impl Shards + ?Sized), mut update: Update) {

@@ -1,6 +1,7 @@
 //! All that a fabric asks of its shards, by a call, a channel or a socket.
 
 use std::sync::mpsc::Sender;
+use xorfabric_proto::overlay::Overlay;
 use xorfabric_proto::wire::flow::MOST_LABELS;
 use xorfabric_proto::{FlowId, HostId};
 
@@ -140,6 +141,8 @@ pub enum Change {
         /// Whether the matching routes are installed. Spans to far decoders wait for those routes.
         has_routes: bool,
     },
+    /// Installs the disjoint paths and the trees of a router, which is safe at any time.
+    Overlay(RouterId, Overlay),
     /// Makes all adapters keep their packets out of the fabric, or let them in again.
     Hold(bool),
 }
@@ -149,7 +152,9 @@ impl Change {
     pub fn node(&self) -> Option<NodeId> {
         match *self {
             Self::Retune((node, _), _) | Self::Condition((node, _), ..) => Some(node),
-            Self::Routes(router, _) | Self::Coding { router, .. } => Some(router.into()),
+            Self::Routes(router, _) | Self::Overlay(router, _) | Self::Coding { router, .. } => {
+                Some(router.into())
+            }
             Self::Hold(_) => None,
         }
     }
@@ -161,6 +166,7 @@ impl Change {
             }
             Self::Routes(router, routes) => tables.takes_routes(*router, routes),
             Self::Coding { router, ports, .. } => tables.takes_coding(*router, ports),
+            Self::Overlay(router, overlay) => tables.takes_overlay(*router, overlay),
             Self::Hold(_) => true,
         }
     }

@@ -108,6 +108,9 @@ impl Shard {
                     router.install_coding(env, &ports, &failed, has_routes)
                 });
             }
+            Change::Overlay(id, overlay) => {
+                self.with_router(id, |router, _| router.install_overlay(overlay))
+            }
             Change::Hold(is_held) => self.with_each_node(|node, env| {
                 if let Node::Adapter(adapter) = node {
                     adapter.hold(env.now, is_held);

@@ -93,6 +93,9 @@ impl Occupancy {
     /// Makes the routers flush their coding state, and returns whether they or the links hold a packet that a swap
     /// of tables must wait for.
     pub(super) fn before_swap(shard: &mut Shard) -> Self {
+        if shard.common.parity.is_some() {
+            return Self::of_routes(shard);
+        }
         let mut has_packets = false;
         shard.with_each_node(|node, env| {
             if let Node::Router(router) = node {
@@ -101,6 +104,18 @@ impl Occupancy {
             has_packets |= node.ports().iter().any(|port| port.link.last_packet_arrival > env.now);
         });
         Self::of(shard, has_packets)
+    }
+
+    /// As [`Self::before_swap`], but leaves out the pieces of parity, whose paths no swap changes.
+    fn of_routes(shard: &mut Shard) -> Self {
+        let mut all = Self::default();
+        shard.with_each_node(|node, env| {
+            if let Node::Router(router) = node {
+                let (has_packets, carried) = router.routed_packets(env);
+                all.merge(Self { has_packets, carried });
+            }
+        });
+        all
     }
 }
 

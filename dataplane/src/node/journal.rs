@@ -175,7 +175,7 @@ impl EgressState {
 impl Journal {
     /// Creates a journal. `cross_sockets` says whether frames may pass through a socket between two nodes.
     pub(crate) fn new(pick: Pick, common: &Common, cross_sockets: bool) -> Self {
-        let keeps_slots = !cross_sockets && common.coding.is_none() && common.repair.is_none();
+        let keeps_slots = !cross_sockets && common.coding.is_none() && !common.restores_packets();
 
         Self {
             pick,

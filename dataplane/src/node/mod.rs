@@ -3,6 +3,7 @@
 mod adapter;
 mod adjacency;
 mod coding;
+mod combiner;
 mod flow_control;
 mod ip_router;
 mod journal;

@@ -86,7 +86,7 @@ impl Port {
         let (flow, mut liveness) =
             (AnyFlowControl::new(common, node, table), Liveness::new(common.hellos));
         let loses_control = table.link.loss_control && table.link.loss > 0.0;
-        liveness.set_link(table.link.base_rtt(common.max_frame()), loses_control);
+        liveness.set_link(table.link.base_rtt(common.plain_frame()), loses_control);
         liveness.schedule(Time::ZERO);
         Self {
             link: Link::new(
@@ -363,7 +363,7 @@ impl Port {
         self.link.retune(table.link, common.burst(table));
         self.flow.retune(table);
         let loses_control = table.link.loss_control && table.link.loss > 0.0;
-        self.liveness.set_link(table.link.base_rtt(common.max_frame()), loses_control);
+        self.liveness.set_link(table.link.base_rtt(common.plain_frame()), loses_control);
     }
 
     /// Handles a frame without a lane that no other part of the node has claimed.

@@ -11,7 +11,7 @@ use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::fragment::Fragment;
 use xorfabric_proto::wire::icmp::{Problem, Reply};
 use xorfabric_proto::wire::ip::Packet;
-use xorfabric_proto::wire::{order, rate, repair};
+use xorfabric_proto::wire::{order, parity, rate, repair};
 
 use super::{Env, remove_shim, telemetry};
 use crate::pool::{Frame, IntStack, Metadata, Queue};
@@ -23,6 +23,7 @@ pub(super) struct Responder {
     ttl: u8,
     int: Option<Int>,
     has_repair: bool,
+    has_parity: bool,
     has_order_shim: bool,
     /// The least time between two ICMP errors, on average over a long run.
     error_interval: Time,
@@ -39,6 +40,7 @@ impl Responder {
             ttl: common.host_ttl,
             int: common.int,
             has_repair: common.repair.is_some(),
+            has_parity: common.parity.is_some(),
             has_order_shim: common.reordering.is_some(),
             error_interval: common.icmp_interval,
             rate_control: common.rate_control.as_ref().map(|table| table.signal.needs_marks()),
@@ -54,6 +56,9 @@ impl Responder {
             }
             (IntStack::Foreign, _) => telemetry::remove_foreign(&mut env.pool.view(frame), |_| {}),
             _ => {}
+        }
+        if self.has_parity {
+            remove_shim(&mut env.pool, frame, parity::remove);
         }
         let packet =
             self.rate_control.and_then(|_| Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..]));

@@ -131,8 +131,12 @@ impl Agent {
                 return Err(io::Error::other("a call does not fit the tables"));
             }
             Call::Request(request) => {
-                let is_table =
-                    |change: &Change| matches!(change, Change::Routes(..) | Change::Coding { .. });
+                let is_table = |change: &Change| {
+                    matches!(
+                        change,
+                        Change::Routes(..) | Change::Coding { .. } | Change::Overlay(..)
+                    )
+                };
                 match &request {
                     Request::Apply(changes) => {
                         state.last_status.has_new_tables |= changes.iter().any(is_table)

@@ -83,7 +83,8 @@ impl State {
                         Change::Condition(place, ..) => (1, Some(place)),
                         Change::Routes(..) => (2, None),
                         Change::Coding { .. } => (3, None),
-                        Change::Hold(_) => (4, None),
+                        Change::Overlay(..) => (4, None),
+                        Change::Hold(_) => (5, None),
                     };
                     self.routers[router].is_outdated |= matches!(change, Change::Routes(..));
                     self.routers[router].changes.insert(key, change.clone());

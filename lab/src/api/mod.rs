@@ -208,7 +208,7 @@ impl Service {
             .try_lock_owned()
             .map_err(|_| io::Error::other("another trace is running"))?;
         let feed = self.deployment.fabric.lock()?.follow(&Pick::Matching(request.filter));
-        Ok(trace::body(request.count, feed, self.tables.common.repair.is_some(), turn))
+        Ok(trace::body(request.count, feed, self.tables.common.restores_packets(), turn))
     }
 }
 

@@ -46,7 +46,7 @@ impl Tails {
         let work = move || {
             cores::yield_to_others();
             let (mut journeys, mut splits) =
-                (Journeys::new(plan.tables.common.repair.is_some()), Vec::new());
+                (Journeys::new(plan.tables.common.restores_packets()), Vec::new());
             let mut losses = Vec::new();
             let mut take_ended = |journeys: &mut Journeys, lag| {
                 while let Some(notes) = journeys.pop_ended(lag) {

@@ -149,8 +149,9 @@ impl Traffic {
 
 /// Returns the most rounds of a `collective` that can start on this `stage`.
 fn most_rounds(collective: &Collective, stage: Stage, plan: &Plan) -> usize {
-    let bytes =
-        collective.shape.size as f64 * collective.shape.op.bus_factor(collective.shape.ranks);
+    let shape = &collective.shape;
+    let bytes = shape.size as f64
+        * if shape.is_in_network() { 1.0 } else { shape.op.bus_factor(shape.ranks) };
     let flight =
         plan.tables.adapters.iter().map(|port| port.link.delay).min().unwrap_or_default() * 2;
     let least = stage.top_rate.time_for(bytes as u64) + flight + collective.gap;

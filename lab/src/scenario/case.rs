@@ -14,7 +14,7 @@ use super::stream::Stream;
 use super::streams;
 use super::supply::{Flows, Supply};
 use super::topology_file::TopologyFile;
-use super::{carriers, failures};
+use super::{carriers, failures, in_network};
 use crate::error::Error;
 use crate::registry::Registry;
 
@@ -46,7 +46,8 @@ impl Case {
         self.scenario.engine.payloads
             || self.scenario.telemetry.collector.is_some()
             || common.coding.is_some()
-            || common.repair.is_some()
+            || common.restores_packets()
+            || common.has_groups
             || self.has_guests()
     }
 
@@ -77,7 +78,7 @@ impl Case {
         let mut settings = scenario.settings(is_live.then_some(ENGINE_LAG));
         settings.fault.extend(failures::of_matrices(&scenario, &mut files)?);
         let written_faults = scenario.fault.len();
-        let plan =
+        let mut plan =
             plans.plan(settings, &registry.routings, &registry.nodes).map_err(|invalid| {
                 topology_file.iter().fold(invalid, |invalid, file| file.blame(invalid))
             })?;
@@ -96,6 +97,7 @@ impl Case {
             warnings: &mut warnings,
         };
         let streams = streams::resolve(&mut scenario, context)?;
+        in_network::add_trees(&mut scenario, &streams, &mut plan, &mut warnings)?;
         carriers::check_credit(&scenario, &mut warnings)?;
         if let Some(host) = plan.host_that_loses_a_link()
             && let Some(stream) = streams.iter().find(|own| !own.is_in_adapters())

@@ -1,6 +1,7 @@
 //! A traffic's `collective`, as it is written, and its checks.
 
 use std::collections::BTreeMap;
+use xorfabric_proto::overlay::MAX_SLOTS;
 
 use serde::{Deserialize, Serialize};
 use xorfabric_control::{BROADCAST_ALGORITHMS, Plan};
@@ -33,6 +34,9 @@ pub(super) struct Written {
     /// The tree of a broadcast: `multilevel`, `two-level`, `binomial` or `flat`.
     #[serde(skip_serializing_if = "Option::is_none")]
     tree: Option<String>,
+    /// The packets that each router can hold for an `in-network` collective.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(super) slots: Option<usize>,
 }
 
 impl Written {
@@ -60,9 +64,20 @@ impl Written {
             return refuse("size", format!("it cannot be {}", self.size), &remedy);
         } else if rounds == 0 {
             return refuse("rounds", "it cannot be 0".into(), "give 1 or more");
-        } else if algorithm == Algorithm::Tree && !self.op.has_tree() {
-            let cause = "only `all-reduce` and `broadcast` have a `tree`".into();
+        } else if matches!(algorithm, Algorithm::Tree | Algorithm::InNetwork) && !self.op.has_tree()
+        {
+            let name = if algorithm == Algorithm::Tree { "a `tree`" } else { "`in-network`" };
+            let cause = format!("only `all-reduce` and `broadcast` have {name}");
             return refuse("algorithm", cause, "give `ring`, `halving-doubling` or `direct`");
+        } else if let Some(slots) = self.slots.filter(|slots| !(2..=MAX_SLOTS).contains(slots)) {
+            return refuse(
+                "slots",
+                format!("it cannot be {slots}"),
+                &format!("give 2 to {MAX_SLOTS}"),
+            );
+        } else if algorithm != Algorithm::InNetwork && self.slots.take().is_some() {
+            warnings
+                .push(format!("{key}.slots has no effect without `algorithm = \"in-network\"`"));
         }
         let has_tree = self.op == Op::Broadcast && algorithm == Algorithm::Tree;
         let tree = self.tree.as_deref().unwrap_or(USUAL_TREE);

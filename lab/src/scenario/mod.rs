@@ -9,6 +9,7 @@ mod failures;
 mod files;
 mod flows;
 mod guest;
+mod in_network;
 mod keys;
 mod listed;
 mod overrides;

@@ -4,6 +4,7 @@
 
 mod ecn;
 mod flow_control;
+mod repair;
 mod uet;
 
 use std::collections::BTreeMap;
@@ -16,6 +17,7 @@ pub use self::ecn::{Ecn, EcnAtRate, EcnCurve};
 pub use self::flow_control::{
     FinePfc, FlowControl, FlowControlKind, PauseEncoding, Sharing, Watchdog,
 };
+pub use self::repair::{PathCount, Repair, Scheme, Segment};
 pub use self::uet::{Rccc, Spray};
 use crate::condition::Condition;
 use crate::mechanism::Keys;
@@ -373,8 +375,10 @@ pub struct Coding {
     pub group: Option<usize>,
     /// The most delay that coding may add at one hop.
     pub budget: Option<Time>,
-    /// Whether a group or segment has one piece to spare.
+    /// Whether a group or segment has one piece to spare even where no loss has been seen.
     pub protect: bool,
+    /// Whether queues are drained even where that delays other traffic.
+    pub greedy: bool,
 }
 
 /// The ways to drain a congested queue.
@@ -392,72 +396,6 @@ pub enum Drain {
     Segment,
     /// The control experiment: as `Xor`, but the packet that takes the link stays as it is.
     Detour,
-}
-
-/// End-to-end repair of lost packets by forward error correction (FEC).
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(default, deny_unknown_fields, expecting = "a table")]
-pub struct Repair {
-    /// What ends a segment, which is the run of packets that repair packets protect together.
-    pub segment: Segment,
-    /// The most delay that repair may add.
-    pub budget: Option<Time>,
-}
-
-/// What ends a segment of repair. It is written `off`, `dynamic`, or as a number.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub enum Segment {
-    /// There is no repair.
-    #[default]
-    Off,
-    /// The delay budget ends a segment.
-    Dynamic,
-    /// A segment ends after this many packets.
-    Packets(u64),
-}
-
-impl schemars::JsonSchema for Segment {
-    fn schema_name() -> std::borrow::Cow<'static, str> {
-        "Segment".into()
-    }
-
-    fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
-        schemars::json_schema!({ "type": ["string", "integer"], "pattern": "^(off|dynamic|[0-9]+)$", "minimum": 1 })
-    }
-}
-
-impl Serialize for Segment {
-    fn serialize<S: serde::Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        match *self {
-            Self::Off => serializer.serialize_str("off"),
-            Self::Dynamic => serializer.serialize_str("dynamic"),
-            Self::Packets(count) => serializer.serialize_u64(count),
-        }
-    }
-}
-
-impl<'de> Deserialize<'de> for Segment {
-    fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        #[derive(Deserialize)]
-        #[serde(
-            untagged,
-            expecting = "this is no segment, expected `off`, `dynamic`, or a number of packets"
-        )]
-        enum Written {
-            Packets(u64),
-            Word(String),
-        }
-        match Written::deserialize(deserializer)? {
-            Written::Packets(count) => Ok(Self::Packets(count)),
-            Written::Word(word) => match &word[..] {
-                "off" => Ok(Self::Off),
-                "dynamic" => Ok(Self::Dynamic),
-                _ => word.parse().map(Self::Packets).map_err(|_| {
-                    serde::de::Error::unknown_variant(&word, &["off", "dynamic", "16"])
-                }),
-            },
-        }
-    }
 }
 
 /// The reliable transport of flows.

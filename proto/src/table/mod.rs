@@ -3,6 +3,7 @@
 mod paths;
 mod verify;
 
+use crate::overlay::{Membership, Overlay};
 use serde::{Deserialize, Serialize};
 
 pub use self::paths::{PathProfile, PathRange, PathTable};
@@ -14,7 +15,7 @@ use crate::routes::Routes;
 use crate::settings::{Drain, EngineLag, FlowControlKind, PauseEncoding, Rccc};
 use crate::spans::PortCoding;
 pub use crate::wire::int::Int;
-use crate::wire::{ethernet, ipv6, pfc};
+use crate::wire::{coding, ethernet, ipv6, pfc};
 use crate::{Bytes, HostId, LanePlan, LaneSet, NodeId, PortId, Rate, RouterId, Time};
 
 /// The most frames that a link sends at once, and that are read from a socket at once.
@@ -170,6 +171,10 @@ pub struct Common {
     pub coding: Option<Coding>,
     /// The settings of end-to-end repair (FEC), if it is on.
     pub repair: Option<Repair>,
+    /// The settings of parity over disjoint paths, if it is on. Then `repair` is not.
+    pub parity: Option<Parity>,
+    /// Whether routers combine the packets of any collective.
+    pub has_groups: bool,
     /// The reliable transport, for the flows that adapters are given.
     pub reliable: Reliable,
     /// The number of frames that may wait in the kernel for each port. It is set only in a multi-process fabric.
@@ -211,6 +216,11 @@ impl Common {
         (room / 6).min(room.saturating_sub(max_frame as u64)).max(1)
     }
 
+    /// Returns whether adapters may restore a packet that has been dropped.
+    pub fn restores_packets(&self) -> bool {
+        self.repair.is_some() || self.parity.is_some()
+    }
+
     /// Returns whether each router is a process of its own.
     pub fn is_multi_process(&self) -> bool {
         self.ring.is_some()
@@ -229,7 +239,12 @@ impl Common {
     /// Returns the length of the longest frame while no link has failed. Thresholds that count in frames use this
     /// length.
     pub fn usual_frame(&self) -> usize {
-        self.max_frame().saturating_sub(self.detour_room).max(1)
+        self.plain_frame().saturating_sub(self.detour_room).max(1)
+    }
+
+    /// Returns the length of the longest frame that has no header of coding.
+    pub fn plain_frame(&self) -> usize {
+        self.max_frame().saturating_sub(self.coding.map_or(0, |_| coding::MAX_OVERHEAD))
     }
 
     /// Returns the longest frame between nodes, without its check sequence.
@@ -320,8 +335,10 @@ pub struct Coding {
     pub drain: Drain,
     /// The most packets in a group or segment.
     pub group: usize,
-    /// Whether each group or segment has one piece to spare.
+    /// Whether each group or segment has one piece to spare, even where no loss has been seen.
     pub protect: bool,
+    /// Whether queues are drained even where that delays bystanders.
+    pub is_greedy: bool,
     /// The depth of a lane's queue above which it is drained.
     pub threshold: Bytes,
     /// The backlog that neither draining nor a decoder's bursts explain. Coding avoids queues that are this congested.
@@ -358,6 +375,21 @@ impl Repair {
     }
 }
 
+/// How adapters spread each segment over paths that share no link.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Parity {
+    /// When a segment ends, and which packets are protected.
+    pub repair: Repair,
+    /// Whether each packet is sent twice, in place of a segment's XOR.
+    pub is_duplicate: bool,
+    /// The first of each class's routing lanes that belong to the paths.
+    pub first_lane: usize,
+    /// The turns for which each piece has room.
+    pub turns: usize,
+    /// The longest that a piece takes over an idle path.
+    pub longest_delay: Time,
+}
+
 /// The settings of the reliable transport, by which adapters send flows.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Reliable {
@@ -384,6 +416,8 @@ pub struct RouterTable {
     pub ports: Vec<PortTable>,
     /// The routes of plain packets, which are not coded.
     pub routes: Routes,
+    /// The router's disjoint paths and trees.
+    pub overlay: Overlay,
     /// The thread of a live engine that runs the router and its hosts' adapters.
     pub thread: usize,
     /// The bytes that the router's ports share beyond their reserves, unless each has a buffer of its own.
@@ -409,6 +443,10 @@ pub struct PortTable {
     pub marking: Option<Marking>,
     /// At an adapter, the paths to all hosts.
     pub paths: PathTable,
+    /// At an adapter, the number of paths over which parity spreads the packets to each host.
+    pub disjoint_paths: Vec<u8>,
+    /// At an adapter, the in-network collectives in which it has a rank.
+    pub groups: Vec<Membership>,
     /// The bytes that may still arrive on a lane after it has passed `xoff`.
     pub headroom: Bytes,
     /// The rate by which the port converts received pause quanta to time, if that is not the link's rate.

@@ -2,10 +2,11 @@
 
 use super::{Common, PortTable, Tables};
 use crate::faults::Update;
+use crate::overlay::{MAX_DISJOINT, Overlay};
 use crate::routes::Routes;
 use crate::settings::Drain;
 use crate::spans::PortCoding;
-use crate::wire::{coding, order, rate as shim, repair};
+use crate::wire::{coding, order, parity, rate as shim, repair};
 use crate::{NodeId, RouterId, Time};
 
 impl Tables {
@@ -27,6 +28,14 @@ impl Tables {
                 ensure(mutual, node, "a link that its peer lacks")?;
                 ensure(node.router().or(port.peer.router()).is_some(), node, "no router")?;
                 ensure(port.coding.fits(ports.len()), node, "an impossible decoding path")?;
+                let counts_fit =
+                    port.disjoint_paths.iter().all(|&count| usize::from(count) <= MAX_DISJOINT);
+                ensure(counts_fit, node, "too many disjoint paths")?;
+                ensure(
+                    port.groups.iter().all(|own| own.group.fits()),
+                    node,
+                    "an impossible collective",
+                )?;
                 let fine_pfc_fits = port
                     .fine_pfc
                     .is_none_or(|fine| fine.round_trips > 0 && common.int_md().is_some());
@@ -35,11 +44,13 @@ impl Tables {
         }
         for (router, &(node, ports)) in self.routers.iter().zip(&nodes) {
             ensure(self.fits(&router.routes, ports), node, "a route to a missing port or lane")?;
+            let overlay_fits = router.overlay.fits(ports.len(), common.lanes.per_class());
+            ensure(overlay_fits, node, "a path or a tree with a missing port or lane")?;
             ensure(router.thread < self.routers.len(), node, "more threads than routers")?;
         }
         let coding_fits = common.coding.is_none_or(|settings| {
             let most = match settings.drain {
-                Drain::Segment => coding::MAX_SEGMENT - usize::from(settings.protect),
+                Drain::Segment => coding::MAX_SEGMENT,
                 _ => coding::MAX_GROUP,
             };
             (2..=most).contains(&settings.group) && common.lanes.recovery().is_some()
@@ -52,6 +63,11 @@ impl Tables {
         let repair_fits = common.repair.is_none_or(|settings| {
             settings.packets.is_none_or(|count| count <= repair::MAX_PACKETS)
                 && settings.longest_packet.saturating_add(repair::MAX_OVERHEAD) <= common.fabric_mtu
+        });
+        let parity_fits = common.parity.is_none_or(|settings| {
+            settings.turns <= parity::MAX_TURNS
+                && settings.repair.longest_packet.saturating_add(parity::overhead(settings.turns))
+                    <= common.fabric_mtu
         });
         let rates_fit = common.rate_control.is_none()
             || common.host_mtu.saturating_add(shim::LEN) <= common.fabric_mtu;
@@ -70,6 +86,7 @@ impl Tables {
             && common.lanes.is_sound()
             && rates_fit
             && repair_fits
+            && parity_fits
             && sizes_fit
             && ring_fits
             && timers_run
@@ -89,12 +106,22 @@ impl Tables {
         let coding_fits = update.coding.is_empty()
             || update.coding.len() == self.routers.len()
                 && update.coding.iter().zip(routers()).all(|(new, id)| self.takes_coding(id, new));
-        (routes_fit && coding_fits).then_some(()).ok_or("the update is for another fabric".into())
+        let overlays_fit =
+            update.overlays.iter().zip(routers()).all(|(new, id)| self.takes_overlay(id, new));
+        (routes_fit && coding_fits && overlays_fit)
+            .then_some(())
+            .ok_or("the update is for another fabric".into())
     }
 
     /// Returns whether `routes` fit the fabric and the ports of `router`, so that they can be installed there.
     pub fn takes_routes(&self, router: RouterId, routes: &Routes) -> bool {
         self.routers.get(router.index()).is_some_and(|table| self.fits(routes, &table.ports))
+    }
+
+    /// Returns whether `overlay` fits `router`, so that it can be installed there.
+    pub fn takes_overlay(&self, router: RouterId, overlay: &Overlay) -> bool {
+        let lanes = self.common.lanes.per_class();
+        self.routers.get(router.index()).is_some_and(|table| overlay.fits(table.ports.len(), lanes))
     }
 
     /// Returns whether the coding tables in `ports` fit `router`, so that they can be installed there.

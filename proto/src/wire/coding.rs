@@ -3,6 +3,7 @@
 //! Each message starts with a version, a kind and its *source route*: the turn that it takes at each router on its way.
 //! So those routers need no table for it. `docs/coding.md` says how the messages work together.
 
+use serde::{Deserialize, Serialize};
 use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
@@ -81,14 +82,17 @@ struct RawMarker {
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
 struct RawAck {
-    paths: [[U32; 2]; MAX_PATHS],
+    paths: [[U32; 3]; MAX_PATHS],
     released: [U32; Lane::COUNT],
     backed_up: u8,
     orphans: u8,
+    losses: u8,
+    has_bystanders: u8,
 }
 
 /// One step of a source route: how a message leaves one router on its way.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "u16", into = "u16")]
 pub struct Turn {
     /// The egress port, below [`PORT_LIMIT`].
     pub port: PortId,
@@ -101,6 +105,21 @@ impl Turn {
     #[inline]
     pub fn new(port: PortId, lane: Lane) -> Self {
         Self { port, lane }
+    }
+}
+
+impl From<u16> for Turn {
+    #[inline]
+    fn from(bits: u16) -> Self {
+        let bits = usize::from(bits);
+        Self::new(PortId::new(bits % PORT_LIMIT), Lane::new(bits / PORT_LIMIT))
+    }
+}
+
+impl From<Turn> for u16 {
+    #[inline]
+    fn from(turn: Turn) -> Self {
+        (turn.lane.index() * PORT_LIMIT + turn.port.index()) as u16
     }
 }
 
@@ -136,21 +155,36 @@ pub struct Route {
     pub path: u8,
     /// The frame's number on its path. It wraps.
     pub sequence: u32,
-    /// The least capacity that the classes leave free on the links so far, in kbit/s.
+    /// The least capacity that the classes leave free on the links so far, in kbit/s. It is 0 once a link has bystanders.
     pub spare_kbps: u32,
+}
+
+/// What an ACK says of the newest frame that has come by one path.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PathReport {
+    /// The frame's [`Route::sequence`].
+    pub sequence: u32,
+    /// The frame's [`Route::spare_kbps`].
+    pub spare_kbps: u32,
+    /// The nanoseconds from the frame's arrival until the ACK was made.
+    pub held_ns: u32,
 }
 
 /// A decoder's ACK for one span. Each ACK carries the decoder's whole state, so a lost one does no harm.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Ack {
-    /// For each path, the `sequence` and `spare_kbps` of the newest frame on it.
-    pub paths: [(u32, u32); MAX_PATHS],
+    /// The report on each path.
+    pub paths: [PathReport; MAX_PATHS],
     /// For each lane, the number of the first group that has not been released.
     pub released: [u32; Lane::COUNT],
     /// The lanes whose packets pile up in the decoder's router. Draining would only add to that.
     pub backed_up: LaneSet,
     /// The number of groups that were dropped because a far span lost their coded frame. It wraps.
     pub orphans: u8,
+    /// The number of times that a frame was found lost, on the span or on a path. It wraps.
+    pub losses: u8,
+    /// Whether the span's packets meet other traffic at the decoder's router, which draining would delay.
+    pub has_bystanders: bool,
 }
 
 /// One coding message between routers.
@@ -198,10 +232,8 @@ impl Envelope {
         };
         let (turns, body) =
             <[U16]>::ref_from_prefix_with_elems(rest, (source_route >> 4).into()).ok()?;
-        let next = turns.get(usize::from(source_route & 15)..)?.first().map(|turn| {
-            let turn = usize::from(turn.get());
-            Turn::new(PortId::new(turn % PORT_LIMIT), Lane::new(turn / PORT_LIMIT))
-        });
+        let next =
+            turns.get(usize::from(source_route & 15)..)?.first().map(|turn| turn.get().into());
         let envelope = Self { message: Message::parse(kind, body)?, turns: turns.len(), next };
         (envelope.whole_len() <= payload.len()).then_some(envelope)
     }
@@ -274,10 +306,15 @@ impl Message {
                 let (span, rest) = RawSpan::ref_from_prefix(body).ok()?;
                 let (raw, _) = RawAck::ref_from_prefix(rest).ok()?;
                 let ack = Ack {
-                    paths: raw.paths.map(|[sequence, spare]| (sequence.get(), spare.get())),
+                    paths: raw.paths.map(|path| {
+                        let [sequence, spare_kbps, held_ns] = path.map(U32::get);
+                        PathReport { sequence, spare_kbps, held_ns }
+                    }),
                     released: raw.released.map(U32::get),
                     backed_up: LaneSet::from_bits(raw.backed_up),
                     orphans: raw.orphans,
+                    losses: raw.losses,
+                    has_bystanders: raw.has_bystanders != 0,
                 };
                 Self::Ack(span.value(), ack)
             }
@@ -330,7 +367,7 @@ impl Message {
         let (start, body) = payload.split_at_mut(body_start(source_route.len()));
         let (prefix, turns) = start.split_at_mut(body_start(0));
         for (place, turn) in turns.as_chunks_mut().0.iter_mut().zip(source_route) {
-            *place = ((turn.lane.index() * PORT_LIMIT + turn.port.index()) as u16).to_be_bytes();
+            *place = u16::from(*turn).to_be_bytes();
         }
         let mut put = |kind: u8, first: &[u8], second: &[u8]| {
             prefix.copy_from_slice(&[VERSION, kind, (source_route.len() as u8) << 4]);
@@ -353,10 +390,14 @@ impl Message {
             }
             Self::Ack(span, ack) => {
                 let raw = RawAck {
-                    paths: ack.paths.map(|(sequence, spare)| [sequence.into(), spare.into()]),
+                    paths: ack
+                        .paths
+                        .map(|own| [own.sequence, own.spare_kbps, own.held_ns].map(U32::new)),
                     released: ack.released.map(U32::new),
                     backed_up: ack.backed_up.bits(),
                     orphans: ack.orphans,
+                    losses: ack.losses,
+                    has_bystanders: ack.has_bystanders.into(),
                 };
                 put(ACK, RawSpan::of(span).as_bytes(), raw.as_bytes());
             }
@@ -490,8 +531,14 @@ mod tests {
             len: 5,
         };
         let route = Route { path: 3, sequence: 77, spare_kbps: 100_000 };
-        let paths = [(1, 2), (3, 4), (5, 6), (7, 8)];
-        let ack = Ack { paths, released: [9; 8], backed_up: LaneSet::from_bits(5), orphans: 2 };
+        let paths = [1, 3, 5, 7].map(|sequence| PathReport {
+            sequence,
+            spare_kbps: sequence + 1,
+            held_ns: 9,
+        });
+        let backed_up = LaneSet::from_bits(5);
+        let ack =
+            Ack { paths, released: [9; 8], backed_up, orphans: 2, losses: 3, has_bystanders: true };
         [
             Message::Coded(piece),
             Message::Recovery(route, piece),

@@ -251,11 +251,26 @@ pub fn set_ecn(packet: &mut [u8], ecn: u8) {
 /// What routers change in a packet: its TTL and its ECN field.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Marks {
-    ttl: u8,
-    ecn: u8,
+    pub(super) ttl: u8,
+    pub(super) ecn: u8,
 }
 
 impl Marks {
+    /// Returns the marks of a packet that has this `ttl`, and is ECN-capable.
+    pub fn capable(ttl: u8) -> Self {
+        Self { ttl, ecn: ECT }
+    }
+
+    /// Returns the marks that `packet` has.
+    pub fn of(packet: &[u8]) -> Self {
+        let (at, shift) = Self::places(packet);
+        Self { ttl: packet[at], ecn: packet[1] >> shift & 3 }
+    }
+
+    /// Returns the TTL.
+    pub fn ttl(self) -> u8 {
+        self.ttl
+    }
     /// Returns the marks of a packet that has this `ttl` and is not ECN-capable.
     pub fn new(ttl: u8) -> Self {
         Self { ttl, ecn: 0 }
@@ -276,7 +291,8 @@ impl Marks {
     /// is the same at every hop.
     pub fn take(packet: &mut [u8]) -> Self {
         let (at, shift) = Self::places(packet);
-        let marks = Self { ttl: std::mem::take(&mut packet[at]), ecn: packet[1] >> shift & 3 };
+        let marks = Self::of(packet);
+        packet[at] = 0;
         packet[1] &= !(3 << shift);
         if !is_v6(packet) {
             ipv4::set_word(packet, ipv4::CHECKSUM, 0);

@@ -5,6 +5,7 @@ use std::net::IpAddr;
 use super::int::Stack;
 use super::ip::{self, Packet};
 use super::order;
+use super::parity;
 use super::rate;
 use super::repair;
 use crate::table::{Common, Int};
@@ -32,6 +33,7 @@ pub struct Encapsulation {
     pub has_rate_shim: bool,
     has_order_shim: bool,
     has_repair_shim: bool,
+    has_parity_shim: bool,
 }
 
 impl Encapsulation {
@@ -42,19 +44,38 @@ impl Encapsulation {
             has_rate_shim: common.rate_control.is_some(),
             has_order_shim: common.reordering.is_some(),
             has_repair_shim: common.repair.is_some(),
+            has_parity_shim: common.parity.is_some(),
         }
     }
 }
 
 impl Encapsulation {
-    /// Returns the protocol and the bytes that follow a packet's INT and its shim of rate control.
-    /// Returns `None` for the feedback of rate control.
+    /// Returns the protocol and the bytes that follow a packet's INT.
+    fn peel_int<'a>(self, packet: &Packet<'a>) -> Option<(u8, &'a [u8])> {
+        match self.int.and_then(|int| Stack::parse(packet, int)) {
+            Some(stack) => Some((stack.protocol(), packet.payload().get(stack.added_len()..)?)),
+            None => Some((packet.protocol(), packet.payload())),
+        }
+    }
+
+    /// Returns where parity's shim starts in an IP packet, if the packet has one.
+    pub fn parity_shim_offset(self, bytes: &[u8]) -> Option<usize> {
+        let packet = Some(bytes).filter(|_| self.has_parity_shim).and_then(Packet::parse)?;
+        let (protocol, payload) = self.peel_int(&packet).filter(|_| packet.is_whole())?;
+        (protocol == parity::PROTOCOL).then(|| packet.total_len() - payload.len())
+    }
+
+    /// Returns whether an adapter has summed an IP packet as it is, so that routers must leave its payload alone.
+    pub fn is_summed(self, bytes: &[u8]) -> bool {
+        self.repair_shim_offset(bytes).or(self.parity_shim_offset(bytes)).is_some()
+    }
+
+    /// Returns the protocol and the bytes that follow a packet's INT and its shims of parity and of rate control.
+    /// Returns `None` for the feedback of rate control, and for the pieces that parity adds.
     fn peel_outer<'a>(self, packet: &Packet<'a>) -> Option<(u8, &'a [u8])> {
-        let mut protocol = packet.protocol();
-        let mut payload = packet.payload();
-        if let Some(stack) = self.int.and_then(|int| Stack::parse(packet, int)) {
-            protocol = stack.protocol();
-            payload = payload.get(stack.added_len()..)?;
+        let (mut protocol, mut payload) = self.peel_int(packet)?;
+        if self.has_parity_shim && protocol == parity::PROTOCOL {
+            (protocol, payload) = parity::inner(payload)?;
         }
         if self.has_rate_shim && protocol == rate::PROTOCOL {
             protocol = rate::inner_protocol(payload)?;

@@ -269,8 +269,7 @@ fn after_any_router_has_started_again_all_goes_on_as_before() {
         for restarted in [0, 1, 3, 4] {
             let mut apart = Apart::new(|s| {
                 (s.flow_control.kind, s.coding.drain) = (kind, drain);
-                s.repair.segment =
-                    if drain == Drain::Off { Segment::Dynamic } else { Segment::Off };
+                s.repair.segment = (drain == Drain::Off).then_some(Segment::Dynamic);
                 s.topology.host_rate = "400Mbit".parse().ok();
             });
             apart.run(50, true);

@@ -18,7 +18,7 @@ use crate::node::transport::{
 
 /// The reliable flows of an adapter.
 pub(super) struct Flows {
-    table: FlowTable,
+    pub(super) table: FlowTable,
     transports: Vec<AnyTransport>,
     lossless: LaneSet,
     /// Whether the adapter's link worked when that was last reported.
@@ -120,6 +120,7 @@ impl Adapter {
             self.flows.table.poll(env.now);
             self.act(env, None);
         }
+        self.run_rank_timers(env);
         for number in 0..self.flows.transports.len() {
             if with_transport!(&self.flows.transports[number], |own| own.timer()) <= env.now {
                 call!(self, env, number, on_timer());
@@ -133,9 +134,12 @@ impl Adapter {
     /// Performs the actions that a transport or the flow table has queued. If an ACK caused them, congestion control
     /// gets the ACK's `sample` together with the bytes that the transport has found acknowledged.
     #[inline]
-    fn act(&mut self, env: &mut Env, mut sample: Option<(QueueKey, &Sample)>) {
+    pub(super) fn act(&mut self, env: &mut Env, mut sample: Option<(QueueKey, &Sample)>) {
         while let Some(action) = self.flows.table.actions.pop_front() {
             match action {
+                Action::Start(spec) if let Some(rank) = self.rank_of(spec.label) => {
+                    self.start_round(env.now, rank, spec)
+                }
                 Action::Start(spec) => {
                     let flow = Flow {
                         id: spec.id,
@@ -170,6 +174,9 @@ impl Adapter {
                 Action::Send(frame) => self.send_own(env, frame),
                 Action::End(id, kind) => {
                     let Some(flow) = self.flows.table.end(env, id, kind) else { continue };
+                    if let Some(rank) = self.rank_of(flow.spec.label) {
+                        self.ranks[rank].stop();
+                    }
                     with_transport!(
                         &mut self.flows.transports[usize::from(flow.spec.transport)],
                         |own| own.end_flow(id)
@@ -188,13 +195,17 @@ impl Adapter {
         }
         let timers =
             self.flows.transports.iter().map(|any| with_transport!(any, |own| own.timer()));
-        self.flows.deadline = timers.fold(self.flows.table.deadline(), Time::min);
+        self.flows.deadline =
+            timers.fold(self.flows.table.deadline().min(self.rank_timer()), Time::min);
     }
 
     /// Returns the packet of the flow whose turn it is on `lane`, if the flow still has one.
     #[inline]
     pub(super) fn make_packet(&mut self, env: &mut Env, lane: Lane, id: FlowId) -> Option<Frame> {
         let spec = self.flows.table.senders.get(&id).map(|flow| flow.spec);
+        if let Some(rank) = spec.and_then(|spec| self.rank_of(spec.label)) {
+            return self.make_chunk(env, lane, rank, id);
+        }
         let segment = spec.and_then(|spec| call!(self, env, spec.transport, on_turn(id)));
         let has_more = segment.as_ref().is_some_and(|segment| segment.has_more);
         let keeps_turn = has_more && spec.is_some_and(|spec| spec.rate.is_none());
@@ -240,7 +251,9 @@ impl Adapter {
         }
         let bytes = &env.pool.bytes(&frame)[TAGGED_LEN..];
         let Some(ip_packet) = ip::Packet::parse(bytes) else { return Some(frame) };
-        let Some((header, rest)) = Header::parse(&ip_packet) else { return Some(frame) };
+        let Some((header, rest)) = Header::parse(&ip_packet) else {
+            return if self.ranks.is_empty() { Some(frame) } else { self.take_total(env, frame) };
+        };
         let peer = address::node_at(ip_packet.source()).and_then(|node| node.host());
         let is_known = usize::from(header.label) < env.refused.len()
             && usize::from(header.transport) < self.flows.transports.len();

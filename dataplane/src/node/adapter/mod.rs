@@ -3,17 +3,22 @@
 //! The adapter trusts nothing from its host. Only IP packets pass, each under a new Ethernet header.
 //!
 //! A packet goes out by `receive`, `accept`, the [`Queues`], `send_packets` and, if it gets shims, `encapsulate`. It
-//! comes in by `receive`, `deliver`, `decapsulate` and `hand_over`.
+//! comes in by `receive`, `deliver`, `deliver_whole` and `hand_over`.
 
+mod collectives;
 mod flows;
 mod neighbor;
 mod order;
+mod parity;
 mod queues;
+mod rank;
 mod rate;
 
 mod repair;
 mod shims;
 
+use self::parity::Parity;
+use self::rank::Rank;
 use crate::memory::prefetch;
 use xorfabric_proto::congestion::Path;
 use xorfabric_proto::faults::Health;
@@ -65,6 +70,8 @@ pub(crate) struct Adapter {
     queues: Queues,
     order: Option<Box<Resequencer>>,
     repair: Option<Box<Repair>>,
+    parity: Option<Box<Parity>>,
+    ranks: Vec<Rank>,
     rate_control: Option<Box<RateControl>>,
     flows: Box<Flows>,
     has_flows: bool,
@@ -101,6 +108,10 @@ impl Logic for Adapter {
             self.collect_from_repair(env);
             self.send_to_host(env);
         }
+        if let Some(parity) = self.parity.as_mut().filter(|parity| parity.deadline() <= env.now) {
+            parity.poll(env);
+            self.collect_from_parity(env);
+        }
         if self.flows.deadline <= env.now {
             self.run_flow_timers(env);
         }
@@ -117,6 +128,7 @@ impl Logic for Adapter {
     #[inline(always)]
     fn deadline(&self) -> Time {
         let repair = self.repair.as_ref().map_or(Time::NEVER, |repair| repair.deadline());
+        let repair = self.parity.as_ref().map_or(repair, |parity| parity.deadline());
 
         let order = self.order.as_ref().map_or(Time::NEVER, |order| order.deadline());
         let timers = self.port.tick_at().min(order).min(repair).min(self.flows.deadline);
@@ -166,14 +178,22 @@ impl Adapter {
                 .map(|settings| Box::new(Resequencer::new(common, settings, host, &table.paths))),
             repair: (common.repair)
                 .map(|settings| Box::new(Repair::new(common, settings, host, &table.paths))),
+            parity: common
+                .parity
+                .map(|settings| Box::new(Parity::new(common, settings, host, table))),
+            ranks: table
+                .groups
+                .iter()
+                .map(|&own| Rank::new(own, [host.into(), table.peer]))
+                .collect(),
             host_ttl: common.host_ttl,
-            frame_time: table.link.frame_time(common.max_frame()) + Time::nanos(1),
+            frame_time: table.link.frame_time(common.plain_frame()) + Time::nanos(1),
             has_queue_policy: common.queue_policy.is_some(),
             rate_control: RateControl::new(common, host, table, controllers).map(Box::new),
             flows: Box::new(Flows::new(FlowTable::new(common, host), transports, common.lossless)),
             has_flows: false,
             has_shims: common.reordering.is_some()
-                || common.repair.is_some()
+                || common.restores_packets()
                 || common.rate_control.is_some(),
             to_host: Queue::default(),
         }
@@ -200,6 +220,7 @@ impl Adapter {
     /// Forgets the state kept for the hosts whose adapters have restarted, which `are_new` selects.
     pub(crate) fn forget(&mut self, env: &mut Env, are_new: impl Fn(HostId) -> bool) {
         self.rate_control.iter_mut().for_each(|rate| rate.feedback.forget(&are_new));
+        self.parity.iter_mut().for_each(|parity| parity.forget(&are_new));
         if let Some(order) = &mut self.order {
             order.forget(env, &are_new);
             self.collect_in_order(env);
@@ -214,6 +235,19 @@ impl Adapter {
     /// Returns the most bytes that the adapter has held to restore the order of packets.
     pub(super) fn peak_reorder_bytes(&self) -> u64 {
         self.order.as_ref().map_or(0, |order| order.peak_bytes)
+    }
+
+    /// Returns whether a `packet` with this `shim` of parity is for this adapter, which has had it or has restored it.
+    pub(crate) fn has_received(&self, packet: &Packet, shim: wire::parity::Shim) -> bool {
+        let [from, to] =
+            [packet.source(), packet.destination()].map(|end| address::node_at(end)?.host());
+        let peer = from.map(|host| (host, self.lanes.entry(packet.class())));
+        to == Some(self.host)
+            && self
+                .parity
+                .as_ref()
+                .zip(peer)
+                .is_some_and(|(own, peer)| own.has(peer, shim.sequence))
     }
 
     /// Keeps all packets out of the fabric, or lets them in again once the response to a fault is in place.
@@ -343,6 +377,8 @@ impl Adapter {
         } else if len > self.host_mtu {
             return env.discard(frame, DropReason::Mtu);
         } else if self.repair.is_some() && packet.protocol() == wire::repair::PROTOCOL
+            || self.parity.is_some() && packet.protocol() == wire::parity::PROTOCOL
+            || !self.ranks.is_empty() && wire::reduction::Header::parse(&packet).is_some()
             || self.order.is_some() && packet.protocol() == wire::order::PROTOCOL
             || self.rate_control.is_some() && packet.protocol() == wire::rate::PROTOCOL
             || self.has_flows && wire::flow::Header::parse(&packet).is_some()
@@ -378,7 +414,7 @@ impl Adapter {
 
     /// Decapsulates a packet from the fabric, and passes it on towards the host.
     #[inline(always)]
-    fn deliver(&mut self, env: &mut Env, mut frame: Frame, mut lane: Lane) {
+    fn deliver(&mut self, env: &mut Env, frame: Frame, mut lane: Lane) {
         if self.has_queue_policy
             && let Some(packet) = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..])
         {
@@ -393,11 +429,23 @@ impl Adapter {
             );
         }
         if self.rate_control.is_some() {
-            let Some(packet) = self.decapsulate(env, frame, lane) else { return };
-            frame = packet;
+            self.take_links(env, &frame);
         } else if let Some(settings) = self.int {
             let is_watched = env.window.contains(&env.now);
             telemetry::sink(env.pool.view(&frame), &mut env.collector, is_watched, settings);
+        }
+        match self.parity {
+            Some(_) => self.deliver_piece(env, frame, lane),
+            None => self.deliver_whole(env, frame, lane),
+        }
+    }
+
+    /// Passes on towards the host a packet that has neither INT nor parity's shim.
+    #[inline(always)]
+    fn deliver_whole(&mut self, env: &mut Env, mut frame: Frame, lane: Lane) {
+        if self.rate_control.is_some() {
+            let Some(packet) = self.decapsulate(env, frame, lane) else { return };
+            frame = packet;
         }
         let Some(order) = &mut self.order else { return self.deliver_in_order(env, frame, lane) };
         order.receive(env, frame, lane);

@@ -11,7 +11,7 @@ use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
 use rustc_hash::FxHashMap;
-use xorfabric_proto::table::{Common, PathProfile, PathTable, Reordering};
+use xorfabric_proto::table::{Common, Parity, PathProfile, PathTable, Reordering};
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::wire::order::{self, SEQUENCES};
@@ -84,6 +84,7 @@ pub(super) struct Resequencer {
     settings: Reordering,
     lossless: LaneSet,
     paths: PathTable,
+    parity: Option<Parity>,
     /// The next sequence number for each destination.
     next: FxHashMap<Peer, u32>,
     sources: FxHashMap<Peer, Source>,
@@ -113,6 +114,7 @@ impl Resequencer {
             settings,
             lossless: common.lossless,
             paths: paths.clone(),
+            parity: common.parity,
             next: FxHashMap::default(),
             sources: FxHashMap::default(),
             timers: BinaryHeap::new(),
@@ -253,7 +255,10 @@ impl Resequencer {
         let is_loss_likely = path.is_lossy || since < source.lossy_until;
         let usual = (path.idle_delay + source.skew) * 2;
         let brief = since.max(self.rerouted_at) + usual;
-        Some(if is_loss_likely { brief.min(since + longest) } else { since + longest })
+        // Parity closes a gap once the segment has ended, and its slowest piece has come.
+        let repair =
+            self.parity.map_or(Time::ZERO, |own| own.repair.longest_wait(path) + own.longest_delay);
+        Some(repair + if is_loss_likely { brief.min(since + longest) } else { since + longest })
     }
 
     fn arm(&mut self, peer: Peer, source: &Source) {

@@ -1,9 +1,9 @@
 //! Encapsulation and decapsulation at an adapter, as packets leave their queue and as they come from the fabric.
-//! Repair's shim goes in first, then the sequence number, the rate control shim, and INT.
+//! Repair's shim goes in first, then the sequence number, the rate control shim, parity's shim, and INT.
 
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::Packet;
-use xorfabric_proto::wire::{rate, repair};
+use xorfabric_proto::wire::{parity, rate, reduction, repair};
 
 use super::rate::Limiter;
 use super::{
@@ -58,13 +58,17 @@ impl Adapter {
             repair.protect(env, frame, lane);
             self.collect_from_repair(env);
         }
-        if !env.pool.metadata(frame).is_feedback
-            && let Some(packet) = Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..])
+        if env.pool.metadata(frame).is_feedback {
+            self.add_to_parity(env, frame, lane, None);
+        } else if let Some(packet) = Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..])
+            && (self.ranks.is_empty() || reduction::Header::parse(&packet).is_none())
         {
+            let is_piece = self.parity.is_some() && packet.protocol() == parity::PROTOCOL;
             let shim = repair::Shim::parse(&packet).filter(|_| self.repair.is_some());
             let flow_hash = shim.map_or_else(|| packet.flow_hash(), |shim| shim.flow_hash());
             let settings = self.int.filter(|_| packet.is_whole());
             if let Some(order) = &mut self.order
+                && !is_piece
                 && !flow.is_some_and(|flow| self.flows.takes_any_order(flow))
             {
                 order.number(env, frame, lane);
@@ -79,9 +83,10 @@ impl Adapter {
                     (settings.map_or(0, |int| int.source_len()), self.queues.holds(channel));
                 rate.limiter.add_shim(&mut view, env.now, (channel, flow_hash), int_len, has_more);
             }
-            settings
-                .into_iter()
-                .for_each(|settings| telemetry::encapsulate(&mut view, flow_hash, settings));
+            self.add_to_parity(env, frame, lane, flow);
+            if let Some(settings) = settings {
+                telemetry::encapsulate(&mut env.pool.view(frame), flow_hash, settings);
+            }
         }
         let mut view = env.pool.view(frame);
         tag_packet(view.bytes_mut(), lane);
@@ -89,23 +94,56 @@ impl Adapter {
         view.len()
     }
 
-    /// Strips a packet's INT and rate control shim, and sends any ACK or CNP that is due. Returns the packet, unless it
-    /// is itself feedback, which goes to the limiter.
+    /// Adds a packet to parity's segment, if the fabric has parity. The last packet of a `flow` waits for no others.
+    #[inline(always)]
+    fn add_to_parity(&mut self, env: &mut Env, frame: &Frame, lane: Lane, flow: Option<FlowId>) {
+        if let Some(parity) = &mut self.parity {
+            let sending = flow.and_then(|flow| self.flows.table.senders.get(&flow));
+            parity.protect(env, frame, lane, sending.is_some_and(|own| own.unsent == 0));
+            self.collect_from_parity(env);
+        }
+    }
+
     #[inline(never)]
-    pub(super) fn decapsulate(&mut self, env: &mut Env, frame: Frame, lane: Lane) -> Option<Frame> {
-        let Some(rate) = &mut self.rate_control else { return Some(frame) };
-        rate.feedback.on_frame(env.now, env.pool.len(&frame));
+    pub(super) fn collect_from_parity(&mut self, env: &mut Env) {
+        while let Some(frame) = self.parity.as_mut().and_then(|parity| parity.pop_own(env)) {
+            self.send_own(env, frame);
+        }
+    }
+
+    /// Gives parity a packet without INT, and passes on what comes out.
+    #[inline(never)]
+    pub(super) fn deliver_piece(&mut self, env: &mut Env, frame: Frame, lane: Lane) {
+        let Some(parity) = &mut self.parity else { return };
+        for packet in parity.receive(env, frame, lane).into_iter().flatten() {
+            self.deliver_whole(env, packet, lane);
+        }
+        self.collect_from_parity(env);
+    }
+
+    /// Strips a packet's INT, and keeps what that says of its links for congestion control.
+    #[inline(always)]
+    pub(super) fn take_links(&mut self, env: &mut Env, frame: &Frame) {
+        let Some(rate) = &mut self.rate_control else { return };
+        rate.feedback.on_frame(env.now, env.pool.len(frame));
         let links = &mut rate.measurement.links;
         links.clear();
         if let Some(settings) = self.int {
             let is_watched = env.window.contains(&env.now);
-            telemetry::remove(&mut env.pool.view(&frame), settings, |stack| {
+            telemetry::remove(&mut env.pool.view(frame), settings, |stack| {
                 links.extend(stack.links().take(rate::MAX_LINKS));
                 if is_watched {
                     stack.hops().for_each(|hop| env.collector.record(&hop));
                 }
             });
         }
+    }
+
+    /// Strips a packet's rate control shim, and sends any ACK or CNP that is due. Returns the packet, unless it is itself
+    /// feedback, which goes to the limiter.
+    #[inline(never)]
+    pub(super) fn decapsulate(&mut self, env: &mut Env, frame: Frame, lane: Lane) -> Option<Frame> {
+        let Some(rate) = &mut self.rate_control else { return Some(frame) };
         let packet = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..]);
         if let Some(packet) = packet.filter(rate::is_feedback) {
             let channel = rate.limiter.on_feedback(env.now, lane, &packet);

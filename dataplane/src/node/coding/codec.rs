@@ -40,7 +40,7 @@ fn solve<'a, 'b>(
     count: usize,
     pieces: impl Iterator<Item = (u8, &'b [u8])>,
 ) -> Option<Solution<'a>> {
-    sums.reset(count + 1);
+    sums.reset(count);
     let add = |(row, piece): (u8, &[u8])| {
         sums.add_combination(row.into(), piece);
         row
@@ -90,27 +90,27 @@ pub(crate) struct Codec {
 impl Codec {
     pub(crate) fn new(common: &Common, settings: Coding, mtu: usize) -> Self {
         let mut sums = Sums::new(mtu);
-        sums.reset(if settings.drain == Drain::Segment { settings.group + 1 } else { 0 });
+        sums.reset(if settings.drain == Drain::Segment { settings.group } else { 0 });
         Self { settings, int: common.int_md(), mtu, sums }
     }
 
-    /// Turns the first `count` frames into pieces, along with one more frame of zeros if `frames` has it. The frame at
-    /// index `coded` must be at least as long as every other.
+    /// Turns `frames` into pieces. The frame at index `coded` must be at least as long as every other. Under `xor` it
+    /// may be a spare frame of zeros.
     #[inline]
     pub(super) fn combine(
         &mut self,
         pool: &mut Pool,
+        drain: Drain,
         frames: &[Frame],
-        count: usize,
         coded: usize,
     ) {
-        match (self.settings.drain, frames.get(coded)) {
+        match (drain, frames.get(coded)) {
             (Drain::Xor, Some(sum)) => {
                 xor_frames(pool, sum, frames[..coded].iter().chain(&frames[coded + 1..]));
             }
             (Drain::Segment, _) => {
                 self.sums.reset(frames.len());
-                for (column, frame) in frames[..count].iter().enumerate() {
+                for (column, frame) in frames.iter().enumerate() {
                     self.sums.add_packet(column, &pool.bytes(frame)[TAGGED_LEN..]);
                 }
                 for (row, frame) in frames.iter().enumerate() {
@@ -129,12 +129,13 @@ impl Codec {
     pub(super) fn restore(
         &mut self,
         pool: &mut Pool,
+        drain: Drain,
         pieces: &mut Arrivals,
         count: usize,
         coded: Option<usize>,
     ) -> Option<Frame> {
         let missing = pieces[..count].iter().position(Option::is_none);
-        if self.settings.drain == Drain::Segment {
+        if drain == Drain::Segment {
             let came =
                 (0..).zip(pieces.iter()).filter_map(|(row, piece)| Some((row, piece.as_ref()?)));
             let solution = solve(
@@ -142,7 +143,7 @@ impl Codec {
                 count,
                 came.map(|(row, frame)| (row, &pool.bytes(frame)[TAGGED_LEN..])),
             );
-            missing.into_iter().for_each(|missing| pieces.swap(missing, count));
+
             for (index, frames) in (0..).step_by(2).zip(pieces[..count].chunks(2)) {
                 match (&solution, frames) {
                     (Some(solution), [Some(a), Some(b)]) => {
@@ -155,7 +156,7 @@ impl Codec {
                     _ => {}
                 }
             }
-        } else if let Some(coded) = coded.filter(|_| self.settings.drain == Drain::Xor)
+        } else if let Some(coded) = coded.filter(|_| drain == Drain::Xor)
             && let Some(place) = missing.or(Some(coded).filter(|&coded| coded < count))
             && let Some(sum) = pieces[coded].take()
         {

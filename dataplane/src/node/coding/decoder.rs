@@ -4,6 +4,7 @@
 //! lane wait in a *line*. Every router does this, so spans may overlap in any way. A line waits only for the recovery
 //! lane, which never pauses.
 
+use xorfabric_proto::settings::Drain;
 use xorfabric_proto::spans::{PortCoding, SpanId};
 use xorfabric_proto::table::PortTable;
 use xorfabric_proto::wire::coding::{Envelope, Message, Piece, Route};
@@ -134,8 +135,11 @@ impl Decoder {
     }
 
     /// Notes that a probe of `span` has come to the end of its path.
-    pub(crate) fn on_probe(&mut self, span: SpanId, route: Route) {
-        self.find(span).into_iter().for_each(|at| self.span_decoders[at].note_arrival(route));
+    pub(crate) fn on_probe(&mut self, now: Time, span: SpanId, route: Route) {
+        if let Some(at) = self.find(span) {
+            self.span_decoders[at].note_arrival(now, route);
+            self.span_decoders[at].hasten_ack();
+        }
     }
 
     /// Handles a recovery packet that has reached the end of its path.
@@ -151,7 +155,7 @@ impl Decoder {
             return outcome.reject(env, frame, DropReason::Malformed);
         };
         let span_decoder = &mut self.span_decoders[at];
-        span_decoder.note_arrival(route);
+        span_decoder.note_arrival(env.now, route);
         if piece.protected && span_decoder.has_released(piece.lane, piece.group) {
             return outcome.surplus.push(&mut env.pool, frame);
         }
@@ -425,14 +429,14 @@ impl Decoder {
         &mut self,
         env: &Env,
         charged: impl Fn(Lane) -> u64,
+        has_bystanders: bool,
     ) -> Option<(Message, SourceRoute)> {
         let own = |lane: Lane| self.lines[lane.index()].bytes.saturating_sub(self.allowance);
         let backed_up =
             || LaneSet::ALL.iter().filter(|&lane| charged(lane) > own(lane) + self.burst).collect();
-        let ack = self
-            .span_decoders
-            .iter_mut()
-            .find_map(|span_decoder| span_decoder.poll_ack(env.now, backed_up));
+        let ack = self.span_decoders.iter_mut().find_map(|span_decoder| {
+            span_decoder.poll_ack(env.now, || (backed_up(), has_bystanders))
+        });
         self.review(env);
         ack
     }
@@ -458,7 +462,7 @@ fn patience(table: &PortCoding) -> Time {
 #[inline]
 fn is_plausible(codec: &Codec, piece: &Piece) -> bool {
     let settings = codec.settings;
-    (piece.drain, piece.protected) == (settings.drain, settings.protect)
+    piece.drain == if piece.protected { Drain::Xor } else { settings.drain }
         && usize::from(piece.count) <= settings.group
         && piece.len <= codec.mtu
 }

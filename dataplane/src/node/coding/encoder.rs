@@ -1,10 +1,13 @@
 //! The congested end of a link: decides which packets leave together, and makes their frames.
 
+use super::onset::Onset;
 use smallvec::SmallVec;
 use xorfabric_proto::settings::Drain;
 use xorfabric_proto::spans::{MAX_SPANS, PortCoding, RouterPort, SpanId};
-use xorfabric_proto::table::{Common, PortTable};
-use xorfabric_proto::wire::coding::{Ack, FOLLOWER_LEN, MAX_OVERHEAD, MAX_SEGMENT, Message, Piece};
+use xorfabric_proto::table::{Coding, Common, PortTable};
+use xorfabric_proto::wire::coding::{
+    Ack, FOLLOWER_LEN, MAX_GROUP, MAX_OVERHEAD, MAX_SEGMENT, Message, Piece,
+};
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::int::HOP_LEN;
 use xorfabric_proto::{HostId, Lane, LanePlan, LaneSet, PortId, Time};
@@ -41,6 +44,7 @@ pub(crate) struct Encoder {
     outruns_hosts: bool,
     window: Window,
     depth: usize,
+    onset: Onset,
     last_hop: LastHop,
     deadline: Time,
 
@@ -67,6 +71,7 @@ impl Encoder {
             outruns_hosts: false,
             window: Window::with_capacity(depth),
             depth,
+            onset: Onset::default(),
             last_hop: LastHop::new(port.buffers.xoff.get()),
             deadline: Time::NEVER,
             counts: EncoderStats::default(),
@@ -86,7 +91,7 @@ impl Encoder {
             *price = span_encoder.price();
         }
         self.has_paths = table.spans.iter().any(|span| !span.paths.is_empty());
-        self.outruns_hosts = table.outruns_hosts;
+        self.retune(table);
         self.update_deadline();
     }
 
@@ -106,30 +111,36 @@ impl Encoder {
     /// Applies a change to the link's rate.
     pub(crate) fn retune(&mut self, table: &PortCoding) {
         self.outruns_hosts = table.outruns_hosts;
+        self.onset.bytes = table.onset.get();
     }
 
     /// Notes that a frame of `len` bytes leaves a queue that is not congested.
     #[inline]
     pub(crate) fn note_uncongested(&mut self, lane: Lane, len: usize) {
         self.last_hop.count_frame(lane, len);
+        self.onset.note_short(lane);
     }
 
     /// Returns the group for the first packet of a congested `queue`, or `None` if that packet is to leave alone.
-    /// `backlog` returns the bytes that wait on the recovery lane of a port.
+    /// `backlog` returns the bytes that wait on the recovery lane of a port, or `None` if the port's link has
+    /// bystanders.
     #[inline]
     pub(crate) fn choose(
         &mut self,
         env: &Env,
         codec: &Codec,
         (lane, queue): (Lane, &Queue),
-        backlog: impl Fn(PortId) -> u64,
+        mut backlog: impl FnMut(PortId) -> Option<u64>,
     ) -> Option<Group> {
-        if !self.has_paths {
-            self.counts.declined.add(Decline::NoPath);
+        let is_long =
+            codec.settings.is_greedy || self.onset.is_reached(env.now, lane, queue.bytes());
+        if !self.has_paths || !is_long {
+            let reason = if self.has_paths { Decline::ShortQueue } else { Decline::NoPath };
+            self.counts.declined.add(reason);
             return None;
         }
         self.read_window(env, codec, lane, queue);
-        let group = self.try_to_choose(env.now, codec, lane, backlog);
+        let group = self.try_to_choose(env.now, codec, lane, &mut backlog);
         let places = group.as_ref().map_or(&[0][..], |group| &group.places);
         for (place, packet) in
             self.window.packets.iter().filter(|packet| places.contains(&packet.0))
@@ -148,7 +159,7 @@ impl Encoder {
         now: Time,
         codec: &Codec,
         lane: Lane,
-        backlog: impl Fn(PortId) -> u64,
+        mut backlog: impl FnMut(PortId) -> Option<u64>,
     ) -> Result<Group, Decline> {
         let (window, settings) = (&mut self.window, codec.settings);
         if window.packets.len() < 2 {
@@ -159,15 +170,14 @@ impl Encoder {
 
         // Find the largest group that each span has room for. The packets have yet to get their INT stamp.
         let (longest, head) = (window.longest() + HOP_LEN + MAX_OVERHEAD, &mut window.packets[0].1);
-        let (mut sizes, mut reason, on_link) =
-            ([0; MAX_SPANS], Decline::NoPath, usize::from(!settings.protect));
+        let (mut sizes, mut reason) = ([0; MAX_SPANS], Decline::NoPath);
         for span in members(std::mem::take(&mut head.spans).into()) {
-            match self.span_encoders[span].room(
-                now,
-                lane,
-                (settings.group - on_link, longest),
-                &backlog,
-            ) {
+            let span_encoder = &mut self.span_encoders[span];
+            let (on_link, most) = match is_protected(settings, span_encoder) {
+                true => (0, settings.group.min(MAX_GROUP)),
+                false => (1, settings.group - 1),
+            };
+            match span_encoder.room(now, lane, (most, longest), &mut backlog) {
                 Ok(pieces) if pieces + on_link >= 2 => {
                     (sizes[span], head.spans) = (pieces + on_link, head.spans | 1 << span);
                 }
@@ -246,24 +256,24 @@ impl Encoder {
     ) -> (Option<Frame>, Recovery) {
         let (settings, count, span_encoder) =
             (codec.settings, frames.len(), &mut self.span_encoders[span]);
+        // With a plain XOR as the spare piece, a packet is lost only if its own piece is.
+        let protected = is_protected(settings, span_encoder);
+        let drain = if protected { Drain::Xor } else { settings.drain };
         let lens = || frames.iter().map(|frame| env.pool.len(frame));
         let (bytes, longest) = (lens().sum::<usize>(), lens().max().unwrap_or(0));
         // No XOR with a shorter packet makes the longest any longer.
-        let coded = if settings.protect {
-            count
-        } else {
-            lens().position(|len| len == longest).unwrap_or(0)
-        };
-        frames.extend(settings.protect.then(|| env.blank_frame(longest)).flatten());
-        codec.combine(&mut env.pool, &frames, count, coded);
+        let coded =
+            if protected { count } else { lens().position(|len| len == longest).unwrap_or(0) };
+        frames.extend(protected.then(|| env.blank_frame(longest)).flatten());
+        codec.combine(&mut env.pool, drain, &frames, coded);
 
-        let on_paths = count - usize::from(!settings.protect);
+        let on_paths = count - usize::from(!protected);
         let mut piece = Piece {
             span: span_encoder.id(),
             lane,
             group: span_encoder.begin(lane, on_paths),
-            drain: settings.drain,
-            protected: settings.protect,
+            drain,
+            protected,
             count: count as u8,
             stamped: false,
             marked: false,
@@ -295,6 +305,7 @@ impl Encoder {
         self.counts.extra_byte_hops += byte_hops as i64 - (bytes * span_encoder.hops()) as i64;
         self.counts.padding_bytes += (count * longest - bytes) as u64;
         self.groups += 1;
+        self.onset.note_group(env.now, lane, settings.retry);
         self.counts.far_groups += u64::from(span > 0);
         env.counters.coded_packets += u64::from(settings.drain != Drain::Detour);
         env.counters.recovery_packets += on_paths as u64;
@@ -343,4 +354,10 @@ impl Encoder {
     pub(crate) fn stats(&self) -> EncoderStats {
         EncoderStats { group_packets: self.sizes.distribution(), ..self.counts }
     }
+}
+
+/// Returns whether the next group of a span has a piece to spare. Without one, a lost piece takes other packets with it.
+#[inline]
+fn is_protected(settings: Coding, span_encoder: &SpanEncoder) -> bool {
+    settings.protect || span_encoder.is_lossy() && settings.drain != Drain::Detour
 }

@@ -5,12 +5,14 @@
 //! restores the group in the place that this one piece has kept for it. A [`span_encoder`] and a [`span_decoder`] are
 //! the two ends of a span. `docs/coding.md` has the protocol.
 
+mod bystanders;
 mod codec;
 mod decoder;
 mod encoder;
 mod grouping;
 mod last_hop;
 mod load;
+mod onset;
 mod path;
 mod span_decoder;
 mod span_encoder;
@@ -26,6 +28,7 @@ use xorfabric_proto::Lane;
 use xorfabric_proto::wire::coding::{self, Envelope, MAX_TURNS, Message, Turn};
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN, UNTAGGED_LEN};
 
+pub(super) use self::bystanders::{Inputs, Users};
 pub(crate) use self::codec::segment_packets;
 pub(super) use self::codec::{Codec, Frames};
 pub(crate) use self::decoder::Decoder;
@@ -115,6 +118,6 @@ pub(super) fn frame_kind(frame: &[u8]) -> FrameKind {
 
 pub(crate) type SourceRoute = SmallVec<[Turn; MAX_TURNS]>;
 
-/// The most ACKs that a span decoder sends per budget. ACKs go before all classes, and small packets would each draw
-/// one. At this pace they take at most 3.6% of the link, with the default budget.
-const ACKS_PER_BUDGET: u64 = 8;
+/// The ACKs that a span decoder sends per budget while all is well. ACKs go before all classes, and small packets would
+/// each draw one. At this pace they take about 1% of the link, with the default budget.
+const ACKS_PER_BUDGET: u64 = 2;

@@ -7,7 +7,7 @@ use std::collections::VecDeque;
 
 use xorfabric_proto::spans::{DecodingPath, RouterPort};
 use xorfabric_proto::table::RECOVERY_WEIGHT;
-use xorfabric_proto::wire::coding::{Route, Turn};
+use xorfabric_proto::wire::coding::{PathReport, Route, Turn};
 use xorfabric_proto::wire::ethernet;
 use xorfabric_proto::{Lane, PortId, Rate, Time};
 
@@ -182,8 +182,10 @@ impl Path {
     /// Returns the path's spare rate and how many more pieces of `len` bytes fit its window, or why it is unusable.
     #[inline]
     fn state(&self, now: Time, len: usize) -> Result<(Rate, usize), Decline> {
-        let is_overdue =
-            self.outstanding.front().is_some_and(|oldest| now - oldest.at > self.rtt());
+        let is_overdue = self
+            .outstanding
+            .front()
+            .is_some_and(|oldest| now - oldest.at > self.rtt() + self.retry / ACKS_PER_BUDGET);
         let bytes = self.table.window.get().saturating_sub(self.outstanding_bytes);
         let pieces = (bytes as usize / len).min(self.max_outstanding - self.outstanding.len());
         match self.spare {
@@ -193,7 +195,8 @@ impl Path {
             Some(spare) if !is_overdue => {
                 (pieces > 0).then_some((spare, pieces)).ok_or(Decline::NoRoom)
             }
-            _ => Err(Decline::OverBudget),
+            Some(_) => Err(Decline::OverBudget),
+            None => Err(Decline::Bystanders),
         }
     }
 
@@ -221,7 +224,12 @@ impl Path {
                 .then_some(pieces.min(in_time as usize))
                 .ok_or(Decline::OverBudget)
         });
-        room.inspect_err(|_| self.ask_for_ack(now))
+        // Probes delay bystanders too, so such a path is left alone until its report is stale.
+        room.inspect_err(|&reason| {
+            if reason != Decline::Bystanders {
+                self.ask_for_ack(now);
+            }
+        })
     }
 
     /// Plans a probe, unless a piece in flight will bring an ACK anyway.
@@ -264,12 +272,13 @@ impl Path {
     pub(super) fn on_ack(
         &mut self,
         now: Time,
-        (sequence, spare_kbps): (u32, u32),
+        PathReport { sequence, spare_kbps, held_ns }: PathReport,
         mut settled: impl FnMut(Owner),
     ) {
         if !precedes(self.acked, sequence) || precedes(self.sent, sequence) {
             return;
         }
+        let unheld = now - Time::nanos(held_ns.into());
         let probe = self.last_probe.filter(|probe| probe.0 == sequence);
         let mut timed = probe.map(|(_, at)| (at, self.table.extra_delay));
         while let Some(piece) = self.outstanding.pop_front_if(|p| !precedes(sequence, p.sequence)) {
@@ -277,13 +286,13 @@ impl Path {
             settled(piece.owner);
             if piece.sequence == sequence {
                 timed = Some((piece.at, piece.expected));
-                let excess = now - piece.at - self.rtt() - self.retry / ACKS_PER_BUDGET;
+                let excess = unheld - piece.at - self.rtt();
                 self.rests_until = self.rests_until.max(now + excess.min(self.rtt()) * REST);
             }
         }
         // A frame that is no longer on record took longer than a whole RTT.
         let late =
-            timed.map_or(self.budget, |(at, expected)| now - at - self.direct_rtt - expected);
+            timed.map_or(self.budget, |(at, expected)| unheld - at - self.direct_rtt - expected);
         self.unexplained = late.max(self.unexplained * 3 / 4).min(self.budget * 2);
         self.spare = (spare_kbps > 0).then(|| Rate::bps(u64::from(spare_kbps) * 1000));
         self.gap_wait = self.spare.map_or(Time::ZERO, |spare| self.gap_wait(spare));

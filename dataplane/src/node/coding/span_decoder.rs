@@ -5,7 +5,9 @@ use std::collections::VecDeque;
 
 use xorfabric_proto::settings::Drain;
 use xorfabric_proto::spans::{SpanEnd, SpanId};
-use xorfabric_proto::wire::coding::{Ack, Envelope, Message, Piece, Route, Turn};
+use xorfabric_proto::wire::coding::{
+    Ack, Envelope, MAX_PATHS, Message, PathReport, Piece, Route, Turn,
+};
 use xorfabric_proto::{Lane, LaneSet, Time};
 
 use super::SourceRoute;
@@ -13,6 +15,9 @@ use super::codec::{Arrivals, Codec, Ride};
 use super::{ACKS_PER_BUDGET, Env, claim, envelope, precedes, tag_packet, unwrap};
 use crate::counters::DropReason;
 use crate::pool::{Frame, Metadata, Pool, Queue};
+
+/// Bad news waits for only this part of the usual time between two ACKs.
+const HASTE: u64 = 4;
 
 /// The recovery packets of one group. They stay as they arrived until the group is released.
 #[derive(Default)]
@@ -29,7 +34,8 @@ impl Slot {
     fn fits(&self, piece: &Piece) -> bool {
         self.arrived >> piece.index & 1 == 0
             && self.shape.is_none_or(|shape| {
-                shape.count == piece.count
+                (shape.count, shape.drain, shape.protected)
+                    == (piece.count, piece.drain, piece.protected)
                     && (shape.len == piece.len || piece.drain != Drain::Segment)
             })
     }
@@ -58,8 +64,11 @@ pub(super) struct SpanDecoder {
     lanes: [Groups; Lane::COUNT],
     pub(super) bytes: u64,
     ack: Ack,
+    /// When the newest frame of each path arrived.
+    arrivals: [Time; MAX_PATHS],
     owes_ack: bool,
     ack_allowed_at: Time,
+    last_ack_at: Time,
     ack_every: Time,
 }
 
@@ -70,6 +79,8 @@ impl SpanDecoder {
             lanes: Default::default(),
             bytes: 0,
             ack: Ack::default(),
+            arrivals: Default::default(),
+            last_ack_at: Time::ZERO,
             owes_ack: false,
             ack_allowed_at: Time::ZERO,
             ack_every: retry / ACKS_PER_BUDGET,
@@ -88,7 +99,7 @@ impl SpanDecoder {
         }
         (self.ack, self.owes_ack) = (Ack::default(), false);
         self.ack.released.fill(first);
-        self.ack.paths.fill((first, 0));
+        self.ack.paths.fill(PathReport { sequence: first, ..PathReport::default() });
     }
 
     /// Returns the lane on which the coded frames of the encoder's `lane` arrive.
@@ -124,13 +135,31 @@ impl SpanDecoder {
 
     /// Notes that a recovery packet or a probe has come to the end of its path.
     #[inline]
-    pub(super) fn note_arrival(&mut self, route: Route) {
-        let newest = &mut self.ack.paths[usize::from(route.path)];
-        // A probe may still come by the path that had this number before.
-        if precedes(newest.0, route.sequence) {
-            *newest = (route.sequence, route.spare_kbps);
-        }
+    pub(super) fn note_arrival(&mut self, now: Time, route: Route) {
+        let (path, Route { sequence, spare_kbps, .. }) = (usize::from(route.path), route);
+        let newest = self.ack.paths[path].sequence;
         self.owes_ack = true;
+        // A probe may still come by the path that had this number before.
+        if precedes(newest, sequence) {
+            self.ack.paths[path] = PathReport { sequence, spare_kbps, held_ns: 0 };
+            self.arrivals[path] = now;
+            if sequence != newest.wrapping_add(1) {
+                self.note_loss();
+            } else if spare_kbps == 0 {
+                self.hasten_ack();
+            }
+        }
+    }
+
+    #[cold]
+    fn note_loss(&mut self) {
+        self.ack.losses = self.ack.losses.wrapping_add(1);
+        self.hasten_ack();
+    }
+
+    /// Sends the next ACK sooner, since the encoder is waiting for it or should stop.
+    pub(super) fn hasten_ack(&mut self) {
+        self.ack_allowed_at = self.last_ack_at + self.ack_every / HASTE;
     }
 
     pub(super) fn settle(&mut self, settled: [u32; Lane::COUNT]) {
@@ -229,12 +258,12 @@ impl SpanDecoder {
         coded: Option<Coded>,
         outcome: &mut Outcome,
     ) -> u64 {
-        let (mut slot, pool, drain) = (self.take_first(lane), &mut env.pool, codec.settings.drain);
-        let count = coded
-            .as_ref()
-            .map(|coded| coded.piece)
-            .or(slot.shape)
-            .map_or(0, |shape| shape.count.into());
+        let (mut slot, pool) = (self.take_first(lane), &mut env.pool);
+        let shape = coded.as_ref().map(|coded| coded.piece).or(slot.shape).unwrap_or_default();
+        let (count, drain) = (shape.count.into(), shape.drain);
+        if coded.is_none() {
+            self.note_loss();
+        }
         let is_complete =
             count > 0 && slot.arrived.count_ones() as usize + usize::from(coded.is_some()) >= count;
         let complete = &mut self.lanes[lane.index()].complete;
@@ -262,7 +291,7 @@ impl SpanDecoder {
 
         if is_complete {
             codec
-                .restore(pool, &mut pieces, count, index)
+                .restore(pool, drain, &mut pieces, count, index)
                 .into_iter()
                 .for_each(|spare| outcome.surplus.push(pool, spare));
             env.counters.decoded_packets += if drain == Drain::Detour { 0 } else { count as u64 };
@@ -289,15 +318,21 @@ impl SpanDecoder {
         if self.owes_ack && !self.table.is_cut { self.ack_allowed_at } else { Time::NEVER }
     }
 
-    /// Returns the ACK that is due, if any. `backed_up` returns the ingress lanes whose packets pile up in this router.
+    /// Returns the ACK that is due, if any. `router` returns the ingress lanes whose packets pile up in this router, and
+    /// whether the link's packets meet bystanders here.
     pub(super) fn poll_ack(
         &mut self,
         now: Time,
-        backed_up: impl FnOnce() -> LaneSet,
+        router: impl FnOnce() -> (LaneSet, bool),
     ) -> Option<(Message, SourceRoute)> {
         (self.deadline() <= now).then(|| {
-            (self.owes_ack, self.ack_allowed_at) = (false, now + self.ack_every);
-            let here = backed_up();
+            self.owes_ack = false;
+            (self.last_ack_at, self.ack_allowed_at) = (now, now + self.ack_every);
+            for (path, at) in self.ack.paths.iter_mut().zip(self.arrivals) {
+                path.held_ns = (now - at).as_nanos().try_into().unwrap_or(u32::MAX);
+            }
+            let (here, has_bystanders) = router();
+            self.ack.has_bystanders = has_bystanders;
             let lanes = LaneSet::ALL.iter().filter(|&lane| here.contains(self.arrival(lane)));
             self.ack.backed_up = lanes.collect();
             let source_route = self.table.back.iter().map(|&port| Turn::new(port, Lane::default()));

@@ -8,7 +8,7 @@ use xorfabric_proto::table::Coding;
 use xorfabric_proto::wire::coding::{Ack, MAX_OVERHEAD, MAX_TURNS, Message, Piece, Route, Turn};
 use xorfabric_proto::{HostId, Lane, PortId, Time};
 
-use super::grouping::Price;
+use super::grouping::{Price, Set, members};
 use super::path::{Owner, Path};
 use super::stats::Decline;
 use super::{Env, SourceRoute, claim, precedes, wrap};
@@ -18,6 +18,11 @@ use crate::pool::Frame;
 const SHUNNED_FOR: u64 = 256;
 /// The RTTs before the first marker, and the most RTTs between two markers.
 const MARKER_WAITS: [u64; 2] = [4, 256];
+
+/// After a loss, this many groups have a piece to spare.
+const PROTECTED_GROUPS: u32 = 1 << 16;
+/// A span whose decoder has reported bystanders is left alone for this many RTTs.
+const SPARED_FOR: u64 = 16;
 
 /// An ACK that is more than this many groups behind is from before the span was renumbered, and is ignored.
 const FOREIGN: u32 = 1 << 16;
@@ -87,11 +92,16 @@ pub(super) struct SpanEncoder {
     budget: Time,
     retry: Time,
     paths: Vec<Path>,
+    /// A bit for each path in which [`Self::room`] has last found room.
+    usable: Set,
     lanes: [Groups; Lane::COUNT],
     /// The bytes of `table.room` that are taken.
     unreleased: u64,
     last_ack: Ack,
     shunned_until: Time,
+    spared_until: Time,
+    /// The number of groups that are still to be protected, since a frame was lost.
+    to_protect: u32,
 
     /// The group numbers that the last settlement announced, one for each lane.
     announced: [u32; Lane::COUNT],
@@ -112,10 +122,13 @@ impl SpanEncoder {
             budget: settings.budget,
             retry: settings.retry,
             paths: Vec::new(),
+            usable: 0,
             lanes: Default::default(),
             unreleased: 0,
             last_ack: Ack::default(),
             shunned_until: Time::ZERO,
+            spared_until: Time::ZERO,
+            to_protect: 0,
             announced: [0; Lane::COUNT],
             settle_at: Time::NEVER,
             mark_at: Time::NEVER,
@@ -202,6 +215,12 @@ impl SpanEncoder {
         }
     }
 
+    /// Returns whether the span or one of its paths has lately lost a frame.
+    #[inline]
+    pub(super) fn is_lossy(&self) -> bool {
+        self.to_protect > 0
+    }
+
     /// Returns the number of the next group of `lane`, if the decoder may still hold an earlier one.
     #[inline]
     pub(super) fn next_if_any_open(&self, lane: Lane) -> Option<u32> {
@@ -211,30 +230,36 @@ impl SpanEncoder {
 
     /// Returns how many recovery frames of `len` bytes the next group of `lane` may have, from 1 to `most`, so that it
     /// still decodes within the budget. Paths that can take none are probed. `backlog` returns the bytes that wait on
-    /// the recovery lane of a port.
+    /// the recovery lane of a port, or `None` if the port's link has bystanders.
     pub(super) fn room(
         &mut self,
         now: Time,
         lane: Lane,
         (most, len): (usize, usize),
-        backlog: impl Fn(PortId) -> u64,
+        mut backlog: impl FnMut(PortId) -> Option<u64>,
     ) -> Result<usize, Decline> {
         let fitting = (self.table.room.get().saturating_sub(self.unreleased) / len as u64) as usize;
         let (mut pieces, mut reason) = (0, Decline::NoPath);
         if now < self.shunned_until {
             return Err(reason);
-        } else if self.last_ack.backed_up.contains(lane) {
+        } else if now < self.spared_until {
+            return Err(Decline::Bystanders);
+        } else if self.last_ack.backed_up.contains(lane) || self.last_ack.has_bystanders {
             // The congestion has its root further on. The ACK of a probe will show when it has ended.
-            self.paths.iter_mut().for_each(|path| path.ask_for_ack(now));
-            reason = Decline::BackedUp;
+            let usable = self.paths.iter_mut().filter(|path| backlog(path.port()).is_some());
+            usable.for_each(|path| path.ask_for_ack(now));
+            reason =
+                if self.last_ack.has_bystanders { Decline::Bystanders } else { Decline::BackedUp };
         } else if self.lanes[lane.index()].open.len() >= self.table.max_groups
             || fitting == 0 && self.unreleased > 0
         {
             return Err(Decline::NoRoom);
         } else {
-            for path in &mut self.paths {
-                match path.room(now, len, backlog(path.port())) {
-                    Ok(room) => pieces += room,
+            self.usable = 0;
+            for (number, path) in self.paths.iter_mut().enumerate() {
+                let backlog = backlog(path.port()).ok_or(Decline::Bystanders);
+                match backlog.and_then(|backlog| path.room(now, len, backlog)) {
+                    Ok(room) => (pieces, self.usable) = (pieces + room, self.usable | 1 << number),
                     Err(own) => reason = reason.max(own),
                 }
             }
@@ -245,6 +270,7 @@ impl SpanEncoder {
 
     /// Opens the next group of `lane`, and returns its number. `pieces` is how many of its pieces take paths.
     pub(super) fn begin(&mut self, lane: Lane, pieces: usize) -> u32 {
+        self.to_protect = self.to_protect.saturating_sub(1);
         let groups = &mut self.lanes[lane.index()];
         claim(&mut groups.open, self.table.max_groups);
         groups.open.push_back((pieces as u8, 0));
@@ -264,7 +290,7 @@ impl SpanEncoder {
     ) -> (PortId, usize) {
         let (now, longest) = (env.now, env.pool.len(frame) + MAX_OVERHEAD);
         let quickest =
-            (0..self.paths.len()).min_by_key(|&path| self.paths[path].delay(now, longest));
+            members(self.usable).min_by_key(|&path| self.paths[path].delay(now, longest));
         let (number, groups) = (quickest.unwrap_or(0), &mut self.lanes[piece.lane.index()]);
         let path = &mut self.paths[number];
         let len = env.pool.len(frame)
@@ -282,6 +308,12 @@ impl SpanEncoder {
             return;
         } else if ack.orphans != self.last_ack.orphans {
             self.shunned_until = now + self.rtt() * SHUNNED_FOR;
+        }
+        if ack.losses != self.last_ack.losses {
+            self.to_protect = PROTECTED_GROUPS;
+        }
+        if ack.has_bystanders {
+            self.spared_until = now + self.rtt() * SPARED_FOR;
         }
         for (path, &ack_of_path) in self.paths.iter_mut().zip(&ack.paths) {
             path.on_ack(now, ack_of_path, settle_in(&mut self.lanes));

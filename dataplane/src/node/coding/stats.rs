@@ -10,7 +10,9 @@ use crate::measure::{Distribution, Recorder};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub(super) enum Decline {
     NoPath,
+    ShortQueue,
     LastHop,
+    Bystanders,
     BackedUp,
     Probing,
     NoRoom,
@@ -23,8 +25,14 @@ pub(super) enum Decline {
 pub struct Declined {
     /// The link had no decoding path around it. A host's link never has one.
     pub no_path: u64,
+    /// The wait in the queue was too short to be worth the wait in a decoder.
+    #[serde(default)]
+    pub short_queue: u64,
     /// The destination host's own link could not have taken more.
     pub last_hop: u64,
+    /// Other traffic would have been delayed, on the decoding paths or behind the decoder.
+    #[serde(default)]
+    pub bystanders: u64,
     /// Packets were piling up in the decoder's router.
     pub backed_up: u64,
     /// Nothing recent was known of any path.
@@ -45,10 +53,12 @@ impl Declined {
 
     /// Returns the name and counter of every reason, in the order of [`Decline`].
     #[inline]
-    fn counts(&mut self) -> [(&'static str, &mut u64); 7] {
+    fn counts(&mut self) -> [(&'static str, &mut u64); 9] {
         [
             ("no_path", &mut self.no_path),
+            ("short_queue", &mut self.short_queue),
             ("last_hop", &mut self.last_hop),
+            ("bystanders", &mut self.bystanders),
             ("backed_up", &mut self.backed_up),
             ("probing", &mut self.probing),
             ("no_room", &mut self.no_room),

@@ -39,6 +39,7 @@ impl Pair {
     fn new(drain: Drain, protect: bool, span: usize) -> Self {
         let tables = tables(|settings| {
             (settings.coding.drain, settings.coding.protect) = (drain, protect);
+            settings.coding.greedy = true;
             (settings.coding.budget, settings.coding.group) = (Some(Time::millis(50)), Some(8));
             (settings.topology.host_rate, settings.routing.algorithm) =
                 ("1G".parse().ok(), "dor".into());
@@ -82,7 +83,7 @@ impl Pair {
             let (frame, _) = self.frame(number, 100);
             queue.push(&mut self.env.pool, frame);
         }
-        let group = self.encoder.choose(&self.env, &self.codec, (LANE, &queue), |_| 0);
+        let group = self.encoder.choose(&self.env, &self.codec, (LANE, &queue), |_| Some(0));
         while let Some(frame) = queue.pop(&self.env.pool) {
             self.env.pool.free(frame);
         }
@@ -150,7 +151,9 @@ impl Pair {
     /// Runs the timers. Messages take no time, and probes arrive if the paths `work`.
     fn run_until(&mut self, end: Time, work: bool) {
         loop {
-            while let Some((Message::Ack(span, ack), _)) = self.decoder.poll_ack(&self.env, |_| 0) {
+            while let Some((Message::Ack(span, ack), _)) =
+                self.decoder.poll_ack(&self.env, |_| 0, false)
+            {
                 self.encoder.on_ack(self.env.now, span, &ack);
             }
             self.env.now =
@@ -162,7 +165,11 @@ impl Pair {
                     Message::Probe(Route { path, sequence, .. }, span),
                     _,
                 )) if work => {
-                    self.decoder.on_probe(span, Route { path, sequence, spare_kbps: 100_000 });
+                    self.decoder.on_probe(
+                        self.env.now,
+                        span,
+                        Route { path, sequence, spare_kbps: 100_000 },
+                    );
                 }
                 Some(ControlMessage::Settle(Message::Settle(span, settled), _)) => {
                     self.decoder.on_settle(

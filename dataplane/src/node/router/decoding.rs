@@ -2,13 +2,13 @@
 //! decoder or an encoder.
 
 use xorfabric_proto::faults::Health;
-use xorfabric_proto::wire::coding::{Envelope, FOLLOWER_LEN, Message, Piece, Turn};
+use xorfabric_proto::wire::coding::{Envelope, FOLLOWER_LEN, Message, Piece, Route, Turn};
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN, UNTAGGED_LEN};
 use xorfabric_proto::{Lane, LaneSet, PortId};
 
 use super::draining::Coding;
 use super::{DropReason, Env, Frame, Metadata, Router};
-use crate::node::coding::{self, Codec, Decoder, Outcome};
+use crate::node::coding::{self, Codec, Decoder, Inputs, Outcome};
 
 impl Router {
     /// Returns the lanes of `port` on which even a plain packet must [wait in line](Self::join_line).
@@ -42,6 +42,9 @@ impl Router {
                 self.join_line(env, port, lane, frame);
             }
             (Message::Recovery(..) | Message::Probe(..), _, Some(turn)) if on_path => {
+                if coding.has_bystanders(now, turn.port, &Inputs::of_port(port)) {
+                    Route::limit_spare(&mut env.pool.bytes_mut(&frame)[TAGGED_LEN..], 0);
+                }
                 self.relay(env, turn, start, frame);
             }
             (Message::Ack(..) | Message::Settle(..), None, Some(turn)) => {
@@ -58,7 +61,7 @@ impl Router {
             }
             (Message::Probe(route, span), ..) if on_path && let Some(end) = coding.end_of(span) => {
                 env.pool.free(frame);
-                self.with_decoder(env, end, |decoder, _, _, _| decoder.on_probe(span, route));
+                self.with_decoder(env, end, |decoder, _, _, _| decoder.on_probe(now, span, route));
             }
             (Message::Ack(span, ack), None, _) if span.exit == (self.id, port) => {
                 coding.ports[port.index()].encoder.on_ack(now, span, &ack);
@@ -77,7 +80,7 @@ impl Router {
 
     /// Returns whether `turn` leads to another router.
     #[inline]
-    fn can_take(&self, turn: Turn) -> bool {
+    pub(super) fn can_take(&self, turn: Turn) -> bool {
         self.switch.ports.get(turn.port.index()).is_some_and(|port| port.peer.0.router().is_some())
     }
 

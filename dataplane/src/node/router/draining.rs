@@ -7,11 +7,12 @@ use xorfabric_proto::table::{Common, PortTable, RouterTable};
 use xorfabric_proto::wire::coding::Route;
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::int::Hop;
+use xorfabric_proto::wire::original::Encapsulation;
 use xorfabric_proto::{Lane, PortId, RouterId, Time};
 
 use super::{DropReason, Env, Frame, Router};
 use crate::node::coding::{
-    self, Codec, ControlMessage, Decoder, Encoder, Frames, LoadMeter, Outcome,
+    self, Codec, ControlMessage, Decoder, Encoder, Frames, Inputs, LoadMeter, Outcome, Users,
 };
 use crate::node::flow_control::FlowControl;
 use crate::node::link::FrameKind;
@@ -25,6 +26,10 @@ pub(super) struct Coder {
     /// The encoder of the port's outgoing link.
     pub(super) encoder: Encoder,
     load: LoadMeter,
+    /// The inputs that have been paused while they fed a congested queue of this port. They gain by draining, so they
+    /// are no bystanders. They are forgotten if no queue is congested again before `held_until`.
+    held: Inputs,
+    held_until: Time,
     /// Untagged messages, which go before all lanes.
     control_messages: Queue,
     /// The bytes reserved on the recovery lane for the current paths, and the most that earlier paths had. Pieces that
@@ -49,6 +54,10 @@ pub(super) struct Coding {
     pub(super) recovery_lane: Lane,
     threshold: u64,
     congested: u64,
+    is_greedy: bool,
+    encapsulation: Encapsulation,
+    /// The users of each port's link.
+    users: Vec<Users>,
     pub(super) ports: Vec<Coder>,
     /// The spans that end at this router, sorted, each with the port by which it arrives.
     ends: Vec<(SpanId, PortId)>,
@@ -68,6 +77,8 @@ impl Coding {
         let coder = |(port, table): (PortId, &PortTable)| Coder {
             encoder: Encoder::new(common, &codec, (id, port), table),
             load: LoadMeter::new(&table.link, common.max_frame()),
+            held: Inputs::default(),
+            held_until: Time::ZERO,
             control_messages: Queue::default(),
             reserves: [table.coding.recovery_reserve.get(), 0],
             decoder: Decoder::new(&codec, port, table),
@@ -80,10 +91,20 @@ impl Coding {
             recovery_lane: common.lanes.recovery()?,
             threshold: settings.threshold.get(),
             congested: settings.congested.get(),
+            is_greedy: settings.is_greedy,
+            encapsulation: Encapsulation::of(common),
+            users: ports().map(|(_, port)| Users::new(&port.link, common.max_frame())).collect(),
             ports: ports().map(coder).collect(),
             ends,
             codec,
         })
+    }
+
+    /// Returns whether a piece that leaves by `port` would delay packets from other inputs than the `known` ones.
+    #[inline]
+    pub(super) fn has_bystanders(&mut self, now: Time, port: PortId, known: &Inputs) -> bool {
+        !self.is_greedy
+            && self.users.get_mut(port.index()).is_some_and(|users| users.has_others(now, known))
     }
 
     /// Returns the port whose decoder ends `span`.
@@ -247,11 +268,14 @@ impl Router {
 
     /// Sends a coding ACK or a settlement, if there is one. Returns whether a frame has started.
     fn send_control_message(&mut self, env: &mut Env, port: PortId) -> bool {
-        let Some(Coding { ports, .. }) = &mut self.coding else { return false };
+        let Some(Coding { ports, users, is_greedy, .. }) = &mut self.coding else { return false };
         let (coder, state) = (&mut ports[port.index()], &mut self.switch.ports[port.index()]);
         let frame = coder.control_messages.pop(&env.pool).or_else(|| {
-            let (ack, source_route) =
-                coder.decoder.poll_ack(env, |lane| state.flow.charged(lane))?;
+            let has_bystanders = !*is_greedy
+                && coder.decoder.ack_at() <= env.now
+                && users.iter_mut().any(|users| users.merges(env.now, port));
+            let charged = |lane| state.flow.charged(lane);
+            let (ack, source_route) = coder.decoder.poll_ack(env, charged, has_bystanders)?;
             coding::bare(env, None, &ack, &source_route)
         });
         let Some(frame) = frame else { return false };
@@ -264,9 +288,19 @@ impl Router {
     /// no recovery traffic.
     #[inline]
     fn dequeue_coding(&mut self, env: &mut Env, port: PortId, lane: Lane) -> Option<Frame> {
-        let Coding { codec, recovery_lane, threshold, congested, ports, .. } =
-            self.coding.as_mut()?;
-        let (Coder { encoder, load, .. }, switch) = (&mut ports[port.index()], &mut self.switch);
+        let Coding {
+            codec,
+            recovery_lane,
+            threshold,
+            congested,
+            is_greedy,
+            encapsulation,
+            users,
+            ports,
+            ..
+        } = self.coding.as_mut()?;
+        let (Coder { encoder, load, held, held_until, .. }, switch) =
+            (&mut ports[port.index()], &mut self.switch);
         let queue = switch.queue(port, lane);
         if lane == *recovery_lane {
             // A link whose own queue is congested has nothing to spare, whatever its past load.
@@ -278,9 +312,21 @@ impl Router {
             return Some(frame);
         }
 
-        let backlog = |via| switch.queue(via, *recovery_lane).bytes();
-        let group = (queue.bytes() > *threshold)
-            .then(|| encoder.choose(env, codec, (lane, queue), backlog));
+        let (now, (first, metadata)) = (env.now, queue.frames(&env.pool).next()?);
+        let from = (metadata.port, metadata.lane);
+        users[port.index()].record(now, from, first, *encapsulation);
+        let group = (queue.bytes() > *threshold).then(|| {
+            if std::mem::replace(held_until, now + users[port.index()].memory()) < now {
+                *held = Inputs::default();
+            }
+            if switch.ports[from.0.index()].flow.may_hold_peer(from.1) {
+                held.insert(from.0, from.1);
+            }
+            encoder.choose(env, codec, (lane, queue), |via| {
+                (*is_greedy || !users[via.index()].has_others(now, held))
+                    .then(|| switch.queue(via, *recovery_lane).bytes())
+            })
+        });
         let is_congested = group.is_some();
         let Some(group) = group.flatten() else {
             let frame = switch.dequeue(env, port, lane, 0)?;

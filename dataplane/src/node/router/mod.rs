@@ -3,15 +3,21 @@
 //! The usual packet takes [`Router::on_frames`] and `forward` on arrival, waits in the [`Switch`], and leaves by
 //! [`Router::poll`] and `serve` when its link is free. If the ECMP hash alone does not decide, [`steering`] picks the
 //! packet's port and lane, and [`rerouting`] may change them while it waits. Coding is in [`draining`] and
-//! [`decoding`], and all other packets take the [`slow`] path.
+//! [`decoding`], and all other packets take the [`slow`] path. That leads on to [`source_routing`] for the pieces of
+//! parity, and to [`combining`] for in-network collectives.
 
 mod blocked_lanes;
+mod combining;
 mod decoding;
 mod draining;
 mod rerouting;
 mod slow;
+mod source_routing;
 mod steering;
 
+use self::source_routing::SourceRouting;
+use super::combiner::Combiner;
+use xorfabric_proto::overlay::Overlay;
 use xorfabric_proto::routes::Routes;
 use xorfabric_proto::table::{Common, PortTable, RouterTable, Selection};
 use xorfabric_proto::wire::coding::MAX_OVERHEAD;
@@ -19,7 +25,7 @@ use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN};
 use xorfabric_proto::wire::int::Stack;
 use xorfabric_proto::wire::ip::{self, Packet};
 use xorfabric_proto::wire::repair::{self, Shim};
-use xorfabric_proto::wire::{flow, order, own, rate};
+use xorfabric_proto::wire::{flow, order, own, parity, rate};
 use xorfabric_proto::{Lane, LaneSet, NodeId, PortId, RouterId, Time, address};
 
 use self::blocked_lanes::BlockedLanes;
@@ -51,6 +57,12 @@ pub(crate) struct Router {
     pub(crate) switch: Switch,
     responder: Responder,
     coding: Option<Coding>,
+    source_routing: Option<SourceRouting>,
+    /// The lanes on which every packet takes the slow path.
+    slow_lanes: LaneSet,
+    combiners: Vec<Combiner>,
+    /// Scratch space for the chunk that a combiner is given.
+    chunk: Vec<u8>,
 }
 
 impl Logic for Router {
@@ -113,7 +125,7 @@ impl Router {
         let moves_packets = steering.has_escapes || steering.selection == Selection::Packet;
         // Moving the packets of a flowlet any sooner would let them overtake.
         let patience =
-            |port: &PortTable| port.link.base_rtt(common.max_frame()).max(steering.flowlet_gap);
+            |port: &PortTable| port.link.base_rtt(common.plain_frame()).max(steering.flowlet_gap);
         let buffer = |port: &PortTable| port.buffers.limit().get();
         let mut router = Self {
             id,
@@ -131,10 +143,23 @@ impl Router {
             switch: Switch::new(common, id.index() as u32, table.buffer, tables().map(port)),
             responder: Responder::new(common),
             coding: Coding::new(common, id, table, packet_mtu),
+            source_routing: SourceRouting::new(common, table),
+            slow_lanes: if common.parity.is_some() { LaneSet::ALL } else { LaneSet::EMPTY },
+            combiners: Vec::new(),
+            chunk: Vec::new(),
         };
+        router.install_branches(table.overlay.branches.clone());
         router.update_plainness();
         router.find_next_hello();
         router
+    }
+
+    /// Installs new disjoint paths and trees. A piece that is under way keeps the path that it has.
+    pub(crate) fn install_overlay(&mut self, Overlay { paths, branches }: Overlay) {
+        if let Some(source_routing) = &mut self.source_routing {
+            source_routing.paths = paths;
+        }
+        self.install_branches(branches);
     }
 
     #[inline(always)]
@@ -184,7 +209,7 @@ impl Router {
         latest: Option<&mut Latest>,
     ) -> Option<(PortId, Lane)> {
         let header = Header::parse(view.bytes())?;
-        let lane = header.lane.filter(|&lane| !waiting.contains(lane))?;
+        let lane = header.lane.filter(|&lane| !waiting.with(self.slow_lanes).contains(lane))?;
         match header.ether_type {
             ethernet::IPV4 => self.forward::<false>(view, Metadata::new(now, port, lane), latest),
             ethernet::IPV6 => self.forward::<true>(view, Metadata::new(now, port, lane), latest),
@@ -268,7 +293,9 @@ impl Router {
     fn shims_explain(&self, packet: &Packet, stack: Option<Stack>, mut excess: usize) -> bool {
         let mut protocol = stack.map_or(packet.protocol(), |stack| stack.protocol());
         let mut payload = &packet.payload()[telemetry::added_len(stack)..];
-        if protocol == rate::PROTOCOL && self.common.rate_control.is_some() {
+        if protocol == parity::PROTOCOL && self.common.parity.is_some() {
+            return true;
+        } else if protocol == rate::PROTOCOL && self.common.rate_control.is_some() {
             match rate::inner_protocol(payload) {
                 Some(inner) if excess > rate::LEN => protocol = inner,
                 _ => return true,

@@ -121,6 +121,23 @@ impl Router {
         })
     }
 
+    /// Returns whether any packet that takes the routes waits between two routers, and how many such have left so far.
+    pub(crate) fn routed_packets(&mut self, env: &mut Env) -> (bool, u64) {
+        self.drain_for_swap(env);
+        let (mut has_packets, mut sent) = (false, 0);
+        for (port, state) in (0..).map(PortId::new).zip(&self.switch.ports) {
+            let lanes = self.common.lanes.data().iter();
+            for lane in lanes
+                .filter(|&lane| state.peer.0.router().is_some() && !self.is_source_routed(lane))
+            {
+                has_packets |= self.waiting_lanes(port).contains(lane)
+                    || state.health() == Health::Up && !self.switch.queue(port, lane).is_empty();
+                sent += state.packets_on(lane);
+            }
+        }
+        (has_packets, sent)
+    }
+
     /// Returns whether the packets of a paused lane have yet to be routed again.
     pub(crate) fn will_route_again(&self, port: PortId, lane: Lane) -> bool {
         self.blocked_lanes.is_pending((port, lane))
@@ -157,8 +174,11 @@ impl Router {
     fn choose_again(&mut self, env: &Env, frame: &Frame, way: (PortId, Lane)) -> Move {
         let (metadata, now) = (env.pool.metadata(frame), env.now);
         let health = |port: PortId| self.switch.ports[port.index()].health();
-        if coding::is_ours(env.pool.bytes(frame)) {
-            // A coded frame has a fixed source route. If it has given up its charge, that route is from earlier tables.
+        // Only at its first router can a piece of parity still take the routes instead.
+        let is_on_path = self.is_source_routed(metadata.lane)
+            || self.is_source_routed(way.1) && health(way.0) == Health::Up;
+        if is_on_path || coding::is_ours(env.pool.bytes(frame)) {
+            // The frame has a fixed source route. If it has given up its charge, that route is from earlier tables.
             let stays = health(way.0) == Health::Up
                 || health(way.0) == Health::Suspected && metadata.charge > 0;
             return if stays { Move::To(way) } else { Move::Lost(way.0) };

@@ -4,6 +4,8 @@
 //! Packets to or from any router are not charged to the link that they came by. So no pause waits for them, and their
 //! routes need no deadlock proof. In return, a router holds only a limited number of them.
 
+use super::source_routing::Directions;
+use xorfabric_proto::faults::Health;
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
 use xorfabric_proto::wire::icmp::Problem;
 use xorfabric_proto::wire::ip::{self, Packet};
@@ -52,12 +54,25 @@ impl Router {
     /// reach the same result for the packets that it takes.
     fn next_hop(&mut self, now: Time, view: &mut View) -> Result<(PortId, Lane), Exception> {
         let metadata = *view.metadata();
+        let directions = self.follow_source_route(&mut view.bytes_mut()[TAGGED_LEN..], metadata);
         let packet = Packet::parse(&view.bytes()[TAGGED_LEN..])
             .filter(|_| self.common.lanes.routing_lane(metadata.lane).is_some())
             .ok_or(Exception::Drop(DropReason::Malformed))?;
         let ends = [packet.source(), packet.destination()].map(address::node_at);
         let (stack, len, ttl) = (self.stack(&packet), packet.total_len(), packet.ttl());
-        let choice = ends[1].and_then(|to| self.choose(&packet, stack, to, metadata, now));
+        let choice = match directions {
+            Directions::None => {
+                ends[1].and_then(|to| self.choose(&packet, stack, to, metadata, now))
+            }
+            Directions::Leave(port, _)
+                if self.switch.ports[port.index()].health() == Health::Down =>
+            {
+                Some(Err(port))
+            }
+            Directions::Leave(port, lane) => Some(Ok((port, lane))),
+            Directions::Arrived => ends[1].and_then(|to| self.last_hop(to, metadata.lane)),
+            Directions::Drop(reason) => return Err(Exception::Drop(reason)),
+        };
         let is_too_long =
             matches!(choice, Some(Ok((port, _))) if self.is_too_long(&packet, stack, port));
         let flags = (IntStack::ours_if(stack.is_some()), self.is_feedback(&packet));
@@ -94,18 +109,24 @@ impl Router {
             Exception::Drop(reason) => env.discard(frame, reason),
             Exception::Lost(port) => self.switch.ports[port.index()].lose(env, frame),
             Exception::Report(reason, problem) => self.report(env, frame, reason, problem),
-            Exception::Deliver => match self.responder.echo(env, &frame) {
-                Some(reply) => {
-                    env.note(&frame, |_| Event::Delivered);
-                    env.pool.free(frame);
-                    self.send_own(env, reply);
-                }
-                None => self.report(env, frame, DropReason::Unsupported, Problem::NoService),
-            },
+            Exception::Deliver => {
+                self.combine(env, frame).into_iter().for_each(|frame| self.answer(env, frame))
+            }
             Exception::TooBig(mtu) => self.fragment(env, frame, mtu),
             Exception::ForwardUncharged(port, lane) => {
                 self.switch.enqueue_uncharged(env, port, lane, frame);
             }
+        }
+    }
+
+    fn answer(&mut self, env: &mut Env, frame: Frame) {
+        match self.responder.echo(env, &frame) {
+            Some(reply) => {
+                env.note(&frame, |_| Event::Delivered);
+                env.pool.free(frame);
+                self.send_own(env, reply);
+            }
+            None => self.report(env, frame, DropReason::Unsupported, Problem::NoService),
         }
     }
 

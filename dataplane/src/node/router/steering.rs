@@ -105,7 +105,7 @@ impl Steering {
         Self {
             settings,
             salt: common.salt(id),
-            frame: common.max_frame() as u64,
+            frame: common.plain_frame() as u64,
             turn: 0,
             flowlets: vec![Flowlet::default(); FLOWLETS * usize::from(remembers)],
         }

@@ -32,7 +32,7 @@ use super::{EgressState, Env, Event, Port, watchdog};
 use crate::counters::DropReason;
 use crate::pool::{Frame, Metadata, Pool, Queue, Sublist, View};
 
-/// The most packets that may wait in one router without being charged to a link.
+/// The most packets that may wait in one router without being charged to a link, beside those of its trees.
 const MOST_UNCHARGED: usize = 256;
 
 pub(crate) struct Switch {
@@ -43,6 +43,7 @@ pub(crate) struct Switch {
     /// The lossy lanes that draw on `buffer`. Flow control accounts for the lossless lanes that do.
     pooled_lossy: LaneSet,
     uncharged: usize,
+    most_uncharged: usize,
     /// Whether any lossy lane has ever been full.
     has_overflowed: bool,
     /// The settings of INT. They are not used if no packet carries any.
@@ -156,7 +157,7 @@ impl Switch {
                 buffer: table.buffers.buffer.get(),
                 dynamic: table.buffers.dynamic.map(|mut dynamic| {
                     // An empty queue always has room for a frame.
-                    dynamic.reserve = dynamic.reserve.max(Bytes::new(common.max_frame() as u64));
+                    dynamic.reserve = dynamic.reserve.max(Bytes::new(common.plain_frame() as u64));
                     dynamic
                 }),
                 marking: table.marking.map(|settings| Red { settings, rng: rng("marking") }),
@@ -175,6 +176,7 @@ impl Switch {
             buffer: SharedBuffer::new(buffer),
             pooled_lossy: if buffer.is_some() { lossy } else { LaneSet::EMPTY },
             uncharged: 0,
+            most_uncharged: MOST_UNCHARGED,
             has_overflowed: false,
             int: common.int.unwrap_or_default(),
             has_repair: common.repair.is_some(),
@@ -412,7 +414,12 @@ impl Switch {
         self.reschedule(port);
     }
 
-    /// Queues a packet without charging it, so it pauses no link. Drops it if `MOST_UNCHARGED` are queued already.
+    /// Makes room for so many uncharged `packets` more than usual. Packets of earlier trees still need theirs.
+    pub(super) fn reserve_uncharged(&mut self, packets: usize) {
+        self.most_uncharged = self.most_uncharged.max(MOST_UNCHARGED + packets);
+    }
+
+    /// Queues a packet without charging it, so it pauses no link. Drops it if too many such are queued already.
     pub(super) fn enqueue_uncharged(
         &mut self,
         env: &mut Env,
@@ -420,7 +427,7 @@ impl Switch {
         lane: Lane,
         frame: Frame,
     ) {
-        if self.uncharged >= MOST_UNCHARGED {
+        if self.uncharged >= self.most_uncharged {
             return env.discard(frame, DropReason::BufferFull);
         }
         self.uncharged += 1;
@@ -446,7 +453,7 @@ impl Switch {
 
     /// Releases the charge of a packet that stays queued, unless too many are uncharged. Returns whether it did.
     pub(super) fn try_to_loosen(&mut self, metadata: &mut Metadata) -> bool {
-        let may = metadata.charge == 0 || self.uncharged < MOST_UNCHARGED;
+        let may = metadata.charge == 0 || self.uncharged < self.most_uncharged;
         if may {
             self.release_charge(metadata);
         }

@@ -71,7 +71,7 @@ impl Switch {
     ) -> bool {
         let bytes = env.pool.bytes(frame);
         let Some((_, udp_at)) = self.flow_packet(bytes).filter(|(kind, _)| {
-            kind.is_data() && self.encapsulation.repair_shim_offset(&bytes[TAGGED_LEN..]).is_none()
+            kind.is_data() && !self.encapsulation.is_summed(&bytes[TAGGED_LEN..])
         }) else {
             return false;
         };

@@ -4,7 +4,7 @@ use xorfabric_proto::wire::flow::{COMMON_LEN, Header, Kind, LONGEST_TRANSPORT_HE
 use xorfabric_proto::wire::rate::Measurement;
 use xorfabric_proto::{FlowId, Time};
 
-use super::records::{FlowCounts, FlowEventKind, FlowSpec};
+use super::records::{FlowEventKind, FlowSpec};
 use super::table::{Action, FlowTable, Loss};
 use super::{Packet, Segment};
 use crate::node::Env;
@@ -86,15 +86,7 @@ impl Nic<'_> {
         let Some(flow) = self.table.receivers.get_mut(&packet.flow) else { return };
         let len =
             packet.payload.map_or(0, |payload| payload + (COMMON_LEN + packet.header.len()) as u64);
-        let accepted =
-            &mut FlowCounts::of(&mut self.env.flow_counts, flow.label.into()).accepted_bytes;
-        if accepted.len() <= self.env.samples {
-            accepted.resize(self.env.samples + 1, 0);
-        }
-        accepted[self.env.samples] += len;
-        if self.env.window.contains(&self.env.now) {
-            flow.watched_bytes += len;
-        }
+        flow.accept(self.env, len);
     }
 
     /// At the receiver: reports that all of `flow` has arrived, which a workload may be waiting for.

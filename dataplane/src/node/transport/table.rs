@@ -31,7 +31,7 @@ pub(in crate::node) struct Sending {
     pacer: Pacer,
     serial: u16,
     /// The payload that has never been sent.
-    unsent: u64,
+    pub(in crate::node) unsent: u64,
     /// The payload that is neither acknowledged nor lost, and the bytes that it took on the wire.
     in_flight: u64,
     pub(in crate::node) wire_in_flight: u64,
@@ -71,6 +71,36 @@ pub(super) struct Receiving {
     newest_sent: Time,
     /// A bit for the newest packet, and for each before it that has arrived.
     seen: u128,
+}
+
+impl Receiving {
+    fn new((peer, entropy, class): (HostId, u16, u8), transport: u8, label: u16) -> Self {
+        Self {
+            peer,
+            entropy,
+            class,
+            transport,
+            label,
+            is_whole: false,
+            watched_bytes: 0,
+            newest: 0,
+            newest_sent: Time::ZERO,
+            seen: 0,
+        }
+    }
+
+    /// Counts `len` IP bytes toward the throughput.
+    #[inline]
+    pub(super) fn accept(&mut self, env: &mut Env, len: u64) {
+        let accepted = &mut FlowCounts::of(&mut env.flow_counts, self.label.into()).accepted_bytes;
+        if accepted.len() <= env.samples {
+            accepted.resize(env.samples + 1, 0);
+        }
+        accepted[env.samples] += len;
+        if env.window.contains(&env.now) {
+            self.watched_bytes += len;
+        }
+    }
 }
 
 /// What the ACK of the data packet that is being handled will carry.
@@ -382,28 +412,17 @@ impl FlowTable {
         is_intact: bool,
     ) -> bool {
         let Header { transport, label, serial, .. } = *header;
-        let flow = self.receivers.entry(header.flow).or_insert(Receiving {
-            peer,
-            entropy,
-            class,
-            transport,
-            label,
-            is_whole: false,
-            watched_bytes: 0,
-            newest: 0,
-            newest_sent: Time::ZERO,
-            seen: 0,
-        });
+        let blank = || Receiving::new((peer, entropy, class), transport, label);
+        let flow = self.receivers.entry(header.flow).or_insert_with(blank);
         flow.entropy = entropy;
         if !header.kind.is_data() {
             return true;
         }
-        let counts = FlowCounts::of(&mut env.flow_counts, label.into());
         if !is_intact {
-            counts.corrupt += 1;
-            env.tell_workload(label, header.flow, FlowEventKind::Corrupted);
+            env.note_corrupt(label, header.flow);
             return false;
         }
+        let counts = FlowCounts::of(&mut env.flow_counts, label.into());
         let ahead = serial.wrapping_sub(flow.newest);
         let sent = Time::nanos(header.timestamp);
         // Serial numbers wrap within a long outage, so they decide only among packets that left at about the same time.
@@ -431,15 +450,38 @@ impl FlowTable {
         }
         true
     }
+
+    /// Counts a total of `len` IP bytes for the round of an in-network collective, whose chunk left at `sent_at`.
+    pub(in crate::node) fn accept_total(
+        &mut self,
+        env: &mut Env,
+        round: &FlowSpec,
+        len: u64,
+        sent_at: Time,
+    ) {
+        let blank = || Receiving::new((round.source, 0, round.class), round.transport, round.label);
+        self.receivers.entry(round.id).or_insert_with(blank).accept(env, len);
+        let counts = FlowCounts::of(&mut env.flow_counts, round.label.into());
+        counts.delivered += 1;
+        if sent_at >= env.window.start {
+            counts.latency.record((env.now - sent_at).as_nanos());
+        }
+    }
 }
 
 impl Env {
+    /// Notes that a packet of `flow` has arrived with a wrong byte.
+    #[cold]
+    pub(in crate::node) fn note_corrupt(&mut self, label: u16, flow: FlowId) {
+        FlowCounts::of(&mut self.flow_counts, label.into()).corrupt += 1;
+        self.tell_workload(label, flow, FlowEventKind::Corrupted);
+    }
     /// Returns whether a workload reacts to the flows of the traffic with this `label`.
     fn has_workload(&self, label: u16) -> bool {
         self.workload_labels.contains(&label)
     }
 
-    pub(super) fn tell_workload(&mut self, label: u16, flow: FlowId, kind: FlowEventKind) {
+    pub(in crate::node) fn tell_workload(&mut self, label: u16, flow: FlowId, kind: FlowEventKind) {
         if self.has_workload(label) {
             self.tell(FlowNews::Event(FlowEvent { flow, kind, at: self.now - self.origin }));
         }

@@ -21,6 +21,7 @@ pub(crate) enum Algorithm {
     Tree,
     HalvingDoubling,
     Direct,
+    InNetwork,
 }
 
 impl Op {
@@ -71,11 +72,17 @@ impl Shape {
         self.size.div_ceil(self.ranks as u64)
     }
 
+    /// Returns whether routers combine the ranks' packets. A rank's message is then its whole part in a round.
+    pub(crate) fn is_in_network(&self) -> bool {
+        self.algorithm == Algorithm::InNetwork
+    }
+
     /// Returns the number of messages in one round.
     pub(crate) fn message_count(&self) -> usize {
         let (ranks, steps) = (self.ranks, self.distances().count());
         let phases = if self.op == Op::AllReduce { 2 } else { 1 };
         match (self.op, self.algorithm) {
+            (_, Algorithm::InNetwork) => ranks,
             (Op::Broadcast, Algorithm::HalvingDoubling) => ranks - 1 + ranks * steps,
             (Op::Broadcast, _) => ranks - 1,
             (_, Algorithm::Tree) => 4 * (ranks - 1),
@@ -91,7 +98,8 @@ impl Shape {
             (Op::Broadcast, Algorithm::Ring) => Some((self.size, 16 * self.ranks)),
             (Op::Broadcast, Algorithm::Tree) => Some((self.size, 64)),
             (_, Algorithm::Tree) => Some((self.size.div_ceil(2), 64)),
-            (Op::AllToAll, _) | (_, Algorithm::HalvingDoubling | Algorithm::Direct) => None,
+            (Op::AllToAll, _)
+            | (_, Algorithm::HalvingDoubling | Algorithm::Direct | Algorithm::InNetwork) => None,
             (_, Algorithm::Ring) => Some((self.block(), 2)),
         }
     }
@@ -106,6 +114,9 @@ impl Shape {
     pub(super) fn channels(&self) -> Vec<Vec<Message>> {
         let ranks = self.ranks;
         let messages = match (self.op, self.algorithm) {
+            (_, Algorithm::InNetwork) => (0..ranks)
+                .map(|from| Message { step: 0, from, to: (from + 1) % ranks, bytes: self.size })
+                .collect(),
             (Op::Broadcast, Algorithm::Ring) => {
                 down_a_tree(ranks, (1..ranks).map(|to| [to - 1, to]), self.size)
             }

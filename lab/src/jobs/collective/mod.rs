@@ -181,6 +181,12 @@ impl<'a> Rounds<'a> {
             let flow = NewFlow {
                 after: self.latest.get(&line).copied(),
                 is_on_connection: true,
+                // The tree leads to these adapters and no others.
+                path: self
+                    .collective
+                    .shape
+                    .is_in_network()
+                    .then_some(([hosts[from], hosts[to]], 0)),
                 ..NewFlow::new(hosts[from], hosts[to], bytes)
             };
             // A flow that would start too late never arrives, so its round stays unfinished.
@@ -214,7 +220,9 @@ impl<'a> Rounds<'a> {
     fn end_round(&mut self, now: Time, last: usize) {
         let Some(started_at) = self.started_at.take() else { return };
         let took = (now - started_at).as_nanos();
+        // On a tree all ranks wait for the same totals, so their times do not show who has held them up.
         if started_at >= self.warmup
+            && !self.collective.shape.is_in_network()
             && self.slowest.as_ref().is_none_or(|slowest| took > slowest.completion_ns)
         {
             let [rank, peer] = self.slowest_pair(last);

@@ -23,7 +23,7 @@ struct Pair {
 impl Pair {
     fn new(segment: Segment) -> Self {
         let common =
-            tables(|s| (s.repair.segment, s.repair.budget) = (segment, Some(BUDGET))).common;
+            tables(|s| (s.repair.segment, s.repair.budget) = (Some(segment), Some(BUDGET))).common;
         let paths = PathTable {
             usual: PathProfile { base_rtt: BUDGET * 10, ..Default::default() },
             ..Default::default()
