@@ -17,6 +17,7 @@ use crate::{ROUNDS, Target, report};
 
 const LENS: [usize; 2] = [1500, 128];
 const HOPS: usize = 4;
+const WARM_UP_TURNS: usize = 4;
 const TURNS: usize = 40;
 const PACKETS_PER_TURN: u64 = 4000;
 
@@ -25,6 +26,8 @@ struct Chain {
     packet: Vec<u8>,
     gap: Time,
     sent: u64,
+    /// The packets that the adapter has refused in the warm-up.
+    refused: u64,
 }
 
 impl Chain {
@@ -66,7 +69,11 @@ impl Chain {
             &RunSpec { duration: Time::NEVER, ..RunSpec::default() },
         )
         .unwrap();
-        Self { fabric, packet, gap, sent: 0 }
+        let mut chain = Self { fabric, packet, gap, sent: 0, refused: 0 };
+        // Each link starts to code only once its queue stands, and until then the adapter overflows.
+        (0..WARM_UP_TURNS).for_each(|_| _ = chain.turn());
+        chain.refused = chain.fabric.snapshot().fabric.counters.refused;
+        chain
     }
 
     /// Runs one more turn, and returns the nanoseconds per packet.
@@ -105,7 +112,7 @@ pub(crate) fn run() {
             let counters = chain.fabric.snapshot().fabric.counters;
             let coded = counters.decoded_packets as f64 / (chain.sent as usize * HOPS) as f64;
             assert!(
-                coded > 0.9 && counters.refused + counters.drops.total() == 0,
+                coded > 0.9 && counters.refused == chain.refused && counters.drops.total() == 0,
                 "{coded} {counters:?}"
             );
         }

@@ -43,7 +43,10 @@ fn usable<'a>(
 }
 
 /// Returns the stations of each [usable] decoding path around the link of `station`.
-pub(super) fn paths(network: &Network, station: &Station) -> impl Iterator<Item = Vec<usize>> {
+pub(super) fn paths<'a>(
+    network: &'a Network,
+    station: &'a Station,
+) -> impl Iterator<Item = Vec<usize>> {
     usable(network, station).map(|(stations, _)| stations)
 }
 

@@ -5,7 +5,7 @@ use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::wire::original::Encapsulation;
 
 use serde::{Deserialize, Serialize};
-use xorfabric_proto::settings::Drain;
+
 use xorfabric_proto::table::Common;
 use xorfabric_proto::wire::coding::{Envelope, Message, Piece};
 use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN, UNTAGGED_LEN};
@@ -17,7 +17,7 @@ use super::shard::Shard;
 use super::status::Answers;
 use crate::gf256::xor_into;
 use crate::measure::add_each;
-use crate::node::{Label, Node, segment_packets, strip_int};
+use crate::node::{Label, Node, strip_int};
 
 /// Counts of packets, by [`Label`].
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -165,12 +165,8 @@ fn contents(payload: &[u8]) -> (&[u8], Option<(Piece, bool)>) {
 
 /// Returns the packets that can still be recovered from these `pieces` of one group.
 fn packets(pieces: &[(Piece, bool, &[u8])]) -> Vec<Vec<u8>> {
-    let Piece { drain, count, .. } = pieces[0].0;
-    if drain == Drain::Segment {
-        let rows: Vec<_> = pieces.iter().map(|(piece, _, bytes)| (piece.index, *bytes)).collect();
-        return segment_packets(count.into(), &rows);
-    }
-    let is_plain = |piece: &&(Piece, bool, &[u8])| !piece.1 || drain == Drain::Detour;
+    let Piece { has_xor, count, .. } = pieces[0].0;
+    let is_plain = |piece: &&(Piece, bool, &[u8])| !piece.1 || !has_xor;
     let mut packets: Vec<_> =
         pieces.iter().filter(is_plain).map(|piece| piece.2.to_vec()).collect();
     if packets.len() + 1 == usize::from(count)

@@ -45,6 +45,17 @@ impl Kernel {
         Self::all().next().unwrap_or(Self(Kind::Scalar))
     }
 
+    /// XORs `source` into the start of `sum`, as far as both reach.
+    #[inline]
+    pub(super) fn xor(self, sum: &mut [u8], source: &[u8]) {
+        match self.0 {
+            // SAFETY: `all` has detected AVX2, or AVX-512, which includes it.
+            #[cfg(target_arch = "x86_64")]
+            Kind::Gfni | Kind::Avx2 => unsafe { x86::xor(sum, source) },
+            _ => xor(sum, source),
+        }
+    }
+
     /// Adds `source` times `factors[n]` to the start of each `sums[n]`. No sum may be shorter than `source`.
     #[inline]
     pub(super) fn add<const N: usize>(self, sums: [&mut [u8]; N], factors: [u8; N], source: &[u8]) {
@@ -64,6 +75,12 @@ impl Kernel {
             Kind::Scalar => scalar(sums, factors, source),
         }
     }
+}
+
+/// The compiler turns this loop into whatever vectors its caller may use.
+#[inline(always)]
+fn xor(sum: &mut [u8], source: &[u8]) {
+    sum.iter_mut().zip(source).for_each(|(sum, byte)| *sum ^= byte);
 }
 
 fn scalar<const N: usize>(sums: [&mut [u8]; N], factors: [u8; N], source: &[u8]) {
@@ -165,6 +182,11 @@ macro_rules! kernel {
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
+
+    #[target_feature(enable = "avx2")]
+    pub(super) fn xor(sum: &mut [u8], source: &[u8]) {
+        super::xor(sum, source);
+    }
 
     kernel! { avx2, "avx2", __m256i, 32, _mm256_and_si256, _mm256_xor_si256, _mm256_shuffle_epi8, _mm256_srli_epi16::<4> }
     kernel! { ssse3, "ssse3", __m128i, 16, _mm_and_si128, _mm_xor_si128, _mm_shuffle_epi8, _mm_srli_epi16::<4> }

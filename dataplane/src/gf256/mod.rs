@@ -36,8 +36,7 @@ static FACTORS: [[u8; COLUMNS]; ROWS] = {
 /// XORs `other` into the start of `sum`, as far as both reach.
 #[inline]
 pub fn xor_into(sum: &mut [u8], other: &[u8]) {
-    let len = sum.len().min(other.len());
-    Kernel::best().add([sum], [1], &other[..len]);
+    Kernel::best().xor(sum, other);
 }
 
 /// Combinations of packets, built up one packet at a time. A short packet counts as padded with zeros.
@@ -157,16 +156,9 @@ pub struct Solution<'a> {
 impl Solution<'_> {
     /// Writes the missing packet with this `index` among the missing columns. `packet` must be as long as a row.
     pub fn write(&self, index: usize, packet: &mut [u8]) {
-        self.write_several(index, [packet]);
-    }
-
-    /// Writes `N` missing packets, from this `index` on. Two packets at once share the work of reading the rows.
-    pub fn write_several<const N: usize>(&self, index: usize, mut packets: [&mut [u8]; N]) {
-        packets.iter_mut().for_each(|packet| packet.fill(0));
-        for (at, &row) in self.rows[..self.count].iter().enumerate() {
-            let factors = std::array::from_fn(|n| self.matrix[index + n][ROWS + at]);
-            let packets = packets.each_mut().map(|packet| &mut **packet);
-            self.sums.kernel.add(packets, factors, self.sums.row(row.into()));
+        packet.fill(0);
+        for (&row, &factor) in self.rows[..self.count].iter().zip(&self.matrix[index][ROWS..]) {
+            self.sums.kernel.add([&mut *packet], [factor], self.sums.row(row.into()));
         }
     }
 }

@@ -303,21 +303,18 @@ impl Env {
         }
     }
 
-    /// Calls `encode` on `frames`, and notes that they left as one group. `encode` returns the coded frame first.
+    /// Calls `encode` on `frames`, and notes that they left as one group. `encode` returns the coded frame.
     #[inline(always)]
-    pub(super) fn note_group<F: AsRef<[Frame]>, R>(
+    pub(super) fn note_group(
         &mut self,
-        frames: F,
-        encode: impl FnOnce(&mut Self, F) -> (Option<Frame>, R),
-    ) -> (Option<Frame>, R) {
+        frames: &mut Vec<Frame>,
+        encode: impl FnOnce(&mut Self, &mut Vec<Frame>) -> Option<Frame>,
+    ) -> Option<Frame> {
         let keys = self.journal.as_ref().map(|journal| {
             let key = |frame| journal.key(self.pool.bytes(frame));
-            (
-                frames.as_ref().iter().filter_map(key).collect::<SmallVec<[_; 4]>>(),
-                frames.as_ref().len(),
-            )
+            (frames.iter().filter_map(key).collect::<SmallVec<[_; 4]>>(), frames.len())
         });
-        let (coded, rest) = encode(self, frames);
+        let coded = encode(self, frames);
         if let Some(((journal, (keys, count)), coded)) =
             self.journal.as_mut().zip(keys).zip(coded.as_ref())
             && let Some((group, _)) = journal.key(self.pool.bytes(coded))
@@ -325,7 +322,7 @@ impl Env {
             keys.into_iter()
                 .for_each(|key| journal.write(self.now, key, Event::Grouped(group, count as u8)));
         }
-        (coded, rest)
+        coded
     }
 }
 

@@ -25,7 +25,7 @@ use std::ops::Range;
 pub(crate) use adapter::{Adapter, HOST_PORT};
 pub use adjacency::Mismatch;
 pub use coding::{CodingStats, Declined, DecoderStats, EncoderStats};
-pub(crate) use coding::{CodingSums, Decoder, Encoder, segment_packets};
+pub(crate) use coding::{CodingSums, Decoder, Encoder};
 use enum_dispatch::enum_dispatch;
 pub use flow_control::BufferUse;
 pub(crate) use flow_control::{Charges, FlowControl};

@@ -9,7 +9,7 @@ use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::int::{HOP_LEN, Hop};
 use super::own::{ACK, CODED, FOLLOWER, MARKER, PREFIX_LEN, PROBE, RECOVERY, SETTLE, VERSION};
-use crate::settings::Drain;
+
 use crate::spans::SpanId;
 pub use crate::spans::{MAX_PATHS, MAX_SPAN_TURNS, MAX_TURNS};
 use crate::{Lane, LaneSet, PortId, RouterId};
@@ -26,8 +26,7 @@ pub const MAX_OVERHEAD: usize =
 /// The bytes that a follower's header adds to a frame.
 pub const FOLLOWER_LEN: usize = body_start(0) + size_of::<RawFollower>();
 
-const DRAINS: [Drain; 3] = [Drain::Detour, Drain::Xor, Drain::Segment];
-const DRAIN_BITS: u8 = 3;
+const XOR: u8 = 1;
 const PROTECTED: u8 = 4;
 const STAMPED: u8 = 8;
 const MARKED: u8 = 16;
@@ -132,8 +131,8 @@ pub struct Piece {
     pub lane: Lane,
     /// The group's number on its span and lane. It wraps.
     pub group: u32,
-    /// How the group's pieces are made of its packets.
-    pub drain: Drain,
+    /// Whether the piece that takes the span is the XOR of the group's packets. Otherwise it is one of them.
+    pub has_xor: bool,
     /// Whether the group has a piece to spare.
     pub protected: bool,
     /// Whether a coded frame has room for the INT of each router that it passes.
@@ -142,7 +141,7 @@ pub struct Piece {
     pub marked: bool,
     /// The number of packets in the group, at least 2.
     pub count: u8,
-    /// The packet's position in the queue's order, or a segment's row. The spare piece has the index `count`.
+    /// The packet's position in the queue's order. The spare piece has the index `count`.
     pub index: u8,
     /// The length in bytes of what follows the header.
     pub len: usize,
@@ -225,7 +224,7 @@ pub struct Envelope {
 
 impl Envelope {
     /// Parses a frame's payload. If this succeeds, the packet that the message carries is known to be there.
-    #[inline]
+    #[inline(always)]
     pub fn parse(payload: &[u8]) -> Option<Self> {
         let (&[VERSION, kind, source_route], rest) = payload.split_first_chunk()? else {
             return None;
@@ -286,7 +285,7 @@ impl Envelope {
 }
 
 impl Message {
-    #[inline]
+    #[inline(always)]
     fn parse(kind: u8, body: &[u8]) -> Option<Self> {
         Some(match kind {
             CODED => Self::Coded(Piece::parse(body)?),
@@ -362,7 +361,7 @@ impl Message {
     }
 
     /// Writes the header at the start of `payload`, with a `source_route` of up to [`MAX_TURNS`] turns.
-    #[inline]
+    #[inline(always)]
     pub fn emit(&self, source_route: &[Turn], payload: &mut [u8]) {
         let (start, body) = payload.split_at_mut(body_start(source_route.len()));
         let (prefix, turns) = start.split_at_mut(body_start(0));
@@ -439,20 +438,20 @@ impl RawSpan {
 }
 
 impl Piece {
-    #[inline]
+    #[inline(always)]
     fn parse(body: &[u8]) -> Option<Self> {
         let (raw, _) = RawPiece::ref_from_prefix(body).ok()?;
         let protected = raw.flags & PROTECTED != 0;
-        let drain = *DRAINS.get(usize::from(raw.flags & DRAIN_BITS))?;
+
         let valid = raw.count >= 2
             && usize::from(raw.count) + usize::from(protected) <= MAX_SEGMENT
             && raw.index < raw.count + u8::from(protected)
             && usize::from(raw.lane) < Lane::COUNT;
-        valid.then(|| Self {
+        valid.then_some(Self {
             span: raw.span.value(),
             lane: Lane::new(raw.lane.into()),
             group: raw.group.get(),
-            drain,
+            has_xor: raw.flags & XOR != 0,
             protected,
             stamped: raw.flags & STAMPED != 0,
             marked: raw.flags & MARKED != 0,
@@ -464,13 +463,17 @@ impl Piece {
 
     #[inline]
     fn raw(&self) -> RawPiece {
-        let flags = [(self.protected, PROTECTED), (self.stamped, STAMPED), (self.marked, MARKED)];
-        let drain = DRAINS.iter().position(|&drain| drain == self.drain).unwrap_or(0) as u8;
+        let flags = [
+            (self.has_xor, XOR),
+            (self.protected, PROTECTED),
+            (self.stamped, STAMPED),
+            (self.marked, MARKED),
+        ];
         RawPiece {
             span: RawSpan::of(self.span),
             lane: self.lane.index() as u8,
             group: self.group.into(),
-            flags: flags.iter().fold(drain, |all, &(is_set, flag)| all | (flag * u8::from(is_set))),
+            flags: flags.iter().fold(0, |all, &(is_set, flag)| all | (flag * u8::from(is_set))),
             count: self.count,
             index: self.index,
             len: (self.len as u16).into(),
@@ -522,7 +525,7 @@ mod tests {
             span,
             lane: Lane::new(1),
             group: 0x0102_0304,
-            drain: Drain::Segment,
+            has_xor: true,
             protected: true,
             stamped: true,
             marked: true,

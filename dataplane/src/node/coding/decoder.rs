@@ -77,7 +77,7 @@ impl Decoder {
     pub(crate) fn install(
         &mut self,
         env: &mut Env,
-        codec: &mut Codec,
+        codec: &Codec,
         table: &PortCoding,
         outcome: &mut Outcome,
     ) {
@@ -118,7 +118,7 @@ impl Decoder {
     pub(crate) fn push(
         &mut self,
         env: &mut Env,
-        codec: &mut Codec,
+        codec: &Codec,
         frame: Frame,
         outcome: &mut Outcome,
     ) {
@@ -146,7 +146,7 @@ impl Decoder {
     #[inline]
     pub(crate) fn on_piece(
         &mut self,
-        (env, codec): (&mut Env, &mut Codec),
+        (env, codec): (&mut Env, &Codec),
         (route, piece): (Route, Piece),
         frame: Frame,
         outcome: &mut Outcome,
@@ -172,7 +172,7 @@ impl Decoder {
     /// Handles a settlement: stops waiting for the pieces of each lane's groups before that lane's entry in `settled`.
     pub(crate) fn on_settle(
         &mut self,
-        (env, codec): (&mut Env, &mut Codec),
+        (env, codec): (&mut Env, &Codec),
         span: SpanId,
         settled: [u32; Lane::COUNT],
         outcome: &mut Outcome,
@@ -182,7 +182,7 @@ impl Decoder {
     }
 
     /// Stops waiting for any group, and releases whatever has arrived.
-    pub(crate) fn flush(&mut self, env: &mut Env, codec: &mut Codec, outcome: &mut Outcome) {
+    pub(crate) fn flush(&mut self, env: &mut Env, codec: &Codec, outcome: &mut Outcome) {
         LaneSet::ALL.iter().for_each(|lane| self.advance(env, codec, lane, true, outcome));
         self.give_up(env, codec, |_| true, outcome);
     }
@@ -190,7 +190,7 @@ impl Decoder {
     /// Releases whatever has arrived of the groups of `span`, and numbers its next groups from `first`.
     pub(crate) fn renumber(
         &mut self,
-        (env, codec): (&mut Env, &mut Codec),
+        (env, codec): (&mut Env, &Codec),
         (span, first): (SpanId, u32),
         outcome: &mut Outcome,
     ) {
@@ -203,7 +203,7 @@ impl Decoder {
     fn give_up(
         &mut self,
         env: &mut Env,
-        codec: &mut Codec,
+        codec: &Codec,
         which: impl Fn(&SpanDecoder) -> bool,
         outcome: &mut Outcome,
     ) {
@@ -221,7 +221,7 @@ impl Decoder {
     fn end_without_coded(
         &mut self,
         env: &mut Env,
-        codec: &mut Codec,
+        codec: &Codec,
         (at, lane): (usize, Lane),
         outcome: &mut Outcome,
     ) {
@@ -234,7 +234,7 @@ impl Decoder {
     }
 
     /// Releases the frames of all lanes that no longer have to wait.
-    pub(crate) fn advance_all(&mut self, env: &mut Env, codec: &mut Codec, outcome: &mut Outcome) {
+    pub(crate) fn advance_all(&mut self, env: &mut Env, codec: &Codec, outcome: &mut Outcome) {
         LaneSet::ALL.iter().for_each(|lane| self.advance(env, codec, lane, false, outcome));
     }
 
@@ -242,7 +242,7 @@ impl Decoder {
     fn advance(
         &mut self,
         env: &mut Env,
-        codec: &mut Codec,
+        codec: &Codec,
         lane: Lane,
         hurried: bool,
         outcome: &mut Outcome,
@@ -278,7 +278,7 @@ impl Decoder {
     fn pass(
         &mut self,
         env: &mut Env,
-        codec: &mut Codec,
+        codec: &Codec,
         frame: Frame,
         hurried: bool,
         outcome: &mut Outcome,
@@ -334,7 +334,7 @@ impl Decoder {
     #[inline]
     fn end_earlier(
         &mut self,
-        (env, codec): (&mut Env, &mut Codec),
+        (env, codec): (&mut Env, &Codec),
         (at, lane): (usize, Lane),
         group: u32,
         hurried: bool,
@@ -353,7 +353,7 @@ impl Decoder {
     /// Releases the group of a `coded` frame. Returns the frame if the group must go on waiting.
     fn decode(
         &mut self,
-        (env, codec): (&mut Env, &mut Codec),
+        (env, codec): (&mut Env, &Codec),
         at: usize,
         coded: Coded,
         hurried: bool,
@@ -462,7 +462,8 @@ fn patience(table: &PortCoding) -> Time {
 #[inline]
 fn is_plausible(codec: &Codec, piece: &Piece) -> bool {
     let settings = codec.settings;
-    piece.drain == if piece.protected { Drain::Xor } else { settings.drain }
+    piece.has_xor == (settings.drain != Drain::Detour)
+        && (piece.has_xor || !piece.protected)
         && usize::from(piece.count) <= settings.group
         && piece.len <= codec.mtu
 }

@@ -1,7 +1,7 @@
 //! The congested end of a link: decides which packets leave together, and makes their frames.
 
 use super::onset::Onset;
-use smallvec::SmallVec;
+
 use xorfabric_proto::settings::Drain;
 use xorfabric_proto::spans::{MAX_SPANS, PortCoding, RouterPort, SpanId};
 use xorfabric_proto::table::{Coding, Common, PortTable};
@@ -12,7 +12,7 @@ use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::int::HOP_LEN;
 use xorfabric_proto::{HostId, Lane, LanePlan, LaneSet, PortId, Time};
 
-use super::codec::{Codec, Frames};
+use super::codec::{Codec, Frames, xor_frames};
 use super::grouping::{self, Grouper, Price, members};
 use super::last_hop::LastHop;
 use super::span_encoder::{ControlMessage, SpanEncoder};
@@ -26,7 +26,7 @@ use crate::pool::{Frame, Pool, Queue};
 const SHORTEST_WINDOW: usize = 8;
 
 /// Recovery frames with their ports, in the order in which they must leave.
-pub(crate) type Recovery = SmallVec<[(PortId, Frame); MAX_SEGMENT]>;
+pub(crate) type Recovery = Vec<(PortId, Frame)>;
 
 /// At least two packets of one queue, and the number of the span that they ride.
 pub(crate) struct Group {
@@ -186,6 +186,9 @@ impl Encoder {
         }
         let group = match (head.spans, settings.drain) {
             (0, _) => return Err(reason),
+            (1, _) if window.packets.iter().all(|own| own.1 == window.packets[0].1) => {
+                Some(Group { places: window.segment(0, sizes[0]), span: 0 })
+            }
             (_, Drain::Segment) => self.largest_segment(sizes),
             _ => self.least_wasteful_group(sizes),
         };
@@ -197,18 +200,22 @@ impl Encoder {
         let routing_lane = self.lanes.routing_lane(lane).filter(|_| self.lossless.contains(lane));
         let stamp_len = codec.int.map_or(0, |int| int.hop_len());
         let span_encoders = &self.span_encoders[1..];
-        self.window.read((&env.pool, queue), self.depth, |host: HostId, packet| {
-            let can_ride = |span_encoder: &SpanEncoder| {
-                // A router inside the span can neither report an expired TTL nor refuse an INT stamp.
-                Some(span_encoder.lane()) == routing_lane
-                    && span_encoder.carries(host)
-                    && usize::from(packet.ttl()) >= span_encoder.hops()
-                    && packet.total_len() + span_encoder.hops() * stamp_len <= codec.mtu
-            };
-            (1..).zip(span_encoders).fold(1, |spans, (span, span_encoder)| {
-                spans | u8::from(can_ride(span_encoder)) << span
-            })
-        });
+        self.window.read(
+            (&env.pool, queue),
+            (codec.settings.group, self.depth),
+            |host: HostId, packet| {
+                let can_ride = |span_encoder: &SpanEncoder| {
+                    // A router inside the span can neither report an expired TTL nor refuse an INT stamp.
+                    Some(span_encoder.lane()) == routing_lane
+                        && span_encoder.carries(host)
+                        && usize::from(packet.ttl()) >= span_encoder.hops()
+                        && packet.total_len() + span_encoder.hops() * stamp_len <= codec.mtu
+                };
+                (1..).zip(span_encoders).fold(1, |spans, (span, span_encoder)| {
+                    spans | u8::from(can_ride(span_encoder)) << span
+                })
+            },
+        );
     }
 
     /// Returns the largest segment that any span has room for. In a tie, the span with the shorter detour wins.
@@ -245,34 +252,36 @@ impl Encoder {
         }
     }
 
-    /// Encodes the `frames` of a group that has just been chosen. Returns the frame for the congested link, and the
-    /// recovery frames. If the pool has no frame for a spare piece, that piece counts as lost.
+    /// Encodes the `frames` of a group that has just been chosen. Returns the frame for the congested link, and adds
+    /// the others to `recovery`. If the pool has no frame for a spare piece, that piece counts as lost.
     pub(crate) fn encode(
         &mut self,
         env: &mut Env,
-        codec: &mut Codec,
+        codec: &Codec,
         (lane, span): (Lane, usize),
-        mut frames: Frames,
-    ) -> (Option<Frame>, Recovery) {
+        frames: &mut Frames,
+        recovery: &mut Recovery,
+    ) -> Option<Frame> {
         let (settings, count, span_encoder) =
             (codec.settings, frames.len(), &mut self.span_encoders[span]);
-        // With a plain XOR as the spare piece, a packet is lost only if its own piece is.
-        let protected = is_protected(settings, span_encoder);
-        let drain = if protected { Drain::Xor } else { settings.drain };
+        let (protected, has_xor) =
+            (is_protected(settings, span_encoder), settings.drain != Drain::Detour);
         let lens = || frames.iter().map(|frame| env.pool.len(frame));
         let (bytes, longest) = (lens().sum::<usize>(), lens().max().unwrap_or(0));
         // No XOR with a shorter packet makes the longest any longer.
         let coded =
             if protected { count } else { lens().position(|len| len == longest).unwrap_or(0) };
         frames.extend(protected.then(|| env.blank_frame(longest)).flatten());
-        codec.combine(&mut env.pool, drain, &frames, coded);
+        if let Some(sum) = frames.get(coded).filter(|_| has_xor) {
+            xor_frames(&mut env.pool, sum, frames[..coded].iter().chain(&frames[coded + 1..]));
+        }
 
         let on_paths = count - usize::from(!protected);
         let mut piece = Piece {
             span: span_encoder.id(),
             lane,
             group: span_encoder.begin(lane, on_paths),
-            drain,
+            has_xor,
             protected,
             count: count as u8,
             stamped: false,
@@ -280,9 +289,9 @@ impl Encoder {
             index: 0,
             len: 0,
         };
-        let (mut direct, mut recovery, mut byte_hops) = (None, Recovery::new(), 0);
+        let (mut direct, mut byte_hops) = (None, 0);
         let recovery_lane = self.lanes.recovery().unwrap_or_default();
-        for (index, frame) in frames.into_iter().enumerate() {
+        for (index, frame) in frames.drain(..).enumerate() {
             (piece.index, piece.len) = (index as u8, env.pool.len(&frame) - TAGGED_LEN);
             piece.stamped = index == coded && span > 0 && codec.int.is_some();
             if index == coded {
@@ -307,7 +316,7 @@ impl Encoder {
         self.groups += 1;
         self.onset.note_group(env.now, lane, settings.retry);
         self.counts.far_groups += u64::from(span > 0);
-        env.counters.coded_packets += u64::from(settings.drain != Drain::Detour);
+        env.counters.coded_packets += u64::from(has_xor);
         env.counters.recovery_packets += on_paths as u64;
         if env.window.contains(&env.now) {
             self.sizes.record(count as u64);
@@ -317,7 +326,7 @@ impl Encoder {
             .filter(|_| span > 0)
             .for_each(|frame| self.send_alone(&mut env.pool, lane, frame));
         self.update_deadline();
-        (direct, recovery)
+        direct
     }
 
     pub(crate) fn on_ack(&mut self, now: Time, span: SpanId, ack: &Ack) {

@@ -15,7 +15,7 @@ const IMPOSSIBLE: u32 = 1 << 26;
 pub(super) type Set = u16;
 
 /// What grouping knows of a packet.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Candidate {
     pub(super) len: u16,
     /// The spans that the packet can ride, with a bit for each.

@@ -26,13 +26,14 @@ use std::collections::VecDeque;
 use smallvec::SmallVec;
 use xorfabric_proto::Lane;
 use xorfabric_proto::wire::coding::{self, Envelope, MAX_TURNS, Message, Turn};
-use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN, UNTAGGED_LEN};
+use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN, UNTAGGED_LEN};
 
 pub(super) use self::bystanders::{Inputs, Users};
-pub(crate) use self::codec::segment_packets;
+
 pub(super) use self::codec::{Codec, Frames};
 pub(crate) use self::decoder::Decoder;
 pub(crate) use self::encoder::Encoder;
+pub(super) use self::encoder::Recovery;
 pub(super) use self::load::LoadMeter;
 pub(super) use self::span_decoder::Outcome;
 pub(super) use self::span_encoder::ControlMessage;
@@ -57,13 +58,13 @@ fn claim<T>(list: &mut VecDeque<T>, most: usize) {
 }
 
 /// Returns the coding message in a tagged frame, or `None` if the frame has a plain packet.
-#[inline]
+#[inline(always)]
 pub(super) fn envelope(frame: &[u8]) -> Option<Envelope> {
     Envelope::parse(&frame[TAGGED_LEN..])
 }
 
 /// Puts `message` before the payload of a tagged frame.
-#[inline]
+#[inline(always)]
 fn wrap(pool: &mut Pool, frame: &Frame, lane: Lane, message: &Message, source_route: &[Turn]) {
     let bytes = pool.grow_front(frame, message.header_len(source_route.len()));
     ethernet::emit_tagged(bytes, lane, ethernet::XORFABRIC);
@@ -103,7 +104,7 @@ pub(super) fn bare(
 /// Returns whether a tagged frame has xorfabric's own EtherType.
 #[inline]
 pub(super) fn is_ours(frame: &[u8]) -> bool {
-    Header::parse(frame).is_some_and(|header| header.ether_type == ethernet::XORFABRIC)
+    frame.get(TAGGED_LEN - 2..TAGGED_LEN) == Some(&ethernet::XORFABRIC.to_be_bytes())
 }
 
 /// Returns whether a link treats a tagged frame as a packet or as a probe.

@@ -66,6 +66,8 @@ pub(super) struct Path {
     /// How long a piece may wait for a gap in the classes' traffic, at the reported load.
     gap_wait: Time,
     rests_until: Time,
+    /// What [`Self::room`] has last found: the pieces that the path still takes, and the delay of the next.
+    offer: (usize, Time),
 
     last_probe: Option<(u32, Time)>,
     probe_at: Time,
@@ -98,6 +100,7 @@ impl Path {
             unexplained: Time::ZERO,
             gap_wait: Time::ZERO,
             rests_until: Time::ZERO,
+            offer: (0, Time::ZERO),
             last_probe: None,
             probe_at: Time::NEVER,
             backoff: 1,
@@ -162,6 +165,7 @@ impl Path {
     }
 
     /// Returns when the `spare` rate would finish carrying a piece of `len` bytes, and the delay that this implies.
+    #[inline(always)]
     fn model(&self, now: Time, len: usize, spare: Rate) -> (Time, Time) {
         let wire = ethernet::wire_len(len);
         let done = self.busy_until.max(now) + spare.time_for(wire);
@@ -200,17 +204,24 @@ impl Path {
         }
     }
 
-    /// Returns the delay that this path would add to a piece of `len` bytes, or `Time::NEVER` if it has no room.
+    /// Returns the delay that this path would add to the next piece of the group, or `Time::NEVER` if it has no room.
     #[inline]
-    pub(super) fn delay(&self, now: Time, len: usize) -> Time {
-        let state = self.state(now, len);
-        state.map_or(Time::NEVER, |(spare, _)| self.model(now, len, spare).1 + self.unexplained)
+    pub(super) fn delay(&self) -> Time {
+        if self.offer.0 > 0 { self.offer.1 } else { Time::NEVER }
     }
 
     /// Returns how many pieces of `len` bytes the path would carry within the budget, and plans a probe if none.
-    /// `backlog` is the bytes on the recovery lane of the path's first port, from this path and from others.
+    /// `backlog` is the bytes on the recovery lane of the path's first port, from this path and from others, or
+    /// `None` if that port has bystanders.
     #[inline]
-    pub(super) fn room(&mut self, now: Time, len: usize, backlog: u64) -> Result<usize, Decline> {
+    pub(super) fn room(
+        &mut self,
+        now: Time,
+        len: usize,
+        backlog: Option<u64>,
+    ) -> Result<usize, Decline> {
+        self.offer.0 = 0;
+        let backlog = backlog.ok_or(Decline::Bystanders)?;
         let room = self.state(now, len).and_then(|(spare, pieces)| {
             if backlog > 0 {
                 self.busy_until = self.busy_until.max(now + spare.time_for(backlog));
@@ -220,9 +231,11 @@ impl Path {
             // Only single pieces go into the second half. A path that is filled to the brim misses its
             // budget with the first piece of another encoder.
             let in_time = 1 + (self.budget / 2 - first).as_nanos() / each;
-            (first <= self.budget)
-                .then_some(pieces.min(in_time as usize))
-                .ok_or(Decline::OverBudget)
+            if first > self.budget {
+                return Err(Decline::OverBudget);
+            }
+            self.offer = (pieces.min(in_time as usize), first);
+            Ok(self.offer.0)
         });
         // Probes delay bystanders too, so such a path is left alone until its report is stale.
         room.inspect_err(|&reason| {
@@ -245,6 +258,8 @@ impl Path {
     #[inline]
     pub(super) fn send(&mut self, now: Time, number: usize, len: usize, owner: Owner) -> Route {
         let (done, expected) = self.model(now, len, self.spare.unwrap_or(self.table.rate));
+        self.offer =
+            (self.offer.0.saturating_sub(1), self.offer.1 + (done - self.busy_until.max(now)));
         if self.outstanding.is_empty() {
             self.silent_since = now;
         }

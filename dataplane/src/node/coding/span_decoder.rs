@@ -2,17 +2,18 @@
 //! ACKs to the encoder.
 
 use std::collections::VecDeque;
-
 use xorfabric_proto::settings::Drain;
+use xorfabric_proto::wire::ethernet::TAGGED_LEN;
+
 use xorfabric_proto::spans::{SpanEnd, SpanId};
 use xorfabric_proto::wire::coding::{
-    Ack, Envelope, MAX_PATHS, Message, PathReport, Piece, Route, Turn,
+    Ack, Envelope, MAX_PATHS, MAX_SEGMENT, Message, PathReport, Piece, Route, Turn,
 };
 use xorfabric_proto::{Lane, LaneSet, Time};
 
 use super::SourceRoute;
-use super::codec::{Arrivals, Codec, Ride};
-use super::{ACKS_PER_BUDGET, Env, claim, envelope, precedes, tag_packet, unwrap};
+use super::codec::{Codec, Ride, xor_frames};
+use super::{ACKS_PER_BUDGET, Env, claim, precedes, tag_packet, unwrap};
 use crate::counters::DropReason;
 use crate::pool::{Frame, Metadata, Pool, Queue};
 
@@ -22,22 +23,21 @@ const HASTE: u64 = 4;
 /// The recovery packets of one group. They stay as they arrived until the group is released.
 #[derive(Default)]
 struct Slot {
-    /// The header of one of the group's pieces, with which all the others must agree.
-    shape: Option<Piece>,
+    /// The number of the group's packets and whether it is protected, on which all its pieces must agree.
+    shape: Option<(u8, bool)>,
     /// A bit for the index of each piece that has arrived.
     arrived: u64,
     frames: Queue,
+    /// The index of each of `frames`, and the bytes of its header.
+    places: [(u8, u8); MAX_SEGMENT],
 }
 
 impl Slot {
     /// Returns whether `piece` is new to this group, and agrees with the pieces that have arrived.
+    #[inline]
     fn fits(&self, piece: &Piece) -> bool {
         self.arrived >> piece.index & 1 == 0
-            && self.shape.is_none_or(|shape| {
-                (shape.count, shape.drain, shape.protected)
-                    == (piece.count, piece.drain, piece.protected)
-                    && (shape.len == piece.len || piece.drain != Drain::Segment)
-            })
+            && self.shape.is_none_or(|shape| shape == (piece.count, piece.protected))
     }
 }
 
@@ -171,7 +171,7 @@ impl SpanDecoder {
         self.owes_ack = true;
     }
 
-    /// Stores a recovery packet, or returns it with the reason to drop it.
+    /// Stores a recovery packet that has no padding, or returns it with the reason to drop it.
     #[inline]
     pub(super) fn keep(
         &mut self,
@@ -194,9 +194,14 @@ impl SpanDecoder {
             other => return Err((frame, other.err().unwrap_or(DropReason::Malformed))),
         };
         claim(slots, self.table.max_groups + 1);
-        slots.resize_with(slots.len().max(place + 1), Slot::default);
+        while slots.len() <= place {
+            slots.push_back(Slot::default());
+        }
         let slot = &mut slots[place];
-        (slot.shape, slot.arrived) = (Some(piece), slot.arrived | 1 << piece.index);
+        let header_len = len as usize - TAGGED_LEN - piece.len;
+        slot.places[slot.arrived.count_ones() as usize] = (piece.index, header_len as u8);
+        (slot.shape, slot.arrived) =
+            (Some((piece.count, piece.protected)), slot.arrived | 1 << piece.index);
         slot.frames.push(pool, frame);
         self.bytes += len;
         Ok(())
@@ -214,9 +219,8 @@ impl SpanDecoder {
     #[inline]
     pub(super) fn is_ready(&self, lane: Lane, has_coded: bool) -> bool {
         let is_enough = |slot: &Slot| {
-            slot.shape.is_some_and(|shape| {
-                slot.arrived.count_ones() + u32::from(has_coded || !shape.protected)
-                    >= shape.count.into()
+            slot.shape.is_some_and(|(count, protected)| {
+                slot.arrived.count_ones() + u32::from(has_coded || !protected) >= count.into()
             })
         };
         self.lanes[lane.index()].slots.front().is_some_and(is_enough) || self.is_settled(lane)
@@ -253,61 +257,60 @@ impl SpanDecoder {
     /// packets count as having arrived with this `metadata`.
     pub(super) fn release_first(
         &mut self,
-        (env, codec): (&mut Env, &mut Codec),
+        (env, codec): (&mut Env, &Codec),
         (lane, metadata): (Lane, Metadata),
         coded: Option<Coded>,
         outcome: &mut Outcome,
     ) -> u64 {
         let (mut slot, pool) = (self.take_first(lane), &mut env.pool);
-        let shape = coded.as_ref().map(|coded| coded.piece).or(slot.shape).unwrap_or_default();
-        let (count, drain) = (shape.count.into(), shape.drain);
-        if coded.is_none() {
-            self.note_loss();
-        }
+        let shape =
+            coded.as_ref().map(|coded| (coded.piece.count, coded.piece.protected)).or(slot.shape);
+        let count = shape.map_or(0, |(count, _)| usize::from(count));
         let is_complete =
             count > 0 && slot.arrived.count_ones() as usize + usize::from(coded.is_some()) >= count;
         let complete = &mut self.lanes[lane.index()].complete;
         *complete = if is_complete { complete.saturating_add(1) } else { 0 };
 
-        let mut pieces: Arrivals = (0..=count).map(|_| None).collect();
-        while let Some(frame) = slot.frames.pop(pool) {
-            let Some(envelope @ Envelope { message: Message::Recovery(_, piece), .. }) =
-                envelope(pool.bytes(&frame))
-            else {
-                outcome.undecodable.push(pool, frame);
-                continue;
-            };
+        let mut packets = [const { None }; MAX_SEGMENT];
+        let packets = &mut packets[..count];
+        for (index, header_len) in slot.places {
+            let Some(frame) = slot.frames.pop(pool) else { break };
             *pool.metadata_mut(&frame) = Metadata { charge: 0, ..metadata };
-            unwrap(pool, &frame, metadata.lane, &envelope);
-            pieces[usize::from(piece.index)] = Some(frame);
+            pool.trim(&frame, header_len.into(), pool.len(&frame) - usize::from(header_len));
+            packets[usize::from(index)] = Some(frame);
         }
-        let (mut ride, index) =
-            (Ride::default(), coded.as_ref().map(|coded| usize::from(coded.piece.index)));
+        let mut ride = Ride::default();
         if let Some(Coded { frame, envelope, piece }) = coded {
             ride = Ride::of(&envelope, pool.bytes(&frame));
             unwrap(pool, &frame, metadata.lane, &envelope);
-            pieces[usize::from(piece.index)] = Some(frame);
+            match packets.iter().position(Option::is_none) {
+                _ if !piece.has_xor => packets[usize::from(piece.index)] = Some(frame),
+                _ if !is_complete => outcome.undecodable.push(pool, frame),
+                None => outcome.surplus.push(pool, frame),
+                Some(missing) => {
+                    xor_frames(pool, &frame, packets.iter().flatten());
+                    // Only a spare piece may be longer than the packet that it restores.
+                    if piece.protected {
+                        codec.finish(pool, &frame, &Ride::default());
+                    }
+                    packets[missing] = Some(frame);
+                }
+            }
+        } else {
+            self.note_loss();
+        }
+        if is_complete && codec.settings.drain != Drain::Detour {
+            env.counters.decoded_packets += count as u64;
         }
 
-        if is_complete {
-            codec
-                .restore(pool, drain, &mut pieces, count, index)
-                .into_iter()
-                .for_each(|spare| outcome.surplus.push(pool, spare));
-            env.counters.decoded_packets += if drain == Drain::Detour { 0 } else { count as u64 };
-        }
         let mut released = 0;
-        for (at, frame) in
-            pieces.into_iter().enumerate().filter_map(|(at, frame)| Some((at, frame?)))
-        {
-            if is_complete || drain == Drain::Detour || drain == Drain::Xor && Some(at) != index {
+        for frame in packets.iter_mut().filter_map(Option::take) {
+            if ride.is_far() {
                 codec.finish(pool, &frame, &ride);
-                tag_packet(pool.bytes_mut(&frame), metadata.lane);
-                outcome.frames.push(pool, frame);
-                released += 1;
-            } else {
-                outcome.undecodable.push(pool, frame);
             }
+            tag_packet(pool.bytes_mut(&frame), metadata.lane);
+            outcome.frames.push(pool, frame);
+            released += 1;
         }
         released
     }

@@ -5,10 +5,10 @@ use std::collections::VecDeque;
 
 use xorfabric_proto::spans::{DecodingPath, HostSet, RouterPort, Span, SpanId};
 use xorfabric_proto::table::Coding;
-use xorfabric_proto::wire::coding::{Ack, MAX_OVERHEAD, MAX_TURNS, Message, Piece, Route, Turn};
+use xorfabric_proto::wire::coding::{Ack, MAX_TURNS, Message, Piece, Route, Turn};
 use xorfabric_proto::{HostId, Lane, PortId, Time};
 
-use super::grouping::{Price, Set, members};
+use super::grouping::Price;
 use super::path::{Owner, Path};
 use super::stats::Decline;
 use super::{Env, SourceRoute, claim, precedes, wrap};
@@ -92,8 +92,7 @@ pub(super) struct SpanEncoder {
     budget: Time,
     retry: Time,
     paths: Vec<Path>,
-    /// A bit for each path in which [`Self::room`] has last found room.
-    usable: Set,
+
     lanes: [Groups; Lane::COUNT],
     /// The bytes of `table.room` that are taken.
     unreleased: u64,
@@ -122,7 +121,7 @@ impl SpanEncoder {
             budget: settings.budget,
             retry: settings.retry,
             paths: Vec::new(),
-            usable: 0,
+
             lanes: Default::default(),
             unreleased: 0,
             last_ack: Ack::default(),
@@ -255,11 +254,9 @@ impl SpanEncoder {
         {
             return Err(Decline::NoRoom);
         } else {
-            self.usable = 0;
-            for (number, path) in self.paths.iter_mut().enumerate() {
-                let backlog = backlog(path.port()).ok_or(Decline::Bystanders);
-                match backlog.and_then(|backlog| path.room(now, len, backlog)) {
-                    Ok(room) => (pieces, self.usable) = (pieces + room, self.usable | 1 << number),
+            for path in &mut self.paths {
+                match path.room(now, len, backlog(path.port())) {
+                    Ok(room) => pieces += room,
                     Err(own) => reason = reason.max(own),
                 }
             }
@@ -288,9 +285,8 @@ impl SpanEncoder {
         lane: Lane,
         piece: Piece,
     ) -> (PortId, usize) {
-        let (now, longest) = (env.now, env.pool.len(frame) + MAX_OVERHEAD);
-        let quickest =
-            members(self.usable).min_by_key(|&path| self.paths[path].delay(now, longest));
+        let now = env.now;
+        let quickest = (0..self.paths.len()).min_by_key(|&path| self.paths[path].delay());
         let (number, groups) = (quickest.unwrap_or(0), &mut self.lanes[piece.lane.index()]);
         let path = &mut self.paths[number];
         let len = env.pool.len(frame)

@@ -34,12 +34,13 @@ impl Window {
         Self { packets: Vec::with_capacity(depth), ..Self::default() }
     }
 
-    /// Reads the first `depth` frames of `queue`. `spans_of` returns the spans that a packet to a host can ride.
+    /// Reads the first `depth` frames of `queue`, or only the first `group` if no others could make a better group.
+    /// `spans_of` returns the spans that a packet to a host can ride.
     #[inline]
     pub(super) fn read(
         &mut self,
         (pool, queue): (&Pool, &Queue),
-        depth: usize,
+        (group, depth): (usize, usize),
         spans_of: impl Fn(HostId, &Packet) -> u8,
     ) {
         self.packets.clear();
@@ -59,6 +60,11 @@ impl Window {
                 None if payload.is_none() => self.barred.push(metadata.port),
                 None => {}
             }
+            if self.packets.len() == group
+                && self.packets.iter().all(|own| own.1 == self.packets[0].1)
+            {
+                break;
+            }
         }
     }
 
@@ -68,18 +74,12 @@ impl Window {
     }
 
     /// Returns the positions of the first packet and the next ones of its flow, up to `most`, while they can ride
-    /// `span`. Each piece is as long as the longest packet, so the segment ends before it is mostly padding.
+    /// `span`.
     pub(super) fn segment(&self, span: usize, most: usize) -> Places {
         let flow = self.packets.first().map(|first| first.1.flow);
-        let (mut places, mut bytes, mut longest) = (Places::new(), 0, 0);
-        for (place, packet) in self.packets.iter().filter(|packet| Some(packet.1.flow) == flow) {
-            (bytes, longest) = (bytes + usize::from(packet.len), longest.max(packet.len.into()));
-            let is_padding = (places.len() + 1) * longest > bytes * 2;
-            if places.len() == most || packet.spans >> span & 1 == 0 || is_padding {
-                break;
-            }
-            places.push(*place);
-        }
-        places
+        let own = self.packets.iter().filter(|packet| Some(packet.1.flow) == flow);
+        own.take(most)
+            .map_while(|(place, packet)| (packet.spans >> span & 1 == 1).then_some(*place))
+            .collect()
     }
 }

@@ -1,13 +1,14 @@
 //! How a router handles arriving coding messages: it forwards them along their source route, or gives them to a
 //! decoder or an encoder.
 
+use crate::pool::Queue;
 use xorfabric_proto::faults::Health;
 use xorfabric_proto::wire::coding::{Envelope, FOLLOWER_LEN, Message, Piece, Route, Turn};
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN, UNTAGGED_LEN};
 use xorfabric_proto::{Lane, LaneSet, PortId};
 
 use super::draining::Coding;
-use super::{DropReason, Env, Frame, Metadata, Router};
+use super::{DropReason, Env, Frame, Latest, Metadata, Router};
 use crate::node::coding::{self, Codec, Decoder, Inputs, Outcome};
 
 impl Router {
@@ -126,7 +127,7 @@ impl Router {
         &mut self,
         env: &mut Env,
         port: PortId,
-        work: impl FnOnce(&mut Decoder, &mut Env, &mut Codec, &mut Outcome),
+        work: impl FnOnce(&mut Decoder, &mut Env, &Codec, &mut Outcome),
     ) {
         let Some(Coding { codec, ports, .. }) = &mut self.coding else { return };
         let (decoder, mut outcome) = (&mut ports[port.index()].decoder, Outcome::default());
@@ -139,26 +140,42 @@ impl Router {
 
     /// Forwards or drops the frames in a decoder's `outcome`. Whichever way its piece came, a packet is charged to the
     /// port and lane of its group's coded frame, like a plain one. So pausing that lane also stops recovery packets.
+    #[inline]
     pub(super) fn finish_decoding(&mut self, env: &mut Env, port: PortId, outcome: Outcome) {
         let Outcome { mut frames, undecodable, mut surplus, malformed, excess } = outcome;
         self.coding.iter_mut().for_each(|coding| coding.ports[port.index()].decoder.review(env));
+        let mut latest = None;
         while let Some(frame) = frames.pop(&env.pool) {
             match coding::is_ours(env.pool.bytes(&frame)) {
                 true => self.pass_on(env, frame),
-                false => self.route(env, frame),
+                false => self.forward_decoded(env, frame, &mut latest),
             }
         }
         while let Some(frame) = surplus.pop(&env.pool) {
             self.switch.release(env.pool.metadata_mut(&frame));
             env.pool.free(frame);
         }
-        let reasons = [DropReason::Undecodable, DropReason::Malformed, DropReason::BufferFull];
-        for (mut dropped, reason) in [undecodable, malformed, excess].into_iter().zip(reasons) {
+        let mut drop_all = |mut dropped: Queue, reason| {
             while let Some(frame) = dropped.pop(&env.pool) {
                 self.switch.discard(env, frame, reason);
             }
-        }
+        };
+        drop_all(undecodable, DropReason::Undecodable);
+        drop_all(malformed, DropReason::Malformed);
+        drop_all(excess, DropReason::BufferFull);
         self.reschedule(env.now, port);
+    }
+
+    /// Forwards a packet that the decoder has released, by the fast path if that is open to it.
+    #[inline(always)]
+    fn forward_decoded(&mut self, env: &mut Env, frame: Frame, latest: &mut Latest) {
+        let mut view = env.pool.view(&frame);
+        let metadata = *view.metadata();
+        let is_usual = self.is_plain && self.slow_lanes.is_empty() && metadata.charge == 0;
+        match is_usual.then(|| self.forward::<false>(&mut view, metadata, Some(latest))).flatten() {
+            Some(to) => self.switch.accept_one(env, to, frame),
+            None => self.route(env, frame),
+        }
     }
 
     /// Queues a coded frame or a marker of a far span, where any of its packets would have waited.

@@ -12,7 +12,8 @@ use xorfabric_proto::{Lane, PortId, RouterId, Time};
 
 use super::{DropReason, Env, Frame, Router};
 use crate::node::coding::{
-    self, Codec, ControlMessage, Decoder, Encoder, Frames, Inputs, LoadMeter, Outcome, Users,
+    self, Codec, ControlMessage, Decoder, Encoder, Frames, Inputs, LoadMeter, Outcome, Recovery,
+    Users,
 };
 use crate::node::flow_control::FlowControl;
 use crate::node::link::FrameKind;
@@ -58,6 +59,8 @@ pub(super) struct Coding {
     encapsulation: Encapsulation,
     /// The users of each port's link.
     users: Vec<Users>,
+    /// Scratch space for one group: its packets, and its recovery frames.
+    scratch: (Frames, Recovery),
     pub(super) ports: Vec<Coder>,
     /// The spans that end at this router, sorted, each with the port by which it arrives.
     ends: Vec<(SpanId, PortId)>,
@@ -92,6 +95,7 @@ impl Coding {
             threshold: settings.threshold.get(),
             congested: settings.congested.get(),
             is_greedy: settings.is_greedy,
+            scratch: (Vec::with_capacity(settings.group + 1), Vec::with_capacity(settings.group)),
             encapsulation: Encapsulation::of(common),
             users: ports().map(|(_, port)| Users::new(&port.link, common.max_frame())).collect(),
             ports: ports().map(coder).collect(),
@@ -296,6 +300,7 @@ impl Router {
             is_greedy,
             encapsulation,
             users,
+            scratch,
             ports,
             ..
         } = self.coding.as_mut()?;
@@ -343,13 +348,15 @@ impl Router {
             return Some(frame);
         };
         let places = group.places.iter().zip(0..).map(|(place, taken)| usize::from(place - taken));
-        let frames: Frames =
-            places.filter_map(|place| switch.dequeue(env, port, lane, place)).collect();
-        let (direct, recovery) = env.note_group(frames, |env, frames| {
-            encoder.encode(env, codec, (lane, group.span), frames)
+        let (frames, recovery) = scratch;
+        frames.extend(places.filter_map(|place| switch.dequeue(env, port, lane, place)));
+        let direct = env.note_group(frames, |env, frames| {
+            encoder.encode(env, codec, (lane, group.span), frames, recovery)
         });
         direct.iter().for_each(|frame| load.record(env.now, env.pool.len(frame)));
-        recovery.into_iter().for_each(|(via, frame)| self.enqueue_reserved(env, via, true, frame));
+        let mut recovery = std::mem::take(recovery);
+        recovery.drain(..).for_each(|(via, frame)| self.enqueue_reserved(env, via, true, frame));
+        self.coding.as_mut()?.scratch.1 = recovery;
         direct
     }
 }
