@@ -1,5 +1,5 @@
 -- Wireshark dissector for xorfabric: INT-MD (P4.org 2.1), its telemetry reports (2.0), HPCC's telemetry, the frames under
--- EtherType 0x88B5, the shims of repair, order and rate control, reliable flows, and generated traffic.
+-- EtherType 0x88B5, the shims of repair, parity, order and rate control, reliable flows, in-network collectives, and generated traffic.
 --
 --   xorfabric dissector > ~/.local/lib/wireshark/plugins/xorfabric.lua
 --   tshark -X lua_script:xorfabric.lua -r FILE
@@ -216,16 +216,19 @@ local X = {
   turn_port = field("turn.port", "Turn: port", 2, nil, 0x1fff),
   lane = field("lane", "Lane", 1),
   group = field("group", "Group", 4),
-  drain = field("drain", "Drain", 1, { [0] = "detour", "xor", "segment" }, 0x03),
+  drain = field("drain", "Code", 1, { [0] = "None: a detour", "XOR" }, 0x01),
   protected = field("protected", "Protected", 1, nil, 0x04),
   stamped = field("stamped", "Stamped", 1, nil, 0x08),
   marked = field("marked", "Marked as congested", 1, nil, 0x10),
   count = field("count", "Packets in the group", 1),
-  index = field("index", "Position or row", 1),
+  index = field("index", "Position", 1),
   length = field("length", "Length", 2),
   path = field("path", "Path", 1),
   sequence = field("sequence", "Sequence number on the path", 4),
   spare = field("spare", "Spare capacity (kbit/s)", 4),
+  held = field("held", "Held before this ACK (ns)", 4),
+  losses = field("losses", "Losses", 1),
+  bystanders = field("bystanders", "Has bystanders", 1),
   backed_up = field("backed_up", "Lanes that are backed up", 1),
   orphans = field("orphans", "Groups that lost their coded frame", 1),
   asks = field("asks", "Asks for an answer", 1, nil, 0x01),
@@ -261,7 +264,7 @@ local function read_piece(from, turns, is_coded, info, tree)
     from:group("INT of turn " .. number, 16, function(hop) read_hop(hop, 0xf000) end)
   end
   -- A detour's pieces are plain packets, and so are XOR's but for the coded one.
-  if flags % 4 == 0 or flags % 4 == 1 and not is_coded then
+  if flags % 2 == 0 or not is_coded then
     ip:call(from:range(length):tvb(), info, tree)
   else
     from:bytes(X.coded, length)
@@ -287,9 +290,9 @@ local bodies = {
   end,
   function(from)
     read_all(from, span)
-    for _ = 1, 4 do read_all(from, { X.sequence, X.spare }) end
+    for _ = 1, 4 do read_all(from, { X.sequence, X.spare, X.held }) end
     each_lane(from, X.group)
-    read_all(from, { X.backed_up, X.orphans })
+    read_all(from, { X.backed_up, X.orphans, X.losses, X.bystanders })
   end,
   function(from)
     read_all(from, span)
@@ -358,6 +361,34 @@ dissect(repair, function(from, info, tree)
   from:read(P.rows, P.sequence)
   info.cols.info = ({ "Repair packet", "Report of loss" })[kind] or ""
   if kind == 0 or kind == 3 then inner(from, number, info, tree) else from:bytes(P.coded, from:left()) end
+end)
+
+local parity, field = protocol("xorfabric_parity", "xorfabric parity")
+local PARITY, REPORT = 2, 3
+local S = {
+  kind = field("kind", "Kind", 1, { [0] = "Data", "Copy", "Parity", "Report" }, 0xc0),
+  index = field("index", "Position, packets in the segment, or the silent path", 1, nil, 0x3f),
+  protocol = field("protocol", "Original protocol", 1),
+  ecn = field("ecn", "ECN as it left", 1, nil, 0xc0),
+  path = field("path", "Path", 1, nil, 0x3f),
+  ttl = field("ttl", "TTL as it left", 1),
+  sequence = field("sequence", "Sequence number", 4),
+  room = field("room", "Room for turns", 1),
+  left = field("left", "Turns left", 1),
+  turn_lane = field("turn.lane", "Turn: routing lane", 2, nil, 0xe000),
+  turn_port = field("turn.port", "Turn: port", 2, nil, 0x1fff),
+  coded = field("coded", "Coded bytes"),
+}
+
+dissect(parity, function(from, info, tree)
+  local kind, number = bits(from:read(S.kind, S.index), 6, 2), from:read(S.protocol)
+  from:read(S.ecn, S.path)
+  read_all(from, { S.ttl, S.sequence })
+  local room = from:read(S.room)
+  from:read(S.left)
+  for _ = 1, room do from:read(S.turn_lane, S.turn_port) end
+  info.cols.info = ({ [PARITY] = "Parity", [REPORT] = "Report of a silent path" })[kind] or ""
+  if kind < PARITY then inner(from, number, info, tree) else from:bytes(S.coded, from:left()) end
 end)
 
 local order, field = protocol("xorfabric_order", "xorfabric order")
@@ -525,6 +556,22 @@ dissect(probe, function(from, info)
   from:bytes(filler, from:left())
 end)
 
+local reduction, field = protocol("xorfabric_reduction", "xorfabric in-network collective")
+local reduction_kinds = { [0] = "Partial sum", "Total", "Request" }
+local N = {
+  version = field("version", "Version", 1),
+  kind = field("kind", "Kind", 1, reduction_kinds),
+  rest = { field("traffic", "Traffic", 2), field("chunk", "Chunk", 8), field("tree", "Hash of the tree", 4), field("ranks", "Ranks in the sum", 4) },
+  words = field("words", "Words"),
+}
+
+dissect(reduction, function(from, info)
+  from:read(N.version)
+  info.cols.info = reduction_kinds[from:read(N.kind)] or "Unknown"
+  read_all(from, N.rest)
+  from:bytes(N.words, from:left())
+end)
+
 local chooser, earlier = Proto("xorfabric_udp", "xorfabric's UDP"), {}
 
 function chooser.dissector(tvb, info, tree)
@@ -558,5 +605,7 @@ follow_port(report)
 DissectorTable.get("ethertype"):add(0x88b5, own)
 ip_protocols:add(61, hpcc)
 ip_protocols:add(63, order)
+ip_protocols:add(68, parity)
+udp_ports:add(4792, reduction)
 ip_protocols:add(253, repair)
 ip_protocols:add(254, rate)

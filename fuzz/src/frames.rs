@@ -15,7 +15,7 @@ use xorfabric_proto::wire::offload::{self, Cut, LONGEST_HEADERS, Merge, Work};
 use xorfabric_proto::wire::original::{Encapsulation, Original};
 use xorfabric_proto::wire::pfc::Pause;
 use xorfabric_proto::wire::progress::Progress;
-use xorfabric_proto::wire::{flow, options, own, rate, repair, report};
+use xorfabric_proto::wire::{flow, options, own, parity, rate, repair, report};
 use zerocopy::FromBytes;
 
 use crate::samples::{FRAMES, PLANS, ip_start, mend};
@@ -104,7 +104,7 @@ fn ip_packet(packet: &Packet, bytes: &[u8]) {
     black_box(rate::Feedback::parse(packet));
     black_box(flow::Header::parse(packet).map(|(header, payload)| header.is_intact(payload)));
     Message::parse_discovery(packet).into_iter().for_each(answer);
-    for remove in [rate::remove, repair::remove] {
+    for remove in [parity::remove, rate::remove, repair::remove] {
         let mut copy = bytes.to_vec();
         let start = remove(&mut copy);
         assert!(Packet::parse(&copy[start..]).is_some());

@@ -6,7 +6,7 @@ use std::sync::LazyLock;
 
 use arbitrary::{Result, Unstructured};
 use pnet_packet::{icmpv6, util};
-use xorfabric_control::Plan;
+use xorfabric_control::{Plan, Reduction};
 use xorfabric_dataplane::{FlowSpec, Mechanisms, RunSpec};
 use xorfabric_proto::settings::Settings;
 use xorfabric_proto::table::Tables;
@@ -18,24 +18,28 @@ use xorfabric_sim::Simulation;
 
 const TORUS: &str = "topology = { kind = 'torus', dims = [3, 3], host_rate = '200M', link = [{ ends = ['r7', 'r8'], mtu = 1300 }] }";
 /// Settings that between them use every mechanism. None loses a packet of [`congest`].
-const MECHANISMS: [&str; 7] = [
-    "coding.drain = 'xor'\ntelemetry.int = true\nflow_control.xoff = '12kB'",
-    "coding = { drain = 'segment', protect = true }\nflow_control = { kind = 'credit', buffer = '60kB' }\n\
+const MECHANISMS: [&str; 8] = [
+    "coding = { drain = 'xor', greedy = true }\ntelemetry.int = true\nflow_control.xoff = '12kB'",
+    "coding = { drain = 'segment', protect = true, greedy = true }\nflow_control = { kind = 'credit', buffer = '60kB' }\n\
      routing = { algorithm = 'pfnf', granularity = 'packet' }",
-    "coding.drain = 'detour'\nflow_control.kind = 'f-pfc'\nrate_control.algorithm = 'hpcc'",
+    "coding = { drain = 'detour', greedy = true }\nflow_control.kind = 'f-pfc'\nrate_control.algorithm = 'hpcc'",
     "rate_control.algorithm = 'cmdpd'\nrepair.segment = 'dynamic'\nrouting = { algorithm = 'adaptive', hello = '1ms' }\n\
      flow_control = { xoff = '4kB', watchdog = '4ms', pause_encoding = 'private' }",
-    "coding = { drain = 'xor', protect = true }\nrate_control.algorithm = 'dcqcn'\nrepair.segment = 4\n\
+    "coding = { drain = 'xor', protect = true, greedy = true }\nrate_control.algorithm = 'dcqcn'\nrepair.segment = 4\n\
      flow_control.kind = 'none'\ntelemetry.int = true\nrouting.algorithm = 'up-down'",
     "flow_control = { xoff = '4kB', classes = [0, 3] }\nrate_control.algorithm = 'timely'",
     "flow_control = { kind = 'trim', buffer = '60kB' }\nrate_control.algorithm = 'nscc+rccc'",
+    "repair.paths = 'all'\nrate_control.algorithm = 'dcqcn'\ntelemetry.int = true",
 ];
 
-pub(crate) static PLANS: LazyLock<[Plan; 7]> =
+/// The ranks of the in-network collective that each plan has, with the label 1.
+const RANKS: [usize; 2] = [1, 4];
+
+pub(crate) static PLANS: LazyLock<[Plan; 8]> =
     LazyLock::new(|| MECHANISMS.map(|keys| plan(&format!("{TORUS}\n{keys}"))));
 
 /// For each of the [`PLANS`], one frame of each kind that a host or a router would see.
-pub(crate) static FRAMES: LazyLock<[Vec<Vec<u8>>; 7]> = LazyLock::new(|| {
+pub(crate) static FRAMES: LazyLock<[Vec<Vec<u8>>; 8]> = LazyLock::new(|| {
     let of_host = [0, 1].map(|version| {
         let [own, other, router] =
             [host(8), host(7), router(8)].map(|node| address::both(node)[version]);
@@ -58,11 +62,20 @@ pub(crate) fn plan(keys: &str) -> Plan {
     settings.extend(keys.parse::<toml::Table>().unwrap());
     let mut settings: Settings = settings.try_into().unwrap();
     settings.transport.insert("uet".into(), Default::default());
-    Plan::new(settings, &Default::default(), &Mechanisms::default()).unwrap()
+    let mut plan = Plan::new(settings, &Default::default(), &Mechanisms::default()).unwrap();
+    let ranks = RANKS.map(HostId::new).into();
+    plan.add_reduction(Reduction {
+        label: 1,
+        ranks,
+        is_broadcast: false,
+        packet_len: 500,
+        slots: Some(4),
+    });
+    plan
 }
 
 pub(crate) fn simulation(tables: &Tables) -> Simulation {
-    let run = RunSpec { duration: Time::NEVER, labels: 1, has_flows: true, ..RunSpec::default() };
+    let run = RunSpec { duration: Time::NEVER, labels: 2, has_flows: true, ..RunSpec::default() };
     Simulation::new(tables, &Mechanisms::default(), |_| Some(0), &run).unwrap()
 }
 
@@ -70,9 +83,16 @@ pub(crate) fn flow(from: usize, to: usize) -> FlowSpec {
     FlowSpec::new(xorfabric_proto::FlowId(0), [from, to].map(HostId::new), 3000, 500)
 }
 
-/// Returns a flow from h1 to h4 under each transport.
+/// Returns a flow from h1 to h4 under each transport, and a round of the collective.
 pub(crate) fn flows() -> Vec<FlowSpec> {
-    vec![flow(1, 4), FlowSpec { id: xorfabric_proto::FlowId(1), transport: 1, ..flow(1, 4) }]
+    let kinds = [(0, 0, 1), (1, 0, 1), (0, 1, RANKS[0]), (0, 1, RANKS[1])];
+    let spec = |(id, (transport, label, from))| FlowSpec {
+        id: xorfabric_proto::FlowId(id),
+        transport,
+        label,
+        ..flow(from, 4)
+    };
+    (0..).zip(kinds).map(spec).collect()
 }
 
 /// Lets h0 and h2 overload the link from r1 to r4, and returns their packets.
@@ -99,12 +119,15 @@ fn fabric_frames(tables: &Tables) -> Vec<Vec<u8>> {
     let mut keep = |_, frame: &[u8]| {
         let start = ip_start(frame);
         let kind = match frame[start - 2..start] == ethernet::IPV4.to_be_bytes() {
-            // The last byte is a flow's kind and transport.
+            // The last byte is the kind of a flow's or a collective's packet.
             true => [
                 frame[start + 9],
                 frame[start + 20] & 3,
                 (frame.len() / 256) as u8,
-                frame.get(start + 29).filter(|_| frame[start + 28] == 0x20).map_or(0, |&kind| kind),
+                frame
+                    .get(start + 29)
+                    .filter(|_| matches!(frame[start + 28], 1 | 0x20))
+                    .map_or(0, |&kind| kind),
             ],
             false => [frame[start - 1], frame[start + 1], (frame.len() / 256) as u8, 0],
         };

@@ -19,7 +19,7 @@ flow_control = { kind = 'f-pfc', buffer = '90kB', alpha = 1.5, reserve = '9kB', 
 ecn = { marking = true, min = '3kB', max = '9kB', probability = 0.5 }
 rate_control = { algorithm = 'dcqcn', round_trip = '2ms' }
 coding = { drain = 'segment', group = 6, budget = '3ms', protect = true }
-repair = { segment = 'dynamic', budget = '3ms' }
+repair = { segment = 'dynamic', budget = '3ms', paths = 1, scheme = 'code' }
 reliable = { window = '20kB', timeout = '90ms' }
 telemetry = { int = true, udp_port = 99, report_every = 2 }
 report = { followed = 9, intervals = 9 }

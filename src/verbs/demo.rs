@@ -3,7 +3,7 @@ use xorfabric_lab::{Error, Experiment, Registry};
 
 use super::run::RunFlags;
 
-/// Run the built-in hot spot under each mechanism, side by side
+/// Run the built-in hot spot under each mechanism, side by side, and two cases in which a code beats routing
 #[derive(Args)]
 pub(crate) struct Demo {
     /// Simulate stock Redis as the victim, at 100 Gbit/s. It needs `xorfabric guest build`

@@ -68,6 +68,8 @@ fn every_kind_of_frame_of_a_simulated_run_is_read_whole() {
         ("r2:r7", "rate_control.algorithm=hpcc --set telemetry.int=false".into()),
         ("r1:r2", "flow_control.pause_encoding=private --set flow_control.watchdog=20ms".into()),
         ("h0:eth0", "flow_control.kind=f-pfc".into()),
+        ("h7:eth0", format!("repair.paths=all --set rate_control.algorithm=dcqcn --set topology.loss=0.1 --set {flow}")),
+        ("h0:eth0", "traffic=[{name='job',collective={op='all-reduce',algorithm='in-network',size='30kB'}}] --set topology.loss=0.05".into()),
     ] {
         let scenario = format!("hotspot --sim --set duration=100ms --set warmup=0s --set {sets}");
         xorfabric(&format!("capture {} {port} -w {}", scenario, file.display())).with_code(0);
@@ -91,6 +93,8 @@ fn every_kind_of_frame_of_a_simulated_run_is_read_whole() {
         "int",
         "xorfabric_hpcc",
         "xorfabric_repair",
+        "xorfabric_parity",
+        "xorfabric_reduction",
         "xorfabric_rate",
         "xorfabric_flow",
         "xorfabric_traffic",

@@ -5,6 +5,32 @@ use crate::support::{finish, number};
 use crate::{BACKENDS, machine};
 
 #[test]
+fn no_ping_is_lost_and_tcp_goes_on_when_a_spine_dies_under_parity() {
+    let Some(_machine) = machine(&["iperf3", "ping"]) else { return };
+    for (backend, version) in BACKENDS.into_iter().zip(["-4", "-6"]) {
+        // The spine's links lose all packets and no hello, so no router ever learns of it.
+        let fabric = Fabric::up(&format!(
+            "dead-spine --set topology={{kind='leaf-spine',leaves=2,spines=4,hosts_per_router=1,rate='20M',link=[{{ends=['r0','r3'],loss=1}}]}} \
+             --set fault=[] --set repair.paths=all --set engine.backend={backend} --set telemetry.int=true"
+        ));
+        let pings =
+            finish(&mut fabric.on("h0", &format!("ping {version} -q -c 40 -i 0.02 -w 20 h1")))
+                .with_code(0)
+                .stdout;
+        assert!(pings.contains(" 40 received") && !pings.contains("duplicates"), "{pings}");
+        let report =
+            fabric.iperf3("h0", "h1", &format!("{version} --time 1 --congestion cubic")).report();
+        assert!(number(&report, "end.sum_received.bytes") > 0.0);
+        let status = fabric.status();
+        assert!(
+            number(&status, "fabric.repaired_packets") > 0.0
+                && number(&status, "fabric.drops.link_loss") > 40.0
+        );
+        assert_eq!(number(&status, "fabric.drops.malformed"), 0.0);
+    }
+}
+
+#[test]
 fn tcp_is_repaired_over_either_ip_and_traceroute_still_sees_each_router() {
     let Some(_machine) = machine(&["iperf3", "nstat", "traceroute"]) else { return };
     for (backend, version) in BACKENDS.into_iter().zip(["-4", "-6"]) {

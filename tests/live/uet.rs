@@ -51,6 +51,20 @@ fn a_collective_and_a_schedule_run_to_their_ends_beside_a_link_that_degrades() {
 }
 
 #[test]
+fn routers_sum_an_all_reduce_exactly_through_loss_and_the_loss_of_a_spine() {
+    let Some(_machine) = machine(&[]) else { return };
+    let keys = "traffic = [{ name = 'c', collective = { op = 'all-reduce', algorithm = 'in-network', size = '600kB' } }]";
+    // The tree has one of the two spines, so it fails in half of these runs.
+    let flags = "--set topology.loss=0.01 --set fault=[{router='r2',at='50ms'}] --vary fault[0].router=r2,r3 \
+        --vary engine.processes=shared,per-router";
+    for run in play::<4>(LEAVES, keys, "", flags) {
+        assert_eq!(run["traffic"]["c"]["collective"]["rounds_ns"].as_array().unwrap().len(), 1);
+        assert_eq!([total(&run, "delivered"), total(&run, "corrupt")], [6.0 * 414.0, 0.0]);
+        assert!(number(&run, "traffic.c.flows.retransmitted") > 0.0);
+    }
+}
+
+#[test]
 fn a_striped_flow_moves_off_a_rail_that_fails() {
     let Some(_machine) = machine(&[]) else { return };
     let keys = "fault = [{ link = ['h1', 'r1'], at = '50ms' }]

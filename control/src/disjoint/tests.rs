@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use petgraph::graphmap::DiGraphMap;
+use petgraph::graph::DiGraph;
 use xorfabric_proto::faults::{LinkId, Links, Report};
 use xorfabric_proto::overlay::Overlay;
 use xorfabric_proto::random::Rng;
@@ -24,7 +24,7 @@ fn follow(
     plan: &Plan,
     overlays: &[Overlay],
     failed: &Links,
-    waits: &mut DiGraphMap<(NodeId, usize, usize), ()>,
+    waits: &mut BTreeSet<(u32, u32)>,
 ) -> usize {
     let (tables, mut fewest) = (&plan.tables, usize::MAX);
     let edges = || tables.adapters.iter().map(|port| port.peer).enumerate();
@@ -35,11 +35,13 @@ fn follow(
             let (mut at, mut before) = (start, None);
             for turn in path {
                 let next = tables.routers[at.position(0)].ports[turn.port.index()].peer;
-                let (link, channel) =
-                    (LinkId::from([at, next]), (at, turn.port.index(), turn.lane.index()));
+                let (link, channel) = (
+                    LinkId::from([at, next]),
+                    ((at.position(0) * 16 + turn.port.index()) * 8 + turn.lane.index()) as u32,
+                );
                 assert!(taken.insert(link) && !failed.contains(&link), "{start} to {end}");
-                assert!(channel.2 >= tables.common.parity.unwrap().first_lane);
-                before.replace(channel).map(|before| waits.add_edge(before, channel, ()));
+                assert!(turn.lane.index() >= tables.common.parity.unwrap().first_lane);
+                waits.extend(before.replace(channel).map(|before| (before, channel)));
                 at = next;
             }
             assert_eq!(at, end);
@@ -59,7 +61,7 @@ fn there_are_as_many_paths_as_the_fabric_allows_and_they_cannot_deadlock_through
         ("kind='mesh', dims=[2,7]", 2),
         ("kind='dragonfly', routers_per_group=3, global_links=1", 3),
     ] {
-        let (plan, mut waits) = (plan(topology), DiGraphMap::new());
+        let (plan, mut waits) = (plan(topology), BTreeSet::new());
         let first: Vec<_> =
             plan.tables.routers.iter().map(|router| router.overlay.clone()).collect();
         assert_eq!(follow(&plan, &first, &Links::new(), &mut waits), count, "{topology}");
@@ -77,7 +79,10 @@ fn there_are_as_many_paths_as_the_fabric_allows_and_they_cannot_deadlock_through
                 "{topology}"
             );
         }
-        assert!(!petgraph::algo::is_cyclic_directed(&waits), "{topology}");
+        assert!(
+            !petgraph::algo::is_cyclic_directed(&DiGraph::<(), ()>::from_edges(waits)),
+            "{topology}"
+        );
     }
 }
 

@@ -8,6 +8,7 @@ mod html;
 mod jobs;
 mod outages;
 mod seeds;
+mod wins;
 
 use comfy_table::{CellAlignment, Table, presets};
 use xorfabric_dataplane::{Distribution, Drops};
@@ -18,6 +19,7 @@ pub(crate) use self::html::{
     REPORT, lock_result_folder, possible_report_files, write_demo, write_report,
 };
 pub(crate) use self::outages::outages;
+pub(crate) use self::wins::wins;
 use crate::Override;
 use crate::demo::DEMO_KEYS;
 use crate::guests::NO_COMPUTING_TIME;

@@ -203,6 +203,9 @@ impl Experiment {
         } else {
             Ok(())
         })?;
+        if self.demo == Some(Demo::HotSpot) && !self.options.json {
+            print(report::wins(&self.source.registry)?)?;
+        }
         match results.runs.iter().filter(|run| !run.fidelity.faithful).count() {
             count @ 1.. if self.options.strict => Err(Error::unfaithful(format!(
                 "{count} of {} runs were not faithful",

@@ -171,16 +171,25 @@ fn flow_control(dice: &mut Dice, classes: &[u64]) -> (String, bool) {
     (keys, can_be_lossless && !is_mixed)
 }
 
-fn mechanisms(dice: &mut Dice, has_uet: bool) -> String {
+fn mechanisms(dice: &mut Dice, has_uet: bool, may_spread: bool) -> String {
     let mut keys = dice.maybe(0.6, |dice| {
         let drain = dice.one_of(&["xor", "xor", "segment", "segment", "detour"]);
         let protect = drain != "detour" && dice.chance(0.4);
-        format!("[coding]\ndrain = '{drain}'\nprotect = {protect}\n")
-            + &dice.maybe(0.4, |dice| format!("group = {}", dice.between(2, 8)))
+        // These runs are too short and too busy for much to be coded otherwise.
+        format!(
+            "[coding]\ndrain = '{drain}'\nprotect = {protect}\ngreedy = {}\n",
+            dice.chance(0.85)
+        ) + &dice.maybe(0.4, |dice| format!("group = {}", dice.between(2, 8)))
             + &dice.maybe(0.4, |dice| format!("budget = {}", dice.time(&[8.0, 60.0, 300.0])))
     });
-    keys += &dice.maybe(0.4, |dice| {
-        format!("[repair]\nsegment = {}", dice.one_of(&["'dynamic'", "'dynamic'", "1", "4", "64"]))
+    keys += &dice.maybe(0.5, |dice| {
+        format!(
+            "[repair]\nsegment = {}\n",
+            dice.one_of(&["'dynamic'", "'dynamic'", "1", "4", "64"])
+        ) + &dice.maybe(if may_spread { 0.6 } else { 0.0 }, |dice| {
+            let scheme = dice.one_of(&["code", "code", "duplicate"]);
+            format!("paths = {}\nscheme = '{scheme}'", dice.one_of(&["2", "3", "'all'"]))
+        })
     });
     keys += &dice.maybe(0.5, |dice| {
         let algorithm = match has_uet && dice.chance(0.6) {
@@ -208,11 +217,19 @@ fn carrier(dice: &mut Dice) -> String {
 
 /// A collective among some of the `hosts`, in packets of this `size`.
 fn collective(dice: &mut Dice, hosts: usize, size: u64) -> String {
-    let op =
-        dice.one_of(&["all-reduce", "broadcast", "all-gather", "reduce-scatter", "all-to-all"]);
-    let algorithms = ["ring", "halving-doubling", "direct", "tree"];
-    let algorithm =
-        dice.one_of(&algorithms[..if matches!(op, "all-reduce" | "broadcast") { 4 } else { 3 }]);
+    let (op, algorithm) = match dice.one_of(&[
+        "all-reduce",
+        "broadcast",
+        "all-gather",
+        "reduce-scatter",
+        "all-to-all",
+    ]) {
+        _ if dice.chance(0.4) => (dice.one_of(&["all-reduce", "broadcast"]), "in-network"),
+        op @ ("all-reduce" | "broadcast") => {
+            (op, dice.one_of(&["ring", "halving-doubling", "direct", "tree"]))
+        }
+        op => (op, dice.one_of(&["ring", "halving-doubling", "direct"])),
+    };
     format!(
         "from = 'h0-h{}'\ncollective = {{ op = '{op}', algorithm = '{algorithm}', size = {}, rounds = 2 }}\nsize = {size}",
         dice.between(1, hosts.min(9) as u64 - 1),
@@ -332,7 +349,10 @@ pub(super) fn draw(case: u64) -> Drawn {
     let classes = if dice.chance(0.3) { vec![0, dice.between(1, 7)] } else { vec![0] };
     let (flow_control, is_lossless) = flow_control(dice, &classes);
     let (traffic, has_flows) = traffic(dice, hosts, &classes);
-    let mechanisms = mechanisms(dice, traffic.contains("'uet'"));
+    // Most other fabrics have too few paths for parity, or too few lanes.
+    let may_spread = (classes.len() == 1 || shape.contains("fat-tree")) && links.len() > hosts * 2
+        || dice.chance(0.05);
+    let mechanisms = mechanisms(dice, traffic.contains("'uet'"), may_spread);
     text += &(flow_control + &mechanisms + &traffic);
     text += &dice.maybe(f64::from(has_faults), |dice| faults(dice, &links, has_flows));
 

@@ -13,7 +13,8 @@ use crate::support::{number, total, xorfabric};
 use crate::{case_count, scenario};
 
 /// Why a combination may be refused: words of the message.
-const REFUSALS: [&str; 2] = ["802.1Q has 8", "the tables of `shortest` can deadlock"];
+const REFUSALS: [&str; 3] =
+    ["802.1Q has", "two paths that share no link", "the tables of `shortest` can deadlock"];
 const MOST_REFUSED: f64 = 0.05;
 const MOST_SHOWN: usize = 20;
 
@@ -115,7 +116,9 @@ fn no_combination_loses_corrupts_or_keeps_what_it_should_not() {
                         "feedback_packets",
                         "refused",
                         "trimmed_packets",
+                        "combined_packets",
                     ];
+                    seen.extend(Some("parity").filter(|_| run["scenario"]["repair"]["paths"] != 1));
                     seen.extend(counters.into_iter().filter(|counter| run["fabric"][counter] != 0));
                     seen.extend(Some("lossless").filter(|_| drawn.is_lossless));
                 }
@@ -154,7 +157,7 @@ fn no_combination_loses_corrupts_or_keeps_what_it_should_not() {
     let refused: f64 = REFUSALS.iter().filter_map(|reason| seen.remove(reason)).sum();
     assert!(refused <= MOST_REFUSED, "{refused} of the cases were refused");
     assert!(
-        seen.len() == 8 && seen.values().all(|&share| share > 0.02),
+        seen.len() == 10 && seen.values().all(|&share| share > 0.02),
         "a mechanism was hardly at work"
     );
 }

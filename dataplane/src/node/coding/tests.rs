@@ -101,9 +101,10 @@ impl Pair {
         let Self { env, encoder, codec, span, .. } = self;
         let all: Vec<_> = if let [alone] = &frames[..] {
             encoder.send_alone(&mut env.pool, LANE, alone);
-            frames.into_vec()
+            frames
         } else {
-            let (direct, recovery) = encoder.encode(env, codec, (LANE, *span), frames);
+            let mut recovery = Recovery::new();
+            let direct = encoder.encode(env, codec, (LANE, *span), &mut frames, &mut recovery);
             direct.into_iter().chain(recovery.into_iter().map(|piece| piece.1)).collect()
         };
         all.into_iter().map(|frame| self.take(frame)).collect()
@@ -173,7 +174,7 @@ impl Pair {
                 }
                 Some(ControlMessage::Settle(Message::Settle(span, settled), _)) => {
                     self.decoder.on_settle(
-                        (&mut self.env, &mut self.codec),
+                        (&mut self.env, &self.codec),
                         span,
                         settled,
                         &mut outcome,
@@ -217,14 +218,17 @@ fn the_link_carries_a_true_xor_and_no_more_than_the_longest_packet() {
 }
 
 #[test]
-fn every_piece_of_a_segment_is_a_combination() {
-    let mut pair = Pair::near(Drain::Segment);
-    let frames = pair.send(&[700, 900, 800]);
-    assert!(
-        frames.iter().all(|frame| pair.sent.iter().all(|packet| !frame.ends_with(&packet[600..])))
-    );
-    frames.iter().rev().for_each(|frame| pair.deliver(frame));
-    assert_eq!(pair.released, pair.sent);
+fn groups_get_a_spare_piece_once_a_frame_has_been_lost_but_not_under_detour() {
+    for (drain, lost) in DRAINS.into_iter().flat_map(|drain| [0, 1].map(|lost| (drain, lost))) {
+        let mut pair = Pair::near(drain);
+        for (number, frame) in pair.send(&[700, 900, 800]).iter().enumerate() {
+            if number != lost {
+                pair.deliver(frame);
+            }
+        }
+        pair.run_until(Time::millis(200), true);
+        assert_eq!(pair.send(&[700, 900, 800]).len(), if drain == Drain::Detour { 3 } else { 4 });
+    }
 }
 
 #[test]
@@ -284,7 +288,7 @@ fn a_dead_path_is_given_up_and_not_used_again() {
 #[test]
 fn a_far_decoder_applies_the_ttl_and_the_mark_of_the_router_that_was_ridden_past() {
     let mut pair = Pair::new(Drain::Xor, false, 1);
-    let frames: Frames = [2, 0]
+    let mut frames: Frames = [2, 0]
         .into_iter()
         .map(|ecn| {
             let (frame, _) = pair.frame(0, 200);
@@ -294,7 +298,9 @@ fn a_far_decoder_applies_the_ttl_and_the_mark_of_the_router_that_was_ridden_past
             frame
         })
         .collect();
-    let (coded, recovery) = pair.encoder.encode(&mut pair.env, &mut pair.codec, (LANE, 1), frames);
+    let mut recovery = Recovery::new();
+    let coded =
+        pair.encoder.encode(&mut pair.env, &pair.codec, (LANE, 1), &mut frames, &mut recovery);
     let mut coded = pair.take(coded.unwrap());
     let Some(Message::Coded(mut piece)) = envelope(&coded).map(|envelope| envelope.message) else {
         panic!()
@@ -339,7 +345,7 @@ fn a_line_does_not_wait_for_good_when_a_far_encoder_falls_silent() {
     assert!(pair.decoder.overdue_at() > pair.table.coding.spans[1].paths[0].patience);
     let mut outcome = Outcome::default();
     pair.env.now = pair.decoder.overdue_at();
-    pair.decoder.advance_all(&mut pair.env, &mut pair.codec, &mut outcome);
+    pair.decoder.advance_all(&mut pair.env, &pair.codec, &mut outcome);
     pair.collect(outcome);
     assert_eq!((pair.released(), pair.dropped), (vec![2], 1));
 }
@@ -380,9 +386,8 @@ fn play(pair: &mut Pair, groups: &[Vec<(usize, u8, usize)>], keeps_order: bool) 
         expected += match pair.codec.settings.drain {
             _ if pair.span > 0 && !has_coded => 0,
             _ if arrived >= group.len() => group.len(),
-            Drain::Xor => arrived - usize::from(has_coded),
             Drain::Detour => arrived,
-            _ => 0,
+            _ => arrived - usize::from(has_coded),
         };
         for (index, (frame, (_, fate, when))) in frames.into_iter().zip(fates).enumerate() {
             let when = if index == 0 && keeps_order { number * 3 } else { when };

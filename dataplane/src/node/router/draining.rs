@@ -218,7 +218,7 @@ impl Router {
     }
 
     /// Starts at most one frame on a port whose link is free.
-    #[inline]
+    #[inline(never)]
     pub(super) fn serve_coding(&mut self, env: &mut Env, port: PortId) {
         if self
             .coding

@@ -119,9 +119,7 @@ impl Parity {
             env.pool.free(frame);
             return [None, None];
         }
-        if let Some(silent) = self.receiver.hear(peer, shim.path, paths)
-            && !self.endpoint.settings.is_duplicate
-        {
+        if let Some(silent) = self.receiver.hear(peer, shim.path, paths) {
             let marks = Marks::new(self.endpoint.ttl);
             let report = Shim { kind: Kind::Report, index: silent, marks, ..shim };
             self.endpoint.send_own(env, peer, class, report, &[]);
