@@ -561,7 +561,7 @@ local reduction_kinds = { [0] = "Partial sum", "Total", "Request" }
 local N = {
   version = field("version", "Version", 1),
   kind = field("kind", "Kind", 1, reduction_kinds),
-  rest = { field("traffic", "Traffic", 2), field("chunk", "Chunk", 8), field("tree", "Hash of the tree", 4), field("ranks", "Ranks in the sum", 4) },
+  rest = { field("traffic", "Traffic", 2), field("chunk", "Chunk", 8), field("tree", "Hash of the tree", 4), field("ranks", "Ranks in the sum", 2) },
   words = field("words", "Words"),
 }
 

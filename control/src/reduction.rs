@@ -43,6 +43,9 @@ struct Tree {
 impl Reduction {
     /// Returns the group for the tree of the whole fabric, or `None` if no tree joins the ranks.
     pub(crate) fn group(&self, tables: &Tables) -> Option<Group> {
+        if self.ranks.iter().any(|rank| rank.index() >= tables.adapters.len()) {
+            return None;
+        }
         let rtt = self.tree(tables, &Links::new(), &[])?.rtt;
         let slowest = self
             .ranks
@@ -53,7 +56,7 @@ impl Reduction {
         let usual = ((2 * WINDOW_BDPS * bdp) as usize).clamp(FEWEST_USUAL_SLOTS, MAX_SLOTS);
         Some(Group {
             label: self.label,
-            ranks: self.ranks.len() as u32,
+            ranks: self.ranks.len() as u16,
             is_broadcast: self.is_broadcast,
             slots: self.slots.unwrap_or(usual),
             rtt,

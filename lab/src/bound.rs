@@ -91,6 +91,7 @@ fn demand(index: usize, stream: &Stream, warmup: Time) -> Demand {
         is_poisson,
         has_bursts: takes_turns || stream.burst.is_some_and(|burst| burst.off > Time::ZERO),
         time: stream.start.max(warmup)..stream.stop,
+        start: stream.start,
         pairs: stream
             .senders
             .iter()

@@ -63,7 +63,7 @@ pub struct Group {
     /// The number of the collective's traffic.
     pub label: u16,
     /// The number of ranks.
-    pub ranks: u32,
+    pub ranks: u16,
     /// Whether only rank 0 has data. The other ranks then send headers alone.
     pub is_broadcast: bool,
     /// The chunks that a router can hold at once. A rank has at most half as many outstanding.
@@ -102,5 +102,5 @@ pub struct Membership {
     /// The group.
     pub group: Group,
     /// The adapter's rank.
-    pub rank: u32,
+    pub rank: u16,
 }

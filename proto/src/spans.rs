@@ -21,6 +21,10 @@ pub const MAX_SPAN_TURNS: usize = 3;
 /// The most spans that start at one port.
 pub const MAX_SPANS: usize = 8;
 
+/// A queue stands once this many more frames have left it long than short. By then congestion control has absorbed the
+/// burst of a new flow, an incast has shown its root, and the links around have shown their users.
+pub const STANDING: u16 = 200;
+
 /// A router and one of its egress ports, which together name one direction of a link.
 pub type RouterPort = (RouterId, PortId);
 

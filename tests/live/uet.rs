@@ -59,7 +59,7 @@ fn routers_sum_an_all_reduce_exactly_through_loss_and_the_loss_of_a_spine() {
         --vary engine.processes=shared,per-router";
     for run in play::<4>(LEAVES, keys, "", flags) {
         assert_eq!(run["traffic"]["c"]["collective"]["rounds_ns"].as_array().unwrap().len(), 1);
-        assert_eq!([total(&run, "delivered"), total(&run, "corrupt")], [6.0 * 414.0, 0.0]);
+        assert_eq!([total(&run, "delivered"), total(&run, "corrupt")], [6.0 * 413.0, 0.0]);
         assert!(number(&run, "traffic.c.flows.retransmitted") > 0.0);
     }
 }

@@ -203,7 +203,8 @@ fn it_knows_what_coding_saves() {
     let (_folder, file) = scenario(&text);
     let plain = number(&predictions(&file), "through.mean_ns");
     for drain in ["xor", "segment"] {
-        let changes = format!("--set coding.drain={drain}");
+        assert_predicted(&text, &format!("--set coding.drain={drain}"), "through");
+        let changes = format!("--set coding.drain={drain} --set coding.greedy=true");
         assert_predicted(&line(2, 0.8, 0.5), &changes, "through");
         let [predicted, run] = assert_predicted(&text, &changes, "through");
         assert!(number(&run, "fabric.coded_packets") > 100.0);

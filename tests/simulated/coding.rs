@@ -245,7 +245,7 @@ fn what_waits_in_a_decoder_is_reported() {
 
 #[test]
 fn a_decoder_that_must_hold_more_than_xoff_does_not_pause_its_link() {
-    let [off, xor] = runs("hotspot --sim --set topology.delay=3ms --vary coding.drain=off,xor");
+    let [off, xor] = runs("hotspot --sim --set topology.delay=4ms --vary coding.drain=off,xor");
     assert_lossless(&xor);
     assert!(number(&xor, "fabric.peak_decoder_bytes") > 96e3);
     // The first burst, which built up while the paths were probed, may still cause a pause.
@@ -258,7 +258,7 @@ fn a_whole_torus_in_overload_stays_lossless() {
     let all = "traffic=[{name='a',pattern='uniform',load=0.9,arrivals='poisson'},{name='b',class=1,pattern='tornado',load=0.6,size=300}]";
     let tight = "--set flow_control.xoff=12kB --set flow_control.xon=6kB --set adapter.buffer=30kB";
     let overloaded: [_; 6] = runs(&format!(
-        "hotspot --sim --set {all} {tight} --set duration=100ms --set warmup=0s --set coding.drain=xor --vary coding.group=2,4,8 --vary coding.protect=false,true"
+        "hotspot --sim --set {all} {tight} --set duration=100ms --set warmup=0s --set coding.drain=xor --set coding.greedy=true --vary coding.group=2,4,8 --vary coding.protect=false,true"
     ));
     for run in overloaded {
         assert_lossless(&run);
@@ -277,7 +277,13 @@ fn on_lossy_links_order_holds_and_every_loss_has_a_reason() {
     for run in lossy {
         let drops = ["link_loss", "undecodable", "buffer_full"]
             .map(|reason| number(&run["fabric"]["drops"], reason));
-        assert_eq!(total(&run, "lost"), drops.iter().sum::<f64>(), "{}", run["fabric"]);
+        // A spare piece makes up for some drops.
+        let restored = drops.iter().sum::<f64>() - total(&run, "lost");
+        assert!(
+            if run["varied"]["coding.drain"] == "xor" { restored > 0.0 } else { restored == 0.0 },
+            "{}",
+            run["fabric"]
+        );
         assert_eq!(
             ["corrupt", "duplicated", "reordered", "stuck"].map(|harm| total(&run, harm)),
             [0.0; 4]

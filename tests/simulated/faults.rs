@@ -255,7 +255,7 @@ fn a_coded_link_or_its_decoding_path_may_fail_in_the_middle_of_a_group() {
     for (target, action) in
         [("link=['r2','r7']", "down"), ("link=['r1','r6']", "down"), ("router='r6'", "blackhole")]
     {
-        let coded = "hotspot --sim --set duration=300ms --set warmup=0s --set coding.drain=xor --set routing.algorithm=pfnf";
+        let coded = "hotspot --sim --set duration=300ms --set warmup=0s --set coding={drain='xor',greedy=true} --set routing.algorithm=pfnf";
         let flows = "--set traffic=[{name='a',from='h2',to='h7',rate='150M'}] --set topology.host_rate=200M";
         let [run] = runs(&format!("{coded} {flows} {}", fails(target, action)));
         assert!(

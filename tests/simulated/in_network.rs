@@ -4,7 +4,7 @@ use serde_json::Value;
 
 use crate::support::{number, runs, total, xorfabric};
 
-const SMALL: &str = "in-network --sim --set traffic.job.collective.size=1452001";
+const SMALL: &str = "in-network --sim --set traffic.job.collective.size=1454001";
 /// The chunks of that size, for all 16 ranks.
 const CHUNKS: f64 = 16.0 * 1001.0;
 
@@ -38,7 +38,7 @@ fn it_beats_the_ring_by_nearly_the_limit_and_each_link_carries_the_buffer_once()
              --vary traffic.job.collective.algorithm=ring,in-network"
         ));
         assert!(round_time(&ring) > 1.7 * round_time(&routers), "{shape}");
-        let chunks = (8e6f64 / 1452.0).ceil();
+        let chunks = (8e6f64 / 1454.0).ceil();
         assert!(round_time(&routers) > chunks * 1542.0 * 8.0 / 100.0);
         let links = routers["links"].as_array().unwrap();
         assert!(
@@ -115,7 +115,7 @@ fn a_broadcast_takes_one_buffers_time_and_only_the_root_sends_data() {
 fn two_jobs_share_a_fabric_with_an_incast_that_pauses_it() {
     let job = |name: &str, from: &str| {
         format!(
-            "{{name='{name}',from='{from}',collective={{op='all-reduce',algorithm='in-network',size=1452001}}}}"
+            "{{name='{name}',from='{from}',collective={{op='all-reduce',algorithm='in-network',size=1454001}}}}"
         )
     };
     let incast = "{name='incast',from='h1-h9',to='h0',flows.size='300kB'}";

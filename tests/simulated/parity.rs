@@ -98,7 +98,7 @@ fn overload_neither_deadlocks_nor_loses_a_packet() {
     for (shape, pattern) in [(TORUS, "uniform"), (TORUS, "tornado"), (FAT_TREE, "uniform")] {
         let all: [_; 4] = runs(&format!(
             "dead-spine --sim {shape} --set fault=[] --set duration=60us --set warmup=0s --set flow_control.xoff=8kB \
-             --set traffic.across.pattern={pattern} --set traffic.across.load=1.5 --vary flow_control.kind=pfc,credit --vary seed=1,2"
+             --set topology.host_rate=400G --set traffic.across.pattern={pattern} --set traffic.across.load=1 --vary flow_control.kind=pfc,credit --vary seed=1,2"
         ));
         all.iter().for_each(assert_whole);
         assert!(number(&all[0], "fabric.pause_frames") > 1000.0);

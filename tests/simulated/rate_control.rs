@@ -187,7 +187,7 @@ fn it_works_beside_repair_coding_and_f_pfc() {
 
 #[test]
 fn feedback_that_is_coded_overtakes_no_piece() {
-    let coded = "tree-saturation --sim --set duration=4ms --set warmup=0s --set rate_control.algorithm=timely";
+    let coded = "tree-saturation --sim --set duration=4ms --set warmup=0s --set rate_control.algorithm=timely --set coding.greedy=true";
     for run in runs::<2>(&format!("{coded} --vary coding.drain=xor,segment")) {
         assert_lossless(&run);
         assert!(number(&run, "fabric.recovery_packets") > 0.0);

@@ -79,7 +79,8 @@ fn the_reported_overhead_is_what_the_links_carry_more() {
 fn several_hot_spots_drain_at_once_and_in_both_directions() {
     // r2 -> r9 and r9 -> r2 are hot, and so are r33 -> r40 and the link behind it.
     let pairs = [(0, 9), (3, 16), (8, 2), (11, 44), (31, 47), (34, 5)];
-    let torus = "--set topology.dims=[7,7]";
+    // The first two have no way round but over each other's flows.
+    let torus = "--set topology.dims=[7,7] --set coding.greedy=true";
     for run in assert_carried(&format!("{torus} {}", flows(&pairs, "65M"))) {
         for (from, to) in [("r2", "r9"), ("r9", "r2"), ("r33", "r40"), ("r40", "r47")] {
             assert!(
@@ -155,7 +156,7 @@ fn any_fabric_in_overload_keeps_every_packet_and_its_order() {
             topology = {{ {shape}, rate = '1G', host_rate = '{}', delay = '{}' }}
             routing.algorithm = '{algorithm}'
             flow_control = {{ kind = '{}', xoff = '{}' }}
-            coding = {{ drain = '{}', group = {}, protect = {} }}
+            coding = {{ drain = '{}', group = {}, protect = {}, greedy = true }}
             telemetry.int = {}
             adapter.buffer = '30kB'
             traffic = [

@@ -2,7 +2,7 @@
 //! decoder for its slowest piece, which is a synchronised queue, and then leaves as a burst.
 
 use xorfabric_proto::settings::Drain;
-use xorfabric_proto::spans::DecodingPath;
+use xorfabric_proto::spans::{DecodingPath, STANDING};
 use xorfabric_proto::table::Coding;
 use xorfabric_proto::wire::coding::MAX_SPAN_TURNS;
 use xorfabric_proto::{PortId, RouterId};
@@ -23,6 +23,8 @@ const LEAST_DRAINED_LOAD: f64 = 0.9;
 const DRAINED_UTILISATION: f64 = 0.82;
 /// The highest probability of coding that is allowed for a link whose decoded bursts start coding at the next link.
 const MOST_CASCADING: f64 = 1e-3;
+/// The share of its link's rate by which a backlog shrinks at least, once it is drained.
+const SPARE_AT_LEAST: f64 = 0.25;
 /// The size of a usual group, as a share of the packets that the threshold holds. The value comes from simulation.
 const GROUP_OF_THRESHOLD: f64 = 0.7;
 
@@ -115,8 +117,13 @@ pub(super) fn drain_overloads(network: &mut Network) {
         };
         let is_reliable = is_reliable(network, station, settings)
             && (settings.is_greedy || !merges(network, index));
+        let backlog = first_backlog(network, station, settings, hot.len());
+        let pauses = backlog + station.table.coding.onset.get() as f64
+            > network.ingress(station).xoff.get() as f64;
         let station = &mut network.stations[index];
-        if is_reliable && speedup > station.load * 1.05 {
+        if is_reliable && !pauses && speedup > station.load * 1.05 {
+            station.latency +=
+                backlog / station.mean(|part| part.len as f64) * station.mean(|part| part.service);
             station.slowdown = 1.0 / speedup;
             station.is_drained = true;
             station.no_mean = Some(format!(
@@ -126,6 +133,21 @@ pub(super) fn drain_overloads(network: &mut Network) {
         }
     }
     release_bursts(network);
+}
+
+/// Returns the bytes that pile up at an overloaded `station` before draining begins, or 0 if they are gone before
+/// anything is measured. The `hot` links may have to begin one after another.
+fn first_backlog(network: &Network, station: &Station, settings: Coding, hot: usize) -> f64 {
+    let len = station.mean(|part| part.len as f64);
+    let (service, excess) = (station.mean(|part| part.service), station.load - 1.0);
+    let frames = f64::from(STANDING) + 2.0 * settings.budget.as_secs() / service;
+    // The queue must first grow long, and at last what has piled up must be drained.
+    let growing = station.table.coding.onset.get() as f64 / len / excess;
+    let lasts = (growing + frames * (1.0 + excess / SPARE_AT_LEAST)) * service * hot as f64;
+    let start = network.demands.iter().map(|demand| demand.start).max().unwrap_or_default();
+    let is_over =
+        network.demands.iter().all(|demand| (demand.time.start - start).as_secs() >= lasts);
+    if settings.is_greedy || is_over { 0.0 } else { frames * excess * len }
 }
 
 /// Returns whether coding can be relied on to drain the queue of `station`. Without slack in `xoff` and

@@ -39,6 +39,8 @@ pub struct Demand {
     pub has_bursts: bool,
     /// The interval in which the traffic is both offered and measured.
     pub time: Range<Time>,
+    /// When the traffic starts, which may be in the warm-up.
+    pub start: Time,
     /// The pairs of hosts between which the traffic flows.
     pub pairs: Vec<Pair>,
 }

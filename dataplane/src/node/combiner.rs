@@ -16,7 +16,7 @@ struct Slot {
     /// Whether each child's partial sum is in `sum`, and the number of children whose sums are.
     has_child: Vec<bool>,
     children: usize,
-    ranks: u32,
+    ranks: u16,
     sum: Vec<u8>,
     is_total: bool,
     /// The router repeats nothing for this chunk before this time. After one loss, all ranks send their chunk again.

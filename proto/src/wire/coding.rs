@@ -577,7 +577,7 @@ mod tests {
     fn a_recovery_packet_has_the_documented_layout() {
         let source_route = [1, 2, 0x20, 0x20, 5, 0x12, 0x34];
         let route = [3, 0, 0, 0, 77, 0, 1, 0x86, 0xa0];
-        let piece = [0, 2, 0, 3, 6, 1, 1, 2, 3, 4, 0b1_1110, 4, 2, 0, 5];
+        let piece = [0, 2, 0, 3, 6, 1, 1, 2, 3, 4, 0b1_1101, 4, 2, 0, 5];
         assert_eq!(bytes(&examples()[1]), [&source_route[..], &route, &piece, &[0; 5]].concat());
     }
 

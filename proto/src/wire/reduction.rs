@@ -26,7 +26,7 @@ struct Raw {
     label: U16,
     chunk: U64,
     tree: U32,
-    ranks: U32,
+    ranks: U16,
 }
 
 /// What a packet says about its chunk.
@@ -52,7 +52,7 @@ pub struct Header {
     /// The hash of the tree on which a router has made a partial sum.
     pub tree: u32,
     /// The number of ranks that are in the sum.
-    pub ranks: u32,
+    pub ranks: u16,
 }
 
 impl Header {
@@ -115,7 +115,7 @@ pub struct Vector {
 
 impl Vector {
     /// Returns the vector of `rank`.
-    pub fn of_rank(group: &Group, rank: u32) -> Self {
+    pub fn of_rank(group: &Group, rank: u16) -> Self {
         Self { factor: mix(mix(1, group.label.into()), rank.into()) as u32 | 1 }
     }
 
@@ -160,7 +160,7 @@ mod tests {
     fn only_the_sum_with_each_rank_once_is_the_total() {
         let group = Group { ranks: 3, ..Group::default() };
         for len in [3, 4, 1451] {
-            let is_total = |ranks: &[u32]| {
+            let is_total = |ranks: &[u16]| {
                 let (mut sum, mut own) = (Vec::new(), vec![0; len]);
                 for &rank in ranks {
                     Vector::of_rank(&group, rank).fill(9, &mut own);

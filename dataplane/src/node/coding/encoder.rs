@@ -3,7 +3,7 @@
 use super::onset::Onset;
 
 use xorfabric_proto::settings::Drain;
-use xorfabric_proto::spans::{MAX_SPANS, PortCoding, RouterPort, SpanId};
+use xorfabric_proto::spans::{DecodingPath, MAX_SPANS, PortCoding, RouterPort, SpanId};
 use xorfabric_proto::table::{Coding, Common, PortTable};
 use xorfabric_proto::wire::coding::{
     Ack, FOLLOWER_LEN, MAX_GROUP, MAX_OVERHEAD, MAX_SEGMENT, Message, Piece,
@@ -40,6 +40,8 @@ pub(crate) struct Encoder {
     lossless: LaneSet,
     span_encoders: Vec<SpanEncoder>,
     prices: [Price; MAX_SPANS],
+    /// For each span, a bit for each earlier one whose paths are dearer and start on the same links.
+    outdoes: [u8; MAX_SPANS],
     has_paths: bool,
     outruns_hosts: bool,
     window: Window,
@@ -67,6 +69,7 @@ impl Encoder {
                 .map(|span| SpanEncoder::new(SpanId::new(exit, span), settings))
                 .collect(),
             prices: Default::default(),
+            outdoes: Default::default(),
             has_paths: false,
             outruns_hosts: false,
             window: Window::with_capacity(depth),
@@ -89,6 +92,16 @@ impl Encoder {
         {
             span_encoder.install(now, span, failed);
             *price = span_encoder.price();
+        }
+        for (number, (span, outdoes)) in table.spans.iter().zip(&mut self.outdoes).enumerate() {
+            let is_shared = |other: &DecodingPath| {
+                span.paths.iter().any(|own| own.exits.first() == other.exits.first())
+            };
+            let is_outdone = |&other: &usize| {
+                self.prices[other].per_byte > self.prices[number].per_byte
+                    && table.spans[other].paths.iter().all(is_shared)
+            };
+            *outdoes = (0..number).filter(is_outdone).fold(0, |all, other| all | 1 << other);
         }
         self.has_paths = table.spans.iter().any(|span| !span.paths.is_empty());
         self.retune(table);
@@ -171,13 +184,20 @@ impl Encoder {
         // Find the largest group that each span has room for. The packets have yet to get their INT stamp.
         let (longest, head) = (window.longest() + HOP_LEN + MAX_OVERHEAD, &mut window.packets[0].1);
         let (mut sizes, mut reason) = ([0; MAX_SPANS], Decline::NoPath);
-        for span in members(std::mem::take(&mut head.spans).into()) {
+        let mut left = std::mem::take(&mut head.spans);
+        while let Some(span) = left.checked_ilog2().map(|last| last as usize) {
+            left &= !(1 << span);
             let span_encoder = &mut self.span_encoders[span];
             let (on_link, most) = match is_protected(settings, span_encoder) {
                 true => (0, settings.group.min(MAX_GROUP)),
                 false => (1, settings.group - 1),
             };
-            match span_encoder.room(now, lane, (most, longest), &mut backlog) {
+            let room = span_encoder.room(now, lane, (most, longest), &mut backlog);
+            // When this span's paths are full, a longer way over the same links would only fill them more.
+            if matches!(room, Err(Decline::NoRoom | Decline::OverBudget)) {
+                left &= !self.outdoes[span];
+            }
+            match room {
                 Ok(pieces) if pieces + on_link >= 2 => {
                     (sizes[span], head.spans) = (pieces + on_link, head.spans | 1 << span);
                 }
@@ -218,13 +238,13 @@ impl Encoder {
         );
     }
 
-    /// Returns the largest segment that any span has room for. In a tie, the span with the shorter detour wins.
+    /// Returns the largest segment that a span with the shortest detour has room for.
     fn largest_segment(&self, sizes: [usize; MAX_SPANS]) -> Option<Group> {
         let spans = members(self.window.packets[0].1.spans.into());
         let segments =
             spans.map(|span| Group { places: self.window.segment(span, sizes[span]), span });
-        segments.min_by_key(|group| {
-            (MAX_SEGMENT - group.places.len(), self.prices[group.span].per_byte)
+        segments.filter(|group| group.places.len() >= 2).min_by_key(|group| {
+            (self.prices[group.span].per_byte, MAX_SEGMENT - group.places.len())
         })
     }
 

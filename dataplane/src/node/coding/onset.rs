@@ -4,11 +4,9 @@
 //! itself costs less than that. Once draining has begun, the packets wait there anyway, so it goes on down to the
 //! threshold.
 
+use xorfabric_proto::spans::STANDING;
 use xorfabric_proto::{Lane, Time};
 
-/// A queue stands once this many more frames have left it long than short. By then congestion control has absorbed the
-/// burst of a new flow, an incast has shown its root, and the links around have shown their users.
-const STANDING: u16 = 200;
 /// A queue that has been drained counts as standing until about this many frames have left it short.
 const PROVEN: u16 = 2048;
 /// Draining has ended when no group has been made for this many times `retry`.
