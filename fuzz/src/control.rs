@@ -14,7 +14,7 @@ use xorfabric_proto::{PortId, RouterId, Time};
 use xorfabric_sim::Simulation;
 
 use crate::edit::edited;
-use crate::samples::{PLANS, congest, flow, host, plan, router, simulation};
+use crate::samples::{PLANS, congest, flow, host, plan, router, simulation, try_simulation};
 
 const CALLS: [&str; 15] = [
     "Apply",
@@ -78,7 +78,7 @@ pub(crate) fn play(input: &[u8]) {
         _ => tables.common = edited(&tables.common, input),
     }
     if tables.verify().is_ok() && tables.adapters.len() == plan.tables.adapters.len() {
-        drive(simulation(&tables));
+        try_simulation(&tables).into_iter().for_each(drive);
     }
 }
 

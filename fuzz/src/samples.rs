@@ -75,8 +75,13 @@ pub(crate) fn plan(keys: &str) -> Plan {
 }
 
 pub(crate) fn simulation(tables: &Tables) -> Simulation {
+    try_simulation(tables).unwrap()
+}
+
+/// Fails if the `tables` name a mechanism that there is not.
+pub(crate) fn try_simulation(tables: &Tables) -> std::io::Result<Simulation> {
     let run = RunSpec { duration: Time::NEVER, labels: 2, has_flows: true, ..RunSpec::default() };
-    Simulation::new(tables, &Mechanisms::default(), |_| Some(0), &run).unwrap()
+    Simulation::new(tables, &Mechanisms::default(), |_| Some(0), &run)
 }
 
 pub(crate) fn flow(from: usize, to: usize) -> FlowSpec {

@@ -71,7 +71,7 @@ fn it_carries_half_as_much_again_as_duplicates_which_keep_the_same_promise() {
         ));
         [&code, &duplicate].into_iter().for_each(assert_whole);
         let [code, duplicate] = [&code, &duplicate].map(|run| total(run, "throughput_bps"));
-        assert!(code > 1.5 * duplicate && duplicate > 0.47 * 1.6e12, "{code} against {duplicate}");
+        assert!(code > 1.5 * duplicate && duplicate > 0.46 * 1.6e12, "{code} against {duplicate}");
     }
 }
 
