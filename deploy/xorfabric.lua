@@ -206,7 +206,7 @@ end)
 -- Our own frames
 
 local own, field = protocol("xorfabric", "xorfabric")
-local kinds = { "Coded", "Recovery", "Follower", "Probe", "Acknowledgement", "Settlement", "Hello", "Credit", "Marker", "Progress", "Pause", "Trial" }
+local kinds = { "Coded", "Recovery", "Follower", "Probe", "Acknowledgement", "Settlement", "Hello", "Credit", "Marker", "Progress", "Pause", "Trial", "Inquiry", "Objection" }
 local X = {
   version = field("version", "Version", 1),
   kind = field("kind", "Kind", 1, kinds),
@@ -325,6 +325,8 @@ local bodies = {
     read_all(from, { X.opcode, X.paused })
     each_lane(from, X.quanta)
   end,
+  function() end,
+  function() end,
   function() end,
 }
 

@@ -208,13 +208,7 @@ impl Plan {
             disjoint.as_ref().map_or(budget, |own| repair::parity_budget(&tables, own.widest));
         repair::set(&mut settings, &mut tables, repair_budget, proof.longest_path, &mut warnings)?;
         if let Some(disjoint) = &disjoint {
-            repair::spread(
-                &settings.repair,
-                &mut tables,
-                disjoint,
-                (topology, style.lanes),
-                &failed,
-            );
+            repair::spread(&settings, &mut tables, disjoint, (topology, style.lanes), &failed);
         }
         reliable::set(&mut settings, &mut tables, &usual)?;
         buffers::set_headroom(settings.flow_control.headroom, &mut tables, &mut warnings);
@@ -239,12 +233,15 @@ impl Plan {
     pub fn add_reduction(&mut self, reduction: Reduction) -> Option<Group> {
         let group = reduction.group(&self.tables)?;
         reduction.enrol(group, &mut self.tables);
-        self.reductions.push((reduction, group));
         self.tables.common.has_groups = true;
-        let branches = reduction::branches(&self.reductions, &self.tables, &self.states[0]);
-        for (router, branches) in self.tables.routers.iter_mut().zip(branches) {
+        let routers = self.tables.routers.iter_mut();
+        let mut all: Vec<_> =
+            routers.map(|own| std::mem::take(&mut own.overlay.branches)).collect();
+        reduction.add_branches(group, &self.tables, &self.states[0], &mut all);
+        for (router, branches) in self.tables.routers.iter_mut().zip(all) {
             router.overlay.branches = branches;
         }
+        self.reductions.push((reduction, group));
         Some(group)
     }
 

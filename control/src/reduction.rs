@@ -158,14 +158,27 @@ pub(crate) fn branches(
 ) -> Vec<Vec<Branch>> {
     let mut all = vec![Vec::new(); tables.routers.len()];
     for (reduction, group) in reductions {
-        let Some(Tree { routers, .. }) = reduction.tree(tables, failed, &all) else { continue };
+        reduction.add_branches(*group, tables, failed, &mut all);
+    }
+    all
+}
+
+impl Reduction {
+    /// Adds the collective's tree to `all` routers' branches, unless the `failed` links leave it none.
+    pub(crate) fn add_branches(
+        &self,
+        group: Group,
+        tables: &Tables,
+        failed: &Links,
+        all: &mut [Vec<Branch>],
+    ) {
+        let Some(Tree { routers, .. }) = self.tree(tables, failed, all) else { return };
         let words = routers
             .iter()
             .flat_map(|(&router, (parent, _))| [router, parent.map_or(usize::MAX, PortId::index)]);
         let tree = words.fold(0, |hash, word| mix(mix(hash, 0), word as u64)) as u32;
         for (router, (parent, children)) in routers {
-            all[router].push(Branch { group: *group, tree, parent, children });
+            all[router].push(Branch { group, tree, parent, children });
         }
     }
-    all
 }

@@ -2,13 +2,16 @@
 
 use xorfabric_proto::faults::Links;
 use xorfabric_proto::settings::{self, Scheme, Segment, Settings};
-use xorfabric_proto::table::{Parity, Repair, Tables};
+use xorfabric_proto::table::{Link, Parity, Repair, Tables};
 use xorfabric_proto::wire::repair::{MAX_OVERHEAD, MAX_PACKETS};
 use xorfabric_proto::wire::{order, parity, rate};
 use xorfabric_proto::{HostId, Invalid, Time};
 
 use crate::disjoint::Disjoint;
 use crate::topology::Topology;
+
+/// The shortest tick of the paths' watchdog in a live fabric, whose routers can stall.
+const LIVE_TICK: Time = Time::millis(10);
 
 /// Returns the bytes by which repair makes the longest packet longer, on one path or on these `disjoint` ones.
 pub(crate) fn overhead(settings: &settings::Repair, disjoint: Option<&Disjoint>) -> usize {
@@ -30,19 +33,29 @@ pub(crate) fn parity_budget(tables: &Tables, paths: usize) -> Time {
 /// Turns the repair that [`set`] has put into `tables` into parity over the `disjoint` paths, while the `failed` links
 /// are down. The paths' lanes start at `first_lane`.
 pub(crate) fn spread(
-    settings: &settings::Repair,
+    settings: &Settings,
     tables: &mut Tables,
     disjoint: &Disjoint,
     (topology, first_lane): (&Topology, usize),
     failed: &Links,
 ) {
+    // A wait for credit that is under way must end within the watchdog's few ticks, and progress reports take little.
+    let frame = tables.common.max_frame();
+    let tick = |link: Link| (link.base_rtt(frame) / 3).max(link.frame_time(frame) * 4);
+    let ports = tables.routers.iter().flat_map(|router| &router.ports);
+    let ticks =
+        ports.filter(|port| port.peer.router().is_some()).map(|port| tick(port.link.paced()));
+    let least = if settings.live.is_some() { LIVE_TICK } else { Time::nanos(1) };
+    let watchdog_tick = ticks.fold(least, Time::max);
     let common = &mut tables.common;
     // Parity's shim goes in after these.
     let shims = common.rate_control.as_ref().map_or(0, |_| rate::LEN)
         + common.reordering.map_or(0, |_| order::LEN);
     common.parity = common.repair.take().map(|repair| Parity {
         repair: Repair { longest_packet: repair.longest_packet + shims, ..repair },
-        is_duplicate: settings.scheme == Scheme::Duplicate,
+        is_duplicate: settings.repair.scheme == Scheme::Duplicate,
+        width: disjoint.widest,
+        watchdog_tick,
         first_lane,
         turns: disjoint.longest - 1,
         longest_delay: disjoint.longest_delay,

@@ -24,7 +24,7 @@ impl Overlay {
     /// Returns whether all that this names exists at a router with `port_count` ports, whose classes have `lanes` lanes.
     pub(crate) fn fits(&self, port_count: usize, lanes: usize) -> bool {
         let path_fits = |path: &SourceRoute| {
-            path.first().is_some_and(|first| first.port.index() < port_count)
+            path.first().is_none_or(|first| first.port.index() < port_count)
                 && path.iter().all(|turn| turn.lane.index() < lanes)
         };
         let branch_fits = |branch: &Branch| {
@@ -43,7 +43,7 @@ pub type SourceRoute = Vec<Turn>;
 pub struct DisjointPaths {
     /// For each host, the index of its router's paths in `sets`.
     pub set_of_host: Vec<u16>,
-    /// The paths to each router.
+    /// The paths to each router. One that has failed, and has not been replaced, is empty.
     pub sets: Vec<Vec<SourceRoute>>,
 }
 

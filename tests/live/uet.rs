@@ -55,7 +55,7 @@ fn routers_sum_an_all_reduce_exactly_through_loss_and_the_loss_of_a_spine() {
     let Some(_machine) = machine(&[]) else { return };
     let keys = "traffic = [{ name = 'c', collective = { op = 'all-reduce', algorithm = 'in-network', size = '600kB' } }]";
     // The tree has one of the two spines, so it fails in half of these runs.
-    let flags = "--set topology.loss=0.01 --set fault=[{router='r2',at='50ms'}] --vary fault[0].router=r2,r3 \
+    let flags = "--set topology.loss=0.01 --vary fault=[{router='r2',at='50ms'}],[{router='r3',at='50ms'}] \
         --vary engine.processes=shared,per-router";
     for run in play::<4>(LEAVES, keys, "", flags) {
         assert_eq!(run["traffic"]["c"]["collective"]["rounds_ns"].as_array().unwrap().len(), 1);

@@ -27,6 +27,31 @@ fn round_time(run: &Value) -> f64 {
 }
 
 #[test]
+fn a_lossy_lane_holds_no_more_than_its_buffer() {
+    let [run] = runs(&format!(
+        "{SMALL} --set topology.host_rate=400G --set flow_control.kind=none --set flow_control.buffer=64kB"
+    ));
+    assert_exact(&run, 1);
+    let of_routers = run["links"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|link| link["from"].as_str().unwrap().starts_with('r'));
+    let peak = of_routers.map(|link| number(link, "queue_bytes.max")).fold(0.0, f64::max);
+    assert!((60e3..=64e3).contains(&peak), "{peak}");
+}
+
+#[test]
+fn a_stopped_job_loses_nothing_and_a_broken_tree_is_not_flooded() {
+    let [stopped] = runs(&format!("{SMALL} --set traffic.job.stop=50us"));
+    assert!(total(&stopped, "lost") == 0.0 && total(&stopped, "delivered") < CHUNKS);
+    let [cut] = runs(&format!(
+        "{SMALL} --set fault=[{{link=['h5','r2'],at='40us'}}] --set drain_timeout=100ms"
+    ));
+    assert!(number(&cut, "traffic.job.flows.retransmitted") < CHUNKS);
+}
+
+#[test]
 fn it_beats_the_ring_by_nearly_the_limit_and_each_link_carries_the_buffer_once() {
     for shape in [
         "kind='fat-tree',k=4",

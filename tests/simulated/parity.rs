@@ -94,6 +94,62 @@ fn any_one_link_of_a_torus_or_a_fat_tree_may_fail() {
 }
 
 #[test]
+fn a_storm_spreads_to_no_other_path_under_any_flow_control() {
+    let storm = "action='pause-storm',at='100us'}] --set duration=500us --set flow_control.xoff=32kB \
+        --vary flow_control.kind=pfc,f-pfc,credit";
+    let uniform =
+        "--set traffic.across={name='across',pattern='uniform',load=0.2,arrivals='poisson'}";
+    for place in [
+        "--set traffic.across.load=0.6 --set fault=[{router='r2'".into(),
+        format!("{TORUS} {uniform} --set fault=[{{link=['r0','r1']"),
+    ] {
+        for run in runs::<3>(&format!("dead-spine --sim {place},{storm}")) {
+            assert_whole(&run);
+            assert_eq!(total(&run, "refused"), 0.0);
+            assert!(number(&run, "traffic.across.latency_ns.p999") < 20e3, "{}", run["traffic"]);
+        }
+    }
+}
+
+#[test]
+fn a_dead_path_costs_nothing_beside_busy_ones_or_when_paths_change_under_open_segments() {
+    let uniform = "--set traffic.across.pattern=uniform --set duration=400us";
+    let lossy = "--set fault=[{link=['r0','r1'],action='degrade',loss=1,at='100us'}]";
+    for sets in [
+        format!("{TORUS} --set traffic.across.load=0.7 {lossy}"),
+        "--set repair.budget=100us --set fault=[{router='r2',action='blackhole',at='150us'}]"
+            .into(),
+    ] {
+        runs::<2>(&format!("dead-spine --sim {uniform} {sets} --vary seed=1,2"))
+            .iter()
+            .for_each(assert_whole);
+    }
+}
+
+#[test]
+fn narrow_segments_take_turns_on_all_spines() {
+    let [run] = runs(
+        "dead-spine --sim --set fault=[] --set repair.paths=2 --set traffic.across.load=0.4 --set duration=200us",
+    );
+    let uplinks = run["links"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .filter(|link| link["from"] == "r0" && link["to"].as_str().unwrap().starts_with('r'));
+    let loads: Vec<_> = uplinks.map(|link| number(link, "load")).collect();
+    assert!(loads.len() == 8 && loads.iter().all(|load| (0.75..0.95).contains(load)), "{loads:?}");
+}
+
+#[test]
+fn two_spines_that_die_together_hold_up_only_what_follows_soon() {
+    let faults = "fault=[{router='r2',at='100us'},{router='r3',at='100us'}]";
+    let [run] = runs(&format!(
+        "dead-spine --sim --set {faults} --set traffic.across.load=0.3 --set duration=300us"
+    ));
+    assert!(total(&run, "lost") > 0.0 && number(&run, "traffic.across.latency_ns.max") < 50e3);
+}
+
+#[test]
 fn overload_neither_deadlocks_nor_loses_a_packet() {
     for (shape, pattern) in [(TORUS, "uniform"), (TORUS, "tornado"), (FAT_TREE, "uniform")] {
         let all: [_; 4] = runs(&format!(
@@ -102,6 +158,7 @@ fn overload_neither_deadlocks_nor_loses_a_packet() {
         ));
         all.iter().for_each(assert_whole);
         assert!(number(&all[0], "fabric.pause_frames") > 1000.0);
+        assert!(all.iter().all(|run| run["fabric"]["watchdog_detections"] == 0));
     }
 }
 

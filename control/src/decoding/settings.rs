@@ -90,7 +90,7 @@ pub(crate) fn set(
     }
     let sizes =
         drained().map(|port| (buffers::bdp(&port.link), self::limit(&tables.common, port.buffers)));
-    if let Some((base_rtt, limit)) = sizes.filter(|(bdp, limit)| limit < bdp).max() {
+    if let Some((base_rtt, limit)) = sizes.filter(|(bdp, limit)| *limit < *bdp * 2).max() {
         warnings.push(format!(
             "a link's round trip holds {base_rtt}, but queues are limited to {limit}, so coding will react too late \
              and may do harm; raise flow_control.xoff or buffer to {}",

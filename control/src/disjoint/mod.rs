@@ -26,7 +26,7 @@ const SPARE_TURNS: usize = 2;
 /// The paths of a fabric while all links work. Faults change neither the lanes nor the room for turns.
 #[derive(Debug)]
 pub(crate) struct Disjoint {
-    /// The most paths that two routers have.
+    /// The most pieces of a segment, which is the most paths that two routers have, up to `repair.paths`.
     pub(crate) widest: usize,
     /// The routers that have hosts.
     edges: Vec<usize>,
@@ -64,7 +64,8 @@ impl Disjoint {
         edges.dedup();
         let mut search = Search::new(topology, &Links::new());
         let widest = edges.iter().map(|&edge| search.degree(edge)).max().unwrap_or(0).min(most);
-        if edges.len().pow(2) / 2 * widest * (search.arc_count() / 2) > MOST_WORK {
+        let affordable = MOST_WORK / (edges.len().pow(2) / 2 * (search.arc_count() / 2)).max(1);
+        if widest > affordable {
             let cause = format!(
                 "{} routers with hosts are too many for {widest} paths between each two",
                 edges.len()
@@ -72,7 +73,12 @@ impl Disjoint {
             return Err(Invalid::new(KEY, cause, "give fewer paths, or choose a smaller fabric"));
         }
         let to_earlier = |(at, &edge): (usize, &usize)| {
-            edges[..at].iter().map(|&other| search.between([edge, other], most)).collect()
+            let between = |&other: &usize| {
+                let mut paths = search.between([edge, other], most);
+                search.add_equals([edge, other], &mut paths, affordable.min(MAX_DISJOINT));
+                paths
+            };
+            edges[..at].iter().map(between).collect()
         };
         let paths: Vec<Vec<_>> = edges.iter().enumerate().map(to_earlier).collect();
 
@@ -101,7 +107,7 @@ impl Disjoint {
             links.fold(Time::ZERO, |sum, link| sum + link.longest_crossing(link.mtu))
         };
         Ok(Some(Self {
-            widest: found,
+            widest: found.min(most),
             lanes: all().map(|path| search.lanes(path)).max().unwrap_or(0),
             longest,
             longest_delay: all().map(delay).max().unwrap_or_default(),
@@ -137,14 +143,20 @@ impl Disjoint {
         all
     }
 
-    /// Returns those of the `whole` fabric's paths between two routers that work, or new ones if that gives more.
+    /// Returns the paths between two routers that stand for those of the `whole` fabric. Each that works keeps its place,
+    /// since segments that are open go on. A place for which there is no new path has an empty one.
     fn mend(&self, search: &mut Search, ends: [usize; 2], whole: &[Path]) -> Vec<Path> {
-        let left: Vec<_> = whole.iter().filter(|path| search.works(path)).cloned().collect();
-        if left.len() == whole.len() {
-            return left;
+        let working = whole.iter().filter(|path| search.works(path)).count();
+        if working == whole.len() {
+            return whole.to_vec();
         }
-        let mut new = search.between(ends, self.widest);
+        let mut new = search.between(ends, whole.len());
         new.retain(|path| path.len() <= self.longest && search.lanes(path) <= self.lanes);
-        if new.len() > left.len() { new } else { left }
+        if new.len() <= working {
+            new = whole.iter().filter(|path| search.works(path)).cloned().collect();
+        }
+        let mut others = new.iter().filter(|path| !whole.contains(path));
+        let in_place = |old| if new.contains(old) { Some(old) } else { others.next() };
+        whole.iter().map(in_place).map(|path| path.cloned().unwrap_or_default()).collect()
     }
 }

@@ -125,6 +125,19 @@ impl Search {
         paths
     }
 
+    /// Adds further disjoint paths that are no longer than the last of the `paths`, until there are `most`.
+    pub(super) fn add_equals(&mut self, ends: [usize; 2], paths: &mut Vec<Path>, most: usize) {
+        let longest = paths.last().map_or(0, Vec::len);
+        paths.iter().for_each(|path| self.mark(path, true));
+        while paths.len() < most.min(self.degree(ends[0]))
+            && let Some(path) = self.shortest(ends, false).filter(|path| path.len() <= longest)
+        {
+            self.mark(&path, true);
+            paths.push(path);
+        }
+        paths.iter().for_each(|path| self.mark(path, false));
+    }
+
     fn mark(&mut self, path: &Path, is_taken: bool) {
         path.iter().for_each(|&arc| self.is_taken[arc] = is_taken);
     }

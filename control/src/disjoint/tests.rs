@@ -31,7 +31,8 @@ fn follow(
     for ((_, start), (host, end)) in edges().flat_map(|from| edges().map(move |to| (from, to))) {
         let (paths, mut taken) =
             (overlays[start.position(0)].paths.to(HostId::new(host)), BTreeSet::new());
-        for path in paths {
+        let paths: Vec<_> = paths.iter().filter(|path| !path.is_empty()).collect();
+        for &path in &paths {
             let (mut at, mut before) = (start, None);
             for turn in path {
                 let next = tables.routers[at.position(0)].ports[turn.port.index()].peer;

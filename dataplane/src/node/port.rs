@@ -173,12 +173,18 @@ impl Port {
         !self.backlog.within(self.watch.dropping).is_empty()
     }
 
-    /// Ends a tick of the watchdog.
-    pub(super) fn tick_watchdog(&mut self, env: &mut Env) {
+    /// Ends a tick of the watchdog of these `lanes`, which may be those of parity's paths.
+    pub(super) fn tick_watchdog(&mut self, env: &mut Env, lanes: LaneSet, are_paths: bool) {
         self.watch.review(env, self.flow.paused());
         let stuck = self.backlog.within(self.open).within(self.flow.paused());
-        for lane in self.storm.1.iter() {
-            self.watch.tick(env, lane, self.lanes[lane.index()].packets, stuck.contains(lane));
+        for lane in lanes.iter() {
+            self.watch.tick(
+                env,
+                lane,
+                self.lanes[lane.index()].packets,
+                stuck.contains(lane),
+                are_paths,
+            );
         }
     }
 

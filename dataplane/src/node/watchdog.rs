@@ -4,6 +4,10 @@
 //! therefore vouches for the pause in a progress report, which says how long the backlog has been stalled. So only the
 //! port next to a pause storm fires, and congestion fires none. In a deadlock, where all routers vouch for each other,
 //! the watchdogs fire later.
+//!
+//! The lanes of parity's paths always have a watchdog, with a far shorter tick. A segment can spare the path through a
+//! storm, but not the others to which its pauses would spread. Those lanes cannot deadlock, so one that is vouched for
+//! never fires.
 
 use xorfabric_proto::wire::progress::Progress;
 use xorfabric_proto::{Lane, LaneSet};
@@ -14,6 +18,9 @@ use super::Env;
 pub(crate) const TICKS: u8 = 16;
 /// The number of ticks for which a peer's progress report stays valid.
 const VOUCHED_TICKS: u8 = TICKS / 2;
+
+/// The number of ticks in the timeout of the paths' lanes.
+const PATH_TICKS: u8 = 6;
 
 /// The watchdog's state for one egress port.
 #[derive(Default)]
@@ -34,13 +41,25 @@ impl Watch {
     }
 
     /// Ends a tick for `lane`, which has sent `packets` in total. `is_stuck` says whether it has frames and is paused.
-    pub(super) fn tick(&mut self, env: &mut Env, lane: Lane, packets: u64, is_stuck: bool) {
+    pub(super) fn tick(
+        &mut self,
+        env: &mut Env,
+        lane: Lane,
+        packets: u64,
+        is_stuck: bool,
+        is_path: bool,
+    ) {
         let (still, vouched) = (&mut self.still[lane.index()], &mut self.vouched[lane.index()]);
         let has_moved = std::mem::replace(&mut self.packets[lane.index()], packets) != packets;
         *still =
             if has_moved || !is_stuck || self.dropping.contains(lane) { 0 } else { *still + 1 };
         *vouched = vouched.saturating_sub(1);
-        if *still > TICKS * if *vouched > 0 { 2 } else { 1 } {
+        let timeout = match (is_path, *vouched) {
+            (true, _) => PATH_TICKS,
+            (false, 0) => TICKS,
+            (false, _) => 2 * TICKS,
+        };
+        if *still > timeout {
             env.counters.watchdog_detections += u64::from(self.dropping.is_empty());
             self.dropping.insert(lane);
         } else if *still == TICKS + TICKS / 2 {
@@ -54,6 +73,15 @@ impl Watch {
         let was_dropping = !self.dropping.is_empty();
         self.dropping = self.dropping.within(paused);
         env.counters.watchdog_restores += u64::from(was_dropping && self.dropping.is_empty());
+    }
+
+    /// Adds `progress` to the report that the peer is owed.
+    pub(super) fn owe(&mut self, progress: Progress) {
+        for lane in progress.lanes.iter() {
+            let owed = self.owed.get_or_insert(progress);
+            owed.lanes.insert(lane);
+            owed.ticks[lane.index()] = progress.ticks[lane.index()];
+        }
     }
 
     pub(super) fn on_progress(&mut self, progress: Progress) {

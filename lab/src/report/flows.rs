@@ -91,7 +91,7 @@ pub(super) fn caveat(name: &str, result: &TrafficResult) -> Option<String> {
         match flows.unfinished - flows.stopped.min(flows.unfinished) {
             0 if flows.stopped > 0 => Some(format!("{} flows of {name} were stopped.", flows.stopped)),
             0 => flows.by_size.iter().any(|own| is_few(&own.times)).then(|| format!("{name} has sizes with under {FEW} flows, whose p99 is their maximum.")),
-            count => Some(format!("{count} flows of {name} did not finish, so the percentiles that fall among them are missing; if they have a route, a longer `drain_timeout` may help.")),
+            count => Some(format!("{count} flows of {name} did not finish, so the percentiles that fall among them are missing; unless a fault or a pause storm blocks them, a longer `drain_timeout` may help.")),
         }
     })
 }

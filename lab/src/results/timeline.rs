@@ -1,8 +1,10 @@
 //! Queues, pauses and throughput over the time of a run.
 
 use serde::{Deserialize, Serialize};
+use std::collections::BTreeSet;
 use xorfabric_dataplane::{Interval, LinkStats, TimeSeries};
 use xorfabric_proto::NodeId;
+use xorfabric_proto::Rate;
 
 use crate::Case;
 use crate::traffic::Intervals;
@@ -58,9 +60,18 @@ impl Timeline {
             (Intervals::of(case).length, Some(of_links.first()?.len()).filter(|&n| n > 0)?);
         let first =
             (case.scenario.warmup.as_nanos().div_ceil(length.as_nanos()) as usize).min(count - 1);
+        let ports = case
+            .plan
+            .tables
+            .nodes()
+            .flat_map(|(node, all)| all.iter().map(move |port| (node, port)));
+        let unpaced: BTreeSet<_> = ports
+            .filter(|(_, port)| port.link.rate == Rate::UNLIMITED)
+            .map(|(node, port)| (node, port.peer))
+            .collect();
         for (link, intervals) in links.iter_mut().zip(&of_links) {
             let mean = |figure| rounded(sum(&intervals[first..], figure) / (count - first) as f64);
-            let is_paced = link.packets == 0 || sum(intervals, |one| one.load) > 0.0;
+            let is_paced = link.packets == 0 || !unpaced.contains(&(link.from, link.to));
             (link.load, link.paused_share) =
                 (is_paced.then(|| mean(|one| one.load)), Some(mean(|one| one.paused)));
         }

@@ -382,6 +382,10 @@ pub struct Parity {
     pub repair: Repair,
     /// Whether each packet is sent twice, in place of a segment's XOR.
     pub is_duplicate: bool,
+    /// The most pieces of a segment. Where there are more paths, segments take turns on them.
+    pub width: usize,
+    /// The tick of the watchdog of the paths' lanes.
+    pub watchdog_tick: Time,
     /// The first of each class's routing lanes that belong to the paths.
     pub first_lane: usize,
     /// The turns for which each piece has room.

@@ -8,7 +8,9 @@ use zerocopy::network_endian::{U16, U32};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
 
 use super::int::{HOP_LEN, Hop};
-use super::own::{ACK, CODED, FOLLOWER, MARKER, PREFIX_LEN, PROBE, RECOVERY, SETTLE, VERSION};
+use super::own::{
+    ACK, CODED, FOLLOWER, INQUIRY, MARKER, OBJECTION, PREFIX_LEN, PROBE, RECOVERY, SETTLE, VERSION,
+};
 
 use crate::spans::SpanId;
 pub use crate::spans::{MAX_PATHS, MAX_SPAN_TURNS, MAX_TURNS};
@@ -182,7 +184,7 @@ pub struct Ack {
     pub orphans: u8,
     /// The number of times that a frame was found lost, on the span or on a path. It wraps.
     pub losses: u8,
-    /// Whether the span's packets meet other traffic at the decoder's router, which draining would delay.
+    /// Whether any packets of the encoder's link meet other traffic further on, which draining would delay.
     pub has_bystanders: bool,
 }
 
@@ -209,6 +211,10 @@ pub enum Message {
     Settle(SpanId, [u32; Lane::COUNT]),
     /// Follows the coded frames of a far span and lane, and says that no group before this number is still to come.
     Marker(SpanId, Lane, u32),
+    /// Asks the next router whether the packets of this link meet other traffic, there or further on.
+    Inquiry,
+    /// The answer to an inquiry if they do. Otherwise there is none.
+    Objection,
 }
 
 /// A parsed message, with its progress along its source route.
@@ -278,6 +284,14 @@ impl Envelope {
         }
     }
 
+    /// Sets [`Ack::has_bystanders`] in the `payload` of an ACK.
+    pub fn report_bystanders(&self, payload: &mut [u8]) {
+        if matches!(self.message, Message::Ack(..)) {
+            let start = body_start(self.turns) + size_of::<RawSpan>();
+            payload[start + std::mem::offset_of!(RawAck, has_bystanders)] = 1;
+        }
+    }
+
     /// Returns the INT hops that [`Self::stamp`] has written, oldest first.
     pub fn hops<'a>(&self, payload: &'a [u8]) -> impl Iterator<Item = Hop> + use<'a> {
         payload[self.stamps()].as_chunks().0.iter().map(Hop::from_bytes)
@@ -326,6 +340,8 @@ impl Message {
                 let (raw, _) = RawMarker::ref_from_prefix(body).ok()?;
                 Self::Marker(raw.span.value(), Lane::new(raw.lane.into()), raw.next_group.get())
             }
+            INQUIRY => Self::Inquiry,
+            OBJECTION => Self::Objection,
             _ => return None,
         })
     }
@@ -341,6 +357,7 @@ impl Message {
             Self::Ack(..) => size_of::<RawSpan>() + size_of::<RawAck>(),
             Self::Settle(..) => size_of::<RawSpan>() + size_of::<[U32; Lane::COUNT]>(),
             Self::Marker(..) => size_of::<RawMarker>(),
+            Self::Inquiry | Self::Objection => 0,
         };
         body_start(turns) + body + self.stamps_len(turns)
     }
@@ -408,6 +425,8 @@ impl Message {
                 let raw = RawMarker { span, lane, next_group: next_group.into() };
                 put(MARKER, raw.as_bytes(), &[]);
             }
+            Self::Inquiry => put(INQUIRY, &[], &[]),
+            Self::Objection => put(OBJECTION, &[], &[]),
         }
     }
 }

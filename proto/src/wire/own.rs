@@ -21,6 +21,8 @@ pub(super) const MARKER: u8 = 9;
 pub(super) const PROGRESS: u8 = 10;
 pub(super) const PAUSE: u8 = 11;
 pub(super) const TRIAL: u8 = 12;
+pub(super) const INQUIRY: u8 = 13;
+pub(super) const OBJECTION: u8 = 14;
 
 /// Returns the bytes that follow the prefix, if `payload` is a message of this `kind`.
 pub(super) fn body(kind: u8, payload: &[u8]) -> Option<&[u8]> {

@@ -250,11 +250,10 @@ impl Adapter {
                 .is_some_and(|(own, peer)| own.has(peer, shim.sequence))
     }
 
-    /// Keeps all packets out of the fabric, or lets them in again once the response to a fault is in place. The fault
-    /// has left gaps, unless parity has filled them.
+    /// Keeps all packets out of the fabric, or lets them in again once the response to a fault is in place.
     pub(crate) fn hold(&mut self, now: Time, is_held: bool) {
         self.port.hold(is_held);
-        if let Some(order) = self.order.as_mut().filter(|_| !is_held && self.parity.is_none()) {
+        if let Some(order) = self.order.as_mut().filter(|_| !is_held) {
             order.expect_loss(now);
         }
     }

@@ -139,6 +139,14 @@ impl Queues {
         self.pass_turn(lane, place);
     }
 
+    /// Gives `channel`, whose turn has just ended, the next turn too, if it has more to send.
+    pub(super) fn keep_turn(&mut self, channel: QueueKey) {
+        let turns = &mut self.turns[channel.lane.index()];
+        if turns.back().is_some_and(|&last| self.backlogs[last].key == channel) {
+            turns.rotate_right(1);
+        }
+    }
+
     /// Parks the next channel of `lane`, which gets no turns before `until`.
     pub(super) fn park_next(&mut self, lane: Lane, until: Time) {
         if let Some(place) = self.turns[lane.index()].pop_front() {

@@ -15,7 +15,7 @@ use crate::node::{Env, tag_packet};
 use crate::pool::{Frame, Metadata, Queue};
 
 /// The timeout doubles while nothing comes back, up to this many times.
-const MOST_BACKOFFS: u32 = 4;
+const MOST_BACKOFFS: u32 = 6;
 
 /// A chunk that has been sent.
 #[derive(Clone, Copy)]
@@ -51,6 +51,7 @@ pub(super) struct Rank {
     /// The time from sending a chunk until its total is back, smoothed.
     rtt: Time,
     backoffs: u32,
+    is_stopped: bool,
     pub(super) timeout_at: Time,
     /// The chunks that are to be sent again.
     pub(super) repeats: Queue,
@@ -71,6 +72,7 @@ impl Rank {
             sent: VecDeque::new(),
             rtt: group.rtt,
             backoffs: 0,
+            is_stopped: false,
             timeout_at: Time::NEVER,
             repeats: Queue::default(),
         }
@@ -82,13 +84,14 @@ impl Rank {
         (self.round, self.lane) = (Some(spec), lane);
         self.chunks = self.chunks.end..self.chunks.end + count;
         self.oldest = self.chunks.start;
+        self.sent.clear();
+        self.is_stopped = false;
     }
 
-    /// Sends no more chunks of this round but those that a router asks for.
+    /// Sends no more chunks of this round but those that a router asks for. Totals that are under way still count.
     pub(super) fn stop(&mut self) {
         self.timeout_at = Time::NEVER;
-        self.oldest = self.next();
-        self.sent.clear();
+        self.is_stopped = true;
     }
 
     fn next(&self) -> u64 {
@@ -96,11 +99,13 @@ impl Rank {
     }
 
     pub(super) fn is_done(&self) -> bool {
-        self.oldest == self.chunks.end
+        self.oldest == self.chunks.end && !self.is_stopped
     }
 
     pub(super) fn may_send(&self) -> bool {
-        self.next() < self.chunks.end && (self.sent.len() as u64) < self.membership.group.window()
+        !self.is_stopped
+            && self.next() < self.chunks.end
+            && (self.sent.len() as u64) < self.membership.group.window()
     }
 
     /// Returns the bytes of `chunk`, which is of the latest round.
@@ -140,7 +145,8 @@ impl Rank {
 
     fn restart_timer(&mut self, now: Time) {
         let timeout = self.rtt.max(self.membership.group.rtt) * (2 << self.backoffs);
-        self.timeout_at = if self.sent.is_empty() { Time::NEVER } else { now + timeout };
+        self.timeout_at =
+            if self.sent.is_empty() || self.is_stopped { Time::NEVER } else { now + timeout };
     }
 
     /// Sends `chunk` again, if it has been sent in this round.
@@ -169,10 +175,13 @@ impl Rank {
     }
 
     /// A first timeout may be a queue's doing, so it repeats only the oldest chunk and those that were repeated before.
+    /// The next few repeat all. After those the tree is probably broken, and the oldest chunk shows when it is whole.
     pub(super) fn on_timeout(&mut self, env: &mut Env) {
-        let is_first = self.backoffs == 0;
-        self.repeat_lost(env, self.sent.len(), |place, sent| {
-            !is_first || place == 0 || sent.last_at > sent.first_at
+        let backoffs = self.backoffs;
+        self.repeat_lost(env, self.sent.len(), |place, sent| match backoffs {
+            0 => place == 0 || sent.last_at > sent.first_at,
+            1..=3 => true,
+            _ => place == 0,
         });
         self.backoffs = (self.backoffs + 1).min(MOST_BACKOFFS);
         self.restart_timer(env.now);

@@ -84,6 +84,12 @@ impl Adapter {
                 rate.limiter.add_shim(&mut view, env.now, (channel, flow_hash), int_len, has_more);
             }
             self.add_to_parity(env, frame, lane, flow);
+            // If channels took turns packet by packet, a host with many peers would fill no segment in time.
+            if let Some((parity, channel)) = self.parity.as_ref().zip(channel)
+                && channel.destination.host().is_some_and(|to| parity.has_open_segment((to, lane)))
+            {
+                self.queues.keep_turn(channel);
+            }
             if let Some(settings) = settings {
                 telemetry::encapsulate(&mut env.pool.view(frame), flow_hash, settings);
             }

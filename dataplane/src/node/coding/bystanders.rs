@@ -15,7 +15,10 @@ const MEMORY_FRAMES: u64 = 2048;
 /// No ACK is longer than this many bytes, with all its headers.
 const LONGEST_ACK: usize = 400;
 
-/// A set of ingress ports and lanes. Ports whose numbers differ by 64 count as one.
+/// The bit of all ports from number 63 on. They cannot be told apart, so each counts as a bystander of the others.
+const HIGH_PORTS: u64 = 1 << 63;
+
+/// A set of ingress ports and lanes.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub(crate) struct Inputs([u64; Lane::COUNT]);
 
@@ -34,7 +37,7 @@ impl Inputs {
 
 #[inline]
 fn bit(port: PortId) -> u64 {
-    1 << (port.index() % 64)
+    1 << port.index().min(63)
 }
 
 /// The inputs whose packets have lately left by one link.
@@ -76,13 +79,19 @@ impl Users {
     #[inline]
     pub(crate) fn has_others(&mut self, now: Time, known: &Inputs) -> bool {
         self.advance(now);
-        self.ports != 0 && self.recent.0.iter().zip(known.0).any(|(own, known)| own & !known != 0)
+        let is_unknown = |(own, known): (&u64, u64)| own & (!known | HIGH_PORTS) != 0;
+        self.ports != 0 && self.recent.0.iter().zip(known.0).any(is_unknown)
+    }
+
+    /// Returns whether packets from `port` take the link.
+    pub(crate) fn carries(&mut self, now: Time, port: PortId) -> bool {
+        self.advance(now);
+        self.ports & bit(port) != 0
     }
 
     /// Returns whether the packets from `port` share the link with those from another port.
     pub(crate) fn merges(&mut self, now: Time, port: PortId) -> bool {
-        self.advance(now);
-        self.ports & bit(port) != 0 && self.ports != bit(port)
+        self.carries(now, port) && self.ports != bit(port) & !HIGH_PORTS
     }
 
     /// Returns for how long a user is remembered at least.
@@ -141,5 +150,9 @@ mod tests {
         assert!(users.merges(period * 3 / 2, one) && !users.merges(period * 3 / 2, PortId::new(3)));
         assert!(!users.has_others(period * 2, &Inputs::of_port(two)));
         assert!(!users.has_others(period * 3, &Inputs::default()));
+
+        let [high, higher] = [70, 134].map(PortId::new);
+        users.record(period * 3, (high, lane), &frame, Encapsulation::default());
+        assert!(users.has_others(period * 3, &Inputs::of_port(higher)));
     }
 }

@@ -7,7 +7,7 @@ use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::wire::reduction::{HEADERS_LEN, Header};
 
-use super::{Env, Frame, Metadata, Router, tag_packet};
+use super::{DropReason, Env, Frame, Metadata, Router, tag_packet};
 use crate::node::combiner::{Combiner, Outgoing};
 
 impl Router {
@@ -54,8 +54,10 @@ impl Router {
                 if is_repeat && switch.queue(port, lane).bytes() > most_waiting {
                     return;
                 }
+                let len = TAGGED_LEN + HEADERS_LEN + chunk.len();
+                let has_room = switch.has_room(port, lane, len);
                 let egress = &mut switch.ports[port.index()];
-                let Some(frame) = env.blank_frame(TAGGED_LEN + HEADERS_LEN + chunk.len()) else {
+                let Some(frame) = env.blank_frame(len) else {
                     return;
                 };
                 let bytes = env.pool.bytes_mut(&frame);
@@ -69,6 +71,7 @@ impl Router {
                 env.pool.set_followed(&frame, false);
                 match egress.health() {
                     Health::Down => egress.lose(env, frame),
+                    _ if !has_room => env.discard(frame, DropReason::BufferFull),
                     _ => switch.enqueue_uncharged(env, port, lane, frame),
                 }
             },

@@ -48,8 +48,21 @@ impl Router {
                 }
                 self.relay(env, turn, start, frame);
             }
-            (Message::Ack(..) | Message::Settle(..), None, Some(turn)) => {
-                self.relay(env, turn, start, frame)
+            (Message::Ack(..), None, Some(turn)) => {
+                // What a far span takes off its links leaves them to the packets that stay.
+                if self.meets_bystanders(env, turn.port) {
+                    envelope.report_bystanders(&mut env.pool.bytes_mut(&frame)[start..]);
+                }
+                self.relay(env, turn, start, frame);
+            }
+            (Message::Settle(..), None, Some(turn)) => self.relay(env, turn, start, frame),
+            (Message::Inquiry, None, None) => {
+                env.pool.free(frame);
+                self.on_inquiry(env, port);
+            }
+            (Message::Objection, None, None) => {
+                env.pool.free(frame);
+                self.on_objection(env, port);
             }
             (Message::Recovery(route, piece), ..)
                 if on_path && let Some(end) = coding.end_of(piece.span) =>

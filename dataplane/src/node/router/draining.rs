@@ -4,7 +4,7 @@
 use xorfabric_proto::faults::Health;
 use xorfabric_proto::spans::{PortCoding, RouterPort, SpanId};
 use xorfabric_proto::table::{Common, PortTable, RouterTable};
-use xorfabric_proto::wire::coding::Route;
+use xorfabric_proto::wire::coding::{Message, Route};
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::int::Hop;
 use xorfabric_proto::wire::original::Encapsulation;
@@ -31,6 +31,11 @@ pub(super) struct Coder {
     /// are no bystanders. They are forgotten if no queue is congested again before `held_until`.
     held: Inputs,
     held_until: Time,
+    /// Until when the peer waits for an objection.
+    asked_until: Time,
+    /// Until when the next router's objection holds, and when that router may next be asked.
+    objection_until: Time,
+    inquire_at: Time,
     /// Untagged messages, which go before all lanes.
     control_messages: Queue,
     /// The bytes reserved on the recovery lane for the current paths, and the most that earlier paths had. Pieces that
@@ -55,6 +60,8 @@ pub(super) struct Coding {
     pub(super) recovery_lane: Lane,
     threshold: u64,
     congested: u64,
+    /// The least time between two inquiries on one link.
+    inquire_every: Time,
     is_greedy: bool,
     encapsulation: Encapsulation,
     /// The users of each port's link.
@@ -82,6 +89,9 @@ impl Coding {
             load: LoadMeter::new(&table.link, common.max_frame()),
             held: Inputs::default(),
             held_until: Time::ZERO,
+            objection_until: Time::ZERO,
+            inquire_at: Time::ZERO,
+            asked_until: Time::ZERO,
             control_messages: Queue::default(),
             reserves: [table.coding.recovery_reserve.get(), 0],
             decoder: Decoder::new(&codec, port, table),
@@ -94,6 +104,7 @@ impl Coding {
             recovery_lane: common.lanes.recovery()?,
             threshold: settings.threshold.get(),
             congested: settings.congested.get(),
+            inquire_every: settings.retry * 4,
             is_greedy: settings.is_greedy,
             scratch: (Vec::with_capacity(settings.group + 1), Vec::with_capacity(settings.group)),
             encapsulation: Encapsulation::of(common),
@@ -270,14 +281,68 @@ impl Router {
         }
     }
 
-    /// Sends a coding ACK or a settlement, if there is one. Returns whether a frame has started.
+    /// Returns whether the packets that come by `port` meet other traffic, here or further on. Where they go on alone,
+    /// the next router is asked, so that a later call knows.
+    pub(super) fn meets_bystanders(&mut self, env: &mut Env, port: PortId) -> bool {
+        let (now, mut meets) = (env.now, false);
+        let Some(coding) = self.coding.as_mut().filter(|own| !own.is_greedy) else { return false };
+        if coding.users.iter_mut().any(|users| users.merges(now, port)) {
+            return true;
+        }
+        for exit in (0..coding.users.len()).map(PortId::new) {
+            let Some(Coding { ports, users, inquire_every, .. }) = &mut self.coding else { break };
+            if self.switch.ports[exit.index()].peer.0.router().is_none()
+                || !users[exit.index()].carries(now, port)
+            {
+                continue;
+            }
+            let coder = &mut ports[exit.index()];
+            meets |= now < coder.objection_until;
+            if coder.inquire_at <= now {
+                coder.inquire_at = now + *inquire_every;
+                self.send_to_neighbor(env, exit, &Message::Inquiry);
+            }
+        }
+        meets
+    }
+
+    pub(super) fn on_inquiry(&mut self, env: &mut Env, port: PortId) {
+        if let Some(Coding { ports, inquire_every, .. }) = &mut self.coding {
+            ports[port.index()].asked_until = env.now + *inquire_every;
+        }
+        if self.meets_bystanders(env, port) {
+            self.send_to_neighbor(env, port, &Message::Objection);
+        }
+    }
+
+    /// Notes that the packets which leave by `exit` meet other traffic beyond it. If that is news, it goes on at once to
+    /// the router that has asked.
+    pub(super) fn on_objection(&mut self, env: &mut Env, exit: PortId) {
+        let Some(Coding { ports, users, .. }) = &mut self.coding else { return };
+        let (now, users) = (env.now, &mut users[exit.index()]);
+        let is_news =
+            std::mem::replace(&mut ports[exit.index()].objection_until, now + users.memory())
+                <= now;
+        let has_asked =
+            |&port: &PortId| now < ports[port.index()].asked_until && users.carries(now, port);
+        if let Some(port) = (0..ports.len()).map(PortId::new).find(has_asked).filter(|_| is_news) {
+            self.send_to_neighbor(env, port, &Message::Objection);
+        }
+    }
+
+    fn send_to_neighbor(&mut self, env: &mut Env, port: PortId, message: &Message) {
+        if let Some(frame) = coding::bare(env, None, message, &[]) {
+            self.enqueue_reserved(env, port, false, frame);
+        }
+    }
+
+    /// Sends a coding ACK or another untagged message, if there is one. Returns whether a frame has started.
     fn send_control_message(&mut self, env: &mut Env, port: PortId) -> bool {
-        let Some(Coding { ports, users, is_greedy, .. }) = &mut self.coding else { return false };
+        let has_bystanders = self.coder(port).is_some_and(|(_, own)| own.ack_at() <= env.now)
+            && self.meets_bystanders(env, port);
+        let Some(Coding { ports, .. }) = &mut self.coding else { return false };
         let (coder, state) = (&mut ports[port.index()], &mut self.switch.ports[port.index()]);
         let frame = coder.control_messages.pop(&env.pool).or_else(|| {
-            let has_bystanders = !*is_greedy
-                && coder.decoder.ack_at() <= env.now
-                && users.iter_mut().any(|users| users.merges(env.now, port));
             let charged = |lane| state.flow.charged(lane);
             let (ack, source_route) = coder.decoder.poll_ack(env, charged, has_bystanders)?;
             coding::bare(env, None, &ack, &source_route)

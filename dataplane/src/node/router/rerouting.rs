@@ -5,6 +5,7 @@ use xorfabric_proto::routes::Routes;
 use xorfabric_proto::table::Selection;
 use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 use xorfabric_proto::wire::ip::Packet;
+use xorfabric_proto::wire::reduction;
 use xorfabric_proto::{Lane, PortId, Time, address};
 
 use super::steering::Options;
@@ -186,6 +187,10 @@ impl Router {
         let Some(packet) = Packet::parse(&env.pool.bytes(frame)[TAGGED_LEN..]) else {
             return Move::NoRoute;
         };
+        // A collective's packet is of use only to the neighbour at its link.
+        if metadata.is_own && reduction::Header::parse(&packet).is_some() {
+            return if health(way.0) == Health::Up { Move::To(way) } else { Move::Lost(way.0) };
+        }
         let routing_lane = self.common.lanes.routing_lane(metadata.lane).unwrap_or(0);
         // An uncharged packet is routed as if it entered here, since it may have come by earlier tables.
         let back = Some(metadata.port).filter(|_| metadata.charge > 0);

@@ -4,7 +4,7 @@
 use xorfabric_proto::faults::Health;
 use xorfabric_proto::overlay::{DisjointPaths, SourceRoute};
 use xorfabric_proto::random::{mix, reduce};
-use xorfabric_proto::table::{Common, PortTable, RouterTable};
+use xorfabric_proto::table::{Common, RouterTable};
 use xorfabric_proto::wire::coding::Turn;
 use xorfabric_proto::wire::ip::Packet;
 use xorfabric_proto::wire::original::Encapsulation;
@@ -13,33 +13,20 @@ use xorfabric_proto::{Lane, NodeId, PortId, address};
 
 use super::{DropReason, Metadata, Router};
 
-/// A path is jammed when this part of what pauses its host waits for its first link. Pieces that stay there for good must
-/// not keep the host from being resumed.
-const JAMMED_PART: u64 = 8;
-/// A path is clear if its first link has less than this part of that waiting.
-const CLEAR_PART: u64 = 2;
-
 pub(super) struct SourceRouting {
     pub(super) paths: DisjointPaths,
     encapsulation: Encapsulation,
     /// The first routing lane of the paths.
     first_lane: usize,
-    /// The bytes at which a path is jammed.
-    jam: u64,
 }
 
 impl SourceRouting {
     /// Returns `None` if the fabric has no parity.
     pub(super) fn new(common: &Common, table: &RouterTable) -> Option<Self> {
-        let limit = |port: &PortTable| {
-            if common.lossless.is_empty() { port.buffers.buffer } else { port.buffers.xoff }
-        };
-        let limit = table.ports.iter().map(limit).min()?.get();
         Some(Self {
             first_lane: common.parity?.first_lane,
             paths: table.overlay.paths.clone(),
             encapsulation: Encapsulation::of(common),
-            jam: (limit / JAMMED_PART).max(2 * common.usual_frame() as u64),
         })
     }
 }
@@ -90,7 +77,7 @@ impl Router {
         let entering = shim_at.filter(|_| is_first).and_then(|at| {
             let host = address::node_at(Packet::parse(bytes)?.destination())?.host()?;
             let (paths, (shim, _)) = (own.paths.to(host), Shim::parse(&bytes[at..])?);
-            let number = self.path_of(own, paths, shim, class_lane)?;
+            let number = self.path_of(paths, shim, class_lane)?;
             let is_spare =
                 matches!(shim.kind, Kind::Parity | Kind::Copy) && number != usize::from(shim.path);
             // The paths that are left may have no room for more than the packets themselves.
@@ -126,31 +113,20 @@ impl Router {
         self.switch.queue(path[0].port, Lane::new(class_lane + path[0].lane.index())).bytes()
     }
 
-    /// Returns which of the `paths` a piece takes. That is its own, unless that has failed, or its first link is jammed
-    /// while all the others are clear. Then that path is the one that the segment can do without, and two of its pieces
-    /// may as well share another. If the piece waited, its host would be paused for all paths.
-    fn path_of(
-        &self,
-        own: &SourceRouting,
-        paths: &[SourceRoute],
-        shim: Shim,
-        class_lane: usize,
-    ) -> Option<usize> {
+    /// Returns which of the `paths` a piece takes. That is its own, unless that has failed. Then it is the path that the
+    /// segment can do without, so two of its pieces may as well share another.
+    fn path_of(&self, paths: &[SourceRoute], shim: Shim, class_lane: usize) -> Option<usize> {
         let works = |&number: &usize| {
-            paths
-                .get(number)
-                .is_some_and(|path| self.switch.ports[path[0].port.index()].health() == Health::Up)
+            paths.get(number).and_then(|path| path.first()).is_some_and(|first| {
+                let port = &self.switch.ports[first.port.index()];
+                port.health() == Health::Up
+                    && !port.watch.dropping.contains(Lane::new(class_lane + first.lane.index()))
+            })
         };
-        let waiting = |number: usize| self.waiting_for(&paths[number], class_lane);
-        let planned = Some(shim.path.into()).filter(works);
-        let others = || (0..paths.len()).filter(|&other| Some(other) != planned).filter(works);
-        if planned.is_some_and(|path| {
-            waiting(path) < own.jam || others().any(|other| waiting(other) >= own.jam / CLEAR_PART)
-        }) {
-            return planned;
-        }
-        // Sequence numbers step by the length of a segment, so they are hashed.
-        let count = others().count() as u64;
-        others().nth(reduce(mix(0, shim.sequence.into()), count) as usize).or(planned)
+        Some(shim.path.into()).filter(works).or_else(|| {
+            let others = || (0..paths.len()).filter(works);
+            // Sequence numbers step by the length of a segment, so they are hashed.
+            others().nth(reduce(mix(0, shim.sequence.into()), others().count() as u64) as usize)
+        })
     }
 }

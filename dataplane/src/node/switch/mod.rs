@@ -27,8 +27,9 @@ pub use self::policy::{PortInfo, QueuePolicy, QueueState, QueuedPacket, Verdict}
 use self::trim::Headers;
 use super::flow_control::{FlowControl, SharedBuffer};
 
+use self::watch::Watchdog;
 use super::scheduler::Scheduler;
-use super::{EgressState, Env, Event, Port, watchdog};
+use super::{EgressState, Env, Event, Port};
 use crate::counters::DropReason;
 use crate::pool::{Frame, Metadata, Pool, Queue, Sublist, View};
 
@@ -55,8 +56,8 @@ pub(crate) struct Switch {
     is_oldest_first: bool,
     lanes: LanePlan,
     encapsulation: Encapsulation,
-    /// The length of a watchdog tick. `watchdog_at` is when the current tick ends.
-    watchdog_tick: Time,
+    /// The user's watchdog, and that of the lanes of parity's paths. `watchdog_at` is when the next tick of either ends.
+    watchdogs: Vec<Watchdog>,
     watchdog_at: Time,
     /// Scratch space for the watchdog: the ticks for which each ingress port and lane's backlog has been stalled.
     stillness: Vec<[Option<u8>; Lane::COUNT]>,
@@ -185,8 +186,7 @@ impl Switch {
             is_oldest_first: common.steering.is_oldest_first,
             lanes: common.lanes.clone(),
             encapsulation: Encapsulation::of(common),
-            watchdog_tick: (common.watchdog)
-                .map_or(Time::NEVER, |time| (time / watchdog::TICKS.into()).max(Time::nanos(1))),
+            watchdogs: Watchdog::all(common),
             watchdog_at: Time::NEVER,
             stillness: Vec::new(),
             due: DuePorts::new(ports.len()),

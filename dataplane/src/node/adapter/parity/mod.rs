@@ -94,6 +94,11 @@ impl Parity {
         self.sender.protect(env, &mut self.endpoint, frame, lane, is_last);
     }
 
+    /// Returns whether the latest segment to `peer` has room for more packets.
+    pub(super) fn has_open_segment(&self, peer: Peer) -> bool {
+        self.sender.has_open_segment(peer)
+    }
+
     /// Handles a packet from the fabric, which has come for the class that enters on `lane`. Returns the packets that go
     /// on, without their shims: this one, and one that it has let the adapter restore.
     pub(super) fn receive(

@@ -28,7 +28,9 @@ struct Destination {
     count: u8,
     sum: Vec<u8>,
     class: u8,
-    /// The path that is kept for this segment's parity, since no packet should have to wait for its repair.
+    /// The path that this segment's packets avoid, since none should have to wait for its repair. If its turn has come
+    /// meanwhile, it takes the parity, which shows when it works again.
+    avoided: Option<u8>,
     parity_path: Option<u8>,
     closes_at: Time,
 }
@@ -36,13 +38,21 @@ struct Destination {
 impl Destination {
     fn next_path(&mut self) -> u8 {
         self.last_path = (self.last_path + 1) % self.paths;
-        if Some(self.last_path) == self.parity_path { self.next_path() } else { self.last_path }
+        self.last_path
+    }
+
+    fn next_path_for_data(&mut self) -> u8 {
+        if Some(self.next_path()) != self.avoided {
+            return self.last_path;
+        }
+        self.parity_path = self.avoided;
+        self.next_path()
     }
 
     /// Ends the open segment, and sends its parity. The XOR of one packet is a copy, which needs no second IP header.
     fn close(&mut self, env: &mut Env, endpoint: &mut Endpoint, peer: Peer) {
         let (count, turns) = (std::mem::take(&mut self.count), endpoint.settings.turns);
-        let path = self.parity_path.unwrap_or_else(|| self.next_path());
+        let path = self.parity_path.take().unwrap_or_else(|| self.next_path());
         let sequence = self.next_sequence.wrapping_sub(count.into());
         let shim = Shim {
             kind: Kind::Parity,
@@ -88,6 +98,10 @@ impl Sender {
         }
     }
 
+    pub(super) fn has_open_segment(&self, peer: Peer) -> bool {
+        self.destinations.get(&peer).is_some_and(|to| to.count > 0)
+    }
+
     /// Protects a packet, unless a router may drop or fragment it by the rules of IP. Parity would deliver it after all.
     pub(super) fn protect(
         &mut self,
@@ -121,11 +135,11 @@ impl Sender {
         marks.put(bytes);
         add(&mut to.sum, bytes);
 
-        let most = if settings.is_duplicate { 1 } else { usize::from(paths) - 1 };
+        let most = if settings.is_duplicate { 1 } else { settings.width.min(paths.into()) - 1 };
         let ends = is_last
             || usize::from(to.count) + 1 >= most.min(settings.repair.packets.unwrap_or(most));
         if to.count == 0 {
-            to.parity_path = (to.suspect.1 > 0).then_some(to.suspect.0);
+            to.avoided = (to.suspect.1 > 0).then_some(to.suspect.0);
             to.suspect.1 = to.suspect.1.saturating_sub(1);
             // The rest of the budget is for the parity to be sent.
             to.closes_at = env.now + settings.repair.longest_wait(self.paths.to(host)) * 3 / 4;
@@ -135,7 +149,7 @@ impl Sender {
         let shim = Shim {
             kind: Kind::Data,
             index: to.count,
-            path: to.next_path(),
+            path: to.next_path_for_data(),
             sequence: to.next_sequence,
             marks,
         };
