@@ -34,6 +34,31 @@ enum Forwarder {
     /// Our router with PFC, and as INT source and sink, so that it adds, stamps and strips INT on every frame.
     Loaded,
     ManyRoutes,
+    /// Our router with PFC on so many threads. Each has a core, a queue of the veth, and 64 frames.
+    Threads(usize),
+}
+
+/// Compares the router on two threads with that on one.
+pub(crate) fn threads() {
+    for backend in crate::BACKENDS {
+        let mut loops = [1, 2].map(|count| Loop::start(Forwarder::Threads(count), backend, 64));
+        let rounds: Vec<_> = (0..ROUNDS).map(|_| round(&mut loops)).collect();
+        loops.into_iter().for_each(Loop::check);
+        report(
+            &format!("{backend}: one thread (Mpps)"),
+            rounds.iter().map(|own| own[0]),
+            3,
+            Target::None,
+        );
+        let ratios = rounds.iter().map(|own| own[1] / own[0]);
+        report(&format!("{backend}: two threads, times one"), ratios, 2, Target::AtLeast(1.6));
+    }
+}
+
+impl Forwarder {
+    fn threads(self) -> usize {
+        if let Self::Threads(count) = self { count } else { 1 }
+    }
 }
 
 pub(crate) fn run() {
@@ -81,16 +106,18 @@ pub(crate) fn run() {
 fn config(forwarder: Forwarder, backend: &str) -> String {
     let (source, sink, kind) = match forwarder {
         Forwarder::Loaded => ("int = 'source'", "int = 'sink'", "pfc"),
+        Forwarder::Threads(_) => ("", "", "pfc"),
         _ => ("", "", "none"),
     };
     let many = if forwarder == Forwarder::ManyRoutes { routes::many().0 } else { String::new() };
+    let threads = forwarder.threads();
     format!(
-        "backend = '{backend}'\ncpus = [{}]\nflow_control.kind = '{kind}'\n\
+        "backend = '{backend}'\nthreads = {threads}\ncpus = {:?}\nflow_control.kind = '{kind}'\n\
          [[port]]\ninterface = 'in0'\naddress = '198.18.0.1/24'\n{source}\n\
          [[port]]\ninterface = 'out0'\naddress = '198.18.1.1/24'\n{sink}\n\
          [[neighbor]]\naddress = '198.18.1.2'\nmac = '02:00:00:00:00:01'\n\
          [[route]]\nto = '198.19.0.0/16'\nvia = '198.18.1.2'\n{many}",
-        last_core()
+        Vec::from_iter(last_core() + 1 - threads..=last_core())
     )
 }
 
@@ -117,7 +144,17 @@ impl Loop {
     fn start(forwarder: Forwarder, backend: &str, len: usize) -> Self {
         let netns = Netns::new(false);
         // The MTU leaves room for INT.
-        netns.join("in0", &netns, "out0", "mtu 1600");
+        netns.join(
+            "in0",
+            &netns,
+            "out0",
+            &match forwarder {
+                Forwarder::Threads(count) => {
+                    format!("mtu 1600 numrxqueues {count} numtxqueues {count}")
+                }
+                _ => "mtu 1600".into(),
+            },
+        );
         netns.run("ip link set in0 address 02:00:00:00:00:01");
         let (router, peer) = match forwarder {
             Forwarder::Testpmd(burst) => {
@@ -136,10 +173,18 @@ impl Loop {
             Forwarder::ManyRoutes => routes::many().1,
             _ => (0..64).map(|host| Ipv4Addr::new(198, 19, 0, host)).collect(),
         };
-        let (wire, before) = (Wire::open(&netns, "out0", false), netns.inside(crossings));
-        let mut feeder = Feeder { wire, targets, len, expire: router.is_some(), before, fed: 0 };
+        let wire = if forwarder.threads() > 1 {
+            Wire::by_flow(&netns, "out0")
+        } else {
+            Wire::open(&netns, "out0", false)
+        };
+        let before = netns.inside(crossings);
+        let circling = CIRCLING * forwarder.threads() as u64;
+        let mut feeder =
+            Feeder { wire, targets, len, circling, expire: router.is_some(), before, fed: 0 };
         // The frames' TTLs run out one by one: one in every 255 crossings of the veth.
-        (0..CIRCLING).for_each(|number| feeder.feed(255 - 4 * number as u8));
+        (0..circling)
+            .for_each(|number| feeder.feed(255 - (256 * number / circling).min(254) as u8));
         Self { forwarder, process, router, _peer: peer, feeder, netns }
     }
 
@@ -171,6 +216,7 @@ struct Feeder {
     wire: Wire,
     targets: Vec<Ipv4Addr>,
     len: usize,
+    circling: u64,
     /// Whether frames lose TTL, and so must be replaced.
     expire: bool,
     /// The veth's count of crossings before the first frame was fed.
@@ -201,7 +247,7 @@ impl Feeder {
                     return (forwarded - earlier) as f64 / (now - since).as_secs_f64() / 1e6;
                 }
             }
-            while self.expire && self.fed < CIRCLING + crossed / 255 {
+            while self.expire && self.fed < self.circling + crossed / 255 {
                 self.feed(255);
             }
         }

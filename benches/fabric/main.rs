@@ -42,12 +42,13 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 const ROUNDS: usize = 5;
 const BACKENDS: [&str; 2] = ["af_xdp", "af_packet"];
-const BENCHMARKS: [(&str, fn()); 28] = [
+const BENCHMARKS: [(&str, fn()); 29] = [
     ("hot-spot", hot_spot::run),
     ("verdicts", verdicts::run),
     ("tcp", tcp::run),
     ("footprint", footprint::run),
     ("forwarding", forwarding::run),
+    ("threads", forwarding::threads),
     ("cycles", cycles::run),
     ("throughput", kernel::throughput),
     ("ping", kernel::ping),

@@ -16,12 +16,6 @@ pub fn router_interface(peer: NodeId) -> String {
     peer.to_string()
 }
 
-/// Returns whether the link between two routers is a veth. Without `between_routers`, only a link between two threads
-/// is.
-pub fn has_veth(tables: &Tables, between_routers: bool, [a, b]: [NodeId; 2]) -> bool {
-    between_routers || tables.thread_of(a) != tables.thread_of(b)
-}
-
 /// Returns whether hosts get IPv6 addresses, which takes a kernel with IPv6 and a large enough MTU.
 pub fn has_ipv6(tables: &Tables) -> bool {
     tables.common.carries_ipv6() && Path::new("/proc/sys/net/ipv6").exists()
@@ -110,7 +104,7 @@ pub(crate) fn draw(tables: &Tables, between_routers: bool) -> Vec<Blueprint> {
         for peer in ports.iter().map(|port| port.peer).filter(|&peer| node < peer) {
             let mtu = match peer.host() {
                 Some(_) => common.host_mtu,
-                None if has_veth(tables, between_routers, [node, peer]) => common.fabric_mtu,
+                None if between_routers => common.fabric_mtu,
                 None => continue,
             };
             let veth = [(node, peer), (peer, node)].map(|(node, peer)| {

@@ -9,13 +9,19 @@ use std::{fs, io};
 use futures_util::TryStreamExt;
 use rtnetlink::packet_route::address::{AddressAttribute, AddressScope};
 use rtnetlink::packet_route::link::{
-    InfoKind, LinkAttribute, LinkFlags, LinkInfo, LinkLayerType, LinkMessage,
+    InfoKind, LinkAttribute, LinkFlags, LinkHeader, LinkInfo, LinkLayerType, LinkMessage,
 };
-use rtnetlink::{LinkMessageBuilder, LinkUnspec};
+use rtnetlink::{Handle, LinkMessageBuilder, LinkUnspec};
+use xorfabric_dataplane::NetDevice;
+use xorfabric_proto::ip_table::LinkState;
 use xorfabric_proto::wire::ethernet::Mac;
 
 use crate::netlink::connected;
-use crate::{during, ethtool, sys};
+use crate::{Driver, XdpFeatures, during, ethtool, sys};
+
+/// How often a router's interfaces are read. The kernel's own notice of a carrier can be a second late, and so can its
+/// first frame after that, unless someone asks.
+const FOLLOW_EVERY: Duration = Duration::from_millis(20);
 
 /// How long to wait for an interface that another router holds. A router that has just been killed holds its interfaces
 /// until the kernel has closed its sockets.
@@ -31,7 +37,7 @@ const BUSY_POLLING: [(&str, &str); 2] =
 type Change = LinkMessageBuilder<LinkUnspec>;
 
 /// The properties of a network interface.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Default)]
 pub struct Interface {
     /// The interface's name.
     pub name: String,
@@ -41,10 +47,12 @@ pub struct Interface {
     pub is_veth: bool,
     /// The interface's MTU in bytes.
     pub mtu: usize,
-    /// The number of receive queues.
+    /// The number of receive queues that AF_XDP must bind.
     pub queues: usize,
     /// Whether the kernel has an address of global scope on the interface.
     pub is_addressed: bool,
+    /// The interface's driver.
+    pub driver: Driver,
     /// The interface's index, which a new interface of the same name would not have.
     index: u32,
     is_up: bool,
@@ -65,24 +73,68 @@ impl Interface {
                     && address.attributes.iter().any(|a| matches!(a, AddressAttribute::Address(_)))
             })
         };
-        Ok(links.iter().map(|link| Self::of(link, is_addressed(link.header.index))).collect())
+        let complete = |link: &LinkMessage| {
+            let found = Self::of(link, is_addressed(link.header.index));
+            // Netlink counts the queues that there could be.
+            let driver = Driver::of(&found.name);
+            let count = if driver.spreads_under_xdp() {
+                ethtool::most_channels
+            } else {
+                ethtool::receive_queues
+            };
+            Self { queues: count(&found.name).unwrap_or(found.queues), driver, ..found }
+        };
+        Ok(links.iter().map(complete).collect())
+    }
+
+    /// Reads the `interfaces` over and over, and calls `tell` with the place and the state of each, until that returns
+    /// false. An interface that has gone is left out.
+    pub fn follow(
+        interfaces: &[Self],
+        mut tell: impl FnMut(usize, LinkState) -> bool,
+    ) -> io::Result<()> {
+        connected(async |handle| {
+            loop {
+                for (place, interface) in interfaces.iter().enumerate() {
+                    if interface.state(&handle).await.is_some_and(|state| !tell(place, state)) {
+                        return Ok(());
+                    }
+                }
+                std::thread::sleep(FOLLOW_EVERY);
+            }
+        })
+    }
+
+    async fn state(&self, handle: &Handle) -> Option<LinkState> {
+        let link =
+            handle.link().get().match_index(self.index).execute().try_next().await.ok()??;
+        let Self { mtu, mac, .. } = Self::of(&link, false);
+        let has_carrier = link.header.flags.contains(LinkFlags::LowerUp | LinkFlags::Running);
+        Some(LinkState { has_carrier, mtu, mac: mac? })
+    }
+
+    /// Returns the interface as the dataplane opens it, with a `ring` of so many frames.
+    pub fn device(&self, ring: usize, busy_poll: bool) -> NetDevice {
+        let (name, card_ring) = (self.name.clone(), self.driver.receive_ring);
+        NetDevice { name, is_veth: self.is_veth, queues: self.queues, ring, card_ring, busy_poll }
+    }
+
+    /// Returns what the driver offers AF_XDP, if the kernel tells.
+    pub fn xdp_features(&self) -> Option<XdpFeatures> {
+        XdpFeatures::of(self.index)
+    }
+
+    /// Returns the kernel's names of the offloads and other features that are on.
+    pub fn offloads(&self) -> io::Result<Vec<String>> {
+        Ok(ethtool::active_features(&self.name)?.into_iter().map(|feature| feature.name).collect())
     }
 
     fn of(link: &LinkMessage, is_addressed: bool) -> Self {
-        let (index, is_up) = (link.header.index, link.header.flags.contains(LinkFlags::Up));
-        let (name, is_promiscuous) =
-            (String::new(), link.header.flags.contains(LinkFlags::Promisc));
-        let mut found = Self {
-            name,
-            mac: None,
-            is_veth: false,
-            mtu: 0,
-            queues: 1,
-            is_addressed,
-            index,
-            is_up,
-            is_promiscuous,
-        };
+        let LinkHeader { index, flags, .. } = link.header;
+        let (is_up, is_promiscuous) =
+            (flags.contains(LinkFlags::Up), flags.contains(LinkFlags::Promisc));
+        let mut found =
+            Self { queues: 1, is_addressed, index, is_up, is_promiscuous, ..Self::default() };
         for attribute in &link.attributes {
             match attribute {
                 LinkAttribute::IfName(name) => found.name.clone_from(name),
@@ -99,8 +151,7 @@ impl Interface {
                 _ => {}
             }
         }
-        // Netlink counts the queues that there could be.
-        found.queues = ethtool::receive_queues(&found.name).unwrap_or(found.queues);
+
         found
     }
 
@@ -133,11 +184,17 @@ impl Interface {
             interface: self.clone(),
             features: Vec::new(),
             settings: Vec::new(),
-            is_in_fabric: false,
+            fabric_mtu: None,
+            channels: None,
         };
         let unwanted: &[&str] = if for_xdp { &UNTAGGING } else { &MERGING };
         guard.features = ethtool::switch_off(&self.name, |name| unwanted.contains(&name))
             .map_err(during(format!("switch off {}", unwanted.join(", "))))?;
+        if for_xdp && self.driver.spreads_under_xdp() && self.queues > 1 {
+            guard
+                .set_channels(|_| [0, 0, 0, self.queues as u32])
+                .map_err(during("open all its queues"))?;
+        }
         if !self.is_up {
             self.set_up(true).map_err(during("bring it up"))?;
         }
@@ -160,17 +217,67 @@ pub struct InterfaceGuard {
     interface: Interface,
     features: Vec<usize>,
     settings: Vec<(PathBuf, String)>,
-    is_in_fabric: bool,
+    /// The least MTU that the interface needs, if it is in a fabric.
+    fabric_mtu: Option<usize>,
+    /// The channels that the interface had, if they have been changed.
+    channels: Option<ethtool::Channels>,
 }
 
 impl InterfaceGuard {
     /// Makes the interface promiscuous, since a fabric has its own MAC addresses, and gives it at least this `mtu`.
     pub fn suit_to_fabric(&mut self, mtu: usize) -> io::Result<()> {
-        self.is_in_fabric = true;
+        self.fabric_mtu = Some(mtu);
         self.interface.set(|link| link.promiscuous(true)).map_err(during("make it promiscuous"))?;
-        let raise = || self.interface.set(|link| link.mtu(mtu as u32));
-        let raised = if self.interface.mtu < mtu { raise() } else { Ok(()) };
-        raised.map_err(during(format!("raise its MTU from {} to {mtu}", self.interface.mtu)))
+        self.keep_mtu().map(drop)
+    }
+
+    /// Raises the MTU if it is less than the fabric needs, and returns whether it was.
+    pub fn keep_mtu(&self) -> io::Result<bool> {
+        let state = connected(async |handle| Ok(self.interface.state(&handle).await))?;
+        let Some((now, least)) =
+            state.map(|own| own.mtu).zip(self.fabric_mtu).filter(|(now, least)| now < least)
+        else {
+            return Ok(false);
+        };
+        let raised = self.interface.set(|link| link.mtu(least as u32));
+        raised.map(|()| true).map_err(during(format!("raise its MTU from {now} to {least}")))
+    }
+
+    /// Makes the interface keep the order of all frames of its link, and returns the receive queues that it then has.
+    /// A card gets one queue. A veth receives on the queue by which its peer has sent, so it only gets one for sending.
+    pub fn keep_order(&mut self, for_xdp: bool) -> io::Result<usize> {
+        let Interface { is_veth, queues, ref driver, .. } = self.interface;
+        if for_xdp && driver.spreads_under_xdp() && queues > 1 {
+            return Err(io::Error::other(format!(
+                "under XDP it receives on all its {queues} queues, and a link of a fabric must keep its order; give the \
+                 virtual machine's card one queue, or use af_packet"
+            )));
+        }
+        let outcome = self.set_channels(|[rx, tx, other, combined]| match combined {
+            _ if is_veth => [rx, 1, other, combined],
+            _ if queues == 1 => [rx, tx, other, combined],
+            0 => [1, tx.min(1), other, 0],
+            _ => [0, 0, other, 1],
+        });
+        if queues > 1 {
+            outcome.map_err(during(
+                "give it one queue, without which a link of a fabric would lose its order",
+            ))?;
+        }
+        Ok(if is_veth { queues } else { 1 })
+    }
+
+    fn set_channels(
+        &mut self,
+        change: impl FnOnce(ethtool::Channels) -> ethtool::Channels,
+    ) -> io::Result<()> {
+        let had = ethtool::channels(&self.interface.name)?;
+        let wanted = change(had);
+        if wanted != had {
+            ethtool::set_channels(&self.interface.name, wanted)?;
+            self.channels.get_or_insert(had);
+        }
+        Ok(())
     }
 
     /// Lets busy polling take the place of the driver's interrupts. Where nothing polls the driver,
@@ -202,7 +309,8 @@ impl Drop for InterfaceGuard {
         }
         self.settings.iter().for_each(|(file, old)| drop(fs::write(file, old)));
         let _ = ethtool::set_features(name, &self.features, true);
-        if self.is_in_fabric {
+        self.channels.into_iter().for_each(|had| drop(ethtool::set_channels(name, had)));
+        if self.fabric_mtu.is_some() {
             let Interface { mtu, is_promiscuous, .. } = self.interface;
             let _ = self.interface.set(|link| link.promiscuous(is_promiscuous).mtu(mtu as u32));
         }

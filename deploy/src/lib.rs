@@ -7,6 +7,7 @@ pub mod agents;
 mod blueprint;
 mod carrier;
 mod coordinator;
+mod driver;
 mod ethtool;
 mod exec;
 pub mod guest;
@@ -22,13 +23,15 @@ pub mod rpc;
 mod supervisor;
 #[expect(unsafe_code, reason = "the system calls that have no safe wrapper")]
 mod sys;
+mod xdp_features;
 
 use std::io;
 use std::sync::{Mutex, MutexGuard, PoisonError};
 
-pub use blueprint::{HOST_INTERFACE, has_ipv6, has_veth, needs_tcp_ecn, router_interface};
+pub use blueprint::{HOST_INTERFACE, has_ipv6, needs_tcp_ecn, router_interface};
 pub use carrier::Carriers;
 pub use coordinator::{Coordinator, Generator};
+pub use driver::{Driver, PauseSettings};
 pub use exec::{become_node, enter_node};
 pub use host_drops::{HostDrops, host_drops};
 pub use interface::{Interface, InterfaceGuard};
@@ -38,6 +41,7 @@ pub use privilege::{Privilege, acquire_privilege, allow_many_descriptors, has_pr
 pub use process::Process;
 pub use supervisor::Supervisor;
 pub use sys::{TcpState, disable_udp_checksum, tcp_state};
+pub use xdp_features::XdpFeatures;
 
 /// Locks `mutex`, even if a thread has panicked while holding it. That panic has been printed.
 pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {

@@ -7,11 +7,15 @@ use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
 use rustix::thread::UnshareFlags;
 
 // From linux/ethtool.h.
+const GET_DRIVER: u32 = 0x03;
+const GET_RINGS: u32 = 0x10;
+const GET_PAUSE: u32 = 0x12;
 const GET_STRINGS: u32 = 0x1b;
 const GET_STRING_SET_INFO: u32 = 0x37;
 const GET_FEATURES: u32 = 0x3a;
 const SET_FEATURES: u32 = 0x3b;
 const GET_CHANNELS: u32 = 0x3c;
+const SET_CHANNELS: u32 = 0x3d;
 const FEATURE_STRINGS: u32 = 4;
 
 /// Moves the calling thread into new namespaces of these kinds.
@@ -41,6 +45,14 @@ pub(crate) enum Request<'a> {
     SetFeatures(&'a [[u32; 2]]),
     /// Returns `ethtool_channels`.
     Channels,
+    /// Sets the channels that only receive, that only send, that do other work, and that receive and send.
+    SetChannels([u32; 4]),
+    /// Returns `ethtool_drvinfo`.
+    Driver,
+    /// Returns `ethtool_ringparam`.
+    Rings,
+    /// Returns `ethtool_pauseparam`.
+    Pause,
 }
 
 /// Makes an ethtool `request`, and returns the words of its structure as the kernel has left them.
@@ -61,6 +73,12 @@ pub(crate) fn ethtool(interface: &str, request: Request) -> io::Result<Vec<u32>>
             (&[&[SET_FEATURES, blocks.len() as u32], blocks.as_flattened()].concat(), 0)
         }
         Request::Channels => (&[GET_CHANNELS], 8),
+        Request::SetChannels([rx, tx, other, combined]) => {
+            (&[SET_CHANNELS, 0, 0, 0, 0, rx, tx, other, combined], 0)
+        }
+        Request::Driver => (&[GET_DRIVER], 48),
+        Request::Rings => (&[GET_RINGS], 8),
+        Request::Pause => (&[GET_PAUSE], 3),
     };
     let mut words = [start, &vec![0; room]].concat();
     let mut name = [0; libc::IFNAMSIZ];

@@ -130,6 +130,7 @@ fn testbed(tamper: Tamper) {
         let sockets = tables.routers[number].ports.iter().map(|_| Socket::unplugged()).collect();
         let mechanisms = &Mechanisms::default();
         let options = AgentOptions {
+            threads: 1,
             sockets,
             fabric: 0,
             mechanisms,

@@ -26,6 +26,7 @@ pub(crate) struct AgentFile {
     pub(crate) backend: Backend,
     #[serde(default)]
     pub(crate) cpus: Vec<usize>,
+    pub(crate) threads: Option<usize>,
     #[serde(default)]
     pub(crate) busy_poll: bool,
     #[serde(default)]
@@ -74,10 +75,11 @@ fn repeated<T, K: PartialEq>(all: &[T], key: impl Fn(&T) -> K) -> Option<usize> 
 
 impl AgentFile {
     pub(crate) const TOP_KEYS: &[&str] =
-        &["format", "name", "control", "certificates", "backend", "cpus", "busy_poll"];
+        &["format", "name", "control", "certificates", "backend", "cpus", "threads", "busy_poll"];
 
     /// Checks what needs neither the machine nor the daemon, and returns the router that the file names.
     pub(crate) fn router(&self) -> Result<RouterId, Invalid> {
+        self.threads.map(xorfabric_control::RouterFile::check_threads).transpose()?;
         let twice = |at: usize, key, value: &dyn std::fmt::Display| {
             Invalid::new(
                 format!("port[{at}].{key}"),

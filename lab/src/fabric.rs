@@ -11,8 +11,7 @@ use xorfabric_dataplane::{
 };
 use xorfabric_deploy::agents::Agents;
 use xorfabric_deploy::{
-    Coordinator, HOST_INTERFACE, HostDrops, Namespaces, Privilege, Supervisor, has_veth,
-    router_interface,
+    Coordinator, HOST_INTERFACE, HostDrops, Namespaces, Privilege, Supervisor, router_interface,
 };
 use xorfabric_proto::table::Tables;
 use xorfabric_proto::{HostId, NodeId, PortId, RouterId, address, settings};
@@ -226,6 +225,7 @@ fn start_agents(
                 settings::Backend::AfPacket
             },
             cpus: settings.cpus.iter().copied().cycle().nth(router.index()).into_iter().collect(),
+            threads: None,
             busy_poll: false,
             port: peers.map(|peer| Port { interface: router_interface(peer), peer }).collect(),
         };
@@ -271,7 +271,7 @@ fn open_sockets(
     for (index, router) in tables.routers.iter().enumerate() {
         let node = NodeId::from(RouterId::new(index));
         for (port, peer) in router.ports.iter().map(|port| port.peer).enumerate() {
-            if peer.router().is_some() && has_veth(tables, wiring == Wiring::Veth, [node, peer]) {
+            if peer.router().is_some() && wiring == Wiring::Veth {
                 let is_inner = tables.thread_of(node) == tables.thread_of(peer);
                 jobs.push((
                     node,
@@ -284,7 +284,9 @@ fn open_sockets(
     let mut host_sockets = namespaces.run(&jobs, |&(peer, ring)| {
         match peer.host().is_some() && tables.common.offload {
             true => Socket::open_offloading(&router_interface(peer), frame, ring),
-            false => Socket::open(backend, &router_interface(peer), frame, ring),
+            false => {
+                Socket::open(backend, &router_interface(peer), frame, ring, peer.router().is_some())
+            }
         }
     })?;
     let router_sockets = ends

@@ -52,7 +52,7 @@ pub use check::Check;
 pub use console::{print, print_json};
 pub use convert::import;
 pub use demo::Demo;
-pub use doctor::Doctor;
+pub use doctor::{Doctor, InterfaceDoctor};
 pub use error::Error;
 pub use pcap::capture_simulated;
 pub use perf::{PerfOptions, perf};

@@ -23,6 +23,8 @@ pub struct IpTable {
     pub neighbors: Vec<(NextHop, Mac)>,
     /// How long a learned MAC address of a neighbour is trusted.
     pub neighbor_timeout: Time,
+    /// The number of threads, among which the receive queues of each port are dealt out.
+    pub threads: usize,
 }
 
 /// A neighbour: the port that it is on, and its address.
@@ -39,8 +41,21 @@ pub struct IpPort {
     pub addresses: Vec<IpNet>,
     /// Whether packets leave with their priority in an 802.1Q tag.
     pub priority_tag: bool,
+    /// Whether the priority in an arriving packet's 802.1Q tag is its class, in place of its DSCP.
+    pub trusts_tag: bool,
     /// The port's roles in INT.
     pub int: IntRoles,
+}
+
+/// What can change about an interface while a router runs on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct LinkState {
+    /// Whether the interface is up, and has a carrier.
+    pub has_carrier: bool,
+    /// The interface's MTU in bytes.
+    pub mtu: usize,
+    /// The interface's MAC address.
+    pub mac: Mac,
 }
 
 /// The INT roles of a port. The router adds its hop to a packet if the ingress or the egress port has any role.
@@ -62,6 +77,7 @@ impl IpTable {
         let is_sound = hops.all(|(port, _)| port.index() < self.ports.len())
             && self.routes.iter().all(|route| !route.1.is_empty())
             && self.ports.iter().all(|port| port.table.link.mtu <= self.common.fabric_mtu)
+            && self.threads > 0
             && self.common.fabric_mtu <= Common::LARGEST_MTU;
         is_sound.then_some(()).ok_or_else(|| "the router's table contradicts itself".into())
     }

@@ -3,15 +3,20 @@ use xorfabric_lab::{Error, Registry};
 
 use super::Format;
 
-/// Say what this machine can do
+/// Say what this machine can do, or one of its interfaces
 #[derive(Args)]
 pub(crate) struct Doctor {
+    /// An interface for `router`. It is only read
+    interface: Option<String>,
     #[command(flatten)]
     format: Format,
 }
 
 impl Doctor {
     pub(super) fn run(self, _: &Registry) -> Result<(), Error> {
-        self.format.show(&xorfabric_lab::Doctor::examine())
+        match self.interface {
+            Some(name) => self.format.show(&xorfabric_lab::InterfaceDoctor::examine(&name)?),
+            None => self.format.show(&xorfabric_lab::Doctor::examine()),
+        }
     }
 }

@@ -129,6 +129,42 @@ impl Drop for Machines {
 }
 
 #[test]
+fn routers_on_two_threads_keep_the_order_of_a_cable_with_several_queues_and_its_mtu() {
+    let Some(_machine) = machine(&TOOLS) else { return };
+    let traffic = "--set traffic=[{name='t',from='h0',to='h1',rate='30M',flows.size='100kB'},{name='p',from='h0',to='h1',rate='9M'}]";
+    let scenario = format!(
+        "{PAIR} {traffic} --set topology.link=[{{ends=['r1','h1'],rate='20M'}}] --set duration=1s"
+    );
+    let bed = Testbed::new(&scenario);
+    let [a, b] = &bed.machines;
+    a.join("cable", b, "cable", "numrxqueues 4 numtxqueues 4");
+    for (number, name) in NAMES.iter().enumerate() {
+        let path = bed.path(&format!("{name}/r{number}.toml"));
+        let mut file: toml::Table = fs::read_to_string(&path).unwrap().parse().unwrap();
+        let ports = file["port"].as_array_mut().unwrap();
+        let to_router =
+            ports.iter_mut().find(|port| port["peer"].as_str().unwrap().starts_with('r'));
+        to_router.unwrap()["interface"] = "cable".into();
+        file.insert("threads".into(), 2.into());
+        file.insert("backend".into(), crate::BACKENDS[number].into());
+        fs::write(path, file.to_string()).unwrap();
+    }
+    let _all = Machines([bed.start_all(0, ""), bed.start_all(1, "")]);
+    let run = &bed.run(&format!("{scenario} --json")).with_code(0).json()["runs"][0];
+    assert_lossless(run);
+    assert!(
+        number(run, "traffic.t.flows.retransmitted") == 0.0
+            && number(run, "traffic.p.delivered") > 100.0,
+        "{run}"
+    );
+
+    let _daemon = bed.control(PAIR);
+    assert!(eventually(|| bed.pings()));
+    a.run("ip link set cable mtu 1400");
+    assert!(eventually(|| !a.run("ip link show cable").contains("mtu 1400") && bed.pings()));
+}
+
+#[test]
 fn the_hot_spot_codes_across_two_machines_and_loses_nothing() {
     let Some(_machine) = machine(&[&TOOLS[..], &["shellcheck"]].concat()) else { return };
     let slower = "--set topology.rate=20M --set traffic.west.rate=14M --set traffic.east.rate=14M --set traffic.victim.rate=400k";

@@ -100,6 +100,34 @@ impl Workspace {
 }
 
 #[test]
+fn a_run_that_a_shared_file_system_shows_late_is_waited_for() {
+    let workspace = Workspace::new();
+    workspace.mock_slurm();
+    let late = "#!/bin/sh\nsh job.sh 0 >0.log 2>&1; mv 0.json hidden; (sleep 6; mv hidden 0.json) >/dev/null 2>&1 &\necho 7\n";
+    workspace.write("bin/sbatch", late);
+    workspace.run(&format!("{RUN} --slurm")).with_code(0);
+}
+
+#[test]
+fn the_arrays_of_a_large_sweep_keep_to_jobs_together() {
+    let workspace = Workspace::new();
+    workspace.mock_slurm();
+    let calls = workspace.path("calls");
+    let sbatch = "echo \"$*\" >>CALLS; [ $(wc -l <CALLS) = 1 ] && echo 7"
+        .replace("CALLS", &calls.display().to_string());
+    workspace.write("bin/sbatch", format!("#!/bin/sh\n{sbatch}\n"));
+    let seeds = Vec::from_iter((1..=1001).map(|seed| seed.to_string())).join(",");
+    workspace.run(&format!("{RUN} --slurm --jobs 5 --vary seed={seeds}")).with_code(1);
+    let calls = fs::read_to_string(calls).unwrap();
+    let [first, second] = calls.lines().collect::<Vec<_>>()[..] else { panic!("{calls}") };
+    assert!(first.contains("--array=0-999%5") && !first.contains("--dependency"), "{first}");
+    assert!(
+        second.contains("--array=0-0%5") && second.contains("--dependency=afterany:7"),
+        "{second}"
+    );
+}
+
+#[test]
 fn a_users_file_or_link_in_the_way_is_refused_before_anything_runs() {
     for name in WRITTEN {
         let workspace = Workspace::new();

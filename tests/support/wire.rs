@@ -14,6 +14,15 @@ pub(crate) struct Wire(pub(crate) OwnedFd);
 impl Wire {
     /// What it sends is seen by no other socket on `interface`. It receives only if it `listens`.
     pub(crate) fn open(netns: &Netns, interface: &str, listens: bool) -> Self {
+        Self::bind(netns, interface, listens, true)
+    }
+
+    /// Opens a wire that only sends. It picks the interface's queue by each frame's flow, and not by the sending core.
+    pub(crate) fn by_flow(netns: &Netns, interface: &str) -> Self {
+        Self::bind(netns, interface, false, false)
+    }
+
+    fn bind(netns: &Netns, interface: &str, listens: bool, bypasses: bool) -> Self {
         let open =
             || socket_with(AddressFamily::PACKET, SocketType::RAW, SocketFlags::CLOEXEC, None);
         let socket = netns.inside(open).unwrap();
@@ -26,7 +35,8 @@ impl Wire {
             sll_halen: 0,
             sll_addr: [0; 8],
         };
-        let (fd, on, len) = (socket.as_raw_fd(), 1 as libc::c_int, size_of_val(&address) as _);
+        let (fd, on, len) =
+            (socket.as_raw_fd(), libc::c_int::from(bypasses), size_of_val(&address) as _);
         // SAFETY: the kernel only reads these two, and no more of them than their sizes.
         let results = unsafe {
             let option = libc::PACKET_QDISC_BYPASS;

@@ -9,7 +9,7 @@ use serde::de::value::{SeqAccessDeserializer, StrDeserializer};
 use serde::de::{self, DeserializeOwned, Visitor};
 use serde::{Deserialize, Deserializer};
 use xorfabric_proto::settings::{self, Backend, FlowControlKind};
-use xorfabric_proto::{Bytes, Rate, Time};
+use xorfabric_proto::{Bytes, Invalid, Rate, Time};
 
 /// A router file, as it is written.
 #[derive(Clone, Debug, Deserialize)]
@@ -20,6 +20,8 @@ pub struct RouterFile {
     pub backend: Backend,
     /// The cores on which the router may forward. If the list is empty, the scheduler decides.
     pub cpus: Vec<usize>,
+    /// The number of threads that forward.
+    pub threads: usize,
     /// Whether the router busy-polls: it never sleeps, and runs the NIC drivers itself.
     pub busy_poll: bool,
     /// The number of frames that may wait in the kernel for each port.
@@ -38,7 +40,20 @@ impl RouterFile {
     pub const FORMAT: i64 = 1;
     /// The keys that stand before any section.
     pub const TOP_KEYS: &[&str] =
-        &["format", "backend", "cpus", "busy_poll", "ring", "neighbor_timeout"];
+        &["format", "backend", "cpus", "threads", "busy_poll", "ring", "neighbor_timeout"];
+
+    /// Checks the key `threads` of this file, or of an agent's.
+    pub fn check_threads(threads: usize) -> Result<(), Invalid> {
+        const MOST: usize = 64;
+        let invalid = || {
+            Invalid::new(
+                "threads",
+                format!("a router cannot have {threads}"),
+                format!("give 1 to {MOST}"),
+            )
+        };
+        (1..=MOST).contains(&threads).then_some(()).ok_or_else(invalid)
+    }
 
     /// Returns the address to which INT sinks send telemetry reports, if any, and N: one packet in N is reported.
     pub fn collector(&self) -> Option<(SocketAddr, u32)> {
@@ -57,6 +72,7 @@ impl Default for RouterFile {
             format: Self::FORMAT,
             backend: Backend::Auto,
             cpus: Vec::new(),
+            threads: 1,
             busy_poll: false,
             ring: 2048,
             // RFC 4861 section 10.
@@ -80,6 +96,18 @@ pub(super) struct Port {
     pub(super) int: Option<List<Role>>,
     #[serde(default)]
     pub(super) priority_tag: bool,
+    #[serde(default)]
+    pub(super) trust: Trust,
+}
+
+/// What says the class of an arriving packet.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Trust {
+    #[default]
+    Dscp,
+    /// The priority code point of its 802.1Q tag, if it has one.
+    Pcp,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]

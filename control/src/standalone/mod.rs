@@ -15,8 +15,8 @@ use xorfabric_proto::wire::ethernet::Mac;
 use xorfabric_proto::wire::{int, ipv4, ipv6, neighbor};
 use xorfabric_proto::{Bytes, Invalid, Lane, Rate, Time};
 
-use self::file::Role;
 pub use self::file::RouterFile;
+use self::file::{Role, Trust};
 use crate::timers;
 use crate::topology::check_link;
 use crate::{buffers, congestion, plan};
@@ -40,6 +40,7 @@ impl RouterFile {
     /// lacks gets a placeholder MAC and an MTU of 1500.
     pub fn table(&self, interfaces: &[(Mac, usize)]) -> Result<IpTable, Invalid> {
         self.check_top()?;
+        Self::check_threads(self.threads)?;
         let addresses = addresses::of_ports(self)?.into_iter().enumerate();
         let port = |(index, addresses)| {
             self.port(index, addresses, interfaces.get(index).copied().unwrap_or(([2; 6], 1500)))
@@ -62,6 +63,7 @@ impl RouterFile {
             routes: addresses::routes(self, &ports)?,
             neighbors: addresses::neighbors(self, &ports)?,
             neighbor_timeout: self.neighbor_timeout,
+            threads: self.threads,
             common,
             ports,
         })
@@ -123,7 +125,14 @@ impl RouterFile {
             pause_rate,
             ..PortTable::new(Default::default(), Default::default(), link)
         };
-        Ok(IpPort { table, mac, addresses, priority_tag: port.priority_tag, int })
+        Ok(IpPort {
+            table,
+            mac,
+            addresses,
+            priority_tag: port.priority_tag,
+            trusts_tag: port.trust == Trust::Pcp,
+            int,
+        })
     }
 
     /// Returns the settings that all `ports` share, and sets each port's buffers and ECN marking.
@@ -181,7 +190,7 @@ impl RouterFile {
         }
         let buffers =
             buffers::thresholds(&mut flow_control, &common, share.max(buffers::DEFAULT_BUFFER))?;
-        common.icmp_interval = timers::LIVE_ICMP_INTERVAL;
+        common.icmp_interval = timers::LIVE_ICMP_INTERVAL * self.threads as u64;
         common.watchdog = congestion::watchdog(written.watchdog, PEER_REACTION * 2)?;
         let frame = Bytes::new(common.max_frame() as u64);
         let min = (buffers.buffer / 16).max(frame * 2);

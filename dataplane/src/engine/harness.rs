@@ -3,13 +3,13 @@
 
 use std::io;
 
-use xorfabric_proto::Time;
-use xorfabric_proto::ip_table::IpTable;
+use xorfabric_proto::ip_table::{IpTable, LinkState};
+use xorfabric_proto::{PortId, Time};
 
-use super::router_stats::RouterStats;
+use super::router_stats::{RouterPart, RouterStats};
 use super::shard::{POOL_BYTES, Shard};
 use super::wires::Output;
-use crate::port::{NetDevice, umem_pool};
+use crate::port::{Part, umem_pool};
 
 /// A standalone router and its queue of events.
 pub struct RouterHarness {
@@ -19,8 +19,8 @@ pub struct RouterHarness {
 impl RouterHarness {
     /// Returns a router for `table`. Its frames are laid out as under AF_XDP, which is the harder case for the caches.
     pub fn new(table: &IpTable) -> io::Result<Self> {
-        let pool = umem_pool(&[] as &[NetDevice], POOL_BYTES, table.common.max_frame())?;
-        Ok(Self { shard: Shard::standalone(table, pool) })
+        let pool = umem_pool(&[], Part::WHOLE, POOL_BYTES, table.common.max_frame())?;
+        Ok(Self { shard: Shard::standalone(table, 0, pool) })
     }
 
     /// Lets `frames` arrive together at `port`, now.
@@ -49,6 +49,11 @@ impl RouterHarness {
         self.shard.hold(port, if is_stalled { Time::NEVER } else { Time::ZERO });
     }
 
+    /// Tells the router the `state` that the interface of `port` now has.
+    pub fn follow(&mut self, port: usize, state: LinkState) {
+        self.shard.with_ip_router(|router, env| router.follow(env, PortId::new(port), state));
+    }
+
     /// Returns the number of the pool's frames that are in use.
     pub fn frames_in_use(&self) -> usize {
         self.shard.env.pool.in_use()
@@ -56,6 +61,6 @@ impl RouterHarness {
 
     /// Returns the router's current counters.
     pub fn stats(&self) -> RouterStats {
-        RouterStats::of(&self.shard)
+        RouterStats::of(vec![RouterPart::of(&self.shard)])
     }
 }

@@ -1,10 +1,12 @@
 //! The counters of a standalone router.
 
+use std::collections::BTreeSet;
+
 use serde::Serialize;
 
 use super::shard::Shard;
 use crate::counters::Counters;
-use crate::node::{Collector, IntStats, NeighborStats, Node, PortStats};
+use crate::node::{Collected, Collector, IntStats, NeighborStats, Node, PortStats};
 
 /// All counters of a standalone router.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
@@ -33,24 +35,47 @@ pub struct CollectedHop {
     pub stats: IntStats,
 }
 
-impl RouterStats {
+/// The counters of one thread of a standalone router.
+#[derive(Default)]
+pub(super) struct RouterPart {
+    pub(super) counters: Counters,
+    ports: Vec<PortStats>,
+    neighbors: Vec<NeighborStats>,
+    collected: Collected,
+    elapsed_ns: u64,
+}
+
+impl RouterPart {
     pub(super) fn of(shard: &Shard) -> Self {
         let ([Node::IpRouter(router)], env) = (&shard.nodes[..], &shard.env) else {
             return Self::default();
         };
         let (ports, neighbors) = router.stats(env);
+        let (counters, collected) = (env.counters.clone(), env.collector.collected());
+        Self { counters, ports, neighbors, collected, elapsed_ns: env.now.as_nanos() }
+    }
+}
+
+impl RouterStats {
+    /// Adds up the `parts` of all threads.
+    pub(super) fn of(parts: Vec<RouterPart>) -> Self {
+        let (mut stats, mut collectors) = (Self::default(), Vec::new());
+        for part in parts {
+            stats.counters.merge(&part.counters);
+            stats.ports.resize_with(part.ports.len(), PortStats::default);
+            stats.ports.iter_mut().zip(part.ports).for_each(|(sum, port)| sum.merge(port));
+            stats.neighbors.extend(part.neighbors);
+            stats.elapsed_ns = stats.elapsed_ns.max(part.elapsed_ns);
+            collectors.push(Collector::from(part.collected));
+        }
+        stats.neighbors.sort_by_key(|neighbor| (neighbor.port, neighbor.address));
+        stats.neighbors.dedup_by_key(|neighbor| (neighbor.port, neighbor.address));
+        let places: BTreeSet<_> = collectors.iter().flat_map(Collector::places).collect();
         let hop = |(node_id, port)| CollectedHop {
             node_id,
             port,
-            stats: Collector::stats([&env.collector].into_iter(), (node_id, port)),
+            stats: Collector::stats(collectors.iter(), (node_id, port)),
         };
-        let int = env.collector.places().into_iter().map(hop).collect();
-        Self {
-            counters: env.counters.clone(),
-            ports,
-            neighbors,
-            int,
-            elapsed_ns: env.now.as_nanos(),
-        }
+        Self { int: places.into_iter().map(hop).collect(), ..stats }
     }
 }

@@ -309,14 +309,14 @@ impl Shard {
     }
 
     /// Returns a shard of one standalone router with a verified `table`. Each of the router's ports is an I/O port.
-    pub(super) fn standalone(table: &IpTable, pool: Pool) -> Self {
+    pub(super) fn standalone(table: &IpTable, thread: usize, pool: Pool) -> Self {
         let has_sink = table.ports.iter().any(|port| port.int.sink);
         let collector = Collector::new(if has_sink { COLLECTED_PORTS } else { 0 });
         let ports = 0..table.ports.len();
         Self::of(
             Env::new(pool, collector, |_| None),
             &table.common,
-            vec![IpRouter::new(table).into()],
+            vec![IpRouter::new(table, thread).into()],
             vec![ports.clone().map(|port| Wire::Outside(port as u32)).collect()],
             ports.map(|port| End { node: 0, port: PortId::new(port) }).collect(),
         )
@@ -402,15 +402,31 @@ impl Shard {
         }
     }
 
-    /// Makes a standalone router keep its frames for `io_port` `until` this time. Returns `false`, and does nothing,
-    /// for any other node.
-    pub(super) fn hold(&mut self, io_port: usize, until: Time) -> bool {
-        let End { node, port } = self.io_ports[io_port];
-        let Node::IpRouter(router) = &mut self.nodes[node as usize] else { return false };
-        router.hold(port, until.max(self.env.now));
+    /// Returns the shard's standalone router, if it has one. To give that any work, use [`Self::with_ip_router`].
+    #[inline]
+    pub(super) fn ip_router_mut(&mut self) -> Option<&mut IpRouter> {
+        if let [Node::IpRouter(router)] = &mut self.nodes[..] { Some(router) } else { None }
+    }
+
+    /// Does `work` on the shard's standalone router between two events. Returns whether it has one.
+    #[inline]
+    pub(super) fn with_ip_router(&mut self, work: impl FnOnce(&mut IpRouter, &mut Env)) -> bool {
+        let [Node::IpRouter(router)] = &mut self.nodes[..] else { return false };
+        work(router, &mut self.env);
         let deadline = router.deadline();
-        self.follow_up(node as usize, deadline);
+        self.follow_up(0, deadline);
         true
+    }
+
+    /// Makes a standalone router keep its packets for `io_port` `until` this time, which ends any earlier hold. Returns
+    /// `false`, and does nothing, for any other node.
+    pub(super) fn hold(&mut self, io_port: usize, until: Time) -> bool {
+        self.with_ip_router(|router, _| router.hold(PortId::new(io_port), until))
+    }
+
+    /// Keeps the link at `io_port` of a standalone router busy at least `until` this time.
+    pub(super) fn delay(&mut self, io_port: usize, until: Time) {
+        self.with_ip_router(|router, _| router.delay(PortId::new(io_port), until));
     }
 
     /// Keeps a router's packets for `io_port` in its queues while the socket there `is_full`. Returns `false` if the

@@ -68,7 +68,16 @@ fn a_host_cannot_pause_its_link_or_speak_to_a_decoder() {
         "{counters:?}"
     );
 
+    // A packet with a priority tag is one that any host may send.
+    let packets: Vec<_> =
+        seen.extract_if(.., |frame| frame[16..18] == [8, 0] && frame[12] == 0x81).collect();
     let tables = tables(|_| {});
+    let mut shard = Shard::new(&tables, &Mechanisms::default(), 0, &[], |_| None).unwrap();
+    shard.inject_one(Time::ZERO, 0, [packets[0].len(); 2], |frame| {
+        frame.copy_from_slice(&packets[0])
+    });
+    assert!(shard.advance(LATER).is_some());
+
     let mut shard = Shard::new(&tables, &Mechanisms::default(), 0, &[], |_| None).unwrap();
     for bytes in &seen {
         shard.inject_one(Time::ZERO, 0, [bytes.len(); 2], |frame| frame.copy_from_slice(bytes));

@@ -32,7 +32,7 @@ pub(crate) enum FrameKind {
 pub(crate) struct Link {
     port: PortId,
     settings: table::Link,
-    /// The most frames that the link takes at once. Only a link with no rate, loss or jitter takes several.
+    /// The most frames that the link takes at once. Only a link with no loss or jitter takes several.
     pub(super) burst: usize,
     /// Whether the link has loss or jitter.
     is_random: bool,
@@ -139,6 +139,15 @@ impl Link {
         self.busy_until = u128::from(until.as_nanos()) << FRACTION_BITS;
     }
 
+    /// Keeps the link busy at least up to `until`.
+    pub(super) fn delay_to(&mut self, until: Time) {
+        self.busy_until = self.busy_until.max(u128::from(until.as_nanos()) << FRACTION_BITS);
+    }
+
+    pub(super) fn set_mtu(&mut self, mtu: usize) {
+        self.settings.mtu = mtu;
+    }
+
     /// Starts one frame. The link must be free.
     #[inline(always)]
     pub(super) fn send_one(&mut self, env: &mut Env, frame: Frame, kind: FrameKind) {
@@ -152,7 +161,12 @@ impl Link {
     pub(super) fn send(&mut self, env: &mut Env, mut frames: Queue, count: usize, kind: FrameKind) {
         let (len, count) = (frames.bytes(), count as u64);
         let start = self.busy_until.max(u128::from(env.now.as_nanos()) << FRACTION_BITS);
-        let wire_len = ethernet::wire_len(len as usize);
+        let wire_len = match count > 1 && self.is_paced() {
+            true => {
+                frames.frames(&env.pool).map(|(frame, _)| ethernet::wire_len(frame.len())).sum()
+            }
+            false => ethernet::wire_len(len as usize),
+        };
         self.wire_bytes += wire_len;
         let bytes = u128::from(wire_len) * u128::from(self.per_byte);
         self.busy_until = start + bytes + u128::from(self.per_frame * count);

@@ -410,11 +410,15 @@ impl Port {
 
     /// Applies a flow control frame, or a progress report from the peer's watchdog. Returns false for any other frame.
     pub(super) fn obey(&mut self, now: Time, frame: &[u8]) -> bool {
+        self.count_pause(frame, |pauses| &mut pauses.received);
+        self.obey_uncounted(now, frame)
+    }
+
+    pub(super) fn obey_uncounted(&mut self, now: Time, frame: &[u8]) -> bool {
         if let Some(progress) = own::link_message(frame).and_then(Progress::parse) {
             self.watch.on_progress(progress);
             return true;
         }
-        self.count_pause(frame, |pauses| &mut pauses.received);
         self.flow.on_control(now, frame)
     }
 

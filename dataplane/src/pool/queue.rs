@@ -201,6 +201,11 @@ impl Batch {
         Some(Frame(std::mem::replace(&mut self.0, slot.next)))
     }
 
+    /// Puts `frame` before all others.
+    pub(crate) fn push_front(&mut self, pool: &mut Pool, frame: Frame) {
+        pool.slots[frame.0 as usize].next = std::mem::replace(&mut self.0, frame.0);
+    }
+
     #[inline(always)]
     pub(crate) fn is_empty(&self) -> bool {
         self.0 == NONE

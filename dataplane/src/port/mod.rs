@@ -5,8 +5,10 @@
 //! kernel's work on a veth. A standalone router has few ports, so its AF_XDP sockets work in its pool.
 
 mod bpf;
+mod device;
 mod intake;
 mod packet;
+mod pipe;
 mod sys;
 #[cfg(feature = "fuzzing")]
 mod unplugged;
@@ -18,10 +20,15 @@ use std::{fmt, io};
 use enum_dispatch::enum_dispatch;
 use xorfabric_proto::table::LONGEST_BURST;
 
+pub use self::device::NetDevice;
 pub(crate) use self::intake::Intake;
-pub(crate) use self::packet::PacketSocket;
+use self::packet::PacketSocket;
+pub(crate) use self::packet::{ControlSocket, PacketGroup};
+pub(crate) use self::pipe::Pipe;
 use self::xdp::CopyingSocket;
-pub(crate) use self::xdp::{InPlaceSocket, umem_pool};
+#[cfg(test)]
+pub(crate) use self::xdp::LateDriver;
+pub(crate) use self::xdp::{InPlaceSocket, XdpProgram, umem_pool};
 use crate::pool::{Frame, Pool};
 
 /// The most frames that are read from a socket at once. A socket is flushed once it has been passed this many frames to
@@ -61,20 +68,19 @@ impl Backend {
     }
 }
 
-/// An interface that exists already, in the calling thread's network namespace.
-#[derive(Clone, Debug, Default)]
-pub struct NetDevice {
-    /// The interface's name.
-    pub name: String,
-    /// Whether the interface is a veth. A veth has no zero copy, and for long frames its native XDP is slower than the
-    /// kernel's generic XDP.
-    pub is_veth: bool,
-    /// The number of the interface's receive queues. AF_XDP binds them all.
-    pub queues: usize,
-    /// The number of frames that may wait to be read: a power of two.
-    pub ring: usize,
-    /// Whether AF_XDP sockets run the driver themselves, in place of its interrupts.
-    pub busy_poll: bool,
+/// The part of an interface's receive queues that one thread reads.
+#[derive(Clone, Copy)]
+pub(crate) struct Part {
+    pub(crate) thread: usize,
+    pub(crate) threads: usize,
+}
+
+impl Part {
+    pub(crate) const WHOLE: Self = Self { thread: 0, threads: 1 };
+
+    fn queues(self, nic: &NetDevice) -> impl ExactSizeIterator<Item = u32> + use<> {
+        (self.thread as u32..nic.queues as u32).step_by(self.threads)
+    }
 }
 
 /// The operations that an engine needs from a socket. None of them blocks.
@@ -85,6 +91,17 @@ pub(crate) trait Rings {
 
     /// Queues a frame, which leaves on [`Self::flush`]. If the socket is full, the frame comes back as the error.
     fn send(&mut self, pool: &mut Pool, frame: Frame) -> Result<(), Frame>;
+
+    /// Does what [`Self::send`] does, but also if the interface has all the frames that it may hold.
+    fn send_urgent(&mut self, pool: &mut Pool, frame: Frame) -> Result<(), Frame> {
+        self.send(pool, frame)
+    }
+
+    /// Returns whether the caller may sleep until one of the [`Self::descriptors`] is readable. Call it before each
+    /// sleep.
+    fn may_sleep(&mut self) -> bool {
+        true
+    }
 
     /// Sends the queued frames. Frames that must wait are tried again by the next flush.
     fn flush(&mut self, pool: &mut Pool) -> Flushed;
@@ -121,33 +138,65 @@ pub(crate) struct Dropped {
     pub(crate) refused: u64,
 }
 
+impl std::iter::Sum for Dropped {
+    fn sum<I: Iterator<Item = Self>>(all: I) -> Self {
+        all.fold(Self::default(), |sum, one| Self {
+            overflowed: sum.overflowed + one.overflowed,
+            refused: sum.refused + one.refused,
+        })
+    }
+}
+
 #[enum_dispatch(Rings)]
 pub(crate) enum AnySocket {
     Copying(CopyingSocket),
     InPlace(InPlaceSocket),
     Packet(PacketSocket),
+    Pipe(Pipe),
     #[cfg(feature = "fuzzing")]
     Unplugged(unplugged::Unplugged),
 }
 
-/// A socket that takes all frames of a veth in a fabric.
+/// A socket that takes all frames of an interface in a fabric.
 pub struct Socket(pub(crate) AnySocket);
 
 impl Socket {
-    /// Opens `interface` in the calling thread's network namespace, for frames of up to `max_frame` bytes, with a ring
-    /// for at least `receive_slots` frames.
+    /// Opens a veth of our own making in the calling thread's network namespace, for frames of up to `max_frame` bytes,
+    /// with a ring for at least `receive_slots` frames. It `is_inner` if it leads to another router of this process.
     pub fn open(
         backend: Backend,
         interface: &str,
         max_frame: usize,
         receive_slots: usize,
+        is_inner: bool,
     ) -> io::Result<Self> {
-        let slots = receive_slots.max(2 * BATCH).next_power_of_two();
-        let socket = match backend {
-            Backend::AfXdp => CopyingSocket::open(interface, max_frame, slots).map(Into::into),
-            Backend::AfPacket => PacketSocket::open(interface, max_frame, slots).map(Into::into),
+        let nic = NetDevice {
+            name: interface.into(),
+            is_veth: true,
+            queues: 1,
+            ring: receive_slots,
+            ..NetDevice::default()
         };
-        socket.map(Self).map_err(|error| context(interface, error))
+        Self::open_as(backend, &nic, max_frame, is_inner)
+    }
+
+    /// Opens all receive queues of any `nic`, for frames of up to `max_frame` bytes.
+    pub fn open_nic(backend: Backend, nic: &NetDevice, max_frame: usize) -> io::Result<Self> {
+        Self::open_as(backend, nic, max_frame, false)
+    }
+
+    fn open_as(
+        backend: Backend,
+        nic: &NetDevice,
+        max_frame: usize,
+        is_inner: bool,
+    ) -> io::Result<Self> {
+        let nic = NetDevice { ring: nic.ring.max(2 * BATCH).next_power_of_two(), ..nic.clone() };
+        let socket = match backend {
+            Backend::AfXdp => CopyingSocket::open(&nic, max_frame, is_inner).map(Into::into),
+            Backend::AfPacket => PacketSocket::open(&nic.name, max_frame, nic.ring).map(Into::into),
+        };
+        socket.map(Self).map_err(|error| context(&nic.name, error))
     }
 
     /// Opens an AF_PACKET socket like [`Self::open`], toward a host that keeps its checksum and segmentation offloads.

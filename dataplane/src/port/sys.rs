@@ -28,6 +28,8 @@ const fn option<T>(level: c_int, name: c_int) -> SocketOption<T> {
 }
 
 pub(super) const RCVBUF: SocketOption<c_int> = option(SOL_SOCKET, libc::SO_RCVBUF);
+pub(super) const PRIORITY: SocketOption<c_int> = option(SOL_SOCKET, libc::SO_PRIORITY);
+pub(super) const PACKET_FANOUT: SocketOption<u32> = option(SOL_PACKET, libc::PACKET_FANOUT);
 pub(super) const RCVBUFFORCE: SocketOption<c_int> = option(SOL_SOCKET, libc::SO_RCVBUFFORCE);
 pub(super) const PREFER_BUSY_POLL: SocketOption<c_int> =
     option(SOL_SOCKET, libc::SO_PREFER_BUSY_POLL);
@@ -70,20 +72,24 @@ pub(super) fn take_packet_drops(socket: &OwnedFd) -> u32 {
     stats.tp_drops
 }
 
+/// Returns the value of an option that is one word, or 0 if the socket does not have it.
+fn word_option(socket: &OwnedFd, level: c_int, name: c_int) -> u32 {
+    let (mut value, mut len) = (0u32, size_of::<u32>() as socklen_t);
+    // SAFETY: the kernel writes no more than `len` bytes of `value`.
+    unsafe {
+        libc::getsockopt(socket.as_raw_fd(), level, name, (&raw mut value).cast(), &raw mut len)
+    };
+    value
+}
+
 /// Returns the NAPI id by which the kernel polls the driver for this socket, or 0 if it cannot poll.
 pub(super) fn napi_id(socket: &OwnedFd) -> u32 {
-    let (mut id, mut len, name) = (0u32, size_of::<u32>() as socklen_t, libc::SO_INCOMING_NAPI_ID);
-    // SAFETY: the kernel writes no more than `len` bytes of `id`.
-    unsafe {
-        libc::getsockopt(
-            socket.as_raw_fd(),
-            libc::SOL_SOCKET,
-            name,
-            (&raw mut id).cast(),
-            &raw mut len,
-        )
-    };
-    id
+    word_option(socket, SOL_SOCKET, libc::SO_INCOMING_NAPI_ID)
+}
+
+/// Returns the id of the fanout group of a packet socket.
+pub(super) fn fanout_id(socket: &OwnedFd) -> u16 {
+    word_option(socket, SOL_PACKET, libc::PACKET_FANOUT) as u16
 }
 
 /// Returns false if the `interface` with this name, in the socket's namespace, is known to pass no frames.
@@ -103,11 +109,11 @@ pub(super) fn may_be_running(socket: &OwnedFd, interface: &str) -> bool {
     }
 }
 
-/// Binds a packet socket to all frames of the interface with this `index`.
-pub(super) fn bind_packet(socket: &OwnedFd, index: u32) -> io::Result<()> {
+/// Binds a packet socket to the frames of this `protocol` on the interface with this `index`. No frame has protocol 0.
+pub(super) fn bind_packet(socket: &OwnedFd, index: u32, protocol: c_int) -> io::Result<()> {
     let address = libc::sockaddr_ll {
         sll_family: libc::AF_PACKET as u16,
-        sll_protocol: (libc::ETH_P_ALL as u16).to_be(),
+        sll_protocol: (protocol as u16).to_be(),
         sll_ifindex: index as i32,
         sll_hatype: 0,
         sll_pkttype: 0,

@@ -33,6 +33,8 @@ pub struct AgentOptions<'a> {
     pub label: Label,
     /// The cores on which the agent may forward. With none, the scheduler decides.
     pub cores: &'a [usize],
+    /// The number of threads among which the sockets are dealt out.
+    pub threads: usize,
     /// Whether the agent never sleeps.
     pub is_busy: bool,
 }
@@ -80,12 +82,13 @@ impl Agent {
         options: AgentOptions,
         notify: impl Fn(&Message) + Clone + Send + 'static,
     ) -> io::Result<Self> {
-        let AgentOptions { sockets, fabric, mechanisms, label, cores, is_busy } = options;
+        let AgentOptions { sockets, fabric, mechanisms, label, cores, threads, is_busy } = options;
         let incarnation = RandomState::new().hash_one(Instant::now()).max(1);
         let identity = RouterIdentity { router, fabric, incarnation, knows: 0, accepts: false };
         let (bell, wakes) = Bell::new();
         let options = WorkerOptions { mechanisms, label, cores, bell: bell.clone() };
-        let workers = Workers::start_agent(tables.clone(), identity, sockets, is_busy, options)?;
+        let workers =
+            Workers::start_agent(tables.clone(), identity, sockets, (threads, is_busy), options)?;
         let mut fabric = Fabric::new(&tables, label, workers);
 
         let (events, notify_event) = (fabric.flow_events(), notify.clone());

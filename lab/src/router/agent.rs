@@ -13,8 +13,9 @@ use xorfabric_deploy::rpc::channel::{Receiver, Sender};
 use xorfabric_deploy::rpc::endpoint::Dialer;
 use xorfabric_deploy::{Interface, InterfaceGuard, lock};
 use xorfabric_proto::table::Tables;
-use xorfabric_proto::{Invalid, NodeId, RouterId};
+use xorfabric_proto::{Bytes, Invalid, NodeId, RouterId};
 
+use super::checks;
 use super::events::{Event, Events};
 use super::process::{self, RouterOptions};
 use crate::agent_file::{self, AgentFile};
@@ -40,7 +41,22 @@ struct Running {
     interfaces: Vec<Interface>,
     // The sockets must close before the guards restore their interfaces.
     agent: Agent,
-    _guards: Vec<InterfaceGuard>,
+    guards: Vec<InterfaceGuard>,
+}
+
+impl Running {
+    /// Raises each MTU that someone has lowered, since it would make its link a black hole for long frames.
+    fn keep_mtus(&self) {
+        for (Interface { name, .. }, guard) in self.interfaces.iter().zip(&self.guards) {
+            match guard.keep_mtu() {
+                Ok(false) => {}
+                Ok(true) => tracing::warn!(
+                    "{name}: its MTU was too low for the fabric, and has been raised again"
+                ),
+                Err(error) => tracing::warn!("{name}: {error}"),
+            }
+        }
+    }
 }
 
 /// Runs the router of a `document` at `path` that names a daemon, until a signal ends it.
@@ -109,6 +125,7 @@ pub(crate) fn serve_agent(
                 {
                     break Err(gone);
                 }
+                running.iter().for_each(Running::keep_mtus);
             }
         }
     };
@@ -128,18 +145,7 @@ impl Process {
     /// Returns the current state of the ports' interfaces, in the order of the file.
     fn interfaces(&self) -> Result<Vec<Interface>, Error> {
         let names = self.file.port.iter().map(|port| &port.interface[..]);
-        let found = process::find_interfaces(names, &Interface::all()?)
-            .map_err(|invalid| self.blame(invalid))?;
-        let Some((at, Interface { name, queues, .. })) =
-            found.iter().enumerate().find(|(_, one)| one.queues > 1)
-        else {
-            return Ok(found);
-        };
-        let cause = format!(
-            "{name} has {queues} receive queues, and a link of a fabric must keep its order"
-        );
-        let remedy = format!("give it one, as by `ethtool -L {name} combined 1`");
-        Err(self.blame(Invalid::new(format!("port[{at}].interface"), cause, remedy)))
+        process::find_interfaces(names, &Interface::all()?).map_err(|invalid| self.blame(invalid))
     }
 
     /// Serves one connection to the daemon until it ends. Calls `taken_in` whenever it responds with a status that says
@@ -193,11 +199,21 @@ impl Process {
         let mut running = lock(&self.running);
         *running = None;
         let all = self.interfaces()?;
+        checks::check_pauses(&tables.common, &all).map_err(|invalid| self.blame(invalid))?;
         let interfaces: Vec<_> = places.into_iter().map(|at| all[at].clone()).collect();
         let (backend, opened) = fabric::with_backend(self.file.backend, |backend| {
             open(&tables, &peers, &interfaces, backend)
         });
-        let (guards, sockets) = opened.map_err(process::unusable(backend))?.into_iter().unzip();
+        let (guards, sockets, beyond_ring): (_, _, Vec<_>) =
+            opened.map_err(process::unusable(backend))?.into_iter().collect();
+        // The daemon has planned the headroom for `ring`, and knows nothing of the cards.
+        let mut tables = tables;
+        for (port, frames) in beyond_ring.into_iter().enumerate().filter(|&(_, frames)| frames > 0)
+        {
+            let bytes = Bytes::new((frames * tables.common.max_frame()) as u64);
+            let port = &mut Arc::make_mut(&mut tables).routers[self.router.index()].ports[port];
+            port.headroom = port.headroom + bytes;
+        }
         process::tell_shortcomings(backend);
         let mechanisms = &self.registry.nodes;
         let options = AgentOptions {
@@ -206,12 +222,13 @@ impl Process {
             mechanisms,
             label: probe::label,
             cores: &self.file.cpus,
+            threads: self.file.threads.unwrap_or(1),
             is_busy: self.file.busy_poll,
         };
         let ends = interfaces.iter().map(|interface| interface.name.clone()).zip(peers).collect();
         let agent = Agent::start(tables, self.router, options, notifier(self.sender.clone(), ends))
             .map_err(Error::during("start the engine"))?;
-        *running = Some(Running { fabric, backend, interfaces, agent, _guards: guards });
+        *running = Some(Running { fabric, backend, interfaces, agent, guards });
         Ok(())
     }
 
@@ -231,12 +248,13 @@ impl Process {
 }
 
 /// Opens a socket for each of the `peers`, on these `interfaces`. They are opened in parallel, since each is slow.
+/// With each comes the number of frames beyond `ring` that can wait for it.
 fn open(
     tables: &Tables,
     peers: &[NodeId],
     interfaces: &[Interface],
     backend: Backend,
-) -> io::Result<Vec<(InterfaceGuard, Socket)>> {
+) -> io::Result<Vec<(InterfaceGuard, Socket, usize)>> {
     let common = &tables.common;
     let (frame, ring) = (common.max_frame(), common.ring.unwrap_or_default());
     backend.check(frame)?;
@@ -248,11 +266,25 @@ fn open(
         guard
             .suit_to_fabric(if peer.host().is_some() { common.host_mtu } else { common.fabric_mtu })
             .map_err(named)?;
+        // A host's link need only keep the order of each flow, as a card's queues do.
+        let queues = if peer.host().is_some() {
+            interface.queues
+        } else {
+            guard.keep_order(backend == Backend::AfXdp).map_err(named)?
+        };
+        let mut interface = interface.clone();
+        interface.queues = queues;
+        if let Some(cause) =
+            checks::too_many_queues(&interface, 1).filter(|_| backend == Backend::AfXdp)
+        {
+            return Err(io::Error::other(cause));
+        }
+        let nic = interface.device(ring, false);
         let socket = match offloads {
             true => Socket::open_offloading(&interface.name, frame, ring),
-            false => Socket::open(backend, &interface.name, frame, ring),
+            false => Socket::open_nic(backend, &nic, frame),
         };
-        Ok((guard, socket?))
+        Ok((guard, socket?, nic.frames_beyond_ring(1)))
     };
     std::thread::scope(|scope| {
         let spawn = |(peer, interface)| {

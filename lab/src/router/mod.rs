@@ -1,7 +1,9 @@
 //! `router`: one router on interfaces that exist already.
 
 mod agent;
+pub(crate) mod checks;
 mod events;
+mod following;
 mod process;
 mod report;
 
@@ -13,15 +15,15 @@ use std::sync::Arc;
 
 use rustix::process::{Signal, getppid, set_parent_process_death_signal};
 use xorfabric_control::RouterFile;
-use xorfabric_dataplane::{Attachment, Backend, Findings, LiveRouter, NetDevice};
+use xorfabric_dataplane::{Attachment, Backend, Findings, LiveRouter};
 use xorfabric_deploy::{Interface, InterfaceGuard};
 use xorfabric_proto::ip_table::IpTable;
-use xorfabric_proto::may_group_thousands;
+use xorfabric_proto::{Bytes, may_group_thousands};
 
 pub(crate) use self::events::{Event, Events};
 pub use self::process::RouterOptions;
-pub(crate) use self::process::say_ready;
-use self::process::{MOST_QUEUES, check_present, find_interfaces, tell_shortcomings, unusable};
+use self::process::{check_present, tell_shortcomings, unusable};
+pub(crate) use self::process::{find_interfaces, say_ready};
 use self::report::Report;
 use crate::collector::Export;
 use crate::document::{self, Document};
@@ -59,7 +61,12 @@ pub fn serve_router(
     let start = |backend| Running::start(&file, &interfaces, &table, backend);
     let (backend, running) = fabric::with_backend(file.backend, start);
     let running = running.map_err(unusable(backend))?;
-    running.warn(&interfaces, file.cpus.len());
+    running.warn(&interfaces, &file);
+    let (router, followed) = (Arc::downgrade(&running.router), interfaces.clone());
+    events.beside(move || match following::follow(&router, &followed) {
+        Ok(()) => Error::failed("the engine has stopped"),
+        Err(error) => Error::during("follow the interfaces")(error),
+    })?;
     tell_shortcomings(backend);
     if let Some((to, every)) = file.collector() {
         Export::start(to, running.router.report(every)?)?;
@@ -104,8 +111,14 @@ fn load(
     // A mistake in the file is reported first, and on any machine.
     let found = find_interfaces(file.interfaces(), &Interface::all()?);
     let facts = found.iter().flatten().filter_map(|one| Some((one.mac?, one.mtu)));
-    let table = file.table(&facts.collect::<Vec<_>>()).map_err(blame)?;
+    let mut table = file.table(&facts.collect::<Vec<_>>()).map_err(blame)?;
     let interfaces = cores::check("cpus", &file.cpus).and(found).map_err(blame)?;
+    checks::check_pauses(&table.common, &interfaces).map_err(blame)?;
+    for (port, interface) in table.ports.iter_mut().zip(&interfaces) {
+        let frames = interface.device(file.ring, false).frames_beyond_ring(file.threads);
+        port.table.headroom =
+            port.table.headroom + Bytes::new((frames * table.common.max_frame()) as u64);
+    }
     table.verify().map_err(Error::failed)?;
     Ok((file, interfaces, table))
 }
@@ -126,35 +139,24 @@ impl Running {
         backend.check(table.common.max_frame())?;
         let is_xdp = backend == Backend::AfXdp;
         let borrow = |interface: &Interface| {
-            let Interface { name, queues, .. } = interface;
-            if is_xdp && *queues > MOST_QUEUES {
-                return Err(io::Error::other(format!(
-                    "{name}: queue {MOST_QUEUES}: at most {MOST_QUEUES} of its {queues} receive \
-                     queues could be bound; give it fewer, as by `ethtool -L {name} combined 1`"
-                )));
+            let name = &interface.name;
+            if let Some(cause) = checks::too_many_queues(interface, file.threads).filter(|_| is_xdp)
+            {
+                return Err(io::Error::other(cause));
             }
             (interface.borrow(is_xdp))
                 .map_err(|error| io::Error::new(error.kind(), format!("{name}: {error}")))
         };
         let guards = interfaces.iter().map(borrow).collect::<Result<_, _>>()?;
-        let nic = |one: &Interface| {
-            let (ring, busy_poll) = (file.ring, file.busy_poll);
-            NetDevice {
-                name: one.name.clone(),
-                is_veth: one.is_veth,
-                queues: one.queues,
-                ring,
-                busy_poll,
-            }
-        };
-        let nics: Vec<_> = interfaces.iter().map(nic).collect();
+        let nics: Vec<_> =
+            interfaces.iter().map(|one| one.device(file.ring, file.busy_poll)).collect();
         Ok(Self {
             router: Arc::new(LiveRouter::start(table, backend, &nics, &file.cpus)?),
             guards: RefCell::new(guards),
         })
     }
 
-    fn warn(&self, interfaces: &[Interface], cores: usize) {
+    fn warn(&self, interfaces: &[Interface], file: &RouterFile) {
         for (interface, &attachment) in interfaces.iter().zip(self.router.attachments()) {
             let name = &interface.name;
             if attachment == Attachment::Generic && !interface.is_veth {
@@ -168,8 +170,10 @@ impl Running {
                 );
             }
         }
-        if cores > 1 {
-            tracing::warn!("cpus: one thread forwards, on any of these cores");
+        if file.cpus.len() > 1 && file.threads == 1 {
+            tracing::warn!(
+                "cpus: one thread forwards, on any of these cores; for one on each, set `threads`"
+            );
         }
     }
 
@@ -191,6 +195,13 @@ impl Running {
                          will not; switch off its checksum offload with `ethtool -K ITS_INTERFACE tx off`"
                     );
                 }
+                for address in found.duplicates.iter().filter(|own| !known.duplicates.contains(own))
+                {
+                    tracing::warn!(
+                        "{name}: another node on the link has {address}, so the router does not use it"
+                    );
+                }
+                known.duplicates = found.duplicates;
                 if found.polls_driver
                     && !replace(&mut known.polls_driver, true)
                     && let Err(error) =

@@ -9,10 +9,6 @@ use xorfabric_proto::Invalid;
 
 use crate::Error;
 
-/// The most receive queues of one interface. One thread reads them all, and each costs the kernel memory for every
-/// frame of the UMEM.
-pub(super) const MOST_QUEUES: usize = 32;
-
 /// The flags of `router`.
 #[derive(Clone, Debug, Default)]
 pub struct RouterOptions {

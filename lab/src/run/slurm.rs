@@ -1,7 +1,8 @@
 //! A simulated sweep as Slurm job arrays. Each task leaves its run in a folder that all machines share, and the
 //! submitting command merges the runs.
 
-use std::ffi::OsString;
+use std::collections::HashSet;
+use std::ffi::{OsStr, OsString};
 use std::io;
 use std::os::unix::ffi::OsStrExt;
 use std::path::Path;
@@ -27,8 +28,13 @@ const ARRAY: usize = 1000;
 const LOOK_EVERY: Duration = Duration::from_millis(200);
 /// The bounds on the time between queries of Slurm's controller. Within them, it is a tenth of the time so far.
 const ASK_EVERY: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(30)];
-/// A shared file system may show a file this much later than its task has ended.
-const LAG: Duration = Duration::from_secs(3);
+/// A shared file system may show a file this much later than its task has ended. NFS caches a failed lookup for up to
+/// 60 s.
+const LAG: Duration = Duration::from_secs(70);
+/// The wait for a task whose log shows no success, in case the rest of the log is late.
+const LOG_LAG: Duration = Duration::from_secs(3);
+/// What a task says last, once it has left its run.
+const DONE: &str = "the run has been saved";
 const SHOWN: usize = 5;
 
 #[derive(Clone)]
@@ -66,6 +72,21 @@ fn has_result(folder: &Path, task: usize) -> bool {
     folder.join(tasks::file_name(task)).exists()
 }
 
+/// Removes those of the `tasks` that have left their runs. Opening the `folder` makes NFS forget its failed lookups.
+fn drop_finished(tasks: &mut Vec<usize>, folder: &Path) {
+    let entries = std::fs::read_dir(folder).into_iter().flatten().flatten();
+    let names: HashSet<_> = entries.map(|entry| entry.file_name()).collect();
+    tasks.retain(|&task| {
+        !(names.contains(OsStr::new(&tasks::file_name(task))) && has_result(folder, task))
+    });
+}
+
+/// Returns whether the log of a `task` that has ended says something, but not that it has left its run.
+fn has_failed(folder: &Path, task: usize) -> bool {
+    let log = std::fs::read(folder.join(log_of(task))).unwrap_or_default();
+    !log.is_empty() && !String::from_utf8_lossy(&log).contains(DONE)
+}
+
 /// Does the run with this `number`, and leaves it in `folder`.
 pub(super) fn run_task(experiment: &Experiment, number: usize, folder: &Path) -> Result<(), Error> {
     let variant = experiment.variants.get(number).ok_or_else(|| {
@@ -88,7 +109,8 @@ pub(super) fn run_task(experiment: &Experiment, number: usize, folder: &Path) ->
     let mut run = Run::new(&case, variant, measured);
     let (contents, run) =
         (std::mem::take(&mut run.contents), serde_json::to_value(run).map_err(Error::failed)?);
-    TaskResult { version: VERSION.into(), run, records, contents }.write(folder, number)
+    TaskResult { version: VERSION.into(), run, records, contents }.write(folder, number)?;
+    crate::console::print(format!("{DONE}\n"))
 }
 
 /// Submits the missing runs, and waits for them. Finished runs are saved even if others fail, or on Ctrl-C.
@@ -133,6 +155,10 @@ pub(super) fn submit(sweep: &mut Sweep) -> Result<(), Error> {
     folder.reserve(&logs)?;
     let mut jobs = Vec::new();
     let submitted = wanted.chunk_by(|a, b| a / ARRAY == b / ARRAY).try_for_each(|tasks| {
+        // Slurm limits each array by itself, so under `--jobs` they run one after another.
+        let after = jobs.last().filter(|_| options.jobs.is_some());
+        let after = after.map(|job: &Job| format!("--dependency=afterany:{}", job.number));
+        let extra = Vec::from_iter(extra.iter().cloned().chain(after));
         sbatch(&path, tasks, options.jobs.map(usize::from), &extra).map(|job| jobs.push(job))
     });
     let ended = submitted.and_then(|()| wait(&jobs, &path, &wanted, interrupt));
@@ -190,9 +216,8 @@ fn merge(sweep: &mut Sweep, folder: &Path) -> Result<(), Error> {
 
 fn script(experiment: &Experiment, folder: &Path) -> io::Result<Vec<u8>> {
     let options = &experiment.options;
-    let flag = |name: &str, value: &dyn AsRef<std::ffi::OsStr>| {
-        OsString::from_iter([name.as_ref(), value.as_ref()])
-    };
+    let flag =
+        |name: &str, value: &dyn AsRef<OsStr>| OsString::from_iter([name.as_ref(), value.as_ref()]);
     let mut words = vec![
         std::env::current_exe()?.into(),
         if experiment.demo.is_some() { "demo" } else { "run" }.into(),
@@ -302,7 +327,7 @@ fn wait(jobs: &[Job], folder: &Path, tasks: &[usize], interrupt: Interrupt) -> R
             jobs.retain(|job| {
                 job.is_listed().map_err(|error| failure = Some(error)).unwrap_or(true)
             });
-            left.retain(|&task| !has_result(folder, task));
+            drop_finished(&mut left, folder);
             match failure {
                 Some(_) if left.is_empty() => return Ok(()),
                 Some(error) if !std::mem::replace(&mut has_warned, true) => {
@@ -312,10 +337,15 @@ fn wait(jobs: &[Job], folder: &Path, tasks: &[usize], interrupt: Interrupt) -> R
             }
             ask_at = Instant::now() + (started.elapsed() / 10).clamp(ASK_EVERY[0], ASK_EVERY[1]);
         }
-        if jobs.is_empty()
-            && (left.is_empty() || ended_at.get_or_insert_with(Instant::now).elapsed() > LAG)
-        {
-            return Ok(());
+        if jobs.is_empty() {
+            drop_finished(&mut left, folder);
+            let waited = ended_at.get_or_insert_with(Instant::now).elapsed();
+            if left.is_empty()
+                || waited > LAG
+                || waited > LOG_LAG && left.iter().all(|&task| has_failed(folder, task))
+            {
+                return Ok(());
+            }
         }
         progress.advance(1.0 - left.len() as f64 / tasks.len().max(1) as f64)?;
         std::thread::sleep(LOOK_EVERY);

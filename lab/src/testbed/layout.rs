@@ -234,6 +234,7 @@ impl Layout<'_> {
             certificates: Some(".".into()),
             backend: self.case.scenario.engine.backend,
             cpus: Vec::new(),
+            threads: None,
             busy_poll: false,
             port: peers
                 .map(|peer| Port { interface: interface(router.into(), peer), peer })

@@ -130,7 +130,7 @@ pub(super) fn seal(addresses: [IpAddr; 2], message: &mut [u8]) {
 }
 
 /// Returns the ones' complement sum of a message, which for ICMPv6 covers a pseudo-header too.
-fn sum(addresses: [IpAddr; 2], message: &[u8]) -> u16 {
+pub(super) fn sum(addresses: [IpAddr; 2], message: &[u8]) -> u16 {
     if addresses[0].is_ipv4() {
         return checksum::sum([message]);
     }

@@ -12,10 +12,16 @@ pub(super) const PAYLOAD_LEN: usize = 4;
 pub(super) const NEXT_HEADER: usize = 6;
 pub(super) const HOP_LIMIT: usize = 7;
 
-const HOP_BY_HOP: u8 = 0;
+pub(super) const HOP_BY_HOP: u8 = 0;
 const ROUTING: u8 = 43;
 const FRAGMENT: u8 = 44;
 const DESTINATION_OPTIONS: u8 = 60;
+
+/// Returns the MAC to which packets for a multicast `group` go (RFC 2464 section 7).
+pub(super) fn multicast_mac(group: Ipv6Addr) -> super::ethernet::Mac {
+    let [.., a, b, c, d] = group.octets();
+    [0x33, 0x33, a, b, c, d]
+}
 
 /// An IPv6 packet whose version and length are right.
 #[derive(Clone, Copy, Debug)]

@@ -17,6 +17,7 @@ pub mod ip;
 pub mod ipv4;
 pub mod ipv6;
 mod link_report;
+pub mod mld;
 pub mod neighbor;
 pub mod offload;
 pub mod options;

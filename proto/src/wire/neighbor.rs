@@ -116,6 +116,10 @@ impl Message {
     pub fn frame_len(&self) -> usize {
         match self.sender {
             IpAddr::V4(_) => MIN_FRAME,
+            // A solicitation without a source address may not name a MAC.
+            IpAddr::V6(Ipv6Addr::UNSPECIFIED) => {
+                UNTAGGED_LEN + ipv6::HEADER_LEN + DISCOVERY_LEN - 8
+            }
             IpAddr::V6(_) => UNTAGGED_LEN + ipv6::HEADER_LEN + DISCOVERY_LEN,
         }
     }
@@ -145,9 +149,7 @@ impl Message {
         let other = Ipv6Addr::from(ip::octets(self.other));
         let destination = match to {
             _ if other.is_unspecified() => ALL_NODES,
-            None if self.is_question => {
-                Ipv6Addr::from_bits(SOLICITED_NODES.to_bits() | other.to_bits() & 0xff_ffff)
-            }
+            None if self.is_question => solicited_group(other),
             _ => other,
         };
         let solicited = if destination.is_multicast() { 0 } else { SOLICITED };
@@ -161,14 +163,17 @@ impl Message {
         fill(message, [&start[..], &ip::octets(target), &[option, 1], &mac]);
         icmp::seal(addresses, message);
 
-        // RFC 2464 section 7.
-        let [.., a, b, c, d] = destination.octets();
-        to.filter(|_| !destination.is_multicast()).unwrap_or([0x33, 0x33, a, b, c, d])
+        to.filter(|_| !destination.is_multicast()).unwrap_or(ipv6::multicast_mac(destination))
     }
 }
 
 fn fill<const N: usize>(bytes: &mut [u8], fields: [&[u8]; N]) {
     bytes.iter_mut().zip(fields.into_iter().flatten()).for_each(|(to, from)| *to = *from);
+}
+
+/// Returns the multicast group in which the MAC of `address` is asked for.
+pub fn solicited_group(address: Ipv6Addr) -> Ipv6Addr {
+    Ipv6Addr::from_bits(SOLICITED_NODES.to_bits() | address.to_bits() & 0xff_ffff)
 }
 
 /// Returns the link-local address of the interface with this MAC (RFC 4291 appendix A).

@@ -11,6 +11,8 @@ use crate::{Lane, LaneSet};
 /// The pause quantum in bytes, which is 512 bit times.
 pub(crate) const QUANTUM_BYTES: u64 = 64;
 const OPCODE: u16 = 0x0101;
+/// The opcode of IEEE 802.3x, which pauses the whole link.
+const LINK_OPCODE: [u8; 2] = [0, 1];
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout)]
 #[repr(C)]
@@ -53,6 +55,18 @@ impl Pause {
             }
             _ => None,
         }
+    }
+
+    /// Parses a whole 802.3x pause frame, which pauses all lanes.
+    pub fn of_link(frame: &[u8]) -> Option<Self> {
+        let header = Header::parse(frame).filter(|header| header.lane.is_none())?;
+        let is_pause = header.ether_type == ethernet::MAC_CONTROL
+            && frame.starts_with(&ethernet::PAUSE_DESTINATION);
+        let quanta = *frame[UNTAGGED_LEN..]
+            .strip_prefix(&LINK_OPCODE)
+            .filter(|_| is_pause)?
+            .first_chunk()?;
+        Some(Self { lanes: LaneSet::ALL, quanta: [u16::from_be_bytes(quanta); Lane::COUNT] })
     }
 
     /// Writes the whole pause frame, from the MAC `source` and in this `encoding`.

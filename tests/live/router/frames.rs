@@ -13,7 +13,7 @@ use crate::support::number;
 use crate::wire::{Udp, Wire};
 use crate::{BACKENDS, machine};
 
-const FIXED: &str = "neighbor = [{ address = '198.18.0.2', mac = '02:00:00:00:00:99' },\
+pub(super) const FIXED: &str = "neighbor = [{ address = '198.18.0.2', mac = '02:00:00:00:00:99' },\
     { address = '198.18.1.2', mac = '02:00:00:00:01:99' }]";
 pub(super) const UDP: Udp = Udp {
     mac: [2, 0, 0, 0, 0, 1],
@@ -24,16 +24,17 @@ pub(super) const UDP: Udp = Udp {
     len: 100,
 };
 
-fn wires(bed: &Bed) -> [Wire; 2] {
+pub(super) fn wires(bed: &Bed) -> [Wire; 2] {
     bed.hosts.each_ref().map(|host| Wire::open(host, "eth0", true))
 }
 
+/// Returns the next frame, but for those by which the router greets an IPv6 link.
 #[track_caller]
-fn next(wire: &Wire) -> Vec<u8> {
+pub(super) fn next(wire: &Wire) -> Vec<u8> {
     set_socket_timeout(&wire.0, Timeout::Recv, Some(Duration::from_secs(30))).unwrap();
     let mut frame = [0; 2048];
     let (len, _) = recv(&wire.0, &mut frame[..], RecvFlags::empty()).expect("a frame should come");
-    frame[..len].to_vec()
+    if frame.starts_with(&[0x33, 0x33]) { next(wire) } else { frame[..len].to_vec() }
 }
 
 /// A packet of a `class` whose source port is its `number`.
@@ -41,7 +42,7 @@ fn numbered(class: u8, number: usize, len: usize) -> Vec<u8> {
     Udp { class, from: (UDP.from.0, number as u16), len, ..UDP }.frame()
 }
 
-fn pause(class: usize, quanta: u16) -> Vec<u8> {
+pub(super) fn pause(class: usize, quanta: u16) -> Vec<u8> {
     let mut frame = vec![1, 0x80, 0xc2, 0, 0, 1, 2, 0, 0, 0, 0, 1, 0x88, 8, 1, 1, 0, 1 << class];
     frame.resize(60, 0);
     frame[18 + 2 * class..][..2].copy_from_slice(&quanta.to_be_bytes());
@@ -49,7 +50,7 @@ fn pause(class: usize, quanta: u16) -> Vec<u8> {
 }
 
 /// Returns once the router has read all that was sent to it by this `port`: it answers ARP next.
-fn settle(wire: &Wire, port: u8) {
+pub(super) fn settle(wire: &Wire, port: u8) {
     let asker = [2, 0, 0, 0, port, 0x99];
     let start = [8, 6, 0, 1, 8, 0, 6, 4, 0, 1];
     let (from, to) = ([198, 18, port, 2], [198, 18, port, 1]);

@@ -11,7 +11,7 @@ use crate::{BACKENDS, machine};
 const FAR: [&str; 2] = ["198.18.1.2", "2001:2:1::2"];
 
 /// The bytes that iperf3 gets from the first host to the second.
-fn transfer(bed: &Bed, to: &str, flags: &str) -> f64 {
+pub(super) fn transfer(bed: &Bed, to: &str, flags: &str) -> f64 {
     let mut server = bed.hosts[1].command("iperf3 --server --one-off --forceflush");
     let _server = Process(start_until(&mut server, "listening"));
     let mut client =

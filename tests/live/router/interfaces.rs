@@ -104,7 +104,8 @@ fn an_error_names_the_interface_the_queue_and_the_remedy() {
         refused(&bed, &Bed::config(backend, "", ""), 1, &["in0: another router"]);
     }
     let other = Bed::bare([""; 2], false);
-    let _socket = other.router.inside(|| Socket::open(Backend::AfXdp, "out0", 1518, 64).unwrap());
+    let _socket =
+        other.router.inside(|| Socket::open(Backend::AfXdp, "out0", 1518, 64, false).unwrap());
     refused(&other, &Bed::config("auto", "", ""), 1, &["out0: another XDP program"]);
 
     bed.router.run("ip link delete out0");

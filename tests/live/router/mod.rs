@@ -3,6 +3,8 @@
 mod frames;
 mod hosts;
 mod interfaces;
+mod links;
+mod threads;
 
 use crate::netns::{Netns, Router};
 

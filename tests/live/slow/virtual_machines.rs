@@ -14,18 +14,34 @@ use crate::support::{BINARY, finish, number, xorfabric};
 const SCENARIO: &str = "hotspot --set topology.kind=mesh --set topology.dims=[2] --set traffic=[] --set topology.rate=10M \
     --set topology.link=[{ends=['r1','h1'],rate='2M'}] --set flow_control.xoff=12kB --set flow_control.xon=6kB \
     --set routing.hello=200ms --set flow_control.pause_encoding=private";
-const MODULES: &str = "virtio_ring virtio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover net_failover virtio_net";
+const VIRTIO: &str = "virtio-net-pci";
+/// A kernel may have some of these built in, or lack them.
+const MODULES: &str = "virtio_ring virtio virtio_pci_legacy_dev virtio_pci_modern_dev virtio_pci failover net_failover virtio_net dca i2c-algo-bit igb";
 
-/// Packs all that a guest needs. It learns its number from the kernel's command line.
-fn pack(folder: &Path) {
+/// Packs all that a guest needs to run these `commands`, with the files that are in `root` of the `folder`.
+fn pack(folder: &Path, commands: &str) {
     let init = format!(
-        "#!/bin/busybox sh\n/bin/busybox --install -s /bin\nmount -t proc proc /proc\nmount -t sysfs sysfs /sys\n\
-         for module in {MODULES}; do insmod /$module.ko; done\necho 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6\n\
-         ip address add 192.0.2.1$number/24 dev eth0\nip link set eth0 up\nuname -r\n/xorfabric router --config /r$number.toml\npoweroff -f\n"
+        "#!/bin/busybox sh\n/bin/busybox --install -s /bin\nmount -t proc proc /proc\nmount -t sysfs sysfs /sys\nmount -t devtmpfs dev /dev\n\
+         for module in {MODULES}; do [ ! -e /$module.ko ] || insmod /$module.ko; done\n\
+         echo 1 >/proc/sys/net/ipv6/conf/all/disable_ipv6\nuname -r\n{commands}\npoweroff -f\n"
     );
     let root = folder.join("root");
-    xorfabric(&format!("certificates {}", root.display())).with_code(0);
     fs::write(root.join("init"), init).unwrap();
+    let script = format!(
+        "set -e; mkdir bin dev proc sys; chmod +x init; cp $(command -v busybox) bin; cp {BINARY} xorfabric; \
+         cp --parents -L $(ldd xorfabric bin/busybox | grep -o '/lib[^ ]*') .; \
+         for module in {MODULES}; do find {} -name \"$module.ko*\" -exec cp {{}} . ';'; done; \
+         find . -name '*.xz' -exec xz -d {{}} +; \
+         find . | cpio --quiet -o -H newc >../initrd",
+        prepared("peers/lib/modules", "").display()
+    );
+    finish(Command::new("sh").args(["-c", &script]).current_dir(root)).with_code(0);
+}
+
+/// Packs two agents. Each learns its number from the kernel's command line.
+fn pack_agents(folder: &Path) {
+    let root = folder.join("root");
+    xorfabric(&format!("certificates {}", root.display())).with_code(0);
     for number in 0..2 {
         let ports = format!(
             "port = [{{ interface = 'eth1', peer = 'r{}' }}, {{ interface = 'eth2', peer = 'h{number}' }}]",
@@ -36,31 +52,122 @@ fn pack(folder: &Path) {
         );
         fs::write(root.join(format!("r{number}.toml")), file).unwrap();
     }
-    let script = format!(
-        "set -e; mkdir bin proc sys; chmod +x init; cp $(command -v busybox) bin; cp {BINARY} xorfabric; \
-         cp --parents -L $(ldd xorfabric bin/busybox | grep -o '/lib[^ ]*') .; \
-         for module in {MODULES}; do find {} -name $module.ko -exec cp {{}} . ';'; done; \
-         find . | cpio --quiet -o -H newc >../initrd",
-        prepared("peers/lib/modules", "").display()
+    pack(
+        folder,
+        "ip address add 192.0.2.1$number/24 dev eth0\nip link set eth0 up\n/xorfabric router --config /r$number.toml",
     );
-    finish(Command::new("sh").args(["-c", &script]).current_dir(root)).with_code(0);
 }
 
-fn boot(lab: &Netns, folder: &Path, number: usize) -> Service {
-    let mut qemu = lab.service("qemu-system-x86_64 -nodefaults -nic none -display none -serial stdio -no-reboot -m 768 -cpu max");
+/// Starts a guest of two cores, with a `card` on each of these `taps`, which have so many queues.
+fn boot(
+    lab: &Netns,
+    folder: &Path,
+    number: usize,
+    card: &str,
+    taps: [(&str, usize); 3],
+) -> Service {
+    let mut qemu = lab.service("qemu-system-x86_64 -nodefaults -nic none -display none -serial stdio -no-reboot -machine q35 -m 1024 -cpu max -smp 2");
     qemu.arg("-kernel")
         .arg(prepared("peers/boot", "vmlinuz"))
         .arg("-initrd")
         .arg(folder.join("initrd"));
     qemu.args(["-append", &format!("console=ttyS0 quiet panic=-1 number={number}")]);
-    for (nic, tap) in ["control", "link", "host"].into_iter().enumerate() {
+    // For zero copy, virtio-net needs the DMA interface.
+    let options = match card {
+        VIRTIO => ",mq=on,vectors=10,guest_csum=off,disable-legacy=on,iommu_platform=on",
+        _ => "",
+    };
+    for (nic, (tap, queues)) in taps.iter().enumerate() {
+        // An igb takes further slots of its bus for virtual functions.
+        qemu.args(["-device", &format!("pcie-root-port,id=bus{nic},slot={nic}")]);
         qemu.args([
             "-netdev",
-            &format!("tap,id={tap},ifname={tap}{number},script=no,downscript=no"),
+            &format!("tap,id={tap},ifname={tap}{number},script=no,downscript=no,queues={queues}"),
         ]);
-        qemu.args(["-device", &format!("virtio-net-pci,netdev={tap},mac=52:54:00:00:0{number}:0{nic},romfile=,guest_csum=off")]);
+        qemu.args([
+            "-device",
+            &format!("{card},bus=bus{nic},netdev={tap},mac=52:54:00:00:0{number}:0{nic},romfile={options}"),
+        ]);
     }
     Service::start(&mut qemu)
+}
+
+/// The standalone router, on virtio-net, and on Intel's 82576 if QEMU and the kernel have that. Zero copy needs Linux 6.13
+/// on the first and 6.14 on the second.
+#[test]
+#[ignore = "slow"]
+fn a_router_on_two_threads_forwards_between_emulated_cards() {
+    let Some(_machine) =
+        machine(&["busybox", "cpio", "ethtool", "ip", "iperf3", "ping", "qemu-system-x86_64"])
+    else {
+        return;
+    };
+    for card in [VIRTIO, "igb"] {
+        let (lab, hosts, folder) =
+            (Netns::new(false), [false; 2].map(Netns::new), tempfile::tempdir().unwrap());
+        let root = folder.path().join("root");
+        fs::create_dir(&root).unwrap();
+        let file = "backend = 'af_xdp'\nthreads = 2\nflow_control.kind = 'pfc'\nport = [\
+            { interface = 'eth0', address = '198.18.0.1/24' }, { interface = 'eth1', address = '198.18.1.1/24', rate = '10M' }]";
+        fs::write(root.join("router.toml"), file).unwrap();
+        let until_told =
+            "ip link set eth2 up; ip address add 192.0.2.2/24 dev eth2; nc -l -p 9; kill $!; wait";
+        pack(
+            folder.path(),
+            &format!(
+                "/xorfabric doctor eth0\n/xorfabric router --config /router.toml &\n{until_told}\necho ended"
+            ),
+        );
+        if card != VIRTIO
+            && !(root.join("igb.ko").exists()
+                && lab.run("qemu-system-x86_64 -device help").contains("\"igb\""))
+        {
+            eprintln!(
+                "NOT RUN: the router on igb needs QEMU 8.0, and a kernel with that driver in target/peers"
+            );
+            continue;
+        }
+        let mut guest = boot(
+            &lab,
+            folder.path(),
+            0,
+            card,
+            ["west", "east", "control"].map(|tap| (tap, if card == VIRTIO { 4 } else { 1 })),
+        );
+        guest.await_words("ready");
+        lab.run("ip link set control0 up; ip address add 192.0.2.1/24 dev control0");
+        for (number, (host, tap)) in hosts.iter().zip(["west0", "east0"]).enumerate() {
+            lab.run(&format!("ip link set {tap} netns {}", host.name));
+            host.run(&format!(
+                "ethtool -K {tap} tx off; ip link set {tap} up; ip address add 198.18.{number}.2/24 dev {tap}; ip route add 198.18.0.0/15 via 198.18.{number}.1"
+            ));
+        }
+        let pings =
+            || finish(&mut hosts[0].command("ping -c 1 -W 1 -s 1472 198.18.1.2")).code == Some(0);
+        assert!(eventually(pings), "{}", guest.said());
+        let mut server =
+            Service::start(&mut hosts[1].service("iperf3 --server --one-off --forceflush"));
+        server.await_words("listening");
+        let report =
+            finish(&mut hosts[0].command(
+                "iperf3 --client 198.18.1.2 --time 6 --parallel 8 --congestion cubic --json",
+            ))
+            .with_code(0)
+            .json();
+        let rate = number(&report, "end.sum_received.bits_per_second");
+        assert!((1e6..10e6).contains(&rate), "{rate}: {}", guest.said());
+
+        lab.inside(|| std::net::TcpStream::connect("192.0.2.2:9").unwrap());
+        guest.await_words("ended");
+        let said = guest.said();
+        eprintln!("{card}, at {rate} bit/s:\n{said}");
+        assert!(
+            said.contains("Dropped: ")
+                && !said.contains("malformed")
+                && !said.contains("buffer_full")
+        );
+        assert!(!said.contains("zero copy   yes") || said.contains("af_xdp, zero copy"));
+    }
 }
 
 #[test]
@@ -80,7 +187,7 @@ fn ping_and_tcp_cross_two_guests_with_pfc_and_int() {
     };
     let (lab, hosts, folder) =
         (Netns::new(false), [false; 2].map(Netns::new), tempfile::tempdir().unwrap());
-    pack(folder.path());
+    pack_agents(folder.path());
     lab.run("ip link set lo up");
     let bridge = |name: &str, members: [String; 2]| {
         lab.run(&format!(
@@ -91,9 +198,9 @@ fn ping_and_tcp_cross_two_guests_with_pfc_and_int() {
         });
     };
     for (number, host) in hosts.iter().enumerate() {
-        ["control", "link", "host"]
-            .iter()
-            .for_each(|tap| drop(lab.run(&format!("ip tuntap add {tap}{number} mode tap"))));
+        for (tap, flag) in [("control", ""), ("link", ""), ("host", "multi_queue")] {
+            lab.run(&format!("ip tuntap add {tap}{number} mode tap {flag}"));
+        }
         lab.join(&format!("veth{number}"), host, "eth0", "");
         bridge(&format!("edge{number}"), [format!("host{number}"), format!("veth{number}")]);
         let [own, gateway] = [18, 19].map(|network| format!("198.{network}.0.{}", number + 1));
@@ -108,7 +215,9 @@ fn ping_and_tcp_cross_two_guests_with_pfc_and_int() {
     let mut daemon = Service::start(&mut lab.service(&format!(
         "{BINARY} control {SCENARIO} --listen tcp:192.0.2.1:7700 --certificates {certificates}"
     )));
-    let mut guests = [0, 1].map(|number| boot(&lab, folder.path(), number));
+    let mut guests = [0, 1].map(|number| {
+        boot(&lab, folder.path(), number, VIRTIO, [("control", 1), ("link", 1), ("host", 4)])
+    });
     guests.iter_mut().for_each(|guest| guest.await_words("ready"));
     ["r0", "r1"]
         .iter()
@@ -118,12 +227,6 @@ fn ping_and_tcp_cross_two_guests_with_pfc_and_int() {
         eventually(
             || finish(&mut hosts[0].command("ping -c 1 -W 1 -s 1472 198.18.0.2")).code == Some(0)
         ),
-        "{}",
-        said()
-    );
-    assert!(
-        guests[0].said().contains("-cloud-amd64")
-            && guests[0].said().contains("sends at most 32 frames"),
         "{}",
         said()
     );

@@ -1,12 +1,18 @@
 //! An I/O port: a socket, and the state that the engine keeps for it.
 
+use std::sync::Arc;
+
 use xorfabric_proto::Time;
+use xorfabric_proto::wire::hello::Hello;
+use xorfabric_proto::wire::own;
+use xorfabric_proto::wire::pfc::Pause;
 
 use super::expectation::Expectation;
 use super::lockstep::CrossThreadLink;
+use super::shared_port::SharedPort;
 use crate::counters::DropReason;
 use crate::engine::shard::Shard;
-use crate::pool::{Batch, Queue};
+use crate::pool::{Batch, Frame, Queue};
 use crate::port::{Rings, Socket};
 
 /// The time after which an interface that has taken no frame counts as down.
@@ -44,6 +50,8 @@ pub(super) struct IoPort {
     pub(super) saw_unfinished: bool,
     /// Whether the port's link is known to have no carrier.
     pub(super) is_cut: bool,
+    /// In a standalone router, what its threads share at the port, and the number of this thread.
+    shared: Option<(Arc<SharedPort>, usize)>,
 }
 
 impl IoPort {
@@ -61,7 +69,13 @@ impl IoPort {
             full_since: Time::NEVER,
             saw_unfinished: false,
             is_cut: false,
+            shared: None,
         }
+    }
+
+    /// Returns a port of one `thread` of a standalone router.
+    pub(super) fn standalone(socket: Socket, shared: Arc<SharedPort>, thread: usize) -> Self {
+        Self { shared: Some((shared, thread)), ..Self::new(socket, PeerKind::Outside) }
     }
 
     /// Reads the socket of this port, which is I/O port `index`. Returns the number of frames read, and the frames that
@@ -97,8 +111,53 @@ impl IoPort {
     /// adapter releases at once what it has kept to restore the order.
     #[inline]
     pub(super) fn send(&mut self, shard: &mut Shard, index: usize, mut frames: Batch) -> usize {
+        if let Some((shared, _)) = &self.shared
+            && let Some(free_at) = shared.book(shard.env.now, frames.iter(&shard.env.pool))
+        {
+            shard.delay(index, free_at);
+        }
+        // A control frame always leaves its node alone.
+        if matches!(self.peer_kind, PeerKind::Outside)
+            && frames.iter(&shard.env.pool).next().is_some_and(own::is_for_next_node)
+            && let Some(frame) = frames.pop(&shard.env.pool)
+        {
+            match self.send_ahead(shard, frame) {
+                Ok(taken) => return taken,
+                Err(frame) => frames.push_front(&mut shard.env.pool, frame),
+            }
+        }
+        self.send_in_turn(shard, index, frames)
+    }
+
+    /// Sends a pause ahead of the frames that wait. So goes a hello, which says what is paused. Returns how many frames
+    /// the socket took, or gives back any other frame.
+    #[inline(never)]
+    fn send_ahead(&mut self, shard: &mut Shard, frame: Frame) -> Result<usize, Frame> {
+        let bytes = shard.env.pool.bytes(&frame);
+        let (pause, source) = (Pause::of_frame(bytes), bytes[6..].first_chunk().copied());
+        match (&self.shared, pause.zip(source)) {
+            (Some((shared, thread)), Some((pause, source))) => {
+                match shared.send_pause(*thread, source, pause) {
+                    true => shard.env.pool.free(frame),
+                    false => shard.env.discard(frame, DropReason::ControlLoss),
+                }
+                Ok(0)
+            }
+            _ if pause.is_some() || own::link_message(bytes).and_then(Hello::parse).is_some() => {
+                self.socket.0.send_urgent(&mut shard.env.pool, frame).map(|()| 1)
+            }
+            _ => Err(frame),
+        }
+    }
+
+    #[inline]
+    fn send_in_turn(&mut self, shard: &mut Shard, index: usize, mut frames: Batch) -> usize {
         let mut taken = 0;
         while let Some(frame) = frames.pop(&shard.env.pool) {
+            if self.is_cut && self.shared.is_some() {
+                shard.env.discard(frame, DropReason::LinkDown);
+                continue;
+            }
             let outcome = match self.backlog.is_empty() {
                 true => self.socket.0.send(&mut shard.env.pool, frame),
                 false => Err(frame),
@@ -141,8 +200,8 @@ impl IoPort {
         let mut moved = self.socket.0.flush(&mut shard.env.pool).total();
         if !self.backlog.is_empty() {
             let waiting = std::mem::take(&mut self.backlog).into_batch();
-            moved +=
-                self.send(shard, index, waiting) + self.socket.0.flush(&mut shard.env.pool).total();
+            moved += self.send_in_turn(shard, index, waiting)
+                + self.socket.0.flush(&mut shard.env.pool).total();
             if moved == 0 && wall - self.full_since > LONGEST_STALL {
                 while let Some(frame) = self.backlog.pop(&shard.env.pool) {
                     self.untaken += 1;

@@ -71,7 +71,7 @@ impl Worker {
     }
 }
 
-/// One direction of a link between threads. The frames themselves take a veth.
+/// One direction of a link between threads. The frames themselves take a veth or a pipe.
 #[derive(Default)]
 struct Direction {
     sent: Shared,

@@ -9,8 +9,13 @@ mod fabric;
 mod io_port;
 mod lockstep;
 mod poller;
+mod relay;
 mod router;
+mod shared_port;
+mod siblings;
 mod sleep;
+#[cfg(test)]
+mod tests;
 mod threads;
 mod workers;
 

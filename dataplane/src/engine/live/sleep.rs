@@ -6,7 +6,7 @@ use std::mem::MaybeUninit;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::FileExt;
 
-use rustix::event::{PollFd, PollFlags, Timespec, epoll};
+use rustix::event::{EventfdFlags, PollFd, PollFlags, Timespec, epoll, eventfd};
 use rustix::thread::{CpuSet, sched_getcpu, sched_setaffinity};
 use smallvec::SmallVec;
 use xorfabric_proto::Time;
@@ -14,6 +14,16 @@ use xorfabric_proto::Time;
 /// The most sockets that are watched only during a sleep. A socket that is always watched makes the kernel announce its
 /// every frame, but naming many sockets for each sleep would cost more.
 const FEW: usize = 16;
+
+/// Returns a descriptor by which other threads wake a [`Sleeper`].
+pub(super) fn doorbell() -> io::Result<OwnedFd> {
+    Ok(eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?)
+}
+
+pub(super) fn ring(doorbell: &OwnedFd) {
+    // Only a full counter makes this fail, and then the bell is ringing already.
+    let _ = rustix::io::write(doorbell, &1u64.to_ne_bytes());
+}
 
 pub(super) struct Sleeper {
     doorbell: OwnedFd,
@@ -95,6 +105,11 @@ impl CoreWait {
 pub fn pin_to_current_core() -> io::Result<usize> {
     let core = sched_getcpu();
     pin_to(&[core]).map(|()| core)
+}
+
+/// Returns the cores of one `thread` of a router's `threads`: each takes the next of the `cores`, unless it is alone.
+pub(super) fn cores_of(cores: &[usize], thread: usize, threads: usize) -> &[usize] {
+    if threads == 1 || cores.is_empty() { cores } else { &cores[thread % cores.len()..][..1] }
 }
 
 /// Pins the calling thread to these cores.

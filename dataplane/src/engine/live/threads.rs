@@ -6,10 +6,8 @@ use std::os::fd::OwnedFd;
 use std::sync::mpsc::{self, Receiver, Sender, TryRecvError};
 use std::thread::JoinHandle;
 
-use rustix::event::{EventfdFlags, eventfd};
-
 use super::poller::Poller;
-use super::sleep::pin_to;
+use super::sleep::{pin_to, ring};
 
 /// Work for a thread, done between two turns of its loop.
 type Command = Box<dyn FnOnce(&mut Poller) + Send>;
@@ -23,15 +21,14 @@ pub(super) struct Threads {
 }
 
 impl Threads {
-    /// Starts one more thread, on these `cores`, or on any if none is given. `poller` builds the thread's poller from
-    /// the thread's doorbell.
+    /// Starts one more thread, on these `cores`, or on any if none is given. The `doorbell` wakes its `poller`.
     pub(super) fn add(
         &mut self,
         cores: &[usize],
-        poller: impl FnOnce(&OwnedFd) -> io::Result<Poller>,
+        doorbell: OwnedFd,
+        poller: Poller,
     ) -> io::Result<()> {
-        let doorbell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-        let (poller, (commands, inbox)) = (poller(&doorbell)?, mpsc::channel());
+        let (commands, inbox) = mpsc::channel();
         let thread = std::thread::Builder::new().name("engine".into());
         self.handles.push(thread.spawn(move || run(poller, &inbox))?);
         self.inboxes.push(commands);
@@ -61,6 +58,14 @@ impl Threads {
         self.send(thread, work).recv().map_err(|_| io::Error::other("the engine has stopped"))
     }
 
+    /// Does `work` on each thread in turn, and returns the results.
+    pub(super) fn call_all<R: Send + 'static>(
+        &self,
+        work: impl FnOnce(&mut Poller) -> R + Clone + Send + 'static,
+    ) -> io::Result<Vec<R>> {
+        (0..self.len()).map(|thread| self.call_one(thread, work.clone())).collect()
+    }
+
     /// Starts `work` on one thread, and returns the receiver of its result.
     pub(super) fn send<R: Send + 'static>(
         &self,
@@ -82,11 +87,6 @@ impl Drop for Threads {
         // A panic of a thread has been printed, and has failed every call since.
         self.handles.drain(..).for_each(|handle| drop(handle.join()));
     }
-}
-
-fn ring(doorbell: &OwnedFd) {
-    // Only a full counter makes this fail, and then the bell is ringing already.
-    let _ = rustix::io::write(doorbell, &1u64.to_ne_bytes());
 }
 
 /// Runs one thread's loop, which forwards until it is told to stop or [`Threads`] is dropped.

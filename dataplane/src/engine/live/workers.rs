@@ -1,6 +1,6 @@
 //! Shards on the threads of this process.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::io;
 use std::sync::Arc;
 use std::time::Instant;
@@ -12,8 +12,10 @@ use xorfabric_proto::{HostId, NodeId, PortId, RouterId, Time};
 use super::bell::Bell;
 use super::clock::{Clock, ENGINE_LAG};
 use super::io_port::{IoPort, PeerKind};
-use super::lockstep::{CrossThreadLink, Worker};
+use super::lockstep::{CROSS_THREAD_WINDOW, CrossThreadLink, Worker};
 use super::poller::Poller;
+use super::relay::Relay;
+use super::sleep::{cores_of, doorbell};
 use super::threads::Threads;
 use crate::engine::neighbors::KnownRouters;
 use crate::engine::request::{Request, Response};
@@ -21,7 +23,7 @@ use crate::engine::shard::Shard;
 use crate::engine::shards::Shards;
 use crate::engine::timing::{machine_instant, machine_time};
 use crate::node::{Label, Mechanisms};
-use crate::port::Socket;
+use crate::port::{Pipe, Socket};
 
 /// What the threads of a live engine are started with, besides their tables and sockets.
 pub struct WorkerOptions<'a> {
@@ -39,8 +41,7 @@ pub struct WorkerOptions<'a> {
 pub struct Sockets {
     /// For each host in order, a socket on the router's end of its link.
     pub hosts: Vec<Socket>,
-    /// Sockets for both ends of links between routers. A link without them is joined in memory, which a link
-    /// between two threads cannot be.
+    /// Sockets for both ends of links between routers. A link without them is joined in memory.
     pub routers: Vec<(RouterId, PortId, Socket)>,
 }
 
@@ -102,6 +103,23 @@ fn share_out(
     Some(shares)
 }
 
+/// Adds a pipe for each link between two threads that has no sockets among the `routers`'.
+fn add_pipes(tables: &Tables, routers: &mut Vec<(RouterId, PortId, Socket)>) -> io::Result<()> {
+    let wired: HashSet<_> = routers.iter().map(|&(router, port, _)| (router, port)).collect();
+    for (link, ports) in tables.links() {
+        let [near, far] = link.ends();
+        if let Some((a, b)) = near.router().zip(far.router())
+            && tables.thread_of(near) != tables.thread_of(far)
+            && !wired.contains(&(a, ports[0]))
+        {
+            let [ours, theirs] =
+                Pipe::pair([2 * CROSS_THREAD_WINDOW; 2])?.map(|end| Socket(end.into()));
+            routers.extend([(a, ports[0], ours), (b, ports[1], theirs)]);
+        }
+    }
+    Ok(())
+}
+
 fn mismatch() -> io::Error {
     io::Error::other("the sockets do not match the links in the tables")
 }
@@ -110,9 +128,10 @@ impl Workers {
     /// Starts all routers of these verified `tables`.
     pub fn start(
         tables: Arc<Tables>,
-        sockets: Sockets,
+        mut sockets: Sockets,
         options: WorkerOptions,
     ) -> io::Result<Self> {
+        add_pipes(&tables, &mut sockets.routers)?;
         let shares = share_out(&tables, sockets.hosts, sockets.routers).ok_or_else(mismatch)?;
         let count = shares.len();
         let clock = Clock::start();
@@ -126,25 +145,34 @@ impl Workers {
                 options.label,
             )?;
             let core = options.cores.iter().copied().cycle().nth(thread);
-            threads.add(core.as_slice(), |doorbell| {
-                let worker = Some(worker).filter(|_| count > 1);
-                let poller = Poller::new(shard, share.io_ports, clock.clone(), worker, doorbell)?;
-                Ok(poller.reporting_to(options.bell.clone()))
-            })?;
+            let (worker, doorbell) = (Some(worker).filter(|_| count > 1), doorbell()?);
+            let poller = Poller::new(shard, share.io_ports, clock.clone(), worker, &doorbell)?;
+            threads.add(core.as_slice(), doorbell, poller.reporting_to(options.bell.clone()))?;
         }
         Ok(Self { threads, tables, clock })
     }
 
     /// Starts the one router with this `identity` and its hosts' adapters, as an agent of a multi-process fabric. The
-    /// agent has one of the `sockets` for each port, and never sleeps if it `is_busy`. Its links stay closed until
-    /// [`Request::Meet`].
+    /// agent has one of the `sockets` for each port, and deals those out to so many threads, which never sleep if it
+    /// `is_busy`. Its links stay closed until [`Request::Meet`].
     pub fn start_agent(
         tables: Arc<Tables>,
         identity: RouterIdentity,
-        sockets: Vec<Socket>,
-        is_busy: bool,
+        mut sockets: Vec<Socket>,
+        (count, is_busy): (usize, bool),
         options: WorkerOptions,
     ) -> io::Result<Self> {
+        let count = count.min(sockets.len()).max(1);
+        let start_relay = |thread| {
+            let own = sockets.iter_mut().skip(thread - 1).step_by(count);
+            Relay::start(
+                own,
+                tables.common.max_frame(),
+                cores_of(options.cores, thread, count),
+                is_busy,
+            )
+        };
+        let relays = (1..count).map(start_relay).collect::<io::Result<_>>()?;
         let router = identity.router;
         let is_split = tables.common.is_multi_process()
             && tables.routers.iter().enumerate().all(|(index, table)| table.thread == index);
@@ -171,10 +199,10 @@ impl Workers {
         let known_routers = KnownRouters::new(&mut shard, &tables, identity);
         let clock = Clock::of_machine();
         let mut threads = Threads::default();
-        threads.add(options.cores, |doorbell| {
-            let poller = Poller::new(shard, io_ports, clock.clone(), None, doorbell)?;
-            Ok(poller.for_agent(known_routers, is_busy).reporting_to(options.bell))
-        })?;
+        let doorbell = doorbell()?;
+        let poller = Poller::new(shard, io_ports, clock.clone(), None, &doorbell)?;
+        let poller = poller.for_agent(known_routers, is_busy, relays).reporting_to(options.bell);
+        threads.add(cores_of(options.cores, 0, count), doorbell, poller)?;
         Ok(Self { threads, tables, clock })
     }
 }

@@ -277,6 +277,11 @@ impl Adapter {
                     None => env.discard(frame, DropReason::Malformed),
                 }
             }
+            (HOST_PORT, Some(_), ethernet::IPV4 | ethernet::IPV6 | ethernet::ARP)
+                if ethernet::vlan(env.pool.bytes(&frame)) == 0 =>
+            {
+                self.receive_tagged(env, frame)
+            }
             (FABRIC_PORT, Some(lane), ethernet::IPV4 | ethernet::IPV6) => {
                 self.deliver(env, frame, lane)
             }
@@ -286,6 +291,16 @@ impl Adapter {
             }
             _ => env.discard(frame, DropReason::Unsupported),
         }
+    }
+
+    /// Takes a host's frame without its priority tag. As for any packet, the DSCP decides the class.
+    #[inline(never)]
+    fn receive_tagged(&mut self, env: &mut Env, frame: Frame) {
+        let bytes = env.pool.bytes_mut(&frame);
+        bytes.copy_within(..ethernet::ADDRESSES_LEN, TAG_LEN);
+        let len = bytes.len() - TAG_LEN;
+        env.pool.trim(&frame, TAG_LEN, len);
+        self.receive(env, HOST_PORT, frame);
     }
 
     /// Starts as many packets as the free link takes at once.

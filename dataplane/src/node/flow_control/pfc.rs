@@ -261,9 +261,14 @@ impl FlowControl for Pfc {
     }
 
     fn on_control(&mut self, now: Time, frame: &[u8]) -> bool {
-        let Some(pause) = Pause::of_frame(frame) else { return false };
+        let of_lossless =
+            |pause: Pause| Pause { lanes: pause.lanes.within(self.lossless), ..pause };
+        let Some(pause) = Pause::of_frame(frame).map(of_lossless).or_else(|| Pause::of_link(frame))
+        else {
+            return false;
+        };
         self.expire(now);
-        for lane in pause.lanes.iter().filter(|&lane| self.lossless.contains(lane)) {
+        for lane in pause.lanes.iter() {
             self.paused_until[lane.index()] =
                 now + self.link.pause_time(pause.quanta[lane.index()]);
             self.paused.insert(lane);

@@ -106,7 +106,9 @@ impl IpRouter {
     #[inline(always)]
     pub(super) fn action(&self, packet: &Packet, stack: Option<Stack>) -> Action {
         match self.routes.get(packet.destination()) {
-            Action::Spread(set) => self.routes.pick(set, telemetry::flow_hash(packet, stack)),
+            Action::Spread(set) => {
+                self.routes.pick(set, telemetry::flow_hash(packet, stack), &self.neighbors)
+            }
             action => action,
         }
     }

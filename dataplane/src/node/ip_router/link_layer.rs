@@ -5,13 +5,13 @@ use std::net::IpAddr;
 
 use xorfabric_proto::ip_table::NextHop;
 use xorfabric_proto::wire::ethernet::{self, Header, Mac, TAG_LEN, TAGGED_LEN};
-use xorfabric_proto::wire::icmp::Problem;
 use xorfabric_proto::wire::ip::{self, Packet};
+use xorfabric_proto::wire::mld::{self, Query};
 use xorfabric_proto::wire::neighbor::Message;
 use xorfabric_proto::{Lane, PortId, Time};
 
 use super::neighbors::Event;
-use super::{DropReason, Env, Frame, IpRouter, Metadata};
+use super::{DropReason, Env, Forwarding, Frame, IpRouter, Metadata, Queue};
 
 /// The most bytes of ARP and neighbour discovery messages that may wait at a port.
 const MESSAGE_BUFFER: u64 = 128_000;
@@ -30,6 +30,7 @@ impl IpRouter {
             return env.discard(frame, DropReason::Unsupported);
         } else if self.switch.ports[port.index()].obey(env.now, bytes) {
             self.switch.reschedule(port);
+            self.heard.iter_mut().for_each(|heard| heard.push((port, bytes.into())));
             return self.take(env, port, frame);
         } else if header.lane.is_none() {
             env.pool.grow_front(&frame, TAG_LEN);
@@ -48,7 +49,16 @@ impl IpRouter {
                 let message = Message::parse_discovery(&packet);
                 self.on_message(env, frame, message);
             }
-            (_, Some(_)) if is_ours => self.route(env, frame),
+            (_, Some(packet)) if let Some(query) = Query::parse(&packet) => {
+                self.take(env, port, frame);
+                self.report_groups(env, port, query);
+            }
+            (_, Some(packet)) if mld::is_report(&packet) => self.take(env, port, frame),
+            (_, Some(_)) if is_ours => {
+                let trusted =
+                    header.lane.filter(|_| self.interfaces[port.index()].table.trusts_tag);
+                self.route(env, frame, trusted.map(|priority| priority.index() as u8));
+            }
             // RFC 1812 section 5.3.4: every router on the link would forward it.
             (_, Some(packet)) if ip::is_one_host(packet.destination()) => {
                 env.discard(frame, DropReason::Martian);
@@ -68,15 +78,10 @@ impl IpRouter {
     pub(super) fn on_message(&mut self, env: &mut Env, frame: Frame, message: Option<Message>) {
         let Some(message) = message else { return env.discard(frame, DropReason::Malformed) };
         let port = env.pool.metadata(&frame).port;
-        let own = &self.interfaces[port.index()].table;
+        let payload = &env.pool.bytes(&frame)[TAGGED_LEN..];
+        self.heard.iter_mut().for_each(|heard| heard.push((port, payload.into())));
+        let learnt = self.learn(env.now, port, &message);
         let is_for_us = self.has_address(port, message.other);
-        let is_near = message.sender.is_ipv6() && ip::is_link_local(message.sender)
-            || own.addresses.iter().any(|network| network.contains(&message.sender));
-        let (hop, own_mac) = ((port, message.sender), own.mac);
-
-        // An unsolicited reply only updates a neighbour that is already known (RFC 826, RFC 4861 7.2.5).
-        let may_be_new = is_for_us && is_near && message.is_question;
-        let learnt = self.neighbors.learn(env.now, hop, message.mac, message.overrides, may_be_new);
         match is_for_us || learnt.is_some() {
             true => self.take(env, port, frame),
             false => env.discard(frame, DropReason::OtherHost),
@@ -85,12 +90,53 @@ impl IpRouter {
             let asker = message
                 .mac
                 .or(learnt.as_ref().and_then(|(way, _)| way.addresses.first_chunk().copied()));
-            self.send_message(env, port, &message.answer(own_mac), asker);
+            self.send_message(
+                env,
+                port,
+                &message.answer(self.interfaces[port.index()].table.mac),
+                asker,
+            );
         }
-        if let Some((way, mut waiting)) = learnt {
-            while let Some(frame) = waiting.pop(&env.pool) {
-                self.send(env, frame, way, true);
-            }
+        self.send_waiting(env, learnt);
+    }
+
+    /// Learns what a `message` says of its sender. Returns the way there, and the packets that have waited for it.
+    fn learn(&mut self, now: Time, port: PortId, message: &Message) -> Option<(Forwarding, Queue)> {
+        self.heed_claim(port, message);
+        let is_near = message.sender.is_ipv6() && ip::is_link_local(message.sender)
+            || self.interfaces[port.index()]
+                .table
+                .addresses
+                .iter()
+                .any(|network| network.contains(&message.sender));
+        // An unsolicited reply only updates a neighbour that is already known (RFC 826, RFC 4861 7.2.5).
+        let may_be_new = self.has_address(port, message.other) && is_near && message.is_question;
+        self.neighbors.learn(
+            now,
+            (port, message.sender),
+            message.mac,
+            message.overrides,
+            may_be_new,
+        )
+    }
+
+    fn send_waiting(&mut self, env: &mut Env, learnt: Option<(Forwarding, Queue)>) {
+        let Some((way, mut waiting)) = learnt else { return };
+        while let Some(frame) = waiting.pop(&env.pool) {
+            self.send(env, frame, way, true);
+        }
+    }
+
+    /// Heeds what another thread has received, counted and answered: a whole pause frame, or the payload of an ARP or
+    /// neighbour discovery message.
+    pub(crate) fn overhear(&mut self, env: &mut Env, port: PortId, bytes: &[u8]) {
+        let discovery = || Message::parse_discovery(&Packet::parse(bytes)?);
+        if let Some(message) = Message::parse_arp(bytes).or_else(discovery) {
+            let learnt = self.learn(env.now, port, &message);
+            self.send_waiting(env, learnt);
+        } else {
+            self.switch.ports[port.index()].obey_uncounted(env.now, bytes);
+            self.switch.reschedule(port);
         }
     }
 
@@ -128,7 +174,7 @@ impl IpRouter {
                 Event::Ask(hop, mac) => self.ask(env, hop, mac),
                 Event::GiveUp(mut waiting) => {
                     while let Some(frame) = waiting.pop(&env.pool) {
-                        self.report(env, frame, DropReason::NoNeighbor, Problem::NoNeighbor);
+                        self.give_up(env, frame);
                     }
                 }
             }
@@ -142,12 +188,29 @@ impl IpRouter {
         }
     }
 
-    fn send_message(&mut self, env: &mut Env, port: PortId, message: &Message, to: Option<Mac>) {
+    pub(super) fn send_message(
+        &mut self,
+        env: &mut Env,
+        port: PortId,
+        message: &Message,
+        to: Option<Mac>,
+    ) {
+        self.send_on_link(env, port, message.frame_len(), |frame| message.emit(frame, to));
+    }
+
+    /// Sends a frame of `len` bytes that bypasses the lanes. `write` fills in its zeros.
+    pub(super) fn send_on_link(
+        &mut self,
+        env: &mut Env,
+        port: PortId,
+        len: usize,
+        write: impl FnOnce(&mut [u8]),
+    ) {
         let messages = &mut self.interfaces[port.index()].messages;
         if messages.bytes() > MESSAGE_BUFFER {
             env.counters.drops[DropReason::ControlLoss] += 1;
-        } else if let Some(frame) = env.blank_frame(message.frame_len()) {
-            message.emit(env.pool.bytes_mut(&frame), to);
+        } else if let Some(frame) = env.blank_frame(len) {
+            write(env.pool.bytes_mut(&frame));
             messages.push(&mut env.pool, frame);
             self.switch.set_own_work(port, Time::ZERO);
         }

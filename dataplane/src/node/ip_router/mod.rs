@@ -7,6 +7,7 @@
 mod fast;
 mod fib;
 mod link_layer;
+mod link_state;
 mod neighbors;
 mod routes;
 mod slow;
@@ -15,12 +16,13 @@ mod tests;
 
 use serde::Serialize;
 use xorfabric_proto::ip_table::{IpPort, IpTable};
-use xorfabric_proto::table::Int;
-use xorfabric_proto::wire::ethernet::{ADDRESSES_LEN, TAG_LEN, UNTAGGED_LEN};
+use xorfabric_proto::table::{Int, Link, PortTable};
+use xorfabric_proto::wire::ethernet::{ADDRESSES_LEN, TAG_LEN, TAGGED_LEN, UNTAGGED_LEN};
 use xorfabric_proto::wire::ipv4;
-use xorfabric_proto::{LanePlan, NodeId, PortId, Time};
+use xorfabric_proto::{LanePlan, NodeId, PortId, Rate, Time};
 
 use self::fast::Ingress;
+use self::link_state::Presence;
 pub use self::neighbors::NeighborStats;
 use self::neighbors::Neighbors;
 use self::routes::{Action, Routes};
@@ -33,6 +35,9 @@ use crate::counters::DropReason;
 use crate::measure::Distribution;
 use crate::pool::{Batch, Frame, IntStack, Metadata, Queue, View};
 
+/// A paced port sends as many frames at once as could be full ones within this time. No thread could space them finer.
+const BURST_TIME: Time = Time::micros(8);
+
 pub(crate) struct IpRouter {
     lanes: LanePlan,
     int: Option<Int>,
@@ -42,12 +47,21 @@ pub(crate) struct IpRouter {
     responder: Responder,
     /// The IP interface of each port.
     interfaces: Vec<Interface>,
+    /// Whether this thread's router makes the announcements for all threads.
+    speaks: bool,
+    /// When the first probation of a port's addresses ends.
+    probation_at: Time,
+    /// If the router has several threads, the frames that the others have yet to be told of.
+    heard: Option<Vec<(PortId, Vec<u8>)>>,
 }
 
 struct Interface {
     table: IpPort,
     /// The ARP and neighbour discovery messages that wait to be sent. Like pauses, they bypass the lanes.
     messages: Queue,
+    presence: Presence,
+    /// Whether the MAC has changed since the link was last told.
+    has_moved: bool,
     received: u64,
     taken: u64,
 }
@@ -71,6 +85,33 @@ pub struct PortStats {
     pub queue_bytes: Distribution,
     /// The counts of each priority that has any.
     pub lanes: Vec<LaneStats>,
+}
+
+impl PortStats {
+    /// Adds the counters of another thread. All threads are paused together, and each has queues of its own.
+    pub(crate) fn merge(&mut self, other: Self) {
+        self.received += other.received;
+        self.taken += other.taken;
+        self.packets += other.packets;
+        self.bytes += other.bytes;
+        self.control_frames += other.control_frames;
+        self.paused_ns = self.paused_ns.max(other.paused_ns);
+        if other.queue_bytes.max >= self.queue_bytes.max {
+            self.queue_bytes = other.queue_bytes;
+        }
+        for lane in other.lanes {
+            match self.lanes.binary_search_by_key(&lane.priority, |own| own.priority) {
+                Ok(at) => {
+                    let sum = &mut self.lanes[at];
+                    sum.packets += lane.packets;
+                    sum.bytes += lane.bytes;
+                    sum.pauses_received += lane.pauses_received;
+                    sum.pauses_sent += lane.pauses_sent;
+                }
+                Err(at) => self.lanes.insert(at, lane),
+            }
+        }
+    }
 }
 
 /// How a packet gets to a neighbour.
@@ -110,6 +151,9 @@ impl Logic for IpRouter {
         if self.neighbors.deadline() <= env.now {
             self.run_neighbor_timers(env);
         }
+        if self.probation_at <= env.now {
+            self.end_probations(env);
+        }
         self.switch.run_watchdog(env);
         while let Some(port) = self.switch.next_due(env.now) {
             self.serve(env, port);
@@ -119,7 +163,7 @@ impl Logic for IpRouter {
 
     #[inline]
     fn deadline(&self) -> Time {
-        self.switch.deadline().min(self.neighbors.deadline())
+        self.switch.deadline().min(self.neighbors.deadline()).min(self.probation_at)
     }
 
     fn ports_mut(&mut self) -> &mut [Port] {
@@ -132,15 +176,30 @@ impl Logic for IpRouter {
 }
 
 impl IpRouter {
-    pub(crate) fn new(table: &IpTable) -> Self {
+    /// Returns the router of one `thread`.
+    pub(crate) fn new(table: &IpTable, thread: usize) -> Self {
         let common = &table.common;
         let ports = table.ports.iter().enumerate().map(|(index, own)| {
             let mut port = Port::new(common, NodeId::default(), PortId::new(index), &own.table);
             port.mac = own.mac;
+            let link = own.table.link;
+            if link.rate != Rate::UNLIMITED {
+                let unpaced =
+                    PortTable { link: Link { rate: Rate::UNLIMITED, ..link }, ..own.table.clone() };
+                let fitting =
+                    link.rate.bytes_in(BURST_TIME).get() as usize / (link.mtu + TAGGED_LEN);
+                port.link.burst = fitting.clamp(1, common.burst(&unpaced));
+            }
             (port, &own.table, if own.int.sink { usize::MAX } else { own.table.link.mtu })
         });
-        let interface =
-            |table| Interface { table, messages: Queue::default(), received: 0, taken: 0 };
+        let interface = |table| Interface {
+            table,
+            messages: Queue::default(),
+            presence: Presence::default(),
+            has_moved: false,
+            received: 0,
+            taken: 0,
+        };
         let mut neighbors = Neighbors::new(table);
         Self {
             lanes: common.lanes.clone(),
@@ -150,6 +209,9 @@ impl IpRouter {
             switch: Switch::new(common, table.node_id, None, ports),
             responder: Responder::new(common),
             interfaces: table.ports.iter().cloned().map(interface).collect(),
+            speaks: thread == 0,
+            probation_at: Time::NEVER,
+            heard: (table.threads > 1).then(Vec::new),
         }
     }
 
@@ -200,10 +262,22 @@ impl IpRouter {
         });
     }
 
-    /// Keeps packets in the queues of `port` up to `until`, because its interface takes none before then.
+    /// Keeps packets in the queues of `port` up to `until`, because its interface takes none before then. Pauses still leave.
     pub(crate) fn hold(&mut self, port: PortId, until: Time) {
-        self.switch.ports[port.index()].link.hold(until);
+        self.switch.ports[port.index()].hold(until == Time::NEVER);
+        self.delay(port, if until == Time::NEVER { Time::ZERO } else { until });
+    }
+
+    /// Keeps the link of `port` busy at least up to `until`.
+    pub(crate) fn delay(&mut self, port: PortId, until: Time) {
+        self.switch.ports[port.index()].link.delay_to(until);
         self.switch.reschedule(port);
+    }
+
+    /// Removes and returns the frames that the routers of the other threads must [overhear](Self::overhear).
+    #[inline]
+    pub(crate) fn take_heard(&mut self) -> impl Iterator<Item = (PortId, Vec<u8>)> {
+        self.heard.iter_mut().flat_map(|heard| heard.drain(..))
     }
 
     pub(crate) fn stats(&self, env: &Env) -> (Vec<PortStats>, Vec<NeighborStats>) {

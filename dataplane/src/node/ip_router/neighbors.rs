@@ -3,12 +3,15 @@
 //! A MAC is trusted until a timeout. If it has been used by then, the neighbour is probed by unicast while packets
 //! still flow. If it has not been used, or if three requests get no reply, it is forgotten (RFC 4861 section 7.3,
 //! and the same for ARP).
+//!
+//! One of several equal next hops is a *gateway*. Once in use, it is probed every second, used or not. It is dead while
+//! it does not reply, or its port has no carrier.
 
 use std::net::IpAddr;
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
-use xorfabric_proto::ip_table::{IpTable, NextHop};
+use xorfabric_proto::ip_table::{IpTable, LinkState, NextHop};
 use xorfabric_proto::wire::ethernet::Mac;
 use xorfabric_proto::{PortId, Time};
 
@@ -23,6 +26,9 @@ const MOST_UNKNOWN: usize = 1024;
 const MOST_WAITING: [usize; 2] = [512, 8192];
 const QUESTIONS: u8 = 3;
 const QUESTION_INTERVAL: Time = Time::millis(1000);
+/// How long a gateway's reply holds at most, and the time between requests to one that has yet to be found dead.
+const GATEWAY_TIMEOUT: Time = Time::millis(1000);
+const GATEWAY_INTERVAL: Time = Time::millis(300);
 /// The least time between two runs of the timers, since each run looks at all neighbours.
 const TICK: Time = Time::millis(20);
 
@@ -38,6 +44,10 @@ struct Neighbor {
     /// Whether a route names the neighbour, so that its id must stay valid.
     is_pinned: bool,
     is_fixed: bool,
+    is_gateway: bool,
+    /// Whether the neighbour has left its last requests unanswered, and whether its port has no carrier.
+    is_silent: bool,
+    is_cut_off: bool,
     /// The number of requests sent since the neighbour was last heard from.
     asked: u8,
     deadline: Time,
@@ -46,6 +56,14 @@ struct Neighbor {
 }
 
 impl Neighbor {
+    /// Returns the time from one request to the next.
+    fn interval(&self) -> Time {
+        if self.is_gateway && self.asked <= QUESTIONS {
+            GATEWAY_INTERVAL
+        } else {
+            QUESTION_INTERVAL
+        }
+    }
     fn mac(&self) -> Option<Mac> {
         self.way.and_then(|way| way.addresses.first_chunk().copied())
     }
@@ -129,6 +147,41 @@ impl Neighbors {
         self.find(hop).unwrap_or_else(|| self.insert(hop, true))
     }
 
+    /// Does what [`Self::pin`] does, for one of several equal next hops.
+    pub(super) fn pin_gateway(&mut self, hop: NextHop) -> NeighborId {
+        let id = self.pin(hop);
+        self.all[id.0 as usize].is_gateway = true;
+        id
+    }
+
+    /// Returns whether the neighbour is a gateway that is not known to be dead.
+    #[inline(always)]
+    pub(super) fn is_live_gateway(&self, id: NeighborId) -> bool {
+        let neighbor = &self.all[id.0 as usize];
+        neighbor.is_gateway && !neighbor.is_silent && !neighbor.is_cut_off
+    }
+
+    /// Takes over the `state` of a `port`. Gateways that have been in use are asked at once when its carrier returns.
+    pub(super) fn follow(&mut self, now: Time, port: PortId, state: LinkState) {
+        let template = &mut self.ports[port.index()];
+        template.addresses[state.mac.len()..].copy_from_slice(&state.mac);
+        template.mtu = state.mtu as u16;
+        for id in (0..self.all.len() as u32).map(NeighborId) {
+            let way = self.all[id.0 as usize].mac().map(|mac| self.way(port, mac));
+            let neighbor = &mut self.all[id.0 as usize];
+            if neighbor.hop.0 != port {
+                continue;
+            }
+            neighbor.way = way;
+            let is_back = std::mem::replace(&mut neighbor.is_cut_off, !state.has_carrier)
+                && state.has_carrier;
+            if is_back && neighbor.is_gateway && neighbor.deadline != Time::NEVER {
+                neighbor.asked = 0;
+                self.set_deadline(id, now);
+            }
+        }
+    }
+
     #[inline]
     pub(super) fn find(&self, hop: NextHop) -> Option<NeighborId> {
         self.ids.get(&hop).copied()
@@ -141,6 +194,9 @@ impl Neighbors {
             is_used: false,
             is_pinned,
             is_fixed: false,
+            is_gateway: false,
+            is_silent: false,
+            is_cut_off: false,
             asked: 0,
             deadline: Time::NEVER,
             waiting: Queue::default(),
@@ -195,7 +251,8 @@ impl Neighbors {
         let is_first = neighbor.asked == 0;
         if is_first {
             neighbor.asked = 1;
-            self.set_deadline(id, now + QUESTION_INTERVAL);
+            let at = now + neighbor.interval();
+            self.set_deadline(id, at);
         }
         Ok(is_first)
     }
@@ -220,7 +277,10 @@ impl Neighbors {
         }
         self.unknown -= usize::from(neighbor.way.replace(way).is_none() && !neighbor.is_pinned);
         (neighbor.asked, neighbor.is_used) = (0, !neighbor.waiting.is_empty());
-        self.set_deadline(id, now + self.timeout);
+        neighbor.is_silent = false;
+        let timeout =
+            if neighbor.is_gateway { self.timeout.min(GATEWAY_TIMEOUT) } else { self.timeout };
+        self.set_deadline(id, now + timeout);
         Some((way, self.take_waiting(id)))
     }
 
@@ -248,11 +308,27 @@ impl Neighbors {
             self.cursor.0 += 1;
             if neighbor.deadline > now {
                 self.cursor.1 = self.cursor.1.min(neighbor.deadline);
-            } else if neighbor.asked < QUESTIONS && (neighbor.is_used || neighbor.way.is_none()) {
-                neighbor.asked += 1;
-                let ask = Event::Ask(neighbor.hop, neighbor.mac());
-                self.set_deadline(id, now + QUESTION_INTERVAL);
-                return Some(ask);
+            } else if neighbor.is_gateway
+                && neighbor.asked >= QUESTIONS
+                && (neighbor.asked == QUESTIONS || !neighbor.waiting.is_empty())
+            {
+                // It is asked again in this same run of the timers.
+                neighbor.asked = QUESTIONS + 1;
+                neighbor.is_silent = true;
+                neighbor.way = None;
+                self.cursor.0 -= 1;
+                return Some(Event::GiveUp(self.take_waiting(id)));
+            } else if neighbor.is_gateway
+                || neighbor.asked < QUESTIONS && (neighbor.is_used || neighbor.way.is_none())
+            {
+                neighbor.asked = (neighbor.asked + 1).min(QUESTIONS + 1);
+                let (ask, at) =
+                    (Event::Ask(neighbor.hop, neighbor.mac()), now + neighbor.interval());
+                let is_cut_off = neighbor.is_cut_off;
+                self.set_deadline(id, at);
+                if !is_cut_off {
+                    return Some(ask);
+                }
             } else {
                 return Some(Event::GiveUp(self.forget(id)));
             }

@@ -57,7 +57,7 @@ impl Routes {
             let action = known.entry(hops).or_insert_with(|| match hops[..] {
                 [only] => Action::Via(neighbors.pin(only)),
                 _ => {
-                    sets.push(hops.iter().map(|&hop| neighbors.pin(hop)).collect());
+                    sets.push(hops.iter().map(|&hop| neighbors.pin_gateway(hop)).collect());
                     Action::Spread(sets.len() as u32 - 1)
                 }
             });
@@ -116,8 +116,21 @@ impl Routes {
 
     /// Resolves [`Action::Spread`] by ECMP: returns the action for the gateway of `set` that `flow_hash` selects.
     #[inline(always)]
-    pub(super) fn pick(&self, set: u32, flow_hash: u16) -> Action {
-        let set = &self.sets[set as usize];
-        Action::Via(set[reduce(mix(self.salt, flow_hash.into()), set.len() as u64) as usize])
+    pub(super) fn pick(&self, set: u32, flow_hash: u16, neighbors: &Neighbors) -> Action {
+        let (set, hash) = (&self.sets[set as usize], mix(self.salt, flow_hash.into()));
+        let usual = set[reduce(hash, set.len() as u64) as usize];
+        Action::Via(if neighbors.is_live_gateway(usual) {
+            usual
+        } else {
+            stand_in(set, hash, neighbors).unwrap_or(usual)
+        })
     }
+}
+
+/// Returns the gateway of a `set` for a flow whose usual one is dead. By rendezvous hashing, the flow moves again only if
+/// that gateway dies too, or a better one comes back.
+#[inline(never)]
+fn stand_in(set: &[NeighborId], hash: u64, neighbors: &Neighbors) -> Option<NeighborId> {
+    let alive = (0..).zip(set).filter(|&(_, &gateway)| neighbors.is_live_gateway(gateway));
+    alive.max_by_key(|&(place, _)| mix(hash, place)).map(|(_, &gateway)| gateway)
 }

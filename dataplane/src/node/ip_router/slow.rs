@@ -23,8 +23,9 @@ fn addresses(env: &Env, frame: &Frame) -> Option<[IpAddr; 2]> {
 }
 
 impl IpRouter {
-    /// Checks a packet as RFC 1812 section 5.2 requires, and forwards it. The frame's metadata must be set.
-    pub(super) fn route(&mut self, env: &mut Env, frame: Frame) {
+    /// Checks a packet as RFC 1812 section 5.2 requires, and forwards it. The frame's metadata must be set. Its
+    /// class is `priority`, if that is given, and else its DSCP's.
+    pub(super) fn route(&mut self, env: &mut Env, frame: Frame, priority: Option<u8>) {
         let mut view = env.pool.view(&frame);
         let port = view.metadata().port;
         let Some(packet) = Packet::parse(&view.bytes()[TAGGED_LEN..]) else {
@@ -39,7 +40,8 @@ impl IpRouter {
             None if self.foreign(&packet, port).is_some() => IntStack::Foreign,
             _ => IntStack::ours_if(stack.is_some()),
         };
-        (view.metadata().lane, view.metadata().int) = (self.lanes.entry(packet.class()), int);
+        (view.metadata().lane, view.metadata().int) =
+            (self.lanes.entry(priority.unwrap_or(packet.class())), int);
         view.trim(0, TAGGED_LEN + len);
         if !goes_on {
             self.keep(env, frame, action);
@@ -47,6 +49,18 @@ impl IpRouter {
             self.report(env, frame, DropReason::Ttl, Problem::TimeExceeded);
         } else {
             self.prepare(env, frame, action);
+        }
+    }
+
+    /// Sends a packet whose neighbour has not answered by another of its equal next hops, or drops it.
+    pub(super) fn give_up(&mut self, env: &mut Env, frame: Frame) {
+        let port = env.pool.metadata(&frame).port;
+        let packet = Packet::parse(&env.pool.bytes(&frame)[TAGGED_LEN..]);
+        match packet.map(|packet| self.action(&packet, self.stack(&packet, port))) {
+            Some(Action::Via(other)) if self.neighbors.is_live_gateway(other) => {
+                self.fit(env, frame, self.neighbors.hop(other));
+            }
+            _ => self.report(env, frame, DropReason::NoNeighbor, Problem::NoNeighbor),
         }
     }
 
@@ -77,7 +91,9 @@ impl IpRouter {
         let [_, destination] = addresses(env, frame)?;
         match action {
             Action::Via(neighbor) => Some(self.neighbors.hop(neighbor)),
-            Action::Spread(set) => self.hop_of(env, frame, self.routes.pick(set, 0)),
+            Action::Spread(set) => {
+                self.hop_of(env, frame, self.routes.pick(set, 0, &self.neighbors))
+            }
             Action::Attached(port) => Some((port, destination)),
             Action::LinkLocal => Some((env.pool.metadata(frame).port, destination)),
             _ => None,

@@ -216,6 +216,12 @@ impl Switch {
         }
     }
 
+    /// Sets the MTU of `port`, and the length beyond which INT may not grow a packet there.
+    pub(super) fn set_mtu(&mut self, port: PortId, mtu: usize, int_limit: usize) {
+        self.ports[port.index()].link.set_mtu(mtu);
+        self.egress[port.index()].int_limit = int_limit;
+    }
+
     /// Returns the queue of one egress port and lane.
     #[inline]
     pub(crate) fn queue(&self, port: PortId, lane: Lane) -> &Queue {

@@ -5,6 +5,7 @@
 //! one frame that the interface drops, and a veth's peer copies each of its frames to a new page.
 
 mod carrier;
+mod control;
 mod outbox;
 mod ring;
 
@@ -18,10 +19,11 @@ use xorfabric_proto::wire::offload::{Cut, Work};
 use zerocopy::FromBytes;
 
 use self::carrier::Carrier;
+pub(crate) use self::control::ControlSocket;
 use self::outbox::Outbox;
 use self::ring::{Received, Ring};
 use super::{
-    BATCH, Dropped, Flushed, Intake, NetDevice, Rings, advise, bpf, context, index_of, sys,
+    BATCH, Dropped, Flushed, Intake, NetDevice, Part, Rings, advise, bpf, context, index_of, sys,
 };
 use crate::counters::DropReason;
 use crate::pool::{Frame, Pool};
@@ -44,7 +46,6 @@ pub(crate) struct PacketSocket {
     /// is told of.
     carrier: Option<Carrier>,
     _shield: Option<bpf::Shield>,
-    _multicast: Option<OwnedFd>,
 }
 
 fn raw_socket() -> io::Result<OwnedFd> {
@@ -58,15 +59,36 @@ pub(super) fn check() -> io::Result<()> {
     raw_socket().map(drop)
 }
 
-/// Makes an interface receive all multicast, for as long as the returned descriptor is open. Pause frames and neighbour
-/// solicitations are multicast.
-pub(super) fn take_all_multicast(index: u32) -> io::Result<OwnedFd> {
-    let (socket, mr_type) = (raw_socket()?, libc::PACKET_MR_ALLMULTI as u16);
-    let request =
-        libc::packet_mreq { mr_ifindex: index as i32, mr_type, mr_alen: 0, mr_address: [0; 8] };
-    sys::set_option(&socket, sys::PACKET_ADD_MEMBERSHIP, &request)
-        .map_err(|error| context("cannot receive multicast", error))?;
-    Ok(socket)
+/// The sockets on one NIC, among which the kernel deals out its flows. It has their group's id once the first is open.
+#[derive(Default)]
+pub(crate) struct PacketGroup(Option<u16>);
+
+impl PacketGroup {
+    /// Opens the socket of one thread. A packet socket only gets a copy of each frame, so where possible the first also
+    /// keeps the original from the kernel's IP stack, as XDP does.
+    pub(crate) fn open(
+        &mut self,
+        nic: &NetDevice,
+        part: Part,
+        max_frame: usize,
+    ) -> io::Result<PacketSocket> {
+        let mut socket = PacketSocket::open(&nic.name, max_frame, nic.ring)?;
+        socket.carrier = Some(Carrier::new(&nic.name));
+        if part.thread == 0 {
+            socket._shield = bpf::Shield::attach(index_of(&nic.name)?).ok();
+        }
+        if part.threads > 1 {
+            let id = self.0.map_or(libc::PACKET_FANOUT_FLAG_UNIQUEID << 16, u32::from);
+            sys::set_option(
+                &socket.socket,
+                sys::PACKET_FANOUT,
+                &(libc::PACKET_FANOUT_HASH << 16 | id),
+            )
+            .map_err(|error| context("cannot share the interface among threads", error))?;
+            self.0 = Some(sys::fanout_id(&socket.socket));
+        }
+        Ok(socket)
+    }
 }
 
 impl PacketSocket {
@@ -92,17 +114,6 @@ impl PacketSocket {
         Self::bind(socket, interface, max_frame, slots, true)
     }
 
-    /// Opens a socket on a NIC. A packet socket only gets a copy of each frame, so where possible this one also keeps
-    /// the original from the kernel's IP stack, as XDP does.
-    pub(crate) fn open_nic(nic: &NetDevice, max_frame: usize) -> io::Result<Self> {
-        let mut socket = Self::open(&nic.name, max_frame, nic.ring)?;
-        let index = index_of(&nic.name)?;
-        socket.carrier = Some(Carrier::new(&nic.name));
-        socket._shield = bpf::Shield::attach(index).ok();
-        socket._multicast = Some(take_all_multicast(index)?);
-        Ok(socket)
-    }
-
     fn bind(
         socket: OwnedFd,
         interface: &str,
@@ -113,7 +124,7 @@ impl PacketSocket {
         let ring = Ring::map(&socket, max_frame, slots).map_err(|error| {
             advise(context("cannot set up the AF_PACKET ring", error), "free some memory")
         })?;
-        sys::bind_packet(&socket, index_of(interface)?)
+        sys::bind_packet(&socket, index_of(interface)?, libc::ETH_P_ALL)
             .map_err(|error| context("cannot bind", error))?;
         Ok(Self {
             ring,
@@ -124,7 +135,6 @@ impl PacketSocket {
             full_batches: 0,
             carrier: None,
             _shield: None,
-            _multicast: None,
         })
     }
 }
@@ -146,10 +156,14 @@ impl Rings for PacketSocket {
     fn receive(&mut self, intake: &mut Intake) -> usize {
         let mut count = 0;
         while count < BATCH
-            && let Some(Received { before, frame, is_whole, is_queued, tag }) = self.ring.peek()
+            && let Some(Received { before, frame, is_whole, is_outgoing, is_queued, tag }) =
+                self.ring.peek()
         {
             let mut packets = 1;
+            // A host's priority tag has no VLAN, and says nothing that its adapter needs.
+            let is_in_vlan = tag.is_some_and(|[.., high, low]| high & 0x0f != 0 || low != 0);
             match &mut self.long_frame {
+                _ if is_outgoing => {}
                 Some(buffer) if is_queued => {
                     let mut recv =
                         || rustix::net::recv(&self.socket, &mut buffer[..], RecvFlags::DONTWAIT);
@@ -158,13 +172,13 @@ impl Rings for PacketSocket {
                         .or_else(|error| if error == Errno::NETDOWN { recv() } else { Err(error) });
                     match read.ok().and_then(|(len, _)| Work::read_from_prefix(&buffer[..len]).ok())
                     {
-                        Some(_) if tag.is_some() => intake.count_drop(DropReason::Unsupported),
+                        Some(_) if is_in_vlan => intake.count_drop(DropReason::Unsupported),
                         Some((work, frame)) => packets = take_cut(intake, work, frame),
                         None => self.overflowed += 1,
                     }
                 }
                 Some(_) if !is_whole => self.overflowed += 1,
-                Some(_) if tag.is_none() => {
+                Some(_) if !is_in_vlan => {
                     let work = Work::read_from_suffix(before).map(|(_, work)| work);
                     packets = take_cut(intake, work.unwrap_or_default(), frame);
                 }

@@ -27,6 +27,10 @@ struct SlotHeader {
     _time: [u32; 2],
     vlan_tag: u16,
     vlan_type: u16,
+    _padding: [u8; 4],
+    /// The start of the `sockaddr_ll` that follows the header.
+    _address: [u8; 10],
+    packet_type: u8,
 }
 
 /// The contents of one slot of the receive ring.
@@ -36,6 +40,8 @@ pub(super) struct Received<'a> {
     /// The bytes of the frame that fitted the slot.
     pub(super) frame: &'a [u8],
     pub(super) is_whole: bool,
+    /// Whether another socket has sent the frame. A fanout group gets those too.
+    pub(super) is_outgoing: bool,
     /// Whether the whole frame waits in the socket's own queue.
     pub(super) is_queued: bool,
     /// The frame's VLAN tag, which the kernel takes out of the frame even with offloads off.
@@ -90,6 +96,7 @@ impl Ring {
             before,
             frame: &rest[..header.captured as usize],
             is_whole: header.captured == header.len,
+            is_outgoing: header.packet_type == libc::PACKET_OUTGOING,
             is_queued: status & libc::TP_STATUS_COPY != 0,
             tag,
         })

@@ -1,4 +1,4 @@
-//! A socket with a small UMEM of its own, on an interface with one queue.
+//! Sockets on all queues of an interface, with a small UMEM of their own.
 
 #![expect(unsafe_code, reason = "the UMEM is shared with the kernel")]
 
@@ -7,58 +7,79 @@ use std::os::fd::{AsFd, BorrowedFd};
 
 use smallvec::SmallVec;
 
-use super::socket::{Descriptor, Umem, XdpQueue};
-use super::{LONGEST_WHOLE_FRAME, MOST_PARTS, chunk_size, chunks_of};
+use super::socket::{Descriptor, Slots, Umem, XdpQueue};
+use super::{MOST_PARTS, XdpProgram, chunk_size, chunks_of};
 use crate::memory::Shared;
 use crate::pool::{Frame, Pool};
-use crate::port::bpf::Redirect;
-use crate::port::{BATCH, Dropped, Flushed, Intake, Rings, index_of};
+use crate::port::{BATCH, Dropped, Flushed, Intake, NetDevice, Rings, context};
 
 pub(crate) struct CopyingSocket {
     // Fields drop in this order: the program is detached first, and the UMEM goes last.
-    _redirect: Redirect,
-    channel: XdpQueue,
+    _program: Option<XdpProgram>,
+    /// One socket for each queue of the interface. Only the first one sends.
+    channels: Vec<XdpQueue>,
+    /// The queue that is read first next time.
+    turn: usize,
     /// The UMEM: first the chunks for receiving, then the chunks for sending.
     umem: Shared,
     chunk: usize,
     free_for_sending: Vec<u64>,
+    /// Whether the link leads to another router of this process, whose engine paces both ends.
+    is_inner: bool,
 }
 
 impl CopyingSocket {
     pub(in crate::port) fn open(
-        interface: &str,
+        nic: &NetDevice,
         max_frame: usize,
-        receive_slots: usize,
+        is_inner: bool,
     ) -> io::Result<Self> {
-        let (index, chunk) = (index_of(interface)?, chunk_size(max_frame));
-        let fragments = max_frame > LONGEST_WHOLE_FRAME;
+        let chunk = chunk_size(nic.buffer_len(max_frame));
         // A ring must hold two batches of the longest frames. No more is needed, since longer frames arrive less often.
-        let send_slots = (2 * BATCH * chunks_of(max_frame)).next_power_of_two();
-        let receive_slots = receive_slots.max(send_slots);
-        let len = (receive_slots + send_slots) * chunk;
+        let send = (2 * BATCH * chunks_of(max_frame)).next_power_of_two();
+        let receive = nic.queue_ring().max(send);
+        let fill = nic.queue_buffers() + receive - nic.queue_ring();
+        let len = (nic.queues * fill + send) * chunk;
         let memory = Shared::anonymous(len)?;
-        let mut redirect = Redirect::load(1, fragments)?;
         // In native mode, a host's frames keep their order even if it sends from several cores.
-        let is_native = redirect.attach(index, false)?;
-        let umem = Umem::New { region: (memory.address(), len), chunk, fragments, is_native };
+        let program = XdpProgram::attach(nic, max_frame, false)?;
+        let XdpProgram { fragments, is_native, .. } = program;
 
         // Each ring has a slot for every chunk that can be in it, so none can overflow.
-        let mut channel = XdpQueue::new(umem, [receive_slots, send_slots])?;
-        let mut chunks = (0..len as u64).step_by(chunk);
-        chunks.by_ref().take(receive_slots).for_each(|address| channel.fill.push(address));
-        channel.bind(umem, index, 0)?;
-        redirect.register(0, &channel.socket)?;
-        let free_for_sending = chunks.collect();
-        Ok(Self { _redirect: redirect, channel, umem: memory, chunk, free_for_sending })
+        let (mut chunks, mut channels) = ((0..len as u64).step_by(chunk), Vec::new());
+        for queue in 0..nic.queues as u32 {
+            let new = Umem::New { region: (memory.address(), len), chunk, fragments, is_native };
+            let umem = channels.first().map_or(new, Umem::Of);
+            let mut open = || {
+                let mut channel = XdpQueue::new(umem, Slots { fill, receive, send })?;
+                chunks.by_ref().take(fill).for_each(|address| channel.fill.push(address));
+                channel.bind(umem, program.index, queue)?;
+                program.redirect.register(queue, &channel.socket).map(|()| channel)
+            };
+            channels.push(open().map_err(|error| context(format!("queue {queue}"), error))?);
+        }
+        Ok(Self {
+            _program: Some(program),
+            is_inner,
+            ..Self::over(channels, memory, chunk, chunks.collect())
+        })
     }
-}
 
-impl Rings for CopyingSocket {
+    pub(super) fn over(
+        channels: Vec<XdpQueue>,
+        umem: Shared,
+        chunk: usize,
+        free_for_sending: Vec<u64>,
+    ) -> Self {
+        Self { _program: None, channels, turn: 0, umem, chunk, free_for_sending, is_inner: false }
+    }
+
+    /// Reads up to `many` frames from one queue, and returns how many were read.
     #[inline]
-    fn receive(&mut self, intake: &mut Intake) -> usize {
-        let Self { channel, umem, chunk, .. } = self;
-        let mut frames = 0;
-        while frames < BATCH && channel.received.waiting() > 0 {
+    fn receive_from(&mut self, queue: usize, many: usize, intake: &mut Intake) -> usize {
+        let Self { channels, umem, chunk, .. } = self;
+        let (channel, mut frames) = (&mut channels[queue], 0);
+        while frames < many && channel.received.waiting() > 0 {
             let first = channel.received.pop();
             let rest = (!first.is_last()).then(|| channel.pop_parts(first));
             let mut take = |part: &Descriptor| {
@@ -84,15 +105,41 @@ impl Rings for CopyingSocket {
         }
         frames
     }
+}
+
+impl Rings for CopyingSocket {
+    #[inline]
+    fn receive(&mut self, intake: &mut Intake) -> usize {
+        let (mut frames, queues) = (0, self.channels.len());
+        for _ in 0..queues {
+            frames += self.receive_from(self.turn, BATCH - frames, intake);
+            self.turn = if self.turn + 1 == queues { 0 } else { self.turn + 1 };
+            if frames == BATCH {
+                break;
+            }
+        }
+        frames
+    }
 
     #[inline]
     fn send(&mut self, pool: &mut Pool, frame: Frame) -> Result<(), Frame> {
+        let parts = pool.len(&frame).div_ceil(self.chunk);
+        if !self.is_inner
+            && self.channels[0].is_saturated(parts, |address| self.free_for_sending.push(address))
+        {
+            return Err(frame);
+        }
+        self.send_urgent(pool, frame)
+    }
+
+    #[inline]
+    fn send_urgent(&mut self, pool: &mut Pool, frame: Frame) -> Result<(), Frame> {
         let parts = pool.bytes(&frame).chunks(self.chunk);
         let Some(first) = self.free_for_sending.len().checked_sub(parts.len()) else {
             return Err(frame);
         };
         let chunks = self.free_for_sending.drain(first..);
-        self.channel.push_frame(parts.zip(chunks).map(|(part, address)| {
+        self.channels[0].push_frame(parts.zip(chunks).map(|(part, address)| {
             // SAFETY: the part fits one chunk, which has never been sent or has come back by the completion ring.
             unsafe { self.umem.bytes_mut(address as usize, part.len()) }.copy_from_slice(part);
             (address, part.len())
@@ -103,18 +150,18 @@ impl Rings for CopyingSocket {
 
     #[inline]
     fn flush(&mut self, _: &mut Pool) -> Flushed {
-        self.channel.flush(|address| self.free_for_sending.push(address))
+        self.channels[0].flush(|address| self.free_for_sending.push(address))
     }
 
     fn has_unsent(&self) -> bool {
-        self.channel.has_unsent()
+        self.channels[0].has_unsent()
     }
 
     fn dropped(&mut self) -> Dropped {
-        self.channel.dropped()
+        self.channels.iter().map(XdpQueue::dropped).sum()
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {
-        vec![self.channel.socket.as_fd()]
+        self.channels.iter().map(|channel| channel.socket.as_fd()).collect()
     }
 }

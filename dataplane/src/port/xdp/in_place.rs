@@ -1,4 +1,4 @@
-//! Sockets on all queues of an interface, whose UMEM is part of the pool. A frame that one port
+//! Sockets on one thread's queues of an interface, whose UMEM is part of the pool. A frame that one port
 //! receives is sent by another from where it lies.
 //!
 //! Each interface registers the UMEM itself, so each driver decides on zero copy by itself.
@@ -6,36 +6,34 @@
 #![expect(unsafe_code, reason = "the UMEM is shared with the kernel")]
 
 use std::io;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
+use std::sync::Arc;
 
-use super::socket::{Descriptor, Umem, XdpQueue};
-use super::{CHUNK_HEADROOM, LONGEST_WHOLE_FRAME, chunk_size};
+use super::socket::{Descriptor, Slots, Umem, XdpQueue};
+use super::{CHUNK_HEADROOM, XdpProgram, chunk_size};
 use crate::pool::{Frame, Pool, Share};
-use crate::port::bpf::Redirect;
-use crate::port::{
-    BATCH, Dropped, Flushed, Intake, NetDevice, Rings, context, index_of, packet, sys,
-};
+use crate::port::{BATCH, Dropped, Flushed, Intake, NetDevice, Part, Rings, context, sys};
 
 const SEND_SLOTS: usize = 8 * BATCH;
-/// The fewest ring slots for one queue, when several queues divide an interface's ring among them.
-const SMALLEST_RING: usize = 512;
 /// The number of one queue's frames that can be in the router, or on their way out, without having been copied.
 const SPARE_SLOTS: usize = SEND_SLOTS + 2 * BATCH;
 
-fn ring_of(nic: &NetDevice) -> usize {
-    (nic.ring / nic.queues.next_power_of_two()).max(SMALLEST_RING.min(nic.ring))
-}
-
-/// Returns a pool of about `bytes` bytes, with a UMEM for sockets on these `nics`.
-pub(crate) fn umem_pool(nics: &[NetDevice], bytes: usize, max_frame: usize) -> io::Result<Pool> {
-    let of_one = |nic: &NetDevice| nic.queues * (ring_of(nic) + SPARE_SLOTS) + SEND_SLOTS;
+/// Returns a pool of about `bytes` bytes, with a UMEM for sockets on one `part` of these `nics`.
+pub(crate) fn umem_pool(
+    nics: &[NetDevice],
+    part: Part,
+    bytes: usize,
+    max_frame: usize,
+) -> io::Result<Pool> {
+    let of_one =
+        |nic: &NetDevice| part.queues(nic).len() * (nic.queue_buffers() + SPARE_SLOTS) + SEND_SLOTS;
     let shared = nics.iter().map(of_one).sum();
     Pool::with_umem(bytes, CHUNK_HEADROOM, max_frame, chunk_size(max_frame), shared)
 }
 
 pub(crate) struct InPlaceSocket {
-    _redirect: Redirect,
-    /// One socket for each queue of the interface. Only the first one sends.
+    _program: Arc<XdpProgram>,
+    /// One socket for each of the thread's queues. Only the first one sends.
     channels: Vec<XdpQueue>,
     /// The queue that is read first next time.
     turn: usize,
@@ -47,38 +45,39 @@ pub(crate) struct InPlaceSocket {
     /// The slots for frames that must be copied into the UMEM before they can be sent.
     for_sending: Share,
     busy_poll: bool,
-    /// Whether the XDP program runs in the driver. `is_zero_copy` says whether the driver copies nothing.
-    pub(crate) is_native: bool,
+    /// Whether the driver copies nothing.
     pub(crate) is_zero_copy: bool,
-    _multicast: OwnedFd,
 }
 
 impl InPlaceSocket {
-    /// Opens one of the interfaces of a [`umem_pool`]. `max_frame` is the longest frame of the pool, and `longest` the
-    /// longest frame of this interface, in bytes.
+    /// Opens a `part` of one of the interfaces of a [`umem_pool`], whose frames have up to `max_frame` bytes.
     pub(crate) fn open(
         nic: &NetDevice,
+        program: &Arc<XdpProgram>,
+        part: Part,
         pool: &mut Pool,
-        [max_frame, longest]: [usize; 2],
+        max_frame: usize,
     ) -> io::Result<Self> {
-        let (index, chunk) = (index_of(&nic.name)?, chunk_size(max_frame));
-        let fragments = longest > LONGEST_WHOLE_FRAME;
-        let mut redirect = Redirect::load(nic.queues, fragments)?;
-        // Some drivers offer zero copy only once they have a program.
-        let is_native = redirect.attach(index, nic.is_veth)?;
-
+        let (&XdpProgram { ref redirect, index, fragments, is_native }, chunk) =
+            (&**program, chunk_size(max_frame));
+        if nic.queues < part.threads {
+            let NetDevice { name, queues, .. } = nic;
+            return Err(io::Error::other(format!(
+                "each of {0} threads needs a receive queue, and it has {queues}; give it more, as by `ethtool -L {name} combined {0}`",
+                part.threads
+            )));
+        }
         let mut channels: Vec<XdpQueue> = Vec::new();
         let mut shares: Vec<_> =
-            (0..nic.queues).map(|_| pool.share(ring_of(nic) + SPARE_SLOTS)).collect();
-        for (queue, share) in (0..).zip(&mut shares) {
+            part.queues(nic).map(|_| pool.share(nic.queue_buffers() + SPARE_SLOTS)).collect();
+        for (queue, share) in part.queues(nic).zip(&mut shares) {
             let new = Umem::New { region: pool.umem(), chunk, fragments, is_native };
             let umem = channels.first().map_or(new, Umem::Of);
             let mut open = || {
-                let mut channel = XdpQueue::new(
-                    umem,
-                    [ring_of(nic), if queue == 0 { SEND_SLOTS } else { BATCH }],
-                )?;
-                (0..ring_of(nic))
+                let send = if channels.is_empty() { SEND_SLOTS } else { BATCH };
+                let slots = Slots { fill: nic.queue_buffers(), receive: nic.queue_ring(), send };
+                let mut channel = XdpQueue::new(umem, slots)?;
+                (0..slots.fill)
                     .filter_map(|_| pool.lend(share))
                     .for_each(|at| channel.fill.push(at));
                 channel.bind(umem, index, queue)?;
@@ -90,7 +89,7 @@ impl InPlaceSocket {
             channels.push(open().map_err(|error| context(format!("queue {queue}"), error))?);
         }
         Ok(Self {
-            _redirect: redirect,
+            _program: program.clone(),
             is_zero_copy: channels.iter().all(XdpQueue::is_zero_copy),
             channels,
             turn: 0,
@@ -99,8 +98,6 @@ impl InPlaceSocket {
             shares,
             for_sending: pool.share(SEND_SLOTS),
             busy_poll: nic.busy_poll,
-            is_native,
-            _multicast: packet::take_all_multicast(index)?,
         })
     }
 
@@ -182,7 +179,11 @@ impl Rings for InPlaceSocket {
         assert_eq!(pool.umem().0, self.umem);
         let (channel, len, chunk) = (&mut self.channels[0], pool.len(&frame), self.chunk);
         // However the frame lies in its slot, it takes no more parts than this.
-        if !channel.has_room(len.div_ceil(chunk) + 1) {
+        let parts = len.div_ceil(chunk);
+        // SAFETY: the kernel hands each address back by the completion ring.
+        if channel.is_saturated(parts, |address| unsafe { pool.take_back(address) })
+            || !channel.has_room(parts + 1)
+        {
             return Err(frame);
         }
         let start = match pool.lend_frame(frame) {
@@ -215,10 +216,7 @@ impl Rings for InPlaceSocket {
     }
 
     fn dropped(&mut self) -> Dropped {
-        self.channels.iter().map(XdpQueue::dropped).fold(Dropped::default(), |sum, one| Dropped {
-            overflowed: sum.overflowed + one.overflowed,
-            refused: sum.refused + one.refused,
-        })
+        self.channels.iter().map(XdpQueue::dropped).sum()
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

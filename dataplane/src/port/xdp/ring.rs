@@ -37,7 +37,7 @@ impl<T: FromBytes + IntoBytes + Immutable> Ring<T> {
         Ok(Self::over(memory, [layout.producer, layout.consumer, layout.desc, flags], slots))
     }
 
-    fn over(memory: Shared, layout: [u64; 4], slots: usize) -> Self {
+    pub(super) fn over(memory: Shared, layout: [u64; 4], slots: usize) -> Self {
         let [producer, consumer, entries, flags] = layout.map(|offset| offset as usize);
         Self {
             memory,

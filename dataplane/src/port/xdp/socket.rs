@@ -54,6 +54,14 @@ pub(super) enum Umem<'a> {
     Of(&'a XdpQueue),
 }
 
+/// The sizes of a socket's rings. All but `fill` are powers of two.
+#[derive(Clone, Copy)]
+pub(super) struct Slots {
+    pub(super) fill: usize,
+    pub(super) receive: usize,
+    pub(super) send: usize,
+}
+
 pub(super) struct XdpQueue {
     pub(super) fill: Ring<u64>,
     pub(super) received: Ring<Descriptor>,
@@ -62,6 +70,9 @@ pub(super) struct XdpQueue {
     pub(super) socket: OwnedFd,
     /// The number of descriptors that may still be sent before any is completed.
     room: usize,
+    /// The descriptors that have not been completed, and how many of those the kernel has been told of.
+    uncompleted: usize,
+    published: usize,
     /// For each frame that the kernel has not yet taken in full, its number of descriptors. `unflushed_descriptors` is
     /// their sum.
     unflushed: VecDeque<u8>,
@@ -91,9 +102,10 @@ pub(super) fn shortcomings() -> io::Result<Vec<String>> {
 }
 
 impl XdpQueue {
-    /// Opens a socket whose rings have `receive_slots` and `send_slots` entries, each a power of two. [`Self::bind`]
-    /// must follow, once the fill ring has been stocked.
-    pub(super) fn new(umem: Umem, [receive_slots, send_slots]: [usize; 2]) -> io::Result<Self> {
+    /// Opens a socket whose rings have so many `slots`. [`Self::bind`] must follow, once the fill ring has been stocked.
+    pub(super) fn new(umem: Umem, slots: Slots) -> io::Result<Self> {
+        let Slots { fill, receive: receive_slots, send: send_slots } = slots;
+        let fill_slots = fill.next_power_of_two();
         let socket = raw_socket()?;
         if let Umem::New { region: (addr, len), chunk, .. } = umem {
             let region = XdpUmemReg {
@@ -110,25 +122,41 @@ impl XdpQueue {
                 advise(context("cannot register the UMEM", error), remedy)
             })?;
         }
-        sockopt::set_xdp_umem_fill_ring_size(&socket, receive_slots as u32)?;
+        sockopt::set_xdp_umem_fill_ring_size(&socket, fill_slots as u32)?;
         sockopt::set_xdp_rx_ring_size(&socket, receive_slots as u32)?;
         sockopt::set_xdp_tx_ring_size(&socket, send_slots as u32)?;
         sockopt::set_xdp_umem_completion_ring_size(&socket, send_slots as u32)?;
         let _ = sys::set_option(&socket, sys::XDP_MAX_TX_SKB_BUDGET, &(send_slots as u32));
 
         let at = sockopt::xdp_mmap_offsets(&socket)?;
-        Ok(Self {
-            fill: Ring::map(&socket, xdp::XDP_UMEM_PGOFF_FILL_RING, &at.fr, receive_slots)?,
-            received: Ring::map(&socket, xdp::XDP_PGOFF_RX_RING, &at.rx, receive_slots)?,
-            to_send: Ring::map(&socket, xdp::XDP_PGOFF_TX_RING, &at.tx, send_slots)?,
-            completed: Ring::map(&socket, xdp::XDP_UMEM_PGOFF_COMPLETION_RING, &at.cr, send_slots)?,
+        let fill = Ring::map(&socket, xdp::XDP_UMEM_PGOFF_FILL_RING, &at.fr, fill_slots)?;
+        let received = Ring::map(&socket, xdp::XDP_PGOFF_RX_RING, &at.rx, receive_slots)?;
+        let to_send = Ring::map(&socket, xdp::XDP_PGOFF_TX_RING, &at.tx, send_slots)?;
+        let completed =
+            Ring::map(&socket, xdp::XDP_UMEM_PGOFF_COMPLETION_RING, &at.cr, send_slots)?;
+        Ok(Self::over(socket, [fill, completed], [received, to_send], send_slots))
+    }
+
+    pub(super) fn over(
+        socket: OwnedFd,
+        [fill, completed]: [Ring<u64>; 2],
+        [received, to_send]: [Ring<Descriptor>; 2],
+        send_slots: usize,
+    ) -> Self {
+        Self {
+            fill,
+            received,
+            to_send,
+            completed,
             socket,
             room: send_slots,
+            uncompleted: 0,
+            published: 0,
             unflushed: VecDeque::with_capacity(send_slots),
             unflushed_descriptors: 0,
             refused: 0,
             is_down: false,
-        })
+        }
     }
 
     /// Binds the socket to a `queue` of the interface with this `index`, with zero copy if the driver supports it.
@@ -212,6 +240,29 @@ impl XdpQueue {
         parts <= self.room && !(self.is_down && self.has_unsent())
     }
 
+    /// Returns whether the driver still holds frames, and has a [`BATCH`] of them if each takes so many `parts`. More
+    /// would wait where PFC, ECN and INT cannot see them. Calls `done` as [`Self::flush`] does.
+    #[inline]
+    pub(super) fn is_saturated(&mut self, parts: usize, done: impl FnMut(u64)) -> bool {
+        let seems_so = |own: &Self| own.published > 0 && own.uncompleted >= BATCH * parts;
+        seems_so(self) && {
+            self.reap(done);
+            seems_so(self)
+        }
+    }
+
+    #[inline]
+    fn reap(&mut self, mut done: impl FnMut(u64)) {
+        let completed = self.completed.waiting();
+        if completed > 0 {
+            (0..completed).for_each(|_| done(self.completed.pop()));
+            self.completed.release();
+            self.room += completed;
+            self.uncompleted -= completed;
+            self.published -= completed;
+        }
+    }
+
     /// Adds a frame to the TX ring, as the address and length of each part. The ring must have room.
     #[inline]
     pub(super) fn push_frame(&mut self, parts: impl ExactSizeIterator<Item = (u64, usize)>) {
@@ -223,11 +274,13 @@ impl XdpQueue {
         self.unflushed.push_back(count as u8);
         self.unflushed_descriptors += count;
         self.room -= count;
+        self.uncompleted += count;
     }
 
     /// Sends the frames that were pushed, and calls `done` with the address of each part that the kernel has completed.
     #[inline]
-    pub(super) fn flush(&mut self, mut done: impl FnMut(u64)) -> Flushed {
+    pub(super) fn flush(&mut self, done: impl FnMut(u64)) -> Flushed {
+        self.published = self.uncompleted;
         let before = self.unflushed.len();
         self.to_send.publish();
         let refused = if before > 0 && self.to_send.needs_wakeup() { self.kick(before) } else { 0 };
@@ -243,13 +296,7 @@ impl XdpQueue {
             self.unflushed_descriptors -= usize::from(parts);
         }
         self.refused += refused as u64;
-
-        let completed = self.completed.waiting();
-        if completed > 0 {
-            (0..completed).for_each(|_| done(self.completed.pop()));
-            self.completed.release();
-            self.room += completed;
-        }
+        self.reap(done);
         Flushed { sent: (before - self.unflushed.len()).saturating_sub(refused), refused }
     }
 

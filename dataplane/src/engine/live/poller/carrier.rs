@@ -1,11 +1,20 @@
 //! Links whose interfaces have lost their carrier. What the kernel loses on them is their outage's cost.
 
+use xorfabric_proto::ip_table::LinkState;
 use xorfabric_proto::{NodeId, PortId};
 
 use super::Poller;
 use crate::port::Rings;
 
 impl Poller {
+    /// Tells a standalone router the `state` that the interface of a `port` now has.
+    pub(in crate::engine::live) fn follow(&mut self, port: usize, state: LinkState) {
+        // The router's clock stands still while it sleeps.
+        self.turn();
+        self.io_ports[port].is_cut = !state.has_carrier;
+        self.io_ports[port].retry(&mut self.shard, port, self.clock.wall());
+        self.shard.with_ip_router(|router, env| router.follow(env, PortId::new(port), state));
+    }
     /// Notes that the link at the port `end` has no carrier, if that port is in this shard.
     pub(super) fn lose_carrier(&mut self, end: (NodeId, PortId)) {
         if let Some(index) = self.shard.io_port_at(end) {

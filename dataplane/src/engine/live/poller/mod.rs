@@ -17,6 +17,8 @@ use super::bell::{Bell, Wake};
 use super::clock::{Clock, ENGINE_LAG};
 use super::io_port::{IoPort, PeerKind};
 use super::lockstep::Worker;
+use super::relay::Relay;
+use super::siblings::Siblings;
 use super::sleep::{CoreWait, Sleeper};
 use crate::counters::{DropReason, Drops};
 use crate::engine::neighbors::KnownRouters;
@@ -63,6 +65,9 @@ pub(super) struct Poller {
     is_busy: bool,
     /// Whether the shard's one node is a standalone router.
     stands_alone: bool,
+    /// The other threads of a standalone router, and those of an agent.
+    siblings: Option<Siblings>,
+    relays: Vec<Relay>,
     /// In an agent, the time that was skipped while lateness was recorded. It is `None` in any other engine.
     skipped: Option<Time>,
     /// Measures the waits for a core of a thread whose sleeps are long, while lateness is recorded.
@@ -136,6 +141,8 @@ impl Poller {
             turned_at: Time::ZERO,
             is_busy: false,
             stands_alone: false,
+            siblings: None,
+            relays: Vec::new(),
             skipped: None,
             core_wait: None,
             wants_core_wait: false,
@@ -161,16 +168,27 @@ impl Poller {
     }
 
     /// Configures the poller for a standalone router.
-    pub(super) fn stand_alone(mut self, is_busy: bool) -> Self {
+    pub(super) fn stand_alone(mut self, is_busy: bool, siblings: Option<Siblings>) -> Self {
         if !self.shard.common.lossless.is_empty() {
             self.clock.longest_catch_up = PAUSED_CATCH_UP;
         }
-        Self { step: Time::LONGEST, stands_alone: true, is_busy, ..self }
+        Self { step: Time::LONGEST, stands_alone: true, is_busy, siblings, ..self }
     }
 
     /// Configures the poller for an agent. The poller's clock must be the machine's.
-    pub(super) fn for_agent(self, known_routers: KnownRouters, is_busy: bool) -> Self {
-        Self { known_routers: Some(known_routers), skipped: Some(Time::ZERO), is_busy, ..self }
+    pub(super) fn for_agent(
+        self,
+        known_routers: KnownRouters,
+        is_busy: bool,
+        relays: Vec<Relay>,
+    ) -> Self {
+        Self {
+            known_routers: Some(known_routers),
+            skipped: Some(Time::ZERO),
+            is_busy,
+            relays,
+            ..self
+        }
     }
 
     /// Returns whether the poller belongs to an agent, which runs one router of a multi-process fabric.
@@ -189,6 +207,13 @@ impl Poller {
         if self.stands_alone && self.shard.next_event() + SPIN < self.clock.fabric(wall) {
             // After a stall, the frames that came meanwhile go before any timer that they would reset.
             self.outer_io_ports().for_each(|io_port| self.receive_from_outside(io_port, wall));
+        }
+        if let Some(siblings) = &self.siblings {
+            // The router's clock stands still while it sleeps, and a pause counts from now.
+            if self.shard.next_event() > self.clock.fabric(wall) {
+                self.shard.env.now = self.shard.env.now.max(self.clock.fabric(wall));
+            }
+            siblings.exchange(&mut self.shard);
         }
         // A pause that the kernel still carries must not be overtaken by the fabric's clock.
         while self.awaited.is_empty() {
@@ -371,6 +396,11 @@ impl Poller {
             }
         }
         self.blame_carriers();
+        while let Some((due, done, frames)) =
+            self.relays.iter().find_map(|own| own.delays.try_recv().ok())
+        {
+            self.record_lateness(due, done, frames);
+        }
         self.shard.taps.retain(|(_, tap)| tap.has_reader());
         self.shard.publishers.publish(&mut self.shard.env, 1, Time::NEVER);
     }
@@ -409,7 +439,9 @@ impl Poller {
             PeerKind::Thread(cross_link) => cross_link.check().0 != Time::NEVER,
             _ => false,
         };
-        if self.io_ports[self.cross_links.clone()].iter_mut().any(holds_time_bound) {
+        if self.io_ports[self.cross_links.clone()].iter_mut().any(holds_time_bound)
+            || !self.io_ports[..self.cross_links.end].iter_mut().all(|own| own.socket.0.may_sleep())
+        {
             return std::thread::yield_now();
         }
         self.publish_time_bound(Time::NEVER);

@@ -3,6 +3,7 @@
 
 mod foreign_int;
 mod forwarding;
+mod link_state;
 mod neighbors;
 mod queues;
 

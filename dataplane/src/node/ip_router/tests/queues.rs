@@ -37,6 +37,41 @@ fn a_pause_stops_its_class_alone_for_its_quanta_at_the_rate_of_the_port() {
 }
 
 #[test]
+fn a_pause_of_the_whole_link_stops_lossy_classes_too() {
+    let mut harness = router(PFC, ["", "rate = '1Gbit'"]);
+    let mut whole = pause(0, 0);
+    whole[14..18].copy_from_slice(&[0, 1, 0x03, 0xe8]);
+    harness.send(1, [&whole[..]]);
+    harness.send(0, [&of_class(3, 83)[..], &of_class(0, 83)]);
+    assert_eq!([512, 3].map(|micros| output(&mut harness, Time::micros(micros)).len()), [0, 2]);
+    assert_eq!(harness.stats().ports[1].paused_ns, 512_000);
+}
+
+#[test]
+fn a_port_that_trusts_tags_takes_the_class_from_there() {
+    let plain = of_class(1, 83);
+    let tagged = [&plain[..12], &[0x81, 0, 3 << 5, 0], &plain[12..]].concat();
+    for (trust, classes) in [("", [1, 1]), ("trust = 'pcp'", [3, 1])] {
+        let mut harness = router(PFC, [trust, "priority_tag = true"]);
+        assert_eq!(
+            [&tagged, &plain].map(|frame| exchange(&mut harness, 0, frame)[0].1[14] >> 5),
+            classes
+        );
+    }
+}
+
+#[test]
+fn a_fast_port_keeps_its_rate_in_bursts_of_frames_of_any_size() {
+    let mut harness = router("", ["", "rate = '100Gbit'"]);
+    // With padding and framing these take 84 and 1166 bytes, which is 100 ns together.
+    harness.send(0, [&of_class(0, 28)[..], &of_class(0, 1128)].repeat(200));
+    let mut times = Vec::new();
+    harness.run_for(SOON, |at, _, _| times.push(at.as_nanos()));
+    assert_eq!((times.len(), times[399]), (400, 20_000));
+    assert!(times[0] <= 8000 && times[0] == times[1]);
+}
+
+#[test]
 fn without_a_rate_a_pause_outlasts_a_late_refresh() {
     let mut harness = router(PFC, [""; 2]);
     harness.send(1, [&pause(3, u16::MAX)[..]]);

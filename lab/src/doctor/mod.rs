@@ -1,10 +1,13 @@
 //! `doctor`: what this machine can do, found by trying it.
 
+mod interface;
+
 use std::fmt;
 
 use serde::Serialize;
 use xorfabric_deploy::Privilege;
 
+pub use self::interface::InterfaceDoctor;
 use crate::console::{Console, Interrupt};
 use crate::run::sim;
 use crate::{Error, Override, Source, fabric, guests};
