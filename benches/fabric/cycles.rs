@@ -62,7 +62,7 @@ pub(crate) fn run() {
         (
             "A port paced at 100 Gbit/s",
             Case::new(["", "", "rate = '100Gbit'"], "", &plain),
-            Target::None,
+            Target::AtMost(150.0),
         ),
         ("A batch of one", Case { batch: 1, ..Case::new([""; 3], "", &plain) }, Target::None),
     ];

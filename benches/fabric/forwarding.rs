@@ -55,6 +55,12 @@ pub(crate) fn threads() {
     }
 }
 
+/// Returns a function that measures the router's seconds for each frame of 1500 bytes on AF_XDP.
+pub(crate) fn lone_hop() -> impl FnMut() -> f64 {
+    let mut loops = [Loop::start(Forwarder::Ours, "af_xdp", 1500)];
+    move || 1e-6 / round(&mut loops)[0]
+}
+
 impl Forwarder {
     fn threads(self) -> usize {
         if let Self::Threads(count) = self { count } else { 1 }

@@ -55,7 +55,7 @@ pub(crate) fn throughput() {
         report(&format!("With {name} (Gbit/s)"), rounds.iter().map(|r| r[index]), 2, Target::None);
     }
     let ratios = rounds.iter().map(|round| round[0] / round[3]);
-    report("Memory wiring and offload, times the kernel", ratios, 2, Target::AtLeast(0.4));
+    report("Memory wiring and offload, times the kernel", ratios, 2, Target::AtLeast(0.7));
 }
 
 /// Measures the RTT through one router, with one ping every 2 ms.

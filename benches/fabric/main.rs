@@ -42,7 +42,7 @@ use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 
 const ROUNDS: usize = 5;
 const BACKENDS: [&str; 2] = ["af_xdp", "af_packet"];
-const BENCHMARKS: [(&str, fn()); 29] = [
+const BENCHMARKS: [(&str, fn()); 32] = [
     ("hot-spot", hot_spot::run),
     ("verdicts", verdicts::run),
     ("tcp", tcp::run),
@@ -53,6 +53,9 @@ const BENCHMARKS: [(&str, fn()); 29] = [
     ("throughput", kernel::throughput),
     ("ping", kernel::ping),
     ("scale", scale::run),
+    ("hop", scale::hop),
+    ("fabric-threads", scale::threads),
+    ("faithful", verdicts::faithful),
     ("load", routing::load),
     ("tables", routing::tables),
     ("outage", outage::run),

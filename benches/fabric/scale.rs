@@ -23,6 +23,45 @@ pub(crate) fn run() {
     compare("Simulated", || [4, 8].map(simulated));
 }
 
+/// Compares a fabric's hop over a veth with that of the standalone router.
+pub(crate) fn hop() {
+    let fabric = Fabric::up("incast --set topology.rate=unlimited --set telemetry.int=false");
+    let mut lone_hop = crate::forwarding::lone_hop();
+    let rounds: Vec<_> = (0..ROUNDS).map(|_| [live(&fabric, 4), lone_hop()]).collect();
+    report("A fabric's hop (ns)", rounds.iter().map(|own| own[0] * 1e9), 0, Target::None);
+    report(
+        "Times the standalone router's",
+        rounds.iter().map(|own| own[0] / own[1]),
+        2,
+        Target::AtMost(1.25),
+    );
+}
+
+/// Compares a live fabric on two threads with that on one. Its adapters send flows faster than it can carry them.
+pub(crate) fn threads() {
+    let mut file = tempfile::NamedTempFile::new().unwrap();
+    let text = "duration = '1ms'\ndrain_timeout = '60s'\nengine.wiring = 'memory'\ntopology = { kind = 'fat-tree', k = 4 }\n\
+        traffic = [{ name = 't', pattern = 'permutation', flows.size = '60MB' }]";
+    file.write_all(text.as_bytes()).unwrap();
+    for rate in ["10Gbit", "unlimited"] {
+        let seconds = |threads| {
+            let [run] = runs(&format!(
+                "{} --set topology.rate={rate} --set engine.threads={threads}",
+                file.path().display()
+            ));
+            assert_eq!(number(&run, "traffic.t.flows.unfinished"), 0.0);
+            number(&run, "traffic.t.flows.last_end_ns") + number(&run, "fidelity.slipped_ns")
+        };
+        let ratios = (0..ROUNDS).map(|_| seconds(1) / seconds(2));
+        report(
+            &format!("Links at {rate}: two threads, times one"),
+            ratios,
+            2,
+            Target::AtLeast(1.5),
+        );
+    }
+}
+
 fn compare(name: &str, round: impl Fn() -> [f64; 2]) {
     let rounds: Vec<_> = (0..ROUNDS).map(|_| round()).collect();
     report(&format!("{name}: k=4 (ns a hop)"), rounds.iter().map(|r| r[0] * 1e9), 0, Target::None);

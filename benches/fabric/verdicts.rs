@@ -45,6 +45,36 @@ fn figures(live: &Value, simulated: &Value) -> Vec<Figure> {
     figures
 }
 
+/// Counts how many live runs of the examples that load the hosts' thread most are faithful.
+pub(crate) fn faithful() {
+    const RUNS: usize = 10;
+    let slower =
+        "--set topology.rate=50M --set topology.delay=200us --set duration=4s --set warmup=1s";
+    let of_run = |arguments: &str, seed| {
+        crate::support::runs::<1>(&format!("{arguments} --set seed={seed}"))[0].clone()
+    };
+    let cases: [(_, &dyn Fn(usize) -> Value); 3] = [
+        ("incast", &|seed| of_run("incast", seed)),
+        ("tree-saturation", &|seed| of_run(&format!("tree-saturation {slower}"), seed)),
+        ("bcast", &|root| {
+            crate::support::broadcasts::<1>(&format!(
+                "grid --algorithm multilevel --root h{root} --sizes 256kB"
+            ))[0]
+                .clone()
+        }),
+    ];
+    for (name, run) in cases {
+        let faithful =
+            (1..=RUNS).filter(|&number| run(number)["fidelity"]["faithful"] == true).count();
+        report(
+            &format!("`{name}`: faithful runs of {RUNS}"),
+            [faithful as f64],
+            0,
+            Target::AtLeast(9.0),
+        );
+    }
+}
+
 pub(crate) fn run() {
     let simulated = demo("--sim");
     let live: Vec<_> = (0..DEMOS).flat_map(|_| demo("")).collect();

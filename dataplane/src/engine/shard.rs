@@ -65,6 +65,8 @@ pub struct Shard {
     pub(super) ids: Vec<NodeId>,
     /// The number of I/O ports, from the first on, that lead out of the fabric.
     pub(super) outer_io_ports: usize,
+    /// Whether frames pass through the kernel from one router to another.
+    pub(super) crosses_sockets: bool,
     pub(super) taps: Vec<(End, Tap)>,
     pub(super) publishers: Publishers,
     pub(super) samplers: Vec<Sampler>,
@@ -167,8 +169,12 @@ impl Shard {
         let env = Env::new(pool, collector, label);
 
         let outer_io_ports = io_ports.len() - router_io_ports.len();
-        let mut shard =
-            Self { ids, outer_io_ports, ..Self::of(env, common, nodes, wires, io_ports) };
+        let mut shard = Self {
+            ids,
+            outer_io_ports,
+            crosses_sockets: !router_io_ports.is_empty(),
+            ..Self::of(env, common, nodes, wires, io_ports)
+        };
         shard.start_links(tables);
         shard.find_lookaheads();
         Ok(shard)
@@ -219,7 +225,7 @@ impl Shard {
 
     /// Returns a journal of the packets that `pick` chooses.
     pub(super) fn journal(&self, pick: Pick) -> Journal {
-        Journal::new(pick, &self.common, self.io_ports.len() > self.outer_io_ports)
+        Journal::new(pick, &self.common, self.crosses_sockets)
     }
 
     /// Returns all ports in the order of their places.
@@ -344,6 +350,7 @@ impl Shard {
             nodes,
             ids: Vec::new(),
             outer_io_ports: io_ports.len(),
+            crosses_sockets: false,
             taps: Vec::new(),
             publishers: Publishers::default(),
 

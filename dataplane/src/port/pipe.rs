@@ -18,7 +18,7 @@ use crate::pool::{Frame, Pool};
 /// The frames beyond its window for which a pipe has room, if they are urgent.
 const URGENT: usize = BATCH;
 
-/// Frames, each after its length in two bytes.
+/// Frames, each after two bytes with its length, and one that says whether the journal follows it.
 type Buffer = Vec<u8>;
 
 /// What both ends know of one direction.
@@ -101,6 +101,7 @@ impl Pipe {
         }
         let bytes = pool.bytes(&frame);
         self.filling.extend_from_slice(&(bytes.len() as u16).to_ne_bytes());
+        self.filling.push(pool.is_followed(frame.slot()).into());
         self.filling.extend_from_slice(bytes);
         pool.free(frame);
         self.written += 1;
@@ -117,9 +118,13 @@ impl Rings for Pipe {
             && let Ok(mut buffer) = self.from_peer.pop()
         {
             let mut rest = &buffer[..];
-            while let Some((&len, after)) = rest.split_first_chunk() {
-                let (frame, after) = after.split_at(u16::from_ne_bytes(len).into());
-                intake.copy(frame);
+            while let Some((&[len @ .., is_followed], after)) = rest.split_first_chunk::<3>() {
+                let (bytes, after) = after.split_at(u16::from_ne_bytes(len).into());
+                if let Some(frame) = intake.alloc(bytes.len()) {
+                    intake.pool.bytes_mut(&frame).copy_from_slice(bytes);
+                    intake.pool.set_followed(&frame, is_followed != 0);
+                    intake.push(frame);
+                }
                 rest = after;
                 count += 1;
             }

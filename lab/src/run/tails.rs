@@ -29,6 +29,24 @@ struct Ended {
     missed: u64,
 }
 
+/// Returns the batches of a live `feed` once it has closed, or once they are many. This thread shares its core with the
+/// hosts. However low its priority, each turn that it got for real work would make their packets a millisecond late.
+fn put_off(feed: &Feed<Note>) -> Vec<Vec<Note>> {
+    const MOST_NOTES: usize = 1 << 21;
+    let (mut batches, mut notes) = (Vec::new(), 0);
+    while notes < MOST_NOTES
+        && let Some(batch) = feed.next(Duration::ZERO)
+    {
+        if batch.is_empty() {
+            std::thread::sleep(Duration::from_millis(50));
+        } else {
+            notes += batch.len();
+            batches.push(batch);
+        }
+    }
+    batches
+}
+
 impl Tails {
     pub(super) fn start(
         case: &Case,
@@ -75,7 +93,8 @@ impl Tails {
                     }
                 }
             };
-            while let Some(batch) = feed.next(Duration::from_secs(1)) {
+            let mut put_off = if is_live { put_off(&feed) } else { Vec::new() }.into_iter();
+            while let Some(batch) = put_off.next().or_else(|| feed.next(Duration::from_secs(1))) {
                 for note in batch {
                     // A simulation's notes come in order. Where its batches end must not change the result.
                     if !is_live && note.at > journeys.latest() {

@@ -110,7 +110,8 @@ impl LiveRouter {
             return Err(io::Error::other("the interfaces do not match the ports in the table"));
         }
         let (max_frame, count) = (table.common.max_frame(), table.threads);
-        let max_frame = nics.iter().map(|nic| nic.buffer_len(max_frame)).fold(max_frame, usize::max);
+        let max_frame =
+            nics.iter().map(|nic| nic.buffer_len(max_frame)).fold(max_frame, usize::max);
         let mut ports = Vec::new();
         for (nic, port) in nics.iter().zip(&table.ports) {
             let longest = port.table.link.mtu + TAGGED_LEN;

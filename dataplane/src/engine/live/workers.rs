@@ -131,19 +131,21 @@ impl Workers {
         mut sockets: Sockets,
         options: WorkerOptions,
     ) -> io::Result<Self> {
+        let crosses_sockets = !sockets.routers.is_empty();
         add_pipes(&tables, &mut sockets.routers)?;
         let shares = share_out(&tables, sockets.hosts, sockets.routers).ok_or_else(mismatch)?;
         let count = shares.len();
         let clock = Clock::start();
         let mut threads = Threads::default();
         for (thread, (share, worker)) in shares.into_iter().zip(Worker::all(count)).enumerate() {
-            let shard = Shard::new(
+            let mut shard = Shard::new(
                 &tables,
                 options.mechanisms,
                 thread,
                 &share.router_ports,
                 options.label,
             )?;
+            shard.crosses_sockets = crosses_sockets;
             let core = options.cores.iter().copied().cycle().nth(thread);
             let (worker, doorbell) = (Some(worker).filter(|_| count > 1), doorbell()?);
             let poller = Poller::new(shard, share.io_ports, clock.clone(), worker, &doorbell)?;

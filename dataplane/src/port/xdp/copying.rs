@@ -41,8 +41,8 @@ impl CopyingSocket {
         let fill = nic.queue_buffers() + receive - nic.queue_ring();
         let len = (nic.queues * fill + send) * chunk;
         let memory = Shared::anonymous(len)?;
-        // In native mode, a host's frames keep their order even if it sends from several cores.
-        let program = XdpProgram::attach(nic, max_frame, false)?;
+        // In native mode, a host's frames keep their order even if it sends from several cores. Generic mode is quicker.
+        let program = XdpProgram::attach(nic, max_frame, is_inner)?;
         let XdpProgram { fragments, is_native, .. } = program;
 
         // Each ring has a slot for every chunk that can be in it, so none can overflow.

@@ -219,7 +219,8 @@ impl Poller {
         while self.awaited.is_empty() {
             let (from, has_more) = self.run_nodes(wall);
             self.flush(from);
-            if !has_more {
+            // Another thread may be waiting for its frames to be read.
+            if !has_more || self.worker.is_some() {
                 break;
             }
         }
