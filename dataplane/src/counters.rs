@@ -69,6 +69,9 @@ impl DropReason {
 pub struct Drops([u64; REASON_NAMES.len()]);
 
 impl Drops {
+    pub(crate) fn merge(&mut self, other: &Self) {
+        self.0.iter_mut().zip(other.0).for_each(|(sum, count)| *sum = sum.saturating_add(count));
+    }
     /// Returns the name and count of every reason.
     pub fn iter(&self) -> impl Iterator<Item = (&'static str, u64)> {
         REASON_NAMES.iter().copied().zip(self.0)
@@ -156,11 +159,7 @@ pub struct Counters {
 impl Counters {
     /// Adds the counters of another thread or process. The sums saturate, since another process may claim any number.
     pub fn merge(&mut self, other: &Self) {
-        self.drops
-            .0
-            .iter_mut()
-            .zip(other.drops.0)
-            .for_each(|(sum, count)| *sum = sum.saturating_add(count));
+        self.drops.merge(&other.drops);
         // The pattern names every field, so a new field that is not added here fails to compile.
         macro_rules! add {
             ($($field:ident),*) => {

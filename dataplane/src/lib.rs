@@ -24,4 +24,4 @@ pub use node::{
     Label, LaneStats, Mechanisms, Mismatch, NeighborStats, Nic, Note, Packet, Pick, PortInfo,
     PortStats, QueuePolicy, QueueState, QueuedPacket, Segment, Transport, Verdict,
 };
-pub use port::{Backend, NetDevice, Socket};
+pub use port::{Backend, NetDevice, RELAYED_FRAMES, Socket};

@@ -301,7 +301,7 @@ impl InterfaceGuard {
 }
 
 impl Drop for InterfaceGuard {
-    /// Restores the interface. Errors are ignored, since they mean that the interface has gone.
+    /// Restores the interface. Most errors are ignored, since they mean that the interface has gone.
     fn drop(&mut self) {
         let Interface { name, is_up, .. } = &self.interface;
         if !self.interface.exists() {
@@ -309,7 +309,17 @@ impl Drop for InterfaceGuard {
         }
         self.settings.iter().for_each(|(file, old)| drop(fs::write(file, old)));
         let _ = ethtool::set_features(name, &self.features, true);
-        self.channels.into_iter().for_each(|had| drop(ethtool::set_channels(name, had)));
+        if let Some(had) = self.channels {
+            // A queue cannot go while the kernel still frees its socket.
+            let started = Instant::now();
+            while let Err(error) = ethtool::set_channels(name, had) {
+                if started.elapsed() > CLAIM_PATIENCE {
+                    tracing::warn!("{name}: cannot give it back its queues: {error}");
+                    break;
+                }
+                std::thread::sleep(CLAIM_PATIENCE / 100);
+            }
+        }
         if self.fabric_mtu.is_some() {
             let Interface { mtu, is_promiscuous, .. } = self.interface;
             let _ = self.interface.set(|link| link.promiscuous(is_promiscuous).mtu(mtu as u32));

@@ -120,7 +120,17 @@ fn it_works_on_a_fat_tree() {
     };
     let seeds: Vec<_> = (1..=8).filter(collides).collect();
     assert!(seeds.len() >= 2, "{seeds:?}");
-    seeds.iter().for_each(|seed| _ = assert_drained(&format!("{flows} --set seed={seed}")));
+    for seed in seeds {
+        // Up to three links in a row start to drain one after another, which takes some pauses. None follow later.
+        let pauses = |duration| {
+            let [run] = runs(&format!(
+                "hotspot --sim {flows} --set seed={seed} --set coding.drain=segment --set duration={duration}"
+            ));
+            number(&run, "fabric.pause_frames")
+        };
+        assert_eq!(pauses("500ms"), pauses("2s"));
+        assert_drained(&format!("{flows} --set seed={seed} --set duration=2s"));
+    }
 }
 
 #[test]

@@ -25,7 +25,7 @@ const MOST_PORTS: usize = 64;
 const RINGS: std::ops::RangeInclusive<usize> = 128..=32_768;
 const SHORTEST_TIMEOUT: Time = Time::millis(100);
 /// The allowed MTUs in bytes, from IPv4's smallest to the usual limit of NICs.
-const MTUS: std::ops::RangeInclusive<usize> = ipv4::MIN_MTU..=9710;
+const MTUS: std::ops::RangeInclusive<usize> = ipv4::MIN_MTU..=RouterFile::LARGEST_MTU;
 /// Unless they are given, `xoff` and the buffer hold at least this many of the longest bursts.
 const BURSTS_PER_LANE: u64 = 2;
 /// Headroom covers a full ring, and a peer that takes this long to obey a pause.
@@ -36,6 +36,8 @@ const PEER_REACTION: Time = Time::millis(1);
 const PATIENT_RATE: Rate = Rate::bps(100_000_000);
 
 impl RouterFile {
+    /// The largest MTU of a port.
+    pub const LARGEST_MTU: usize = 9710;
     /// Checks the file and builds its table. `interfaces` has the MAC and MTU of each port's interface; a port that it
     /// lacks gets a placeholder MAC and an MTU of 1500.
     pub fn table(&self, interfaces: &[(Mac, usize)]) -> Result<IpTable, Invalid> {

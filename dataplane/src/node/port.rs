@@ -422,8 +422,13 @@ impl Port {
         self.flow.on_control(now, frame)
     }
 
+    /// Counts a pause of each of these `lanes` as sent.
+    pub(super) fn count_pauses_sent(&mut self, lanes: LaneSet) {
+        lanes.iter().for_each(|lane| self.pauses[lane.index()].sent += 1);
+    }
+
     fn count_pause(&mut self, frame: &[u8], count: fn(&mut Pauses) -> &mut u64) {
-        let Some(pause) = Pause::of_frame(frame) else { return };
+        let Some(pause) = Pause::of_frame(frame).or_else(|| Pause::of_link(frame)) else { return };
         for lane in pause.lanes.iter().map(Lane::index) {
             *count(&mut self.pauses[lane]) += u64::from(pause.quanta[lane] > 0);
         }

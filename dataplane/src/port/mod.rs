@@ -9,6 +9,7 @@ mod device;
 mod intake;
 mod packet;
 mod pipe;
+mod relayed;
 mod sys;
 #[cfg(feature = "fuzzing")]
 mod unplugged;
@@ -25,6 +26,8 @@ pub(crate) use self::intake::Intake;
 use self::packet::PacketSocket;
 pub(crate) use self::packet::{ControlSocket, PacketGroup};
 pub(crate) use self::pipe::Pipe;
+pub use self::relayed::RELAYED_FRAMES;
+pub(crate) use self::relayed::Relayed;
 use self::xdp::CopyingSocket;
 #[cfg(test)]
 pub(crate) use self::xdp::LateDriver;
@@ -153,6 +156,7 @@ pub(crate) enum AnySocket {
     InPlace(InPlaceSocket),
     Packet(PacketSocket),
     Pipe(Pipe),
+    Relayed(Relayed),
     #[cfg(feature = "fuzzing")]
     Unplugged(unplugged::Unplugged),
 }

@@ -6,17 +6,14 @@
 use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::sync::Arc;
-use std::sync::atomic::Ordering::{Relaxed, SeqCst};
-use std::sync::atomic::{AtomicBool, AtomicU64, AtomicUsize, fence};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicUsize, fence};
 
 use rtrb::{Consumer, Producer, RingBuffer};
 use rustix::event::{EventfdFlags, eventfd};
 
 use super::{BATCH, Dropped, Flushed, Intake, Rings};
 use crate::pool::{Frame, Pool};
-
-/// The frames beyond its window for which a pipe has room, if they are urgent.
-const URGENT: usize = BATCH;
 
 /// Frames, each after two bytes with its length, and one that says whether the journal follows it.
 type Buffer = Vec<u8>;
@@ -29,8 +26,6 @@ struct Direction {
     /// Whether the reader may be asleep, so that the writer must ring the `bell`.
     wants_bell: AtomicBool,
     bell: OwnedFd,
-    /// The drops that the writer has been told of, as [`Dropped::overflowed`] and [`Dropped::refused`].
-    dropped: [AtomicU64; 2],
 }
 
 /// One end of a pipe.
@@ -59,14 +54,13 @@ impl Pipe {
     pub(crate) fn pair(windows: [usize; 2]) -> io::Result<[Self; 2]> {
         let direction = || {
             let bell = eventfd(0, EventfdFlags::CLOEXEC | EventfdFlags::NONBLOCK)?;
-            let (read, wants_bell, dropped) = Default::default();
-            io::Result::Ok(Arc::new(Direction { read, wants_bell, bell, dropped }))
+            let (read, wants_bell) = Default::default();
+            io::Result::Ok(Arc::new(Direction { read, wants_bell, bell }))
         };
         let directions = [direction()?, direction()?];
         // A buffer has at least one frame, so these rings are never full.
-        let [(to_1, from_0), (to_0, from_1)] = windows.map(|own| RingBuffer::new(own + URGENT));
-        let [(back_to_0, emptied_0), (back_to_1, emptied_1)] =
-            windows.map(|own| RingBuffer::new(own + URGENT));
+        let [(to_1, from_0), (to_0, from_1)] = windows.map(RingBuffer::new);
+        let [(back_to_0, emptied_0), (back_to_1, emptied_1)] = windows.map(RingBuffer::new);
         let end = |own: usize, to_peer, emptied, from_peer, returns| Self {
             outward: directions[own].clone(),
             to_peer,
@@ -83,30 +77,6 @@ impl Pipe {
             rings_due: 0,
         };
         Ok([end(0, to_1, emptied_0, from_1, back_to_1), end(1, to_0, emptied_1, from_0, back_to_0)])
-    }
-
-    /// Tells the other end how many frames have been `dropped` beyond this one.
-    pub(crate) fn tell(&self, dropped: Dropped) {
-        self.outward.dropped[0].store(dropped.overflowed, Relaxed);
-        self.outward.dropped[1].store(dropped.refused, Relaxed);
-    }
-
-    #[inline]
-    fn push(&mut self, pool: &mut Pool, frame: Frame, limit: usize) -> Result<(), Frame> {
-        if self.written - self.known_read >= limit {
-            self.known_read = self.outward.read.load(SeqCst);
-            if self.written - self.known_read >= limit {
-                return Err(frame);
-            }
-        }
-        let bytes = pool.bytes(&frame);
-        self.filling.extend_from_slice(&(bytes.len() as u16).to_ne_bytes());
-        self.filling.push(pool.is_followed(frame.slot()).into());
-        self.filling.extend_from_slice(bytes);
-        pool.free(frame);
-        self.written += 1;
-        self.unflushed += 1;
-        Ok(())
     }
 }
 
@@ -140,11 +110,20 @@ impl Rings for Pipe {
 
     #[inline]
     fn send(&mut self, pool: &mut Pool, frame: Frame) -> Result<(), Frame> {
-        self.push(pool, frame, self.window)
-    }
-
-    fn send_urgent(&mut self, pool: &mut Pool, frame: Frame) -> Result<(), Frame> {
-        self.push(pool, frame, self.window + URGENT)
+        if self.written - self.known_read >= self.window {
+            self.known_read = self.outward.read.load(SeqCst);
+            if self.written - self.known_read >= self.window {
+                return Err(frame);
+            }
+        }
+        let bytes = pool.bytes(&frame);
+        self.filling.extend_from_slice(&(bytes.len() as u16).to_ne_bytes());
+        self.filling.push(pool.is_followed(frame.slot()).into());
+        self.filling.extend_from_slice(bytes);
+        pool.free(frame);
+        self.written += 1;
+        self.unflushed += 1;
+        Ok(())
     }
 
     #[inline]
@@ -175,12 +154,11 @@ impl Rings for Pipe {
             self.rings_due = self.rings_due.saturating_sub(u64::from_ne_bytes(count));
         }
         fence(SeqCst);
-        self.from_peer.is_empty()
+        self.inward.wants_bell.load(SeqCst) && self.from_peer.is_empty()
     }
 
     fn dropped(&mut self) -> Dropped {
-        let [overflowed, refused] = self.inward.dropped.each_ref().map(|count| count.load(Relaxed));
-        Dropped { overflowed, refused }
+        Dropped::default()
     }
 
     fn descriptors(&self) -> Vec<BorrowedFd<'_>> {

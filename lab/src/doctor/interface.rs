@@ -1,6 +1,7 @@
 //! `doctor INTERFACE`: what one interface offers a router. It only reads, so the interface may be in use.
 
 use std::fmt;
+use xorfabric_control::RouterFile;
 
 use serde::Serialize;
 use xorfabric_deploy::{Interface, PauseSettings, XdpFeatures};
@@ -67,6 +68,12 @@ fn problems(interface: &Interface, xdp: Option<XdpFeatures>) -> Vec<String> {
     let (name, mut all) = (&interface.name, Vec::new());
     all.extend(checks::drops_pauses(interface).map(|(cause, remedy)| format!("{cause}; {remedy}")));
     all.extend(checks::too_many_queues(interface, 1));
+    if interface.mtu > RouterFile::LARGEST_MTU {
+        all.push(format!(
+            "its MTU is too large for a router; lower it with `ip link set {name} mtu {}`",
+            RouterFile::LARGEST_MTU
+        ));
+    }
     if interface.is_addressed {
         all.push("the kernel has an address there, and would lose it to a router, which takes all frames".into());
     }

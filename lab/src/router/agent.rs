@@ -6,7 +6,7 @@ use std::sync::{Arc, Mutex};
 use std::thread::Builder;
 
 use serde::Serialize;
-use xorfabric_dataplane::{Backend, FabricStats, LinkStats, Socket};
+use xorfabric_dataplane::{Backend, FabricStats, LinkStats, RELAYED_FRAMES, Socket};
 use xorfabric_deploy::agents::{Agent, AgentOptions, Call, Message};
 use xorfabric_deploy::handshake::{self, JoinReply, Readiness, Role};
 use xorfabric_deploy::rpc::channel::{Receiver, Sender};
@@ -208,11 +208,16 @@ impl Process {
             opened.map_err(process::unusable(backend))?.into_iter().collect();
         // The daemon has planned the headroom for `ring`, and knows nothing of the cards.
         let mut tables = tables;
-        for (port, frames) in beyond_ring.into_iter().enumerate().filter(|&(_, frames)| frames > 0)
+        let relayed = if self.file.threads > Some(1) { RELAYED_FRAMES } else { 0 };
+        for (port, frames) in beyond_ring
+            .into_iter()
+            .map(|own: usize| own + relayed)
+            .enumerate()
+            .filter(|&(_, frames)| frames > 0)
         {
             let bytes = Bytes::new((frames * tables.common.max_frame()) as u64);
             let port = &mut Arc::make_mut(&mut tables).routers[self.router.index()].ports[port];
-            port.headroom = port.headroom + bytes;
+            port.headroom += bytes;
         }
         process::tell_shortcomings(backend);
         let mechanisms = &self.registry.nodes;

@@ -116,8 +116,7 @@ fn load(
     checks::check_pauses(&table.common, &interfaces).map_err(blame)?;
     for (port, interface) in table.ports.iter_mut().zip(&interfaces) {
         let frames = interface.device(file.ring, false).frames_beyond_ring(file.threads);
-        port.table.headroom =
-            port.table.headroom + Bytes::new((frames * table.common.max_frame()) as u64);
+        port.table.headroom += Bytes::new((frames * table.common.max_frame()) as u64);
     }
     table.verify().map_err(Error::failed)?;
     Ok((file, interfaces, table))

@@ -1,8 +1,9 @@
 //! Links that change while the router runs, as stock hosts see them.
 
-use rustix::process::Signal;
+use rustix::process::{Pid, Signal, kill_process};
 
 use super::Bed;
+use super::frames::{FIXED, UDP, settle, wires};
 use crate::netns::Netns;
 use crate::service::eventually;
 use crate::support::{BINARY, finish, number};
@@ -51,6 +52,26 @@ fn flows_leave_a_next_hop_that_is_cut_off_or_silent_and_come_back() {
             assert!(eventually(|| spread().as_ref() == Some(&before)), "{backend}: {repair}");
         }
         router.stop();
+    }
+}
+
+#[test]
+fn frames_for_a_port_that_is_down_do_not_leave_when_it_is_up_again() {
+    let Some(_machine) = machine(&["ip"]) else { return };
+    for backend in BACKENDS {
+        let bed = Bed::bare([""; 2], false);
+        let ([near, far], router) = (wires(&bed), bed.start(backend, FIXED));
+        // The router reads these frames as soon as it runs again, which is before it knows of the port.
+        let process = Pid::from_child(&router.process.0);
+        kill_process(process, Signal::STOP).unwrap();
+        bed.router.run("ip link set out0 down");
+        (0..10).for_each(|_| near.send(&UDP.frame()));
+        kill_process(process, Signal::CONT).unwrap();
+        settle(&near, 0);
+        bed.router.run("ip link set out0 up");
+        std::thread::sleep(std::time::Duration::from_millis(500));
+        settle(&far, 1);
+        assert_eq!(number(&router.stop(), "drops.link_down"), 10.0, "{backend}");
     }
 }
 

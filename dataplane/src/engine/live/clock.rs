@@ -42,6 +42,11 @@ impl Clock {
         }
     }
 
+    /// Returns a clock with the same start, which slips by itself.
+    pub(super) fn apart(&self) -> Self {
+        Self { started: self.started, ..Self::start() }
+    }
+
     pub(super) fn of_machine() -> Self {
         Self { started: machine_start(), ..Self::start() }
     }

@@ -106,22 +106,29 @@ impl IoPort {
         (0, None)
     }
 
+    /// Counts `frames` that leave now against the rate that a standalone router's threads share. This thread's clock
+    /// has `slipped` so far behind the wall clock.
+    #[inline]
+    pub(super) fn book(&self, shard: &mut Shard, index: usize, frames: &Batch, slipped: Time) {
+        if let Some((shared, _)) = &self.shared
+            && let Some(free_at) =
+                shared.book(shard.env.now + slipped, frames.iter(&shard.env.pool))
+        {
+            shard.delay(index, free_at - slipped);
+        }
+    }
+
     /// Passes `frames` to the socket, and returns how many it took. While the socket is full, the rest wait in the
     /// backlog, and later frames wait in their router's queues. All frames for a host wait in the backlog, because its
     /// adapter releases at once what it has kept to restore the order.
     #[inline]
     pub(super) fn send(&mut self, shard: &mut Shard, index: usize, mut frames: Batch) -> usize {
-        if let Some((shared, _)) = &self.shared
-            && let Some(free_at) = shared.book(shard.env.now, frames.iter(&shard.env.pool))
-        {
-            shard.delay(index, free_at);
-        }
         // A control frame always leaves its node alone.
         if matches!(self.peer_kind, PeerKind::Outside)
             && frames.iter(&shard.env.pool).next().is_some_and(own::is_for_next_node)
             && let Some(frame) = frames.pop(&shard.env.pool)
         {
-            match self.send_ahead(shard, frame) {
+            match self.send_ahead(shard, index, frame) {
                 Ok(taken) => return taken,
                 Err(frame) => frames.push_front(&mut shard.env.pool, frame),
             }
@@ -132,15 +139,25 @@ impl IoPort {
     /// Sends a pause ahead of the frames that wait. So goes a hello, which says what is paused. Returns how many frames
     /// the socket took, or gives back any other frame.
     #[inline(never)]
-    fn send_ahead(&mut self, shard: &mut Shard, frame: Frame) -> Result<usize, Frame> {
+    fn send_ahead(
+        &mut self,
+        shard: &mut Shard,
+        index: usize,
+        frame: Frame,
+    ) -> Result<usize, Frame> {
         let bytes = shard.env.pool.bytes(&frame);
         let (pause, source) = (Pause::of_frame(bytes), bytes[6..].first_chunk().copied());
         match (&self.shared, pause.zip(source)) {
             (Some((shared, thread)), Some((pause, source))) => {
-                match shared.send_pause(*thread, source, pause) {
-                    true => shard.env.pool.free(frame),
-                    false => shard.env.discard(frame, DropReason::ControlLoss),
-                }
+                let Some(kept_paused) = shared.send_pause(*thread, source, pause) else {
+                    shard.env.discard(frame, DropReason::ControlLoss);
+                    return Ok(0);
+                };
+                shard.env.pool.free(frame);
+                shard
+                    .ip_router_mut()
+                    .into_iter()
+                    .for_each(|router| router.count_pauses(index, kept_paused));
                 Ok(0)
             }
             _ if pause.is_some() || own::link_message(bytes).and_then(Hello::parse).is_some() => {

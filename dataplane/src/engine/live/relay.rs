@@ -1,6 +1,6 @@
 //! A thread that does the kernel's share of the work for some of an agent's ports, which is most of it.
 //!
-//! The router itself stays on one thread, so its queues, pauses and INT are as without relays. A [`Pipe`] for each port
+//! The router itself stays on one thread, so its queues, pauses and INT are as without relays. A pipe for each port
 //! keeps the order of its link.
 
 use std::io;
@@ -15,12 +15,10 @@ use xorfabric_proto::Time;
 
 use super::clock::Clock;
 use super::sleep::{CoreWait, Sleeper, doorbell, pin_to, ring};
-use crate::counters::Drops;
+use crate::counters::{DropReason, Drops};
 use crate::pool::{Batch, Pool};
-use crate::port::{AnySocket, BATCH, Intake, Pipe, Rings, Socket};
+use crate::port::{AnySocket, BATCH, Intake, Relayed, Rings, Socket};
 
-/// The frames that may be on their way to the engine from one port. It reads them in its next turn.
-const TO_ENGINE: usize = 4 * BATCH;
 /// The frames of one port that can be in a relay: a read and a burst of segments each way, and what a socket keeps.
 const FRAMES_PER_PORT: usize = 16 * BATCH;
 /// How often the drops of the sockets are read, and the longest sleep.
@@ -30,12 +28,17 @@ const RETRY_IN: Time = Time::micros(50);
 /// The engine is told of a turn that ends this long after its frames may have come.
 const LATE: Time = Time::micros(100);
 
-/// Frames that a relay has held up: when they may have come, when it was done with them, and their number.
-pub(super) type Delay = (Time, Time, usize);
+/// What a relay tells its engine.
+pub(super) enum Notice {
+    /// It has held up frames: when they may have come, when it was done with them, and their number.
+    Delay(Time, Time, usize),
+    /// It has dropped frames as they came in.
+    Drops(Box<Drops>),
+}
 
 /// A running relay. Dropping it ends its thread, and closes its sockets.
 pub(super) struct Relay {
-    pub(super) delays: Receiver<Delay>,
+    pub(super) notices: Receiver<Notice>,
     is_stopped: Arc<AtomicBool>,
     doorbell: OwnedFd,
     thread: Option<JoinHandle<()>>,
@@ -59,14 +62,14 @@ impl Relay {
     ) -> io::Result<Self> {
         let mut crossings = Vec::new();
         for socket in sockets {
-            let [near, far] = Pipe::pair([BATCH, TO_ENGINE])?;
+            let [near, far] = Relayed::pair()?;
             let ends = [std::mem::replace(&mut socket.0, near.into()), far.into()];
             crossings.push(Crossing { ends, waiting: Default::default(), drops: Drops::default() });
         }
         let (doorbell, is_stopped) = (doorbell()?, Arc::<AtomicBool>::default());
         let descriptors: Vec<_> =
             crossings.iter().flat_map(|own| &own.ends).flat_map(Rings::descriptors).collect();
-        let (report, delays) = mpsc::sync_channel(4096);
+        let (report, notices) = mpsc::sync_channel(4096);
         let mut work = Work {
             sleeper: Sleeper::new(&doorbell, &descriptors)?,
             pool: Pool::new(crossings.len() * FRAMES_PER_PORT, 0, max_frame)?,
@@ -80,7 +83,7 @@ impl Relay {
             drop(pinned.send(if cores.is_empty() { Ok(()) } else { pin_to(&cores) }));
             work.run(&own_stop, is_busy);
         })?;
-        let relay = Self { delays, is_stopped, doorbell, thread: Some(thread) };
+        let relay = Self { notices, is_stopped, doorbell, thread: Some(thread) };
         outcome.recv().map_err(io::Error::other)?.map(|()| relay)
     }
 }
@@ -100,7 +103,7 @@ struct Work {
     crossings: Vec<Crossing>,
     pool: Pool,
     max_frame: usize,
-    report: SyncSender<Delay>,
+    report: SyncSender<Notice>,
 }
 
 impl Work {
@@ -116,12 +119,22 @@ impl Work {
             let now = clock.wall();
             if moved > 0 && now - empty_at > LATE {
                 // An engine that does not read these is stalled itself, and says so.
-                let _ = self.report.try_send((empty_at, now, moved));
+                let _ = self.report.try_send(Notice::Delay(empty_at, now, moved));
             }
             empty_at = started;
             if now >= look_at {
                 look_at = now + LOOK_EVERY;
-                self.crossings.iter_mut().for_each(Crossing::tell_drops);
+                for crossing in &mut self.crossings {
+                    crossing.tell_drops();
+                    if crossing.drops.total() > 0
+                        && self
+                            .report
+                            .try_send(Notice::Drops(Box::new(crossing.drops.clone())))
+                            .is_ok()
+                    {
+                        crossing.drops = Drops::default();
+                    }
+                }
             }
             if moved > 0 || is_busy {
                 continue;
@@ -140,7 +153,7 @@ impl Work {
 impl Crossing {
     /// Moves a batch each way, and returns the number of frames moved.
     fn turn(&mut self, pool: &mut Pool, max_frame: usize) -> usize {
-        let mut moved = 0;
+        let mut moved = self.pass_urgent(pool, max_frame);
         for (from, to) in [(0, 1), (1, 0)] {
             let waiting = &mut self.waiting[to];
             if waiting.is_empty() {
@@ -155,9 +168,26 @@ impl Crossing {
                 }
                 moved += 1;
             }
-            self.ends[to].flush(pool);
+            if self.ends[to].flush(pool).refused > 0 {
+                self.tell_drops();
+            }
         }
         moved
+    }
+
+    /// Gives the socket the engine's pauses and hellos, ahead of the frames that wait. Returns their number.
+    fn pass_urgent(&mut self, pool: &mut Pool, max_frame: usize) -> usize {
+        let [socket, AnySocket::Relayed(pipes)] = &mut self.ends else { return 0 };
+        let mut intake = Intake::new(pool, &mut self.drops, max_frame, 0);
+        let count = pipes.urgent.receive(&mut intake);
+        let mut frames = intake.finish().unwrap_or_default();
+        while let Some(frame) = frames.pop(pool) {
+            if let Err(frame) = socket.send_urgent(pool, frame) {
+                self.drops[DropReason::ControlLoss] += 1;
+                pool.free(frame);
+            }
+        }
+        count
     }
 
     fn is_behind(&self) -> bool {
@@ -165,10 +195,8 @@ impl Crossing {
     }
 
     fn tell_drops(&mut self) {
-        let mut dropped = self.ends[0].dropped();
-        dropped.overflowed += self.drops.total();
-        if let AnySocket::Pipe(pipe) = &self.ends[1] {
-            pipe.tell(dropped);
+        if let [socket, AnySocket::Relayed(pipes)] = &mut self.ends {
+            pipes.tell(socket.dropped());
         }
     }
 }

@@ -158,7 +158,7 @@ impl LiveRouter {
                 attachments.push(attachment);
             }
             let shard = Shard::standalone(table, thread, pool);
-            let poller = Poller::new(shard, io_ports, clock.clone(), None, &doorbells[thread])?;
+            let poller = Poller::new(shard, io_ports, clock.apart(), None, &doorbells[thread])?;
             pollers.push(poller.stand_alone(
                 nics.iter().any(|nic| nic.busy_poll),
                 Some(siblings).filter(|_| count > 1),
@@ -177,7 +177,9 @@ impl LiveRouter {
 
     /// Tells the router the `state` that the interface of `port` now has.
     pub fn follow(&self, port: usize, state: LinkState) -> io::Result<()> {
-        self.threads.call_all(move |poller| poller.follow(port, state)).map(drop)
+        // The first thread tells the link, and the others must be ready for the answers by then.
+        let tell = |thread| self.threads.call_one(thread, move |poller| poller.follow(port, state));
+        (0..self.threads.len()).rev().try_for_each(tell)
     }
 
     /// Returns the findings of each port.

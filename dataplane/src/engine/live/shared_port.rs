@@ -18,7 +18,7 @@ pub(super) struct SharedPort {
     wanted: Mutex<Vec<LaneSet>>,
     /// The port's rate, if it has one and several threads.
     rate: Option<Rate>,
-    /// When all that the threads have sent would have left at that rate, in nanoseconds.
+    /// When all that the threads have sent would have left at that rate, in nanoseconds of the wall clock.
     free_at: AtomicU64,
 }
 
@@ -39,23 +39,24 @@ impl SharedPort {
     }
 
     /// Sends the `pause` of one `thread` from the MAC `source`, but resumes no lane that another thread wants paused.
-    /// Returns whether the interface took the frame.
+    /// Returns the lanes that it has so kept paused, or `None` if the interface refused the frame.
     pub(super) fn send_pause(
         &self,
         thread: usize,
         source: ethernet::Mac,
         mut pause: Pause,
-    ) -> bool {
+    ) -> Option<LaneSet> {
         let mut wanted = self.wanted.lock().unwrap_or_else(PoisonError::into_inner);
-        for lane in pause.lanes.iter() {
-            wanted[thread].set(lane, pause.quanta[lane.index()] > 0);
-            if wanted.iter().any(|lanes| lanes.contains(lane)) {
-                pause.quanta[lane.index()] = u16::MAX;
-            }
-        }
+        // Each pause names all lanes that its thread wants paused.
+        let own: LaneSet =
+            pause.lanes.iter().filter(|lane| pause.quanta[lane.index()] > 0).collect();
+        pause.lanes = pause.lanes.with(std::mem::replace(&mut wanted[thread], own));
+        let paused =
+            wanted.iter().fold(LaneSet::EMPTY, |all, &lanes| all.with(lanes)).within(pause.lanes);
+        paused.iter().for_each(|lane| pause.quanta[lane.index()] = u16::MAX);
         let mut frame = [0; MIN_FRAME];
         pause.emit(source, self.encoding, &mut frame);
-        (self.express)(&frame)
+        (self.express)(&frame).then_some(paused.without(own))
     }
 
     /// Books the link for `frames` that one thread has just finished. Returns when that thread may start its next, or
@@ -90,7 +91,7 @@ mod tests {
         let port = SharedPort::new(express, PauseEncoding::Ieee, Rate::UNLIMITED, 2);
         for (thread, quanta) in [(0, u16::MAX), (1, u16::MAX), (0, 0), (1, 0), (0, 0)] {
             let pause = Pause { lanes: LaneSet::from_bits(1), quanta: [quanta; 8] };
-            assert!(port.send_pause(thread, [2; 6], pause));
+            assert!(port.send_pause(thread, [2; 6], pause).is_some());
         }
         assert!(sent.try_iter().eq([u16::MAX, u16::MAX, u16::MAX, 0, 0]));
     }

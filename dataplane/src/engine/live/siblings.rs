@@ -35,9 +35,9 @@ impl Siblings {
         inboxes.into_iter().enumerate().map(connect).collect()
     }
 
-    /// Passes on what the router of `shard` has heard, and tells it what the others have.
+    /// Passes on what the router of `shard` has heard.
     #[inline]
-    pub(super) fn exchange(&self, shard: &mut Shard) {
+    pub(super) fn tell(&self, shard: &mut Shard) {
         for heard in shard.ip_router_mut().into_iter().flat_map(|router| router.take_heard()) {
             for (sender, doorbell) in &self.others {
                 if sender.try_send(heard.clone()).is_ok() {
@@ -45,6 +45,11 @@ impl Siblings {
                 }
             }
         }
+    }
+
+    /// Tells the router of `shard` what the others have heard.
+    #[inline]
+    pub(super) fn listen(&self, shard: &mut Shard) {
         for (port, frame) in self.inbox.try_iter().take(MOST_WAITING) {
             shard.with_ip_router(|router, env| router.overhear(env, port, &frame));
         }

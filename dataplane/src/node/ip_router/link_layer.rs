@@ -78,10 +78,14 @@ impl IpRouter {
     pub(super) fn on_message(&mut self, env: &mut Env, frame: Frame, message: Option<Message>) {
         let Some(message) = message else { return env.discard(frame, DropReason::Malformed) };
         let port = env.pool.metadata(&frame).port;
-        let payload = &env.pool.bytes(&frame)[TAGGED_LEN..];
-        self.heard.iter_mut().for_each(|heard| heard.push((port, payload.into())));
         let learnt = self.learn(env.now, port, &message);
         let is_for_us = self.has_address(port, message.other);
+        let is_announcement = !message.is_question || message.sender == message.other;
+        if let Some(heard) =
+            self.heard.as_mut().filter(|_| is_for_us || is_announcement || learnt.is_some())
+        {
+            heard.push((port, env.pool.bytes(&frame)[TAGGED_LEN..].into()));
+        }
         match is_for_us || learnt.is_some() {
             true => self.take(env, port, frame),
             false => env.discard(frame, DropReason::OtherHost),
@@ -104,11 +108,7 @@ impl IpRouter {
     fn learn(&mut self, now: Time, port: PortId, message: &Message) -> Option<(Forwarding, Queue)> {
         self.heed_claim(port, message);
         let is_near = message.sender.is_ipv6() && ip::is_link_local(message.sender)
-            || self.interfaces[port.index()]
-                .table
-                .addresses
-                .iter()
-                .any(|network| network.contains(&message.sender));
+            || self.networks(port).any(|network| network.contains(&message.sender));
         // An unsolicited reply only updates a neighbour that is already known (RFC 826, RFC 4861 7.2.5).
         let may_be_new = self.has_address(port, message.other) && is_near && message.is_question;
         self.neighbors.learn(

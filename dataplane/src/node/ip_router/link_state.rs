@@ -12,7 +12,7 @@ use xorfabric_proto::wire::mld::{self, Query, Report, ReportKind};
 use xorfabric_proto::wire::neighbor::{self, Message};
 use xorfabric_proto::{PortId, Time};
 
-use super::{Env, IpRouter};
+use super::{Env, Interface, IpRouter};
 
 /// For how long another node may claim an address. The groups are then reported again, in case the first report was lost.
 const PROBATION: Time = Time::millis(1000);
@@ -53,11 +53,24 @@ impl IpRouter {
         }
     }
 
+    /// Returns the networks of `port`, even those in which it has given up its address.
+    pub(super) fn networks(&self, port: PortId) -> impl Iterator<Item = &IpNet> {
+        let own = &self.interfaces[port.index()];
+        own.table.addresses.iter().chain(&own.presence.duplicates)
+    }
+
+    /// Returns the port on whose link another node has taken the router's `address`, if any.
+    pub(super) fn port_of_duplicate(&self, address: IpAddr) -> Option<PortId> {
+        let has_lost =
+            |own: &Interface| own.presence.duplicates.iter().any(|net| net.addr() == address);
+        self.interfaces.iter().position(has_lost).map(PortId::new)
+    }
+
     /// Returns the IPv6 addresses of `port`. A port with only a link-local one keeps silent about that.
     fn ipv6_addresses(&self, port: PortId) -> Vec<Ipv6Addr> {
         let own = &self.interfaces[port.index()];
         let is_chosen = |net: &IpNet| net.addr().is_ipv6() && !ip::is_link_local(net.addr());
-        if !own.table.addresses.iter().chain(&own.presence.duplicates).any(is_chosen) {
+        if !self.networks(port).any(is_chosen) {
             return Vec::new();
         }
         let v6 = |net: &IpNet| if let IpAddr::V6(v6) = net.addr() { Some(v6) } else { None };

@@ -19,7 +19,7 @@ use xorfabric_proto::ip_table::{IpPort, IpTable};
 use xorfabric_proto::table::{Int, Link, PortTable};
 use xorfabric_proto::wire::ethernet::{ADDRESSES_LEN, TAG_LEN, TAGGED_LEN, UNTAGGED_LEN};
 use xorfabric_proto::wire::ipv4;
-use xorfabric_proto::{LanePlan, NodeId, PortId, Rate, Time};
+use xorfabric_proto::{LanePlan, LaneSet, NodeId, PortId, Rate, Time};
 
 use self::fast::Ingress;
 use self::link_state::Presence;
@@ -272,6 +272,11 @@ impl IpRouter {
     pub(crate) fn delay(&mut self, port: PortId, until: Time) {
         self.switch.ports[port.index()].link.delay_to(until);
         self.switch.reschedule(port);
+    }
+
+    /// Counts the pauses of these `lanes` that another thread has added to a frame of this one.
+    pub(crate) fn count_pauses(&mut self, port: usize, lanes: LaneSet) {
+        self.switch.ports[port].count_pauses_sent(lanes);
     }
 
     /// Removes and returns the frames that the routers of the other threads must [overhear](Self::overhear).

@@ -32,7 +32,12 @@ impl IpRouter {
             return env.discard(frame, DropReason::Malformed);
         };
         let stack = self.stack(&packet, port);
-        let action = self.action(&packet, stack);
+        let action = match self.action(&packet, stack) {
+            Action::Deliver if let Some(port) = self.port_of_duplicate(packet.destination()) => {
+                Action::Attached(port)
+            }
+            action => action,
+        };
         let goes_on = matches!(action, Action::Via(_) | Action::Attached(_))
             && self.routes.may_forward_from(packet.source());
         let (len, ttl) = (packet.total_len(), packet.ttl());

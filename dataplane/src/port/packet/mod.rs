@@ -208,7 +208,11 @@ impl Rings for PacketSocket {
 
     #[inline]
     fn send(&mut self, _: &mut Pool, frame: Frame) -> Result<(), Frame> {
-        self.outbox.push(frame)
+        self.outbox.push(frame, false)
+    }
+
+    fn send_urgent(&mut self, _: &mut Pool, frame: Frame) -> Result<(), Frame> {
+        self.outbox.push(frame, true)
     }
 
     #[inline]

@@ -41,8 +41,8 @@ impl Outbox {
     }
 
     #[inline]
-    pub(super) fn push(&mut self, frame: Frame) -> Result<(), Frame> {
-        if self.frames.len() == CAPACITY {
+    pub(super) fn push(&mut self, frame: Frame, is_urgent: bool) -> Result<(), Frame> {
+        if self.frames.len() >= CAPACITY + if is_urgent { BATCH } else { 0 } {
             return Err(frame);
         }
         self.frames.push(frame);

@@ -45,6 +45,8 @@ pub(crate) struct InPlaceSocket {
     /// The slots for frames that must be copied into the UMEM before they can be sent.
     for_sending: Share,
     busy_poll: bool,
+    /// Whether the last flush left no frame in the ring.
+    was_drained: bool,
     /// Whether the driver copies nothing.
     pub(crate) is_zero_copy: bool,
 }
@@ -98,6 +100,7 @@ impl InPlaceSocket {
             shares,
             for_sending: pool.share(SEND_SLOTS),
             busy_poll: nic.busy_poll,
+            was_drained: true,
         })
     }
 
@@ -207,8 +210,15 @@ impl Rings for InPlaceSocket {
     #[inline]
     fn flush(&mut self, pool: &mut Pool) -> Flushed {
         assert_eq!(pool.umem().0, self.umem);
-        // SAFETY: the kernel hands each address back by the completion ring.
-        self.channels[0].flush(|address| unsafe { pool.take_back(address) })
+        // SAFETY: the kernel hands each address back by the completion ring, or has never seen it.
+        let mut done = |address| unsafe { pool.take_back(address) };
+        let channel = &mut self.channels[0];
+        let mut flushed = channel.flush(&mut done);
+        if self.was_drained && !self.is_zero_copy {
+            flushed.refused += channel.withdraw(done);
+        }
+        self.was_drained = !channel.has_unsent();
+        flushed
     }
 
     fn has_unsent(&self) -> bool {

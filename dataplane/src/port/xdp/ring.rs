@@ -66,6 +66,12 @@ impl<T: FromBytes + IntoBytes + Immutable> Ring<T> {
         self.memory.write(offset, entry);
     }
 
+    /// Takes back the last entry, as the producer. The kernel must not have looked at the ring since it was pushed.
+    pub(super) fn unpush(&mut self) -> T {
+        self.cursor = self.cursor.wrapping_sub(1);
+        self.memory.read(self.entries + (self.cursor & self.mask) as usize * size_of::<T>())
+    }
+
     /// Makes the pushed entries visible to the kernel, as the producer.
     #[inline]
     pub(super) fn publish(&self) {

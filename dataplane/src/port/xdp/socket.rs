@@ -300,6 +300,24 @@ impl XdpQueue {
         Flushed { sent: (before - self.unflushed.len()).saturating_sub(refused), refused }
     }
 
+    /// Takes back all frames that wait if the interface is down, since they would be stale when it is up again. Calls
+    /// `done` as [`Self::flush`] does, and returns their number. The kernel must copy, and so read the ring only in a
+    /// kick, and no kick may have found the interface up since the first of them was pushed.
+    pub(super) fn withdraw(&mut self, mut done: impl FnMut(u64)) -> usize {
+        if !self.is_down {
+            return 0;
+        }
+        let descriptors = std::mem::take(&mut self.unflushed_descriptors);
+        (0..descriptors).for_each(|_| done(self.to_send.unpush().address));
+        self.to_send.publish();
+        self.room += descriptors;
+        self.uncompleted -= descriptors;
+        self.published -= descriptors;
+        let frames = self.unflushed.drain(..).count();
+        self.refused += frames as u64;
+        frames
+    }
+
     /// Makes the kernel send the `frames` that wait, and returns how many the interface has refused. Only the results
     /// of the system calls show progress: before Linux 6.17 the ring's index moves when all frames are sent.
     #[inline]

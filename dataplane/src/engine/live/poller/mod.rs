@@ -17,7 +17,7 @@ use super::bell::{Bell, Wake};
 use super::clock::{Clock, ENGINE_LAG};
 use super::io_port::{IoPort, PeerKind};
 use super::lockstep::Worker;
-use super::relay::Relay;
+use super::relay::{Notice, Relay};
 use super::siblings::Siblings;
 use super::sleep::{CoreWait, Sleeper};
 use crate::counters::{DropReason, Drops};
@@ -213,7 +213,7 @@ impl Poller {
             if self.shard.next_event() > self.clock.fabric(wall) {
                 self.shard.env.now = self.shard.env.now.max(self.clock.fabric(wall));
             }
-            siblings.exchange(&mut self.shard);
+            siblings.listen(&mut self.shard);
         }
         // A pause that the kernel still carries must not be overtaken by the fabric's clock.
         while self.awaited.is_empty() {
@@ -224,6 +224,7 @@ impl Poller {
                 break;
             }
         }
+        self.siblings.iter().for_each(|siblings| siblings.tell(&mut self.shard));
         self.receive_awaited(wall);
         if self.worker.is_some() {
             self.receive_from_threads(wall);
@@ -274,6 +275,7 @@ impl Poller {
                 continue;
             }
             let io_port = &mut self.io_ports[index];
+            io_port.book(&mut self.shard, index, &frames, slipped);
             let taken = io_port.send(&mut self.shard, index, frames);
             if io_port.unflushed == 0 && !self.to_flush.contains(&index) {
                 self.to_flush.push(index);
@@ -397,10 +399,11 @@ impl Poller {
             }
         }
         self.blame_carriers();
-        while let Some((due, done, frames)) =
-            self.relays.iter().find_map(|own| own.delays.try_recv().ok())
-        {
-            self.record_lateness(due, done, frames);
+        while let Some(notice) = self.relays.iter().find_map(|own| own.notices.try_recv().ok()) {
+            match notice {
+                Notice::Delay(due, done, frames) => self.record_lateness(due, done, frames),
+                Notice::Drops(drops) => self.shard.env.counters.drops.merge(&drops),
+            }
         }
         self.shard.taps.retain(|(_, tap)| tap.has_reader());
         self.shard.publishers.publish(&mut self.shard.env, 1, Time::NEVER);

@@ -161,5 +161,10 @@ fn an_address_that_another_node_claims_in_time_is_given_up() {
         output(&mut harness, after);
         exchange(&mut harness, 1, &claim);
         assert_eq!(exchange(&mut harness, 1, &question).len(), answers);
+        // A ping is answered by the router, or makes it ask for the address's new owner.
+        assert_eq!(
+            exchange(&mut harness, 0, &message(V6[0], "2001:2:1::1", 128))[0].0,
+            1 - answers
+        );
     }
 }
