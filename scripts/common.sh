@@ -53,6 +53,16 @@ need_kernel_tools() {
   compgen -G '/usr/src/linux-source-6.1[2-9]*.tar*' >/dev/null || need_packages linux-source-6.12
 }
 
+# Makes a virtual environment in target/python, with the development tools of pyproject.toml.
+need_python_tools() {
+  cmp --silent pyproject.toml target/python/pyproject.toml && target/python/bin/python -c '' && return
+  python3 -c 'import ensurepip' 2>/dev/null || need_packages python3 python3-venv
+  python3 -m venv --clear target/python
+  target/python/bin/pip install --quiet 'pip>=25.1'
+  target/python/bin/pip install --quiet --group dev
+  cp pyproject.toml target/python/
+}
+
 # Runs cargo, which builds as the user and runs what it has built as root.
 cargo_as_root() {
   if [ "$(id -u)" = 0 ]; then

@@ -55,7 +55,7 @@ pub(crate) fn set_fabric_thresholds(
             let frames = usual.bdp_of(link).get().div_ceil(frame);
             return Bytes::new(frames.max(LEAST_TRIMMING_FRAMES) * frame);
         }
-        ((bdp(link) + packet * 2) * 2 * lanes.iter().count() as u64).max(DEFAULT_BUFFER)
+        ((bdp(&link.reversed()) + packet * 2) * 2 * lanes.iter().count() as u64).max(DEFAULT_BUFFER)
     };
     let mut by_size = BTreeMap::new();
     for port in tables.ports_mut() {
@@ -239,7 +239,7 @@ pub(crate) fn set_headroom(
             }
             false => (
                 Bytes::default(),
-                in_flight(common, port, delay) + stall_headroom(common, &port.link),
+                in_flight(common, port, delay) + stall_headroom(common, &port.link.reversed()),
             ),
         };
         needed = needed.max(beyond);
@@ -272,14 +272,16 @@ fn stall_headroom(common: &Common, link: &Link) -> Bytes {
 
 /// Returns the most bytes that can arrive on a lane after it crosses `xoff`.
 fn in_flight(common: &Common, port: &PortTable, handover_delay: Time) -> Bytes {
-    let link = &port.link;
+    let link = port.link.reversed();
     let frame = common.max_frame();
     // A node counts in whole nanoseconds, which adds up to one each way.
     let base_rtt = link.two_way_delay() + (handover_delay + Time::nanos(1)) * 2;
     // The frame that crossed the threshold; the one that the pause waits behind; the pause and the
     // other control frames, which take less than one more; and the one that the sender has begun.
     // The fifth covers control frames where the MTU is tiny. Each may be a burst.
-    let frames = Bytes::new((5 * frame * common.burst(port)) as u64);
+    // Three of them go the other way, so more arrives meanwhile if that way is slower.
+    let slowness = link.rate.as_bps().div_ceil(port.link.rate.as_bps());
+    let frames = Bytes::new((frame * common.burst(port)) as u64) * (2 + 3 * slowness);
     link.top_rate(frame).bytes_in(base_rtt) + frames
 }
 

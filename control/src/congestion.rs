@@ -179,7 +179,7 @@ pub(crate) fn set(
         }
         let round_trips = *written.f_pfc.round_trips.get_or_insert(USUAL_ROUND_TRIPS);
         for port in tables.ports_mut() {
-            let default = (frame * TARGET_FRAMES).max(buffers::bdp(&port.link) / 8);
+            let default = (frame * TARGET_FRAMES).max(buffers::bdp(&port.link.reversed()) / 8);
             let target = written.f_pfc.target.unwrap_or(default);
             port.fine_pfc = Some(FinePfc { target, round_trips, has_cycles });
         }

@@ -94,7 +94,7 @@ fn degradation(
     };
     let ports = topology.routers[router.position(0)].iter();
     let own = ports.filter(|port| target.covers([router, port.peer].into()));
-    match (fault.rate, own.map(|port| port.link.rate).max()) {
+    match (fault.rate, own.map(|port| port.link.slower().reversed().rate).max()) {
         (Some(rate), Some(fastest)) if rate > fastest => Err(Invalid::new(
             format!("{key}.rate"),
             format!("{rate} is more than {target} has without the fault"),

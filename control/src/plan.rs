@@ -1,6 +1,5 @@
 //! Planning: the stages that turn settings into tables.
 
-use crate::disjoint::Disjoint;
 use std::sync::Arc;
 use xorfabric_proto::overlay::{Group, Overlay};
 
@@ -14,6 +13,7 @@ use xorfabric_proto::wire::{self, int};
 use xorfabric_proto::{Bytes, HostId, Invalid, Lane, LanePlan, NodeId, Time};
 
 use crate::decoding::{Atlas, Reservations};
+use crate::disjoint::Disjoint;
 use crate::planner::{Planner, Survey};
 use crate::routing::Routings;
 use crate::topology::{Pattern, Topology};
@@ -325,6 +325,12 @@ impl Plan {
             all[host.index()].push(HostId::new(adapter));
         }
         all
+    }
+
+    /// Returns the relay of each link between two hosts, and those hosts. Such a link is built as two halves with a
+    /// router between them, which is no part of the topology that the user has described.
+    pub fn relays(&self) -> impl ExactSizeIterator<Item = (NodeId, [NodeId; 2])> {
+        self.planner.topology.relays.0.iter().map(|(link, &relay)| (relay, link.ends()))
     }
 
     /// Returns the node called `name`. An error blames the setting `key`.

@@ -37,7 +37,7 @@ fn of_link(usual: &Usual, link: &Link, backlog: Bytes) -> PathProfile {
     PathProfile {
         base_rtt: usual.base_rtt_of(link),
         idle_delay,
-        loaded_delay: idle_delay + link.nominal_rate().time_for(backlog.get()),
+        loaded_delay: idle_delay + link.slower().nominal_rate().time_for(backlog.get()),
         is_lossy: link.loss > 0.0 || link.mtu < usual.host_link.mtu,
     }
 }

@@ -103,7 +103,8 @@ pub(crate) fn set(
         let ports = (router.ports.len() as u64).max(1);
         router.buffer = Some(pool_of(ports)).filter(|_| !is_static);
         for port in &mut router.ports {
-            port.buffers = of_link(&port.link, ports);
+            // A port is charged for what arrives on it.
+            port.buffers = of_link(&port.link.reversed(), ports);
         }
     }
     for port in &mut tables.adapters {

@@ -31,7 +31,11 @@ impl Usual {
         let mtu = settings.mtu.get() as usize;
         let delay = settings.delay;
         let mut router_link = Link::new(mtu, settings.rate, delay);
-        let mut host_link = Link::new(mtu, settings.host_rate.unwrap_or(settings.rate), delay);
+        let mut host_link = Link::new(
+            mtu,
+            settings.host_rate.unwrap_or(settings.rate),
+            settings.host_delay.unwrap_or(delay),
+        );
         if matches!(&settings.kind[..], "custom" | "file") {
             let ports = tables.routers.iter().flat_map(|router| &router.ports);
             host_link = commonest(tables.adapters.iter(), mtu).unwrap_or(host_link);
@@ -46,10 +50,10 @@ impl Usual {
         cost(&self.host_link) * 2 + cost(&self.router_link) * (self.routers as u64 - 1)
     }
 
-    /// Returns what `link` adds to a base RTT: a full frame one way, and the shortest frame back.
+    /// Returns what `link` adds to a base RTT: a full frame in its slower direction, and the shortest frame back.
     pub(crate) fn base_rtt_of(&self, link: &Link) -> Time {
-        let link = link.paced();
-        link.frame_time(self.frame) + link.frame_time(MIN_FRAME) + link.two_way_delay()
+        let link = link.slower().paced();
+        link.frame_time(self.frame) + link.reversed().frame_time(MIN_FRAME) + link.two_way_delay()
     }
 
     /// Returns the base RTT of the longest path.

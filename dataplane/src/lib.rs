@@ -12,6 +12,7 @@ mod memory;
 mod node;
 mod pool;
 mod port;
+mod rates;
 #[cfg(test)]
 mod testing;
 
@@ -25,3 +26,4 @@ pub use node::{
     PortStats, QueuePolicy, QueueState, QueuedPacket, Segment, Transport, Verdict,
 };
 pub use port::{Backend, NetDevice, RELAYED_FRAMES, Socket};
+pub use rates::{Delivery, RateSeries, Rates, WatchedPair, Watchlist};

@@ -1,6 +1,7 @@
 //! The system calls that have no safe wrapper.
 
 use std::io;
+use std::mem::offset_of;
 use std::os::fd::{AsRawFd, OwnedFd};
 
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socket_with};
@@ -119,23 +120,35 @@ pub struct TcpState {
     /// The number of segments that were retransmitted.
     pub retransmits: u64,
     /// The congestion window.
-    pub window_bytes: u64,
+    pub cwnd_bytes: u64,
+    /// The window that the receiver has advertised. It is 0 before Linux 5.4.
+    pub receiver_window_bytes: u64,
     /// The smoothed RTT.
-    pub round_trip_us: u64,
+    pub rtt_us: u64,
+    /// The mean deviation of the RTT.
+    pub rtt_variation_us: u64,
+    /// The path MTU.
+    pub path_mtu: u64,
 }
 
 /// Returns the state of `socket`, if it is a TCP connection.
 pub fn tcp_state(socket: &impl AsRawFd) -> Option<TcpState> {
-    // SAFETY: `tcp_info` holds only integers.
-    let mut info: libc::tcp_info = unsafe { std::mem::zeroed() };
-    let (place, mut len) = ((&raw mut info).cast(), size_of_val(&info) as libc::socklen_t);
+    // The C library's `tcp_info` ends before `tcpi_snd_wnd`, so the kernel's is read as 32-bit words.
+    const SND_WND_OFFSET: usize = 228;
+    let mut words = [0u32; SND_WND_OFFSET / 4 + 1];
+    let (place, mut len) = (words.as_mut_ptr().cast(), size_of_val(&words) as libc::socklen_t);
     // SAFETY: the kernel writes no more than `len` bytes.
     let code = unsafe {
         libc::getsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, libc::TCP_INFO, place, &raw mut len)
     };
+    let at = |offset: usize| u64::from(words[offset / 4]);
     (code == 0).then(|| TcpState {
-        retransmits: info.tcpi_total_retrans.into(),
-        window_bytes: u64::from(info.tcpi_snd_cwnd) * u64::from(info.tcpi_snd_mss),
-        round_trip_us: info.tcpi_rtt.into(),
+        retransmits: at(offset_of!(libc::tcp_info, tcpi_total_retrans)),
+        cwnd_bytes: at(offset_of!(libc::tcp_info, tcpi_snd_cwnd))
+            * at(offset_of!(libc::tcp_info, tcpi_snd_mss)),
+        receiver_window_bytes: at(SND_WND_OFFSET),
+        rtt_us: at(offset_of!(libc::tcp_info, tcpi_rtt)),
+        rtt_variation_us: at(offset_of!(libc::tcp_info, tcpi_rttvar)),
+        path_mtu: at(offset_of!(libc::tcp_info, tcpi_pmtu)),
     })
 }

@@ -2,6 +2,7 @@
 //! port of any node, which must at least be survived.
 
 use std::sync::LazyLock;
+use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 
 use arbitrary::{Result, Unstructured};
 use xorfabric_proto::wire::ethernet::{self, Header, UNTAGGED_LEN};
@@ -91,11 +92,14 @@ fn from_a_host(mut play: Play, input: &mut Unstructured) {
     for _ in 0..MOST_FRAMES {
         let frame =
             if input.is_empty() { None } else { play.meddle(input, (host(8), HOST_PORT)).ok() };
-        let is_ip = |header: Header| {
-            header.lane.is_none() && matches!(header.ether_type, ethernet::IPV4 | ethernet::IPV6)
+        // An adapter also takes a frame with a priority tag from its host.
+        let packet = |frame: Vec<u8>| {
+            let header = Header::parse(&frame)?;
+            let start = if header.lane.is_some() { TAGGED_LEN } else { UNTAGGED_LEN };
+            matches!(header.ether_type, ethernet::IPV4 | ethernet::IPV6)
+                .then(|| essence(&frame[start..]))?
         };
-        let frame = frame.filter(|frame| Header::parse(frame).is_some_and(is_ip));
-        forged.extend(frame.and_then(|frame| essence(&frame[UNTAGGED_LEN..])));
+        forged.extend(frame.and_then(packet));
     }
     let (sent, mut received) = play.finish();
     // Routers and adapters answer some packets, and fragment those that are too long for a link.

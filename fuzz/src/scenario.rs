@@ -85,17 +85,16 @@ pub(crate) fn play(input: &[u8]) {
     }
 }
 
+/// Asserts that an `error` blames the input, and has a remedy.
+pub(crate) fn check_refusal(error: &xorfabric_lab::Error) {
+    assert!(error.exit_code() == 2 && error.advice().is_some(), "{}", error.render());
+}
+
 /// Does all that can be done with a `scenario` in little time. The scenario may refer to `file` by the name `f`.
 pub(crate) fn load(scenario: &[u8], file: &[u8]) {
     let case = match fuzzing::load(scenario, file) {
         Ok(case) => case,
-        Err(error) => {
-            return assert!(
-                error.exit_code() == 2 && error.advice().is_some(),
-                "{}",
-                error.render()
-            );
-        }
+        Err(error) => return check_refusal(&error),
     };
     let tables = fuzzing::tables(&case);
     tables.verify().unwrap();

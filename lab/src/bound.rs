@@ -70,7 +70,8 @@ impl<'a> Bounds<'a> {
 fn demand(index: usize, stream: &Stream, warmup: Time) -> Demand {
     let class = stream.class.unwrap_or(0);
     let pairs_of = |sender: &Sender| {
-        let rate = stream.bps.unwrap_or(0.0) / (stream.size * 8 * sender.target_count()) as f64;
+        let rate = stream.bps.unwrap_or(0.0) * sender.share
+            / (stream.size * 8 * sender.target_count()) as f64;
         let pair = |to| {
             let (from, mut packet) = (sender.host, [0; MIN_SIZE]);
             Probe { stream: index, from, to, sequence: 0, due: Time::ZERO }.emit_packet(

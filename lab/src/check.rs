@@ -101,8 +101,8 @@ impl<'a> Check<'a> {
             case,
             coding,
             host_count: plan.adapters().len(),
-            router_count: plan.tables.routers.len(),
-            link_count: plan.link_count(),
+            router_count: plan.tables.routers.len() - plan.relays().len(),
+            link_count: plan.link_count() - plan.relays().len(),
             algorithm: &case.scenario.routing.algorithm,
             lanes: common.lanes.per_class(),
             priorities: classes

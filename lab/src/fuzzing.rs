@@ -5,6 +5,7 @@ use std::hint::black_box;
 use xorfabric_proto::HostId;
 use xorfabric_proto::table::Tables;
 
+use crate::import::{Form, Text};
 use crate::probe::{self, Probe};
 use crate::{Case, Error, Source};
 
@@ -13,6 +14,14 @@ pub fn load(scenario: &[u8], file: &[u8]) -> Result<Case, Error> {
     Source::parse("fuzzed.toml".into(), scenario, &Default::default())?
         .with_only("f", file)
         .load(&[])
+}
+
+/// Converts a `file` as `import` does. Returns `None` for a file that names others, since no input may open those.
+pub fn convert(file: &[u8]) -> Option<Result<String, Error>> {
+    let text = Text::new("f".into(), file);
+    let names_files =
+        Form::of(&text) == Some(Form::RoceConfig) || text.all().to_lowercase().contains("anynet");
+    (!names_files).then(|| crate::convert::convert(&text, "/dev/null".as_ref(), &mut Vec::new()))
 }
 
 /// Returns the tables that were planned for `case`.

@@ -2,6 +2,7 @@
 //! a flow's ideal FCT.
 
 use std::cmp::Reverse;
+use std::collections::BTreeSet;
 use std::collections::VecDeque;
 
 use rustc_hash::FxHashMap;
@@ -22,6 +23,8 @@ pub(crate) struct Map<'a> {
     owners: Vec<HostId>,
     /// For each host, the adapters whose links work at the start, or all its adapters if none does.
     adapters: Vec<Vec<HostId>>,
+    /// The adapters whose links lead to a scale-up switch.
+    scale_up: BTreeSet<HostId>,
     /// The shortest-path trees computed so far, by the index of their root router.
     trees: FxHashMap<usize, Vec<Step>>,
 }
@@ -41,7 +44,13 @@ impl<'a> Map<'a> {
         for own in &all_adapters {
             own.iter().for_each(|adapter| owners[adapter.index()] = own[0]);
         }
-        Self { tables, all_adapters, owners, adapters, trees: FxHashMap::default() }
+        let entries = plan.settings.topology.link.iter().filter(|entry| entry.is_scale_up);
+        let scale_up = entries
+            .filter_map(|entry| {
+                plan.find_link("", [&entry.ends[0], &entry.ends[1]]).ok()?.ends()[1].host()
+            })
+            .collect();
+        Self { tables, all_adapters, owners, adapters, scale_up, trees: FxHashMap::default() }
     }
 
     pub(crate) fn host_count(&self) -> usize {
@@ -113,10 +122,11 @@ impl<'a> Map<'a> {
     fn links(&mut self, [from, to]: [HostId; 2]) -> Option<Vec<Link>> {
         let (tables, tree) = (self.tables, self.tree(from));
         let mut port = &tables.adapters[to.index()];
-        let mut links = vec![port.link];
+        // The tree leads back to its root, so each port on the way has the other direction of its link.
+        let mut links = vec![port.link.reversed()];
         while let (1.., back) = tree[port.peer.position(0)]? {
             port = &tables.routers[port.peer.position(0)].ports[back.index()];
-            links.push(port.link);
+            links.push(port.link.reversed());
         }
         links.push(tables.adapters[from.index()].link);
         links.reverse();
@@ -134,7 +144,7 @@ impl<'a> Map<'a> {
 
     /// Returns an adapter of each of two hosts, as [`Self::adapters_between`] does, but with the numbers in `pins`
     /// where those are given. A host with too few adapters counts them again from 0. A pin whose link has failed from the
-    /// start is not heeded, nor is the second if the first cannot reach it.
+    /// start is not heeded, nor is one that has no path to the other end.
     pub(crate) fn pinned_adapters(
         &mut self,
         ends: [HostId; 2],
@@ -149,10 +159,11 @@ impl<'a> Map<'a> {
             pinned.map_or_else(|| working.clone(), |own| vec![own])
         });
         let pairs = self.keep_nearest(pairs(&from, &to));
-        match self.hops(pairs[0]) {
-            u16::MAX => self.nearest(&from, ends[1], rng),
-            _ => pairs[rng.below(pairs.len() as u64) as usize],
+        if self.hops(pairs[0]) < u16::MAX {
+            return pairs[rng.below(pairs.len() as u64) as usize];
         }
+        let from_pin = self.nearest(&from, ends[1], rng);
+        if self.hops(from_pin) < u16::MAX { from_pin } else { self.adapters_between(ends, rng) }
     }
 
     /// Returns pairs of connected adapters, of the hosts that these two `adapters` belong to, in which no adapter comes
@@ -180,6 +191,18 @@ impl<'a> Map<'a> {
         chosen
     }
 
+    /// Returns whether the adapter `from` is fit to send to the host `to`: it has a path there, and its host shares no
+    /// scale-up switch with `to` that it would go around.
+    pub(crate) fn serves(&mut self, from: HostId, to: HostId) -> bool {
+        let targets = self.adapters[to.index()].clone();
+        let all =
+            self.keep_nearest(pairs(&self.adapters[self.owners[from.index()].index()], &targets));
+        all.iter().any(|pair| pair[0] == from)
+            || !self.scale_up.contains(&all[0][0])
+                && targets.iter().any(|&to| self.hops([from, to]) < u16::MAX)
+            || self.hops(all[0]) == u16::MAX
+    }
+
     /// Returns an adapter of the host `to`, drawn at random from those nearest to the adapter `from`.
     pub(crate) fn nearest_adapter(&mut self, from: HostId, to: HostId, rng: &mut Rng) -> HostId {
         self.nearest(&[from], to, rng)[1]
@@ -193,6 +216,11 @@ impl<'a> Map<'a> {
     fn keep_nearest(&mut self, mut pairs: Pairs) -> Pairs {
         let least = pairs.iter().map(|&pair| self.hops(pair)).min();
         pairs.retain(|pair| Some(self.hops(*pair)) == least);
+        // GPUs that share a scale-up switch use it, even if their NICs share a switch too.
+        let is_scale_up = |pair: &[HostId; 2]| pair.iter().all(|own| self.scale_up.contains(own));
+        if pairs.iter().any(is_scale_up) {
+            pairs.retain(|pair| is_scale_up(pair));
+        }
         pairs
     }
 }

@@ -61,7 +61,7 @@ fn traffic_bytes(case: &Case, stream: &Stream) -> [f64; 2] {
 
 /// Returns about the most bytes that a simulation of `case` keeps in memory.
 pub(crate) fn of_simulation(case: &Case) -> u64 {
-    let (tables, report) = (&case.plan.tables, case.scenario.report);
+    let (tables, report) = (&case.plan.tables, &case.scenario.report);
     let frame = frame_memory(&tables.common, case.needs_payloads()) as f64;
     let (mut bytes, mut sources) = (BASE, 0);
     for stream in &case.streams {

@@ -19,7 +19,41 @@ pub(crate) struct Spread<T> {
     pub(crate) max: Option<T>,
 }
 
+/// A percentile that plots show.
+#[derive(Clone, Copy)]
+pub(crate) enum Percentile {
+    P50,
+    P95,
+    P99,
+}
+
+impl Percentile {
+    pub(crate) fn name(self) -> &'static str {
+        match self {
+            Self::P50 => "p50",
+            Self::P95 => "p95",
+            Self::P99 => "p99",
+        }
+    }
+
+    /// Returns the fewest samples that the percentile needs. With fewer, a p95 or a p99 is their maximum.
+    pub(crate) fn least_samples(self) -> usize {
+        match self {
+            Self::P50 => 10,
+            Self::P95 => 20,
+            Self::P99 => 100,
+        }
+    }
+}
+
 impl<T: Copy> Spread<T> {
+    pub(crate) fn at(&self, percentile: Percentile) -> Option<T> {
+        match percentile {
+            Percentile::P50 => self.p50,
+            Percentile::P95 => self.p95,
+            Percentile::P99 => self.p99,
+        }
+    }
     /// Returns the distribution of `all` samples. Of the `unfinished`, so many were `cut_off` by the end of the run.
     pub(crate) fn new(
         mut all: Vec<T>,

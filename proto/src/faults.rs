@@ -1,12 +1,12 @@
 //! Faults: what is done to links and routers, what nodes detect of it, and the control daemon's response.
 
-use crate::overlay::Overlay;
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
 pub use crate::condition::Condition;
+use crate::overlay::Overlay;
 use crate::routes::Routes;
 use crate::spans::{PortCoding, RouterPort};
 use crate::{NodeId, Rate, Time};
@@ -23,7 +23,7 @@ impl From<[NodeId; 2]> for LinkId {
 }
 
 impl LinkId {
-    /// Returns the link's two ends. The first is always a router.
+    /// Returns the link's two ends. Routers sort before hosts, so in a fabric's tables the first is a router.
     pub fn ends(self) -> [NodeId; 2] {
         self.0
     }

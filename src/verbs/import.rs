@@ -3,12 +3,12 @@ use std::path::PathBuf;
 use clap::Args;
 use xorfabric_lab::{Error, Registry, import, print};
 
-/// Print the scenario for an experiment of HPCC's or ConWeave's ns-3 simulator
+/// Print the scenario for another tool's experiment
 ///
 /// Save it in the working folder. Each setting that has no equal is named on standard error.
 #[derive(Args)]
 pub(crate) struct Import {
-    /// The experiment's config.txt
+    /// A config.txt of HPCC or ConWeave, a configuration of BookSim, or a topology of containerlab
     file: PathBuf,
 }
 

@@ -43,6 +43,12 @@ pub(crate) struct Perf {
     /// Seconds for which to send
     #[arg(short, long, value_name = "SECONDS", default_value_t = 10.0, conflicts_with = "server")]
     time: f64,
+    /// Bytes to send on all streams together, in place of -t, as in 100M
+    #[arg(short = 'n', long, value_name = "BYTES", conflicts_with_all = ["server", "time"])]
+    bytes: Option<String>,
+    /// Blocks or datagrams to send on all streams together, in place of -t
+    #[arg(short = 'k', long, value_name = "N", conflicts_with_all = ["server", "time", "bytes"])]
+    blockcount: Option<String>,
     /// Bytes of a block or datagram [default: 128K, or the path's MSS for UDP]
     #[arg(short, long, value_name = "BYTES", conflicts_with = "server")]
     length: Option<String>,
@@ -76,6 +82,8 @@ impl Perf {
             udp: self.udp,
             bitrate: self.bitrate,
             time: self.time,
+            bytes: self.bytes,
+            blocks: self.blockcount,
             length: self.length,
             parallel: self.parallel,
             reverse: self.reverse,

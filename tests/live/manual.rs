@@ -45,6 +45,7 @@ fn each_command_of_the_manual_works_and_prints_what_is_shown() {
         "ip",
         "iperf3",
         "mpirun.openmpi",
+        "redis-benchmark",
         "traceroute",
         "tshark",
         "unshare",

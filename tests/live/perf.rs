@@ -39,6 +39,16 @@ fn its_json_has_the_fields_of_iperf3_and_all_bytes_arrive() {
                 [&ours, &theirs].map(|report| keys(report.pointer(place).unwrap()));
             assert!(ours.is_superset(&theirs), "{flags}, {place}: {:?}", &theirs - &ours);
         }
+        if !flags.contains("-u") && !flags.contains("-R") {
+            for place in ["/intervals/0/streams/0", "/end/streams/0/sender"] {
+                let [ours, theirs] =
+                    [&ours, &theirs].map(|report| keys(report.pointer(place).unwrap()));
+                assert!(ours.is_superset(&theirs), "{place}: {:?}", &theirs - &ours);
+            }
+            // The path's RTT is 12 ms.
+            let rtt = |kind| number(&ours["end"]["streams"][0]["sender"], kind);
+            assert!([12e3, rtt("min_rtt"), rtt("mean_rtt"), rtt("max_rtt")].is_sorted());
+        }
         assert_eq!(
             ours["end"]["sum_sent"]["bytes"], ours["end"]["sum_received"]["bytes"],
             "{flags}"
@@ -54,6 +64,31 @@ fn its_json_has_the_fields_of_iperf3_and_all_bytes_arrive() {
             ours["end"]
         );
     }
+}
+
+#[test]
+fn it_sends_the_bytes_or_the_blocks_that_it_is_asked_for() {
+    let Some(_machine) = machine(&[]) else { return };
+    let fabric = Fabric::up(PAIR);
+    for (flags, bytes) in
+        [("-n 300K -l 10K -P 3", 307_200.0), ("-k 7 -l 1000 -R", 7e3), ("-u -k 50 -l 200", 1e4)]
+    {
+        let report = perf(&fabric, "", &format!("{flags} -J")).json();
+        assert_eq!(number(&report, "end.sum_received.bytes"), bytes, "{flags}");
+    }
+}
+
+#[test]
+fn reordering_is_no_loss_and_makes_none_negative() {
+    let Some(_machine) = machine(&[]) else { return };
+    let paths = "torus-load --set traffic=[] --set flow_control={} \
+        --set topology={kind='leaf-spine',leaves=2,spines=2,link=[{ends=['r0','r2'],delay='30ms'}]} \
+        --set routing={algorithm='ecmp',granularity='packet',in_order=false}";
+    let report = perf(&Fabric::up(paths), "", "-u -R -b 1M -l 250 -t 1 -i 0.1 -J").json();
+    assert!(number(&report["end"]["streams"][0], "udp.out_of_order") > 0.0);
+    assert_eq!(number(&report, "end.sum.lost_packets"), 0.0);
+    let intervals = report["intervals"].as_array().unwrap();
+    assert!(intervals.iter().all(|interval| number(interval, "sum.lost_packets") >= 0.0));
 }
 
 #[test]

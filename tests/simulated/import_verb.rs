@@ -20,11 +20,7 @@ fn import(config: &str) -> (tempfile::TempDir, Ended) {
 
 /// Returns the run of the scenario that these `settings` give, and the warnings of the import.
 fn run(settings: &str) -> (Value, String) {
-    let (folder, ended) = import(&format!("{PATHS}{settings}"));
-    let Ended { stdout, stderr, .. } = ended.with_code(0);
-    std::fs::write(folder.path().join("mine.toml"), stdout).unwrap();
-    let ended = finish(command("run mine.toml --sim --json").current_dir(&folder)).with_code(0);
-    (ended.json()["runs"][0].take(), stderr)
+    run_imported(&format!("{PATHS}{settings}"))
 }
 
 #[test]
@@ -98,4 +94,45 @@ fn a_bad_line_is_refused_with_its_place_and_nothing_is_printed() {
             ended.stderr
         );
     }
+}
+
+/// Returns the run of what `import` makes of `config`, and the warnings of the import.
+fn run_imported(config: &str) -> (Value, String) {
+    let (folder, ended) = import(config);
+    let Ended { stdout, stderr, .. } = ended.with_code(0);
+    std::fs::write(folder.path().join("mine.toml"), stdout).unwrap();
+    let ended = finish(command("run mine.toml --sim --json").current_dir(&folder)).with_code(0);
+    (ended.json()["runs"][0].take(), stderr)
+}
+
+#[test]
+fn a_configuration_of_booksim_keeps_its_routing_traffic_and_latency() {
+    let (run, said) = run_imported(
+        "// A small mesh.\ntopology = mesh; k = 4; n = 2;\nrouting_function = dor;\ntraffic = bitcomp;\n\
+         injection_rate = 0.05;\nvc_allocator = islip;\n",
+    );
+    assert_eq!(run["scenario"]["routing"]["algorithm"], "dor");
+    assert_eq!(run["scenario"]["traffic"][0]["pattern"], "bit-complement");
+    assert!((number(&run, "traffic.all.accepted_load") - 0.05).abs() < 0.003);
+    // BookSim 2 gives a mean latency of 27.03 cycles for this file.
+    let cycles = number(&run, "traffic.all.latency_ns.mean") / 1e3;
+    assert!((cycles / 27.03 - 1.0).abs() < 0.05, "{cycles}");
+    assert!(said.contains("config.txt:6: vc_allocator = islip is not carried over"), "{said}");
+}
+
+#[test]
+fn a_lab_of_containerlab_keeps_its_links_and_tells_hosts_from_routers() {
+    let (run, said) = run_imported(
+        "name: lab\ntopology:\n  defaults: {kind: linux}\n  nodes:\n    \
+         a: {}\n    leaf: {kind: nokia_srlinux}\n    edge: {image: frrouting/frr}\n    b: {}\n  links:\n    \
+         - endpoints: [a:eth1, leaf:e1]\n    - endpoints: [leaf:e2, edge:eth1]\n    - endpoints: [leaf:e3, edge:eth2]\n    \
+         - endpoints: [{node: edge, interface: eth3}, {node: b, interface: eth1}]\n    - endpoints: [b:eth2, host:out]\n",
+    );
+    let links = run["scenario"]["topology"]["link"].as_array().unwrap();
+    assert_eq!(
+        Vec::from_iter(links.iter().map(|link| format!("{} {}", link["ends"], link["rate"]))),
+        [r#"["h0","r0"] "100Mbit""#, r#"["r0","r1"] "200Mbit""#, r#"["r1","h1"] "100Mbit""#]
+    );
+    assert!(number(&run, "traffic.all.delivered") > 0.0);
+    assert!(said.contains("link 5 leads out of the lab"), "{said}");
 }

@@ -148,3 +148,32 @@ fn a_distribution_that_may_count_packets_needs_its_unit() {
     let ignored = check(",unit='bytes',packet_bytes=1000").with_code(0).stderr;
     assert!(ignored.contains("packet_bytes has no effect"), "{ignored}");
 }
+
+#[test]
+fn the_topologies_of_htsim_simai_and_booksim_have_their_nodes_and_links() {
+    let tiers = "Nodes 16\nTiers 3\nPodsize 4\n\
+        Tier 0\nDownlink_speed_Gbps 1\nRadix_Down 2\nRadix_Up 2\nDownlink_Latency_ns 100\n\
+        Tier 1\nDownlink_speed_Gbps 1\nRadix_Down 2\nRadix_Up 2\nDownlink_Latency_ns 100\n\
+        Tier 2\nDownlink_speed_Gbps 1\nRadix_Down 4\nDownlink_Latency_ns 100\n";
+    let simai =
+        "4 2 1 1 4 A100\n2 3\n0 2 8Gbps 1us 0\n1 2 8Gbps 1us 0\n0 3 1Gbps 1us 0\n1 3 1Gbps 1us 0\n";
+    for (content, counts) in [
+        (tiers, [16.0, 20.0, 48.0]),
+        (simai, [2.0, 2.0, 4.0]),
+        ("topology = torus;\nk = 4;\nn = 2;", [16.0, 16.0, 48.0]),
+        ("topology = fattree;\nk = 2;\nn = 3;", [8.0, 12.0, 24.0]),
+        ("topology = flatfly;\nk = 3;\nn = 2;\nc = 2;", [18.0, 9.0, 36.0]),
+        ("2 0 1\n\n0 1 1Gbps 1us 0\n", [2.0, 0.0, 1.0]),
+    ] {
+        let (_folder, file) = scenario_with(
+            "duration = '5ms'\ntopology = { kind = 'file', path = 'net' }\n\
+            traffic = [{ name = 't', pattern = 'permutation', flows = { size = '9kB' } }]",
+            &[("net", content)],
+        );
+        let check = xorfabric(&format!("check {file} --json")).with_code(0).json();
+        let found = ["host_count", "router_count", "link_count"].map(|path| number(&check, path));
+        assert_eq!(found, counts, "{content}");
+        let [run] = runs(&format!("{file} --sim"));
+        assert_eq!(number(&run, "traffic.t.flows.finished"), counts[0], "{content}");
+    }
+}

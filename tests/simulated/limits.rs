@@ -27,6 +27,7 @@ const OVER_UET: &str =
 
 /// The keys for which 0 has a meaning.
 const MAY_BE_ZERO: &str = "
+    report.flows topology.host_delay topology.global_delay
     seed warmup drain_timeout topology.delay topology.loss topology.link.delay
     topology.link.jitter topology.link.loss engine.cpus adapter.clock_offset routing.flowlet_gap
     routing.hello routing.reaction flow_control.classes flow_control.lossless flow_control.xon flow_control.headroom

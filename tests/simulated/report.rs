@@ -20,7 +20,7 @@ fn files(folder: &Path) -> BTreeMap<String, String> {
         .collect()
 }
 
-fn written(arguments: &str) -> (tempfile::TempDir, BTreeMap<String, String>) {
+pub(crate) fn written(arguments: &str) -> (tempfile::TempDir, BTreeMap<String, String>) {
     let folder = tempfile::tempdir().unwrap();
     xorfabric(&format!("{arguments} --sim --out {}", folder.path().display())).with_code(0);
     let all = files(folder.path());
@@ -98,14 +98,15 @@ fn a_sweep_of_flows_has_latency_against_load_and_slowdown_by_size() {
     let (_folder, all) = written(&format!(
         "run pod-shift --set topology.k=4 --set duration=100us --set {traffic} --vary traffic.a.load=0.6,0.2 --vary seed=1,2"
     ));
-    let of_sweep = "latency-a map-1 map-2 map-3 map-4 slowdown-p50-a slowdown-p99-a sweep-mean-a sweep-p99-a sweep-throughput-a tail-a";
+    let of_sweep = "latency-a map-1 map-2 map-3 map-4 slowdown-p50-a slowdown-p95-a slowdown-p99-a \
+        sweep-accepted-mean-a sweep-accepted-p99-a sweep-mean-a sweep-p99-a sweep-throughput-a tail-a";
     assert!(plots(&all).starts_with(of_sweep), "{}", plots(&all));
     let result: serde_json::Value = serde_json::from_str(&all["result.json"]).unwrap();
     let mean = |at: usize| &result["over_seeds"][at]["traffic"]["a"]["latency_ns"]["p99"]["mean"];
     let [high, low] = [0, 1].map(|at| mean(at).as_f64().unwrap());
     assert_eq!(
         all["sweep-p99-a.csv"],
-        format!("series,load,latency_ns\na,0.2,{low}\na,0.6,{high}\n")
+        format!("series,load,latency_ns,traffic.a.load\na,0.2,{low},0.2\na,0.6,{high},0.6\n")
     );
 }
 
@@ -192,6 +193,7 @@ fn every_kind_of_topology_is_drawn_and_one_of_1024_hosts_is_small() {
         "kind='leaf-spine',leaves=3,spines=2",
         "kind='dragonfly',routers_per_group=2,global_links=1",
         "kind='custom',link=[{ends=['h0','r0']},{ends=['h1','r0']}]",
+        "kind='custom',link=[{ends=['h0','h1']},{ends=['h1','h2']},{ends=['h2','h0']}]",
         "kind='fat-tree',k=16",
     ] {
         let traffic = "traffic=[{name='a',pattern='uniform',rate='50M'}]";

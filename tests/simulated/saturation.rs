@@ -143,7 +143,7 @@ fn tables_plots_and_their_data_say_which_runs_were_saturated() {
     );
     let data = read("plots/sweep-p99-a.csv");
     assert_eq!(
-        Vec::from_iter(data.lines().filter_map(|row| row.rsplit(',').next())),
+        Vec::from_iter(data.lines().filter_map(|row| row.rsplit(',').nth(1))),
         ["saturated", "0", "1"]
     );
     for file in

@@ -61,7 +61,7 @@ fn an_interrupted_sweep_resumes_to_the_same_result() {
         xorfabric(&format!("{saving} --set duration=99ms"))
             .with_code(2)
             .stderr
-            .contains("another sweep")
+            .contains(r#"`duration` was "100ms", and is now "99ms""#)
     );
     let second = xorfabric(&saving).with_code(0);
     assert!(
@@ -92,6 +92,24 @@ fn an_interrupted_sweep_resumes_to_the_same_result() {
     assert!(xorfabric(&saving).with_code(2).stderr.contains("has all these runs"));
     xorfabric(&format!("run {file} --sim --force --out {}", out.display())).with_code(0);
     assert_eq!(fs::read_dir(&out).unwrap().count(), 2 + 4);
+}
+
+#[test]
+fn a_sweep_resumes_after_its_comments_change_but_not_after_its_data_does() {
+    let text = SMALL.replace("size = '20kB'", "cdf = 'sizes.txt'");
+    let (folder, file) = scenario_with(&text, &[("sizes.txt", "1000 0\n90000 100\n")]);
+    let sizes = folder.path().join("sizes.txt");
+    let out = folder.path().join("out");
+    let sweep =
+        |seeds| xorfabric(&format!("run {file} --sim --vary seed={seeds} --out {}", out.display()));
+    sweep("1..2").with_code(0);
+    fs::write(&file, format!("# A note.\n\n{text}")).unwrap();
+    fs::write(&sizes, "# Another.\r\n1000\t0\r\n90000\t100\r\n").unwrap();
+    assert!(sweep("1..3").with_code(0).stderr.contains("has 2 of 3 runs"));
+
+    fs::write(&sizes, "1000 0\n80000 100\n").unwrap();
+    let refusal = sweep("1..4").with_code(2).stderr;
+    assert!(refusal.contains(r#"the file "sizes.txt" has changed"#), "{refusal}");
 }
 
 #[test]

@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use xorfabric_proto::{HostId, Invalid, NodeId, did_you_mean};
+use xorfabric_proto::faults::LinkId;
+use xorfabric_proto::{HostId, Invalid, NodeId, RouterId, did_you_mean};
 
 use super::{MAX_HOSTS, MAX_ROUTERS, Settings, Shape, ends_of, within_limit};
 
@@ -24,29 +25,40 @@ pub(super) fn imported(settings: &mut Settings) -> Result<Shape, Invalid> {
 
 /// Builds the shape of `settings.link`. A shape that is too large is blamed on `key`.
 fn listed(settings: &Settings, key: &str) -> Result<Shape, Invalid> {
-    let mut further = Vec::new();
-    let mut shape = Shape::default();
-    let (mut hosts, mut routers) = (BTreeSet::new(), BTreeSet::new());
-    for (index, entry) in settings.link.iter().enumerate() {
-        let ends = ends_of(index, entry, read_name)?;
-        if ends.iter().all(|end| end.host().is_some()) {
-            let cause = format!("{} and {} are both hosts", ends[0], ends[1]);
-            let remedy = "join each host to a router";
-            return Err(Invalid::new(format!("topology.link[{index}].ends"), cause, remedy));
-        }
-        for end in ends {
-            if end.router().is_some() {
-                routers.insert(end.position(0));
-            } else if !hosts.insert(end.position(0)) {
-                further.push(index);
-            }
-        }
-        shape.links.push(ends);
+    let read = |(index, entry)| ends_of(index, entry, read_name);
+    let mut all = settings.link.iter().enumerate().map(read).collect::<Result<Vec<_>, _>>()?;
+    // A second entry with the same ends describes the other direction.
+    let mut seen = BTreeSet::new();
+    all.retain(|&ends| seen.insert(LinkId::from(ends)));
+    let is_direct = |ends: &[NodeId; 2]| ends.iter().all(|end| end.host().is_some());
+    let numbers = |of_hosts: bool| {
+        let ends = all.iter().flatten().filter(|end| end.host().is_some() == of_hosts);
+        ends.map(|end| end.position(0)).collect::<BTreeSet<_>>()
+    };
+    let mut shape = Shape { hosts: count_without_gaps('h', &numbers(true))?, ..Shape::default() };
+    if !all.iter().all(is_direct) {
+        shape.routers = count_without_gaps('r', &numbers(false))?;
     }
-    shape.hosts = count_without_gaps('h', &hosts)?;
-    shape.routers = count_without_gaps('r', &routers)?;
+    let relays = all.iter().filter(|ends| is_direct(ends)).count();
+    within_limit(key, shape.routers + relays, MAX_ROUTERS, "routers and links between hosts")?;
+    for ends in all {
+        if is_direct(&ends) {
+            let relay = RouterId::new(shape.routers).into();
+            shape.routers += 1;
+            shape.relays.0.insert(ends.into(), relay);
+            shape.links.extend(ends.map(|host| [host, relay]));
+        } else {
+            shape.links.push(ends);
+        }
+    }
+
+    // Each link of a host after its first gets an adapter of its own.
+    let mut linked = BTreeSet::new();
+    let has_known_host = |&index: &usize| {
+        shape.links[index].iter().filter_map(|end| end.host()).any(|host| !linked.insert(host))
+    };
+    let further: Vec<_> = (0..shape.links.len()).filter(has_known_host).collect();
     within_limit(key, shape.hosts + further.len(), MAX_HOSTS, "hosts")?;
-    within_limit(key, shape.routers, MAX_ROUTERS, "routers")?;
     for index in further {
         let ([a, b], adapter) = (shape.links[index], HostId::new(shape.hosts));
         // Routers sort before hosts.

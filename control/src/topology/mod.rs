@@ -1,6 +1,7 @@
 //! Topologies: which nodes there are, and the links between them.
 
 mod custom;
+mod direct;
 mod dragonfly;
 mod fat_tree;
 mod grid;
@@ -9,6 +10,7 @@ mod links;
 mod pattern;
 mod rail;
 
+use direct::Relays;
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 
@@ -35,7 +37,11 @@ const KINDS: &[Kind] = &[
     ("mesh", &["dims", "hosts_per_router"], grid::mesh),
     ("fat-tree", &["k", "hosts_per_router"], fat_tree::shape),
     ("leaf-spine", &["leaves", "spines", "hosts_per_router"], leaf_spine::shape),
-    ("dragonfly", &["routers_per_group", "global_links", "hosts_per_router"], dragonfly::shape),
+    (
+        "dragonfly",
+        &["routers_per_group", "global_links", "global_delay", "hosts_per_router"],
+        dragonfly::shape,
+    ),
     ("rail", &["servers", "rails", "spines", "hosts_per_router"], rail::shape),
     ("custom", &[], custom::shape),
     ("file", &["path"], custom::imported),
@@ -56,6 +62,7 @@ struct Shape {
     groups: Option<Groups>,
     hosts_per_pod: Option<usize>,
     further: FurtherAdapters,
+    relays: Relays,
 }
 
 /// The adapter for each of a host's links after its first, keyed by the host and the router.
@@ -168,6 +175,8 @@ pub(crate) struct Topology {
     pub(crate) hosts_per_pod: Option<usize>,
     /// The extra adapters of hosts with several links. They are the last entries of `hosts`.
     pub(crate) further: FurtherAdapters,
+    /// The routers that stand in the middle of links between hosts. They are the last entries of `routers`.
+    pub(crate) relays: Relays,
     /// Whether shortest paths are free of deadlock on one lane. Routing computes this once.
     pub(crate) has_safe_shortest_paths: OnceLock<bool>,
 }
@@ -197,6 +206,7 @@ impl Topology {
             unused("rails").filter(|_| settings.rails.take().is_some()),
             unused("routers_per_group").filter(|_| settings.routers_per_group.take().is_some()),
             unused("global_links").filter(|_| settings.global_links.take().is_some()),
+            unused("global_delay").filter(|_| settings.global_delay.take().is_some()),
             unused("hosts_per_router").filter(|_| settings.hosts_per_router.take().is_some()),
             unused("path").filter(|_| settings.path.take().is_some()),
         ];
@@ -220,7 +230,7 @@ impl Topology {
             }
         }
         let hosts = ports.split_off(shape.routers).into_iter().flatten().collect();
-        let Shape { grid, groups, hosts_per_pod, further, .. } = shape;
+        let Shape { grid, groups, hosts_per_pod, further, relays, .. } = shape;
         let has_safe_shortest_paths = OnceLock::new();
         Ok(Self {
             routers: ports,
@@ -229,6 +239,7 @@ impl Topology {
             groups,
             hosts_per_pod,
             further,
+            relays,
             has_safe_shortest_paths,
         })
     }
@@ -275,7 +286,7 @@ impl Topology {
     pub(crate) fn find_link(&self, key: &str, [a, b]: [&str; 2]) -> Result<LinkId, Invalid> {
         let [a, b] =
             [self.find_node(&format!("{key}[0]"), a)?, self.find_node(&format!("{key}[1]"), b)?];
-        let [a, b] = self.further.resolve([a, b]);
+        let [a, b] = self.further.resolve(self.relays.resolve([a, b]));
         let ports = match a.router() {
             Some(router) => &self.routers[router.index()],
             None => std::slice::from_ref(&self.hosts[a.position(0)]),
@@ -366,14 +377,22 @@ mod tests {
             (format!("{ring}, host_rate=100"), "host_rate"),
             (format!("{ring}, link=[{{ends=['r0','r2']}}]"), "link[0].ends"),
             (format!("{ring}, link=[{{ends=['r0','r9']}}]"), "link[0].ends[1]"),
-            (format!("{ring}, link=[{{ends=['r0','r1']}}, {{ends=['r1','r0']}}]"), "link[1].ends"),
+            (format!("{ring}, link=[{{ends=['r0','r1']}}, {{ends=['r0','r1']}}]"), "link[1].ends"),
+            (
+                format!("{ring}, link=[{{ends=['r0','r1'], loss=0.1}}, {{ends=['r1','r0']}}]"),
+                "link[1].loss",
+            ),
+            (
+                format!("{ring}, link=[{{ends=['r0','r1']}}, {{ends=['r1','r0'], rate='11G'}}]"),
+                "link[1].rate",
+            ),
             (
                 format!("{ring}, link=[{{ends=['r0','r1'], rate='100G', jitter='3ms'}}]"),
                 "link[0].jitter",
             ),
             ("kind='custom'".into(), "link"),
-            ("kind='custom', link=[{ends=['h0','h1']}]".into(), "link[0].ends"),
-            ("kind='custom', link=[{ends=['h0','r0']}, {ends=['r0','h0']}]".into(), "link[1].ends"),
+            ("kind='custom', link=[{ends=['h0','h0']}]".into(), "link[0].ends"),
+            ("kind='custom', link=[{ends=['h0','r0']}, {ends=['h0','r0']}]".into(), "link[1].ends"),
             ("kind='custom', link=[{ends=['h0','r0']}, {ends=['h2','r0']}]".into(), "link"),
         ] {
             assert_eq!(plan(&keys).unwrap_err().key, format!("topology.{key}"), "{keys}");

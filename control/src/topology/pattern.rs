@@ -18,6 +18,10 @@ pub enum Pattern {
     Tornado,
     /// Host i sends to host n−1−i, which complements every coordinate.
     BitComplement,
+    /// Each host sends to the host whose number has the same bits in reverse order.
+    BitReverse,
+    /// Each host sends to the host whose number has the same bits, rotated left by one.
+    Shuffle,
     /// Each host sends to the host one step further in every dimension.
     Neighbor,
     /// Each host sends to one host chosen at random, such that each also receives from one.
@@ -57,7 +61,22 @@ impl Pattern {
             Self::Transpose if matches!(grid.dims[..], [x, y] if x == y) => {
                 moved(&|at| at.reverse())
             }
-            Self::Transpose => return Err("a square torus or mesh of two dimensions"),
+            Self::Transpose => {
+                let side = hosts.isqrt();
+                if side * side != hosts || grid.dims.len() == 2 {
+                    return Err(
+                        "a square torus or mesh, or another topology with a square number of hosts",
+                    );
+                }
+                (0..hosts).map(|host| host % side * side + host / side).collect()
+            }
+            Self::BitReverse | Self::Shuffle if hosts < 2 || !hosts.is_power_of_two() => {
+                return Err("a number of hosts that is a power of two");
+            }
+            Self::BitReverse => (0..hosts)
+                .map(|host| host.reverse_bits() >> (usize::BITS - hosts.ilog2()))
+                .collect(),
+            Self::Shuffle => (0..hosts).map(|host| host * 2 % hosts + host * 2 / hosts).collect(),
             Self::Tornado => onward(|k| k.div_ceil(2) - 1),
             Self::Neighbor => onward(|_| 1),
             Self::BitComplement => (0..hosts).rev().collect(),
@@ -93,6 +112,9 @@ mod tests {
         let found = patterns.map(|pattern| partners("kind='torus', dims=[8,8]", pattern)[10]);
         assert_eq!(found, [1 + 8 * 2, 5 + 8 * 4, 5 + 8 * 6, 3 + 8 * 2]);
         assert_eq!(partners("kind='fat-tree', k=4", Pattern::Shift)[13], 1);
+        let patterns = [Pattern::Transpose, Pattern::BitReverse, Pattern::Shuffle];
+        let found = patterns.map(|pattern| partners("kind='fat-tree', k=4", pattern)[0b1011]);
+        assert_eq!(found, [0b1110, 0b1101, 0b0111]);
     }
 
     #[test]

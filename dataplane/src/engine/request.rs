@@ -24,6 +24,7 @@ use super::snapshot::RawSnapshot;
 use super::status::{Answers, Occupancy, Status};
 use super::timing::TimingSamples;
 use crate::node::{FlowNews, FlowSpec, Note, Pick};
+use crate::rates::Watchlist;
 
 const MOST_INTERVALS: usize = 1 << 20;
 
@@ -117,8 +118,10 @@ pub struct RunSpec {
     /// The length of one interval of the [`TimeSeries`].
     #[serde(with = "nanos")]
     pub interval: Time,
-    /// The number of intervals in the [`TimeSeries`].
+    /// The most intervals in the [`TimeSeries`]. It has fewer if the run ends sooner.
     pub intervals: usize,
+    /// The flows whose rates are recorded in those intervals.
+    pub watchlist: Watchlist,
 }
 
 /// One change to nodes. It replaces the last change of its kind for the same place.

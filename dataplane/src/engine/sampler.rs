@@ -5,6 +5,9 @@ use xorfabric_proto::Time;
 
 use crate::node::{FlowControl, Logic, Port};
 
+/// The intervals for which memory is reserved at the start. A run seldom uses all that it may have in its drain.
+const RESERVED_INTERVALS: usize = 256;
+
 /// What one link did in one interval.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Interval {
@@ -50,7 +53,7 @@ impl Sampler {
             taken: 0,
             count,
             last: vec![[Time::ZERO; 2]; ports],
-            intervals: Vec::with_capacity(ports * count),
+            intervals: Vec::with_capacity(ports * count.min(RESERVED_INTERVALS)),
         }
     }
 
@@ -62,6 +65,11 @@ impl Sampler {
             self.sample(node.ports_mut());
         }
         is_due
+    }
+
+    /// Takes the samples up to the end of the interval in which a run has ended `now`.
+    pub(super) fn finish(&mut self, node: &mut impl Logic, now: Time) {
+        self.catch_up(node, now + self.interval);
     }
 
     #[cold]

@@ -1,7 +1,7 @@
 //! The load, pauses and queues of links, sampled at even intervals through a run.
 
 use serde::{Deserialize, Serialize};
-use xorfabric_proto::{NodeId, Time};
+use xorfabric_proto::NodeId;
 
 use super::merge::Merge;
 use super::sampler::{Interval, Sampler};
@@ -33,13 +33,13 @@ impl Merge for TimeSeries {
 }
 
 impl TimeSeries {
-    /// Removes and returns the intervals that `shard` has completed, and ends its sampling.
+    /// Removes and returns the intervals that `shard` has begun, and ends its sampling.
     pub(super) fn take(shard: &mut Shard) -> Self {
         let (mut links, mut count) = (Vec::new(), 0);
         for ((node, sampler), &id) in
             shard.nodes.iter_mut().zip(&mut shard.samplers).zip(&shard.ids)
         {
-            sampler.catch_up(node, shard.env.now + Time::nanos(1));
+            sampler.finish(node, shard.env.now);
             count = sampler.taken.saturating_sub(1);
             let sampler = std::mem::replace(sampler, Sampler::NONE);
             links.extend(sampler.into_intervals().map(|intervals| (id, intervals)));

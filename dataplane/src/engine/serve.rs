@@ -62,6 +62,7 @@ impl Shard {
         self.env.window = origin + run.warmup..origin + run.duration;
         self.env.refused.resize(run.labels, 0);
         self.env.workload_labels = run.workload_labels;
+        self.env.watchlist = run.watchlist;
         let sampler =
             |node: &Node| Sampler::new(node.ports().len(), origin, run.interval, run.intervals);
         self.samplers = self.nodes.iter().map(sampler).collect();

@@ -51,6 +51,7 @@ use xorfabric_proto::{Lane, PortId, Time};
 
 use crate::counters::{Counters, DropReason};
 use crate::pool::{Batch, Frame, Pool};
+use crate::rates::Watchlist;
 
 /// A function that returns the label of an IP packet's traffic, for the per-traffic counts. Labels are small numbers.
 pub type Label = fn(&[u8]) -> Option<usize>;
@@ -171,6 +172,8 @@ pub(crate) struct Env {
     pub(crate) unfinished: usize,
     /// The counts of the flows' packets, by label.
     pub(crate) flow_counts: Vec<FlowCounts>,
+    /// The flows whose rates are recorded.
+    pub(crate) watchlist: Watchlist,
     /// The labels of the traffics whose workloads react to flows. `flow_events` has the events not yet sent to them.
     pub(crate) workload_labels: Vec<u16>,
     pub(crate) flow_events: Vec<FlowNews>,
@@ -200,6 +203,7 @@ impl Env {
             link_changed_at: Time::NEVER,
             unfinished: 0,
             flow_counts: Vec::new(),
+            watchlist: Watchlist::default(),
             workload_labels: Vec::new(),
             flow_events: Vec::new(),
             interrupt_at: Time::NEVER,

@@ -1,5 +1,6 @@
 //! What rates this machine can emulate: the warning before a fabric starts, and the advice after it fell behind.
 
+use std::collections::BTreeSet;
 use xorfabric_proto::table::Link;
 use xorfabric_proto::{Rate, Time};
 
@@ -52,7 +53,9 @@ pub(crate) fn peak_pps(case: &Case) -> f64 {
 
 /// Returns a warning if the links of `case` are faster or shorter than a live engine can emulate.
 pub(crate) fn beyond_the_machine(case: &Case) -> Option<String> {
-    let links = case.plan.tables.nodes().flat_map(|(_, ports)| ports).map(|port| &port.link);
+    let relays: BTreeSet<_> = case.plan.relays().map(|(relay, _)| relay).collect();
+    let nodes = case.plan.tables.nodes().filter(|(node, _)| !relays.contains(node));
+    let links = nodes.flat_map(|(_, ports)| ports).map(|port| &port.link);
     // A link without a rate asks for nothing but the machine's own speed.
     let paced = links.filter(|link| link.rate != Rate::UNLIMITED);
     let fastest = paced.max_by_key(|link| link.rate)?;

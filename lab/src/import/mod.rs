@@ -1,29 +1,60 @@
 //! Other tools' files: topologies, lists of flows, schedules, and distributions of their sizes. Each form is known by
 //! its content. `docs/importing.md` describes them.
 
+mod anynet;
+pub(crate) mod booksim;
 mod cdf;
 mod flow_list;
+mod form;
 mod goal;
 mod heading;
 mod matrix;
+mod ns3;
 #[cfg(test)]
 mod tests;
 mod text;
+mod tiers;
 mod topology;
 
 use std::fmt;
 
 use serde::{Deserialize, Serialize};
+
 use xorfabric_proto::{Invalid, Rate, Time};
 
 pub(crate) use self::cdf::{Cdf, Interpolation};
 pub(crate) use self::flow_list::{Columns, Hosts, Listed, TimeUnit, flow_list};
+pub(crate) use self::form::Form;
 pub(crate) use self::goal::{Action, Goal, Operation};
 use self::heading::Heading;
 pub(crate) use self::matrix::{Failure, Matrix, Tier, TriggerKind, Wiring};
 pub(crate) use self::text::{Row, Text};
-pub(crate) use self::topology::{Imported, topology};
+
+pub(crate) use self::topology::{Described, Imported, Tiers};
 use crate::Error;
+
+/// Reads the topology in `text`. A file that counts in cycles has a cycle of this `delay`.
+pub(crate) fn topology(
+    text: &Text,
+    delay: Time,
+    scale: Scale,
+    warnings: &mut Vec<String>,
+) -> Result<Described, Error> {
+    let links = match Form::of(text) {
+        Some(Form::Anynet) => anynet::read(text, delay, scale)?,
+        Some(Form::Tiers) => tiers::read(text, scale, warnings)?,
+        Some(Form::BookSim) => {
+            warnings.push(format!(
+                "{}: only its topology is read; `xorfabric import` also carries over its latencies, routing and traffic",
+                text.name
+            ));
+            return booksim::topology(&booksim::Config::new(text)?);
+        }
+        Some(Form::Ns3) | None => ns3::read(text, scale, warnings)?,
+        Some(other) => return Err(other.refuse(text, "`topology.path`")),
+    };
+    Ok(Described::Links(links))
+}
 
 /// `[scale]`: the factors by which the rates and times of imported files are multiplied.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]

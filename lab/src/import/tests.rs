@@ -9,6 +9,9 @@ use crate::Error;
 const HOSTS: Hosts = Hosts { count: 3, numbers: Some(&[1, 2, 4]) };
 const TOPOLOGY: &str = "5 2 5\n0 3\n1 0 25Gbps 0.001ms 0\n2 0 25000000000.0 1000ns 0\n4 3 25Gbps 1us 0\n4 0 25Gbps 1us 0\n0 3 100Gbps 9000ns 0.01\n";
 const ANYNET: &str = "router 0 node 0 node 1 router 1 3\nrouter 1 node 5 router 0\n";
+const TIERS: &str = "Nodes 6\nTiers 2\nPodsize 6\nTier 0\nDownlink_speed_Gbps 25\nRadix_Down 3\nRadix_Up 2\nDownlink_Latency_ns 9000\n\
+Tier 1\nDownlink_speed_Gbps 50\nRadix_Down 4\nBundle 2\nDownlink_Latency_ns 700\nSwitch_Latency_ns 100\n";
+const SIMAI: &str = "4 2 1 1 4 A100\n2 3\n0 2 2400Gbps 25ns 0\n1 2 2400Gbps 25ns 0\n0 3 100Gbps 9000ns 0\n1 3 100Gbps 9000ns 0\n";
 const HPCC: &str = "2\n1 2 3 100 9000 0.5\n4 1 0 101 70 0.25\n";
 const MATRIX: &str = "Nodes 3\nConnections 2\n0->2 id 1 start 0 size 9000\n2->1 size 70 start 0\n";
 const CDF: &str = "0 0\n9000 50\n9000 60\n1000000 100\n";
@@ -39,8 +42,8 @@ fn flows(text: &Text, mut reading: Reading) -> Result<(Vec<Listed>, Vec<String>)
 }
 
 fn links(text: &Text) -> Result<Vec<String>, Error> {
-    let imported =
-        topology(text, &settings::Topology::default(), Scale::default(), &mut Vec::new())?;
+    let described = topology(text, Time::micros(10), Scale::default(), &mut Vec::new())?;
+    let Described::Links(imported) = described else { panic!("it lists no links") };
     let show = |link: &settings::Link| {
         let rate = link.rate.map_or("-".into(), |rate| rate.to_string());
         format!(
@@ -64,7 +67,7 @@ fn resaved(clean: &str) -> Vec<Text> {
         clean.replace(' ', "   ").replace('\n', "  # note\n\n  ").replace("->", " -> "),
         format!("# 2 made by 3\n% old\n// older\nfirst,second\n{}", clean.trim_end()),
         clean.replace("9000", "9e3").to_uppercase(),
-        clean.to_lowercase().replace("gbps", " gbps").replace(' ', "\u{a0}"),
+        clean.to_lowercase().replace("5gbps", "5 gbps").replace(' ', "\u{a0}"),
     ];
     texts.iter().map(|content| text(content)).chain([Text::new("f".into(), &wide)]).collect()
 }
@@ -72,7 +75,7 @@ fn resaved(clean: &str) -> Vec<Text> {
 #[test]
 fn a_file_reads_the_same_however_it_was_saved() {
     let usual = Reading::default();
-    for clean in [TOPOLOGY, ANYNET] {
+    for clean in [TOPOLOGY, ANYNET, TIERS, SIMAI] {
         resaved(clean)
             .iter()
             .for_each(|other| assert_eq!(links(other).unwrap(), links(&text(clean)).unwrap()));
@@ -103,8 +106,22 @@ fn hosts_and_routers_are_numbered_in_the_order_of_the_file() {
     );
     assert_eq!(
         links(&text(ANYNET)).unwrap(),
-        ["r0 r1 - 30us 0", "r0 h0 - 10us 0", "r0 h1 - 10us 0", "r1 h2 - 10us 0"]
+        ["r0 r1 - 30us 0", "r1 r0 - 10us 0", "r0 h0 - 10us 0", "r0 h1 - 10us 0", "r1 h2 - 10us 0"]
     );
+}
+
+#[test]
+fn htsims_bundles_are_one_link_and_a_switchs_latency_delays_the_links_into_it() {
+    let all = links(&text(TIERS)).unwrap();
+    assert_eq!(all[2..4], ["h2 r0 25Gbit 9us 0", "h3 r1 25Gbit 9us 0"]);
+    let upper = ["r0 r2 100Gbit 800ns 0", "r2 r0 100Gbit 700ns 0"];
+    assert_eq!((&all[6..8], all.len()), (&upper.map(String::from)[..], 10));
+}
+
+#[test]
+fn a_gpus_first_link_is_the_one_that_leaves_its_server() {
+    let all = links(&text(SIMAI)).unwrap();
+    assert_eq!([&all[0], &all[2]], ["h0 r1 100Gbit 9us 0", "h0 r0 2.4Tbit 25ns 0"]);
 }
 
 #[test]
@@ -225,7 +242,16 @@ fn what_cannot_be_read_for_certain_is_refused_with_its_line() {
         (as_flows, "Connections 1\n0->1 trigger 5 size 9", 2, "no trigger 5"),
         (as_flows, "Connections 1\n0->3 start 0 size 9", 2, "no host 3"),
         (as_topology, "3 1 1\n0\n0 3 1Gbps 1us 0", 3, "no node 3"),
-        (as_topology, "3 1 1\n0\n1 2 1Gbps 1us 0", 3, "both hosts"),
+        (as_topology, "3 1 1\n0\n1 1 1Gbps 1us 0", 3, "to itself"),
+        (as_topology, &TIERS.replace("Nodes 6", "Nodes 12"), 1, "make it 6"),
+        (as_topology, &TIERS.replace("Radix_Up", "Radix_Out"), 7, "no key of this section"),
+        (as_topology, &TIERS.replace("Tiers 2", "Tiers 3"), 2, "describes [0, 1]"),
+        (as_topology, "k = 4;\ntopology = qtree;", 2, "`qtree`"),
+        (as_topology, "topology = mesh;\nk = 4,5;", 2, "`4,5`"),
+        (as_topology, "topology: [ Ring ]\nnpus_count: [ 8 ]", 1, "ASTRA-sim"),
+        (as_topology, "name: a\ntopology:\n  nodes:\n", 1, "xorfabric import"),
+        (as_topology, "<?xml version=\"1.0\"?>\n<graphml>", 1, "GraphML"),
+        (as_topology, MATRIX, 1, "flows.file"),
         (as_topology, "3 1 2\n0\n0 1 1Gbps 1us 0\n1 0 1Gbps 1us 0", 4, "a link already"),
         (as_topology, "3 1 1\n0\n0 1 1GBps 1us 0", 3, "counts bytes"),
         (as_topology, "3 1 1\n0\n0 1 1Gbps 1 0", 3, "no unit"),

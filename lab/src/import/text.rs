@@ -12,7 +12,7 @@ use crate::Error;
 #[derive(Clone, Debug, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Text {
     /// The name of the file in messages.
-    pub(super) name: String,
+    pub(crate) name: String,
     text: String,
     /// The columns in which a point certainly marks decimals.
     #[serde(skip)]
@@ -62,6 +62,11 @@ impl Text {
         })
     }
 
+    /// Returns the first row that is no title. If there is none, the error says that the file has no `what`.
+    pub(super) fn first_row(&self, what: &str, remedy: &str) -> Result<Row<'_>, Error> {
+        self.rows().find(|row| !row.is_heading()).ok_or_else(|| self.lacks(what, remedy))
+    }
+
     /// Returns the comment on the line above `row`, without its mark. NumPy writes a table's header as such a comment.
     pub(super) fn comment_above(&self, row: &Row) -> Option<Row<'_>> {
         let before = self.text[..row.span.start].trim_end();
@@ -87,7 +92,7 @@ impl Text {
         self.decimal_columns.get_or_init(find).contains(&column)
     }
 
-    pub(super) fn all(&self) -> &str {
+    pub(crate) fn all(&self) -> &str {
         &self.text
     }
 

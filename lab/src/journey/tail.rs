@@ -254,15 +254,19 @@ pub(crate) struct WorstHop {
 
 impl Tail {
     /// Returns the tail of `all` packets that were followed, each with its measured latency. In a live run, latency
-    /// beyond the time in the fabric counts as the machine's lateness.
-    pub(crate) fn of(mut all: Vec<(Time, Split)>, is_live: bool) -> Option<Self> {
+    /// beyond the time in the fabric counts as the machine's lateness. `named` gives a hop's ends as results show them.
+    pub(crate) fn of(
+        mut all: Vec<(Time, Split)>,
+        is_live: bool,
+        named: impl Fn([NodeId; 2]) -> [NodeId; 2],
+    ) -> Option<Self> {
         all.sort_by_key(|(latency, split)| (std::cmp::Reverse(*latency), split.started));
         let (slowest, mut parts) = (&all[..all.len().div_ceil(100)], Parts::default());
         let mut hops = BTreeMap::<_, Parts>::new();
         for (latency, split) in slowest {
             for &(ends, hop) in &split.hops {
                 parts.add(hop);
-                hops.entry(ends).or_default().add(hop);
+                hops.entry(named(ends)).or_default().add(hop);
             }
             parts.lateness_ns += (*latency - split.took).as_nanos() * u64::from(is_live);
         }

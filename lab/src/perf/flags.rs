@@ -4,7 +4,7 @@ use std::net::IpAddr;
 
 use xorfabric_proto::Time;
 
-use super::protocol::{self, Test};
+use super::protocol::{self, Amount, Test};
 use crate::Error;
 
 const USUAL_TCP_BLOCK: usize = 128 << 10;
@@ -29,6 +29,10 @@ pub struct PerfOptions {
     pub bitrate: Option<String>,
     /// The seconds for which to send.
     pub time: f64,
+    /// The bytes to send on all streams together, as in `100M`, in place of `time`.
+    pub bytes: Option<String>,
+    /// The blocks or datagrams to send on all streams together, in place of `time`.
+    pub blocks: Option<String>,
     /// The bytes of a block or datagram, as in `64K`.
     pub length: Option<String>,
     /// The number of streams.
@@ -58,6 +62,8 @@ impl Default for PerfOptions {
             udp: false,
             bitrate: None,
             time: 10.0,
+            bytes: None,
+            blocks: None,
             length: None,
             parallel: 1,
             reverse: false,
@@ -132,10 +138,16 @@ impl PerfOptions {
             |text| scaled(text, 1024.0, &[]),
             "give bytes, such as 1400 or 64K",
         )?;
+        let count = |text: &str| scaled(text, 1024.0, &["b"]).filter(|&count| count > 0);
+        let bytes = read("-n", &self.bytes, count, "give bytes, such as 5000 or 100M")?;
+        let blocks = read("-k", &self.blocks, count, "give a number, such as 500 or 10K")?;
+        let amount = bytes.map(Amount::Bytes).or(blocks.map(Amount::Blocks));
         let test = Test {
+            amount,
             is_udp: self.udp,
             bps: bps.unwrap_or(if self.udp { USUAL_UDP_BPS } else { 0 }),
-            duration: Time::nanos((self.time * 1e9).round() as u64),
+            duration: amount
+                .map_or(Time::nanos((self.time * 1e9).round() as u64), |_| protocol::LONGEST_TEST),
             length: length
                 .map_or(if self.udp { protocol::HEADER_LEN } else { USUAL_TCP_BLOCK }, |length| {
                     length as usize

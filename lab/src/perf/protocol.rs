@@ -3,6 +3,7 @@
 use std::io::{self, Read, Write};
 use std::net::TcpStream;
 use std::time::Duration;
+use xorfabric_deploy::TcpState;
 
 use rustix::time::{ClockId, clock_gettime};
 use serde::{Deserialize, Serialize};
@@ -10,13 +11,20 @@ use socket2::{Domain, SockRef, Socket, Type};
 use xorfabric_dataplane::Distribution;
 use xorfabric_proto::{Invalid, Time};
 
-pub(super) const VERSION: u32 = 1;
+pub(super) const VERSION: u32 = 2;
 /// The bytes of the header that starts each block or datagram: its sequence number, and the time when it was due.
 pub(super) const HEADER_LEN: usize = 16;
 /// How long an end waits for a response that takes no work.
 pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 const LONGEST_MESSAGE: usize = 1 << 17;
-const LONGEST_TEST: Time = Time::millis(86_400_000);
+pub(super) const LONGEST_TEST: Time = Time::millis(86_400_000);
+
+/// How much all streams of a test send together.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub(super) enum Amount {
+    Bytes(u64),
+    Blocks(u64),
+}
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Test {
@@ -24,6 +32,8 @@ pub(super) struct Test {
     /// The payload rate of each stream in bits per second, or 0 for no limit.
     pub(super) bps: u64,
     pub(super) duration: Time,
+    /// What is sent, if the test ends with that and not with its duration.
+    pub(super) amount: Option<Amount>,
     pub(super) length: usize,
     pub(super) streams: usize,
     pub(super) is_reverse: bool,
@@ -56,6 +66,16 @@ impl Test {
             _ => return Ok(()),
         };
         Err(Invalid::new(flag, cause, remedy))
+    }
+
+    /// Returns the most blocks that the stream with this `index` sends. As in iperf3, bytes are rounded up to whole blocks.
+    pub(super) fn blocks_of(&self, index: usize) -> u64 {
+        let all = match self.amount {
+            None => return u64::MAX,
+            Some(Amount::Bytes(bytes)) => bytes.div_ceil(self.length as u64),
+            Some(Amount::Blocks(blocks)) => blocks,
+        };
+        all / self.streams as u64 + u64::from((index as u64) < all % self.streams as u64)
     }
 
     /// Creates a socket for one of the test's streams.
@@ -94,12 +114,43 @@ pub(super) struct Totals {
     /// The number of packets that this end knows to have been sent.
     pub(super) expected: u64,
     pub(super) out_of_order: u64,
+    /// The datagrams that arrived only after an interval had counted them as lost.
+    pub(super) late: u64,
     pub(super) duplicated: u64,
     pub(super) jitter_ns: f64,
     pub(super) retransmits: u64,
     /// The time at which the stream ended or was last active, from the start of the test.
     pub(super) end: Time,
     pub(super) latency: Distribution,
+    pub(super) connection: Extremes,
+}
+
+/// The windows and RTTs that a TCP sender's kernel has reported at the ends of the intervals.
+#[derive(Clone, Copy, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Extremes {
+    pub(super) max_cwnd_bytes: u64,
+    pub(super) max_receiver_window_bytes: u64,
+    pub(super) min_rtt_us: u64,
+    pub(super) max_rtt_us: u64,
+    rtt_sum_us: u64,
+    samples: u64,
+}
+
+impl Extremes {
+    pub(super) fn add(&mut self, state: &TcpState) {
+        self.max_cwnd_bytes = self.max_cwnd_bytes.max(state.cwnd_bytes);
+        self.max_receiver_window_bytes =
+            self.max_receiver_window_bytes.max(state.receiver_window_bytes);
+        self.min_rtt_us =
+            if self.samples == 0 { state.rtt_us } else { self.min_rtt_us.min(state.rtt_us) };
+        self.max_rtt_us = self.max_rtt_us.max(state.rtt_us);
+        self.rtt_sum_us += state.rtt_us;
+        self.samples += 1;
+    }
+
+    pub(super) fn mean_rtt_us(&self) -> u64 {
+        self.rtt_sum_us / self.samples.max(1)
+    }
 }
 
 #[derive(Debug, Serialize, Deserialize)]

@@ -10,8 +10,7 @@ use xorfabric_deploy::TcpState;
 use xorfabric_proto::Time;
 
 use super::PerfOptions;
-use super::protocol::Session;
-use super::protocol::Totals;
+use super::protocol::{Amount, Session, Totals};
 use crate::units;
 use crate::{Error, print, print_json};
 
@@ -130,7 +129,11 @@ impl Report {
                 connected.iter().map(ends).collect::<String>()
             ))?;
         }
-        let seconds = test.duration.as_secs();
+        let (seconds, bytes, blocks) = match test.amount {
+            None => (test.duration.as_secs(), 0, 0),
+            Some(Amount::Bytes(bytes)) => (0.0, bytes, 0),
+            Some(Amount::Blocks(blocks)) => (0.0, 0, blocks),
+        };
         let start = json!({
             "connected": connected,
             "version": concat!("xorfabric ", env!("CARGO_PKG_VERSION")),
@@ -143,8 +146,8 @@ impl Report {
                 "blksize": test.length,
                 "omit": 0,
                 "duration": if seconds.fract() == 0.0 { json!(seconds as u64) } else { json!(seconds) },
-                "bytes": 0,
-                "blocks": 0,
+                "bytes": bytes,
+                "blocks": blocks,
                 "reverse": u8::from(test.is_reverse),
                 "tos": test.dscp << 2,
                 "target_bitrate": test.bps,
@@ -184,8 +187,9 @@ impl Report {
             json!({ "start": start.as_secs(), "end": end.as_secs(), "seconds": seconds, "bytes": bytes, "bits_per_second": bps }),
         );
         let packets = after.expected.saturating_sub(before.expected);
-        // The loss is negative in an interval in which a late datagram arrives.
-        let lost = (packets as i64).saturating_sub_unsigned(after.packets - before.packets);
+        // A datagram that an earlier interval has counted as lost makes up for no loss in this one.
+        let in_time = (after.packets - before.packets).saturating_sub(after.late - before.late);
+        let lost = packets.saturating_sub(in_time);
         let more = match (self.is_udp, of_sender) {
             (true, true) => json!({ "packets": packets }),
             (true, false) => json!({
@@ -229,7 +233,13 @@ impl Report {
             if let Some(state) = states.get(index).filter(|_| self.is_sender && !self.is_udp) {
                 extend(
                     &mut entry,
-                    json!({ "snd_cwnd": state.window_bytes, "rtt": state.round_trip_us }),
+                    json!({
+                        "snd_cwnd": state.cwnd_bytes,
+                        "snd_wnd": state.receiver_window_bytes,
+                        "rtt": state.rtt_us,
+                        "rttvar": state.rtt_variation_us,
+                        "pmtu": state.path_mtu,
+                    }),
                 );
             }
             entry["omitted"] = false.into();
@@ -258,7 +268,7 @@ impl Report {
                 index,
                 of_sender,
                 [Time::ZERO, all[index].end],
-                [&Totals::default(), &all[index]],
+                [&Totals::default(), &Totals { late: 0, ..all[index] }],
             )
         };
         let (timed, kind) =
@@ -306,7 +316,16 @@ impl Report {
             latency
         };
         let stream = |index| match both(index) {
-            [sender, receiver] if !self.is_udp => {
+            [mut sender, receiver] if !self.is_udp => {
+                let connection = &sent[index].connection;
+                let extremes = json!({
+                    "max_snd_cwnd": connection.max_cwnd_bytes,
+                    "max_snd_wnd": connection.max_receiver_window_bytes,
+                    "max_rtt": connection.max_rtt_us,
+                    "min_rtt": connection.min_rtt_us,
+                    "mean_rtt": connection.mean_rtt_us(),
+                });
+                extend(&mut sender, extremes);
                 json!({ "sender": sender, "receiver": receiver, "latency_ns": latency(index) })
             }
             both => json!({ "udp": udp(both, self.is_sender), "latency_ns": latency(index) }),

@@ -7,14 +7,14 @@ use std::sync::mpsc::{self, Receiver, RecvTimeoutError};
 use std::thread::{Builder, ScopedJoinHandle};
 
 use xorfabric_dataplane::Recorder;
-use xorfabric_deploy::tcp_state;
+use xorfabric_deploy::{TcpState, tcp_state};
 use xorfabric_proto::Time;
 
 use super::PerfOptions;
 use super::protocol::Session;
 use super::protocol::{Message, Totals, now};
 use super::report::Report;
-use super::stream::{LOOK_EVERY, Stream};
+use super::stream::{LOOK_EVERY, Meter, Stream};
 use crate::Error;
 use crate::console::Interrupt;
 
@@ -64,11 +64,11 @@ impl Session {
                     while post.send(Message::receive(&session.control)).is_ok() {}
                 })?;
                 let mut workers = Vec::new();
-                for stream in &streams {
+                for (index, stream) in streams.iter().enumerate() {
                     workers.push(Builder::new().spawn_scoped(
                         scope,
                         move || match session.is_sender {
-                            true => stream.send(stop_sending),
+                            true => stream.send(session.test.blocks_of(index), stop_sending),
                             false => stream.receive(session.is_one_way, stop_reading),
                         },
                     )?);
@@ -117,10 +117,16 @@ fn join(workers: Workers) -> io::Result<()> {
 impl<F: FnMut()> Watch<'_, F> {
     /// Returns the totals of each stream, followed by their sum.
     fn totals(&self) -> Vec<Totals> {
+        self.totals_after(|_, _| {})
+    }
+
+    /// Does what [`Self::totals`] does, and first lets `update` change each stream's meter while that is locked.
+    fn totals_after(&self, mut update: impl FnMut(&mut Meter, TcpState)) -> Vec<Totals> {
         let (mut sum, mut latency, mut all) = (Totals::default(), Recorder::fine(), Vec::new());
         for stream in self.streams {
-            let (retransmits, meter) =
-                (tcp_state(stream.socket).unwrap_or_default().retransmits, stream.meter());
+            let state = tcp_state(stream.socket).unwrap_or_default();
+            let (retransmits, mut meter) = (state.retransmits, stream.meter());
+            update(&mut meter, state);
             let own = Totals { retransmits, latency: meter.latency.distribution(), ..meter.totals };
             latency.merge(&meter.latency);
             sum = Totals {
@@ -128,6 +134,7 @@ impl<F: FnMut()> Watch<'_, F> {
                 packets: sum.packets + own.packets,
                 expected: sum.expected.saturating_add(own.expected),
                 out_of_order: sum.out_of_order + own.out_of_order,
+                late: sum.late + own.late,
                 duplicated: sum.duplicated + own.duplicated,
                 jitter_ns: sum.jitter_ns + own.jitter_ns / self.streams.len() as f64,
                 retransmits: sum.retransmits + retransmits,
@@ -141,13 +148,26 @@ impl<F: FnMut()> Watch<'_, F> {
     }
 
     fn end_interval(&mut self, end: Time) -> io::Result<()> {
-        let (totals, states) = (
-            self.totals(),
-            self.streams.iter().map(|stream| tcp_state(stream.socket).unwrap_or_default()),
-        );
+        let mut states = Vec::new();
+        let totals = self.totals_after(|meter, state| {
+            meter.reported = meter.totals.expected;
+            meter.totals.connection.add(&state);
+            states.push(state);
+        });
         self.report
-            .interval(end, &totals, &states.collect::<Vec<_>>(), self.interval != Time::NEVER)
+            .interval(
+                end.max(self.report.covered()),
+                &totals,
+                &states,
+                self.interval != Time::NEVER,
+            )
             .map_err(io::Error::other)
+    }
+
+    fn end_last_interval(&mut self) -> io::Result<()> {
+        self.end_interval(self.totals()[self.streams.len()].end)?;
+        self.interval = Time::NEVER;
+        Ok(())
     }
 
     /// Waits a little for a message, and does all that is due.
@@ -206,11 +226,22 @@ impl<F: FnMut()> Watch<'_, F> {
         self.await_workers(&workers, |_| false)?;
         join(workers)?;
         let totals = self.totals();
-        self.end_interval(totals[self.streams.len()].end)?;
-        self.interval = Time::NEVER;
+        // A counted TCP test may fit in the socket's buffer, so its sender is done only once all has arrived.
+        let includes_drain = self.session.test.amount.is_some() && !self.session.test.is_udp;
+        if !includes_drain {
+            self.end_last_interval()?;
+        }
         Message::Sent(totals.iter().map(|totals| totals.packets).collect())
             .send(&self.session.control)?;
-        let (theirs, ours) = (self.their_totals()?, self.totals());
+        let theirs = self.their_totals()?;
+        if includes_drain {
+            for (stream, received) in self.streams.iter().zip(&theirs) {
+                let totals = &mut stream.meter().totals;
+                totals.end = totals.end.max(received.end);
+            }
+            self.end_last_interval()?;
+        }
+        let ours = self.totals();
         Message::Totals(ours.clone()).send(&self.session.control).map(|()| [ours, theirs])
     }
 
@@ -240,9 +271,8 @@ impl<F: FnMut()> Watch<'_, F> {
                 totals.end.max(told_at.min(self.session.test.duration)),
             );
         }
+        self.end_last_interval()?;
         let ours = self.totals();
-        self.end_interval(ours[self.streams.len()].end)?;
-        self.interval = Time::NEVER;
         Message::Totals(ours.clone()).send(&self.session.control)?;
         Ok([self.their_totals()?, ours])
     }

@@ -22,6 +22,8 @@ const ECHO_GAP: Time = Time::micros(500);
 pub(super) struct Meter {
     pub(super) totals: Totals,
     pub(super) latency: Recorder,
+    /// The number of datagrams that the intervals so far have counted as received or lost.
+    pub(super) reported: u64,
 }
 
 pub(super) struct Stream<'a> {
@@ -51,7 +53,11 @@ impl<'a> Stream<'a> {
             socket,
             test,
             start,
-            meter: Mutex::new(Meter { totals: Totals::default(), latency: Recorder::fine() }),
+            meter: Mutex::new(Meter {
+                totals: Totals::default(),
+                latency: Recorder::fine(),
+                reported: 0,
+            }),
         })
     }
 
@@ -59,14 +65,16 @@ impl<'a> Stream<'a> {
         self.meter.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// Sends for the test's duration, or until it is told to `stop`. A paced block is stamped with when it was due.
-    pub(super) fn send(&self, stop: &AtomicBool) -> io::Result<()> {
+    /// Sends so many `blocks`, but only for the test's duration, or until it is told to `stop`. A paced block is stamped
+    /// with when it was due.
+    pub(super) fn send(&self, blocks: u64, stop: &AtomicBool) -> io::Result<()> {
         let _ = rustix::thread::set_current_timer_slack(1.try_into().ok());
         let (test, mut block, mut written, mut count) =
             (self.test, vec![0; self.test.length], 0, 0u64);
         let gap = (test.bps > 0).then(|| test.length as f64 * 8e9 / test.bps as f64);
         while let now = now()
             && now < self.start + test.duration
+            && count < blocks
             && !stop.load(Ordering::Relaxed)
         {
             let due = gap.map_or(now, |gap| self.start + Time::nanos((count as f64 * gap) as u64));
@@ -91,7 +99,11 @@ impl<'a> Stream<'a> {
                 Err(error) => return Err(error),
             }
         }
-        self.meter().totals.end = (now() - self.start).min(test.duration);
+        // A paced block takes its whole gap, or a few of them would show a rate above the one that was asked for.
+        let paced = gap.map_or(Time::ZERO, |gap| Time::nanos((count as f64 * gap) as u64));
+        let end =
+            if count == blocks { (now() - self.start).max(paced) } else { now() - self.start };
+        self.meter().totals.end = end.min(test.duration);
         if test.is_udp { Ok(()) } else { self.socket.shutdown(Shutdown::Write) }
     }
 
@@ -134,13 +146,14 @@ impl<'a> Stream<'a> {
         let (mut seen, mut transit, mut echo_at, mut owed) =
             (Seen::default(), None, Time::ZERO, Vec::new());
         self.read(self.test.length, stop, |now, len, headers| {
-            let Meter { totals, latency } = &mut *self.meter();
+            let Meter { totals, latency, reported } = &mut *self.meter();
             for (number, due) in headers.iter().map(fields) {
                 if self.test.is_udp && !seen.insert(number) {
                     totals.duplicated += 1;
                     return;
                 }
                 totals.out_of_order += u64::from(number < totals.expected);
+                totals.late += u64::from(number < *reported);
                 (totals.packets, totals.expected) =
                     (totals.packets + 1, totals.expected.max(number.saturating_add(1)));
                 // RFC 3550, section 6.4.1.

@@ -2,7 +2,7 @@
 
 use xorfabric_proto::faults::{Condition, LinkId, Target};
 use xorfabric_proto::table::PortTable;
-use xorfabric_proto::{Invalid, Time, settings};
+use xorfabric_proto::{Invalid, settings};
 
 use super::state::State;
 use crate::Registry;
@@ -87,31 +87,24 @@ fn with_values(
     // A persistent fabric has no flows, so their RTO need not exceed the new RTT.
     scenario.reliable = settings::Reliable::default();
     let (entries, ends) = (&mut scenario.topology.link, names.map(String::from));
-    let index = entries.iter().position(|entry| ends.iter().all(|end| entry.ends.contains(end)));
-    let index = index.unwrap_or_else(|| {
-        entries.push(settings::Link {
-            ecn: None,
-            ends: ends.into(),
-            rate: None,
-            delay: None,
-            return_delay: None,
-            jitter: Time::ZERO,
-            loss: None,
-            loss_control: false,
-            mtu: None,
-        });
-        entries.len() - 1
-    });
-    let read = |value: &String| match value.split_once('=') {
-        Some((key, text)) if KEYS.contains(&key) => {
-            Ok(Override::new("link:", &format!("topology.link.{index}.{key}"), text))
+    let is_own = |&index: &usize| ends.iter().all(|end| entries[index].ends.contains(end));
+    // The link has an entry for each direction if those differ, and a change holds for both.
+    let mut indices: Vec<_> = (0..entries.len()).filter(is_own).collect();
+    if indices.is_empty() {
+        indices.push(entries.len());
+        entries.push(settings::Link { ends: ends.into(), ..settings::Link::default() });
+    }
+    let mut overrides = Vec::new();
+    for value in values {
+        let (key, text) = value.split_once('=').ok_or_else(|| {
+            Error::bad_input(format!("`{value}` has no value"), "write it as in `rate=10Mbit`")
+        })?;
+        if !KEYS.contains(&key) {
+            return Err(Error::from_flag(Invalid::unknown(value, "key", key, &KEYS)));
         }
-        Some((key, _)) => Err(Error::from_flag(Invalid::unknown(value, "key", key, &KEYS))),
-        None => {
-            Err(Error::bad_input(format!("`{value}` has no value"), "write it as in `rate=10Mbit`"))
-        }
-    };
-    let overrides = values.iter().map(read).collect::<Result<Vec<_>, _>>()?;
+        let change = |index| Override::new("link:", &format!("topology.link.{index}.{key}"), text);
+        overrides.extend(indices.iter().map(change));
+    }
     let text = toml::to_string(&scenario).map_err(Error::failed)?;
     Source::parse(state.scenario().display().to_string(), text.as_bytes(), &case.registry)?
         .load_for(&overrides, true)

@@ -2,6 +2,7 @@
 
 use super::star;
 use crate::results::Run;
+use crate::spread::Percentile;
 use crate::traffic::{Ended, Times, TrafficResult};
 use crate::units;
 
@@ -18,8 +19,7 @@ const BY_SIZE: [&str; 9] = [
     "slowdown p50",
     "p99",
 ];
-/// With fewer samples than this, a p99 is the maximum.
-const FEW: usize = 100;
+
 const SHOWN_LINES: usize = 20;
 
 fn cell<T>(value: Option<T>, show: impl Fn(T) -> String) -> String {
@@ -87,10 +87,11 @@ pub(super) fn tables<'a>(runs: impl Iterator<Item = (String, &'a Run)>, skip: us
 /// Returns a warning about the flows of the traffic called `name`, if some did not finish or there are too few.
 pub(super) fn caveat(name: &str, result: &TrafficResult) -> Option<String> {
     result.flows.as_ref().and_then(|flows| {
-        let is_few = |times: &Times| (2..FEW).contains(&times.slowdown.samples);
+        let few = Percentile::P99.least_samples();
+        let is_few = |times: &Times| (2..few).contains(&times.slowdown.samples);
         match flows.unfinished - flows.stopped.min(flows.unfinished) {
             0 if flows.stopped > 0 => Some(format!("{} flows of {name} were stopped.", flows.stopped)),
-            0 => flows.by_size.iter().any(|own| is_few(&own.times)).then(|| format!("{name} has sizes with under {FEW} flows, whose p99 is their maximum.")),
+            0 => flows.by_size.iter().any(|own| is_few(&own.times)).then(|| format!("{name} has sizes with under {few} flows, whose p99 is their maximum.")),
             count => Some(format!("{count} flows of {name} did not finish, so the percentiles that fall among them are missing; unless a fault or a pause storm blocks them, a longer `drain_timeout` may help.")),
         }
     })

@@ -1,5 +1,8 @@
 //! The results of runs, and the files that hold them. `docs/results.md` describes every field.
 
+mod changes;
+pub(crate) mod columns;
+pub(crate) mod names;
 pub(crate) mod records;
 mod run;
 mod seeds;

@@ -5,6 +5,7 @@ use std::io::{self, Write};
 use serde_json::Value;
 use xorfabric_proto::{HostId, Time};
 
+use super::columns::{varied_cell, varied_name};
 use crate::Case;
 use crate::files::{inert, label_for};
 use crate::traffic::{FlowRecord, TrafficResult};
@@ -96,19 +97,30 @@ impl Format {
 pub(crate) fn write(
     format: Format,
     case: &Case,
+    varied: &Value,
     flows: &[FlowRecord],
     out: &mut dyn Write,
 ) -> io::Result<()> {
     match format {
-        Format::Csv => csv(case, flows, out),
+        Format::Csv => csv(case, varied, flows, out),
         Format::Hpcc => hpcc(case, flows, out),
     }
 }
 
-/// Writes all flows as CSV, in the order of their starts. An unfinished flow has an empty FCT and slowdown.
-fn csv(case: &Case, flows: &[FlowRecord], out: &mut dyn Write) -> io::Result<()> {
+/// Returns the header of the CSV of a run with these `varied` values, and the cells in which each row ends.
+pub(super) fn csv_columns(varied: &Value) -> (Vec<String>, Vec<String>) {
+    let varied = || varied.as_object().into_iter().flatten();
+    let keys = varied().map(|(key, _)| varied_name(key, &CSV_HEADER));
+    let header = CSV_HEADER.map(String::from).into_iter().chain(keys).collect();
+    (header, varied().map(|(_, value)| varied_cell(value)).collect())
+}
+
+/// Writes all flows as CSV, in the order of their starts. An unfinished flow has an empty FCT and slowdown. The
+/// run's `varied` values are the last columns.
+fn csv(case: &Case, varied: &Value, flows: &[FlowRecord], out: &mut dyn Write) -> io::Result<()> {
+    let (header, values) = csv_columns(varied);
     let mut writer = csv::Writer::from_writer(out);
-    writer.write_record(CSV_HEADER)?;
+    writer.write_record(header)?;
     for flow in flows {
         let name = &case.streams[usize::from(flow.stream)].name;
         let ([from, to], [completion, ideal]) =
@@ -121,6 +133,7 @@ fn csv(case: &Case, flows: &[FlowRecord], out: &mut dyn Write) -> io::Result<()>
             completion,
             ideal,
             flow.slowdown(),
+            &values,
         ))?;
     }
     writer.flush()

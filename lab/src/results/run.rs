@@ -5,11 +5,12 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 use xorfabric_dataplane::{Meters, Snapshot, TimeSeries};
+use xorfabric_proto::Rate;
 use xorfabric_proto::settings::Resolved;
-use xorfabric_proto::{HostId, NodeId};
 
-use super::records;
-use super::timeline::Timeline;
+use super::names::Names;
+use super::timeline::{self, Timeline};
+use super::{changes, records};
 use crate::fabric::EngineInUse;
 use crate::fidelity::Fidelity;
 use crate::guests::GuestsResult;
@@ -104,25 +105,43 @@ fn by_name<S: Serializer>(
 
 impl Run {
     pub(crate) fn new(case: &Case, varied: &[Override], measured: Measured) -> Self {
-        let Measured { mode, engine, fidelity, guests, mut traffic, mut snapshot, series, .. } =
-            measured;
+        let Measured {
+            mode, engine, fidelity, guests, mut traffic, mut snapshot, mut series, ..
+        } = measured;
         let varied_json = by_key(varied, serde_json::value::Serializer).unwrap_or_default();
         let (files, contents) =
             records::take_files(case, &varied_json, &mut traffic).into_iter().unzip();
-        let of_host = |(host, own): (usize, Vec<HostId>)| {
-            own.into_iter().map(move |adapter| (adapter.into(), HostId::new(host).into()))
-        };
-        let owners: BTreeMap<NodeId, NodeId> =
-            case.plan.adapters().into_iter().enumerate().flat_map(of_host).collect();
-        let hops =
-            traffic.iter_mut().filter_map(|result| Some(&mut result.tail.as_mut()?.worst_hop));
-        let links = snapshot.links.iter_mut().flat_map(|link| [&mut link.from, &mut link.to]);
-        for end in links.chain(hops.flat_map(|hop| [&mut hop.from, &mut hop.to])) {
-            *end = *owners.get(end).unwrap_or(end);
+        let names = Names::new(&case.plan);
+        for (result, stream) in traffic.iter_mut().zip(&case.streams) {
+            let capacity = case.scenario.topology.host_rate.filter(|&rate| rate != Rate::UNLIMITED);
+            let capacity = capacity
+                .map(|rate| rate.as_bps() as f64 * stream.source_count() as f64)
+                .filter(|&bps| bps > 0.0);
+            result.accepted_load =
+                result.throughput_bps.zip(capacity).map(|(bps, capacity)| bps / capacity);
         }
-        let bytes = traffic.iter_mut().map(|result| std::mem::take(&mut result.bytes_by_interval));
+        let mut links = Vec::new();
+        series.links.resize_with(snapshot.links.len(), || (snapshot.links[0].from, Vec::new()));
+        for (mut link, (_, intervals)) in
+            std::mem::take(&mut snapshot.links).into_iter().zip(std::mem::take(&mut series.links))
+        {
+            if !names.is_relay(link.from) {
+                timeline::set_shares(case, &mut link, &intervals);
+                [link.from, link.to] = names.of_link([link.from, link.to]);
+                links.push((link, intervals));
+            }
+        }
+        let timeline = Timeline::new(
+            case,
+            &names,
+            &links,
+            &series.accepted_bytes,
+            &traffic,
+            snapshot.fabric.elapsed_ns,
+        );
+        snapshot.links = links.into_iter().map(|(link, _)| link).collect();
         Self {
-            timeline: Timeline::new(case, &series, bytes, &mut snapshot.links),
+            timeline,
             mode,
             varied: varied.to_vec(),
             scenario: ScenarioRecord::of(case),
@@ -137,8 +156,20 @@ impl Run {
         }
     }
 
-    /// Reads a `saved` run. Returns `None` unless it matches `case` and `varied` in every field.
-    pub(crate) fn restore(case: &Case, varied: &[Override], saved: &Value) -> Option<Self> {
+    /// Reads a `saved` run that was made with these `varied` values. Unless it is a run of `case` in the `wanted` mode,
+    /// the error says what has changed.
+    pub(crate) fn restore(
+        case: &Case,
+        varied: &[Override],
+        wanted: Mode,
+        saved: &Value,
+    ) -> Result<Self, String> {
+        const DAMAGED: &str = "a run in it has been edited, or was written by another build";
+        let mut scenario = ScenarioRecord::of(case);
+        changes::between(&saved["scenario"], &serde_json::to_value(&scenario).unwrap_or_default())
+            .map_or(Ok(()), Err)?;
+        // A kept run still tells from which files it came.
+        scenario.inputs = Vec::deserialize(&saved["scenario"]["inputs"]).map_err(|_| DAMAGED)?;
         let Saved {
             mode,
             engine,
@@ -149,16 +180,25 @@ impl Run {
             fairness,
             snapshot,
             timeline,
-        } = Saved::deserialize(saved).ok()?;
+        } = Saved::deserialize(saved).map_err(|_| DAMAGED)?;
+        if mode != wanted {
+            return Err(if mode == Mode::Sim {
+                "its runs were simulated, and these would be live"
+            } else {
+                "its runs were live, and these would be simulated"
+            }
+            .into());
+        }
         let traffic = case
             .streams
             .iter()
             .map(|stream| traffic.remove_entry(&stream.name))
-            .collect::<Option<_>>()?;
+            .collect::<Option<_>>()
+            .ok_or(DAMAGED)?;
         let run = Self {
             mode,
             varied: varied.to_vec(),
-            scenario: ScenarioRecord::of(case),
+            scenario,
             engine,
             fidelity,
             guests,
@@ -169,6 +209,9 @@ impl Run {
             snapshot,
             timeline,
         };
-        (serde_json::to_value(&run).ok()? == *saved).then_some(run)
+        serde_json::to_value(&run)
+            .is_ok_and(|again| again == *saved)
+            .then_some(run)
+            .ok_or(DAMAGED.into())
     }
 }

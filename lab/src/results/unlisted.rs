@@ -5,7 +5,7 @@ use std::path::Path;
 use serde_json::Value;
 
 use super::FORMAT;
-use super::records::{CSV_HEADER, Format};
+use super::records::{self, CSV_HEADER, Format};
 use crate::files::read_regular;
 
 const RESULT_KEYS: [&str; 4] = ["format", "version", "runs", "over_seeds"];
@@ -23,7 +23,7 @@ pub(crate) fn result_files(result: &Path) -> Vec<String> {
             continue;
         }
         let [csv, hpcc] = Format::ALL.map(|format| format.file_name(&run["varied"]));
-        let in_csv = read_csv(&result.with_file_name(&csv));
+        let in_csv = read_csv(&result.with_file_name(&csv), &run["varied"]);
         let in_hpcc = read_hpcc(&result.with_file_name(&hpcc));
         // If the two disagree, one was edited, and nothing tells which.
         if in_csv.as_ref().zip(in_hpcc.as_ref()).is_none_or(|(first, second)| first == second) {
@@ -44,22 +44,25 @@ fn read_result(path: &Path) -> Option<Value> {
     (is_result && format!("{saved:#}\n").as_bytes() == bytes).then_some(saved)
 }
 
-/// Returns the finished flows of a `flows.csv`, sorted.
-fn read_csv(path: &Path) -> Option<Vec<FinishedFlow>> {
+/// Returns the finished flows of the `flows.csv` of a run with these `varied` values, sorted.
+fn read_csv(path: &Path, varied: &Value) -> Option<Vec<FinishedFlow>> {
     type Row = (String, String, String, u8, u64, u64, Option<u64>, Option<u64>, Option<f64>);
     let bytes = read_regular(path)?;
-    let rows = bytes.strip_prefix((CSV_HEADER.join(",") + "\n").as_bytes())?;
+    // The first release wrote no columns for the varied values.
+    let is_bare = bytes.starts_with((CSV_HEADER.join(",") + "\n").as_bytes());
+    let (header, values) = records::csv_columns(if is_bare { &Value::Null } else { varied });
     let mut rewritten = csv::Writer::from_writer(Vec::new());
+    rewritten.write_record(header).ok()?;
     let mut finished = Vec::new();
-    for row in csv::ReaderBuilder::new().has_headers(false).from_reader(rows).deserialize() {
-        let row: Row = row.ok()?;
-        rewritten.serialize(&row).ok()?;
+    for record in csv::Reader::from_reader(&bytes[..]).records() {
+        let row: Row = record.ok()?.deserialize(None).ok()?;
+        rewritten.serialize((&row, &values)).ok()?;
         if let (.., bytes, start, Some(completion), Some(ideal), _) = row {
             finished.push([bytes, start, completion, ideal]);
         }
     }
     finished.sort_unstable();
-    (rewritten.into_inner().ok()? == rows).then_some(finished)
+    (rewritten.into_inner().ok()? == bytes).then_some(finished)
 }
 
 /// Returns the flows of a `fct.txt`, sorted.

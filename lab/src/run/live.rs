@@ -49,7 +49,7 @@ pub(crate) fn run(
     };
     let tcp = Tcp::open(flow_list.tcp_plan(|_| true), &namespaces)?;
     let tally = Tally::new(streams, tables.adapters.len(), scenario.warmup..scenario.duration)
-        .observing(intervals, sample.clone());
+        .observing(intervals, &case.watched.flows, sample.clone());
     let shared = Shared::default();
     let interface_of = |_| HOST_INTERFACE.into();
     let mut hosts = Hosts::open(

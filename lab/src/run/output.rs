@@ -29,8 +29,8 @@ pub(super) struct Output {
 /// The result that a folder had when the command began.
 pub(super) struct Earlier {
     pub(super) runs: Vec<Value>,
-    /// Whether this version wrote it. Only then can it be resumed.
-    pub(super) is_this_version: bool,
+    /// Why it cannot be resumed whatever its runs are: another version has written it, or it is damaged.
+    pub(super) obstacle: Option<String>,
 }
 
 /// Returns a run's varied values, as its result has them.
@@ -62,7 +62,13 @@ impl Output {
         let saved: Value = serde_json::from_slice(&bytes).unwrap_or_default();
         Some(Earlier {
             runs: saved["runs"].as_array().cloned().unwrap_or_default(),
-            is_this_version: saved["format"] == FORMAT && saved["version"] == VERSION,
+            obstacle: match saved["version"].as_str() {
+                Some(VERSION) if saved["format"] == FORMAT => None,
+                Some(other) => {
+                    Some(format!("xorfabric {other} has written it, and this is {VERSION}"))
+                }
+                None => Some("it is no result of xorfabric".into()),
+            },
         })
     }
 
@@ -132,9 +138,12 @@ impl Output {
         varied: &[Override],
         flows: &[FlowRecord],
     ) -> Result<(), Error> {
+        let varied = varied_json(varied);
         let draft = |format: &Format| {
-            let name = format.file_name(&varied_json(varied));
-            Draft::write(self.folder.path(), &name, |out| records::write(*format, case, flows, out))
+            let name = format.file_name(&varied);
+            Draft::write(self.folder.path(), &name, |out| {
+                records::write(*format, case, &varied, flows, out)
+            })
         };
         let drafts = Format::of(case).iter().map(draft).collect::<Result<Vec<_>, _>>()?;
         self.drafts.extend(drafts);

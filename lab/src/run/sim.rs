@@ -168,7 +168,7 @@ impl<'a> Hosts<'a> {
         .with_daemon(case.daemon());
         let tally =
             Tally::new(&case.streams, tables.adapters.len(), scenario.warmup..scenario.duration)
-                .observing(intervals, sample);
+                .observing(intervals, &case.watched.flows, sample);
         let has_payloads = case.needs_payloads() || has_readers || application.is_some();
         if !has_payloads {
             fabric.omit_payloads();

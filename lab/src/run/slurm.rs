@@ -10,6 +10,7 @@ use std::process::{Command, Stdio};
 use std::time::{Duration, Instant};
 
 use super::output::record_names;
+use super::output::varied_json;
 use super::sweep::Sweep;
 use super::tasks::{self, TaskResult};
 use super::{Experiment, sim};
@@ -103,7 +104,7 @@ pub(super) fn run_task(experiment: &Experiment, number: usize, folder: &Path) ->
     let mut records = Vec::new();
     for &format in Format::of(&case).iter().filter(|_| experiment.options.out.is_some()) {
         let mut text = Vec::new();
-        records::write(format, &case, &flows, &mut text)?;
+        records::write(format, &case, &varied_json(variant), &flows, &mut text)?;
         records.push(String::from_utf8(text).map_err(Error::failed)?);
     }
     let mut run = Run::new(&case, variant, measured);
@@ -192,9 +193,7 @@ fn merge(sweep: &mut Sweep, folder: &Path) -> Result<(), Error> {
         };
         let variant = &sweep.experiment.variants[task];
         let case = sweep.experiment.load(variant)?;
-        let Some(mut run) =
-            Run::restore(&case, variant, &left.run).filter(|run| run.mode == Mode::Sim)
-        else {
+        let Ok(mut run) = Run::restore(&case, variant, Mode::Sim, &left.run) else {
             continue;
         };
         if let Some(output) = &mut sweep.output {

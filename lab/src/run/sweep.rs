@@ -48,14 +48,14 @@ impl<'a> Sweep<'a> {
         // A new folder is made only for a scenario that is sound.
         let mut output = out.filter(|out| out.exists()).map(Output::open).transpose()?;
         let earlier = output.as_ref().filter(|_| !options.force).and_then(Output::earlier);
-        let resumable = earlier.iter().filter(|earlier| earlier.is_this_version);
+        let resumable = earlier.iter().filter(|earlier| earlier.obstacle.is_none());
         let mut resumable: Vec<_> = resumable.flat_map(|earlier| &earlier.runs).collect();
 
         let mut only = None;
         let mut threads = 1;
         let mut runs = Vec::new();
         let mut seen = BTreeSet::new();
-        let mut recognised = 0;
+        let mut obstacle = earlier.as_ref().and_then(|earlier| earlier.obstacle.clone());
         let mut all_records = Vec::new();
         let mut traffic_names = BTreeSet::new();
         let mut collectors = BTreeSet::new();
@@ -85,10 +85,10 @@ impl<'a> Sweep<'a> {
                 ));
             }
             let position = resumable.iter().position(|saved| saved["varied"] == varied);
-            let restored = position
-                .and_then(|at| Run::restore(&case, variant, resumable.remove(at)))
-                .filter(|run| run.mode == mode);
-            recognised += usize::from(restored.is_some());
+            let restored =
+                position.map(|at| Run::restore(&case, variant, mode, resumable.remove(at)));
+            let restored =
+                restored.and_then(|run| run.map_err(|change| obstacle.get_or_insert(change)).ok());
             runs.push(restored.filter(|run| {
                 output
                     .as_mut()
@@ -112,7 +112,13 @@ impl<'a> Sweep<'a> {
         if let Some(output) = &output {
             output.check_replaceable(&all_records, &traffic_names)?;
             if !options.force {
-                check_resumable(output, earlier.as_ref(), recognised, &runs)?;
+                let stray = resumable.first().map(|run| match &run["varied"] {
+                    varied if varied.as_object().is_some_and(|values| !values.is_empty()) => {
+                        format!("it has a run with {varied}, which this command does not ask for")
+                    }
+                    _ => "it has a run in which nothing is varied".into(),
+                });
+                check_resumable(output, earlier.as_ref(), obstacle.or(stray), &runs)?;
                 let mut results = runs.iter().flatten().flat_map(|run| &run.traffic);
                 if results.any(|(_, result)| result.commands.is_some()) {
                     tracing::warn!(
@@ -242,25 +248,24 @@ impl<'a> Sweep<'a> {
     }
 }
 
-/// Returns an error unless the folder has no result, or an unfinished part of this sweep. `recognised` counts the
-/// `earlier` runs that belong to this sweep, and `runs` has those of them whose records are complete.
+/// Returns an error unless the folder has no result, or an unfinished part of this sweep. An `obstacle` says
+/// why the `earlier` result is of another sweep, and `runs` has those of its runs whose records are complete.
 fn check_resumable(
     output: &Output,
     earlier: Option<&Earlier>,
-    recognised: usize,
+    obstacle: Option<String>,
     runs: &[Option<Run>],
 ) -> Result<(), Error> {
     let done = runs.iter().flatten().count();
-    let cause = match earlier {
-        None if !output.has_written_files() => return Ok(()),
-        None => format!("{} has files of an earlier result", output.path().display()),
-        Some(earlier) if recognised == 0 || recognised < earlier.runs.len() => {
-            format!("{output} exists, and is of another sweep")
-        }
-        Some(_) if done == runs.len() && output.has_report() => {
+    let cause = match (earlier, obstacle) {
+        (None, _) if !output.has_written_files() => return Ok(()),
+        (None, _) => format!("{} has files of an earlier result", output.path().display()),
+        (_, Some(obstacle)) => format!("{output} exists, and is of another sweep: {obstacle}"),
+        (Some(earlier), _) if earlier.runs.is_empty() => format!("{output} exists, and has no run"),
+        _ if done == runs.len() && output.has_report() => {
             format!("{output} exists, and has all these runs")
         }
-        Some(_) => {
+        _ => {
             tracing::info!("resuming: {output} has {done} of {} runs", runs.len());
             return Ok(());
         }

@@ -11,6 +11,7 @@ use xorfabric_proto::Time;
 use super::holdup;
 use crate::fidelity::{Noise, Passage};
 use crate::journey::{Journeys, Loss, Split, Tail};
+use crate::results::names::Names;
 use crate::traffic::{FlowRecord, Sample, Timed, TrafficResult};
 use crate::{Case, cores};
 
@@ -195,13 +196,14 @@ impl Followed {
     }
 
     fn give_tails(self, case: &Case, results: &mut [TrafficResult], is_live: bool) {
+        let names = Names::new(&case.plan);
         for ((result, all), losses) in results.iter_mut().zip(self.by_stream).zip(self.losses) {
             if let Some(slowest) = result.collective.as_mut().and_then(|own| own.slowest.as_mut()) {
                 let splits: Vec<_> = all.iter().map(|(_, split)| split).collect();
                 holdup::blame(slowest, &case.plan, &splits, &losses);
             }
             let all = all.into_iter().map(|(timed, split)| (timed.latency, split));
-            result.tail = Tail::of(all.collect(), is_live);
+            result.tail = Tail::of(all.collect(), is_live, |ends| names.of_link(ends));
         }
     }
 }

@@ -14,6 +14,7 @@ use super::stream::Stream;
 use super::streams;
 use super::supply::{Flows, Supply};
 use super::topology_file::TopologyFile;
+use super::watched::Watched;
 use super::{carriers, failures, in_network};
 use crate::error::Error;
 use crate::registry::Registry;
@@ -28,6 +29,7 @@ pub struct Case {
     /// The scenario's own file, and those that it names.
     pub(crate) inputs: Vec<Input>,
     pub(crate) topology_file: Option<TopologyFile>,
+    pub(crate) watched: Watched,
     /// Whether INT was asked for, and not only brought along by a mechanism.
     pub(crate) asks_for_int: bool,
     /// Where the guests' kernel should be, if that is known.
@@ -76,7 +78,8 @@ impl Case {
         scenario.flow_control.classes.get_or_insert(classes);
 
         let mut settings = scenario.settings(is_live.then_some(ENGINE_LAG));
-        settings.fault.extend(failures::of_matrices(&scenario, &mut files)?);
+        let tiers = topology_file.as_ref().and_then(|file| file.tiers);
+        settings.fault.extend(failures::of_matrices(&scenario, tiers, &mut files)?);
         let written_faults = scenario.fault.len();
         let mut plan =
             plans.plan(settings, &registry.routings, &registry.nodes).map_err(|invalid| {
@@ -166,7 +169,8 @@ impl Case {
             topology_file.as_ref().is_some_and(|file| file.has_rates),
             topology_file.is_some() || streams.iter().filter_map(Stream::flows).any(has_list),
         ));
-        Ok(Self {
+        let mut case = Self {
+            watched: Watched::default(),
             scenario: Resolved::seal(scenario),
             registry: registry.clone(),
             plan: Arc::new(plan),
@@ -176,7 +180,16 @@ impl Case {
             topology_file,
             asks_for_int,
             guest_kernel,
-        })
+        };
+        let report = &case.scenario.report;
+        case.watched = Watched::new(
+            &report.links,
+            &report.flows,
+            &case.plan,
+            &case.streams,
+            case.has_multihoming(),
+        )?;
+        Ok(case)
     }
 
     /// Returns an error if some traffic needs guests, and their kernel is missing.

@@ -5,10 +5,14 @@ use xorfabric_proto::settings::{Fault, Topology};
 use super::files::{Files, Refusal};
 use super::settings::Scenario;
 use crate::Error;
-use crate::import::{Failure, Matrix, Tier};
+use crate::import::{Failure, Matrix, Tier, Tiers};
 
-/// Returns the faults that the matrices of the scenario's traffic ask for.
-pub(super) fn of_matrices(scenario: &Scenario, files: &mut Files) -> Result<Vec<Fault>, Refusal> {
+/// Returns the faults that the matrices of the scenario's traffic ask for. `tiers` are those of an htsim topology file.
+pub(super) fn of_matrices(
+    scenario: &Scenario,
+    tiers: Option<Tiers>,
+    files: &mut Files,
+) -> Result<Vec<Fault>, Refusal> {
     let mut faults = Vec::new();
     for (index, traffic) in scenario.traffic.iter().enumerate() {
         let Some(path) = traffic.flows.as_ref().and_then(|flows| flows.file.as_ref()) else {
@@ -17,7 +21,7 @@ pub(super) fn of_matrices(scenario: &Scenario, files: &mut Files) -> Result<Vec<
         let text = files.read(&format!("traffic[{index}].flows.file"), path)?;
         if Matrix::is_form_of(&text) {
             for failure in Matrix::failures(&text)? {
-                let mut ends = routers(&failure, &scenario.topology)?;
+                let mut ends = routers(&failure, &scenario.topology, tiers)?;
                 ends.sort_unstable();
                 let link = Some(ends.map(|router| format!("r{router}")).into());
                 let fault = Fault { link, ..Fault::default() };
@@ -29,8 +33,21 @@ pub(super) fn of_matrices(scenario: &Scenario, files: &mut Files) -> Result<Vec<
 }
 
 /// Returns the numbers of the routers at the ends of a failed link. The link leads up, or down from the top tier.
-fn routers(failure: &Failure, topology: &Topology) -> Result<[usize; 2], Error> {
+fn routers(
+    failure: &Failure,
+    topology: &Topology,
+    tiers: Option<Tiers>,
+) -> Result<[usize; 2], Error> {
     let Failure { row, tier, switch, link } = failure;
+    if let Some(tiers) = tiers {
+        let remedy = format!(
+            "this tier has {} switches; those and their links are numbered from 0",
+            tiers.count(*tier)
+        );
+        return tiers
+            .link(*tier, *switch, *link)
+            .ok_or_else(|| row.refuse("the topology has no such link", remedy));
+    }
     let within = |switches: usize, links: usize| {
         (*switch < switches && *link < links).then_some(()).ok_or_else(|| {
             let remedy = format!(
@@ -59,7 +76,7 @@ fn routers(failure: &Failure, topology: &Topology) -> Result<[usize; 2], Error> 
         }
         _ => Err(row.refuse(
             format!("a topology of the kind `{}` has no such tier", topology.kind),
-            "use a `fat-tree` or a `leaf-spine`, or name the link in a [[fault]]",
+            "use a `fat-tree`, a `leaf-spine` or htsim's topology file, or name the link in a [[fault]]",
         )),
     }
 }

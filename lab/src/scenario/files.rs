@@ -21,12 +21,22 @@ pub(crate) struct Input {
     /// The file's name without its folder, so that a result does not depend on where it was made.
     name: String,
     sha256: String,
+    /// For a file that a scenario names, the hash of its fields alone, without comments and layout.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    content_sha256: Option<String>,
 }
 
 impl Input {
     pub(super) fn new(path: &Path, bytes: &[u8]) -> Self {
         let name = path.file_name().unwrap_or_default().to_string_lossy().into_owned();
-        Self { name, sha256: format!("{:x}", Sha256::digest(bytes)) }
+        Self { name, sha256: format!("{:x}", Sha256::digest(bytes)), content_sha256: None }
+    }
+
+    fn with_content(self, text: &Text) -> Self {
+        let hash = text
+            .rows()
+            .fold(Sha256::new(), |hash, row| hash.chain_update(row.fields.join(" ") + "\n"));
+        Self { content_sha256: Some(format!("{:x}", hash.finalize())), ..self }
     }
 }
 
@@ -123,7 +133,7 @@ impl Files<'_> {
                     Invalid::new(key, cause, "give the path from the scenario's folder")
                 })?;
                 let text = Text::new(path.display().to_string(), &bytes);
-                place.insert((Input::new(&path, &bytes), text.into()))
+                place.insert((Input::new(&path, &bytes).with_content(&text), text.into()))
             }
         };
         if !self.inputs.contains(input) {

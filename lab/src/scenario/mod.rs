@@ -13,6 +13,7 @@ mod in_network;
 mod keys;
 mod listed;
 mod overrides;
+mod ranges;
 mod rivals;
 mod schema;
 mod senders;
@@ -23,6 +24,7 @@ mod streams;
 mod supply;
 mod topology_file;
 mod traffic;
+mod watched;
 
 pub use case::Case;
 pub(crate) use files::Input;

@@ -5,6 +5,7 @@ use std::fmt;
 use toml::{Table, Value};
 use xorfabric_proto::did_you_mean;
 
+use super::ranges;
 use crate::Error;
 
 const MAX_RUNS: usize = 10_000;
@@ -75,11 +76,22 @@ impl Override {
     ) -> Result<Vec<Vec<Self>>, Error> {
         varies.iter().try_fold(first, |so_far, argument| {
             let (key, texts) = split("--vary", argument)?;
-            let values: Vec<_> =
-                split_list(texts).map(|text| Self::new("--vary", key, text)).collect();
+
             let refuse = |cause, remedy| {
                 Err(Error::bad_input(format!("--vary {argument}: {cause}"), remedy))
             };
+            let mut values = Vec::new();
+            for text in split_list(texts) {
+                match ranges::expand(text, MAX_RUNS.saturating_sub(values.len())) {
+                    Ok(own) => values.extend(own.iter().map(|text| Self::new("--vary", key, text))),
+                    Err(cause) => {
+                        return refuse(
+                            cause.into(),
+                            "write it as in `1..8`, `0.1..0.9:0.1` or `10G..100G:10G`",
+                        );
+                    }
+                }
+            }
             if values.iter().any(|value| value.text.is_empty()) {
                 return refuse("a value is empty".into(), "write `--vary KEY=V1,V2`");
             } else if so_far.iter().flatten().any(|earlier| earlier.key == key.trim()) {

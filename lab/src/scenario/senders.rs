@@ -1,5 +1,6 @@
 //! Who sends to whom in a `[[traffic]]`.
 
+use std::collections::BTreeMap;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -21,20 +22,35 @@ pub(crate) struct Sender {
     targets: Arc<[HostId]>,
     /// The largest share by which a gap between the sender's constant arrivals differs from the mean.
     pub(crate) drift: f64,
+    /// The share of its host's rate that the sender has. It is below 1 if the host sends on several adapters.
+    pub(crate) share: f64,
 }
 
 impl Sender {
     /// Returns a sender without targets.
     pub(crate) fn alone(host: HostId) -> Self {
-        Self { host, targets: [].into(), drift: 0.0 }
+        Self { host, targets: [].into(), drift: 0.0, share: 1.0 }
     }
 
-    /// Returns this sender in terms of adapters: one adapter of its host, and the nearest adapter of each target.
-    pub(super) fn on_one_link(&self, map: &mut Map, rng: &mut Rng) -> Self {
-        let host = map.adapters_between([self.host, self.target(0)], rng)[0];
-        let nearest = |index| map.nearest_adapter(host, self.target(index), rng);
-        let targets: BTreeSet<_> = (0..self.target_count()).map(nearest).collect();
-        Self { host, targets: targets.into_iter().collect(), drift: self.drift }
+    /// Returns this sender in terms of adapters: one adapter of its host, and the nearest adapter of each target. A
+    /// target that needs another of the host's adapters moves to a further sender, with its share of the rate.
+    pub(super) fn on_adapters(&self, map: &mut Map, rng: &mut Rng) -> Vec<Self> {
+        let usual = map.adapters_between([self.host, self.target(0)], rng)[0];
+        let mut by_adapter = BTreeMap::<_, BTreeSet<_>>::new();
+        for target in (0..self.target_count()).map(|index| self.target(index)) {
+            let [from, to] = match map.serves(usual, target) {
+                true => [usual, map.nearest_adapter(usual, target, rng)],
+                false => map.adapters_between([self.host, target], rng),
+            };
+            by_adapter.entry(from).or_default().insert(to);
+        }
+        let part = |(host, targets): (_, BTreeSet<_>)| Self {
+            host,
+            share: targets.len() as f64 / self.target_count() as f64,
+            targets: targets.into_iter().collect(),
+            drift: self.drift,
+        };
+        by_adapter.into_iter().map(part).collect()
     }
 
     /// Sets the drift as high as it can be without the sender's own packets, at `wire_bps`, queueing for each other.
@@ -96,7 +112,9 @@ impl Traffic {
         count: usize,
     ) -> Result<Vec<Sender>, Invalid> {
         let all_to = |from: &[HostId], targets: Arc<[HostId]>| -> Vec<_> {
-            from.iter().map(|&host| Sender { host, targets: targets.clone(), drift: 0.0 }).collect()
+            from.iter()
+                .map(|&host| Sender { host, targets: targets.clone(), drift: 0.0, share: 1.0 })
+                .collect()
         };
         let refuse = |key: &str, cause: &str| {
             Invalid::new(

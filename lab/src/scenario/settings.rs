@@ -1,6 +1,7 @@
 //! The keys of a scenario file, and their defaults.
 
 use super::guest::Guest;
+use super::watched::FlowChoice;
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::settings::EngineLag;
 use xorfabric_proto::settings::{self, MechanismKeys, Settings};
@@ -139,7 +140,11 @@ impl Scenario {
                 "give a time such as \"1ms\"",
             ));
         }
-        let Report { followed, intervals } = self.report;
+        let Report { followed, intervals, ref links, ref flows } = self.report;
+        if intervals == 0 && links.len() + flows.len() > 0 {
+            let cause = "with 0, there are no time series of the chosen links and flows";
+            return Err(Invalid::new("report.intervals", cause, "give 1 or more"));
+        }
         for (key, count, most) in
             [("followed", followed, MOST_FOLLOWED), ("intervals", intervals as u64, MOST_INTERVALS)]
         {
@@ -217,18 +222,24 @@ impl Default for Engine {
 }
 
 /// What a run records for its report.
-#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub(crate) struct Report {
     /// About how many packets of each traffic are followed, to find where its tail latency arises.
     pub(crate) followed: u64,
     /// The number of intervals into which `duration` is cut for the time series.
     pub(crate) intervals: usize,
+    /// The links whose time series are kept, each by its sender and its receiver.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) links: Vec<[String; 2]>,
+    /// The flows whose time series are kept.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub(crate) flows: Vec<FlowChoice>,
 }
 
 impl Default for Report {
     fn default() -> Self {
-        Self { followed: 20_000, intervals: 100 }
+        Self { followed: 20_000, intervals: 100, links: Vec::new(), flows: Vec::new() }
     }
 }
 

@@ -86,7 +86,7 @@ impl Stream {
     pub(crate) fn source_count(&self) -> usize {
         match self.flows().and_then(|flows| flows.supply.listed()) {
             Some(all) => all.iter().map(|flow| flow.ends[0]).collect::<BTreeSet<_>>().len(),
-            _ => self.senders.len(),
+            _ => self.senders.iter().map(|sender| sender.share).sum::<f64>().round() as usize,
         }
     }
 

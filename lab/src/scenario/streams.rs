@@ -91,8 +91,11 @@ pub(super) fn resolve(
         }
         if stream.is_packets() && map.has_further_adapters() {
             let rng = &mut Rng::new(scenario.seed, &name, u64::MAX - 1);
-            stream.senders =
-                stream.senders.iter().map(|sender| sender.on_one_link(&mut map, rng)).collect();
+            stream.senders = stream
+                .senders
+                .iter()
+                .flat_map(|sender| sender.on_adapters(&mut map, rng))
+                .collect();
         }
         flow_count += stream.flow_count();
         if flow_count > MOST_FLOWS {

@@ -159,7 +159,7 @@ fn generate(
     let tcp = Tcp::open(flow_list.tcp_plan(|host| namespaces.has(host)), &namespaces)
         .map_err(unaddressed)?;
     let tally = Tally::new(&case.streams, count, scenario.warmup..scenario.duration);
-    let tally = tally.observing(Intervals::of(case), Sample::default());
+    let tally = tally.observing(Intervals::of(case), &case.watched.flows, Sample::default());
     let interface_of = |node| {
         own.iter().filter(|host| host.name == node).map(|host| &host.interface[..]).collect()
     };

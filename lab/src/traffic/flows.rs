@@ -5,6 +5,7 @@ use rustc_hash::FxHashMap;
 use std::collections::BTreeMap;
 use std::iter::Cycle;
 use std::ops::Range;
+use xorfabric_dataplane::{Rates, Watchlist};
 
 use serde::{Deserialize, Serialize};
 use xorfabric_dataplane::{Accounting, FlowReport, FlowSpec, RunSpec, add_each};
@@ -100,7 +101,7 @@ fn ideal(links: &[Link], bytes: u64, packet_len: usize, has_int: bool) -> Time {
         (first, gap) = (first + full.ceil(), gap.max(full));
         let free = before.checked_sub(1).map_or(0.0, |others| first + others as f64 * gap);
         last = free.max(last) + nanos(link, last_len + added).ceil();
-        fixed += nanos(link, HEADERS_LEN).ceil()
+        fixed += nanos(&link.reversed(), HEADERS_LEN).ceil()
             + (link.delay + link.reversed().delay).as_nanos() as f64;
     }
     Time::nanos((last + fixed) as u64)
@@ -238,6 +239,8 @@ pub(crate) struct FlowList<'a> {
     pub(crate) flows: Vec<FlowRecord>,
     /// For each stream, the IP bytes that its TCP has received in each interval.
     tcp_bytes: Vec<Vec<u64>>,
+    /// For each stream over TCP, what the flows of the watchlist have delivered.
+    tcp_rates: Vec<Rates>,
 }
 
 /// A flow over TCP, as the hosts at its ends know it.
@@ -264,6 +267,7 @@ pub(crate) struct TcpPlan {
     pub(crate) duration: Time,
     pub(super) mtu: usize,
     pub(super) intervals: Intervals,
+    pub(super) watchlist: Watchlist,
 }
 
 impl TcpPlan {
@@ -278,6 +282,8 @@ pub(crate) struct TcpPart {
     /// For each flow: its id, its FCT if its source is on the machine, and its `watched_bytes` if its destination is.
     pub(super) flows: Vec<(usize, Option<Time>, u64)>,
     pub(super) bytes: Vec<Vec<u64>>,
+    /// For each stream, what the flows of the watchlist have delivered.
+    pub(super) rates: Vec<Rates>,
 }
 
 impl<'a> FlowList<'a> {
@@ -300,6 +306,7 @@ impl<'a> FlowList<'a> {
             duration: scenario.duration,
             mtu: plan.tables.common.host_mtu,
             intervals: Intervals::of(self.case),
+            watchlist: self.case.watched.flows.clone(),
         }
     }
 
@@ -310,6 +317,7 @@ impl<'a> FlowList<'a> {
                     (flow.completion.or(completion), flow.watched_bytes.saturating_add(bytes));
             }
         }
+        self.tcp_rates.iter_mut().zip(&part.rates).for_each(|(sums, own)| sums.merge(own));
         self.tcp_bytes.iter_mut().zip(part.bytes).for_each(|(sums, own)| add_each(sums, &own));
     }
 
@@ -331,7 +339,13 @@ impl<'a> FlowList<'a> {
         flows.sort_by_key(|flow| flow.start);
         builder.ports.fill(PORTS.cycle());
         flows.iter_mut().for_each(|flow| flow.port = builder.next_port(flow.ends[0]));
-        Self { case, flows, tcp_bytes: vec![Vec::new(); case.streams.len()] }
+        let count = case.streams.len();
+        Self {
+            case,
+            flows,
+            tcp_bytes: vec![Vec::new(); count],
+            tcp_rates: vec![Rates::default(); count],
+        }
     }
 
     pub(super) fn stream(&self, flow: &FlowRecord) -> &'a Stream {
@@ -371,7 +385,8 @@ impl<'a> FlowList<'a> {
                 || self.flows.iter().any(|flow| self.congestion(flow).is_none()),
             workload_labels,
             interval: intervals.length,
-            intervals: intervals.count,
+            intervals: intervals.most,
+            watchlist: self.case.watched.flows.clone(),
         }
     }
 
@@ -459,6 +474,7 @@ impl<'a> FlowList<'a> {
                 latency_ns: packets.map(|packets| packets.latency.distribution()),
                 latency_curve: packets.map(|packets| packets.latency.curve()).unwrap_or_default(),
                 bytes_by_interval: std::mem::take(&mut self.tcp_bytes[index]),
+                rates: packets.map_or(&self.tcp_rates[index], |packets| &packets.rates).clone(),
                 flows: Some(FlowResult {
                     offered_load: load(offered),
                     achieved_load: load(delivered),

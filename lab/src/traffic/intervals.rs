@@ -7,32 +7,58 @@ use crate::scenario::Case;
 /// The most samples, as intervals times link directions. The engine keeps them all until the run ends.
 const MOST_RECORDS: usize = 1 << 21;
 
-/// The length and the number of the sampling intervals into which a run's `duration` is cut.
+/// The most intervals of a drain, and the most samples of a run with those.
+const MOST_IN_DRAIN: usize = 10_000;
+const MOST_RECORDS_WITH_DRAIN: usize = 1 << 23;
+
+/// The length and the number of the sampling intervals of a run.
 #[derive(Clone, Copy, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Intervals {
     #[serde(with = "xorfabric_proto::nanos")]
     pub(crate) length: Time,
-    pub(crate) count: usize,
+    /// The intervals into which `duration` is cut.
+    pub(crate) measured: usize,
+    /// The most intervals in all. They go on through the drain if the scenario has chosen links or flows.
+    pub(crate) most: usize,
 }
 
 impl Intervals {
-    pub(crate) const NONE: Self = Self { length: Time::NEVER, count: 0 };
+    pub(crate) const NONE: Self = Self { length: Time::NEVER, measured: 0, most: 0 };
 
     pub(crate) fn of(case: &Case) -> Self {
-        let (duration, most) =
-            (case.scenario.duration, MOST_RECORDS / (2 * case.plan.link_count()).max(1));
-        match case.scenario.report.intervals.min(most).min(duration.as_nanos() as usize) {
-            0 => Self::NONE,
-            count => Self { length: duration / count as u64, count },
+        let (scenario, directions) = (&case.scenario, (2 * case.plan.link_count()).max(1));
+        let measured = scenario
+            .report
+            .intervals
+            .min(MOST_RECORDS / directions)
+            .min(scenario.duration.as_nanos() as usize);
+        if measured == 0 {
+            return Self::NONE;
         }
+        let length = scenario.duration / measured as u64;
+        let all = (scenario.duration + scenario.drain_timeout)
+            .as_nanos()
+            .div_ceil(length.as_nanos()) as usize;
+        let most = match case.watched.is_empty() {
+            true => measured,
+            false => all.min(measured + MOST_IN_DRAIN).min(MOST_RECORDS_WITH_DRAIN / directions),
+        };
+        Self { length, measured, most }
+    }
+
+    /// Returns the number of the interval that has the time `now`, if one has.
+    #[inline]
+    pub(crate) fn at(self, now: Time) -> Option<usize> {
+        Some((now.as_nanos() / self.length.as_nanos()) as usize)
+            .filter(|&number| number < self.most)
     }
 
     /// Adds `bytes` that arrived at `now` to that interval's entry in `sums`.
     #[inline]
     pub(crate) fn add(self, sums: &mut Vec<u64>, now: Time, bytes: u64) {
-        sums.resize(self.count, 0);
-        if let Some(sum) = sums.get_mut((now.as_nanos() / self.length.as_nanos()) as usize) {
-            *sum += bytes;
+        if let Some(number) = self.at(now) {
+            sums.resize(sums.len().max(number + 1), 0);
+            sums[number] += bytes;
         }
     }
 }

@@ -124,10 +124,9 @@ impl<'a> Schedule<'a> {
     pub(super) fn of(streams: impl Iterator<Item = (usize, &'a Stream)>, seed: u64) -> Self {
         let of_stream = |(index, stream): (usize, &'a Stream)| {
             let gap = stream.gap();
-            stream
-                .senders
-                .iter()
-                .filter_map(move |sender| Some(Source::new(seed, index, stream, sender, gap?)))
+            stream.senders.iter().filter_map(move |sender| {
+                Some(Source::new(seed, index, stream, sender, gap? / sender.share))
+            })
         };
         Self::of_sources(streams.flat_map(of_stream).collect())
     }

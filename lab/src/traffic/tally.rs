@@ -1,10 +1,9 @@
 //! What became of each stream's packets.
 
-use crate::jobs::ScheduleResult;
-use crate::jobs::collective::CollectiveResult;
 use std::collections::BTreeMap;
 use std::net::Ipv4Addr;
 use std::ops::Range;
+use xorfabric_dataplane::{Delivery, Rates, Watchlist};
 
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize, Serializer};
@@ -14,6 +13,8 @@ use xorfabric_proto::{HostId, Time, address};
 
 use super::backlog::Backlog;
 use super::{Ended, FlowResult, Sample, Seen};
+use crate::jobs::ScheduleResult;
+use crate::jobs::collective::CollectiveResult;
 use crate::journey::Tail;
 use crate::probe::Probe;
 use crate::scenario::Stream;
@@ -25,6 +26,9 @@ pub(crate) struct TrafficResult {
     #[serde(flatten, serialize_with = "or_nulls")]
     pub(crate) counts: Option<Counts>,
     pub(crate) throughput_bps: Option<f64>,
+    /// The throughput of a mean source, as a share of `host_rate`.
+    #[serde(default)]
+    pub(crate) accepted_load: Option<f64>,
     /// Whether the fabric fell ever further behind what was offered.
     #[serde(default)]
     pub(crate) saturated: Option<bool>,
@@ -51,6 +55,9 @@ pub(crate) struct TrafficResult {
     /// The IP bytes that hosts received in each interval.
     #[serde(skip)]
     pub(crate) bytes_by_interval: Vec<u64>,
+    /// What the flows of `report.flows` delivered in each interval.
+    #[serde(skip)]
+    pub(crate) rates: Rates,
     /// The percentiles of the latency of which the machine makes up a good part.
     pub(crate) noisy_percentiles: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -132,6 +139,7 @@ struct StreamTally {
     latency: Recorder,
     backlog: Backlog,
     bytes_by_interval: Vec<u64>,
+    rates: Rates,
     #[serde(skip)]
     senders: FxHashMap<HostId, Sequences>,
 }
@@ -170,6 +178,7 @@ pub(crate) struct Tally {
     /// The measured time, from the end of the warm-up to the end of the traffic.
     window: Range<Time>,
     intervals: Intervals,
+    watchlist: Watchlist,
     sample: Sample,
     /// The packets of `sample` that have arrived.
     pub(crate) followed: Vec<Timed>,
@@ -186,6 +195,7 @@ impl Tally {
             latency: Recorder::fine(),
             backlog: Backlog::new(stream, window.start),
             bytes_by_interval: Vec::new(),
+            rates: Rates::default(),
             senders: FxHashMap::default(),
         };
         let (streams, intervals, sample) =
@@ -195,16 +205,22 @@ impl Tally {
             host_count,
             window,
             intervals,
+            watchlist: Watchlist::default(),
             sample,
             followed: Vec::new(),
             unsettled: Vec::new(),
         }
     }
 
-    /// Returns a tally that also keeps what a report needs: the bytes in these `intervals`, and the
-    /// `sample`'s latencies.
-    pub(crate) fn observing(self, intervals: Intervals, sample: Sample) -> Self {
-        Self { intervals, sample, ..self }
+    /// Returns a tally that also keeps what a report needs: the bytes in these `intervals`, those of the flows on
+    /// the `watchlist`, and the `sample`'s latencies.
+    pub(crate) fn observing(
+        self,
+        intervals: Intervals,
+        watchlist: &Watchlist,
+        sample: Sample,
+    ) -> Self {
+        Self { intervals, watchlist: watchlist.clone(), sample, ..self }
     }
 
     /// Accepts any sequence number from senders that are not `here`, since this tally does not see what they send.
@@ -235,6 +251,7 @@ impl Tally {
             sum.latency.merge(&own.latency);
             sum.backlog.add(&own.backlog);
             add_each(&mut sum.bytes_by_interval, &own.bytes_by_interval);
+            sum.rates.merge(&own.rates);
         }
     }
 
@@ -294,7 +311,20 @@ impl Tally {
             let key = self.sample.key_of_probe(stream, probe.from, probe.sequence);
             self.followed.extend(key.map(|key| Timed { key, due: probe.due, latency }));
         }
-        self.intervals.add(&mut tally.bytes_by_interval, now, tally.size as u64);
+        let bytes = tally.size as u64;
+        self.intervals.add(&mut tally.bytes_by_interval, now, bytes);
+        if !self.watchlist.is_empty()
+            && let Some(interval) = self.intervals.at(now)
+        {
+            let delivery = Delivery {
+                label: stream as u16,
+                flow: None,
+                ends: [probe.from, probe.to],
+                interval,
+                bytes,
+            };
+            self.watchlist.record(&mut tally.rates, delivery);
+        }
     }
 
     /// Finishes counting the packets so far. No packet that arrived earlier may be counted after this.
@@ -328,6 +358,7 @@ impl Tally {
                 latency_ns: Some(tally.latency.distribution()),
                 latency_curve: tally.latency.curve(),
                 bytes_by_interval: tally.bytes_by_interval,
+                rates: tally.rates,
                 ..TrafficResult::default()
             }
         };

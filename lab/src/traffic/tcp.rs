@@ -11,6 +11,8 @@ use std::ops::Range;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::Instant;
+use xorfabric_dataplane::{Delivery, Rates};
+use xorfabric_proto::FlowId;
 
 use rustc_hash::FxHashMap;
 use rustix::event::epoll::{self, EventData, EventFlags};
@@ -69,6 +71,8 @@ pub(crate) struct Tcp<'a> {
     ended: Vec<usize>,
     /// For each stream, the IP bytes that were received in each interval.
     bytes: Vec<Vec<u64>>,
+    /// For each stream, what the flows of the plan's watchlist have delivered.
+    rates: Vec<Rates>,
 }
 
 impl TcpPlan {
@@ -137,6 +141,7 @@ impl<'a> Tcp<'a> {
             connecting: remote.into_iter().map(|at| (ends(&plan.flows[at]), at)).collect(),
             outcomes: vec![(None, 0); plan.flows.len()],
             bytes: vec![Vec::new(); plan.congestion.len()],
+            rates: vec![Rates::default(); plan.congestion.len()],
             plan,
             namespaces,
             epoll,
@@ -182,7 +187,7 @@ impl<'a> Tcp<'a> {
             (self.plan.flows[at].id, completion, bytes)
         };
         let flows: Vec<_> = self.ended.drain(..).map(take).collect();
-        (!flows.is_empty()).then_some(TcpPart { flows, bytes: Vec::new() })
+        (!flows.is_empty()).then_some(TcpPart { flows, bytes: Vec::new(), rates: Vec::new() })
     }
 
     /// Returns what is known of the flows so far, and has not been taken out.
@@ -191,7 +196,7 @@ impl<'a> Tcp<'a> {
         let known = all.filter(|(_, (completion, bytes))| completion.is_some() || *bytes > 0);
         let flows =
             known.map(|(flow, &(completion, bytes))| (flow.id, completion, bytes)).collect();
-        TcpPart { flows, bytes: self.bytes.clone() }
+        TcpPart { flows, bytes: self.bytes.clone(), rates: self.rates.clone() }
     }
 
     /// Generates all TCP flows of a live run from `origin` on, until they have ended or `stop` is set. Sets `have_ended`
@@ -282,7 +287,7 @@ impl<'a> Tcp<'a> {
     /// Does one step for a socket that is ready. A connection that fails leaves its flow unfinished.
     fn serve(&mut self, descriptor: i32, now: Time) -> io::Result<()> {
         let Some((socket, role)) = self.sockets.get_mut(&descriptor) else { return Ok(()) };
-        let TcpPlan { flows, warmup, duration, mtu, intervals, .. } = &self.plan;
+        let TcpPlan { flows, warmup, duration, mtu, intervals, watchlist, .. } = &self.plan;
         let has_ended = match role {
             Role::Listener => {
                 let (accepted, from) = match socket.accept() {
@@ -333,7 +338,13 @@ impl<'a> Tcp<'a> {
             Role::Destination(number, taken) => socket.read(&mut self.buffer).map(|len| {
                 let bytes = ip_bytes(*taken + len as u64, *mtu) - ip_bytes(*taken, *mtu);
                 *taken += len as u64;
-                intervals.add(&mut self.bytes[usize::from(flows[*number].stream)], now, bytes);
+                let TcpFlow { id, stream: label, adapters: ends, .. } = flows[*number];
+                intervals.add(&mut self.bytes[usize::from(label)], now, bytes);
+                if let Some(interval) = intervals.at(now).filter(|_| !watchlist.is_empty()) {
+                    let delivery =
+                        Delivery { label, flow: Some(FlowId(id as u32)), ends, interval, bytes };
+                    watchlist.record(&mut self.rates[usize::from(label)], delivery);
+                }
                 if (*warmup..*duration).contains(&now) {
                     self.outcomes[*number].1 += bytes;
                 }

@@ -146,8 +146,14 @@ pub struct Topology {
     pub rate: Rate,
     /// The rate of the hosts' links.
     pub host_rate: Option<Rate>,
-    /// The propagation delay of every link.
+    /// The propagation delay of links.
     pub delay: Time,
+    /// The propagation delay of the hosts' links, in place of `delay`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub host_delay: Option<Time>,
+    /// The propagation delay of the links between the groups of a Dragonfly, in place of `delay`.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub global_delay: Option<Time>,
     /// The hosts' MTU.
     #[serde(serialize_with = "as_number")]
     pub mtu: Bytes,
@@ -174,6 +180,8 @@ impl Default for Topology {
             rate: Rate::bps(100_000_000),
             host_rate: None,
             delay: Time::micros(10),
+            host_delay: None,
+            global_delay: None,
             mtu: Bytes::new(1500),
             loss: 0.0,
             link: Vec::new(),
@@ -189,7 +197,8 @@ pub(crate) fn as_number<S: serde::Serializer>(
     serializer.serialize_u64(size.get())
 }
 
-/// One `[[topology.link]]` entry, which makes or changes a link. Its values hold in both directions.
+/// One `[[topology.link]]` entry, which makes or changes a link. Its values hold in both directions, unless
+/// a second entry with the ends swapped gives the other direction its own rate and delay.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
 #[serde(default, deny_unknown_fields, expecting = "a table")]
 pub struct Link {
@@ -199,9 +208,9 @@ pub struct Link {
     pub rate: Option<Rate>,
     /// The link's propagation delay, in place of the topology's.
     pub delay: Option<Time>,
-    /// The delay from the second end to the first, where an imported file gives each direction its own.
+    /// Whether an imported file makes this a host's link to a scale-up switch, such as an NVSwitch.
     #[serde(skip)]
-    pub return_delay: Option<Time>,
+    pub is_scale_up: bool,
     /// The most delay that is added to a frame, uniformly at random.
     pub jitter: Time,
     /// The share of frames that the link loses, in place of the topology's `loss`.

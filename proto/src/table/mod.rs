@@ -501,6 +501,8 @@ pub struct Link {
     pub rate: Rate,
     /// The propagation delay.
     pub delay: Time,
+    /// The rate of the other direction, if that differs.
+    pub return_rate: Option<Rate>,
     /// The propagation delay of the other direction, if that differs.
     pub return_delay: Option<Time>,
     /// The most delay that is added to a frame at random.
@@ -524,10 +526,20 @@ impl Link {
             mtu,
             rate,
             delay,
+            return_rate: None,
             return_delay: None,
             jitter: Time::ZERO,
             loss: 0.0,
             loss_control: false,
+        }
+    }
+
+    /// Returns the link with the rate and the delay of `back` in its other direction.
+    pub fn with_return(&self, back: &Self) -> Self {
+        Self {
+            return_rate: Some(back.rate).filter(|&rate| rate != self.rate),
+            return_delay: Some(back.delay).filter(|&delay| delay != self.delay),
+            ..*self
         }
     }
     /// Returns the rate that a stream of frames of `max_frame` bytes reaches. It is finite even if the link is not
@@ -554,14 +566,25 @@ impl Link {
 
     /// Returns the link after a `degradation`.
     pub fn degraded(&self, degradation: Degradation) -> Self {
-        let rate = degradation.rate.map_or(self.rate, |rate| rate.min(self.rate));
-        Self { rate, loss: self.loss.max(degradation.loss), ..*self }
+        let slowed = |link: Self| Self {
+            rate: degradation.rate.map_or(link.rate, |rate| rate.min(link.rate)),
+            ..link
+        };
+        Self {
+            loss: self.loss.max(degradation.loss),
+            ..slowed(*self).with_return(&slowed(self.reversed()))
+        }
     }
 
     /// Returns the other direction of the link.
     pub fn reversed(&self) -> Self {
         let delay = self.return_delay.unwrap_or(self.delay);
-        Self { delay, return_delay: self.return_delay.map(|_| self.delay), ..*self }
+        Self { rate: self.return_rate.unwrap_or(self.rate), delay, ..*self }.with_return(self)
+    }
+
+    /// Returns the direction of the link that has the lower rate, or this one if both have the same.
+    pub fn slower(&self) -> Self {
+        if self.return_rate.is_some_and(|rate| rate < self.rate) { self.reversed() } else { *self }
     }
 
     /// Returns the link at its [nominal rate](Self::nominal_rate).
@@ -576,7 +599,7 @@ impl Link {
 
     /// Returns the longest time in which a frame of `len` bytes crosses the link, and another comes back.
     pub fn base_rtt(&self, len: usize) -> Time {
-        self.frame_time(len) * 2 + self.two_way_delay()
+        self.frame_time(len) + self.reversed().frame_time(len) + self.two_way_delay()
     }
 
     /// Returns the longest time from sending the first bit of a frame of `len` bytes until its last bit arrives.

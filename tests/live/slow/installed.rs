@@ -65,6 +65,29 @@ fn the_debian_package_installs_and_its_demo_runs() {
 
 #[test]
 #[ignore = "slow"]
+fn the_wheel_that_pip_builds_from_git_gives_the_command_and_the_module() {
+    let Some(_machine) = machine(&["setpriv"]) else { return };
+    let folder = tempfile::tempdir().unwrap();
+    let wheel = prepared("wheels", "xorfabric-");
+    let inside = |program: &str| {
+        let mut command = Command::new(folder.path().join("bin").join(program));
+        command.current_dir(folder.path()).env("PATH", "/usr/bin");
+        command
+    };
+    let python = prepared("python/bin", "python");
+    finish(Command::new(python).args(["-m", "venv"]).arg(folder.path())).with_code(0);
+    let offline = ["install", "--no-index", "--find-links"];
+    finish(inside("pip").args(offline).arg(wheel.parent().unwrap()).arg(&wheel)).with_code(0);
+    assert_demo_runs(folder.path(), "bin/xorfabric");
+    let script = "import xorfabric\n\
+        result = xorfabric.run('hotspot', sim=True, set={'duration': '1s'})\n\
+        print(result.traffic.set_index('traffic').to_json(orient='index'))";
+    let traffic = finish(inside("python").args(["-c", script])).with_code(0).json();
+    assert!(number(&traffic, "victim.delivered") > 0.0);
+}
+
+#[test]
+#[ignore = "slow"]
 fn what_cargo_installs_from_git_runs_its_demo() {
     let Some(_machine) = machine(&["setpriv"]) else { return };
     let folder = tempfile::tempdir().unwrap();

@@ -149,6 +149,18 @@ fn odd_link(dice: &mut Dice, rate: u64, may_lose: bool) -> String {
     keys
 }
 
+/// The entry that gives the link between these `ends`, which has these `keys`, another rate and delay on its way back.
+fn other_direction(dice: &mut Dice, [a, b]: &[String; 2], keys: &str, rate: u64) -> String {
+    let shared =
+        keys.lines().filter(|line| !line.starts_with("rate") && !line.starts_with("delay"));
+    let (rate, delay) = (rate * dice.one_of(&[1, 10, 40]) / 10, dice.time(&[0.0, 3.0]));
+    format!(
+        "[[topology.link]]\nends = {:?}\nrate = {rate}\ndelay = {delay}\n{}\n",
+        [b, a],
+        Vec::from_iter(shared).join("\n")
+    )
+}
+
 /// Gives the section, and whether it makes every class lossless.
 fn flow_control(dice: &mut Dice, classes: &[u64]) -> (String, bool) {
     let kind = dice.one_of(&["pfc", "pfc", "f-pfc", "credit", "credit", "none", "trim", "trim"]);
@@ -340,6 +352,15 @@ pub(super) fn draw(case: u64) -> Drawn {
         if is_custom || !keys.is_empty() {
             write!(text, "[[topology.link]]\nends = {ends:?}\n{keys}").unwrap();
         }
+        if !keys.is_empty() && dice.chance(0.5) {
+            text += &other_direction(dice, ends, &keys, rate);
+        }
+    }
+    for host in (1..hosts).filter(|_| is_custom) {
+        let ends = [format!("h{}", dice.between(0, host as u64 - 1)), format!("h{host}")];
+        text += &dice.maybe(0.15, |dice| {
+            format!("[[topology.link]]\nends = {ends:?}\n{}", odd_link(dice, rate, has_loss))
+        });
     }
 
     let algorithm = if dice.chance(0.03) { "shortest" } else { dice.one_of(&algorithms) };
@@ -356,10 +377,14 @@ pub(super) fn draw(case: u64) -> Drawn {
     text += &(flow_control + &mechanisms + &traffic);
     text += &dice.maybe(f64::from(has_faults), |dice| faults(dice, &links, has_flows));
 
-    // Rate control lets packets for a host that never answers go only one by one, at long intervals.
-    let slowness = if has_faults && mechanisms.contains("[rate_control]") { 10 } else { 1 };
+    text += &dice.maybe(0.2, |dice| {
+        let link = &links[dice.between(0, links.len() as u64 - 1) as usize];
+        // A further adapter has a name in the tables, but none in a result.
+        let chosen = Vec::from_iter(Some(link).filter(|ends| !is_to_host(ends)));
+        format!("[report]\nlinks = {chosen:?}\nflows = [['h0', 'h1'], ['h1', 'h0']]")
+    });
     let duration = DURATION * dice.frame_time;
-    let drain_timeout = DRAIN_TIMEOUT * slowness * dice.frame_time;
+    let drain_timeout = DRAIN_TIMEOUT * dice.frame_time;
     Drawn {
         text: format!(
             "seed = {case}\nduration = '{duration}ns'\ndrain_timeout = '{drain_timeout}ns'\n{text}"

@@ -72,7 +72,8 @@ fn flaw(drawn: &Drawn, run: &Value) -> Option<&'static str> {
 fn is_the_same_on_threads(file: &str, run: &Value, case: u64) -> bool {
     let routers = run["links"].as_array().unwrap().iter().filter_map(|link| link["from"].as_str());
     let routers = BTreeSet::from_iter(routers.filter(|node| node.starts_with('r')));
-    let (threads, payloads) = (routers.len().min(2 + case as usize % 3), case.is_multiple_of(2));
+    let (threads, payloads) =
+        (routers.len().clamp(1, 2 + case as usize % 3), case.is_multiple_of(2));
     let flags = format!("--set engine.threads={threads} --set engine.payloads={payloads}");
     let mut other = xorfabric(&format!("run {file} --sim --json {flags}")).with_code(0).json();
     other["runs"][0]["scenario"]["engine"] = run["scenario"]["engine"].clone();

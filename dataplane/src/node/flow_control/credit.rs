@@ -300,7 +300,7 @@ impl FlowControl for Credit {
     fn retune(&mut self, port: &PortTable) {
         let (link, frame) = (&port.link, self.frame as usize);
         self.most = self.most.max(self.room as u64 + port.headroom.get());
-        let wait = link.base_rtt(frame) + link.nominal_rate().time_for(self.room as u64);
+        let wait = link.base_rtt(frame) + link.slower().nominal_rate().time_for(self.room as u64);
         self.first_wait = wait.max(self.least_wait);
     }
 }

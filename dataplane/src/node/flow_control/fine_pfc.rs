@@ -71,8 +71,10 @@ pub(crate) struct FinePfc {
     /// This node and its peer.
     ends: [NodeId; 2],
     line: u64,
-    /// The link's nominal rate in bit/s, which `FLOOR` and `CRAWL` divide.
+    /// The peer's nominal rate in bit/s, which `FLOOR` and `CRAWL` divide.
     nominal: u64,
+    /// The rate in bit/s below which a lane of this port crawls.
+    crawl: u64,
     base_rtt: Time,
     /// The interval between rate updates: a quarter of the link's RTT, and at least two frame times.
     tick: Time,
@@ -109,6 +111,7 @@ impl FinePfc {
             ends: [node, port.peer],
             line: 0,
             nominal: 0,
+            crawl: 0,
             base_rtt: Time::ZERO,
             tick: Time::ZERO,
             frame_time: Time::ZERO,
@@ -136,7 +139,7 @@ impl FinePfc {
         let limiter = &self.limiters[lane.index()];
         let is_rate_limited = limiter.ready_at() > now;
         self.rate_limited.set(lane, is_rate_limited);
-        self.crawling.set(lane, is_rate_limited && limiter.rate.as_bps() < self.nominal / CRAWL);
+        self.crawling.set(lane, is_rate_limited && limiter.rate.as_bps() < self.crawl);
     }
 
     /// Returns whether a backlog has grown so fast that the lane's first rate must not wait for the tick.
@@ -335,12 +338,13 @@ impl FlowControl for FinePfc {
 
     fn retune(&mut self, port: &PortTable) {
         self.pfc.retune(port);
-        self.line = port.link.top_rate(self.frame as usize).as_bps();
-        let paced = port.link.paced();
-        self.nominal = paced.rate.as_bps();
+        let (paced, inward) = (port.link.paced(), port.link.reversed());
+        self.line = inward.top_rate(self.frame as usize).as_bps();
+        self.nominal = inward.nominal_rate().as_bps();
+        self.crawl = paced.rate.as_bps() / CRAWL;
         self.base_rtt = paced.base_rtt(self.frame as usize);
         self.frame_time = paced.frame_time(self.frame as usize) + Time::nanos(1);
-        self.tick = (self.base_rtt / 4).max(paced.frame_time(self.frame as usize) * 2);
+        self.tick = (self.base_rtt / 4).max(paced.slower().frame_time(self.frame as usize) * 2);
     }
 
     fn on_control(&mut self, now: Time, frame: &[u8]) -> bool {

@@ -332,9 +332,10 @@ impl FlowControl for Pfc {
     fn retune(&mut self, port: &PortTable) {
         *self.link = Link { rate: port.pause_rate.unwrap_or(port.link.rate), ..port.link };
         self.headroom = self.headroom.max(port.headroom.get());
-        // A refresh must arrive in time even if it draws more jitter than the pause did.
-        self.refresh_every =
-            ((port.link.pause_time(u16::MAX) - port.link.jitter) / 2).max(Time::nanos(1));
+        // The peer counts a pause at its own rate. A refresh must arrive in time even if it draws more jitter than the
+        // pause did.
+        let longest = port.link.reversed().pause_time(u16::MAX);
+        self.refresh_every = ((longest - port.link.jitter) / 2).max(Time::nanos(1));
         if !self.wanted().is_empty() {
             self.restart();
         }

@@ -86,7 +86,7 @@ impl Nic<'_> {
         let Some(flow) = self.table.receivers.get_mut(&packet.flow) else { return };
         let len =
             packet.payload.map_or(0, |payload| payload + (COMMON_LEN + packet.header.len()) as u64);
-        flow.accept(self.env, len);
+        flow.accept(self.env, packet.flow, self.table.host, len);
     }
 
     /// At the receiver: reports that all of `flow` has arrived, which a workload may be waiting for.

@@ -1,6 +1,7 @@
 //! What an adapter is told of a flow, and what it reports of flows.
 
 use crate::measure::add_each;
+use crate::rates::Rates;
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::settings::Spray;
 use xorfabric_proto::table::Common;
@@ -167,6 +168,8 @@ pub struct FlowCounts {
     pub reordered: u64,
     /// The IP bytes that receivers have accepted before each sample of the time series, and after the one before.
     pub accepted_bytes: Vec<u64>,
+    /// What the flows of the run's watchlist have delivered.
+    pub rates: Rates,
     /// The latency of the delivered packets from one adapter to the other, in nanoseconds.
     pub latency: Recorder,
 }
@@ -181,6 +184,7 @@ impl Default for FlowCounts {
             duplicated: 0,
             reordered: 0,
             accepted_bytes: Vec::new(),
+            rates: Rates::default(),
             latency: Recorder::fine(),
         }
     }
@@ -200,7 +204,8 @@ impl FlowCounts {
     pub(crate) fn merge(&mut self, other: &Self) {
         macro_rules! add {
             ($($field:ident),*) => {
-                let Self { latency, accepted_bytes, $($field),* } = other;
+                let Self { latency, accepted_bytes, rates, $($field),* } = other;
+                self.rates.merge(rates);
                 add_each(&mut self.accepted_bytes, accepted_bytes);
                 self.latency.merge(latency);
                 $(self.$field = self.$field.saturating_add(*$field);)*

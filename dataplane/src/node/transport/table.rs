@@ -1,6 +1,5 @@
 //! What an adapter keeps for its flows, whatever their transport: when they start and stop, and their counts.
 
-use crate::memory::prefetch_few;
 use std::cmp::Reverse;
 use std::collections::{BinaryHeap, VecDeque};
 
@@ -16,9 +15,11 @@ use xorfabric_proto::{FlowId, HostId, LanePlan, PortId, Time, address};
 use super::Segment;
 use super::records::{FlowCounts, FlowEvent, FlowEventKind, FlowNews, FlowOutcome, FlowSpec};
 use crate::counters::DropReason;
+use crate::memory::prefetch_few;
 use crate::node::Env;
 use crate::node::pacer::Pacer;
 use crate::pool::{Frame, Metadata};
+use crate::rates::Delivery;
 
 /// A flow at its sender.
 pub(in crate::node) struct Sending {
@@ -89,10 +90,23 @@ impl Receiving {
         }
     }
 
-    /// Counts `len` IP bytes toward the throughput.
+    /// Counts `len` IP bytes of this `flow` toward the throughput. The flow's receiver is the adapter `host`.
     #[inline]
-    pub(super) fn accept(&mut self, env: &mut Env, len: u64) {
-        let accepted = &mut FlowCounts::of(&mut env.flow_counts, self.label.into()).accepted_bytes;
+    pub(super) fn accept(&mut self, env: &mut Env, flow: FlowId, host: HostId, len: u64) {
+        let counts = FlowCounts::of(&mut env.flow_counts, self.label.into());
+        if !env.watchlist.is_empty() {
+            // The first sample only starts an interval.
+            let interval = env.samples.saturating_sub(1);
+            let delivery = Delivery {
+                label: self.label,
+                flow: Some(flow),
+                ends: [self.peer, host],
+                interval,
+                bytes: len,
+            };
+            env.watchlist.record(&mut counts.rates, delivery);
+        }
+        let accepted = &mut counts.accepted_bytes;
         if accepted.len() <= env.samples {
             accepted.resize(env.samples + 1, 0);
         }
@@ -133,7 +147,7 @@ pub(in crate::node) enum Action {
 }
 
 pub(in crate::node) struct FlowTable {
-    host: HostId,
+    pub(super) host: HostId,
     pub(super) mtu: usize,
     lanes: LanePlan,
     ttl: u8,
@@ -460,7 +474,7 @@ impl FlowTable {
         sent_at: Time,
     ) {
         let blank = || Receiving::new((round.source, 0, round.class), round.transport, round.label);
-        self.receivers.entry(round.id).or_insert_with(blank).accept(env, len);
+        self.receivers.entry(round.id).or_insert_with(blank).accept(env, round.id, self.host, len);
         let counts = FlowCounts::of(&mut env.flow_counts, round.label.into());
         counts.delivered += 1;
         if sent_at >= env.window.start {

@@ -44,6 +44,9 @@ pub(super) struct Axis {
     pub(super) is_log: bool,
 }
 
+pub(super) const LATENCY: Axis = Axis::log("One-way latency", "latency", Unit::Nanoseconds);
+pub(super) const THROUGHPUT: Axis = Axis::linear("Throughput", "throughput", Unit::BitsPerSecond);
+
 /// An axis that has been fitted to its values.
 pub(super) struct Scale {
     is_log: bool,
@@ -59,6 +62,14 @@ fn plain(value: f64) -> String {
 }
 
 impl Axis {
+    pub(super) const fn linear(title: &'static str, column: &'static str, unit: Unit) -> Self {
+        Self { title, column, unit, is_log: false }
+    }
+
+    pub(super) const fn log(title: &'static str, column: &'static str, unit: Unit) -> Self {
+        Self { title, column, unit, is_log: true }
+    }
+
     pub(super) fn can_show(self, value: f64) -> bool {
         (if self.is_log { 1e-15 } else { 0.0 }..1e30).contains(&value)
     }

@@ -1,10 +1,13 @@
 //! What all plots share: their frame, colours and legend, and their data as CSV.
 
 use std::io;
+use std::rc::Rc;
 
 use maud::{Markup, html};
+use serde_json::{Map, Value};
 
-use crate::files::inert;
+use crate::files::{inert, label_for};
+use crate::results::columns::{varied_cell, varied_name};
 
 pub(super) const WIDTH: f64 = 640.0;
 pub(super) const INK: &str = "#222";
@@ -23,20 +26,84 @@ pub(super) struct Figure {
     pub(super) name: String,
     pub(super) svg: Markup,
     pub(super) header: Vec<String>,
-    /// The rows of the CSV: each row's text cells, and then its numbers.
-    pub(super) rows: Vec<(Vec<String>, Vec<Option<f64>>)>,
+    pub(super) rows: Vec<Row>,
+}
+
+/// A row of a figure's CSV. Its cells are in the order of these fields.
+pub(super) struct Row {
+    pub(super) words: Vec<String>,
+    pub(super) numbers: Vec<Option<f64>>,
+    /// The varied values. All rows of a figure have the same keys.
+    pub(super) varied: Rc<Map<String, Value>>,
 }
 
 impl Figure {
     pub(super) fn csv(&self) -> io::Result<Vec<u8>> {
+        let keys: Vec<_> =
+            self.rows.first().into_iter().flat_map(|row| row.varied.keys()).collect();
         let mut writer = csv::Writer::from_writer(Vec::new());
-        writer.write_record(&self.header)?;
-        for (words, numbers) in &self.rows {
+        writer.write_record(
+            self.header
+                .iter()
+                .cloned()
+                .chain(keys.iter().map(|key| varied_name(key, &self.header))),
+        )?;
+        for Row { words, numbers, varied } in &self.rows {
             let numbers =
                 numbers.iter().map(|number| number.map(|n| n.to_string()).unwrap_or_default());
-            writer.write_record(words.iter().map(|word| inert(word)).chain(numbers))?;
+            let values =
+                keys.iter().map(|&key| varied.get(key).map(varied_cell).unwrap_or_default());
+            writer
+                .write_record(words.iter().map(|word| inert(word)).chain(numbers).chain(values))?;
         }
         writer.into_inner().map_err(|error| error.into_error())
+    }
+}
+
+/// Returns the form that a `name` from a scenario has in the names of files.
+pub(super) fn slug(name: &str) -> String {
+    label_for(name, "_-", 48)
+}
+
+/// The layout of a plot of horizontal bars, each with its label on the left.
+#[derive(Clone, Copy)]
+pub(super) struct Bars<'a> {
+    labels: &'a [String],
+    /// The x at which the bars start, and the x at which the longest ends.
+    pub(super) left: f64,
+    pub(super) right: f64,
+}
+
+impl<'a> Bars<'a> {
+    const MOST: usize = 24;
+    const TOP: f64 = 34.0;
+    const ROW: f64 = 26.0;
+    const WIDEST_LABEL: f64 = 280.0;
+
+    pub(super) fn new(labels: &'a [String]) -> Self {
+        let widest =
+            labels.iter().take(Self::MOST).map(|label| text_width(label)).fold(0.0, f64::max);
+        Self { labels, left: 20.0 + widest.min(Self::WIDEST_LABEL), right: WIDTH - 72.0 }
+    }
+
+    /// Draws each label, and lets `bar` draw the bar with that index, whose top is at this y.
+    pub(super) fn draw(self, bar: impl Fn(usize, f64) -> Markup) -> Markup {
+        html! { @for (index, label) in self.labels.iter().take(Self::MOST).enumerate() {
+            @let y = Self::TOP + index as f64 * Self::ROW;
+            text x=(px(self.left - 8.0)) y=(y + 14.0) text-anchor="end" { (fitted(label, Self::WIDEST_LABEL)) }
+            (bar(index, y))
+        } }
+    }
+
+    /// Returns the width and the height of the plot.
+    pub(super) fn size(self) -> [f64; 2] {
+        [WIDTH, Self::TOP + self.labels.len().min(Self::MOST) as f64 * Self::ROW + 4.0]
+    }
+
+    /// Returns the legend's key that counts the bars which are not drawn, if there are any.
+    pub(super) fn left_out(self) -> Option<(Markup, String)> {
+        let count = self.labels.len().saturating_sub(Self::MOST);
+        (count > 0).then(|| (html! {}, format!("and {count} more in the CSV")))
     }
 }
 

@@ -49,6 +49,9 @@ impl Layout {
         }
         let routers: Vec<_> =
             neighbors.keys().copied().filter(|node| node.router().is_some()).collect();
+        if routers.is_empty() {
+            return Self::ring(neighbors.into_keys().collect());
+        }
         let count = |value: &Value| {
             value
                 .as_u64()
@@ -123,6 +126,15 @@ impl Layout {
             );
         }
         layout
+    }
+
+    /// Lays out `hosts` that are joined only to each other.
+    fn ring(hosts: Vec<NodeId>) -> Self {
+        let count = hosts.len() as f64;
+        let radius = 0.7 / libm::sin(PI / count.max(2.0));
+        let place = |at: u32| toward([0.0; 2], TAU * f64::from(at) / count - PI / 2.0, radius);
+        let places = hosts.into_iter().zip((0..).map(place)).collect();
+        Self { places, groups: Vec::new(), shape: Shape::Circle }
     }
 
     /// Places `router`, and fans its hosts out around `angle`, over `spread`, at `distance`.

@@ -5,7 +5,7 @@ use xorfabric_dataplane::LinkStats;
 use xorfabric_proto::NodeId;
 use xorfabric_proto::faults::Health;
 
-use super::figure::{COLOURS, Figure, INK, WIDTH, frame, px};
+use super::figure::{COLOURS, Figure, INK, Row, WIDTH, frame, px};
 use super::layout::{Layout, Point};
 use super::saved::Run;
 
@@ -138,7 +138,7 @@ pub(super) fn draw(name: String, run: &Run) -> Option<Figure> {
         let [a, b] = [from.min(to), from.max(to)].map(|node| place(layout.places[&node]));
         let share = (0.5 + radius / 2.0 / libm::hypot(a[0] - b[0], a[1] - b[1])).min(0.9);
         let on_host_link =
-            from.host().or(to.host()).map(|_| [0, 1].map(|at| a[at] + (b[at] - a[at]) * share));
+            from.host().xor(to.host()).map(|_| [0, 1].map(|at| a[at] + (b[at] - a[at]) * share));
         on_host_link.unwrap_or_else(|| place(layout.middle(from, to)))
     };
 
@@ -154,6 +154,7 @@ pub(super) fn draw(name: String, run: &Run) -> Option<Figure> {
         }
     };
     let mut halves: Vec<_> = links().map(half).collect();
+    let varied = std::rc::Rc::new(run.varied.clone());
     let rows = halves.iter().map(|half| {
         let link = half.link;
         let counts = [
@@ -163,10 +164,11 @@ pub(super) fn draw(name: String, run: &Run) -> Option<Figure> {
             half.link.recovery_packets,
         ]
         .map(|n| Some(n as f64));
-        (
-            vec![link.from.into(), link.to.into()],
-            [&[link.load, link.paused_share][..], &counts].concat(),
-        )
+        Row {
+            words: vec![link.from.into(), link.to.into()],
+            numbers: [&[link.load, link.paused_share][..], &counts].concat(),
+            varied: varied.clone(),
+        }
     });
     let rows = rows.collect();
     halves.sort_by_key(Half::shade);

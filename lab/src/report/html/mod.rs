@@ -3,15 +3,20 @@
 //! All markup is made by `maud`, which escapes every name.
 
 mod axis;
-mod bars;
 mod chart;
 mod figure;
+mod latency;
 mod layout;
 mod map;
 mod missing;
+mod over_time;
 mod page;
-mod plots;
+mod paused;
 mod saved;
+mod series;
+mod slowdowns;
+mod sweeps;
+mod tails;
 mod unlisted;
 
 use std::collections::BTreeSet;
@@ -62,11 +67,12 @@ pub(crate) fn possible_report_files(
     traffic_names: &BTreeSet<String>,
 ) -> Vec<String> {
     let endings: Vec<_> =
-        traffic_names.iter().map(|name| format!("-{}", plots::slug(name))).collect();
+        traffic_names.iter().map(|name| format!("-{}", figure::slug(name))).collect();
     let is_plot = |stem: &str| {
         let starts_with = |kinds: &[&str]| kinds.iter().any(|kind| stem.starts_with(kind));
         let has_number = stem.rsplit('-').next().is_some_and(|end| end.parse::<usize>().is_ok());
-        starts_with(&RUN_PLOTS) && has_number
+        stem == paused::NAME
+            || starts_with(&RUN_PLOTS) && has_number
             || starts_with(&TRAFFIC_PLOTS) && endings.iter().any(|ending| stem.ends_with(ending))
     };
     let mut names = folder.entries(PLOTS);

@@ -4,7 +4,7 @@ use maud::{DOCTYPE, Markup, PreEscaped, html};
 
 use super::figure::Figure;
 use super::saved::{Run, Saved, text};
-use super::{DEMO_MARK, PLOTS, map, plots};
+use super::{DEMO_MARK, PLOTS, latency, map, over_time, paused, slowdowns, sweeps};
 use crate::results::Mode;
 use crate::traffic::TrafficResult;
 use crate::{report, units};
@@ -164,6 +164,7 @@ impl Page {
         // The victim comes first, since the demo is about it.
         names.sort_by_key(|name| *name != report::VICTIM);
         let traffic: Vec<_> = names.iter().map(|name| page.traffic(runs, name)).collect();
+        let paused = page.show(paused::draw(runs));
         let mut details = Vec::new();
         for (number, run) in (1..).zip(runs).take(MOST_DETAILED) {
             if page.figures.iter().map(|figure| figure.svg.0.len()).sum::<usize>() < PLOT_BYTES
@@ -205,6 +206,7 @@ impl Page {
                     @for section in traffic { (section) }
                     @if has_more { p .note { "Only the first " (MOST_TRAFFICS) " traffics have plots." } }
                     h2 { "The fabric" }
+                    (paused)
                     @for section in &details { (section) }
                     @if details.len() < runs.len() { p .note { "Only the first " (details.len()) " runs have these plots." } }
                 }
@@ -227,17 +229,15 @@ impl Page {
     fn traffic(&mut self, runs: &[Run], name: &str) -> Markup {
         let first = self.figures.len();
         let sweep =
-            self.show(plots::sweep(runs, name).into_iter().chain(plots::slowdowns(runs, name)));
-        let tail =
-            self.show(plots::latency(runs, name).into_iter().chain(plots::tails(runs, name)));
+            self.show(sweeps::draw(runs, name).into_iter().chain(slowdowns::draw(runs, name)));
+        let tail = self
+            .show(latency::distributions(runs, name).into_iter().chain(latency::tails(runs, name)));
         html! { @if self.figures.len() > first { h2 { "Traffic: " (name) } (sweep) (tail) (sentences(runs, name)) } }
     }
 
     fn details(&mut self, number: usize, run: &Run, count: usize) -> Markup {
         let plots = self.show(
-            map::draw(format!("map-{number}"), run)
-                .into_iter()
-                .chain(plots::over_time(number, run)),
+            map::draw(format!("map-{number}"), run).into_iter().chain(over_time::draw(number, run)),
         );
         let drops = &run.fabric.counters.drops;
         let facts = html! { p .note {

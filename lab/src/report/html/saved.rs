@@ -100,6 +100,17 @@ impl Run {
         mechanism.map(String::from).into_iter().chain(others).collect::<Vec<_>>().join(", ")
     }
 
+    /// Returns the run's value of one varied `key`, as `key=value`.
+    pub(super) fn title_of(&self, key: &str) -> String {
+        format!("{}={}", self.shorten(key), self.varied.get(key).map(text).unwrap_or_default())
+    }
+
+    /// Returns the second key that the sweep varies, not counting the seed. The demo's mechanisms count as one key.
+    pub(super) fn second_key(&self) -> Option<&str> {
+        let first = self.mechanism().map_or(1, |_| DEMO_KEYS.len());
+        self.varied.keys().filter(|key| *key != "seed").nth(first).map(String::as_str)
+    }
+
     /// Returns the last word of a varied `key` if that tells it from the other varied keys, or else the whole key.
     fn shorten<'a>(&self, key: &'a str) -> &'a str {
         let last = |key: &'a str| key.rsplit('.').next().unwrap_or(key);

@@ -6,8 +6,8 @@ use toml::Table;
 use xorfabric_proto::{Bytes, Rate, Time};
 
 use super::config::Config;
-use super::table;
 use crate::Error;
+use crate::convert::draft::table;
 
 const MICROSECOND: Time = Time::micros(1);
 /// The keys that only some algorithms read.

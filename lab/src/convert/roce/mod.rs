@@ -1,5 +1,8 @@
 //! The scenario for an experiment of HPCC's or ConWeave's ns-3 simulator. A default here is the simulator's own.
 
+mod config;
+mod congestion;
+
 use std::collections::BTreeMap;
 use std::path::Path;
 
@@ -8,11 +11,11 @@ use xorfabric_proto::wire::flow::HEADERS_LEN;
 
 use xorfabric_proto::{Bytes, Time};
 
-use super::config::{self, Config};
-use super::{congestion, table};
-use crate::import::{self, Imported};
+use self::config::Config;
+use super::draft::{self, load, table};
+use crate::import::{self, Described, Imported, Text};
 use crate::scenario::Supply;
-use crate::{Case, Error, Source};
+use crate::{Case, Error};
 
 /// The smallest and the largest MTU of a scenario.
 const MTUS: [i64; 2] = [576, 9000];
@@ -28,8 +31,19 @@ const CONWEAVE_KEYS: &[&str] = &[
     "CONWEAVE_TX_EXPIRY_TIME",
 ];
 
-/// Returns the text of the scenario for the `config` at `path`, once that scenario has passed its checks.
-pub(super) fn scenario(config: &Config, path: &Path) -> Result<String, Error> {
+/// Returns the text of the scenario for the `config.txt` at `path`, once that scenario has passed its checks.
+pub(super) fn convert(
+    text: &Text,
+    path: &Path,
+    warnings: &mut Vec<String>,
+) -> Result<String, Error> {
+    let config = Config::new(text)?;
+    let scenario = scenario(&config, path)?;
+    warnings.extend(config.into_warnings());
+    Ok(scenario)
+}
+
+fn scenario(config: &Config, path: &Path) -> Result<String, Error> {
     // The simulators read these keys, and then make no use of them.
     config.skip(&["DATA_RATE", "LINK_DELAY", "LOAD", "PAUSE_TIME", "USE_DYNAMIC_PFC_THRESHOLD"]);
     let sign =
@@ -40,12 +54,12 @@ pub(super) fn scenario(config: &Config, path: &Path) -> Result<String, Error> {
     }
     let [topology_file, flow_file] =
         [config.file("TOPOLOGY_FILE", path)?, config.file("FLOW_FILE", path)?];
-    let links = import::topology(
-        &config::read(&topology_file)?,
-        &Default::default(),
-        Default::default(),
-        &mut Vec::new(),
-    )?;
+    let topology_text = draft::read(&topology_file)?;
+    let Described::Links(links) =
+        import::topology(&topology_text, Time::ZERO, Default::default(), &mut Vec::new())?
+    else {
+        return Err(topology_text.lacks("list of links", "give the simulator's own topology file"));
+    };
 
     let size = config.whole("PACKET_PAYLOAD_SIZE", 1000)? + HEADERS_LEN as i64;
     let most = MTUS[1] - HEADERS_LEN as i64;
@@ -124,19 +138,6 @@ fn timing(case: &Case, stop: Time) -> Table {
         "duration" = duration.to_string(),
         "drain_timeout" = (stop - duration).to_string(),
     )
-}
-
-/// Returns the text and the case of the `scenario` that was made from the file at `path`.
-fn load(scenario: &Table, path: &Path) -> Result<(String, Case), Error> {
-    let text = scenario.to_string();
-    let case = Source::parse(
-        format!("the scenario for {}", path.display()),
-        text.as_bytes(),
-        &Default::default(),
-    )?
-    .in_working_folder()
-    .load(&[])?;
-    Ok((text, case))
 }
 
 fn flow_control(config: &Config, is_conweave: bool) -> Result<Table, Error> {

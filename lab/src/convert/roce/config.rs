@@ -7,23 +7,11 @@ use std::path::{Path, PathBuf};
 
 use xorfabric_proto::{Rate, Time};
 
+use crate::Error;
+use crate::convert::draft;
 use crate::import::{Row, Text};
-use crate::{Error, document};
-
-/// The largest file that is read, in MiB.
-const LARGEST_FILE: u64 = 512;
 /// The keys of the simulators' own output contain one of these words.
 const OUTPUT_WORDS: [&str; 5] = ["OUTPUT", "_MON_", "MONITORING", "TRACE", "FLOW_INPUT_FILE"];
-
-pub(super) fn read(path: &Path) -> Result<Text, Error> {
-    let bytes = document::read(path, LARGEST_FILE).map_err(|error| {
-        Error::bad_input(
-            format!("cannot read {}: {error}", path.display()),
-            "give a config.txt of HPCC or ConWeave",
-        )
-    })?;
-    Ok(Text::new(path.display().to_string(), &bytes))
-}
 
 /// The settings of a file. It remembers which of them have been asked for, so that it can name all others.
 pub(super) struct Config<'a> {
@@ -119,25 +107,19 @@ impl<'a> Config<'a> {
         (2..row.fields.len()).step_by(2).map(pair).collect()
     }
 
-    /// Returns the file that `key` names. The simulators run in a folder above their `config`, so the file is looked
-    /// for from the working folder, and then from each folder that holds `config`.
+    /// Returns the file that `key` names in the configuration at `config`.
     pub(super) fn file(&self, key: &'static str, config: &Path) -> Result<PathBuf, Error> {
         let row =
             self.row(key).ok_or_else(|| Error::bad_input(format!("{key} is missing"), "add it"))?;
         row.field(1, "path")?;
         // A path may have characters that separate or end other fields.
         let name = row.line().split_whitespace().nth(1).unwrap_or_default().trim_matches('"');
-        let here = std::env::current_dir()?;
-        let config = here.join(config).canonicalize()?;
-        let mut places =
-            [&*here].into_iter().chain(config.ancestors().skip(1)).map(|folder| folder.join(name));
-        let found = places.find(|path| path.is_file()).ok_or_else(|| {
+        draft::find(name, config).ok_or_else(|| {
             row.refuse(
                 format!("there is no file {name}"),
                 "run this in the folder in which the simulator runs",
             )
-        })?;
-        Ok(found.strip_prefix(&here).unwrap_or(&found).to_owned())
+        })
     }
 
     /// Warns that the setting `key` is not carried over, and says what the scenario does `instead`.

@@ -1,0 +1,57 @@
+//! Links whose two directions differ, and links between hosts.
+
+use crate::support::{assert_lossless, number, runs, xorfabric};
+use crate::{link, scenario};
+
+#[test]
+fn each_direction_has_its_own_rate_and_delay_and_pfc_loses_nothing() {
+    let (_folder, file) = scenario(
+        "duration = '1s'
+        warmup = '200ms'
+        flow_control.xoff = '20kB'
+        traffic = [{ name = 'there', from = 'h0', to = 'h1', load = 0.9 }, { name = 'back', from = 'h1', to = 'h0', load = 0.9 }]
+        [topology]
+        kind = 'mesh'
+        dims = [2]
+        link = [{ ends = ['r0', 'r1'], rate = '40M', delay = '3ms' }, { ends = ['r1', 'r0'], rate = '4M' }]",
+    );
+    let [busy] = runs(&format!("{file} --sim"));
+    assert_lossless(&busy);
+    let [idle] =
+        runs(&format!("{file} --sim --set traffic.there.load=0.01 --set traffic.back.load=0.01"));
+    for (name, rate, delay_ns) in [("there", 40e6, 3e6), ("back", 4e6, 1e4)] {
+        let share = number(&busy, &format!("traffic.{name}.throughput_bps")) / rate;
+        assert!((0.94..1500.0 / 1542.0 + 0.005).contains(&share), "{name}: {share}");
+        let expected = 1542.0 * 8e9 * (2.0 / 100e6 + 1.0 / rate) + 2e4 + delay_ns;
+        let latency = number(&idle, &format!("traffic.{name}.latency_ns.mean"));
+        assert!((latency / expected - 1.0).abs() < 0.001, "{name}: {latency} for {expected}");
+    }
+}
+
+#[test]
+fn hosts_that_are_joined_directly_need_no_router() {
+    let (_folder, file) = scenario(
+        "duration = '1ms'
+        traffic = [{ name = 'one', from = 'h0', to = 'h2', rate = '1G' }, { name = 'flows', from = 'h1', to = ['h0', 'h2'], load = 0.5, flows = { size = '10kB' } }]
+        [topology]
+        kind = 'custom'
+        rate = '10G'
+        delay = '2us'
+        link = [{ ends = ['h0', 'h1'] }, { ends = ['h1', 'h2'] }, { ends = ['h2', 'h0'] }]",
+    );
+    let check = xorfabric(&format!("check {file} --json")).with_code(0).json();
+    let counts = ["host_count", "router_count", "link_count", "unreachable_pairs"];
+    assert_eq!(counts.map(|count| number(&check, count)), [3.0, 0.0, 3.0, 0.0]);
+
+    let [run] = runs(&format!("{file} --sim"));
+    assert_lossless(&run);
+    assert_eq!(run["links"].as_array().unwrap().len(), 6);
+    assert_eq!(link(&run, "h0", "h2")["packets"], run["traffic"]["one"]["delivered"]);
+    assert_eq!(number(&run, "traffic.flows.flows.unfinished"), 0.0);
+    // A frame is sent once, and the link has its delay once.
+    let expected = 1542.0 * 0.8 + 2000.0;
+    for figure in ["latency_ns.mean", "tail.worst_hop.total_ns"] {
+        let time = number(&run, &format!("traffic.one.{figure}"));
+        assert!((1.0..1.005).contains(&(time / expected)), "{figure}: {time}");
+    }
+}
