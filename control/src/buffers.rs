@@ -55,7 +55,10 @@ pub(crate) fn set_fabric_thresholds(
             let frames = usual.bdp_of(link).get().div_ceil(frame);
             return Bytes::new(frames.max(LEAST_TRIMMING_FRAMES) * frame);
         }
-        ((bdp(&link.reversed()) + packet * 2) * 2 * lanes.iter().count() as u64).max(DEFAULT_BUFFER)
+        // Under credits, each end of a link takes it that the other has as much room as itself.
+        let outward = if has_credits(&common) { bdp(link) } else { Bytes::default() };
+        ((bdp(&link.reversed()).max(outward) + packet * 2) * 2 * lanes.iter().count() as u64)
+            .max(DEFAULT_BUFFER)
     };
     let mut by_size = BTreeMap::new();
     for port in tables.ports_mut() {

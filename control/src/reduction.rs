@@ -71,8 +71,11 @@ impl Reduction {
 
     /// Returns the quickest tree among those whose slowest link is fastest. `earlier` has the branches of other trees.
     fn tree(&self, tables: &Tables, failed: &Links, earlier: &[Vec<Branch>]) -> Option<Tree> {
-        let enough = self.ranks.iter().map(|rank| tables.adapters[rank.index()].link.rate).min()?;
-        let mut rates: Vec<_> = tables.ports().map(|port| port.link.rate.min(enough)).collect();
+        // A tree carries the buffer both ways, so a link is as fast as its slower direction.
+        let of_ranks = self.ranks.iter().map(|rank| &tables.adapters[rank.index()]);
+        let enough = of_ranks.map(|port| port.link.slower().rate).min()?;
+        let mut rates: Vec<_> =
+            tables.ports().map(|port| port.link.slower().rate.min(enough)).collect();
         rates.sort_unstable();
         rates.dedup();
         rates.into_iter().rev().find_map(|least| self.tree_from(least, tables, failed, earlier))
@@ -94,7 +97,7 @@ impl Reduction {
         for (router, table) in tables.routers.iter().enumerate() {
             for (at, port) in table.ports.iter().enumerate() {
                 if let Some(peer) = port.peer.router()
-                    && port.link.rate >= least
+                    && port.link.slower().rate >= least
                     && port.link.mtu >= self.packet_len
                     && !failed.contains(&[RouterId::new(router).into(), port.peer].into())
                 {

@@ -133,13 +133,18 @@ impl<'a> Map<'a> {
         Some(links)
     }
 
-    /// Returns an adapter of each of two hosts, drawn at random from the nearest pairs.
+    /// Returns an adapter of each of two hosts, drawn at random from the nearest pairs. If only an adapter whose link
+    /// has failed leads there, it is that one, which may yet be repaired.
     pub(crate) fn adapters_between(
         &mut self,
         [from, to]: [HostId; 2],
         rng: &mut Rng,
     ) -> [HostId; 2] {
-        self.nearest(&self.adapters[from.index()].clone(), to, rng)
+        let working = self.nearest(&self.adapters[from.index()].clone(), to, rng);
+        if self.hops(working) < u16::MAX {
+            return working;
+        }
+        self.nearest(&self.all_adapters[from.index()].clone(), to, rng)
     }
 
     /// Returns an adapter of each of two hosts, as [`Self::adapters_between`] does, but with the numbers in `pins`
@@ -209,8 +214,11 @@ impl<'a> Map<'a> {
     }
 
     fn nearest(&mut self, from: &[HostId], to: HostId, rng: &mut Rng) -> [HostId; 2] {
-        let pairs = self.keep_nearest(pairs(from, &self.adapters[to.index()]));
-        pairs[rng.below(pairs.len() as u64) as usize]
+        let mut nearest = self.keep_nearest(pairs(from, &self.adapters[to.index()]));
+        if self.hops(nearest[0]) == u16::MAX {
+            nearest = self.keep_nearest(pairs(from, &self.all_adapters[to.index()]));
+        }
+        nearest[rng.below(nearest.len() as u64) as usize]
     }
 
     fn keep_nearest(&mut self, mut pairs: Pairs) -> Pairs {

@@ -32,16 +32,16 @@ def scenario(tmp_path: Path) -> Path:
 
 
 def test_the_tables_hold_what_the_command_prints(scenario: Path) -> None:
-    result = xorfabric.run(scenario, sim=True, set={"seed": 3}, vary={"ecn.enabled": [False, True]})
-    flags = ["--sim", "--json", "--set=seed=3", "--vary=ecn.enabled=false,true"]
+    result = xorfabric.run(scenario, sim=True, set={"seed": 3}, vary={"ecn.marking": [False, True]})
+    flags = ["--sim", "--json", "--set=seed=3", "--vary=ecn.marking=false,true"]
     printed = subprocess.run(
         ["xorfabric", "run", scenario, *flags], capture_output=True, check=True
     )
     runs = json.loads(printed.stdout)["runs"]
     assert result.json["runs"] == runs
-    assert list(result.traffic.columns[:3]) == ["run", "ecn.enabled", "traffic"]
-    assert result.traffic[["run", "ecn.enabled", "traffic", "latency_ns.p99"]].values.tolist() == [
-        [number, run["varied"]["ecn.enabled"], name, traffic["latency_ns"]["p99"]]
+    assert list(result.traffic.columns[:3]) == ["run", "ecn.marking", "traffic"]
+    assert result.traffic[["run", "ecn.marking", "traffic", "latency_ns.p99"]].values.tolist() == [
+        [number, run["varied"]["ecn.marking"], name, traffic["latency_ns"]["p99"]]
         for number, run in enumerate(runs, start=1)
         for name, traffic in run["traffic"].items()
     ]
@@ -102,7 +102,9 @@ def test_a_saved_result_loads_as_the_same_tables(scenario: Path, tmp_path: Path)
         assert len(getattr(again, table)) > 1
         pd.testing.assert_frame_equal(getattr(first, table), getattr(again, table))
     with pytest.raises(xorfabric.InputError, match="duration"):
-        xorfabric.run(scenario, sim=True, set={"duration": "1ms"}, out=tmp_path / "out")
+        xorfabric.run(
+            scenario, sim=True, set={"duration": "1ms"}, vary={"seed": [1, 2]}, out=tmp_path / "out"
+        )
 
 
 def test_a_result_of_the_first_release_loads() -> None:

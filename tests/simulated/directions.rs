@@ -55,3 +55,21 @@ fn hosts_that_are_joined_directly_need_no_router() {
         assert!((1.0..1.005).contains(&(time / expected)), "{figure}: {time}");
     }
 }
+
+#[test]
+fn credits_and_in_network_sums_work_across_a_lopsided_link() {
+    let (_folder, file) = scenario(
+        "duration = '1ms'
+        flow_control.kind = 'credit'
+        traffic = [{ name = 'job', collective = { op = 'all-reduce', algorithm = 'in-network', size = '2MB' } }]
+        [topology]
+        kind = 'mesh'
+        dims = [2]
+        rate = '10G'
+        link = [{ ends = ['r0', 'r1'], rate = '1G', delay = '1ms' }, { ends = ['r1', 'r0'] }]",
+    );
+    let [run] = runs(&format!("{file} --sim"));
+    assert_lossless(&run);
+    let time = number(&run, "traffic.job.collective.completion_ns.max");
+    assert!((16e6..25e6).contains(&time), "{time}");
+}

@@ -271,3 +271,22 @@ fn a_setting_without_effect_gets_a_warning() {
         assert!(stderr.contains(warning), "{settings}: {stderr}");
     }
 }
+
+#[test]
+fn a_backlog_for_a_dead_host_leaves_as_soon_in_short_packets_as_in_long_ones() {
+    let (_folder, file) = crate::scenario(
+        "duration = '10ms'
+        drain_timeout = '1000s'
+        topology = { kind = 'mesh', dims = [2] }
+        fault = [{ link = ['r1', 'h1'], at = '1us' }]
+        traffic = [{ name = 'a', from = 'h0', to = 'h1', load = 0.5 }]",
+    );
+    for algorithm in ["cmdpd", "hpcc", "dctcp"] {
+        let [long, short] = runs(&format!(
+            "{file} --sim --set rate_control.algorithm={algorithm} --vary traffic.a.size=1500,150"
+        ));
+        assert_eq!(number(&short, "traffic.a.stuck"), 0.0);
+        let ratio = number(&short, "fabric.elapsed_ns") / number(&long, "fabric.elapsed_ns");
+        assert!(ratio < 3.0, "{algorithm}: {ratio}");
+    }
+}

@@ -196,9 +196,11 @@ fn split<'a>(flag: &str, argument: &'a str) -> Result<(&'a str, &'a str), Error>
 
 /// Splits at the commas that are outside brackets, braces and quotes.
 fn split_list(text: &str) -> impl Iterator<Item = &str> {
-    let (mut depth, mut quote) = (0usize, None);
+    let (mut depth, mut quote, mut is_escaped) = (0usize, None, false);
     let is_separator = move |c| {
         match (quote, c) {
+            _ if is_escaped => is_escaped = false,
+            (Some('"'), '\\') => is_escaped = true,
             (None, '"' | '\'') => quote = Some(c),
             (None, '[' | '{') => depth += 1,
             (None, ']' | '}') => depth = depth.saturating_sub(1),

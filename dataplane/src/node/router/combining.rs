@@ -51,7 +51,11 @@ impl Router {
             (header, &self.chunk),
             |outgoing| {
                 let Outgoing { port, header, chunk, is_repeat } = outgoing;
-                if is_repeat && switch.queue(port, lane).bytes() > most_waiting {
+                // Repeats leave half of the room to new packets, however short they are.
+                if is_repeat
+                    && (switch.queue(port, lane).bytes() > most_waiting
+                        || switch.is_uncharged_room_half_full())
+                {
                     return;
                 }
                 let len = TAGGED_LEN + HEADERS_LEN + chunk.len();

@@ -425,6 +425,11 @@ impl Switch {
         self.most_uncharged = self.most_uncharged.max(MOST_UNCHARGED + packets);
     }
 
+    /// Returns whether at least half of the room for uncharged packets is taken.
+    pub(super) fn is_uncharged_room_half_full(&self) -> bool {
+        2 * self.uncharged >= self.most_uncharged
+    }
+
     /// Queues a packet without charging it, so it pauses no link. Drops it if too many such are queued already.
     pub(super) fn enqueue_uncharged(
         &mut self,

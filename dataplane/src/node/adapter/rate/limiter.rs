@@ -1,6 +1,5 @@
 //! The sender's part of congestion control: keeps each channel to its algorithm's rate and window.
 
-use crate::memory::prefetch_few;
 use rustc_hash::FxHashMap;
 use xorfabric_proto::congestion::{Path, Signal};
 use xorfabric_proto::wire::ethernet::{self, TAGGED_LEN};
@@ -11,12 +10,13 @@ use xorfabric_proto::{FlowId, Lane, Time};
 
 use super::{Identity, Paths};
 use crate::congestion::{Ack, CongestionControl, Controller, Limits, Trim};
+use crate::memory::prefetch_few;
 use crate::node::adapter::QueueKey;
 use crate::node::pacer::Pacer;
 use crate::node::transport::Loss;
 use crate::pool::View;
 
-/// A window that stays full for this many base RTTs lets one more packet go, since all may have been lost. After
+/// A window that stays full for this many base RTTs lets one more frame's bytes go, since all may have been lost. After
 /// `LINEAR_TIMEOUTS` in a row, the timeout doubles each time, up to `MOST_DOUBLINGS` times.
 const TIMEOUT: u64 = 4;
 const LINEAR_TIMEOUTS: u32 = 6;
@@ -60,6 +60,9 @@ struct State {
     asked_at: Time,
     /// The times that the window has timed out since the last ACK.
     timeouts: u32,
+    /// The wire bytes that the last timeout still lets go. Without this, a backlog of short packets for a dead host
+    /// would leave a hundred times as slowly as one of long packets.
+    allowance: u64,
     /// The value of `sent` up to which ACKs are not spaced out.
     wary_until: u64,
     /// Whether more packets were waiting when the last packet left.
@@ -83,6 +86,7 @@ impl State {
             asked: 0,
             asked_at: Time::ZERO,
             timeouts: 0,
+            allowance: 0,
             wary_until: 0,
             has_more: true,
         }
@@ -154,7 +158,7 @@ impl Limiter {
         let Limits { rate, window, .. } = state.controller(now).limits();
         state.has_more = true;
         let paced = state.pacer.ready_at(rate);
-        if state.in_flight() < window.max(1) {
+        if state.in_flight() < window.max(1) || state.allowance > 0 {
             return paced;
         }
         let (rtts, linear) =
@@ -176,10 +180,13 @@ impl Limiter {
         let Self { frame, frame_time, signal, .. } = *self;
         let state = self.state(now, channel);
         let Limits { rate, window, ack_spacing } = state.controller(now).limits();
-        if state.in_flight() >= window.max(1) {
+        if state.in_flight() >= window.max(1) && state.allowance == 0 {
             state.timeouts = state.timeouts.saturating_add(1);
             state.wary_until = state.sent + frame * WARY_FRAMES;
+            state.allowance = if channel.flow.is_none() { frame } else { 0 };
         }
+        // The allowance ends when another packet of this size would not fit.
+        state.allowance = if state.allowance >= 2 * bytes { state.allowance - bytes } else { 0 };
         state.sent += bytes;
         state.sent_at = now;
         state.has_more = has_more;
@@ -215,6 +222,7 @@ impl Limiter {
         let Some(state) = self.channels.get_mut(&channel) else { return };
         state.land(bytes);
         state.timeouts = 0;
+        state.allowance = 0;
         state.unsampled += bytes;
         let Some(&Sample { rtt, is_marked, measurement }) = sample else { return };
         let bytes = std::mem::take(&mut state.unsampled);
