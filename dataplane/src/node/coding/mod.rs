@@ -3,7 +3,7 @@
 //! A port's [`Encoder`] looks at a [`window`] of its queue, picks a group by [`grouping`], and has the [`codec`] make
 //! the group's pieces. One piece takes the span, and the others take decoding paths. At the span's end, the [`Decoder`]
 //! restores the group in the place that this one piece has kept for it. A [`span_encoder`] and a [`span_decoder`] are
-//! the two ends of a span. `docs/coding.md` has the protocol.
+//! the two ends of a span. `docs/internals.md` has the protocol.
 
 mod bystanders;
 mod codec;
