@@ -4,7 +4,7 @@ use xorfabric_proto::faults::{Condition, Conditions, Degradation, Fault, Links, 
 use xorfabric_proto::table::Link;
 use xorfabric_proto::{Invalid, Rate, Time, settings};
 
-use crate::topology::{Topology, check_link};
+use crate::topology::{Topology, check_link, loss_of_half};
 
 /// The most `[[fault]]` entries. The limit exists because each state gets its own tables and proof
 /// before anything runs.
@@ -43,7 +43,11 @@ fn target(key: &str, fault: &settings::Fault, topology: &Topology) -> Result<Tar
     let remedy = r#"give either `link = ["r0", "r1"]` or `router = "r5"`"#;
     match (fault.link.as_deref(), &fault.router) {
         (Some([a, b]), None) => {
-            topology.find_link(&format!("{key}.link"), [a, b]).map(Target::Link)
+            let link = topology.find_link(&format!("{key}.link"), [a, b])?;
+            // A fault of a link between hosts hits both its halves.
+            let router = link.ends()[0];
+            let is_relayed = topology.relays.contains(router);
+            Ok(if is_relayed { Target::Router(router) } else { Target::Link(link) })
         }
         (Some(_), None) => Err(Invalid::new(format!("{key}.link"), "a link has two ends", remedy)),
         (None, Some(name)) => {
@@ -64,7 +68,8 @@ fn degradation(
     target: Target,
     topology: &Topology,
 ) -> Result<Degradation, Invalid> {
-    let degradation = Degradation { rate: fault.rate, loss: fault.loss.unwrap_or(0.0) };
+    let degradation =
+        Degradation { rate: fault.rate, loss: fault.loss.unwrap_or(0.0), is_inbound: false };
     let given = fault.rate.map(|_| "rate").or(fault.loss.map(|_| "loss"));
     match (fault.action == Condition::Degrade, given) {
         (false, None) => return Ok(degradation),
@@ -94,12 +99,19 @@ fn degradation(
     };
     let ports = topology.routers[router.position(0)].iter();
     let own = ports.filter(|port| target.covers([router, port.peer].into()));
-    match (fault.rate, own.map(|port| port.link.slower().reversed().rate).max()) {
+    let is_relay = topology.relays.contains(router);
+    let rate = |link: &Link| if is_relay { link.reversed() } else { link.slower().reversed() }.rate;
+    match (fault.rate, own.map(|port| rate(&port.link)).max()) {
         (Some(rate), Some(fastest)) if rate > fastest => Err(Invalid::new(
             format!("{key}.rate"),
-            format!("{rate} is more than {target} has without the fault"),
+            format!("{rate} is more than it has without the fault"),
             format!("give at most {fastest}"),
         )),
+        _ if is_relay => Ok(Degradation {
+            loss: loss_of_half(degradation.loss),
+            is_inbound: true,
+            ..degradation
+        }),
         _ => Ok(degradation),
     }
 }

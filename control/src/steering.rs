@@ -72,7 +72,7 @@ pub(crate) fn set(
         // A packet must not overtake one that met a full lane at every hop.
         let link = &usual.router_link;
         let hop = link.nominal_rate().time_for(backlog.get()) + link.longest_crossing(frame);
-        routing.flowlet_gap.get_or_insert(hop * usual.routers as u64);
+        routing.flowlet_gap.get_or_insert(hop * usual.routers as u64 + usual.global_delay);
     } else if routing.flowlet_gap.is_some() {
         warnings.push(
             "routing.flowlet_gap has no effect without an adaptive algorithm and `granularity = \"flowlet\"`"

@@ -32,7 +32,8 @@ pub(crate) fn set(
         routing.hello.get_or_insert(LIVE_HELLO.max(shortest));
     }
     // In virtual time the daemon computes at no cost, and only the link-state report and the tables travel.
-    let there_and_back = usual.router_link.base_rtt(frame) * usual.routers as u64;
+    let there_and_back =
+        usual.router_link.base_rtt(frame) * usual.routers as u64 + usual.global_delay * 2;
     tables.common.reaction = *routing.reaction.get_or_insert(there_and_back);
     tables.common.icmp_interval =
         if settings.live.is_some() { LIVE_ICMP_INTERVAL } else { usual.base_rtt() };

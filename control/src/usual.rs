@@ -4,20 +4,22 @@
 //! scale from here, so that changing one link or adding a fault changes nothing elsewhere.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use xorfabric_proto::congestion::Path;
 use xorfabric_proto::mechanism::{Chosen, Keys};
 use xorfabric_proto::settings::{MechanismKeys, Topology as Settings};
 use xorfabric_proto::table::{Link, PortTable, Tables};
 use xorfabric_proto::wire::ethernet::{self, MIN_FRAME, TAGGED_LEN};
-use xorfabric_proto::{Bytes, Invalid, Rate, Time};
+use xorfabric_proto::{Bytes, Invalid, NodeId, Rate, Time};
 
 /// The longest path of the topology without faults, as if it had only usual links.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Usual {
     pub(crate) host_link: Link,
     pub(crate) router_link: Link,
+    /// The delay that a Dragonfly's global links add to the longest path, beyond that of other links.
+    pub(crate) global_delay: Time,
     /// The number of routers on the longest path, and at least 1.
     pub(crate) routers: usize,
     /// The length in bytes of a frame that carries a host's longest packet.
@@ -38,16 +40,33 @@ impl Usual {
         );
         if matches!(&settings.kind[..], "custom" | "file") {
             let ports = tables.routers.iter().flat_map(|router| &router.ports);
-            host_link = commonest(tables.adapters.iter(), mtu).unwrap_or(host_link);
+            // A GPU's link to its NVSwitch is no link of the network.
+            let entries = settings.link.iter().filter(|entry| entry.is_scale_up);
+            let ends = entries.flat_map(|entry| &entry.ends);
+            let scale_up: BTreeSet<NodeId> = ends.filter_map(|end| end.parse().ok()).collect();
+            let adapters = tables.adapters.iter().filter(|port| !scale_up.contains(&port.peer));
+            host_link = commonest(adapters, mtu).unwrap_or(host_link);
             router_link = commonest(ports.filter(|port| port.peer.router().is_some()), mtu)
                 .unwrap_or(host_link);
         }
-        Self { host_link, router_link, routers: routers.max(1), frame: mtu + TAGGED_LEN }
+        // A shortest path of a Dragonfly has up to four routers and one global link, and a detour has two.
+        let global_links = if routers > 4 { 2 } else { 1 };
+        let global = settings.global_delay.filter(|_| settings.kind == "dragonfly");
+        let global_delay = global.map_or(Time::ZERO, |own| (own.max(delay) - delay) * global_links);
+        Self {
+            host_link,
+            router_link,
+            global_delay,
+            routers: routers.max(1),
+            frame: mtu + TAGGED_LEN,
+        }
     }
 
     /// Returns the sum of `cost` over the links of the longest path.
     pub(crate) fn sum(&self, cost: impl Fn(&Link) -> Time) -> Time {
-        cost(&self.host_link) * 2 + cost(&self.router_link) * (self.routers as u64 - 1)
+        let longer = Link { delay: self.router_link.delay + self.global_delay, ..self.router_link };
+        let global = cost(&longer) - cost(&self.router_link);
+        cost(&self.host_link) * 2 + cost(&self.router_link) * (self.routers as u64 - 1) + global
     }
 
     /// Returns what `link` adds to a base RTT: a full frame in its slower direction, and the shortest frame back.

@@ -9,6 +9,7 @@ use xorfabric_proto::wire::ip::Packet;
 
 use crate::Case;
 use crate::probe::{MIN_SIZE, Probe};
+use crate::results::names::Names;
 use crate::scenario::{Arrivals, Sender, Stream};
 use crate::{report, units};
 
@@ -40,7 +41,7 @@ impl<'a> Bounds<'a> {
             (pairs > MOST_PAIRS)
                 .then(|| format!("{pairs} pairs of hosts are more than the limit of {MOST_PAIRS}"))
         };
-        let predictions = match refusal {
+        let mut predictions = match refusal {
             Some(_) => vec![
                 Prediction {
                     reason: refusal,
@@ -63,6 +64,10 @@ impl<'a> Bounds<'a> {
                 case.plan.predict(&demands.collect::<Vec<_>>())
             }
         };
+        let names = Names::new(&case.plan);
+        for prediction in &mut predictions {
+            prediction.busiest_link = prediction.busiest_link.map(|ends| names.of_link(ends));
+        }
         Self { traffic: streams.iter().map(|stream| &stream.name[..]).zip(predictions).collect() }
     }
 }

@@ -23,7 +23,7 @@ pub(crate) struct Map<'a> {
     owners: Vec<HostId>,
     /// For each host, the adapters whose links work at the start, or all its adapters if none does.
     adapters: Vec<Vec<HostId>>,
-    /// The adapters whose links lead to a scale-up switch.
+    /// The adapters whose links lead to a scale-up switch, or straight to another host.
     scale_up: BTreeSet<HostId>,
     /// The shortest-path trees computed so far, by the index of their root router.
     trees: FxHashMap<usize, Vec<Step>>,
@@ -45,10 +45,14 @@ impl<'a> Map<'a> {
             own.iter().for_each(|adapter| owners[adapter.index()] = own[0]);
         }
         let entries = plan.settings.topology.link.iter().filter(|entry| entry.is_scale_up);
+        let relays: BTreeSet<_> = plan.relays().map(|(relay, _)| relay).collect();
+        let direct =
+            (0..tables.adapters.len()).filter(|&at| relays.contains(&tables.adapters[at].peer));
         let scale_up = entries
             .filter_map(|entry| {
                 plan.find_link("", [&entry.ends[0], &entry.ends[1]]).ok()?.ends()[1].host()
             })
+            .chain(direct.map(HostId::new))
             .collect();
         Self { tables, all_adapters, owners, adapters, scale_up, trees: FxHashMap::default() }
     }
@@ -57,8 +61,10 @@ impl<'a> Map<'a> {
         self.adapters.len()
     }
 
-    pub(crate) fn adapter_count(&self, host: HostId) -> usize {
-        self.all_adapters[host.index()].len()
+    /// Returns the paths over which a flow is striped between the hosts of these `adapters`, if all links work.
+    pub(crate) fn stripes(&mut self, adapters: [HostId; 2]) -> Vec<Vec<Link>> {
+        let pairs = self.disjoint_pairs(adapters, |_| true);
+        pairs.into_iter().filter_map(|pair| self.links(pair)).collect()
     }
 
     /// Returns the adapters whose links have failed from the start.
@@ -224,7 +230,7 @@ impl<'a> Map<'a> {
     fn keep_nearest(&mut self, mut pairs: Pairs) -> Pairs {
         let least = pairs.iter().map(|&pair| self.hops(pair)).min();
         pairs.retain(|pair| Some(self.hops(*pair)) == least);
-        // GPUs that share a scale-up switch use it, even if their NICs share a switch too.
+        // Hosts that share a scale-up switch or a link use it, even if their NICs share a switch too.
         let is_scale_up = |pair: &[HostId; 2]| pair.iter().all(|own| self.scale_up.contains(own));
         if pairs.iter().any(is_scale_up) {
             pairs.retain(|pair| is_scale_up(pair));

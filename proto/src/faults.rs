@@ -93,6 +93,8 @@ pub struct Degradation {
     pub rate: Option<Rate>,
     /// The least share of packets that the link loses.
     pub loss: f64,
+    /// Whether the rate holds only toward the router. That router then stands in the middle of a link between hosts.
+    pub is_inbound: bool,
 }
 
 impl Degradation {
@@ -101,6 +103,7 @@ impl Degradation {
         Self {
             rate: self.rate.into_iter().chain(other.rate).min(),
             loss: self.loss.max(other.loss),
+            is_inbound: self.is_inbound || other.is_inbound,
         }
     }
 }

@@ -107,6 +107,16 @@ def test_a_saved_result_loads_as_the_same_tables(scenario: Path, tmp_path: Path)
         )
 
 
+def test_a_replaced_result_never_lends_its_flows(scenario: Path, tmp_path: Path) -> None:
+    first = xorfabric.run(scenario, sim=True, out=tmp_path / "out")
+    loaded = xorfabric.load(tmp_path / "out")
+    smaller = {"traffic.NA.flows.size": "5kB"}
+    xorfabric.run(scenario, sim=True, set=smaller, out=tmp_path / "out", force=True)
+    assert set(first.flows["bytes"]) == {10_000}
+    with pytest.raises(xorfabric.InputError, match="load it again"):
+        _ = loaded.flows
+
+
 def test_a_result_of_the_first_release_loads() -> None:
     result = xorfabric.load(RELEASED)
     runs = json.loads((RELEASED / "result.json").read_text())["runs"]

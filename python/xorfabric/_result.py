@@ -30,9 +30,10 @@ class Result:
         json: The whole of `result.json`.
     """
 
-    def __init__(self, document: dict[str, Any], folder: Path) -> None:
+    def __init__(self, document: dict[str, Any], path: Path) -> None:
         self.json = document
-        self._folder = folder
+        self._path = path
+        self._written = path.stat().st_mtime_ns
 
     def __repr__(self) -> str:
         return f"<xorfabric.Result of {len(self.json['runs'])} run(s)>"
@@ -55,7 +56,9 @@ class Result:
     @cached_property
     def flows(self) -> pd.DataFrame:
         """A row for each flow. The result's percentiles leave out those with `warmup` set."""
-        return self._table(lambda run: _flows.read(self._folder, run))
+        if not self._path.exists() or self._path.stat().st_mtime_ns != self._written:
+            raise InputError(f"{self._path} has changed since it was loaded\nhelp: load it again")
+        return self._table(lambda run: _flows.read(self._path.parent, run))
 
     @cached_property
     def links(self) -> pd.DataFrame:
@@ -68,7 +71,8 @@ class Result:
 
         `series` is "fabric", "traffic", "link" or "flow". `time_ns` is the interval's start.
         """
-        return self._table(lambda run: _concat(_series(run["timeline"])))
+        table = self._table(lambda run: _concat(_series(run["timeline"])))
+        return table.assign(**{name: float("nan") for name in _SERIES_NAMES if name not in table})
 
     def _table(self, rows_of: Callable[[_Json], pd.DataFrame]) -> pd.DataFrame:
         """Return the rows of all runs, behind the columns that say which run each is from."""
@@ -114,7 +118,7 @@ def load(folder: str | os.PathLike[str]) -> Result:
     for number, reason in enumerate(reasons, start=1):
         if reason is not None:
             warnings.warn(f"run {number} was not faithful: {reason}", RunWarning, stacklevel=2)
-    return Result(document, path.parent.absolute())
+    return Result(document, path.absolute())
 
 
 def _flatten(fields: _Json, prefix: str = "") -> Iterator[tuple[str, object]]:
@@ -160,7 +164,7 @@ def _series(timeline: _Json | None) -> Iterator[pd.DataFrame]:
         for entry in entries:
             figures = pd.DataFrame({k: v for k, v in entry.items() if isinstance(v, list)})
             names = {name: entry[name] for name in _SERIES_NAMES if entry.get(name) is not None}
-            times = figures.index * timeline["interval_ns"]
+            times = timeline.get("start_ns", 0) + figures.index * timeline["interval_ns"]
             yield pd.DataFrame({"time_ns": times, "series": kind, **names}).join(figures)
 
 

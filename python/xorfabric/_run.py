@@ -55,7 +55,6 @@ def run(
         for message in dict.fromkeys(execute(program or find_program(), arguments)):
             warnings.warn(message, RunWarning, stacklevel=2)
         result = load(folder)
-        if out is None:
-            # The flows are otherwise read on first use, when the folder would be gone.
-            _ = result.flows
+        # The flows are otherwise read on first use, when the folder may have changed.
+        _ = result.flows
         return result

@@ -32,7 +32,7 @@ fn threads_lose_nothing_under_pauses_and_coding_even_on_one_core() {
 }
 
 #[test]
-fn threads_keep_to_their_cores_and_only_links_between_them_need_a_veth() {
+fn threads_keep_to_their_cores_and_memory_wiring_joins_them_without_a_veth() {
     let Some(_machine) = machine(&["ip"]) else { return };
     let fabric = Fabric::up(
         "incast --set engine.threads=2 --set engine.cpus=[0] --set engine.wiring=memory",
@@ -46,7 +46,8 @@ fn threads_keep_to_their_cores_and_only_links_between_them_need_a_veth() {
     assert_eq!(pinned.count(), 2);
     let links = |router| finish(&mut fabric.on(&format!("r{router}"), "ip -brief link")).stdout;
     let ends = (0..20).map(links).collect::<String>();
-    assert_eq!(ends.lines().filter(|line| line.starts_with('r')).count(), 2 * 8);
+    assert_eq!(ends.lines().filter(|line| line.starts_with('r')).count(), 0);
+    assert_eq!(ends.lines().filter(|line| line.starts_with('h')).count(), 16);
 
     let refused = xorfabric("run incast --set engine.cpus=[0,9999]").with_code(2).stderr;
     assert!(refused.contains("cannot run on core 9999"), "{refused}");

@@ -76,6 +76,8 @@ fn it_sends_the_bytes_or_the_blocks_that_it_is_asked_for() {
         let report = perf(&fabric, "", &format!("{flags} -J")).json();
         assert_eq!(number(&report, "end.sum_received.bytes"), bytes, "{flags}");
     }
+    let paced = perf(&fabric, "", "-u -b 100K -k 2 -l 1000 -J").json();
+    assert!(number(&paced, "end.sum_received.bits_per_second") < 110e3, "{}", paced["end"]);
 }
 
 #[test]

@@ -7,6 +7,7 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::fabric::Fabric;
+use crate::service::eventually;
 use crate::support::{BINARY, Ended, command, finish, number, runs, xorfabric};
 use crate::{BACKENDS, machine};
 
@@ -63,6 +64,7 @@ fn top_and_the_metrics_show_a_congested_link_and_trace_its_coding() {
         collector.local_addr().unwrap()
     ));
     let transfer = fabric.iperf3("h0", "h1", "--udp --bitrate 16M --time 6");
+    assert!(eventually(|| number(&fabric.status(), "fabric.coded_packets") > 0.0));
     let stories = traced(&fabric, "--protocol udp --port 5201 -c 200", || ());
     assert!(
         stories

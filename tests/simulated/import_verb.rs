@@ -55,6 +55,9 @@ fn rates_leave_out_the_idle_time_before_and_after_the_flows() {
     let (run, _) = run("CC_MODE 7\nHAS_WIN 0\nPACKET_PAYLOAD_SIZE 400");
     assert_eq!(number(&run, "traffic.flows.flows.finished"), 2.0);
     assert!((80e9..100e9).contains(&number(&run, "traffic.flows.throughput_bps")));
+    assert_eq!(number(&run, "timeline.start_ns"), 2_000_100_000.0);
+    let series = run["timeline"]["traffic"][0]["throughput_bps"].as_array().unwrap();
+    assert!((80e9..100e9).contains(&series[series.len() / 2].as_f64().unwrap()));
 }
 
 #[test]

@@ -161,7 +161,7 @@ fn the_topologies_of_htsim_simai_and_booksim_have_their_nodes_and_links() {
         (tiers, [16.0, 20.0, 48.0]),
         (simai, [2.0, 2.0, 4.0]),
         ("topology = torus;\nk = 4;\nn = 2;", [16.0, 16.0, 48.0]),
-        ("topology = fattree;\nk = 2;\nn = 3;", [8.0, 12.0, 24.0]),
+        ("topology=fattree;\nk=2;\nn=3;", [8.0, 12.0, 24.0]),
         ("topology = flatfly;\nk = 3;\nn = 2;\nc = 2;", [18.0, 9.0, 36.0]),
         ("2 0 1\n\n0 1 1Gbps 1us 0\n", [2.0, 0.0, 1.0]),
     ] {
@@ -176,4 +176,26 @@ fn the_topologies_of_htsim_simai_and_booksim_have_their_nodes_and_links() {
         let [run] = runs(&format!("{file} --sim"));
         assert_eq!(number(&run, "traffic.t.flows.finished"), counts[0], "{content}");
     }
+}
+
+#[test]
+fn defaults_follow_the_network_and_not_the_nvlinks_and_count_global_delays() {
+    let scenario = "duration = '1us'\ntopology = { kind = 'file', path = 'net' }";
+    let network = "0 3 100Gbps 1us 0\n1 3 100Gbps 1us 0\n";
+    let buffer = |content: String| {
+        let (_folder, file) = scenario_with(scenario, &[("net", &content)]);
+        let [run] = runs(&format!("{file} --sim"));
+        run["scenario"]["flow_control"]["switch_buffer"].clone()
+    };
+    let nvlinks = "0 2 2880Gbps 25ns 0\n1 2 2880Gbps 25ns 0\n";
+    let with_gpus = buffer(format!("4 2 1 1 4 H100\n2 3\n{nvlinks}{network}"));
+    assert!(with_gpus.is_string() && with_gpus == buffer(format!("4 1 2\n3\n{network}")));
+
+    let (_folder, file) = scenario_with(
+        "duration = '1us'
+        topology = { kind = 'dragonfly', routers_per_group = 2, global_links = 1, rate = '100G', delay = '1us', global_delay = '1ms' }",
+        &[],
+    );
+    let [run] = runs(&format!("{file} --sim"));
+    assert!(run["scenario"]["routing"]["reaction"].as_str().unwrap().ends_with("ms"));
 }

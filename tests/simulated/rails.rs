@@ -148,3 +148,18 @@ fn an_adapter_that_is_not_there_is_refused() {
         assert!(said.contains(words), "{said}");
     }
 }
+
+#[test]
+fn a_flow_striped_over_unequal_links_has_no_slowdown_on_an_idle_fabric() {
+    let (_folder, file) = crate::scenario(
+        "traffic = [{ name = 'a', from = 'h0', to = 'h1', adapter = 'all', flows = { size = '10MB' } }]
+        [topology]
+        kind = 'custom'
+        rate = '100G'
+        delay = '1us'
+        link = [{ ends = ['h0', 'r0'] }, { ends = ['h1', 'r0'] }, { ends = ['h0', 'r1'], rate = '25G' }, { ends = ['h1', 'r1'], rate = '25G' }]",
+    );
+    let [run] = runs(&format!("{file} --sim"));
+    assert!(number(&run, "traffic.a.flows.completion_ns.max") < 700e3);
+    assert!(number(&run, "traffic.a.flows.slowdown.max") < 1.01);
+}

@@ -19,12 +19,21 @@ const FASTEST_RELAY: Rate = Rate::bps(10_000_000_000_000);
 pub(crate) struct Relays(pub(crate) BTreeMap<LinkId, NodeId>);
 
 impl Relays {
+    /// Returns whether `node` is a relay.
+    pub(crate) fn contains(&self, node: NodeId) -> bool {
+        self.0.values().any(|&relay| relay == node)
+    }
     /// Returns the ends of the link between two nodes. For two hosts, those are the ends of the half that stands for
-    /// the whole link: the one that has its loss and jitter, and that faults hit.
+    /// the whole link, which has its jitter.
     pub(super) fn resolve(&self, ends: [NodeId; 2]) -> [NodeId; 2] {
         let link = LinkId::from(ends);
         self.0.get(&link).map_or(ends, |&relay| [link.ends()[0], relay])
     }
+}
+
+/// Returns the share that each half must lose for the whole link to lose `loss`.
+pub(crate) fn loss_of_half(loss: f64) -> f64 {
+    1.0 - (1.0 - loss).sqrt()
 }
 
 /// Returns the two halves of a `link` that leads from the host with the lower number to the other. Each half leads from
@@ -37,13 +46,8 @@ pub(super) fn halves(link: Link) -> [Link; 2] {
     let half = |outward: Link, inward: Link| {
         let from_host = Link::new(link.mtu, outward.rate, outward.delay / 2);
         let to_host = Link::new(link.mtu, relayed(inward.rate), inward.delay - inward.delay / 2);
-        from_host.with_return(&to_host)
+        let (loss, loss_control) = (loss_of_half(link.loss), link.loss_control);
+        Link { loss, loss_control, ..from_host.with_return(&to_host) }
     };
-    let first = Link {
-        jitter: link.jitter,
-        loss: link.loss,
-        loss_control: link.loss_control,
-        ..half(link, link.reversed())
-    };
-    [first, half(link.reversed(), link)]
+    [Link { jitter: link.jitter, ..half(link, link.reversed()) }, half(link.reversed(), link)]
 }

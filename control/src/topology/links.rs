@@ -58,6 +58,9 @@ pub(super) fn link_properties(
         let relay = shape.relays.0.get(&LinkId::from([a, b]));
         let ends = if relay.is_some() { [a, b] } else { shape.further.resolve([a, b]) };
 
+        if let Some(&(earlier, _)) = described.get(&[ends[1], ends[0]]) {
+            settings.link[index] = inherited(&settings.link[index], &settings.link[earlier]);
+        }
         let mut link = described_link(&prefix, &mut settings.link[index], usual(ends), ends)?;
         if described.insert(ends, (index, link)).is_some() {
             let cause = format!("the link from {a} to {b} is listed twice");
@@ -80,6 +83,20 @@ pub(super) fn link_properties(
         }
     }
     Ok(links)
+}
+
+/// Returns the entry for the way `back`, with what it leaves out taken from the `first` entry of its link.
+fn inherited(back: &settings::Link, first: &settings::Link) -> settings::Link {
+    settings::Link {
+        rate: back.rate.or(first.rate),
+        delay: back.delay.or(first.delay),
+        loss: back.loss.or(first.loss),
+        mtu: back.mtu.or(first.mtu),
+        ecn: back.ecn.or(first.ecn),
+        jitter: if back.jitter == Time::ZERO { first.jitter } else { back.jitter },
+        loss_control: back.loss_control || first.loss_control,
+        ..back.clone()
+    }
 }
 
 /// Returns the link between these `ends` as `entry` describes it, and fills in the entry's defaults from `usual`.

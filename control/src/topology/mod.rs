@@ -11,6 +11,7 @@ mod pattern;
 mod rail;
 
 use direct::Relays;
+pub(crate) use direct::loss_of_half;
 use std::collections::BTreeMap;
 use std::sync::OnceLock;
 

@@ -115,6 +115,9 @@ pub struct RunSpec {
     pub has_flows: bool,
     /// The labels of the traffics whose workloads are told of their flows.
     pub workload_labels: Vec<u16>,
+    /// The time from the run's start to the first interval of the [`TimeSeries`].
+    #[serde(with = "nanos")]
+    pub first_interval: Time,
     /// The length of one interval of the [`TimeSeries`].
     #[serde(with = "nanos")]
     pub interval: Time,

@@ -63,8 +63,14 @@ impl Shard {
         self.env.refused.resize(run.labels, 0);
         self.env.workload_labels = run.workload_labels;
         self.env.watchlist = run.watchlist;
-        let sampler =
-            |node: &Node| Sampler::new(node.ports().len(), origin, run.interval, run.intervals);
+        let sampler = |node: &Node| {
+            Sampler::new(
+                node.ports().len(),
+                origin + run.first_interval,
+                run.interval,
+                run.intervals,
+            )
+        };
         self.samplers = self.nodes.iter().map(sampler).collect();
         for node in self.nodes.iter_mut().filter(|_| run.has_flows) {
             if let Node::Adapter(adapter) = node {

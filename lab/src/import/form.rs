@@ -62,7 +62,10 @@ impl Form {
         let has_key = |key| rows.iter().any(|row| row.says(0, key) && !row.is_heading());
         let opening = rows.first().map_or("", |row| row.line().trim());
 
-        if let Some((_, form)) = SIGNS.iter().find(|(signs, _)| signs.iter().any(has)) {
+        // A title above the counts may start with any word.
+        if first.is_some_and(is_counts) {
+            Some(Self::Ns3)
+        } else if let Some((_, form)) = SIGNS.iter().find(|(signs, _)| signs.iter().any(has)) {
             Some(*form)
         } else if opening.starts_with('{') || opening == "[" {
             Some(Self::Unread("JSON"))
@@ -73,10 +76,7 @@ impl Form {
         } else if has_key("Connections") {
             Some(Self::Matrix)
         } else {
-            first.and_then(|row| match row.says(0, "router") || row.says(0, "node") {
-                true => Some(Self::Anynet),
-                false => is_counts(row).then_some(Self::Ns3),
-            })
+            first.filter(|row| row.says(0, "router") || row.says(0, "node")).map(|_| Self::Anynet)
         }
     }
 

@@ -100,6 +100,7 @@ fn hosts_and_routers_are_numbered_in_the_order_of_the_file() {
         "r0 r1 100Gbit 9us 0.01",
     ];
     assert_eq!(links(&text(TOPOLOGY)).unwrap(), all);
+    assert_eq!(links(&text(&format!("Topology: leaf spine\n{TOPOLOGY}"))).unwrap(), all);
     assert_eq!(
         links(&text(&TOPOLOGY.replace("5 2 5\n0 3", "5 2 1 5 25e9 1e11\n0\n3"))).unwrap(),
         all

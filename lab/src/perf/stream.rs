@@ -101,9 +101,11 @@ impl<'a> Stream<'a> {
         }
         // A paced block takes its whole gap, or a few of them would show a rate above the one that was asked for.
         let paced = gap.map_or(Time::ZERO, |gap| Time::nanos((count as f64 * gap) as u64));
-        let end =
-            if count == blocks { (now() - self.start).max(paced) } else { now() - self.start };
-        self.meter().totals.end = end.min(test.duration);
+        let end = self.start + paced.min(test.duration);
+        while count == blocks && now() < end && !stop.load(Ordering::Relaxed) {
+            std::thread::sleep((end - now()).min(LOOK_EVERY).into());
+        }
+        self.meter().totals.end = (now() - self.start).min(test.duration);
         if test.is_udp { Ok(()) } else { self.socket.shutdown(Shutdown::Write) }
     }
 

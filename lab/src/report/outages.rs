@@ -54,11 +54,19 @@ pub(crate) fn outages(
         pairs if is_partitioned(links) => {
             format!("\nPARTITIONED: {pairs} ordered pairs of hosts have no route.\n")
         }
+        pairs if has_multihomed_host(links) => format!(
+            "\n{pairs} ordered pairs of hosts have no route. A host forwards nothing between its links.\n"
+        ),
         pairs => format!(
             "\n{pairs} ordered pairs of hosts have no route, though links that work still join them.\n"
         ),
     };
     text
+}
+
+fn has_multihomed_host(links: &[LinkStats]) -> bool {
+    let mut seen = BTreeSet::new();
+    links.iter().filter_map(|link| link.from.host()).any(|host| !seen.insert(host))
 }
 
 /// Returns whether some hosts on working routers are disconnected from each other by links that are down.

@@ -4,6 +4,7 @@
 use std::collections::BTreeMap;
 
 use xorfabric_control::Plan;
+use xorfabric_proto::faults::Target;
 use xorfabric_proto::{HostId, NodeId};
 
 pub(crate) struct Names {
@@ -31,6 +32,16 @@ impl Names {
     /// Returns the host of `node` if that is an adapter, or else the node itself.
     pub(super) fn of(&self, node: NodeId) -> NodeId {
         self.owners.get(&node).copied().unwrap_or(node)
+    }
+
+    /// Returns the name of what a fault has hit. A relay stands for the link between its hosts.
+    pub(super) fn of_target(&self, target: Target) -> Target {
+        match target {
+            Target::Link(link) => Target::Link(self.of_link(link.ends()).into()),
+            Target::Router(router) => {
+                self.relays.get(&router).map_or(target, |&ends| Target::Link(ends.into()))
+            }
+        }
     }
 
     /// Returns the names of a link's `ends`. A relay has the name of the host behind it.

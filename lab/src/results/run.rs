@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use serde::{Deserialize, Serialize, Serializer};
 use serde_json::Value;
 use xorfabric_dataplane::{Meters, Snapshot, TimeSeries};
-use xorfabric_proto::Rate;
 use xorfabric_proto::settings::Resolved;
+use xorfabric_proto::{HostId, Rate};
 
 use super::names::Names;
 use super::timeline::{self, Timeline};
@@ -14,6 +14,7 @@ use super::{changes, records};
 use crate::fabric::EngineInUse;
 use crate::fidelity::Fidelity;
 use crate::guests::GuestsResult;
+use crate::scenario::Stream;
 use crate::scenario::{Input, Scenario};
 use crate::traffic::{FlowRecord, TrafficResult, fairness};
 use crate::{Case, Override};
@@ -103,6 +104,20 @@ fn by_name<S: Serializer>(
     serializer.collect_map(traffic.iter().map(|(name, result)| (name, result)))
 }
 
+/// Returns the bits per second at which all sources of `stream` would have a load of 1.
+fn capacity(case: &Case, stream: &Stream) -> Option<f64> {
+    let adapters = &case.plan.tables.adapters;
+    let usual = case.scenario.topology.host_rate.filter(|&rate| rate != Rate::UNLIMITED)?;
+    let bps = if adapters.iter().any(|port| port.link.rate == usual) {
+        usual.as_bps() as f64 * stream.source_count() as f64
+    } else {
+        // All links have been given rates of their own.
+        let rate = |host: HostId| adapters[host.index()].link.nominal_rate().as_bps() as f64;
+        stream.senders.iter().map(|sender| rate(sender.host) * sender.share).sum()
+    };
+    (bps > 0.0).then_some(bps)
+}
+
 impl Run {
     pub(crate) fn new(case: &Case, varied: &[Override], measured: Measured) -> Self {
         let Measured {
@@ -113,12 +128,15 @@ impl Run {
             records::take_files(case, &varied_json, &mut traffic).into_iter().unzip();
         let names = Names::new(&case.plan);
         for (result, stream) in traffic.iter_mut().zip(&case.streams) {
-            let capacity = case.scenario.topology.host_rate.filter(|&rate| rate != Rate::UNLIMITED);
-            let capacity = capacity
-                .map(|rate| rate.as_bps() as f64 * stream.source_count() as f64)
-                .filter(|&bps| bps > 0.0);
-            result.accepted_load =
-                result.throughput_bps.zip(capacity).map(|(bps, capacity)| bps / capacity);
+            let shares = result.throughput_bps.zip(capacity(case, stream));
+            result.accepted_load = shares.map(|(bps, capacity)| bps / capacity);
+        }
+        for outage in &mut snapshot.outages {
+            outage.target = names.of_target(outage.target);
+        }
+        let mut lost_at_relays = BTreeMap::new();
+        for link in snapshot.links.iter().filter(|link| names.is_relay(link.from)) {
+            lost_at_relays.insert(names.of_link([link.from, link.to]), link.lost_to_faults);
         }
         let mut links = Vec::new();
         series.links.resize_with(snapshot.links.len(), || (snapshot.links[0].from, Vec::new()));
@@ -128,6 +146,7 @@ impl Run {
             if !names.is_relay(link.from) {
                 timeline::set_shares(case, &mut link, &intervals);
                 [link.from, link.to] = names.of_link([link.from, link.to]);
+                link.lost_to_faults += lost_at_relays.get(&[link.from, link.to]).unwrap_or(&0);
                 links.push((link, intervals));
             }
         }

@@ -18,6 +18,8 @@ const MOST_TRAFFICS: usize = 32;
 /// The time series of a run, each with one value per interval. `docs/results.md` describes every field.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub(crate) struct Timeline {
+    #[serde(default)]
+    pub(crate) start_ns: u64,
     pub(crate) interval_ns: u64,
     pub(crate) traffic: Vec<TrafficSeries>,
     pub(crate) links: Vec<LinkSeries>,
@@ -63,10 +65,13 @@ fn sum(intervals: &[Interval], figure: fn(&Interval) -> f32) -> f64 {
 /// Fills in the shares of the measured time for which a `link` with these `intervals` sent, and was paused. The link
 /// must still have the names of the tables.
 pub(super) fn set_shares(case: &Case, link: &mut LinkStats, intervals: &[Interval]) {
-    let Intervals { length, measured, .. } = Intervals::of(case);
+    let Intervals { start, length, measured, .. } = Intervals::of(case);
     let Some(last) = measured.min(intervals.len()).checked_sub(1) else { return };
-    let first = (case.scenario.warmup.as_nanos().div_ceil(length.as_nanos()) as usize).min(last);
-    let mean = |figure| rounded(sum(&intervals[first..=last], figure) / (last + 1 - first) as f64);
+    let warmup = case.scenario.warmup;
+    let first = ((warmup - start).as_nanos().div_ceil(length.as_nanos()) as usize).min(last);
+    // Nothing is sent before the first interval.
+    let count = (last + 1 - first) as f64 + (start - warmup).as_secs() / length.as_secs();
+    let mean = |figure| rounded(sum(&intervals[first..=last], figure) / count);
     let tables = &case.plan.tables;
     let ports = match link.from.host() {
         Some(host) => std::slice::from_ref(&tables.adapters[host.index()]),
@@ -162,12 +167,12 @@ impl Timeline {
         elapsed_ns: u64,
     ) -> Option<Self> {
         let count = Some(links.first()?.1.len()).filter(|&count| count > 0)?;
-        let Intervals { length, most, .. } = Intervals::of(case);
+        let Intervals { start, length, most, .. } = Intervals::of(case);
         if !case.watched.is_empty()
             && count == most
-            && (length * (most as u64 + 1)).as_nanos() < elapsed_ns
+            && (start + length * (most as u64 + 1)).as_nanos() < elapsed_ns
         {
-            let end = length * most as u64;
+            let end = start + length * most as u64;
             tracing::warn!(
                 "the time series end at {end}, before the drain does; lower `report.intervals` to see all of it"
             );
@@ -203,6 +208,7 @@ impl Timeline {
             rounded(links.iter().map(|(_, intervals)| f64::from(intervals[at].paused)).sum())
         };
         Some(Self {
+            start_ns: start.as_nanos(),
             interval_ns: length.as_nanos(),
             traffic: case
                 .streams

@@ -7,6 +7,7 @@ use xorfabric_proto::{NodeId, Time};
 
 use crate::jobs::collective::Slowest;
 use crate::journey::{Loss, Split};
+use crate::results::names::Names;
 
 /// With fewer followed packets than this between the slowest pair of ranks, the links of all pairs count. A link's mean
 /// also counts this many packets that lost nothing, so that a few unlucky ones do not decide.
@@ -34,11 +35,8 @@ impl Evidence {
 /// Names the link of the `slowest` pair's paths at which a packet of that round lost most time on average: by queueing,
 /// by the link's being slower than the rest of its path, and by being lost.
 pub(super) fn blame(slowest: &mut Slowest, plan: &Plan, splits: &[&Split], losses: &[Loss]) {
-    let mut owners = BTreeMap::<NodeId, NodeId>::new();
-    for own in plan.adapters() {
-        owners.extend(own.iter().map(|&adapter| (NodeId::from(adapter), NodeId::from(own[0]))));
-    }
-    let named = |ends: [NodeId; 2]| ends.map(|end| owners.get(&end).copied().unwrap_or(end));
+    let names = Names::new(plan);
+    let named = |ends| names.of_link(ends);
     let pair = slowest.ends.map(NodeId::from);
 
     let mut links = BTreeMap::<_, Evidence>::new();

@@ -18,6 +18,8 @@ const MOST_DRIFT: f64 = 0.05;
 #[derive(Clone, Debug)]
 pub(crate) struct Sender {
     pub(crate) host: HostId,
+    /// The host whose adapter `host` is.
+    pub(crate) owner: HostId,
     /// The destinations, sorted and shared among senders. If they include `host`, it is skipped.
     targets: Arc<[HostId]>,
     /// The largest share by which a gap between the sender's constant arrivals differs from the mean.
@@ -29,7 +31,7 @@ pub(crate) struct Sender {
 impl Sender {
     /// Returns a sender without targets.
     pub(crate) fn alone(host: HostId) -> Self {
-        Self { host, targets: [].into(), drift: 0.0, share: 1.0 }
+        Self { host, owner: host, targets: [].into(), drift: 0.0, share: 1.0 }
     }
 
     /// Returns this sender in terms of adapters: one adapter of its host, and the nearest adapter of each target. A
@@ -46,6 +48,7 @@ impl Sender {
         }
         let part = |(host, targets): (_, BTreeSet<_>)| Self {
             host,
+            owner: self.owner,
             share: targets.len() as f64 / self.target_count() as f64,
             targets: targets.into_iter().collect(),
             drift: self.drift,
@@ -113,7 +116,13 @@ impl Traffic {
     ) -> Result<Vec<Sender>, Invalid> {
         let all_to = |from: &[HostId], targets: Arc<[HostId]>| -> Vec<_> {
             from.iter()
-                .map(|&host| Sender { host, targets: targets.clone(), drift: 0.0, share: 1.0 })
+                .map(|&host| Sender {
+                    host,
+                    owner: host,
+                    targets: targets.clone(),
+                    drift: 0.0,
+                    share: 1.0,
+                })
                 .collect()
         };
         let refuse = |key: &str, cause: &str| {

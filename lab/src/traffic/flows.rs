@@ -189,19 +189,21 @@ impl<'a> FlowBuilder<'a> {
             true => Placement::Striped,
             false => Placement::Movable,
         };
-        let stripes = match placement {
-            Placement::Striped => {
-                self.map.adapter_count(ends[0]).min(self.map.adapter_count(ends[1]))
-            }
-            _ => 1,
-        };
-        let bytes = new.bytes.div_ceil(stripes as u64);
-        let ideals = self
-            .map
-            .paths(ends)
-            .map(|links| ideal(&links, bytes, own.size, self.case.asks_for_int));
+        let time = |links: &[_], bytes| ideal(links, bytes, own.size, self.case.asks_for_int);
+        let mut ideals: Vec<_> =
+            self.map.paths(ends).map(|links| time(&links, new.bytes)).collect();
+        if placement == Placement::Striped {
+            // Each stripe carries a share of the bytes by its rate, so the flow cannot end before any of them.
+            let stripes = self.map.stripes(adapters);
+            let rate = |links: &[Link]| {
+                links.iter().map(|link| link.nominal_rate().as_bps()).min().unwrap_or(1) as f64
+            };
+            let total: f64 = stripes.iter().map(|links| rate(links)).sum();
+            let bytes = |links| (new.bytes as f64 * rate(links) / total).ceil() as u64;
+            ideals.extend(stripes.iter().map(|links| time(links, bytes(links))).max());
+        }
         FlowRecord {
-            ideal: ideals.min(),
+            ideal: ideals.into_iter().min(),
             stream,
             ends,
             adapters,
@@ -384,6 +386,7 @@ impl<'a> FlowList<'a> {
             has_flows: !workload_labels.is_empty()
                 || self.flows.iter().any(|flow| self.congestion(flow).is_none()),
             workload_labels,
+            first_interval: intervals.start,
             interval: intervals.length,
             intervals: intervals.most,
             watchlist: self.case.watched.flows.clone(),

@@ -142,6 +142,9 @@ struct StreamTally {
     rates: Rates,
     #[serde(skip)]
     senders: FxHashMap<HostId, Sequences>,
+    /// The host of each sender, which is an adapter.
+    #[serde(skip)]
+    owners: FxHashMap<HostId, HostId>,
 }
 
 /// The sequence numbers of one sender.
@@ -197,6 +200,7 @@ impl Tally {
             bytes_by_interval: Vec::new(),
             rates: Rates::default(),
             senders: FxHashMap::default(),
+            owners: stream.senders.iter().map(|sender| (sender.host, sender.owner)).collect(),
         };
         let (streams, intervals, sample) =
             (streams.iter().map(tally).collect(), Intervals::NONE, Sample::default());
@@ -347,8 +351,11 @@ impl Tally {
         let seconds = (self.window.end - self.window.start).as_secs();
         let result = |(index, tally): (usize, StreamTally)| {
             let bps = |packets: u64| (packets * tally.size as u64 * 8) as f64 / seconds;
-            let shares: Vec<_> =
-                BTreeMap::from_iter(&tally.in_window).into_values().copied().map(bps).collect();
+            let mut by_host = BTreeMap::<_, u64>::new();
+            for (sender, packets) in &tally.in_window {
+                *by_host.entry(tally.owners.get(sender).unwrap_or(sender)).or_default() += packets;
+            }
+            let shares: Vec<_> = by_host.into_values().map(bps).collect();
             TrafficResult {
                 counts: Some(tally.counts.settled(accounting, index)),
                 throughput_bps: Some(bps(tally.in_window.values().sum())),

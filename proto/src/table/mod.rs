@@ -474,7 +474,12 @@ impl PortTable {
     /// rate, so that they stand for the same delay.
     pub fn degraded(&self, common: &Common, degradation: Degradation) -> Self {
         let mut port = self.clone();
-        port.link = self.link.degraded(degradation);
+        let both = self.link.degraded(degradation);
+        port.link = match (degradation.is_inbound, self.peer.host()) {
+            (false, _) => both,
+            (true, None) => both.with_return(&self.link.reversed()),
+            (true, Some(_)) => Link { loss: both.loss, ..self.link }.with_return(&both.reversed()),
+        };
         let share =
             port.link.nominal_rate().as_bps() as f64 / self.link.nominal_rate().as_bps() as f64;
         let least = Bytes::new(2 * common.usual_frame() as u64);
@@ -542,6 +547,7 @@ impl Link {
             ..*self
         }
     }
+
     /// Returns the rate that a stream of frames of `max_frame` bytes reaches. It is finite even if the link is not
     /// paced.
     pub fn top_rate(&self, max_frame: usize) -> Rate {

@@ -85,9 +85,9 @@ fn listed(config: &Config, [k, n, hosts]: [u64; 3], wire: Wiring) -> Result<Desc
     let to_hosts = (0..edges * hosts).map(|host| [Node::host(host), Node::router(host / hosts)]);
     let mut links = Listing::default();
     to_hosts.chain(between).for_each(|ends| links.add(ends, Link::default()));
-    links
-        .finish(&config.text.first_row("settings", "write them as in `k = 8;`")?)
-        .map(Described::Links)
+    let first = config.text.rows().next();
+    let first = first.ok_or_else(|| config.text.lacks("settings", "write them as in `k = 8;`"))?;
+    links.finish(&first).map(Described::Links)
 }
 
 /// Returns `number` with its digit at `place`, in base `k`, replaced by `digit`.

@@ -18,15 +18,20 @@ pub(super) fn draw(number: usize, run: &Run) -> Vec<Figure> {
         )
     };
     let is_busy = |line: &Line| line.points.iter().any(|point| point.at[1] > 0.0);
-    let [warmup, duration] = ["warmup", "duration"].map(|key| run.time(key).as_nanos() as f64);
+    let since_start = |nanos: u64| nanos as f64 - timeline.start_ns as f64;
+    let [warmup, duration] =
+        ["warmup", "duration"].map(|key| since_start(run.time(key).as_nanos()));
+    let time = if timeline.start_ns > 0 { "Time since the traffic began" } else { "Time" };
     let plot = |name: &str, title: &str, y: Axis, lines: Vec<Line>| {
         let phases = Phases {
             warmup: Some(warmup).filter(|&end| end > 0.0),
             drain: Some(duration)
                 .filter(|&start| timeline.peak_queue_bytes.len() as f64 * interval > start),
-            faults: run.outages.iter().map(|outage| outage.start_ns as f64).collect(),
+            faults: (run.outages.iter().map(|outage| since_start(outage.start_ns)))
+                .filter(|&start| start >= 0.0)
+                .collect(),
         };
-        let axes = [Axis::linear("Time", "time", Unit::Nanoseconds), y];
+        let axes = [Axis::linear(time, "time", Unit::Nanoseconds), y];
         Chart {
             name: format!("time-{name}-{number}"),
             title: run.heading(title),
