@@ -10,7 +10,8 @@ use xorfabric_proto::faults::LinkId;
 use xorfabric_proto::table::Link;
 use xorfabric_proto::{NodeId, Rate};
 
-use super::links::MOST_ASYMMETRY;
+/// A relay sends this many times as fast as its link, which is as much as the directions of a link may differ.
+const RELAY_SPEEDUP: u64 = 100;
 
 const FASTEST_RELAY: Rate = Rate::bps(10_000_000_000_000);
 
@@ -41,7 +42,7 @@ pub(crate) fn loss_of_half(loss: f64) -> f64 {
 pub(super) fn halves(link: Link) -> [Link; 2] {
     let relayed = |rate: Rate| match rate {
         Rate::UNLIMITED => rate,
-        _ => Rate::bps(rate.as_bps() * MOST_ASYMMETRY).min(FASTEST_RELAY),
+        _ => Rate::bps(rate.as_bps() * RELAY_SPEEDUP).min(FASTEST_RELAY),
     };
     let half = |outward: Link, inward: Link| {
         let from_host = Link::new(link.mtu, outward.rate, outward.delay / 2);

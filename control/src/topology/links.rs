@@ -15,7 +15,7 @@ const LONGEST_DELAY: Time = Time::millis(10_000);
 
 /// The most by which the rates of a link's two directions may differ. Beyond that, a pause could run out before the
 /// slow direction has carried its refresh.
-pub(super) const MOST_ASYMMETRY: u64 = 100;
+const MOST_ASYMMETRY: u64 = 100;
 
 /// Returns the properties of each link of `shape`, in the direction from its first end: the topology's defaults,
 /// overridden by `[[topology.link]]`.

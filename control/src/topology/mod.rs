@@ -380,7 +380,9 @@ mod tests {
             (format!("{ring}, link=[{{ends=['r0','r9']}}]"), "link[0].ends[1]"),
             (format!("{ring}, link=[{{ends=['r0','r1']}}, {{ends=['r0','r1']}}]"), "link[1].ends"),
             (
-                format!("{ring}, link=[{{ends=['r0','r1'], loss=0.1}}, {{ends=['r1','r0']}}]"),
+                format!(
+                    "{ring}, link=[{{ends=['r0','r1'], loss=0.1}}, {{ends=['r1','r0'], loss=0}}]"
+                ),
                 "link[1].loss",
             ),
             (

@@ -1,12 +1,11 @@
 //! The keys of a scenario file, and their defaults.
 
-use super::guest::Guest;
-use super::watched::FlowChoice;
 use serde::{Deserialize, Serialize};
 use xorfabric_proto::settings::EngineLag;
 use xorfabric_proto::settings::{self, MechanismKeys, Settings};
 use xorfabric_proto::{Invalid, Time};
 
+use super::guest::Guest;
 use super::traffic::Traffic;
 use crate::import::Scale;
 
@@ -257,4 +256,19 @@ pub(crate) enum Processes {
 pub(crate) enum Wiring {
     Veth,
     Memory,
+}
+
+/// One entry of `report.flows`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
+#[serde(
+    untagged,
+    expecting = "this names no flow, expected a flow's number, a traffic's name, or two hosts such as [\"h0\", \"h7\"]"
+)]
+pub(crate) enum FlowChoice {
+    /// The flow with this number, counted from 0 in the order of their starts.
+    Number(u32),
+    /// Each pair of hosts of the traffic with this name.
+    Traffic(String),
+    /// All that the first host sends to the second.
+    Hosts([String; 2]),
 }

@@ -2,30 +2,15 @@
 
 use std::collections::BTreeSet;
 
-use serde::{Deserialize, Serialize};
 use xorfabric_control::Plan;
 use xorfabric_dataplane::{WatchedPair, Watchlist};
 use xorfabric_proto::{FlowId, HostId, Invalid, NodeId};
 
+use super::settings::FlowChoice;
 use super::stream::Stream;
 
 /// The most links that may be chosen, and the most flows.
 const MOST_SERIES: usize = 64;
-
-/// One entry of `report.flows`.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize, schemars::JsonSchema)]
-#[serde(
-    untagged,
-    expecting = "this names no flow, expected a flow's number, a traffic's name, or two hosts such as [\"h0\", \"h7\"]"
-)]
-pub(crate) enum FlowChoice {
-    /// The flow with this number, counted from 0 in the order of their starts.
-    Number(u32),
-    /// Each pair of hosts of the traffic with this name.
-    Traffic(String),
-    /// All that the first host sends to the second.
-    Hosts([String; 2]),
-}
 
 /// The chosen links and flows.
 #[derive(Debug, Default)]

@@ -154,7 +154,7 @@ impl<'a> FlowBuilder<'a> {
         }
     }
 
-    /// Returns the flow that the workload of a `stream` has asked for, sent by this `adapter` if one is given.
+    /// Returns the flow that the workload of a `stream` has asked for, sent by this `adapter` if that is fit for it.
     pub(super) fn build(
         &mut self,
         stream: u16,
@@ -173,7 +173,7 @@ impl<'a> FlowBuilder<'a> {
         let adapters = match (known, adapter) {
             (Some((adapters, _)), _) => adapters,
             _ if pinned != [None; 2] => self.map.pinned_adapters(ends, pinned, rng),
-            (_, Some(adapter)) => {
+            (_, Some(adapter)) if self.map.serves(adapter, new.destination) => {
                 [adapter, self.map.nearest_adapter(adapter, new.destination, rng)]
             }
             _ => self.map.adapters_between(ends, rng),

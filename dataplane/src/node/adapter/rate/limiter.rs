@@ -183,7 +183,10 @@ impl Limiter {
         if state.in_flight() >= window.max(1) && state.allowance == 0 {
             state.timeouts = state.timeouts.saturating_add(1);
             state.wary_until = state.sent + frame * WARY_FRAMES;
-            state.allowance = if channel.flow.is_none() { frame } else { 0 };
+            // After the longest timeout, all that is in flight is taken for lost, as it is on an idle channel.
+            let is_given_up = state.timeouts > LINEAR_TIMEOUTS + MOST_DOUBLINGS;
+            let bytes = if is_given_up { window.max(frame) } else { frame };
+            state.allowance = if channel.flow.is_none() { bytes } else { 0 };
         }
         // The allowance ends when another packet of this size would not fit.
         state.allowance = if state.allowance >= 2 * bytes { state.allowance - bytes } else { 0 };
