@@ -169,6 +169,7 @@ fn flow_control(dice: &mut Dice, classes: &[u64]) -> (String, bool) {
     keys += &match dice.between(0, 3) {
         0 => String::new(),
         1 if can_be_lossless => format!("xoff = {}\n", dice.frames(&[2, 3, 8, 20])),
+        _ if kind == "trim" => format!("buffer = {}\n", dice.frames(&[4, 8, 24])),
         _ => format!(
             "buffer = {}\nsharing = '{}'\n",
             dice.frames(&[24, 40, 80]),
