@@ -373,7 +373,7 @@ pub(super) fn draw(case: u64) -> Drawn {
     let (traffic, has_flows) = traffic(dice, hosts, &classes);
     // Most other fabrics have too few paths for parity, or too few lanes.
     let may_spread = (classes.len() == 1 || shape.contains("fat-tree")) && links.len() > hosts * 2
-        || dice.chance(0.05);
+        || dice.chance(0.01);
     let mechanisms = mechanisms(dice, traffic.contains("'uet'"), may_spread);
     text += &(flow_control + &mechanisms + &traffic);
     text += &dice.maybe(f64::from(has_faults), |dice| faults(dice, &links, has_flows));

@@ -58,8 +58,8 @@ pub struct Findings {
 /// A running router. Dropping it stops its threads and closes its sockets.
 ///
 /// Each thread is a whole router for some of the receive queues of each port, and sends by a queue of its own. A flow
-/// keeps to one receive queue, and so keeps its order. The threads share only what is in [`SharedPort`] and
-/// [`Siblings`].
+/// keeps to one receive queue, and so keeps its order. The threads share only what is in `SharedPort` and
+/// `Siblings`.
 pub struct LiveRouter {
     threads: Threads,
     attachments: Vec<Attachment>,
