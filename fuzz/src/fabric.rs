@@ -2,12 +2,11 @@
 //! port of any node, which must at least be survived.
 
 use std::sync::LazyLock;
-use xorfabric_proto::wire::ethernet::TAGGED_LEN;
 
 use arbitrary::{Result, Unstructured};
-use xorfabric_proto::wire::ethernet::{self, Header, UNTAGGED_LEN};
+use xorfabric_proto::wire::ethernet::{self, Header, TAGGED_LEN, UNTAGGED_LEN};
 use xorfabric_proto::wire::ip::{self, Packet};
-use xorfabric_proto::{NodeId, PortId, Time, address};
+use xorfabric_proto::{HostId, NodeId, PortId, Time, address};
 use xorfabric_sim::Simulation;
 
 use crate::samples::{FRAMES, PLANS, congest, flows, forge, host, router, simulation};
@@ -65,6 +64,8 @@ impl Play {
     }
 
     fn finish(mut self) -> (Vec<Vec<u8>>, Received) {
+        // A forged frame arrives between turns, so a reply to it reaches the host only with the adapter's next turn.
+        self.fabric.send(HostId::new(8), 1, |bytes| bytes.fill(0));
         while !self.fabric.is_empty() {
             assert!(self.now < PATIENCE, "the fabric does not drain");
             self.wait(Time::millis(2));

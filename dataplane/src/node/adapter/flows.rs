@@ -85,6 +85,8 @@ impl Adapter {
     }
 
     pub(crate) fn add_flow(&mut self, env: &mut Env, spec: FlowSpec) {
+        // A daemon may send flows for a run that it has started without any.
+        self.enable_flows();
         self.flows.table.add(env, spec);
         self.flows.deadline = self.flows.deadline.min(self.flows.table.deadline());
     }
